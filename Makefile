@@ -1,0 +1,45 @@
+PYTHON ?= python3
+BIN := .venv/bin
+EXPERIMENTS := validate characterize gap ablation
+BUILD_INPUTS := pyproject.toml setup.py $(wildcard kvsim/*/*.pyx kvsim/*/*.pxd)
+
+.PHONY: setup data repro $(EXPERIMENTS) test lint bench clean
+# `make -j setup data repro` must still get the data first.
+.NOTPARALLEL:
+
+setup: .venv/.built
+
+.venv/.built: $(BUILD_INPUTS)
+	test -x $(BIN)/python || $(PYTHON) -m venv .venv
+	$(BIN)/python -m pip install --quiet --disable-pip-version-check --editable ".[dev]"
+	touch $@
+
+.venv/.bench: .venv/.built
+	$(BIN)/python -m pip install --quiet --disable-pip-version-check --editable ".[bench]"
+	touch $@
+
+data: setup
+	$(BIN)/kvsim data --study
+
+repro: setup
+	$(BIN)/kvsim repro
+
+$(EXPERIMENTS): setup
+	$(BIN)/kvsim repro $@
+
+test: setup
+	$(BIN)/pytest
+
+# mypy cannot follow the mapping of policies/ and traces/ into the package, so it checks a staged copy.
+lint: setup
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/cython-lint kvsim/*/*.pyx kvsim/*/*.pxd
+	rm -rf build/typed && mkdir -p build/typed && cp -R kvsim build/typed && cp -R policies build/typed/kvsim
+	cd build/typed && ../../$(BIN)/mypy --config-file ../../pyproject.toml --cache-dir ../../.mypy_cache kvsim
+
+bench: .venv/.bench
+	$(BIN)/pytest bench
+
+clean:
+	rm -rf .venv build *.egg-info kvsim/*/*.so

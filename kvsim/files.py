@@ -1,0 +1,51 @@
+"""Where kvsim keeps its own files, and how it writes any file."""
+
+import os
+import secrets
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+from kvsim.errors import KvsimError
+
+
+def cache_folder() -> Path:
+    """Home of what can be rebuilt: parsed traces and compiled policies."""
+    if chosen := os.environ.get("KVSIM_CACHE"):
+        return Path(chosen)
+    from platformdirs import user_cache_path
+
+    return user_cache_path("kvsim")
+
+
+def switched_on(variable: str) -> bool:
+    return os.environ.get(variable, "").lower() not in ("", "0", "false", "no")
+
+
+@contextmanager
+def atomic_path(target: str | Path) -> Iterator[Path]:
+    """Yield a scratch path that replaces `target` only if the block finishes."""
+    target = Path(target)
+    if target.is_dir():
+        raise KvsimError(f"cannot write {target}: it is a folder")
+    if target.exists() and not target.is_file():
+        # A pipe or a device must be written to, never replaced.
+        yield target
+        return
+    destination = target.resolve()
+    scratch = destination.with_name(f".{destination.name}.{secrets.token_hex(4)}.part")
+    try:
+        destination.parent.mkdir(parents=True, exist_ok=True)
+        scratch.touch()
+    except OSError as error:
+        raise KvsimError(f"cannot write {target}: {error.strerror}") from error
+    try:
+        yield scratch
+        scratch.replace(destination)
+    finally:
+        scratch.unlink(missing_ok=True)
+
+
+def write_text(target: str | Path, text: str) -> None:
+    with atomic_path(target) as scratch:
+        scratch.write_text(text, encoding="utf-8", newline="\n")
