@@ -1,0 +1,1 @@
+"""Traces: their arrays, their readers, the generator and the public data sets."""

@@ -1,0 +1,168 @@
+"""Reads block ids without building a Python int for each, and turns chains of them into lanes."""
+
+from libc.stdint cimport UINT64_MAX, int32_t, int64_t, uint64_t
+from libcpp.map cimport map
+from libcpp.pair cimport pair
+from libcpp.vector cimport vector
+
+import numpy as np
+
+ctypedef const unsigned char* Cursor
+
+
+cdef inline Cursor skip_space(Cursor at, Cursor end) noexcept:
+    while at < end and (at[0] == c" " or at[0] == c"\n" or at[0] == c"\r" or at[0] == c"\t"):
+        at += 1
+    return at
+
+
+cdef inline Cursor read_integer(Cursor at, Cursor end, uint64_t* value) noexcept:
+    """Past a JSON integer that fits 64 bits, signed or not; NULL if there is none."""
+    cdef bint negative = at < end and at[0] == c"-"
+    cdef Cursor first = at + negative
+    cdef uint64_t number = 0, digit
+    at = first
+    while at < end and c"0" <= at[0] <= c"9":
+        digit = at[0] - c"0"
+        if number >= UINT64_MAX // 10 and (number > UINT64_MAX // 10 or digit > UINT64_MAX % 10):
+            return NULL
+        number = number * 10 + digit
+        at += 1
+    if at == first or (first[0] == c"0" and at - first > 1) or (negative and number > <uint64_t>1 << 63):
+        return NULL
+    value[0] = -number if negative else number
+    return at
+
+
+cdef uint64_t id_of_bytes(Cursor at, Cursor end) noexcept:
+    cdef uint64_t value
+    if at < end and read_integer(at, end, &value) == end:
+        return value
+    value = 0xCBF29CE484222325ULL
+    while at < end:
+        value = (value ^ at[0]) * 0x9E3779B97F4A7C15ULL
+        value ^= value >> 29
+        at += 1
+    return value
+
+
+def id_of_text(bytes text):
+    """The id that a string stands for: the number it spells, or else a 64-bit hash."""
+    return id_of_bytes(<Cursor>text, <Cursor>text + len(text))
+
+
+cdef Py_ssize_t scan_into(Cursor at, Cursor end, uint64_t* ids, Py_ssize_t room) noexcept:
+    cdef Py_ssize_t count = 0
+    cdef Cursor first
+    at = skip_space(at, end)
+    if at == end or at[0] != c"[":
+        return -1
+    at = skip_space(at + 1, end)
+    if at < end and at[0] == c"]":
+        return 0 if skip_space(at + 1, end) == end else -1
+    while at < end:
+        if count == room:
+            return count + 1
+        if at[0] == c'"':
+            at = first = at + 1
+            while at < end and at[0] != c'"' and at[0] != c"\\" and 32 <= at[0] < 128:
+                at += 1
+            if at == end or at[0] != c'"':
+                return -1
+            ids[count] = id_of_bytes(first, at)
+            at += 1
+        else:
+            at = read_integer(at, end, &ids[count])
+            if not at:
+                return -1
+        count += 1
+        at = skip_space(at, end)
+        if at == end or at[0] != c",":
+            return count if at < end and at[0] == c"]" and skip_space(at + 1, end) == end else -1
+        at = skip_space(at + 1, end)
+    return -1
+
+
+def scan(const unsigned char[::1] text, Py_ssize_t limit):
+    """The ids in a JSON array of integers and plain strings, or None for any other text.
+
+    It stops after `limit` + 1 ids, so that a caller can refuse a longer array cheaply.
+    """
+    if not text.shape[0]:
+        return None
+    cdef Py_ssize_t room = min(text.shape[0] // 2, limit)
+    ids = np.empty(room + 1, np.uint64)
+    cdef uint64_t[::1] view = ids
+    cdef Py_ssize_t count = scan_into(&text[0], &text[0] + text.shape[0], &view[0], room)
+    if count < 0:
+        return None
+    return ids[:count]
+
+
+cdef struct Lane:
+    int32_t length
+    int32_t recent_child    # the way that the last chain left this lane, which the next one usually takes
+    uint64_t first
+    uint64_t* ids           # NULL where the ids count up from `first`, as those of most traces do
+
+
+cdef class Interner:
+    """A radix tree over ids. A block is (its parent, its id), so ids need not be chained hashes."""
+
+    cdef vector[Lane] lanes
+    cdef vector[int32_t] parent, start
+    cdef map[pair[int64_t, uint64_t], int32_t] children
+    cdef list pages
+    cdef uint64_t[::1] page
+    cdef Py_ssize_t page_used
+
+    def __init__(self):
+        self.pages, self.page = [], np.empty(1, np.uint64)
+
+    def insert(self, int32_t namespace, const uint64_t[::1] ids):
+        """Add a chain, and return the lane of its last block."""
+        cdef int32_t lane = -1, child
+        cdef Py_ssize_t depth = 0, length = ids.shape[0], start, stop
+        cdef pair[int64_t, uint64_t] key
+        cdef Lane* it
+        while depth < length:
+            child = self.lanes[lane].recent_child if lane >= 0 else -1
+            if child < 0 or self.start[child] != depth or self.lanes[child].first != ids[depth]:
+                key.first, key.second = <int64_t>lane << 32 | depth if lane >= 0 else ~namespace, ids[depth]
+                if not self.children.count(key):
+                    self.children[key] = self.lanes.size()
+                    self.open_lane(lane, depth, &ids[depth], length - depth)
+                child = self.children[key]
+                if lane >= 0:
+                    self.lanes[lane].recent_child = child
+            lane, it, start = child, &self.lanes[child], depth
+            stop = min(length, start + it.length)
+            if it.ids:
+                while depth < stop and ids[depth] == it.ids[depth - start]:
+                    depth += 1
+            else:
+                while depth < stop and ids[depth] == it.first + (depth - start):
+                    depth += 1
+        return lane
+
+    cdef int open_lane(self, int32_t parent, int32_t start, const uint64_t* ids, Py_ssize_t length) except -1:
+        cdef Py_ssize_t index = 0
+        cdef uint64_t* stored = NULL
+        while index < length and ids[index] == ids[0] + index:
+            index += 1
+        if index < length:
+            if self.page_used + length > self.page.shape[0]:
+                self.pages.append(np.empty(max(length, 1 << 18), np.uint64))
+                self.page, self.page_used = self.pages[len(self.pages) - 1], 0
+            stored = &self.page[self.page_used]
+            self.page_used += length
+            for index in range(length):
+                stored[index] = ids[index]
+        self.lanes.push_back(Lane(length, -1, ids[0], stored))
+        self.parent.push_back(parent)
+        self.start.push_back(start)
+        return 0
+
+    def arrays(self):
+        """Each lane's parent and start."""
+        return np.array(self.parent, np.int32), np.array(self.start, np.int32)

@@ -1,0 +1,138 @@
+"""Collects requests in any order and makes a Trace of them."""
+
+from array import array
+from collections.abc import Hashable
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+
+from kvsim.errors import TraceError
+from kvsim.trace.chains import Chains
+from kvsim.trace.limits import MAX_CHAIN_BLOCKS, MAX_REQUESTS
+from kvsim.trace.sessions import infer_sessions
+from kvsim.trace.trace import COLUMNS, UNKNOWN, Origin, Trace, number_by_first_use
+
+Chain = tuple[int, int]
+EMPTY_CHAIN: Chain = (-1, 0)
+_FIELDS = (
+    *("arrival", "duration", "input_tokens", "output_tokens", "reported_hit_tokens", "lifetime"),
+    *("session", "agent", "kind", "stop", "provider", "lane", "length", "file", "line"),
+)
+
+
+class Numbering(dict[Hashable, int]):
+    """Gives each new key the next number."""
+
+    def __missing__(self, key: Hashable) -> int:
+        self[key] = len(self)
+        return self[key]
+
+
+class Lanes:
+    """Builds chains from lengths alone, where there are no ids to compare."""
+
+    def __init__(self) -> None:
+        self.parent, self.start = array("i"), array("i")
+
+    def extend(self, chain: Chain, shared: int, length: int) -> Chain:
+        """A chain of `length` blocks: at most `shared` from `chain`, and new ones after them."""
+        if length > MAX_CHAIN_BLOCKS:
+            raise TraceError(f"a prompt of {length:,} blocks is past the limit of {MAX_CHAIN_BLOCKS:,}")
+        lane, shared = chain[0], min(shared, chain[1], length)
+        while lane >= 0 and self.start[lane] >= shared:
+            lane = self.parent[lane]
+        if length == shared:
+            return lane, length
+        self.parent.append(lane)
+        self.start.append(shared)
+        return len(self.parent) - 1, length
+
+    def arrays(self) -> tuple[np.ndarray, np.ndarray]:
+        return np.array(self.parent, np.int32), np.array(self.start, np.int32)
+
+
+class Builder:
+    """`file` and `line` say where the requests being added come from."""
+
+    def __init__(self) -> None:
+        self.file, self.line = 0, 0
+        self.sessions, self.agents, self.kinds = Numbering(), Numbering(), Numbering()
+        self._values = array("q")
+
+    def __len__(self) -> int:
+        return len(self._values) // len(_FIELDS)
+
+    def add(
+        self,
+        arrival: int,
+        chain: Chain,
+        input_tokens: int,
+        output_tokens: int,
+        *,
+        duration: int = UNKNOWN,
+        session: Hashable = None,
+        agent: Hashable = None,
+        kind: Hashable = "",
+        stop: int = 0,
+        reported_hit_tokens: int = UNKNOWN,
+        provider: int = 0,
+        lifetime: int = 0,
+    ) -> None:
+        """A session's key is its name, or a tuple that ends in its name. An agent's is local to its session."""
+        number = UNKNOWN if session is None else self.sessions[session]
+        self._values.fromlist([
+            arrival, duration, input_tokens, output_tokens, reported_hit_tokens, lifetime, number,
+            self.agents[number, agent], self.kinds[kind], stop, provider, *chain, self.file, self.line,
+        ])  # fmt: skip
+
+    def column(self, name: str) -> np.ndarray:
+        """A writable view; nothing more can be added while it lives."""
+        return np.frombuffer(self._values, np.int64).reshape(-1, len(_FIELDS))[:, _FIELDS.index(name)]
+
+    def finish(self, lanes: Any, block_size: int, origin: Origin, file_rank: np.ndarray | None = None) -> Trace:
+        """`lanes` is what made the chains, and `file_rank` each file's place in name order."""
+        if len(self) > MAX_REQUESTS:
+            raise TraceError(f"{origin.name}: more than the limit of {MAX_REQUESTS:,} requests")
+        columns: dict[str, Any] = {
+            name: self.column(name).astype(kind) for name, kind in COLUMNS.items() if name in _FIELDS
+        }
+        lane, length = (self.column(name).astype(np.int32) for name in ("lane", "length"))
+        file = self.column("file") if file_rank is None else file_rank[self.column("file")]
+        columns["input_order"] = np.argsort(np.lexsort((self.column("line"), file))).astype(np.int32)
+        columns["partial"] = length.astype(np.int64) * block_size > columns["input_tokens"]
+        self._values = array("q")
+        if not origin.own_clock:
+            columns["arrival"] -= columns["arrival"].min()
+        parent, start = lanes.arrays()
+        trace = Trace(
+            Chains(parent, start, lane, length).balanced(),
+            **columns,
+            block_size=block_size,
+            session_names=[],
+            session_start=np.empty(0, np.int64),
+            origin=origin,
+        )
+        return self._number_sessions(trace.in_replay_order())
+
+    def _number_sessions(self, trace: Trace) -> Trace:
+        """Number sessions in input order where each has its own clock, and by arrival where they share one."""
+        names = [str(key[-1] if isinstance(key, tuple) else key) for key in self.sessions]
+        session, agent, unnamed = trace.session, trace.agent, trace.session == UNKNOWN
+        if unnamed.any():
+            inferred = infer_sessions(trace.whole_chains.take(unnamed))
+            session[unnamed], agent[unnamed] = len(names) + inferred, len(self.agents) + inferred
+            names += [f"inferred {number}" for number in range(inferred.max() + 1)] if names else []
+        order = np.argsort(trace.input_order) if trace.origin.own_clock else np.arange(len(trace))
+        numbered = np.empty_like(session)
+        numbered[order] = number_by_first_use(session[order])
+        first = np.unique(numbered, return_index=True)[1]
+        return replace(
+            trace,
+            session=numbered,
+            agent=number_by_first_use(agent),
+            kind=number_by_first_use(trace.kind),
+            session_names=[names[number] for number in session[first]] if names else [],
+            session_start=np.zeros(len(first), np.int64) if trace.origin.own_clock else trace.arrival[first],
+            origin=replace(trace.origin, sessions_inferred=bool(unnamed.any())),
+        )

@@ -1,0 +1,135 @@
+"""What every format's reader is given, and what it must provide."""
+
+from collections import Counter
+from dataclasses import dataclass, field
+from typing import Any, ClassVar
+
+import numpy as np
+
+from kvsim.errors import TraceError
+from kvsim.trace._ids import Interner
+from kvsim.trace.block_size import coarsen, settle_block_size
+from kvsim.trace.builder import Builder, Chain, Numbering
+from kvsim.trace.clock import MICROSECONDS_IN, Clock
+from kvsim.trace.limits import MAX_TOKENS
+from kvsim.trace.rows import Row, RowError
+from kvsim.trace.sources import Source
+from kvsim.trace.trace import Origin, Stop, Trace
+
+_STOPS = {
+    "": Stop.UNKNOWN,
+    **dict.fromkeys(["tool_use", "tool_calls", "function_call"], Stop.TOOL_USE),
+    **dict.fromkeys(["end_turn", "stop", "stop_sequence"], Stop.END_TURN),
+}
+
+
+def stop_named(reason: str) -> Stop:
+    return _STOPS.get(reason.lower(), Stop.OTHER)
+
+
+@dataclass(frozen=True)
+class ReadOptions:
+    """The user's word on what a file cannot say for itself."""
+
+    format: str | None = None
+    block_size: int | None = None
+    time_unit: str | None = None
+    tokenizer: str | None = None
+    columns: dict[str, str] = field(default_factory=dict)
+    skip_bad_lines: bool = False
+
+    def __post_init__(self) -> None:
+        if self.block_size is not None and not 1 <= self.block_size <= MAX_TOKENS:
+            raise TraceError(f"--block-size must be from 1 to {MAX_TOKENS:,} tokens, not {self.block_size}")
+        if self.time_unit not in (None, *MICROSECONDS_IN):
+            raise TraceError(f"--time-unit must be one of {', '.join(MICROSECONDS_IN)}, not {self.time_unit!r}")
+
+
+class Reader:
+    """Reads the rows of one format, from any number of files, into one Trace.
+
+    `read` raises RowError for a bad row, and must have added nothing by then, since the row may be skipped.
+    """
+
+    name: ClassVar[str]
+    usual_time_unit: ClassVar[str] = "s"
+    usual_block_size: ClassVar[int | None] = None
+
+    def __init__(self, trace_name: str, options: ReadOptions) -> None:
+        self.trace_name, self.options = trace_name, options
+        self.builder = Builder()
+        self.clock = Clock(self.usual_time_unit, options.time_unit)
+        self.lanes: Any = Interner()
+        self.namespaces = Numbering()
+        self.own_clock = False
+        self.declared_block_size: int | None = None
+        self.files: list[tuple[str, tuple[int | str, ...]]] = []
+        self.caveats: list[str] = []
+        self.notes: list[str] = []
+        self.rows: Counter[str] = Counter()
+
+    @staticmethod
+    def recognises(row: Row) -> bool:
+        raise NotImplementedError
+
+    def read(self, row: Row) -> None:
+        raise NotImplementedError
+
+    def open(self, source: Source) -> None:
+        self.builder.file = len(self.files)
+        self.files.append((source.name, source.place))
+
+    def complete(self) -> None:
+        """Add the requests that had to wait for the last file."""
+
+    def chain_of(self, namespace: Any, ids: np.ndarray) -> Chain:
+        return self.lanes.insert(self.namespaces[namespace], ids), len(ids)
+
+    def declare_block_size(self, size: int | None) -> None:
+        if size == 0:
+            raise RowError("the block size is 0")
+        if size and self.declared_block_size and size != self.declared_block_size:
+            raise TraceError(
+                f"{self.files[-1][0]}, line {self.builder.line}: a mix of block sizes, {size} here and "
+                f"{self.declared_block_size} before. One cache has one block size: replay them apart"
+            )
+        self.declared_block_size = size or self.declared_block_size
+
+    def place_of(self, request: int) -> str:
+        return f"{self.files[self.builder.column('file')[request]][0]}, line {self.builder.column('line')[request]}"
+
+    def block_size(self) -> int:
+        """The size of the blocks that the chains were built with."""
+        size, caveat = settle_block_size(
+            self.builder.column("input_tokens"),
+            self.builder.column("length"),
+            declared=self.declared_block_size,
+            usual=self.usual_block_size,
+            asked=self.options.block_size,
+            place_of=self.place_of,
+        )
+        self.caveats += [caveat] if caveat else []
+        if not self.declared_block_size:
+            self.notes.append(f"The ids' block size, {size}, is inferred from lengths and id counts.")
+        return size
+
+    def file_rank(self) -> np.ndarray:
+        return np.argsort(sorted(range(len(self.files)), key=lambda file: self.files[file][1]))
+
+    def finish(self) -> Trace:
+        self.complete()
+        if not len(self.builder):
+            raise TraceError(f"{self.trace_name}: a {self.name} trace, but it holds no request")
+        block_size = self.block_size()
+        origin = Origin(
+            name=self.trace_name,
+            format=self.name,
+            time_unit=self.clock.unit(self.trace_name),
+            own_clock=self.own_clock,
+            files=len(self.files),
+            caveats=self.caveats,
+            notes=self.notes,
+            rows=dict(self.rows),
+        )
+        trace = self.builder.finish(self.lanes, block_size, origin, self.file_rank())
+        return coarsen(trace, self.options.block_size)
