@@ -1,0 +1,1 @@
+"""The cache, the replay loop and the policy contract."""

@@ -1,0 +1,173 @@
+"""Finds the policy that a name, a path or an object stands for."""
+
+import copy
+import inspect
+import os
+import traceback
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass, field
+from functools import cached_property
+from importlib.resources import files
+from pathlib import Path
+from typing import Any
+
+from kvsim.engine._cache import Hook
+from kvsim.engine._window import ContractError
+from kvsim.engine.policy import Policy
+from kvsim.engine.policy_files import Snapshot
+from kvsim.errors import KvsimError, PolicyError
+from kvsim.specs import check_settings, format_spec, parse_spec, split_list, unknown
+
+_LIBRARY = str(Path(__file__).parents[1])
+
+
+@dataclass(eq=False)
+class Recipe:
+    """Makes a fresh policy for each replay. `source` is a Snapshot, or a class, instance or function."""
+
+    name: str
+    source: Any
+    settings: dict[str, Any] = field(default_factory=dict)
+    compiled: Any = None
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {"name": self.name, "source": self.source, "settings": self.settings, "compiled": None}
+
+    @cached_property
+    def _template(self) -> Any:
+        found = self.source
+        if isinstance(found, Snapshot):
+            found = _defined_in(found.run())
+        return _from_function(found) if inspect.isfunction(found) else found
+
+    @property
+    def offline(self) -> bool:
+        return bool(self._template.offline)
+
+    @property
+    def runs_python(self) -> bool:
+        return not self.compiled and bool(overridden_hooks(self._template))
+
+    def make(self) -> Policy:
+        try:
+            template = self._template
+            if isinstance(template, Policy):
+                return copy.deepcopy(template)
+            _check_parameters(self.name, template, self.settings)
+            policy: Policy = template(**self.settings)
+            return policy
+        except KvsimError:
+            raise
+        except (Exception, SystemExit) as error:
+            raise PolicyError(f"policy {self.name} could not start: {describe(error)}") from error
+
+
+def overridden_hooks(policy: Policy | type[Policy]) -> list[Hook]:
+    def is_overridden(name: str) -> bool:
+        method = getattr(policy, name)
+        return getattr(method, "__func__", method) is not getattr(Policy, name)
+
+    return [hook for hook in Hook if is_overridden(hook.name.lower())]
+
+
+def describe(error: BaseException) -> str:
+    """An error, and the deepest line of the user's own code that led to it."""
+    text = str(error) if isinstance(error, ContractError) else f"{type(error).__name__}: {error}"
+    frames = [
+        frame
+        for frame in traceback.extract_tb(error.__traceback__)
+        if not frame.filename.endswith(".pyx")
+        and (not frame.filename.startswith(_LIBRARY + os.sep) or "policies" in Path(frame.filename).parts[-2:])
+    ]
+    own = [frame for frame in frames if frame.filename == frames[0].filename or "/lib/" not in frame.filename]
+    return f"{text}\n  {own[-1].filename}, line {own[-1].lineno}: {own[-1].line}" if own else text
+
+
+def _check_parameters(name: str, template: type, settings: dict[str, Any]) -> None:
+    parameters = inspect.signature(template).parameters
+    if not any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters.values()):
+        check_settings(f"policy {name}", settings, parameters)
+    for key, value in settings.items():
+        if key in parameters and isinstance(parameters[key].default, int | float) and isinstance(value, str):
+            raise PolicyError(f"policy {name}: {key} must be a number, true or false, not {value!r}")
+
+
+def _defined_in(module: Any) -> Any:
+    """The file's most derived Policy subclass, or else its `priority` function."""
+    classes = [
+        value
+        for value in vars(module).values()
+        if isinstance(value, type) and issubclass(value, Policy) and value.__module__ == module.__name__
+    ]
+    leaves = {each for each in classes if not any(other is not each and issubclass(other, each) for other in classes)}
+    if len(leaves) > 1:
+        names = " and ".join(sorted(each.__name__ for each in leaves))
+        raise PolicyError(f"{module.__file__}: defines {names}; keep one policy in a file")
+    if leaves:
+        return leaves.pop()
+    if inspect.isfunction(vars(module).get("priority")):
+        return module.priority
+    raise PolicyError(f"{module.__file__}: defines no subclass of kvsim.Policy, and no function priority(leaf)")
+
+
+def _from_function(function: Callable[..., float]) -> type[Policy]:
+    class FromFunction(Policy):
+        def priority(self, leaf: Any) -> float:
+            return function(leaf)
+
+    FromFunction.priority.__wrapped__ = function  # type: ignore[attr-defined]
+    return FromFunction
+
+
+def named_policies(*extra_folders: Path) -> dict[str, Path]:
+    folders = [*extra_folders, Path(str(files("kvsim.policies")))]
+    found = {file.stem.replace("_", "-"): file for folder in folders for file in folder.glob("[!_]*.py")}
+    return dict(sorted(found.items()))
+
+
+def builtin(spec: str) -> Recipe:
+    """The policy that ships with kvsim, whatever a local policies/ folder holds."""
+    name, settings = parse_spec(spec)
+    return Recipe(spec, Snapshot.take(named_policies()[name]), settings)
+
+
+def find_policy(policy: Any) -> Recipe:
+    if isinstance(policy, Recipe):
+        return policy
+    if isinstance(policy, str | os.PathLike):
+        name, settings = parse_spec(os.fspath(policy))
+        named = named_policies(Path("policies"))
+        path = named.get(name.replace("_", "-")) or Path(name).expanduser()
+        if not path.is_file():
+            if name.endswith(".py") or os.sep in name:
+                raise PolicyError(f"{name}: no such policy file")
+            raise PolicyError(unknown("policy", name, named) + ", or give the path of a .py file")
+        recipe = Recipe(format_spec(name, settings), Snapshot.take(path), settings)
+    elif isinstance(policy, Policy):
+        recipe = Recipe(type(policy).__name__, policy)
+    elif inspect.isfunction(policy) or (isinstance(policy, type) and issubclass(policy, Policy)):
+        recipe = Recipe(policy.__name__, policy)
+    else:
+        raise PolicyError(f"not a policy: {policy!r}. Give a name, a path, a kvsim.Policy or a function")
+    recipe.make()
+    return recipe
+
+
+def find_policies(policies: Any) -> list[Recipe]:
+    """From a comma-separated string, one policy, a list of them, or a dict that names them."""
+    if isinstance(policies, dict):
+        found = {name: find_policy(policy) for name, policy in policies.items()}
+        return [Recipe(name, recipe.source, recipe.settings) for name, recipe in found.items()]
+    if isinstance(policies, str):
+        policies = split_list(policies)
+    recipes: dict[str, Recipe] = {}
+    for policy in dict.fromkeys(policies) if isinstance(policies, Iterable) else [policies]:
+        recipe, number = find_policy(policy), 1
+        name = recipe.name
+        while recipe.name in recipes:
+            number += 1
+            recipe.name = f"{name} {number}"
+        recipes[recipe.name] = recipe
+    if not recipes:
+        raise PolicyError("no policy was given")
+    return list(recipes.values())

@@ -1,0 +1,16 @@
+"""LRU with a time to live, as in the providers' prompt caches.
+
+Rule: LRU, and a block also expires once it has been idle for more than `seconds` since its release.
+"""
+
+from kvsim import Policy, Request
+
+
+class TTL(Policy):
+    def __init__(self, seconds: float = 300.0) -> None:
+        if seconds < 0:
+            raise ValueError("seconds cannot be negative")
+        self.seconds = float(seconds)
+
+    def lifetime(self, request: Request) -> float:
+        return self.seconds
