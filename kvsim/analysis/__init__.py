@@ -1,0 +1,1 @@
+"""Comparison, statistics, diagnosis and the study."""

@@ -1,0 +1,3 @@
+from numpy import ndarray
+
+def blocks_newer(offsets: ndarray, earlier: ndarray, stop: ndarray, length: ndarray) -> ndarray: ...

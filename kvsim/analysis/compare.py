@@ -1,0 +1,232 @@
+"""Policies side by side, always checked against Belady before anything is reported."""
+
+import warnings
+from collections.abc import Mapping, Sequence
+from dataclasses import asdict, dataclass
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+import kvsim
+from kvsim.analysis.capacity import blocks_or_none, parse_capacities, pressure_capacities
+from kvsim.analysis.measures import Meter, ratio, total, warmup_requests
+from kvsim.engine.loader import Recipe, builtin, find_policies
+from kvsim.engine.plan import DEFAULT_ATTENTION_LENGTH, UNLIMITED, Rules, Schedule
+from kvsim.engine.prepare import prepare
+from kvsim.engine.replay import Replay, replay
+from kvsim.errors import BeladyViolation, KvsimError
+from kvsim.parallel import parallel_map
+from kvsim.trace.load import as_trace
+from kvsim.trace.trace import Trace
+
+if TYPE_CHECKING:
+    import pandas
+
+DEFAULT_POLICIES = "lru,ttl,lfu,belady"
+# Below this many replayed requests, starting worker processes takes longer than the work.
+_WORTH_FORKING = 100_000
+
+
+def check_belady(hit_blocks: Mapping[str, int], belady_hit_blocks: int, capacity: int) -> None:
+    for policy, hits in hit_blocks.items():
+        if hits > belady_hit_blocks:
+            raise BeladyViolation(
+                f"{policy} hit {hits:,} blocks at a capacity of {capacity:,}, and Belady only "
+                f"{belady_hit_blocks:,}. That is impossible, so the replay is broken and nothing is reported"
+            )
+
+
+@dataclass(frozen=True)
+class Field:
+    """The policies of one job, ready to run. LRU and Belady are always in it, as yardsticks."""
+
+    entrants: list[Recipe]
+    lru: Recipe
+    belady: Recipe
+
+    @classmethod
+    def of(cls, policies: Any, schedule: Schedule, replays: int, compile: bool | None = None) -> "Field":
+        """`replays` is how often each policy will replay a trace of this size."""
+        entrants, requests = find_policies(policies), replays * len(schedule.trace)
+        ready = [prepare(recipe, schedule, requests, compile) for recipe in entrants]
+
+        def yardstick(name: str) -> Recipe:
+            recipe = builtin(name)
+            same = (entrant for entrant in ready if entrant.source == recipe.source and not entrant.settings)
+            return next(same, None) or prepare(recipe, schedule, requests, None if compile else compile)
+
+        return cls(ready, yardstick("lru"), yardstick("belady"))
+
+    @classmethod
+    def of_builtins(cls, specs: Sequence[str], schedule: Schedule, replays: int) -> "Field":
+        return cls.of([builtin(spec) for spec in specs], schedule, replays)
+
+    @property
+    def everyone(self) -> list[Recipe]:
+        return list(dict.fromkeys([*self.entrants, self.lru, self.belady]))
+
+
+@dataclass(frozen=True)
+class Cell:
+    """One policy at one capacity. `hit_blocks` is by request, and `row` has the measures."""
+
+    recipe: Recipe
+    capacity: int
+    hit_blocks: np.ndarray
+    row: dict[str, Any]
+
+
+def compare(meter: Meter, field: Field, capacities: Sequence[int], seed: int = 0, jobs: int | None = 1) -> list[Cell]:
+    """A cell for each of `field.everyone` at each capacity."""
+    schedule = meter.schedule
+    if not 0 <= seed < 2**63:
+        raise KvsimError(f"--seed must be from 0 to 2^63, not {seed}")
+    tasks = [(capacity, recipe) for capacity in capacities for recipe in field.everyone]
+
+    def play(task: tuple[int, Recipe]) -> tuple[Replay, dict[str, Any]]:
+        capacity, recipe = task
+        result = replay(schedule, recipe, capacity, seed=seed)
+        overflow = total(schedule.plan(capacity).overflow[meter.skip :])
+        return result, {**meter.measure(result.hit_blocks), "overflow_blocks": overflow}
+
+    if jobs is None and len(tasks) * len(schedule.trace) < _WORTH_FORKING:
+        jobs = 1
+    played = dict(zip(tasks, parallel_map(play, tasks, jobs, "replaying"), strict=True))
+    cells = []
+    for capacity in capacities:
+        # Over the whole trace: Belady bounds the total, and not the part after a warm-up.
+        totals = {recipe: total(played[capacity, recipe][0].hit_blocks) for recipe in field.everyone}
+        check_belady({recipe.name: hits for recipe, hits in totals.items()}, totals[field.belady], capacity)
+        lru, belady = played[capacity, field.lru][1], played[capacity, field.belady][1]
+        for recipe in field.everyone:
+            result, measures = played[capacity, recipe]
+            row = {
+                "policy": recipe.name,
+                "capacity_blocks": blocks_or_none(capacity),
+                **measures,
+                "recompute_cost_vs_lru": ratio(measures["recompute_cost"], lru["recompute_cost"]),
+                "gap_closed": ratio(
+                    measures["hit_blocks"] - lru["hit_blocks"], belady["hit_blocks"] - lru["hit_blocks"]
+                ),
+                "replay_seconds": result.seconds,
+                "prepare_seconds": result.prepare_seconds,
+                "compiled": bool(recipe.compiled),
+                "synthetic": schedule.trace.origin.synthetic,
+            }
+            cells.append(Cell(recipe, capacity, result.hit_blocks, row))
+    return cells
+
+
+def describe_setup(meter: Meter, seed: int = 0) -> dict[str, Any]:
+    """What is needed to repeat a replay."""
+    trace = meter.schedule.trace
+    return {
+        "kvsim": kvsim.__version__,
+        "trace": trace.label,
+        **trace.origin.inputs,
+        "format": trace.origin.format,
+        "synthetic": trace.origin.synthetic,
+        "block_size": trace.block_size,
+        "sessions": trace.sessions,
+        "sessions_inferred": trace.origin.sessions_inferred,
+        "requests": len(trace),
+        "session_starts": str(trace.starts),
+        **{
+            rule: trace.starts.value if rule == trace.starts.rule else None
+            for rule in ("stagger", "window", "concurrency")
+        },
+        **asdict(meter.schedule.rules),
+        "warmup_requests": meter.skip,
+        "seed": seed,
+        "warnings": list(trace.origin.caveats),
+    }
+
+
+def overflow_warnings(rows: Sequence[Mapping[str, Any]]) -> list[str]:
+    shares = {row["capacity_blocks"]: row["overflow_blocks"] / row["blocks"] for row in rows if row["overflow_blocks"]}
+    listed = ", ".join(
+        f"{share:.2%} at {size:,}" if share >= 1e-4 else f"a few at {size:,}" for size, share in shares.items()
+    )
+    advice = "They are computed and not cached; a real engine would queue those requests."
+    return [f"Overflow: some blocks did not fit beside the requests in flight ({listed}). {advice}"] if shares else []
+
+
+def meter_for(
+    trace: Any,
+    hold: str = "trace",
+    partial_block: str = "drop",
+    warmup: float | str = 0,
+    attention_length: float = DEFAULT_ATTENTION_LENGTH,
+) -> Meter:
+    loaded: Trace = as_trace(trace)
+    schedule = Schedule(loaded, Rules(hold, partial_block, attention_length))
+    return Meter(schedule, warmup_requests(warmup, len(loaded)))
+
+
+@dataclass(frozen=True)
+class Comparison:
+    meta: dict[str, Any]
+    cells: list[Cell]
+
+    @property
+    def rows(self) -> list[dict[str, Any]]:
+        return [cell.row for cell in self.cells]
+
+
+def run_comparison(
+    meter: Meter, policies: Any, capacities: Any, seed: int, compile: bool | None, jobs: int | None
+) -> Comparison:
+    schedule = meter.schedule
+    if capacities is None:
+        sizes = [*pressure_capacities(schedule).values(), UNLIMITED]
+    else:
+        sizes = parse_capacities(capacities, schedule.trace.block_size)
+    field = Field.of(policies, schedule, len(sizes), compile)
+    cells = [cell for cell in compare(meter, field, sizes, seed, jobs) if cell.recipe in field.entrants]
+    meta = describe_setup(meter, seed)
+    meta["policies"] = [recipe.name for recipe in field.entrants]
+    meta["capacities"] = [blocks_or_none(size) for size in sizes]
+    meta["warnings"] += overflow_warnings([cell.row for cell in cells])
+    return Comparison(meta, cells)
+
+
+def frame_of(rows: Sequence[Mapping[str, Any]], meta: Mapping[str, Any]) -> "pandas.DataFrame":
+    """Nulls become NaN, and an unlimited capacity becomes inf."""
+    import pandas
+
+    frame = pandas.DataFrame(list(rows))
+    for name in frame.columns[frame.isna().all()]:
+        frame[name] = frame[name].astype(float)
+    if "capacity_blocks" in frame:
+        frame["capacity_blocks"] = frame["capacity_blocks"].fillna(np.inf)
+    frame.attrs.update(meta)
+    return frame
+
+
+def warn(meta: Mapping[str, Any]) -> None:
+    for text in meta["warnings"]:
+        if not text.startswith("Synthetic"):
+            warnings.warn(text, stacklevel=3)
+
+
+def run(
+    trace: Any = None,
+    policies: Any = DEFAULT_POLICIES,
+    capacities: Any = None,
+    *,
+    hold: str = "trace",
+    partial_block: str = "drop",
+    warmup: float | str = 0,
+    seed: int = 0,
+    compile: bool | None = None,
+    jobs: int | None = None,
+) -> "pandas.DataFrame":
+    """Replay each policy at each capacity: `kvsim run` as a DataFrame, with the set-up in its `attrs`.
+
+    `trace` is a Trace or anything that `load` takes. A policy is a name, a path, a Policy or a priority
+    function; a dict names them.
+    """
+    meter = meter_for(trace, hold, partial_block, warmup)
+    comparison = run_comparison(meter, policies, capacities, seed, compile, jobs)
+    warn(comparison.meta)
+    return frame_of(comparison.rows, comparison.meta)

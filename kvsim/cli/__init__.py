@@ -1,0 +1,44 @@
+"""The `kvsim` command. Each subcommand imports what it needs when it runs, so that `--help` stays fast."""
+
+import os
+import sys
+from typing import Any
+
+import click
+
+import kvsim
+from kvsim.cli.data import data
+from kvsim.cli.repro import repro
+from kvsim.cli.run import run
+from kvsim.errors import KvsimError
+
+
+class _Commands(click.Group):
+    def invoke(self, context: click.Context) -> Any:
+        # kvsim does no linear algebra, and starting its threads is a good part of importing numpy.
+        os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
+        try:
+            return super().invoke(context)
+        except BrokenPipeError:
+            raise
+        except KeyboardInterrupt:
+            print("\nStopped.", file=sys.stderr)
+            sys.exit(130)
+        except (KvsimError, OSError, MemoryError) as error:
+            from kvsim.report.text import printable
+
+            raise click.ClickException(printable(str(error) or "out of memory")) from error
+
+
+@click.group(cls=_Commands, context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100})
+@click.version_option(kvsim.__version__, prog_name="kvsim")
+def main() -> None:
+    """Replay LLM traffic through a prefix (KV) cache.
+
+    A TRACE is a file, a folder, an archive or a data set's name. With none, commands use a built-in
+    synthetic agent workload.
+    """
+
+
+for command in (run, repro, data):
+    main.add_command(command)

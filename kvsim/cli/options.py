@@ -1,0 +1,74 @@
+"""Options that several commands share."""
+
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any
+
+import click
+
+if TYPE_CHECKING:
+    from kvsim.analysis.measures import Meter
+    from kvsim.trace.trace import Trace
+
+Decorator = Callable[[Any], Any]
+
+
+def _together(*decorators: Decorator) -> Decorator:
+    def apply(command: Any) -> Any:
+        for decorator in reversed(decorators):
+            command = decorator(command)
+        return command
+
+    return apply
+
+
+reading = _together(
+    click.argument("traces", nargs=-1, metavar="[TRACE]..."),
+    click.option("--format", metavar="NAME", help="The trace's format, if it is detected wrongly."),
+    click.option("--block-size", type=int, metavar="TOKENS", help="Set the block size, or make it coarser."),
+    click.option("--time-unit", type=click.Choice(["s", "ms", "us", "ns"]), help="The unit of numeric times."),
+    click.option("--skip-bad-lines", is_flag=True, help="Count broken lines and go on."),
+    click.option("--sessions", type=int, metavar="N", help="Take the first N sessions."),
+    click.option(
+        "--stagger", type=float, metavar="S", help="Start sessions S seconds apart (60 if they have no clock)."
+    ),
+    click.option("--window", type=float, metavar="S", help="Start sessions at random within S seconds."),
+    click.option("--seed", type=int, default=0, help="For start times, draws and random policies."),
+)
+rules = _together(
+    click.option(
+        "--hold",
+        type=click.Choice(["trace", "none"]),
+        default="trace",
+        show_default=True,
+        help="Whether a request pins its blocks while it is in flight.",
+    ),
+    click.option(
+        "--partial-block",
+        type=click.Choice(["drop", "keep"]),
+        default="drop",
+        show_default=True,
+        help="Whether a part-filled last block is cached.",
+    ),
+    click.option("--warmup", default="0", metavar="N|P%", help="Leave the first requests out of every measure."),
+)
+as_json = click.option("--json", "as_json", is_flag=True, help="Print one JSON object.")
+jobs = click.option("--jobs", "-j", type=click.IntRange(1), metavar="N", help="Processes to use.  [default: all cores]")
+compile = click.option(
+    "--compile/--no-compile", default=None, help="Compile policies with numba.  [default: built-ins, when it pays]"
+)
+
+
+def load_trace(options: dict[str, Any]) -> "Trace":
+    """From the options of `reading`, whose names are the keywords of `load`."""
+    from inspect import signature
+
+    from kvsim.trace.load import load
+
+    keywords = {name: options[name] for name in signature(load).parameters if name in options}
+    return load(*options["traces"], **keywords)
+
+
+def load_meter(options: dict[str, Any]) -> "Meter":
+    from kvsim.analysis.compare import meter_for
+
+    return meter_for(load_trace(options), options["hold"], options["partial_block"], options["warmup"])

@@ -1,0 +1,53 @@
+from pathlib import Path
+
+import click
+
+from kvsim.cli import options
+
+
+@click.command()
+@click.argument("experiments", nargs=-1, metavar="[EXPERIMENT]...")
+@click.option("--data", "only", metavar="LIST", help="Only these data sets, like synthetic,claude-code.")
+@click.option("--out", type=Path, default="results", show_default=True, help="Where each data set gets a folder.")
+@click.option("--check", is_flag=True, help="Exit non-zero unless every table matches the committed one.")
+@options.jobs
+def repro(experiments: tuple[str, ...], only: str | None, out: Path, check: bool, jobs: int | None) -> None:
+    """Re-run the eviction study on every data set at hand.
+
+    The experiments are validate, characterize, gap and ablation; all of them by default.
+    """
+    from kvsim.analysis.study import EXPERIMENTS, Subject
+    from kvsim.errors import KvsimError
+    from kvsim.report.study import write_outcome
+    from kvsim.report.terminal import say
+    from kvsim.specs import unknown
+    from kvsim.trace.datasets import manifest
+    from kvsim.trace.load import load_dataset
+
+    at_hand = {"synthetic": True} | {name: each.at_hand for name, each in manifest().items() if each.study}
+    names = only.split(",") if only else list(at_hand)
+    for kind, asked, known in (("experiment", experiments, EXPERIMENTS), ("data set", names, at_hand)):
+        for name in asked:
+            if name not in known:
+                raise KvsimError(unknown(kind, name, known))
+
+    matches: dict[str, bool | None] = {}
+    for name in filter(at_hand.get, names):
+        subject = Subject(name, load_dataset(name), jobs)
+        say(f"{subject.trace.label}: {len(subject.trace):,} requests, {subject.trace.starts}")
+        for experiment in experiments or EXPERIMENTS:
+            outcome = EXPERIMENTS[experiment](subject)
+            written = write_outcome(out / name, experiment, subject, outcome)
+            matches |= {f"{name}/{file}": match for file, match in written.items()}
+            for index, finding in enumerate(outcome.findings):
+                say(finding, f"  {'' if index else experiment:<14}")
+        say()
+
+    if skipped := [name for name in names if not at_hand[name]]:
+        say(f"Skipped, as they are not at hand (`make data` gets them): {', '.join(skipped)}.")
+    say(f"Wrote {len(matches)} tables to {out}/. {list(matches.values()).count(True)} match the committed results.")
+    for state, label in ((False, "DIFFERENT from the committed results"), (None, "Nothing committed to compare with")):
+        if files := [file for file, match in matches.items() if match is state]:
+            say(f"{label}: {', '.join(files)}.")
+    if check and not all(matches.values()):
+        raise KvsimError("the results do not all match the committed ones")

@@ -1,0 +1,48 @@
+from typing import Any
+
+import click
+
+from kvsim.cli import options
+
+
+@click.command()
+@click.option(
+    "--policy",
+    multiple=True,
+    metavar="LIST",
+    help="Names or files, like lru,ttl:seconds=3600,./mine.py.  [default: lru,ttl,lfu,belady]",
+)
+@click.option(
+    "--capacity", multiple=True, metavar="LIST", help="Sizes, like 8000,20000,inf.  [default: picked for the trace]"
+)
+@click.option("--per-request", metavar="FILE.csv", help="Also write each request's hit blocks.")
+@options.as_json
+@options.rules
+@options.reading
+@options.compile
+@options.jobs
+def run(policy: tuple[str, ...], capacity: tuple[str, ...], per_request: str | None, **given: Any) -> None:
+    """Compare policies at several cache sizes.
+
+    Recompute cost is a multiple of LRU's, so lower is better. Gap closed is 0 for LRU and 1 for Belady.
+    """
+    from kvsim.analysis.compare import DEFAULT_POLICIES, run_comparison
+    from kvsim.engine.loader import find_policies
+    from kvsim.report import terminal, text
+
+    policies = find_policies(",".join(policy) if policy else DEFAULT_POLICIES)
+    sizes = ",".join(capacity) if capacity else None
+    result = run_comparison(options.load_meter(given), policies, sizes, given["seed"], given["compile"], given["jobs"])
+    if per_request:
+        rows = (
+            (name, cell.row["capacity_blocks"] or "inf", request, hits)
+            for cell in result.cells
+            for name in [text.csv_cell(cell.recipe.name)]
+            for request, hits in enumerate(cell.hit_blocks.tolist())
+        )
+        text.write_csv(per_request, ["policy", "capacity_blocks", "request", "hit_blocks"], rows)
+    if given["as_json"]:
+        terminal.print_json({"meta": result.meta, "results": result.rows})
+    else:
+        terminal.print_comparison(result.meta, result.rows)
+    terminal.warn(result.meta["warnings"])

@@ -1,0 +1,1 @@
+"""Tables, plots and pages. Text from a trace or a user is never taken for markup here."""

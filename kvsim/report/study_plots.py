@@ -1,0 +1,105 @@
+"""One plot for each experiment of the study."""
+
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from kvsim.analysis.study.outcome import Outcome
+from kvsim.report import figure as style
+from kvsim.report import text
+
+
+def groups(rows: list[dict[str, Any]], key: str) -> dict[Any, list[dict[str, Any]]]:
+    found: dict[Any, list[dict[str, Any]]] = {}
+    for row in rows:
+        found.setdefault(row[key], []).append(row)
+    return found
+
+
+def _validate(outcome: Outcome, title: str, path: Path) -> None:
+    *sized, unlimited = outcome.tables["validate"]
+    names = {"lru_block_hit_rate": "LRU", "belady_block_hit_rate": "Belady"}
+    with style.figure(f"{title}: hit rate by cache size") as (made, (axes,)):
+        for key in list(unlimited)[1:]:
+            values = [row[key] for row in sized]
+            axes.plot(
+                [row["capacity_blocks"] for row in sized],
+                values,
+                "o-" if key in names else "x:",
+                label=names.get(key, key),
+            )
+        axes.axhline(unlimited["lru_block_hit_rate"], color=style.GREY, linestyle="--", label="unlimited")
+        axes.set(xlabel="cache size (blocks)", ylabel="block hit rate", ylim=(0, None))
+        style.log_axis(axes.xaxis)
+        style.percent_axis(axes.yaxis)
+        axes.legend(loc="lower right")
+        style.save(made, path)
+
+
+def _characterize(outcome: Outcome, title: str, path: Path) -> None:
+    gaps, seconds = np.sort(outcome.plot_only["gaps"]), np.geomspace(0.1, 2e5, 200)
+    study = {row["figure"]: row["study_agentx"] for row in outcome.tables["characterize"]}
+    marks = [(study[f"idle gap p{rank} (s)"], rank / 100) for rank in (50, 90, 99)]
+    marks += [(limit, 1 - study[f"gaps over {limit} s (%)"] / 100) for limit in (60, 300, 3600)]
+    with style.figure(f"{title}: idle gaps between an agent's requests") as (made, (axes,)):
+        axes.plot(seconds, np.searchsorted(gaps, seconds, side="right") / len(gaps), label="this trace")
+        axes.plot(*zip(*marks, strict=True), "x", color=style.RED, label="the study's AgentX")
+        axes.set(xlabel="idle gap", ylabel="share of gaps no longer", ylim=(0, 1.02))
+        style.seconds_axis(axes)
+        style.percent_axis(axes.yaxis)
+        axes.legend(loc="lower right")
+        style.save(made, path)
+
+
+def _gap(outcome: Outcome, title: str, path: Path) -> None:
+    scopes = groups(outcome.tables["gap"], "scope")
+    series = {scope: [row["recomputed_share"] or 0 for row in rows] for scope, rows in scopes.items()}
+    rows = next(iter(scopes.values()))
+    series["the study (sums to 78%)"] = [row["study_share"] or 0 for row in rows]
+    with style.figure(f"{title}: recomputed tokens by idle gap", size=(7.2, 3.8)) as (made, (axes,)):
+        width = 0.8 / len(series)
+        for index, (label, shares) in enumerate(series.items()):
+            colour = style.COLOURS[index] if label in scopes else "#bbbbbb"
+            axes.bar(np.arange(len(rows)) - 0.4 + (index + 0.5) * width, shares, width, label=label, color=colour)
+        axes.set_xticks(range(len(rows)), [row["idle_gap"] for row in rows], fontsize=9)
+        axes.set(ylabel="share of recomputed tokens")
+        axes.grid(axis="x", visible=False)
+        style.percent_axis(axes.yaxis)
+        made.legend(loc="outside lower center", ncols=3)
+        style.save(made, path)
+
+
+def _ablation(outcome: Outcome, title: str, path: Path) -> None:
+    scopes = groups(outcome.tables["ablation"], "scope")
+    heading = f"{title}: recompute cost against LRU, with 95% intervals"
+    with style.figure(heading, len(scopes), (5.2 if len(scopes) > 1 else 7.2, 4.2)) as (made, panels):
+        for axes, (scope, rows) in zip(panels, scopes.items(), strict=True):
+            policies = {name: own for name, own in groups(rows, "policy").items() if name != "lru"}
+            for index, (name, own) in enumerate(policies.items()):
+                middle, low, high = (
+                    np.array([row[f"cost_ratio{end}"] for row in own], float) for end in ("", "_low", "_high")
+                )
+                places = np.arange(len(own)) + (index - 2.5) * 0.12
+                colour = style.INK if name == "belady" else style.COLOURS[index]
+                axes.errorbar(places, middle, np.abs([middle - low, high - middle]), fmt="o", color=colour, label=name)
+            axes.axhline(1, color=style.GREY)
+            axes.set_yscale("symlog", linthresh=1, linscale=0.6)
+            ticks = [0, 0.5, 1, 2, 5, 10, 20, 50]
+            top = min(axes.get_ylim()[1], 60)
+            axes.set_yticks(ticks, [f"{tick:g}×" for tick in ticks])
+            axes.set_xticks(range(len(own)), [text.capacity(row["capacity_blocks"]) for row in own])
+            axes.set(title=scope, xlabel="cache size (blocks)", ylim=(-0.05, top))
+            axes.grid(axis="x", visible=False)
+        panels[0].set_ylabel("multiple of LRU's cost (lower is better)")
+        made.legend(*panels[0].get_legend_handles_labels(), loc="outside lower center", ncols=6)
+        style.save(made, path)
+
+
+PLOTS: dict[str, Callable[[Outcome, str, Path], None]] = {
+    "validate": _validate,
+    "characterize": _characterize,
+    "gap": _gap,
+    "ablation": _ablation,
+}

@@ -1,0 +1,61 @@
+"""What every command prints."""
+
+import json
+import shutil
+import sys
+import textwrap
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+from kvsim.report import text
+from kvsim.report.table import Columns, Table
+
+
+def say(paragraph: str = "", indent: str = "", hanging: str | None = None, file: Any = None) -> None:
+    width = min(shutil.get_terminal_size((100, 24)).columns, 110)
+    lines = textwrap.wrap(
+        text.one_line(paragraph),
+        width,
+        initial_indent=indent,
+        subsequent_indent=" " * len(indent) if hanging is None else hanging,
+        break_long_words=False,
+        break_on_hyphens=False,
+    )
+    print("\n".join(lines), file=file)
+
+
+def warn(warnings: Iterable[str]) -> None:
+    sys.stdout.flush()
+    for warning in warnings:
+        print(f"Warning: {text.one_line(warning)}", file=sys.stderr)
+
+
+def print_json(document: Any) -> None:
+    print(json.dumps(document, indent=2, allow_nan=False))
+
+
+def setup_line(meta: Mapping[str, Any]) -> str:
+    parts = [
+        f"{meta['requests']:,} requests",
+        f"{meta['sessions']:,} {'inferred ' * meta['sessions_inferred']}sessions",
+        f"{meta['block_size']}-token blocks",
+        meta["session_starts"],
+        f"hold {meta['hold']}",
+        f"part-filled blocks {'kept' if meta['partial_block'] == 'keep' else 'dropped'}",
+        *([f"the first {meta['warmup_requests']:,} requests left out"] if meta["warmup_requests"] else []),
+    ]
+    return f"{meta['trace']}: {', '.join(parts)}"
+
+
+def print_comparison(meta: Mapping[str, Any], rows: list[dict[str, Any]]) -> None:
+    say(setup_line(meta))
+    say()
+    columns: Columns = {
+        "blocks": ("capacity_blocks", text.capacity),
+        "policy": ("policy", str),
+        "block hit rate": ("block_hit_rate", lambda rate: text.percent(rate, 2)),
+        "recomputed tokens": ("recomputed_tokens", text.number),
+        "recompute cost vs LRU": ("recompute_cost_vs_lru", text.times),
+        "gap closed": ("gap_closed", text.decimal),
+    }
+    Table.of(rows, columns, grouped=True).print()
