@@ -1,0 +1,63 @@
+"""Benchmarks print ratios measured side by side. They assert on counts, and never on time."""
+
+import os
+import platform
+from functools import cache
+
+import pytest
+from peers import Peers
+
+import kvsim
+from kvsim.report.table import Table
+from kvsim.trace.datasets import manifest
+
+RATIOS = []
+
+
+@cache
+def _trace(name, sessions):
+    if sessions:
+        return kvsim.load(_trace(name, None), sessions=sessions)
+    if not manifest()[name].at_hand:
+        pytest.skip(f"needs {name}: run `make data`")
+    return kvsim.load(name)
+
+
+@pytest.fixture(scope="session")
+def peers(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("peers")
+    return cache(lambda name, sessions=None: Peers(_trace(name, sessions), folder))
+
+
+@pytest.fixture
+def one_core():
+    if not hasattr(os, "sched_getaffinity"):
+        yield
+        return
+    allowed = os.sched_getaffinity(0)
+    os.sched_setaffinity(0, {max(allowed)})
+    yield
+    os.sched_setaffinity(0, allowed)
+
+
+@pytest.fixture
+def report():
+    def add(work, ours, other, *, at_least=None, at_most=None, unit="s"):
+        """The ratio is other / ours against `at_least`, and ours / other against `at_most`."""
+        ratio = ours / other if at_most else other / ours
+        target = f"at most {at_most:g}×" if at_most else f"at least {at_least:g}×" if at_least else ""
+        met = "" if not target else "met" if (ratio <= at_most if at_most else ratio >= at_least) else "MISSED"
+        shown = [
+            f"{value * 1e3:,.2f} ms" if unit == "s" and value < 1 else f"{value:,.2f} {unit}" for value in (ours, other)
+        ]
+        RATIOS.append([work, *shown, f"{ratio:,.{1 if ratio >= 10 else 2}f}×", target, met])
+
+    return add
+
+
+def pytest_terminal_summary(terminalreporter):
+    if RATIOS:
+        terminalreporter.section(
+            f"ratios on {platform.machine()}, {os.cpu_count()} cores, Python {platform.python_version()}"
+        )
+        terminalreporter.write_line(Table(["work", "kvsim", "beside", "ratio", "target", ""], RATIOS).markdown())

@@ -1,0 +1,54 @@
+"""The peers, fed the same requests as kvsim."""
+
+import subprocess
+from functools import cache
+from importlib.resources import files
+from pathlib import Path
+
+import numpy as np
+
+from kvsim.trace.trace import Trace
+
+
+@cache
+def _timer(folder: Path) -> Path:
+    """Built with the flags that the peer uses for itself."""
+    source = files("kvcache_sim.resources") / "kv-cache-lab-native-sim.cc"
+    timer = Path(__file__).with_name("peer_timer.cc")
+    subprocess.run(["c++", "-std=c++17", "-O3", f'-DPEER_SOURCE="{source}"', timer, "-o", folder / "timer"], check=True)
+    return folder / "timer"
+
+
+class Peers:
+    """Each block weighs one token, so the peer's hit tokens are hit blocks."""
+
+    def __init__(self, trace: Trace, folder: Path) -> None:
+        self.trace, self.folder = trace, folder / f"{trace.origin.name}-{trace.sessions}"
+        self.folder.mkdir()
+        # kvcache-simulator gives up unless its cache fills during a warm-up. It still replays every request.
+        self.warmup = len(trace) // 2
+        ids = np.concatenate([ids.astype(np.uint32) for ids in trace.chains.block_ids()])
+        ids.tofile(self.folder / "ids")
+        np.ones(len(ids), np.uint16).tofile(self.folder / "tokens")
+        np.cumsum(trace.chains.length).astype(np.uint32).tofile(self.folder / "ends")
+        self.blocks = len(ids)
+        self.measured: dict[tuple[str, int], tuple[int, float]] = {}
+
+    def kvcache_simulator(self, policy: str, capacity: int, rounds: int = 3) -> tuple[int, float]:
+        """Hit blocks after the warm-up, and the best time."""
+        if (policy, capacity) not in self.measured:
+            options = {
+                "policy": policy,
+                "capacity": capacity,
+                "ids": self.folder / "ids",
+                "tokens": self.folder / "tokens",
+                "request-ends": self.folder / "ends",
+                "request-count": len(self.trace),
+                "total-blocks": self.blocks,
+                "warmup-requests": self.warmup,
+            }
+            command = [str(_timer(self.folder.parent))]
+            command += [part for name, value in options.items() for part in (f"--{name}", str(value))]
+            answers = [subprocess.check_output(command).split() for _ in range(rounds)]
+            self.measured[policy, capacity] = (int(answers[0][0]), min(float(seconds) for _, seconds in answers))
+        return self.measured[policy, capacity]

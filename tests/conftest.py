@@ -1,0 +1,52 @@
+import json
+
+import pytest
+from hypothesis import settings
+
+import kvsim
+
+settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=150)
+settings.load_profile("seeded")
+
+
+@pytest.fixture(scope="session", autouse=True)
+def _private_and_offline(tmp_path_factory):
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("KVSIM_CACHE", str(tmp_path_factory.mktemp("cache")))
+        patch.setenv("KVSIM_DATA", str(tmp_path_factory.mktemp("data")))
+        patch.setenv("KVSIM_OFFLINE", "1")
+        yield
+
+
+@pytest.fixture(scope="session")
+def agents():
+    """A generated workload that is under pressure at a few thousand blocks."""
+    return kvsim.load("synthetic:sessions=24,requests=30,requests_spread=0.6", stagger=20)
+
+
+class Command:
+    def __call__(self, *arguments, input=None):
+        from click.testing import CliRunner
+
+        from kvsim.cli import main
+
+        return CliRunner().invoke(main, list(map(str, arguments)), input=input, catch_exceptions=False)
+
+    def output(self, *arguments):
+        result = self(*arguments)
+        assert result.exit_code == 0, result.output
+        return result.stdout
+
+    def json(self, *arguments):
+        return json.loads(self.output(*arguments, "--json"))
+
+    def error(self, *arguments):
+        result = self(*arguments)
+        assert result.exit_code != 0, result.output
+        return result.stderr
+
+
+@pytest.fixture
+def cli():
+    """Runs kvsim in this process. An exception that would show a traceback fails the test."""
+    return Command()

@@ -1,0 +1,79 @@
+"""Small traces for tests."""
+
+import json
+import os
+from pathlib import Path
+
+import numpy as np
+import pytest
+from hypothesis import strategies as st
+
+from kvsim.engine.loader import builtin, find_policy, named_policies
+from kvsim.engine.plan import UNLIMITED, Rules, Schedule
+from kvsim.engine.prepare import prepare
+from kvsim.engine.replay import replay
+from kvsim.trace._ids import Interner
+from kvsim.trace.builder import Builder
+from kvsim.trace.trace import SECOND, Origin
+
+ROOT = Path(__file__).parents[1]
+MIRROR = Path(os.environ.get("KVSIM_MIRROR") or ROOT / "traces").resolve()
+ONLINE_POLICIES = [name for name in named_policies() if not builtin(name).offline]
+
+
+def mirrored(name):
+    if not (MIRROR / name).exists():
+        pytest.skip(f"needs {name}: run `make data`, or set KVSIM_MIRROR")
+    return MIRROR / name
+
+
+def trace_of(requests, block_size=1, **columns):
+    """From (arrival in seconds, duration, chain), where a chain is a string with a letter a block."""
+    builder, interner = Builder(), Interner()
+    for builder.line, (arrival, duration, chain) in enumerate(requests):
+        lane = interner.insert(0, np.array([ord(letter) for letter in chain], np.uint64))
+        details = {name: values[builder.line] for name, values in columns.items()}
+        tokens, duration = len(chain) * block_size, round(duration * SECOND)
+        builder.add(round(arrival * SECOND), (lane, len(chain)), tokens, 0, duration=duration, **details)
+    return builder.finish(interner, block_size, Origin("test", "test"))
+
+
+def one_by_one(chains):
+    """Requests a second apart that take no time."""
+    return [(second, 0, chain) for second, chain in enumerate(chains.split())]
+
+
+def replay_of(trace, policy, capacity, compile=False, hold="trace", **options):
+    schedule = Schedule(trace_of(trace) if isinstance(trace, list) else trace, Rules(hold))
+    recipe = prepare(find_policy(policy), schedule, 0, compile)
+    return replay(schedule, recipe, capacity or UNLIMITED, **options)
+
+
+def hits_of(trace, policy, capacity, **options):
+    return replay_of(trace, policy, capacity, **options).hit_blocks.tolist()
+
+
+@st.composite
+def small_traces(draw, most=24, longest=5):
+    """With overlap, ties, branching, repeats and empty chains."""
+    requests, now = [], 0
+    for _ in range(draw(st.integers(1, most))):
+        now += draw(st.sampled_from([0, 0, 1, 1, 2, 5]))
+        base = draw(st.sampled_from(["", *(chain for _, _, chain in requests)]))
+        kept = len(base) - draw(st.sampled_from([0, 0, 0, 1, 2, 4]))
+        chain = base[: max(kept, 0)] + draw(st.text("abc", max_size=longest))
+        requests.append((now, draw(st.sampled_from([0, 0, 1, 2, 3, 9])), chain))
+    return requests
+
+
+def write_lines(path, rows):
+    path.parent.mkdir(parents=True, exist_ok=True)
+    path.write_text("".join(json.dumps(row) + "\n" for row in rows))
+    return path
+
+
+def mooncake_rows(chains, block_size=512, step=1000):
+    return [
+        {"timestamp": index * step, "input_length": len(ids) * block_size, "output_length": 4, "hash_ids": ids}
+        for index, ids in enumerate(chains)
+    ]

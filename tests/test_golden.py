@@ -1,0 +1,25 @@
+"""Counts from a separate block-by-block implementation, whose LRU was checked against vLLM's block pool."""
+
+import csv
+from functools import cache
+
+import pytest
+from helpers import ROOT, mirrored
+
+import kvsim
+
+with (ROOT / "tests" / "golden_counts.csv").open() as file:
+    ROWS = list(csv.DictReader(file))
+
+
+@cache
+def loaded(name, sessions):
+    return kvsim.load(loaded(name, "") if sessions else mirrored(name), sessions=int(sessions) if sessions else None)
+
+
+@pytest.mark.parametrize("row", ROWS, ids=lambda row: "-".join(list(row.values())[:6]))
+def test_golden_row(row):
+    trace = loaded(row["trace"], row["sessions"])
+    table = kvsim.run(trace, row["policy"], int(row["capacity"]), hold=row["hold"], partial_block=row["partial_block"])
+    for measure in ("requests", "blocks", "hit_blocks", "overflow_blocks"):
+        assert table[measure].item() == int(row[measure]), measure
