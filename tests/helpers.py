@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 from hypothesis import strategies as st
 
-from kvsim.engine.loader import builtin, find_policy, named_policies
+from kvsim.engine.loader import find_policy, online_builtins
 from kvsim.engine.plan import UNLIMITED, Rules, Schedule
 from kvsim.engine.prepare import prepare
 from kvsim.engine.replay import replay
@@ -18,7 +18,7 @@ from kvsim.trace.trace import SECOND, Origin
 
 ROOT = Path(__file__).parents[1]
 MIRROR = Path(os.environ.get("KVSIM_MIRROR") or ROOT / "traces").resolve()
-ONLINE_POLICIES = [name for name in named_policies() if not builtin(name).offline]
+ONLINE_POLICIES = online_builtins()
 
 
 def mirrored(name):

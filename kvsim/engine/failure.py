@@ -23,7 +23,7 @@ class HookFailure(Exception):
 
         def note_return(frame: FrameType, event: str, value: Any) -> None:
             nonlocal returned_at
-            if event == "return" and frame.f_code is self.code:
+            if event == "return" and frame.f_code == self.code:
                 returned_at = frame.f_lineno
 
         profiler, failure = sys.getprofile(), None

@@ -3,10 +3,13 @@
 import copy
 import inspect
 import os
+import sys
 import traceback
 from collections.abc import Callable, Iterable
+from contextlib import redirect_stdout
 from dataclasses import dataclass, field
-from functools import cached_property
+from difflib import get_close_matches
+from functools import cache, cached_property
 from importlib.resources import files
 from pathlib import Path
 from typing import Any
@@ -19,6 +22,8 @@ from kvsim.errors import KvsimError, PolicyError
 from kvsim.specs import check_settings, format_spec, parse_spec, split_list, unknown
 
 _LIBRARY = str(Path(__file__).parents[1])
+# A file called random.py would shadow the standard module for any script run from its folder.
+_RENAMED = {"random_leaf": "random"}
 
 
 @dataclass(eq=False)
@@ -35,9 +40,13 @@ class Recipe:
 
     @cached_property
     def _template(self) -> Any:
+        return self._load()
+
+    def _load(self) -> Any:
         found = self.source
         if isinstance(found, Snapshot):
-            found = _defined_in(found.run())
+            with redirect_stdout(sys.stderr):
+                found = _defined_in(found.run())
         return _from_function(found) if inspect.isfunction(found) else found
 
     @property
@@ -50,11 +59,13 @@ class Recipe:
 
     def make(self) -> Policy:
         try:
-            template = self._template
+            # A file is run again, so that state in its globals or on its class cannot outlive a replay.
+            template = self._load() if self.runs_python else self._template
             if isinstance(template, Policy):
                 return copy.deepcopy(template)
             _check_parameters(self.name, template, self.settings)
-            policy: Policy = template(**self.settings)
+            with redirect_stdout(sys.stderr):
+                policy: Policy = template(**self.settings)
             return policy
         except KvsimError:
             raise
@@ -121,7 +132,8 @@ def _from_function(function: Callable[..., float]) -> type[Policy]:
 
 def named_policies(*extra_folders: Path) -> dict[str, Path]:
     folders = [*extra_folders, Path(str(files("kvsim.policies")))]
-    found = {file.stem.replace("_", "-"): file for folder in folders for file in folder.glob("[!_]*.py")}
+    paths = (file for folder in folders for file in folder.glob("[!_]*.py"))
+    found = {_RENAMED.get(file.stem, file.stem.replace("_", "-")): file for file in paths}
     return dict(sorted(found.items()))
 
 
@@ -129,6 +141,11 @@ def builtin(spec: str) -> Recipe:
     """The policy that ships with kvsim, whatever a local policies/ folder holds."""
     name, settings = parse_spec(spec)
     return Recipe(spec, Snapshot.take(named_policies()[name]), settings)
+
+
+@cache
+def online_builtins() -> list[str]:
+    return [name for name in named_policies() if not builtin(name).offline]
 
 
 def find_policy(policy: Any) -> Recipe:
@@ -149,8 +166,18 @@ def find_policy(policy: Any) -> Recipe:
         recipe = Recipe(policy.__name__, policy)
     else:
         raise PolicyError(f"not a policy: {policy!r}. Give a name, a path, a kvsim.Policy or a function")
-    recipe.make()
+    _refuse_misspelt_hooks(recipe.name, recipe.make())
     return recipe
+
+
+def _refuse_misspelt_hooks(name: str, policy: Policy) -> None:
+    """A hook under a wrong name is never called, and the policy would silently be LRU."""
+    unused = {hook.name.lower() for hook in set(Hook) - set(overridden_hooks(policy))}
+    for method in (key for key, value in vars(type(policy)).items() if inspect.isfunction(value)):
+        if not method.startswith("_") and (close := get_close_matches(method, unused, 1, 0.87)):
+            raise PolicyError(
+                f"policy {name}: {method} is no hook. Did you mean {close[0]}? If not, start its name with _"
+            )
 
 
 def find_policies(policies: Any) -> list[Recipe]:

@@ -11,7 +11,7 @@ import numba
 import numpy as np
 from llvmlite import ir
 from numba import types
-from numba.core import cgutils, errors, imputils
+from numba.core import cgutils, errors, imputils, rewrites
 from numba.core.typing import signature, templates
 from numba.extending import intrinsic, lower_builtin, models, register_model
 
@@ -151,8 +151,19 @@ def _set(context: Any, builder: Any, call_signature: Any, arguments: Any, name: 
     if not isinstance(member, Slot) or member.dimensions:
         raise errors.TypingError(f"{name} cannot be replaced; fill an array in place instead")
     kind = _slot_type(member)
-    # numba would silently round the value, where Python would keep it.
-    if np.dtype(member.dtype).kind != "f" and not np.can_cast(str(types.unliteral(given)), member.dtype, "same_kind"):
-        raise errors.TypingError(f"self.{name} starts as {kind} but is given {given}; start it as that type")
     pointer = _word(builder, target, member.word, context.get_data_type(kind))
     context.pack_value(builder, kind, context.cast(builder, value, given, kind), pointer)
+
+
+@rewrites.register_rewrite("after-inference")
+class _RefuseRounding(rewrites.Rewrite):
+    """numba would silently round a float that is assigned to an integer attribute. Python would not."""
+
+    def match(self, function: Any, block: Any, types_of: Any, calls: Any) -> bool:
+        for statement in block.find_insts(numba.core.ir.SetAttr):
+            if isinstance(types_of[statement.target.name], ViewType):
+                held, given = calls[statement].args[1], types.unliteral(types_of[statement.value.name])
+                if held != types.float64 and not isinstance(given, types.Boolean | type(held) | types.IntEnumMember):
+                    problem = f"{statement.attr} starts as {held} but is given {given}; start it as that type"
+                    raise errors.TypingError(problem, loc=statement.loc)
+        return False

@@ -12,8 +12,9 @@ import linecache
 import sys
 import sysconfig
 from dataclasses import dataclass
+from functools import lru_cache
 from pathlib import Path
-from types import ModuleType
+from types import CodeType, ModuleType
 from typing import Any
 
 from kvsim.errors import PolicyError
@@ -113,6 +114,11 @@ def _editable_folders() -> list[Path]:
     return [Path(entry) for entry in sys.path if not entry.startswith(fixed) and "site-packages" not in entry]
 
 
+@lru_cache(maxsize=64)
+def _compiled(source: str, path: str) -> CodeType:
+    return compile(source, path, "exec", dont_inherit=True)
+
+
 class _Importer:
     def __init__(self, snapshot: Snapshot) -> None:
         self.files, self.prefix = snapshot.files, f"_kvsim_policy_{snapshot.digest[:12]}"
@@ -128,7 +134,7 @@ class _Importer:
             # Dataclasses look their module up by name, and debuggers look source up by path.
             sys.modules[module.__name__] = module
             linecache.cache[path] = (len(source), None, source.splitlines(keepends=True), path)
-            exec(compile(source, path, "exec", dont_inherit=True), vars(module))
+            exec(_compiled(source, path), vars(module))
         return self.modules[name]
 
     def import_(

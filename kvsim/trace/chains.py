@@ -106,6 +106,15 @@ class Chains:
     def reuse(self) -> Reuse:
         return Reuse(*_chains.last_users(self.lane_parent, self.lane_start, self.lane, self.length))
 
+    def shared_length(self, one: int, other: int) -> int:
+        """How many blocks two requests' chains have in common."""
+        # A lane's number is above its parent's, so the higher one can always climb.
+        ends = [(self.lane[one], self.length[one]), (self.lane[other], self.length[other])]
+        while ends[0][0] != ends[1][0]:
+            lower, (lane, _) = sorted(ends)
+            ends = [lower, (self.lane_parent[lane], self.lane_start[lane])]
+        return int(min(ends[0][1], ends[1][1]))
+
     def block_ids(self) -> Iterator[np.ndarray]:
         """Each chain spelled out, with one number for each distinct block, for tools that work by block."""
         reach = self.lane_start.copy()

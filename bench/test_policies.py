@@ -1,0 +1,32 @@
+"""What a policy costs, on one core, beside kvcache-simulator's C++ LRU."""
+
+import pytest
+
+from kvsim.engine.loader import find_policy
+from kvsim.engine.plan import Rules, Schedule
+from kvsim.engine.prepare import prepare
+from kvsim.engine.replay import replay
+
+pytestmark = pytest.mark.usefixtures("one_core")
+
+
+def priority(leaf):
+    return leaf.last_used + 30 * leaf.hits
+
+
+@pytest.mark.parametrize("capacity", [10_000, 50_000])
+@pytest.mark.parametrize(
+    ("label", "policy", "compile", "target"),
+    [
+        ("a compiled priority", priority, True, 50),
+        ("it in plain Python", priority, False, 5),
+        ("adaptive", "adaptive", None, 5),
+    ],
+    ids=["compiled", "python", "adaptive"],
+)
+def test_policy(benchmark, peers, report, label, policy, compile, target, capacity):
+    peer = peers("claude-code", 100)
+    schedule = Schedule(peer.trace, Rules("none", "keep"))
+    benchmark(replay, schedule, prepare(find_policy(policy), schedule, 10**9, compile), capacity)
+    seconds = peer.kvcache_simulator("lru", capacity)[1]
+    report(f"{label}, claude-code, {capacity:,}", benchmark.stats["min"], seconds, at_least=target)
