@@ -8,6 +8,9 @@ import click
 
 import kvsim
 from kvsim.cli.data import data
+from kvsim.cli.evaluate import evaluate
+from kvsim.cli.explain import explain
+from kvsim.cli.new_policy import new_policy
 from kvsim.cli.repro import repro
 from kvsim.cli.run import run
 from kvsim.errors import KvsimError
@@ -40,5 +43,5 @@ def main() -> None:
     """
 
 
-for command in (run, repro, data):
+for command in (run, evaluate, new_policy, explain, repro, data):
     main.add_command(command)

@@ -14,11 +14,11 @@ from kvsim.cli import options
 def repro(experiments: tuple[str, ...], only: str | None, out: Path, check: bool, jobs: int | None) -> None:
     """Re-run the eviction study on every data set at hand.
 
-    The experiments are validate, characterize, gap and ablation; all of them by default.
+    The experiments are validate, characterize, gap, ablation, lifetimes and leaderboard; all of them by default.
     """
     from kvsim.analysis.study import EXPERIMENTS, Subject
     from kvsim.errors import KvsimError
-    from kvsim.report.study import write_outcome
+    from kvsim.report.study import write_leaderboard, write_outcome
     from kvsim.report.terminal import say
     from kvsim.specs import unknown
     from kvsim.trace.datasets import manifest
@@ -43,6 +43,7 @@ def repro(experiments: tuple[str, ...], only: str | None, out: Path, check: bool
                 say(finding, f"  {'' if index else experiment:<14}")
         say()
 
+    write_leaderboard(out)
     if skipped := [name for name in names if not at_hand[name]]:
         say(f"Skipped, as they are not at hand (`make data` gets them): {', '.join(skipped)}.")
     say(f"Wrote {len(matches)} tables to {out}/. {list(matches.values()).count(True)} match the committed results.")

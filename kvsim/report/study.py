@@ -1,11 +1,13 @@
 """Writes an experiment's page, CSV files and plot, and compares them with the committed ones."""
 
+import csv
 import subprocess
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
 from kvsim.analysis.intervals import BETTER, WORSE
+from kvsim.analysis.study.leaderboard import mean_gap_closed
 from kvsim.analysis.study.outcome import Outcome, Subject
 from kvsim.files import write_text
 from kvsim.report import text
@@ -55,6 +57,10 @@ def _plain(rows: Rows) -> list[str]:
             return text.capacity
         if isinstance(rows[0][key], str):
             return str
+        if key.endswith(("_vs_lru", "_vs_fixed")):
+            return text.times
+        if key == "gap_closed":
+            return text.decimal
         return text.percent if key.endswith(("share", "rate")) else text.number
 
     return [Table.of(rows, {key.replace("_", " "): (key, shown(key)) for key in rows[0]}).markdown()]
@@ -86,7 +92,43 @@ def _ablation(rows: Rows) -> list[str]:
     ]
 
 
+def _by_size(rows: Rows, first: str) -> str:
+    """A row for each policy, best first, and a column for each size."""
+    sizes = [text.capacity(size) for size in groups(rows, "capacity_blocks")]
+    lines = [
+        [
+            name,
+            text.decimal(mean_gap_closed(own)),
+            *(f"{text.decimal(row['gap_closed'])} ({text.times(row['recompute_cost_vs_lru'])})" for row in own),
+        ]
+        for name, own in sorted(groups(rows, "policy").items(), key=lambda item: -mean_gap_closed(item[1]))
+    ]
+    return Table([first, "mean", *sizes], lines).markdown()
+
+
+def write_leaderboard(results: Path) -> None:
+    """One table over every data set that has a leaderboard on disk, whether or not it was run just now."""
+    columns: dict[str, dict[str, float]] = {}
+    for path in sorted(results.glob("*/leaderboard.csv")):
+        with path.open(encoding="utf-8") as file:
+            rows = [{**row, "gap_closed": float(row["gap_closed"] or 0)} for row in csv.DictReader(file)]
+        link = f"[{path.parent.name}]({path.parent.name}/leaderboard.md)"
+        columns[link] = {name: mean_gap_closed(own) for name, own in groups(rows, "policy").items()}
+    if columns:
+        names = {name for column in columns.values() for name in column}
+        order = sorted(names, key=lambda name: (-sum(column.get(name, 0) for column in columns.values()), name))
+        lines = [[name, *(text.decimal(column.get(name)) for column in columns.values())] for name in order]
+        about = "Mean gap closed over each data set's sizes: 0 is LRU and 1 is Belady. `make leaderboard` writes this."
+        write_text(
+            results / "README.md", f"# Leaderboard\n\n{about}\n\n{Table(['policy', *columns], lines).markdown()}\n"
+        )
+
+
 _LAYOUTS: dict[str, Callable[[Rows], list[str]]] = {
     "ablation": _ablation,
+    "leaderboard": lambda rows: ["## Gap closed (and recompute cost against LRU)", _by_size(rows, "policy")],
+    "leaderboard-signals": lambda rows: ["## `adaptive` with signals switched off", _by_size(rows, "variant")],
+    "leaderboard-held-out": lambda rows: ["## `adaptive` on data that its design did not use", *_plain(rows)],
+    "leaderboard-sizes": lambda rows: ["## `adaptive` from 1,000 to 512,000 blocks", *_plain(rows)],
     "ablation-ttl": lambda rows: ["## How often the 300 s TTL fired", *_plain(rows)],
 }

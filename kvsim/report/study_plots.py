@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 
+from kvsim.analysis.study.leaderboard import mean_gap_closed
 from kvsim.analysis.study.outcome import Outcome
 from kvsim.report import figure as style
 from kvsim.report import text
@@ -97,9 +98,46 @@ def _ablation(outcome: Outcome, title: str, path: Path) -> None:
         style.save(made, path)
 
 
+def _lifetimes(outcome: Outcome, title: str, path: Path) -> None:
+    with style.figure(f"{title}: TTLs with unlimited room") as (made, (axes,)):
+        for (rule, rows), look in zip(
+            groups(outcome.tables["lifetimes"], "rule").items(), ("o-", "s-", "k--"), strict=True
+        ):
+            axes.plot(
+                [row["block_seconds"] for row in rows],
+                [row["recomputed_tokens"] for row in rows],
+                look,
+                label=rule,
+                markersize=4,
+            )
+        for row in outcome.tables["lifetimes"]:
+            if row["rule"] == "fixed TTL" and row["seconds"] in (60, 300, 1800) and row["recomputed_tokens"]:
+                place = row["block_seconds"], row["recomputed_tokens"]
+                axes.annotate(f"{row['seconds']:g} s", place, (5, 5), textcoords="offset points", color=style.BLUE)
+        axes.set(xlabel="memory held (block-seconds)", ylabel="recomputed tokens", ylim=(0, None))
+        style.log_axis(axes.xaxis)
+        axes.yaxis.set_major_formatter(style.short)
+        axes.legend()
+        style.save(made, path)
+
+
+def _leaderboard(outcome: Outcome, title: str, path: Path) -> None:
+    means = {name: mean_gap_closed(own) for name, own in groups(outcome.tables["leaderboard"], "policy").items()}
+    names = sorted(means, key=means.__getitem__)
+    with style.figure(f"{title}: mean gap closed (LRU is 0, Belady 1)", size=(6.4, 4.6)) as (made, (axes,)):
+        colours = [style.GREY if name == "belady" else style.BLUE if means[name] >= 0 else style.RED for name in names]
+        bars = axes.barh(names, [max(means[name], -1) for name in names], color=colours)
+        axes.bar_label(bars, [f"{means[name]:z.2f}" for name in names], padding=3, fontsize=9)
+        axes.set(xlim=(-1.25, 1.2), xlabel="gap closed; bars stop at −1")
+        axes.grid(axis="y", visible=False)
+        style.save(made, path)
+
+
 PLOTS: dict[str, Callable[[Outcome, str, Path], None]] = {
     "validate": _validate,
     "characterize": _characterize,
     "gap": _gap,
     "ablation": _ablation,
+    "lifetimes": _lifetimes,
+    "leaderboard": _leaderboard,
 }

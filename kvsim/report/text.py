@@ -42,6 +42,15 @@ def number(value: Any) -> str:
     return f"{value:,.0f}" if abs(value) >= 100 or value == int(value) else f"{value:.3g}"
 
 
+def duration(seconds: Any) -> str:
+    if _missing(seconds):
+        return NULL
+    for unit, size, least in (("days", 86400, 2), ("h", 3600, 1), ("min", 60, 2)):
+        if seconds >= least * size:
+            return f"{seconds / size:,.1f}".removesuffix(".0") + f" {unit}"
+    return f"{seconds:.3g} s"
+
+
 def capacity(blocks: Any) -> str:
     return "unlimited" if _missing(blocks) or blocks == math.inf else f"{blocks:,.0f}"
 

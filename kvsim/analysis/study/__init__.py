@@ -1,10 +1,12 @@
-"""The experiments of "LRU is harder to beat than the KV-cache papers suggest", one file each."""
+"""The experiments of "LRU is harder to beat than the KV-cache papers suggest" and two more, a file each."""
 
 from collections.abc import Callable
 
 from kvsim.analysis.study.ablation import ablation
 from kvsim.analysis.study.characterize import characterize
 from kvsim.analysis.study.gap import gap
+from kvsim.analysis.study.leaderboard import leaderboard
+from kvsim.analysis.study.lifetimes import lifetimes
 from kvsim.analysis.study.outcome import Outcome, Subject
 from kvsim.analysis.study.validate import validate
 
@@ -13,4 +15,6 @@ EXPERIMENTS: dict[str, Callable[[Subject], Outcome]] = {
     "characterize": characterize,
     "gap": gap,
     "ablation": ablation,
+    "lifetimes": lifetimes,
+    "leaderboard": leaderboard,
 }

@@ -1,0 +1,73 @@
+"""Every built-in policy on one data set, and a closer look at `adaptive`."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from kvsim.analysis.capacity import pressure_capacities
+from kvsim.analysis.compare import Field, compare, meter_for
+from kvsim.analysis.measures import Meter
+from kvsim.analysis.study.outcome import Outcome, Subject
+from kvsim.engine.loader import named_policies
+from kvsim.trace.arrange import arrange, select
+
+SIZES = {
+    "claude-code": [50_000, 75_000, 100_000],
+    "mooncake-conversation": [2_000, 5_000, 10_000, 20_000],
+}
+DOUBLING_SIZES = [1_000 * 2**step for step in range(10)]
+SIGNALS = ("stop", "gaps", "output", "abandoned", "seen", "size")
+_MEASURES = ("policy", "capacity_blocks", "block_hit_rate", "recompute_cost_vs_lru", "gap_closed")
+
+
+def mean_gap_closed(rows: Sequence[dict[str, Any]]) -> float:
+    return float(np.mean([row["gap_closed"] or 0 for row in rows]))
+
+
+def leaderboard(subject: Subject) -> Outcome:
+    trace, meter = subject.trace, meter_for(subject.trace)
+    sizes = SIZES.get(subject.name) or list(pressure_capacities(meter.schedule).values())
+
+    def play(meter: Meter, specs: list[str], sizes: list[int], measures: Sequence[str] = _MEASURES) -> list[Any]:
+        field = Field.of_builtins(specs, meter.schedule, len(sizes))
+        cells = compare(meter, field, sizes, jobs=subject.jobs)
+        return [{name: cell.row[name] for name in measures} for cell in cells if cell.recipe in field.entrants]
+
+    everyone = play(meter, list(named_policies()), sizes)
+    variants = ["adaptive", *(f"adaptive:without={each}" for each in (*SIGNALS, "+".join(SIGNALS)))]
+
+    # `adaptive` was designed on the other two thirds of the sessions, and on the first half of a fixed clock.
+    if trace.origin.own_clock:
+        third = select(trace, np.arange(2, trace.sessions, 3))
+        held_out = {"every third session, alone": meter_for(arrange(third, stagger=trace.starts.value))}
+    else:
+        half = int(np.searchsorted(trace.arrival, trace.arrival[-1] / 2))
+        held_out = {
+            "second half, after the first": meter_for(trace, warmup=half),
+            "second half, alone": meter_for(trace.take(slice(half, None))),
+        }
+    apart = {part: play(own, ["adaptive"], sizes, _MEASURES[1:]) for part, own in held_out.items()}
+
+    pairs = play(meter, ["lru", "adaptive"], DOUBLING_SIZES, ("capacity_blocks", "computed_tokens", "gap_closed"))
+    doubling = [
+        {**own, "computed_vs_lru": own["computed_tokens"] / lru["computed_tokens"]}
+        for lru, own in zip(pairs[::2], pairs[1::2], strict=True)
+    ]
+
+    means = {name: mean_gap_closed([row for row in everyone if row["policy"] == name]) for name in named_policies()}
+    best = sorted((name for name in means if name != "belady"), key=lambda name: -means[name])[:3]
+    worst = max(doubling, key=lambda row: row["computed_vs_lru"])
+    findings = [
+        f"Best mean gap closed: {', '.join(f'{name} {means[name]:.3f}' for name in best)}.",
+        *(f"adaptive, {part}: {mean_gap_closed(rows):.3f}." for part, rows in apart.items()),
+        f"At its worst size, {worst['capacity_blocks']:,} blocks, adaptive computes "
+        f"{worst['computed_vs_lru'] - 1:+z.2%} tokens against LRU.",
+    ]
+    tables = {
+        "leaderboard": everyone,
+        "leaderboard-signals": play(meter, variants, sizes),
+        "leaderboard-held-out": [{"part": part, **row} for part, rows in apart.items() for row in rows],
+        "leaderboard-sizes": doubling,
+    }
+    return Outcome(tables, "Every policy has its default parameters, and the replay its default rules.", findings)

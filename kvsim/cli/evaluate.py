@@ -1,0 +1,57 @@
+import re
+import sys
+from pathlib import Path
+from typing import Any
+
+import click
+
+from kvsim.cli import options
+
+
+@click.command()
+@click.argument("policy")
+@click.option("--baseline", default="lru", show_default=True, metavar="POLICY", help="What to compare it with.")
+@click.option("--capacity", metavar="LIST", help="Sizes.  [default: heavy, medium and light pressure]")
+@click.option("--draws", type=click.IntRange(20), default=20, show_default=True, help="Redrawn traces for intervals.")
+@click.option("--plot", metavar="FILE", help="Where the curves go.  [default: POLICY-evaluation.png; none with --json]")
+@click.option("--no-plot", is_flag=True, help="Draw no curves.")
+@click.option("--fail-on-worse", is_flag=True, help="Exit with 1 if it is worse at any size.")
+@options.as_json
+@options.rules
+@options.reading
+@options.compile
+@options.jobs
+def evaluate(policy: str, plot: str | None, no_plot: bool, fail_on_worse: bool, **given: Any) -> None:
+    """Check a policy, and say whether it beats LRU.
+
+    POLICY is a name or a file, with any parameters: mine.py:weight=2. A failed check exits with 1.
+    """
+    from kvsim.analysis.evaluate import INVALID, run_evaluation
+    from kvsim.analysis.intervals import WORSE
+    from kvsim.engine.loader import find_policy
+    from kvsim.report import terminal
+    from kvsim.report.evaluation import print_evaluation
+    from kvsim.specs import parse_spec
+
+    recipe, baseline = find_policy(policy), find_policy(given["baseline"])
+    if not (plot or given["as_json"]):
+        plot = re.sub(r"[^\w.-]", "_", Path(parse_spec(policy)[0]).stem) + "-evaluation.png"
+    plot = None if no_plot else plot
+    evaluation = run_evaluation(
+        options.load_meter(given),
+        recipe,
+        baseline=baseline,
+        capacities=given["capacity"],
+        curves=bool(plot),
+        **{name: given[name] for name in ("draws", "seed", "compile", "jobs")},
+    )
+    if given["as_json"]:
+        terminal.print_json(evaluation.to_dict())
+    else:
+        print_evaluation(evaluation)
+    terminal.warn(evaluation.meta["warnings"])
+    if plot:
+        evaluation.plot(plot)
+        click.echo(f"Curves: {plot}", err=True)
+    if evaluation.verdict == INVALID or (fail_on_worse and any(row["verdict"] == WORSE for row in evaluation.rows)):
+        sys.exit(1)

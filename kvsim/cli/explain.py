@@ -1,0 +1,38 @@
+from typing import Any
+
+import click
+
+from kvsim.cli import options
+
+
+@click.command()
+@click.option("--request", type=int, required=True, metavar="N", help="Its place in replay order, from 0.")
+@click.option("--policy", default="lru", show_default=True, help="A name or a file.")
+@click.option("--capacity", metavar="SIZE", help="The cache's size.  [default: medium pressure]")
+@options.as_json
+@options.rules
+@options.reading
+@options.compile
+def explain(request: int, policy: str, capacity: str | None, **given: Any) -> None:
+    """Say why one request missed.
+
+    It tells what evicted the request's prefix, when, and at what rank. `run --per-request` lists the requests.
+    """
+    from kvsim.analysis.capacity import parse_capacity, pressure_capacities
+    from kvsim.analysis.compare import describe_setup
+    from kvsim.analysis.explain import explain_request
+    from kvsim.engine.loader import find_policy
+    from kvsim.engine.prepare import prepare
+    from kvsim.report import terminal
+    from kvsim.report.evaluation import print_explanation
+
+    recipe, meter = find_policy(policy), options.load_meter(given)
+    schedule = meter.schedule
+    size = parse_capacity(capacity, schedule.trace.block_size) if capacity else pressure_capacities(schedule)["medium"]
+    recipe = prepare(recipe, schedule, 3 * min(request, len(schedule.trace)), given["compile"])
+    found, meta = explain_request(schedule, recipe, size, request, given["seed"]), describe_setup(meter, given["seed"])
+    if given["as_json"]:
+        terminal.print_json({"meta": meta, **found})
+    else:
+        print_explanation(meta, found)
+    terminal.warn(meta["warnings"])
