@@ -1,6 +1,6 @@
 PYTHON ?= python3
 BIN := .venv/bin
-EXPERIMENTS := validate characterize gap ablation
+EXPERIMENTS := validate characterize gap ablation lifetimes leaderboard
 BUILD_INPUTS := pyproject.toml setup.py $(wildcard kvsim/*/*.pyx kvsim/*/*.pxd)
 
 .PHONY: setup data repro $(EXPERIMENTS) test lint bench clean
