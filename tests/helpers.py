@@ -4,10 +4,12 @@ import json
 import os
 from pathlib import Path
 
+import fixtures
 import numpy as np
 import pytest
 from hypothesis import strategies as st
 
+import kvsim
 from kvsim.engine.loader import find_policy, online_builtins
 from kvsim.engine.plan import UNLIMITED, Rules, Schedule
 from kvsim.engine.prepare import prepare
@@ -77,3 +79,21 @@ def mooncake_rows(chains, block_size=512, step=1000):
         {"timestamp": index * step, "input_length": len(ids) * block_size, "output_length": 4, "hash_ids": ids}
         for index, ids in enumerate(chains)
     ]
+
+
+def sample(name):
+    path = MIRROR.parent / "samples" / name
+    if not path.exists():
+        pytest.skip(f"needs samples/{name} beside the folder that KVSIM_MIRROR names")
+    return path
+
+
+def assert_is_the_workload(trace):
+    """The one that `fixtures.py` writes in every format."""
+    trace = kvsim.load(trace, stagger=5) if trace.starts.value == 60 else trace
+    assert trace.block_size == 16
+    assert (trace.arrival / SECOND).tolist() == [time for _, time, _ in fixtures.CALLS]
+    assert (trace.end - trace.arrival).tolist() == [fixtures.DURATION * SECOND] * len(trace)
+    assert trace.input_tokens.tolist() == [count for _, _, count in fixtures.CALLS]
+    assert trace.session.tolist() == [0, 1, 0, 1, 0]
+    assert trace.whole_chains.reuse.seen_blocks.tolist() == fixtures.REUSED_BLOCKS

@@ -138,7 +138,7 @@ def describe_setup(meter: Meter, seed: int = 0) -> dict[str, Any]:
         **asdict(meter.schedule.rules),
         "warmup_requests": meter.skip,
         "seed": seed,
-        "warnings": list(trace.origin.caveats),
+        "warnings": trace.origin.warnings,
     }
 
 

@@ -26,6 +26,8 @@ reading = _together(
     click.option("--format", metavar="NAME", help="The trace's format, if it is detected wrongly."),
     click.option("--block-size", type=int, metavar="TOKENS", help="Set the block size, or make it coarser."),
     click.option("--time-unit", type=click.Choice(["s", "ms", "us", "ns"]), help="The unit of numeric times."),
+    click.option("--tokenizer", metavar="NAME", help="A Hugging Face tokenizer for logs with text."),
+    click.option("--column", "columns", multiple=True, metavar="ROLE=NAME", help="Map a table's column: time=when."),
     click.option("--skip-bad-lines", is_flag=True, help="Count broken lines and go on."),
     click.option("--sessions", type=int, metavar="N", help="Take the first N sessions."),
     click.option(
@@ -65,6 +67,10 @@ def load_trace(options: dict[str, Any]) -> "Trace":
     from kvsim.trace.load import load
 
     keywords = {name: options[name] for name in signature(load).parameters if name in options}
+    pairs = [pair.partition("=") for listed in options["columns"] for pair in listed.split(",")]
+    if not all(name for _, _, name in pairs):
+        raise click.BadParameter("write it as ROLE=NAME, as in time=when", param_hint="--column")
+    keywords["columns"] = {role.strip(): name.strip() for role, _, name in pairs}
     return load(*options["traces"], **keywords)
 
 

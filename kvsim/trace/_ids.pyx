@@ -8,6 +8,12 @@ from libcpp.vector cimport vector
 import numpy as np
 
 ctypedef const unsigned char* Cursor
+cdef uint64_t SEED = 0xCBF29CE484222325ULL
+
+
+cdef inline uint64_t mixed(uint64_t value, uint64_t more) noexcept:
+    value = (value ^ more) * 0x9E3779B97F4A7C15ULL
+    return value ^ value >> 29
 
 
 cdef inline Cursor skip_space(Cursor at, Cursor end) noexcept:
@@ -38,10 +44,9 @@ cdef uint64_t id_of_bytes(Cursor at, Cursor end) noexcept:
     cdef uint64_t value
     if at < end and read_integer(at, end, &value) == end:
         return value
-    value = 0xCBF29CE484222325ULL
+    value = SEED
     while at < end:
-        value = (value ^ at[0]) * 0x9E3779B97F4A7C15ULL
-        value ^= value >> 29
+        value = mixed(value, at[0])
         at += 1
     return value
 
@@ -166,3 +171,16 @@ cdef class Interner:
     def arrays(self):
         """Each lane's parent and start."""
         return np.array(self.parent, np.int32), np.array(self.start, np.int32)
+
+
+def hash_blocks(const uint64_t[::1] tokens, Py_ssize_t block_size):
+    """An id for each block of tokens, a part-filled last one included."""
+    cdef uint64_t[::1] ids = np.empty((tokens.shape[0] + block_size - 1) // block_size, np.uint64)
+    cdef Py_ssize_t block, at
+    cdef uint64_t value
+    for block in range(ids.shape[0]):
+        value = SEED
+        for at in range(block * block_size, min((block + 1) * block_size, tokens.shape[0])):
+            value = mixed(value, tokens[at])
+        ids[block] = value
+    return ids.base

@@ -11,7 +11,7 @@ from kvsim.errors import TraceError
 from kvsim.trace.chains import Chains
 from kvsim.trace.limits import MAX_CHAIN_BLOCKS, MAX_REQUESTS
 from kvsim.trace.sessions import infer_sessions
-from kvsim.trace.trace import COLUMNS, UNKNOWN, Origin, Trace, number_by_first_use
+from kvsim.trace.trace import COLUMNS, TIME_PER_OUTPUT_TOKEN, UNKNOWN, Origin, Trace, number_by_first_use
 
 Chain = tuple[int, int]
 EMPTY_CHAIN: Chain = (-1, 0)
@@ -86,6 +86,19 @@ class Builder:
             self.agents[number, agent], self.kinds[kind], stop, provider, *chain, self.file, self.line,
         ])  # fmt: skip
 
+    def last_end(self) -> int:
+        """The estimated end of the request that was added last; 0 if there is none."""
+        last = dict(zip(_FIELDS, self._values[-len(_FIELDS) :], strict=False))
+        return last.get("arrival", 0) + last.get("output_tokens", 0) * TIME_PER_OUTPUT_TOKEN
+
+    def join_sessions(self, joined_to: dict[Hashable, Hashable], as_subagents: bool) -> None:
+        """Make each session part of another, as an agent of its own or as more turns of the same."""
+        # The extra entry keeps UNKNOWN, which is -1, as it is.
+        target = np.array([*(self.sessions[joined_to.get(key, key)] for key in list(self.sessions)), UNKNOWN])
+        self.column("session")[:] = target[self.column("session")]
+        if not as_subagents:
+            self.column("agent")[:] = self.column("session")
+
     def column(self, name: str) -> np.ndarray:
         """A writable view; nothing more can be added while it lives."""
         return np.frombuffer(self._values, np.int64).reshape(-1, len(_FIELDS))[:, _FIELDS.index(name)]
@@ -121,7 +134,7 @@ class Builder:
         session, agent, unnamed = trace.session, trace.agent, trace.session == UNKNOWN
         if unnamed.any():
             inferred = infer_sessions(trace.whole_chains.take(unnamed))
-            session[unnamed], agent[unnamed] = len(names) + inferred, len(self.agents) + inferred
+            session[unnamed], agent[unnamed] = len(names) + inferred, agent.max() + 1 + inferred
             names += [f"inferred {number}" for number in range(inferred.max() + 1)] if names else []
         order = np.argsort(trace.input_order) if trace.origin.own_clock else np.arange(len(trace))
         numbered = np.empty_like(session)

@@ -77,6 +77,11 @@ class Clock:
             raise RowError(f"{name} is too large to be in {unit}; set --time-unit")
         return round(value * scale) if unit != "ns" or type(value) is float else (value + 500) // 1000
 
+    def elapsed(self, since: int, row: Row, name: str) -> int:
+        if (end := self.read(row, name)) < since:
+            raise RowError(f"{name} is before the request's start")
+        return end - since
+
     @property
     def is_offset(self) -> bool:
         return not self.forced and self.usual in self.kinds

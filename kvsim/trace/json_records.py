@@ -29,8 +29,8 @@ def json_records(source: Source) -> Iterator[Record]:
 
 def _spans_lines(head: bytes) -> bool:
     first, _, rest = head.partition(b"\n")
-    if first.startswith(b"["):
-        return True
+    if not first.startswith(b"{"):
+        return re.match(rb"\[\s*[{\]\[]", head) is not None
     closed_at = Nesting().close(first)
     if closed_at >= 0:
         return first[closed_at:].lstrip().startswith(b"{")
@@ -54,16 +54,22 @@ def _parse(text: Any) -> Row | RowError:
         return error
 
 
+def bounded_line(source: Source, number: int) -> Any:
+    """The next line, as bytes or a bytearray; empty at the end."""
+    line = source.stream.readline(CHUNK_BYTES)
+    if len(line) == CHUNK_BYTES:
+        line = bytearray(line)
+        while not line.endswith(b"\n") and (more := source.stream.readline(CHUNK_BYTES)):
+            line += more
+            if len(line) > limits.MAX_LINE_BYTES:
+                raise _too_long(source, number)
+    return line
+
+
 def _lines(source: Source) -> Iterator[Record]:
     stream, number = source.stream, 0
-    while line := stream.readline(CHUNK_BYTES):
+    while line := bounded_line(source, number + 1):
         number += 1
-        if len(line) == CHUNK_BYTES:
-            line = bytearray(line)
-            while not line.endswith(b"\n") and (more := stream.readline(CHUNK_BYTES)):
-                line += more
-                if len(line) > limits.MAX_LINE_BYTES:
-                    raise _too_long(source, number)
         if line.isspace():
             ahead = stream.peek()
             number += stream.read(len(ahead) - len(ahead.lstrip())).count(b"\n")

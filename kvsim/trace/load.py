@@ -11,9 +11,9 @@ from kvsim.trace.arrange import arrange
 from kvsim.trace.block_size import coarsen
 from kvsim.trace.datasets import DataSet, manifest
 from kvsim.trace.formats.reader import ReadOptions
-from kvsim.trace.read import read_files
+from kvsim.trace.read import read_files, read_frame
 from kvsim.trace.synthetic import Workload, generate
-from kvsim.trace.trace import Trace
+from kvsim.trace.trace import SYNTHETIC, Trace
 
 
 def load(
@@ -25,17 +25,19 @@ def load(
     format: str | None = None,
     block_size: int | None = None,
     time_unit: str | None = None,
+    tokenizer: str | None = None,
+    columns: dict[str, str] | None = None,
     skip_bad_lines: bool = False,
 ) -> Trace:
-    """Read files, folders, archives or a data set's name as one trace; with none, the synthetic workload.
+    """Read files, folders, archives, a data set or a DataFrame as one trace; with none, the synthetic workload.
 
-    The keywords are the command line's options of the same names.
+    The keywords are the command line's options of the same names. `columns` maps a role to a table's column.
     """
-    options = ReadOptions(format, block_size, time_unit, skip_bad_lines=skip_bad_lines)
+    options = ReadOptions(format, block_size, time_unit, tokenizer, columns or {}, skip_bad_lines)
     trace = _read(sources or ("synthetic",), options)
     if not trace.origin.inputs:
-        inputs = {"sources": [str(source) for source in sources], "read_options": asdict(options)}
-        trace = replace(trace, origin=replace(trace.origin, inputs=inputs))
+        names = [os.fspath(each) if isinstance(each, str | os.PathLike) else trace.origin.name for each in sources]
+        trace = replace(trace, origin=replace(trace.origin, inputs={"sources": names, "read_options": asdict(options)}))
     return arrange(trace, sessions, stagger, window, None, seed)
 
 
@@ -56,8 +58,10 @@ def as_trace(source: Any) -> Trace:
 def _read(sources: tuple[Any, ...], options: ReadOptions) -> Trace:
     if len(sources) == 1 and isinstance(sources[0], Trace):
         return coarsen(sources[0], options.block_size)
+    if len(sources) == 1 and hasattr(sources[0], "iloc"):
+        return read_frame(sources[0], options)
     if not all(isinstance(source, str | os.PathLike) for source in sources):
-        raise TraceError("a trace is given by paths, or by the name of a data set")
+        raise TraceError("a trace is given by paths, by the name of a data set, or by one DataFrame")
     names = [os.path.expanduser(source) for source in sources]
     if len(names) == 1 and not os.path.isfile(names[0]):
         name, settings = parse_spec(names[0])
@@ -70,7 +74,7 @@ def _read(sources: tuple[Any, ...], options: ReadOptions) -> Trace:
     if any(
         dataset.synthetic and dataset.file in (Path(path).name for path in paths) for dataset in manifest().values()
     ):
-        caveats = [*trace.origin.caveats, "Synthetic data: its publisher generated it."]
+        caveats = [*trace.origin.caveats, SYNTHETIC]
         trace = replace(trace, origin=replace(trace.origin, synthetic=True, caveats=caveats))
     return trace
 

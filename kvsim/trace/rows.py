@@ -44,9 +44,9 @@ def _parse_leniently(text: Any) -> Any:
 
 
 def _show(value: Any) -> str:
-    # A long value may be a prompt in the wrong column, and prompts never reach an output.
-    if isinstance(value, list | dict) or len(str(value)) > 32:
-        return "a list" if isinstance(value, list) else "an object" if isinstance(value, dict) else "a long text"
+    # Longer text may be a prompt in the wrong column, and prompts never reach an output.
+    if isinstance(value, list | dict) or len(str(value)) > 24 or " " in str(value).strip():
+        return "a list" if isinstance(value, list) else "an object" if isinstance(value, dict) else "text"
     return repr(value)
 
 
@@ -101,9 +101,9 @@ class Row:
             raise RowError(f"{name} is {problem} ({_show(found)})")
         return found
 
-    def count(self, name: str, default: Any = REQUIRED) -> Any:
+    def count(self, name: str, default: Any = REQUIRED, most: int = limits.MAX_TOKENS) -> Any:
         """A whole number of tokens."""
-        found = self.number(name, default, limits.MAX_TOKENS)
+        found = self.number(name, default, most)
         if type(found) is float:
             if not found.is_integer():
                 raise RowError(f"{name} must be a whole number, not {found}")
@@ -119,6 +119,16 @@ class Row:
             found = int(found)
         text = "" if found is None else str(found).strip()
         return text or _or_default(name, default)
+
+    def text(self, name: str) -> str:
+        found = self.value(name, REQUIRED)
+        if isinstance(found, list | dict):
+            raise RowError(f"{name} must be text, not {_show(found)}")
+        return str(found)
+
+    def is_list(self, name: str) -> bool:
+        found = self.raw(name)
+        return memoryview(found)[:1] == b"[" if type(found) is msgspec.Raw else isinstance(found, list)
 
     def child(self, name: str) -> "Row":
         """A nested object; an empty one if it is missing or is something else."""
@@ -184,6 +194,12 @@ def _unusual_ids(name: str, values: Any) -> np.ndarray:
             raise RowError(f"{name} was shortened with '...' when it was saved")
     if isinstance(values, np.ndarray) and values.dtype.kind in "iu":
         return values.astype(np.uint64)
+    if (
+        isinstance(values, list)
+        and set(map(type, values)) <= {int}
+        and -1 < min(values, default=0) <= max(values, default=0) < 2**64
+    ):
+        return np.array(values, np.uint64)
     if not isinstance(values, list | tuple | np.ndarray):
         raise RowError(f"{name} must be a list of ids, not {_show(values)}")
     return np.array([_one_id(name, value) for value in values], np.uint64)

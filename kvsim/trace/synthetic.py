@@ -9,7 +9,7 @@ from dataclasses import dataclass, fields
 
 from kvsim.errors import TraceError
 from kvsim.trace.builder import EMPTY_CHAIN, Builder, Chain, Lanes
-from kvsim.trace.trace import SECOND, Origin, Stop, Trace
+from kvsim.trace.trace import SECOND, SYNTHETIC, Origin, Stop, Trace
 
 BLOCK_SIZE = 64
 _CHANCES = ("end_turn", "away", "rewrite", "subagent", "broken_prefix")
@@ -60,7 +60,7 @@ def generate(workload: Workload) -> Trace:
         format="synthetic",
         own_clock=True,
         synthetic=True,
-        caveats=["Synthetic data: generated, not measured."],
+        caveats=[SYNTHETIC],
     )
     return builder.finish(lanes, BLOCK_SIZE, origin)
 

@@ -12,6 +12,7 @@ from kvsim.trace.chains import Chains
 SECOND = 1_000_000
 TIME_PER_OUTPUT_TOKEN = 25_000
 UNKNOWN = -1
+SYNTHETIC = "Synthetic data: generated, not measured."
 
 
 class Stop(IntEnum):
@@ -27,6 +28,7 @@ class Provider(IntEnum):
     UNKNOWN = 0
     ANTHROPIC = 1
     OPENAI = 2
+    OPENAI_EARLIER = 3
 
 
 COLUMNS: dict[str, type] = {
@@ -50,7 +52,8 @@ COLUMNS: dict[str, type] = {
 class Origin:
     """What was read, and what had to be assumed.
 
-    `caveats` go into every output, `notes` and `rows` into `inspect`. `inputs` say how to read it again.
+    `caveats` and `skips` go into every output, `notes` and `rows` into `inspect`. `inputs` say how to read it
+    again. Only `caveats` and `rows` go into a converted trace, so they must hold no path or name.
     """
 
     name: str
@@ -61,9 +64,14 @@ class Origin:
     sessions_inferred: bool = False
     files: int = 0
     caveats: list[str] = field(default_factory=list)
+    skips: list[str] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
     rows: dict[str, int] = field(default_factory=dict)
     inputs: dict[str, Any] = field(default_factory=dict)
+
+    @property
+    def warnings(self) -> list[str]:
+        return [*self.caveats, *self.skips]
 
 
 @dataclass(frozen=True)

@@ -4,9 +4,9 @@ from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 from kvsim.trace.clock import duration_of
-from kvsim.trace.formats.reader import Reader, stop_named
+from kvsim.trace.formats.reader import Reader, provider_of, stop_named
 from kvsim.trace.rows import Row, RowError
-from kvsim.trace.trace import UNKNOWN, Provider
+from kvsim.trace.trace import UNKNOWN
 
 
 class _Call(NamedTuple):
@@ -51,7 +51,7 @@ class Weka(Reader):
                     "agent": agent,
                     "kind": bool(agent),
                     "stop": stop_named(entry.label("stop")),
-                    "provider": Provider.ANTHROPIC if model.startswith("claude") else Provider.UNKNOWN,
+                    "provider": provider_of(model),
                 }
                 yield _Call(own_times, (chain, entry.count("in"), entry.count("out", 0)), details)
             except RowError as error:

@@ -1,0 +1,120 @@
+"""kvsim's own Parquet form of a trace. docs/parquet.md has the schema.
+
+It holds numbers only: no text, path, name or original id. A released version must stay readable for ever, so a
+change of meaning needs a new version, a branch in `read_stored`, and a file in tests/stored/.
+"""
+
+import json
+from dataclasses import asdict
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from kvsim.errors import TraceError
+from kvsim.files import atomic_path
+from kvsim.trace import limits
+from kvsim.trace.builder import EMPTY_CHAIN, Lanes
+from kvsim.trace.chains import Chains
+from kvsim.trace.trace import COLUMNS, SECOND, UNKNOWN, Origin, Provider, Starts, Stop, Trace
+
+VERSION = 1
+METADATA_KEY = b"kvsim"
+_STORED_NAMES = {"arrival": "arrival_us", "duration": "duration_us", "lifetime": "lifetime_s"}
+_ORIGIN_FIELDS = ("own_clock", "synthetic", "sessions_inferred", "caveats", "rows")
+
+
+def write_stored(trace: Trace, path: str | Path) -> None:
+    import pyarrow
+    import pyarrow.parquet
+
+    chains, count = trace.chains, len(trace)
+    shared = chains.reuse.seen_blocks
+    nodes = chains.followed_by(chains.cut(shared)).nodes()
+    first_user = nodes.least(np.tile(np.arange(count), 2))[nodes.of_chain[count:]]
+    columns = {_STORED_NAMES.get(name, name): getattr(trace, name) for name in COLUMNS} | {
+        "session_start_us": trace.session_start[trace.session],
+        "blocks": chains.length,
+        "shared_blocks": shared,
+        "shared_with": np.where(shared > 0, first_user, -1).astype(np.int32),
+    }
+    about = {
+        "version": VERSION,
+        "block_size": trace.block_size,
+        "source_format": trace.origin.format,
+        "starts": asdict(trace.starts),
+        **{name: getattr(trace.origin, name) for name in _ORIGIN_FIELDS},
+    }
+    table = pyarrow.table(columns, metadata={METADATA_KEY: json.dumps(about)})
+    with atomic_path(path) as scratch:
+        pyarrow.parquet.write_table(table, scratch, compression="zstd", write_page_checksum=True)
+
+
+def read_stored(file: Any, name: str, place: str) -> Trace:
+    """`file` is an open ParquetFile. It may come from anyone, so every index is checked before C code sees it."""
+    import pyarrow
+
+    try:
+        about = json.loads(file.schema_arrow.metadata[METADATA_KEY])
+        if about["version"] != VERSION:
+            raise TraceError(f"{place}: it is in version {about['version']} of kvsim's format; update kvsim to read it")
+        if not 0 < file.metadata.num_rows <= limits.MAX_REQUESTS:
+            raise ValueError(f"it has {file.metadata.num_rows:,} rows")
+        return _trace(file.read(), about, name)
+    except (pyarrow.ArrowException, OSError, ValueError, KeyError, TypeError) as error:
+        raise TraceError(f"{place}: a damaged kvsim trace ({error})") from None
+
+
+def _trace(table: Any, about: dict[str, Any], name: str) -> Trace:
+    count, block_size, longest = table.num_rows, int(about["block_size"]), 20 * limits.MAX_SECONDS * SECOND
+
+    def column(stored: str, least: Any, most: Any) -> np.ndarray:
+        values: np.ndarray = table[stored].to_numpy()
+        if values.dtype.kind not in "iub":
+            raise ValueError(f"{stored} does not hold whole numbers")
+        wrong = (values < least) | (values > most)
+        if wrong.any():
+            raise ValueError(f"row {np.argmax(wrong) + 1}: {stored} is out of range")
+        return values
+
+    ranges = {
+        "arrival": (np.maximum.accumulate(np.maximum(table["arrival_us"].to_numpy(), 0)), longest),
+        "duration": (UNKNOWN, longest),
+        "reported_hit_tokens": (UNKNOWN, 3 * limits.MAX_TOKENS),
+        "input_tokens": (0, 3 * limits.MAX_TOKENS),
+        "session": (0, count),
+        "stop": (0, max(Stop)),
+        "provider": (0, max(Provider)),
+    }
+    columns: dict[str, Any] = {
+        each: column(_STORED_NAMES.get(each, each), *ranges.get(each, (0, 2**31 - 1))).astype(kind)
+        for each, kind in COLUMNS.items()
+    }
+    if block_size < 1:
+        raise ValueError("the block size is not positive")
+    blocks = column("blocks", columns["partial"], limits.MAX_CHAIN_BLOCKS)
+    shared_with = column("shared_with", -1, np.arange(count) - 1)
+    shared = column("shared_blocks", 0, np.minimum(blocks, np.where(shared_with < 0, 0, blocks[shared_with])))
+    lanes, chains = Lanes(), [EMPTY_CHAIN] * (count + 1)
+    for index, link in enumerate(zip(shared_with.tolist(), shared.tolist(), blocks.tolist(), strict=True)):
+        chains[index] = lanes.extend(chains[link[0]], *link[1:])
+    lane = np.array([lane for lane, _ in chains[:count]], np.int32)
+    session_start = np.zeros(columns["session"].max() + 1, np.int64)
+    session_start[columns["session"]] = column("session_start_us", 0, columns["arrival"])
+    starts = Starts(**about["starts"])
+    origin = Origin(
+        name,
+        "kvsim",
+        files=1,
+        notes=[f"Converted from {about['source_format']}, in version {about['version']} of the format; {starts}."],
+        **{field: about[field] for field in _ORIGIN_FIELDS},
+    )
+    parent, start = lanes.arrays()
+    built = Chains(parent, start, lane, blocks.astype(np.int32)).balanced()
+    details: dict[str, Any] = {
+        "block_size": block_size,
+        "session_start": session_start,
+        "origin": origin,
+        "starts": starts,
+    }
+    return Trace(built, session_names=[], **columns, **details)
