@@ -7,9 +7,11 @@ from typing import Any
 import click
 
 import kvsim
+from kvsim.cli.convert import convert
 from kvsim.cli.data import data
 from kvsim.cli.evaluate import evaluate
 from kvsim.cli.explain import explain
+from kvsim.cli.inspect import inspect
 from kvsim.cli.new_policy import new_policy
 from kvsim.cli.repro import repro
 from kvsim.cli.run import run
@@ -43,5 +45,5 @@ def main() -> None:
     """
 
 
-for command in (run, evaluate, new_policy, explain, repro, data):
+for command in (run, evaluate, new_policy, explain, inspect, convert, repro, data):
     main.add_command(command)

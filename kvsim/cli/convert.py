@@ -1,0 +1,29 @@
+import os
+from typing import Any
+
+import click
+
+from kvsim.cli import options
+
+
+@click.command()
+@click.option("--out", "-o", required=True, metavar="FILE", help="A .parquet file, or Mooncake .jsonl or .jsonl.gz.")
+@options.reading
+def convert(out: str, **given: Any) -> None:
+    """Write a trace in a compact form that can be shared.
+
+    It holds no prompt text, paths or original ids. Parquet gives the same results as its source. Mooncake's
+    format loses durations, sessions and stop reasons.
+    """
+    from kvsim.errors import KvsimError
+    from kvsim.report import terminal
+    from kvsim.trace.export import write_trace
+
+    if os.path.exists(out) and any(os.path.exists(each) and os.path.samefile(each, out) for each in given["traces"]):
+        raise KvsimError(f"{out} is being read, and would be lost; choose another name")
+    trace = options.load_trace(given)
+    write_trace(trace, out)
+    terminal.say(
+        f"Wrote {out}: {len(trace):,} requests of {trace.label}, {os.path.getsize(out):,} bytes; {trace.starts}."
+    )
+    terminal.warn(trace.origin.warnings)
