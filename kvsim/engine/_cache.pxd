@@ -94,6 +94,9 @@ cdef class Cache:
     cdef Heap expiring
     cdef int32_t* expiry_slots
     cdef int64_t* deadline
+    cdef double ttl             # seconds; it caps whatever lifetime the policy gives
+    cdef int32_t* expired_top   # by run: its blocks down to here last left by expiry
+    cdef int32_t[::1] expired
 
     cdef vector[Record] records
     cdef int32_t watched_request, watched_depth
@@ -113,6 +116,7 @@ cdef class Cache:
     cdef int create(self, int32_t run) except -1
     cdef int split(self, int32_t upper, int32_t lower) except -1
     cdef int32_t admit(self, int32_t request) except -1
+    cdef void count_expired(self, int32_t request) noexcept
     cdef int offer(self, int32_t run) except -1
     cdef int rank(self, int32_t run) except -1
     cdef void unqueue(self, int32_t run) noexcept

@@ -2,7 +2,7 @@
 
 cimport cython
 from cpython.exc cimport PyErr_CheckSignals
-from libc.math cimport NAN, llround
+from libc.math cimport INFINITY, NAN, llround
 from libc.stdint cimport int32_t, int64_t, uint64_t, uintptr_t
 
 from kvsim.engine._heap cimport Entry, push, remove, settle
@@ -10,6 +10,8 @@ from kvsim.engine._heap cimport Entry, push, remove, settle
 import numpy as np
 
 cdef int64_t NEVER = 2 ** 62
+# Above the bits of the hooks. Any bit in `overridden` takes the cache off its plain-LRU path.
+cdef int HAS_TTL = 1 << 16
 
 
 cdef class Hooks:
@@ -21,10 +23,13 @@ cdef class Hooks:
 
 @cython.final
 cdef class Cache:
-    def __init__(self, schedule, plan, int64_t capacity, Hooks hooks, bint offline, uint64_t seed):
+    def __init__(self, schedule, plan, int64_t capacity, Hooks hooks, bint offline, uint64_t seed,
+                 double ttl):
         self.hooks, self.overridden, self.offline = hooks, hooks.overridden, offline
         self.ranked = self.overridden & ~(1 << LIFETIME)
-        self.capacity, self.random_state = capacity, seed
+        self.capacity, self.random_state, self.ttl = capacity, seed, ttl
+        if ttl < INFINITY:
+            self.overridden |= HAS_TTL
         self.arrival, self.end = schedule.trace.arrival, schedule.end
         self.origin, self.run_end, self.runs_after, self.kept_run = plan.growth
         if offline:
@@ -48,7 +53,9 @@ cdef class Cache:
         if self.ranked:
             self.slots = <int32_t*>self.allocate(runs, sizeof(int32_t))
             self.queues.resize(MAX_QUEUES)
-        if self.has(LIFETIME):
+        self.expired = np.zeros(requests, np.int32)
+        if self.overridden & (HAS_TTL | 1 << LIFETIME):
+            self.expired_top = <int32_t*>self.allocate(runs, sizeof(int32_t))
             self.expiry_slots = <int32_t*>self.allocate(runs, sizeof(int32_t))
             self.deadline = <int64_t*>self.allocate(runs, sizeof(int64_t))
             self.deadline[0] = 0
@@ -75,6 +82,8 @@ cdef class Cache:
         while self.run_count < self.runs_after[request]:
             self.run_count += 1
             self.create(self.run_count - 1)
+        if self.deadline:
+            self.count_expired(request)
         self.hit[request] = self.admit(request)
         self.arrived = request + 1
         if self.has(ON_REUSE):
@@ -112,6 +121,14 @@ cdef class Cache:
         self.used += runs[deepest].end - hit
         return hit
 
+    cdef void count_expired(self, int32_t request) noexcept:
+        """Of the blocks that the request is about to miss, those that last left by expiry."""
+        cdef int32_t run = self.kept_run[request]
+        while self.runs[run].top < self.runs[run].end:
+            self.expired[request] += max(self.expired_top[run] - self.runs[run].top, 0)
+            self.expired_top[run] = 0
+            run = self.runs[run].parent
+
     cdef int release(self, int32_t request) except -1:
         cdef int32_t run = self.kept_run[request]
         cdef double seconds
@@ -122,7 +139,7 @@ cdef class Cache:
         if self.has(ON_RELEASE):
             self.hooks.call(ON_RELEASE, request, 0, 0, 0)
         if self.deadline:
-            seconds = self.hooks.call(LIFETIME, request, 0, 0, 0)
+            seconds = min(self.hooks.call(LIFETIME, request, 0, 0, 0), self.ttl) if self.has(LIFETIME) else self.ttl
             self.deadline[run] = max(self.deadline[run],
                                      self.now + llround(seconds * 1e6) if seconds < 1e12 else NEVER)
         self.runs[run].pins -= 1
@@ -152,7 +169,7 @@ cdef class Cache:
         if self.details:
             self.details[run] = Details(0, 0, 0, 0, -1, -1, 0, 0, 0)
         if self.deadline:
-            self.deadline[run] = 0
+            self.deadline[run] = self.expired_top[run] = 0
         return 0
 
     cdef int split(self, int32_t upper, int32_t lower) except -1:
@@ -168,6 +185,7 @@ cdef class Cache:
             self.details[lower].uses_passed_up = self.details[lower].uses
         if self.deadline:
             self.deadline[upper] = self.deadline[lower]
+            self.expired_top[upper] = min(self.expired_top[lower], depth)
         if offered:
             self.offer(lower if stays else upper)
         return 0
@@ -311,6 +329,7 @@ cdef class Cache:
         cdef int32_t run
         while not self.expiring.empty() and self.deadline[self.expiring[0].run] < self.now:
             run = self.expiring[0].run
+            self.expired_top[run] = self.runs[run].top
             self.trim(run, self.runs[run].top - self.runs[run].start, EXPIRED)
         return 0
 
@@ -383,6 +402,9 @@ cdef class Cache:
 
     def hit_blocks(self):
         return self.hit.base
+
+    def expired_blocks(self):
+        return self.expired.base
 
     def references(self):
         """Pins still held, the root's own aside."""

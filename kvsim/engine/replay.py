@@ -1,5 +1,6 @@
 """Replays one policy at one capacity."""
 
+import math
 import random
 import sys
 import time
@@ -14,7 +15,7 @@ from kvsim.engine._hooks import PolicyHooks, PythonHooks
 from kvsim.engine._window import Window, cache_view
 from kvsim.engine.failure import HookFailure
 from kvsim.engine.loader import Recipe, overridden_hooks
-from kvsim.engine.plan import Plan, Schedule
+from kvsim.engine.plan import Schedule
 from kvsim.engine.policy import Policy
 from kvsim.engine.views import CacheView, Leaf, Request
 from kvsim.errors import PolicyError
@@ -22,9 +23,13 @@ from kvsim.errors import PolicyError
 
 @dataclass(frozen=True)
 class Replay:
-    """`departures` has a record for each stretch of blocks that left the cache, if records were asked for."""
+    """By request, the blocks hit and those missed because they had expired.
+
+    `departures` has a record for each stretch of blocks that left the cache, if records were asked for.
+    """
 
     hit_blocks: np.ndarray
+    expired_blocks: np.ndarray
     seconds: float
     prepare_seconds: float
     references_left: int
@@ -37,24 +42,24 @@ def replay(
     capacity: int,
     *,
     seed: int = 0,
-    plan: Plan | None = None,
+    ttl: float = math.inf,
     record: bool = False,
     watch: tuple[int, int] = (-1, 0),
     requests: int | None = None,
 ) -> Replay:
     """Replay the trace, or its first `requests`.
 
-    `plan` fixes what requests keep, where that should come from a smaller capacity. `watch` names an arrival
-    and a depth whose eviction is to be ranked in the records.
+    `ttl` expires idle blocks under any policy. `watch` names an arrival and a depth whose eviction is to be
+    ranked in the records.
     """
     started = time.perf_counter()
-    kept = plan or schedule.plan(capacity)
+    plan = schedule.plan(capacity)
 
     def attempt(recipe: Recipe) -> Replay:
         with _isolated(seed) if recipe.runs_python else nullcontext():
             policy = recipe.make()
             hooks = _hooks(policy, recipe)
-            cache = Cache(schedule, kept, capacity, hooks, bool(policy.offline), seed)
+            cache = Cache(schedule, plan, capacity, hooks, bool(policy.offline), seed, ttl)
             if isinstance(hooks, PolicyHooks):
                 hooks.window = Window(cache, schedule)
                 object.__setattr__(policy, "cache", cache_view(CacheView, hooks.window))
@@ -73,7 +78,14 @@ def replay(
                 if isinstance(hooks, PolicyHooks):
                     # The cache and its hooks refer to each other, and may hold hundreds of megabytes.
                     cache.forget_hooks()
-        return Replay(cache.hit_blocks(), seconds, prepared - started, cache.references(), cache.departures())
+        return Replay(
+            cache.hit_blocks(),
+            cache.expired_blocks(),
+            seconds,
+            prepared - started,
+            cache.references(),
+            cache.departures(),
+        )
 
     try:
         return attempt(recipe)

@@ -21,6 +21,7 @@ def load(
     sessions: int | None = None,
     stagger: float | None = None,
     window: float | None = None,
+    concurrency: int | None = None,
     seed: int = 0,
     format: str | None = None,
     block_size: int | None = None,
@@ -38,7 +39,7 @@ def load(
     if not trace.origin.inputs:
         names = [os.fspath(each) if isinstance(each, str | os.PathLike) else trace.origin.name for each in sources]
         trace = replace(trace, origin=replace(trace.origin, inputs={"sources": names, "read_options": asdict(options)}))
-    return arrange(trace, sessions, stagger, window, None, seed)
+    return arrange(trace, sessions, stagger, window, concurrency, seed)
 
 
 def load_dataset(name: str) -> Trace:

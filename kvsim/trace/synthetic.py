@@ -120,10 +120,11 @@ class _Session:
             tokens += output + min(round(self.draw(load.tool_result, 1.3)), 25_000)
             if tokens > load.context_limit:
                 shared, tokens = system[1], self.fresh_context(system)
-            elif self.happens(load.broken_prefix):
-                shared = system[1]
-            elif self.happens(load.rewrite):
-                shared = max(system[1], shared - math.ceil(self.draw(4, 1)))
+                continue
+            # Both are always drawn, so that `broken_prefix` changes nothing else in the workload.
+            broken, rewritten = self.happens(load.broken_prefix), self.happens(load.rewrite)
+            shared -= math.ceil(self.draw(4, 1)) if rewritten else 0
+            shared = system[1] if broken else max(system[1], shared)
 
     def fresh_context(self, system: Chain) -> int:
         return system[1] * BLOCK_SIZE + min(round(self.draw(self.workload.first_prompt, 0.7)), 10**6)
