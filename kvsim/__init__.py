@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
     from kvsim.analysis.compare import run
+    from kvsim.analysis.diagnosis.result import diagnose
     from kvsim.analysis.evaluate import evaluate
     from kvsim.engine.policy import Policy
     from kvsim.engine.views import Leaf, Request
@@ -16,7 +17,7 @@ if TYPE_CHECKING:
     from kvsim.trace.trace import Stop, Trace
 
 __version__ = "0.1.0"
-__all__ = ["KvsimError", "Leaf", "Policy", "Request", "Stop", "Trace", "evaluate", "load", "run"]
+__all__ = ["KvsimError", "Leaf", "Policy", "Request", "Stop", "Trace", "diagnose", "evaluate", "load", "run"]
 
 _HOMES = {
     "KvsimError": "errors",
@@ -25,6 +26,7 @@ _HOMES = {
     "Request": "engine.views",
     "Stop": "trace.trace",
     "Trace": "trace.trace",
+    "diagnose": "analysis.diagnosis.result",
     "evaluate": "analysis.evaluate",
     "load": "trace.load",
     "run": "analysis.compare",

@@ -3,35 +3,58 @@
 import math
 import re
 from collections.abc import Iterable
+from fractions import Fraction
 from typing import Any
 
 import numpy as np
 
+from kvsim.analysis.measures import Meter
 from kvsim.analysis.stack import LruCurve
 from kvsim.engine.plan import UNLIMITED, Schedule
 from kvsim.errors import KvsimError
 
 # The share of the reusable blocks that the cache misses under LRU at each level of pressure.
 PRESSURES = {"heavy": 0.5, "medium": 0.2, "light": 0.05}
+_CAPACITY = re.compile(
+    r"(?P<number>\d[\d_]{0,40}(\.\d{1,20})?(e\+?\d{1,2})?)\s*"
+    r"(?P<scale>([kmgtp]i?)?)[-\s]?(?P<unit>blocks?|tokens?|bytes?|b)?"
+)
 
 
-def parse_capacities(capacities: Any, block_size: int) -> list[int]:
+def parse_capacities(capacities: Any, meter: Meter) -> list[int]:
     if isinstance(capacities, str):
         capacities = [part for part in capacities.split(",") if part.strip()]
     each = capacities if isinstance(capacities, Iterable) else [capacities]
-    blocks = list(dict.fromkeys(parse_capacity(capacity, block_size) for capacity in each))
+    blocks = list(dict.fromkeys(parse_capacity(capacity, meter) for capacity in each))
     if not blocks:
         raise KvsimError("no capacity was given")
     return blocks
 
 
-def parse_capacity(capacity: Any, block_size: int) -> int:
+def parse_capacity(capacity: Any, meter: Meter) -> int:
+    """Blocks, from blocks (`8000`, `50k`), tokens (`2M-tokens`) or bytes (`80GiB`). A part of a block is no use."""
     text = str(capacity).strip().lower()
     if text in ("inf", "none", "unlimited"):
         return UNLIMITED
-    if not re.fullmatch(r"\d[\d_]*(\.0*)?", text) or not int(float(text)):
-        raise KvsimError(f"a capacity is a whole number of blocks above 0, or inf, not {capacity!r}")
-    return min(int(float(text)), UNLIMITED)
+    found = _CAPACITY.fullmatch(text)
+    if not found:
+        raise KvsimError(f"a capacity is above 0, and like 8000, 2M-tokens, 80GiB or inf; not {capacity!r}")
+    scale, unit = found["scale"], (found["unit"] or "block").rstrip("s")
+    amount = Fraction(found["number"].replace("_", "")) * (1024 if "i" in scale else 1000) ** " kmgtp".index(
+        scale[:1] or " "
+    )
+    if unit in ("b", "byte"):
+        if not meter.model:
+            raise KvsimError(f"a capacity in bytes ({capacity}) needs --model, which says how many a token takes")
+        amount /= Fraction(meter.model.bytes_per_token)
+    elif unit == "block" and (amount.denominator > 1 or "i" in scale):
+        raise KvsimError(f"a bare capacity is a whole number of blocks, not {capacity!r}")
+    elif scale in ("g", "t") and not found["unit"]:
+        raise KvsimError(f"{capacity} could be blocks or bytes: write {capacity}iB, or {capacity}-blocks")
+    blocks = int(amount if unit == "block" else amount / meter.schedule.trace.block_size)
+    if not blocks:
+        raise KvsimError(f"a capacity must be above 0, and hold at least one block; not {capacity!r}")
+    return min(blocks, UNLIMITED)
 
 
 def blocks_or_none(capacity: int) -> int | None:

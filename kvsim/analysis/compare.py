@@ -10,6 +10,7 @@ import numpy as np
 import kvsim
 from kvsim.analysis.capacity import blocks_or_none, parse_capacities, pressure_capacities
 from kvsim.analysis.measures import Meter, ratio, total, warmup_requests
+from kvsim.analysis.models import find_model
 from kvsim.engine.loader import Recipe, builtin, find_policies
 from kvsim.engine.plan import DEFAULT_ATTENTION_LENGTH, UNLIMITED, Rules, Schedule
 from kvsim.engine.prepare import prepare
@@ -136,9 +137,11 @@ def describe_setup(meter: Meter, seed: int = 0) -> dict[str, Any]:
             for rule in ("stagger", "window", "concurrency")
         },
         **asdict(meter.schedule.rules),
+        "model": meter.model and meter.model.name,
+        **{name: getattr(meter.model, name, None) for name in ("kv_dtype", "bytes_per_token")},
         "warmup_requests": meter.skip,
         "seed": seed,
-        "warnings": trace.origin.warnings,
+        "warnings": trace.origin.warnings + (meter.model.warnings if meter.model else []),
     }
 
 
@@ -156,11 +159,13 @@ def meter_for(
     hold: str = "trace",
     partial_block: str = "drop",
     warmup: float | str = 0,
-    attention_length: float = DEFAULT_ATTENTION_LENGTH,
+    model: str | None = None,
+    kv_dtype: str | None = None,
 ) -> Meter:
     loaded: Trace = as_trace(trace)
-    schedule = Schedule(loaded, Rules(hold, partial_block, attention_length))
-    return Meter(schedule, warmup_requests(warmup, len(loaded)))
+    found = find_model(model, kv_dtype)
+    rules = Rules(hold, partial_block, found.attention_length if found else DEFAULT_ATTENTION_LENGTH)
+    return Meter(Schedule(loaded, rules), warmup_requests(warmup, len(loaded)), found)
 
 
 @dataclass(frozen=True)
@@ -180,7 +185,7 @@ def run_comparison(
     if capacities is None:
         sizes = [*pressure_capacities(schedule).values(), UNLIMITED]
     else:
-        sizes = parse_capacities(capacities, schedule.trace.block_size)
+        sizes = parse_capacities(capacities, meter)
     field = Field.of(policies, schedule, len(sizes), compile)
     cells = [cell for cell in compare(meter, field, sizes, seed, jobs) if cell.recipe in field.entrants]
     meta = describe_setup(meter, seed)
@@ -217,6 +222,8 @@ def run(
     hold: str = "trace",
     partial_block: str = "drop",
     warmup: float | str = 0,
+    model: str | None = None,
+    kv_dtype: str | None = None,
     seed: int = 0,
     compile: bool | None = None,
     jobs: int | None = None,
@@ -226,7 +233,7 @@ def run(
     `trace` is a Trace or anything that `load` takes. A policy is a name, a path, a Policy or a priority
     function; a dict names them.
     """
-    meter = meter_for(trace, hold, partial_block, warmup)
+    meter = meter_for(trace, hold, partial_block, warmup, model, kv_dtype)
     comparison = run_comparison(meter, policies, capacities, seed, compile, jobs)
     warn(comparison.meta)
     return frame_of(comparison.rows, comparison.meta)

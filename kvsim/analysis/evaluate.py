@@ -72,7 +72,7 @@ def run_evaluation(
     if capacities is None:
         pressures = {size: name for name, size in pressure_capacities(schedule).items()}
     else:
-        pressures = dict.fromkeys(parse_capacities(capacities, trace.block_size), "")
+        pressures = dict.fromkeys(parse_capacities(capacities, meter), "")
     sizes = list(pressures)
     replays = len(sizes) * replay_count(trace, draws)
     own = prepare(find_policy(policy), schedule, replays * len(trace), compile)
@@ -176,12 +176,14 @@ def evaluate(
     hold: str = "trace",
     partial_block: str = "drop",
     warmup: float | str = 0,
+    model: str | None = None,
+    kv_dtype: str | None = None,
     seed: int = 0,
     compile: bool | None = None,
     jobs: int | None = None,
 ) -> Evaluation:
     """`kvsim evaluate` as an object, with `verdict`, the DataFrames `results` and `rivals`, and `plot(path)`."""
-    meter = meter_for(trace, hold, partial_block, warmup)
+    meter = meter_for(trace, hold, partial_block, warmup, model, kv_dtype)
     evaluation = run_evaluation(
         meter, policy, baseline=baseline, capacities=capacities, draws=draws, seed=seed, compile=compile, jobs=jobs
     )

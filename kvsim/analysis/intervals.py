@@ -6,7 +6,7 @@ redrawn traces. It is never the standard error of their mean, which more draws w
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -14,7 +14,6 @@ import numpy as np
 from kvsim.analysis.compare import Cell, Field, compare
 from kvsim.analysis.measures import Meter
 from kvsim.engine.loader import Recipe
-from kvsim.engine.plan import Schedule
 from kvsim.errors import KvsimError
 from kvsim.parallel import parallel_map
 from kvsim.trace.arrange import redraw
@@ -81,9 +80,7 @@ class Draws:
 
         def play(draw: int) -> list[tuple[float, float]]:
             own_seed = int(np.random.SeedSequence([seed, draw]).generate_state(1)[0])
-            drawn = redraw(trace, own_seed, pool)
-            skip = meter.skip * len(drawn) // len(trace)
-            own = replace(meter, schedule=Schedule(drawn, meter.schedule.rules), skip=skip)
+            own = meter.on(redraw(trace, own_seed, pool))
             rows = [cell.row for cell in compare(own, field, capacities, own_seed)]
             return [(row["recompute_cost"], row["block_hit_rate"] or 0.0) for row in rows]
 

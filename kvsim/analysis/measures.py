@@ -7,8 +7,10 @@ from typing import Any
 
 import numpy as np
 
+from kvsim.analysis.models import Model
 from kvsim.engine.plan import Schedule
 from kvsim.errors import KvsimError
+from kvsim.trace.trace import Trace
 
 
 def ratio(numerator: float, denominator: float) -> float | None:
@@ -38,6 +40,12 @@ class Meter:
 
     schedule: Schedule
     skip: int = 0
+    model: Model | None = None
+
+    def on(self, trace: Trace) -> "Meter":
+        """The same rules on another trace, leaving out the same share of it."""
+        skip = self.skip * len(trace) // len(self.schedule.trace)
+        return Meter(Schedule(trace, self.schedule.rules), skip, self.model)
 
     @cached_property
     def input_tokens(self) -> np.ndarray:

@@ -7,10 +7,14 @@ from typing import Any
 import click
 
 import kvsim
+from kvsim.cli.bill import bill
 from kvsim.cli.convert import convert
+from kvsim.cli.curve import curve
 from kvsim.cli.data import data
+from kvsim.cli.diagnose import diagnose
 from kvsim.cli.evaluate import evaluate
 from kvsim.cli.explain import explain
+from kvsim.cli.fit import fit
 from kvsim.cli.inspect import inspect
 from kvsim.cli.new_policy import new_policy
 from kvsim.cli.repro import repro
@@ -45,5 +49,5 @@ def main() -> None:
     """
 
 
-for command in (run, evaluate, new_policy, explain, inspect, convert, repro, data):
+for command in (run, evaluate, new_policy, explain, diagnose, curve, fit, bill, inspect, convert, repro, data):
     main.add_command(command)

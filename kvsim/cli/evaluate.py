@@ -12,7 +12,7 @@ from kvsim.cli import options
 @click.argument("policy")
 @click.option("--baseline", default="lru", show_default=True, metavar="POLICY", help="What to compare it with.")
 @click.option("--capacity", metavar="LIST", help="Sizes.  [default: heavy, medium and light pressure]")
-@click.option("--draws", type=click.IntRange(20), default=20, show_default=True, help="Redrawn traces for intervals.")
+@options.draws
 @click.option("--plot", metavar="FILE", help="Where the curves go.  [default: POLICY-evaluation.png; none with --json]")
 @click.option("--no-plot", is_flag=True, help="Draw no curves.")
 @click.option("--fail-on-worse", is_flag=True, help="Exit with 1 if it is worse at any size.")

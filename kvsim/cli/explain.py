@@ -28,7 +28,7 @@ def explain(request: int, policy: str, capacity: str | None, **given: Any) -> No
 
     recipe, meter = find_policy(policy), options.load_meter(given)
     schedule = meter.schedule
-    size = parse_capacity(capacity, schedule.trace.block_size) if capacity else pressure_capacities(schedule)["medium"]
+    size = parse_capacity(capacity, meter) if capacity else pressure_capacities(schedule)["medium"]
     recipe = prepare(recipe, schedule, 3 * min(request, len(schedule.trace)), given["compile"])
     found, meta = explain_request(schedule, recipe, size, request, given["seed"]), describe_setup(meter, given["seed"])
     if given["as_json"]:

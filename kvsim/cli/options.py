@@ -9,6 +9,7 @@ if TYPE_CHECKING:
     from kvsim.analysis.measures import Meter
     from kvsim.trace.trace import Trace
 
+_RULES = ("hold", "partial_block", "warmup", "model", "kv_dtype")
 Decorator = Callable[[Any], Any]
 
 
@@ -34,7 +35,20 @@ reading = _together(
         "--stagger", type=float, metavar="S", help="Start sessions S seconds apart (60 if they have no clock)."
     ),
     click.option("--window", type=float, metavar="S", help="Start sessions at random within S seconds."),
+    click.option("--concurrency", type=int, metavar="N", help="Keep N sessions live: start one as another ends."),
     click.option("--seed", type=int, default=0, help="For start times, draws and random policies."),
+)
+measuring = _together(
+    click.option(
+        "--partial-block",
+        type=click.Choice(["drop", "keep"]),
+        default="drop",
+        show_default=True,
+        help="Whether a part-filled last block is cached.",
+    ),
+    click.option("--model", metavar="NAME|config.json", help="Sets bytes a token and the cost model: llama-3.1-70b."),
+    click.option("--kv-dtype", metavar="TYPE", help="bf16 (default), fp16, fp32, fp8, int8, fp4 or int4."),
+    click.option("--warmup", default="0", metavar="N|P%", help="Leave the first requests out of every measure."),
 )
 rules = _together(
     click.option(
@@ -44,15 +58,10 @@ rules = _together(
         show_default=True,
         help="Whether a request pins its blocks while it is in flight.",
     ),
-    click.option(
-        "--partial-block",
-        type=click.Choice(["drop", "keep"]),
-        default="drop",
-        show_default=True,
-        help="Whether a part-filled last block is cached.",
-    ),
-    click.option("--warmup", default="0", metavar="N|P%", help="Leave the first requests out of every measure."),
+    measuring,
 )
+prices = click.option("--prices", metavar="FILE.toml", help="Override the providers' cache prices.")
+draws = click.option("--draws", type=click.IntRange(20), default=20, show_default=True, help="Draws for intervals.")
 as_json = click.option("--json", "as_json", is_flag=True, help="Print one JSON object.")
 jobs = click.option("--jobs", "-j", type=click.IntRange(1), metavar="N", help="Processes to use.  [default: all cores]")
 compile = click.option(
@@ -77,4 +86,4 @@ def load_trace(options: dict[str, Any]) -> "Trace":
 def load_meter(options: dict[str, Any]) -> "Meter":
     from kvsim.analysis.compare import meter_for
 
-    return meter_for(load_trace(options), options["hold"], options["partial_block"], options["warmup"])
+    return meter_for(load_trace(options), **{name: options[name] for name in _RULES if name in options})

@@ -13,7 +13,10 @@ from kvsim.cli import options
     help="Names or files, like lru,ttl:seconds=3600,./mine.py.  [default: lru,ttl,lfu,belady]",
 )
 @click.option(
-    "--capacity", multiple=True, metavar="LIST", help="Sizes, like 8000,20000,inf.  [default: picked for the trace]"
+    "--capacity",
+    multiple=True,
+    metavar="LIST",
+    help="Sizes, like 8000,2M-tokens,80GiB,inf.  [default: picked for the trace]",
 )
 @click.option("--per-request", metavar="FILE.csv", help="Also write each request's hit blocks.")
 @options.as_json

@@ -13,7 +13,7 @@ from matplotlib.ticker import FuncFormatter, LogLocator, NullFormatter, PercentF
 
 from kvsim.errors import KvsimError
 from kvsim.files import atomic_path
-from kvsim.report.text import one_line
+from kvsim.report.text import compact, one_line
 
 # Okabe and Ito's palette, which stays distinct for colour-blind readers.
 BLUE, ORANGE, GREEN, RED, PINK, SKY = "#0072B2", "#E69F00", "#009E73", "#D55E00", "#CC79A7", "#56B4E9"
@@ -47,10 +47,7 @@ def figure(title: str = "", panels: int = 1, size: tuple[float, float] = (6.4, 3
 
 
 def short(value: float, _position: Any = None) -> str:
-    for unit, size in (("T", 1e12), ("B", 1e9), ("M", 1e6), ("k", 1e3)):
-        if abs(value) >= size:
-            return f"{value / size:.3g}{unit}"
-    return f"{value:.3g}"
+    return compact(value)
 
 
 def log_axis(axis: Any) -> None:

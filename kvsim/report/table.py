@@ -30,7 +30,7 @@ class Table:
 
     @property
     def numeric(self) -> list[bool]:
-        pattern = re.compile(rf"[-+$]?[\d,.]+(%|×.*| \w{{1,3}}|[kMB])?|{NULL}|unlimited|")
+        pattern = re.compile(rf"[-+$]?[\d,.]+(%|×.*| \w{{1,3}}|[kMBT]( tokens)?)?|{NULL}|unlimited|")
         return [all(pattern.fullmatch(row[index]) for row in self.rows) for index in range(len(self.headings))]
 
     def markdown(self) -> str:

@@ -42,6 +42,11 @@ def setup_line(meta: Mapping[str, Any]) -> str:
         meta["session_starts"],
         f"hold {meta['hold']}",
         f"part-filled blocks {'kept' if meta['partial_block'] == 'keep' else 'dropped'}",
+        *(
+            [f"{meta['model']} in {meta['kv_dtype']} ({meta['bytes_per_token']:,.0f} bytes a token)"]
+            if meta["model"]
+            else []
+        ),
         *([f"the first {meta['warmup_requests']:,} requests left out"] if meta["warmup_requests"] else []),
     ]
     return f"{meta['trace']}: {', '.join(parts)}"

@@ -2,7 +2,7 @@
 
 import csv
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -53,6 +53,29 @@ def duration(seconds: Any) -> str:
 
 def capacity(blocks: Any) -> str:
     return "unlimited" if _missing(blocks) or blocks == math.inf else f"{blocks:,.0f}"
+
+
+def compact(value: float) -> str:
+    for unit, amount in (("T", 1e12), ("B", 1e9), ("M", 1e6), ("k", 1e3)):
+        if abs(value) >= 0.9995 * amount:
+            return f"{value / amount:.3g}{unit}"
+    return f"{value:.3g}"
+
+
+def memory(blocks: Any, meta: Mapping[str, Any]) -> str:
+    """A size in the operator's units: bytes where the model is known, and else tokens."""
+    if _missing(blocks):
+        return "unlimited"
+    tokens = blocks * meta["block_size"]
+    if not meta["bytes_per_token"]:
+        return f"{compact(tokens)} tokens"
+    amount = tokens * meta["bytes_per_token"]
+    power = min(max((int(amount * 1.001).bit_length() - 1) // 10, 2), 4)
+    return f"{number(amount / 1024**power)} {'MGT'[power - 2]}iB"
+
+
+def size(blocks: Any, meta: Mapping[str, Any]) -> str:
+    return "unlimited room" if _missing(blocks) else f"{blocks:,} blocks ({memory(blocks, meta)})"
 
 
 def interval(row: dict[str, Any]) -> str:

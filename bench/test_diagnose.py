@@ -1,0 +1,31 @@
+"""A whole diagnosis, once the trace is loaded, beside one replay by kvcache-simulator."""
+
+import pytest
+from kvcache_sim.calculator import calculate_cache_size, load_models_data, models_by_id
+
+from kvsim.analysis.compare import meter_for
+from kvsim.analysis.diagnosis.result import run_diagnosis
+from kvsim.analysis.models import find_model, presets
+
+PEER_MODELS = models_by_id(load_models_data())
+
+
+@pytest.mark.parametrize("name", sorted(set(presets()) & set(PEER_MODELS)))
+def test_same_bytes_a_token_as_kvcache_simulator(name):
+    theirs = calculate_cache_size(PEER_MODELS[name], tokens=1024, precision="bf16_fp16")
+    assert find_model(name).bytes_per_token == theirs.bytes_per_token
+
+
+@pytest.mark.usefixtures("one_core")
+@pytest.mark.parametrize(("capacity", "ttl"), [(50_000, 300), (None, None)])
+def test_diagnosis(benchmark, peers, report, capacity, ttl):
+    peer = peers("claude-code")
+
+    def diagnose():
+        # A copy, so that nothing worked out in an earlier round is left on the trace.
+        return run_diagnosis(meter_for(peer.trace.take(slice(None))), capacity, ttl)
+
+    benchmark.pedantic(diagnose, rounds=3)
+    where = f"at {capacity:,} with a TTL" if capacity else "at every size"
+    seconds = peer.kvcache_simulator("lru", 50_000, rounds=1)[1]
+    report(f"diagnose all of claude-code {where}", benchmark.stats["min"], seconds, at_least=1)

@@ -1,0 +1,133 @@
+"""What a provider would charge for a trace's prompts, under each cache lifetime on offer."""
+
+import math
+import tomllib
+from importlib.resources import files
+from pathlib import Path
+from typing import Annotated, Any, Literal
+
+import msgspec
+import numpy as np
+
+from kvsim.analysis.measures import Meter, ratio, total
+from kvsim.engine.loader import find_policy
+from kvsim.engine.plan import UNLIMITED
+from kvsim.engine.policy import Policy
+from kvsim.engine.replay import replay
+from kvsim.engine.views import Request
+from kvsim.errors import KvsimError
+from kvsim.trace.trace import UNKNOWN, Provider
+
+_Amount = Annotated[float, msgspec.Meta(ge=0, le=1e12)]
+
+
+class Plan(msgspec.Struct, forbid_unknown_fields=True):
+    provider: Literal["anthropic", "openai", "openai_earlier"]
+    seconds: _Amount
+    write: _Amount
+    read: _Amount
+    renewal_seconds: _Amount | None = None
+    from_start: bool = True
+
+
+class Prices(msgspec.Struct, forbid_unknown_fields=True):
+    as_of: str
+    plans: dict[str, Plan]
+
+
+def load_prices(override: str | Path | None = None) -> Prices:
+    """The user's file need hold only what differs."""
+    data = tomllib.loads((files("kvsim.analysis") / "prices.toml").read_text(encoding="utf-8"))
+    try:
+        if override:
+            own = tomllib.loads(Path(override).read_text(encoding="utf-8-sig"))
+            plans = {name: data["plans"].get(name, {}) | plan for name, plan in own.get("plans", {}).items()}
+            data = {
+                **own,
+                "as_of": str(own.get("as_of", f"{data['as_of']}, with your changes")),
+                "plans": data["plans"] | plans,
+            }
+        return msgspec.convert(data, Prices)
+    except (OSError, ValueError, TypeError, AttributeError) as error:
+        raise KvsimError(f"{override}: cannot read these prices: {error}") from None
+
+
+class _ProviderCache(Policy):
+    """Unlimited room and a timer. `seconds` has each request's lifetime."""
+
+    def __init__(self, plan: Plan, seconds: np.ndarray) -> None:
+        self.plan, self.seconds = plan, seconds
+        self.written = np.zeros(len(seconds))
+
+    def on_reuse(self, request: Request, earlier: Request, start: int, stop: int) -> None:
+        if start == 0:
+            self.written[request.index] = self.written[earlier.index]
+
+    def on_arrival(self, request: Request) -> None:
+        if not request.hit_blocks:
+            self.written[request.index] = request.arrival
+
+    def lifetime(self, request: Request) -> float:
+        seconds, renewal = self.seconds[request.index], self.plan.renewal_seconds
+        deadline = (request.arrival if self.plan.from_start else request.end) + seconds
+        if renewal is not None:
+            # Nothing can be hit once the prompt's first block is gone, so that block's clock is the one that counts.
+            deadline = max(self.written[request.index] + seconds, request.arrival + renewal)
+        return max(float(deadline) - request.end, 0.0)
+
+
+def bills(meter: Meter, prices: Prices, input_price: float | None = None) -> list[dict[str, Any]]:
+    """One for each provider in the trace. Costs are base-price input tokens; output costs the same under any plan."""
+    if input_price is not None and not 0 < input_price < math.inf:
+        raise KvsimError(f"--input-price must be above 0, not {input_price}")
+    trace = meter.schedule.trace
+    parts = {Provider(each): trace.take(trace.provider == each) for each in np.unique(trace.provider)}
+    return [_bill(meter.on(part), provider, prices, input_price) for provider, part in parts.items()]
+
+
+def _bill(meter: Meter, provider: Provider, prices: Prices, input_price: float | None) -> dict[str, Any]:
+    trace, input_tokens = meter.schedule.trace, total(meter.input_tokens)
+    offered = {
+        name: plan for name, plan in prices.plans.items() if not provider or plan.provider == provider.name.lower()
+    }
+
+    def hit_tokens(plan: Plan, seconds: np.ndarray) -> np.ndarray:
+        return meter.hit_tokens(
+            replay(meter.schedule, find_policy(_ProviderCache(plan, seconds)), UNLIMITED).hit_blocks
+        )
+
+    rows: list[dict[str, Any]] = []
+    for name, plan in offered.items():
+        hits = total(hit_tokens(plan, np.full(len(trace), plan.seconds)))
+        cost = hits * plan.read + (input_tokens - hits) * plan.write
+        rows.append({
+            "plan": name,
+            "lifetime_seconds": plan.seconds,
+            "token_hit_rate": ratio(hits, input_tokens),
+            "cost": cost,
+            "cost_vs_uncached": ratio(cost, input_tokens),
+            "expiry_cost": (total(meter.ceiling_tokens) - hits) * (plan.write - plan.read),
+            "dollars": input_price and cost * input_price / 1e6,
+        })  # fmt: skip
+    cheapest = min(rows, key=lambda row: row["cost"])
+    bill = {
+        "provider": provider.name.lower(),
+        "prices_as_of": prices.as_of,
+        "input_tokens": input_tokens,
+        "plans": rows,
+        "cheapest": cheapest["plan"] if cheapest["cost"] <= input_tokens else "no caching",
+    }
+    reports = trace.reported_hit_tokens[meter.skip :] != UNKNOWN
+    if provider and reports.any():
+        default = next(iter(offered.values()))
+        ours = hit_tokens(default, np.where(trace.lifetime > 0, trace.lifetime, default.seconds))
+        bill |= reported_beside(meter, ours)
+    return bill
+
+
+def reported_beside(meter: Meter, hit_tokens: np.ndarray) -> dict[str, Any]:
+    """The log's own token hit rate and ours, over the requests for which it has one."""
+    reported = meter.schedule.trace.reported_hit_tokens[meter.skip :]
+    has = reported != UNKNOWN
+    counts = {"reported_token_hit_rate": reported, "replayed_token_hit_rate": hit_tokens}
+    return {name: ratio(total(each[has]), total(meter.input_tokens[has])) for name, each in counts.items() if has.any()}

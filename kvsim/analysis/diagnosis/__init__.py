@@ -1,0 +1,1 @@
+"""What limits a cache, and what to change. docs/diagnose.md has the definitions and thresholds."""

@@ -1,0 +1,43 @@
+"""Reasons not to trust a verdict."""
+
+import math
+from dataclasses import replace
+from typing import Any
+
+from kvsim.analysis.diagnosis.regime import Verdict, judge
+from kvsim.analysis.diagnosis.what_if import WhatIf
+from kvsim.engine.plan import UNLIMITED
+from kvsim.trace.arrange import start_sessions
+
+FEWEST_REQUESTS = 100
+FEWEST_LIFETIMES = 5
+
+
+def too_short(what_if: WhatIf, capacity: int, ttl: float, ages: dict[str, Any]) -> list[str]:
+    trace, first_eviction = what_if.meter.schedule.trace, ages["first_eviction_request"]
+    eviction_age = (ages["eviction_age_seconds"] or {"p50": math.inf})["p50"]
+    lifetime = min(ttl, eviction_age)
+    if len(trace) < FEWEST_REQUESTS:
+        reason = f"it has only {len(trace):,} requests"
+    elif FEWEST_LIFETIMES * lifetime > trace.span_seconds and math.isfinite(lifetime):
+        reason = f"it spans {trace.span_seconds:,.0f} s, and an idle block lasts {lifetime:,.0f} s"
+    elif capacity < UNLIMITED and math.isinf(ttl) and (first_eviction or len(trace)) > len(trace) / 2:
+        reason = "the cache never fills" if first_eviction is None else "the cache fills only in its second half"
+    else:
+        return []
+    return [f"The trace is too short for a firm verdict: {reason}."]
+
+
+def made_up_starts(what_if: WhatIf, capacity: int, ttl: float, verdict: Verdict) -> list[str]:
+    trace = what_if.meter.schedule.trace
+    if trace.starts.rule not in ("stagger", "window") or trace.sessions < 2:
+        return []
+    advice = "Set --stagger or --concurrency to match your load."
+    if capacity >= UNLIMITED:
+        return [f"The ranges of sizes hang on made-up start times ({trace.starts}). {advice}"]
+    for factor, how in ((0.5, "twice as close together"), (2, "twice as far apart")):
+        moved = start_sessions(trace, replace(trace.starts, value=factor * (trace.starts.value or 30)))
+        other = judge(WhatIf(what_if.meter.on(moved), what_if.lru), capacity, ttl)
+        if set(other.parts) != set(verdict.parts):
+            return [f"The verdict hangs on made-up start times: with sessions {how} it is {other}. {advice}"]
+    return []

@@ -1,0 +1,80 @@
+"""What each change would save, by replaying it."""
+
+import math
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+
+from kvsim.analysis.capacity import rounded_up
+from kvsim.analysis.compare import Field, check_belady
+from kvsim.analysis.diagnosis.regime import hide_each_other
+from kvsim.analysis.diagnosis.what_if import WhatIf
+from kvsim.analysis.measures import total
+from kvsim.engine.plan import UNLIMITED
+from kvsim.engine.replay import replay
+from kvsim.trace.arrange import start_sessions
+from kvsim.trace.trace import Starts, Trace
+
+# A lever is set to the least that gives this share of all that it could give.
+ENOUGH = 0.8
+POLICY_MATTERS = 0.01
+POLICIES = ("adaptive", "arc", "fifo")
+_SIZE_STEP = 1.15
+_TTLS = (60, 300, 600, 1800, 3600, 4 * 3600, 12 * 3600, 86_400, 7 * 86_400)
+
+
+def live_sessions(trace: Trace) -> int:
+    """How many are between their first request and their last, as the median request finds it."""
+    first, last = np.full(trace.sessions, np.iinfo(np.int64).max), np.zeros(trace.sessions, np.int64)
+    np.minimum.at(first, trace.session, trace.arrival)
+    np.maximum.at(last, trace.session, trace.end)
+    begun = np.searchsorted(np.sort(first), trace.arrival, side="right")
+    return int(np.median(begun - np.searchsorted(np.sort(last), trace.arrival)))
+
+
+def rank_levers(what_if: WhatIf, capacity: int, ttl: float, avoidable: int, seed: int) -> list[dict[str, Any]]:
+    """Largest saving first. `setting` is what to pass to kvsim to see it: blocks, seconds, a policy or sessions."""
+    meter, now = what_if.meter, what_if.computed(capacity, ttl)
+    schedule, levers = meter.schedule, []
+
+    def add(lever: str, setting: Any, computed: int, **more: Any) -> None:
+        saving = {"saved_tokens": now - computed, "saved_share": (now - computed) / max(now, 1)}
+        levers.append({"lever": lever, "setting": setting, **saving, **more})
+
+    def least(settings: Sequence[Any], computed: Callable[[Any], int]) -> tuple[Any, int]:
+        enough = now - ENOUGH * (now - computed(settings[-1]))
+        return next((setting, computed(setting)) for setting in settings if computed(setting) <= enough)
+
+    steps = math.ceil(math.log(max(schedule.distinct_blocks / capacity, _SIZE_STEP), _SIZE_STEP))
+    sizes = [rounded_up(capacity * _SIZE_STEP ** (step + 1)) for step in range(steps)]
+    longer = [*(each for each in _TTLS if each > ttl), max(math.ceil(schedule.trace.span_seconds), _TTLS[-1] + 1)]
+    if what_if.computed(UNLIMITED, ttl) < now:
+        add("more_memory", *least(sizes, lambda size: what_if.computed(size, ttl)))
+    if what_if.computed(capacity, math.inf) < now:
+        add("longer_ttl", *least(longer, lambda seconds: what_if.computed(capacity, seconds)))
+    if hide_each_other(what_if, capacity, ttl):
+        seconds, _ = least(longer, lambda seconds: what_if.computed(UNLIMITED, seconds))
+        add(
+            "more_memory_and_longer_ttl",
+            *least(sizes, lambda size: what_if.computed(size, seconds)),
+            ttl_seconds=seconds,
+        )
+    if avoidable >= max(POLICY_MATTERS * now, 1):
+        field = Field.of_builtins(POLICIES, schedule, 1)
+        hits = {
+            recipe.name: replay(schedule, recipe, capacity, ttl=ttl, seed=seed).hit_blocks for recipe in field.entrants
+        }
+        bound = total(replay(schedule, field.belady, capacity).hit_blocks)
+        check_belady({name: total(each) for name, each in hits.items()}, bound, capacity)
+        add(
+            "better_policy",
+            *min(((name, what_if.computed_after(each)) for name, each in hits.items()), key=lambda pair: pair[1]),
+        )
+    if what_if.computed(UNLIMITED, ttl) < now and (live := live_sessions(schedule.trace)) > 1:
+        fewer = start_sessions(schedule.trace, Starts("concurrency", live // 2))
+        slowdown = float(np.quantile(fewer.arrival, 0.9) / max(np.quantile(schedule.trace.arrival, 0.9), 1))
+        computed = WhatIf(meter.on(fewer), what_if.lru).computed(capacity, ttl)
+        add("fewer_sessions", live // 2, computed, live_sessions=live, slowdown=slowdown)
+    add("stable_prefixes", None, what_if.with_stable_prefixes.computed(capacity, ttl))
+    return sorted((lever for lever in levers if lever["saved_tokens"] > 0), key=lambda lever: -lever["saved_tokens"])

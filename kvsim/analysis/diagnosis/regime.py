@@ -1,0 +1,91 @@
+"""The verdict, from what counterfactual replays would save."""
+
+import math
+from dataclasses import dataclass
+from itertools import groupby, pairwise
+from typing import Any
+
+from kvsim.analysis.capacity import rounded_up
+from kvsim.analysis.curve import spread_of_sizes
+from kvsim.analysis.diagnosis.what_if import WhatIf
+from kvsim.analysis.measures import total
+from kvsim.analysis.stack import LruCurve
+from kvsim.engine.plan import UNLIMITED
+
+OVERLOADED_SHARE = 0.05
+LIMITING_SHARE = 0.10
+SHARE_OF_LARGEST = 0.5
+_SIZES_TRIED = 12
+_REFINEMENTS = 3
+
+
+@dataclass(frozen=True)
+class Verdict:
+    """`shares` has, for each limit, the share of computed tokens that lifting it would save."""
+
+    regime: str
+    parts: list[str]
+    shares: dict[str, float]
+    overflow_share: float
+
+    def __str__(self) -> str:
+        return f"mixed ({' and '.join(self.parts)})" if self.regime == "mixed" else self.regime
+
+
+def hide_each_other(what_if: WhatIf, capacity: int, ttl: float) -> bool:
+    """Whether blocks are evicted at about the age at which they would expire, so that lifting one limit is futile."""
+    now, alone = (
+        what_if.computed(capacity, ttl),
+        min(what_if.computed(UNLIMITED, ttl), what_if.computed(capacity, math.inf)),
+    )
+    return now - alone < SHARE_OF_LARGEST * (now - what_if.computed(UNLIMITED, math.inf))
+
+
+def judge(what_if: WhatIf, capacity: int, ttl: float) -> Verdict:
+    meter, computed = what_if.meter, what_if.computed(capacity, ttl)
+
+    def saved(tokens: int) -> float:
+        return (computed - tokens) / max(computed, 1)
+
+    shares = {
+        "capacity-bound": saved(what_if.computed(UNLIMITED, ttl)),
+        "ttl-bound": saved(what_if.computed(capacity, math.inf)),
+        "prefix-bound": saved(what_if.with_stable_prefixes.computed(capacity, ttl)),
+    }
+    overflowed = total(meter.schedule.plan(capacity).overflow[meter.skip :])
+    overflow = overflowed / max(total(meter.schedule.chains.length[meter.skip :]), 1)
+    if overflow >= OVERLOADED_SHARE:
+        return Verdict("overloaded", ["overloaded"], shares, overflow)
+    parts = {
+        name for name, share in shares.items() if share >= max(LIMITING_SHARE, SHARE_OF_LARGEST * max(shares.values()))
+    }
+    both = saved(what_if.computed(UNLIMITED, math.inf))
+    if both >= max(LIMITING_SHARE, SHARE_OF_LARGEST * shares["prefix-bound"]) and hide_each_other(
+        what_if, capacity, ttl
+    ):
+        parts |= {"capacity-bound", "ttl-bound"}
+    ordered = sorted(parts, key=lambda name: (-shares[name], name))
+    return Verdict("mixed" if len(parts) > 1 else ordered[0] if parts else "unconstrained", ordered, shares, overflow)
+
+
+def regime_ranges(what_if: WhatIf, ttl: float) -> list[dict[str, Any]]:
+    """Each range runs up to the next, and the last has no end. Boundaries are found to within about 10%."""
+    sizes = spread_of_sizes(LruCurve.of(what_if.meter.schedule), _SIZES_TRIED)
+    verdicts = {
+        size: judge(what_if, size, ttl) for size in (*sizes, max(what_if.meter.schedule.distinct_blocks, *sizes))
+    }
+    for _ in range(_REFINEMENTS):
+        for low, high in pairwise(sorted(verdicts)):
+            middle = rounded_up(math.sqrt(low * high))
+            if set(verdicts[low].parts) != set(verdicts[high].parts) and middle < high:
+                verdicts[middle] = judge(what_if, middle, ttl)
+    starts = [next(group) for _, group in groupby(sorted(verdicts), key=lambda size: set(verdicts[size].parts))]
+    return [
+        {
+            "from_blocks": start if index else 0,
+            "to_blocks": stop,
+            "regime": verdicts[start].regime,
+            "parts": verdicts[start].parts,
+        }
+        for index, (start, stop) in enumerate(zip(starts, [*starts[1:], None], strict=True))
+    ]

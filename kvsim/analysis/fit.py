@@ -1,0 +1,66 @@
+"""How many agents fit in this memory at this hit rate?"""
+
+import math
+from typing import Any
+
+import numpy as np
+
+from kvsim.analysis.intervals import margin
+from kvsim.analysis.measures import Meter, total
+from kvsim.engine.loader import Recipe
+from kvsim.engine.replay import replay
+from kvsim.parallel import parallel_map
+from kvsim.trace.arrange import select, start_sessions
+from kvsim.trace.trace import Starts
+
+# Each slot serves at least this many sessions in turn, so that the common cold start is a small part.
+TURNOVER = 4
+MOST_REQUESTS = 1_000_000
+
+
+def steady_hit_rate(meter: Meter, order: np.ndarray, live: int, recipe: Recipe, capacity: int, seed: int) -> float:
+    """The block hit rate while `live` sessions are live. After the last has started the load only drains away."""
+    sessions = np.resize(order, max(len(order), TURNOVER * live))
+    trace = start_sessions(select(meter.schedule.trace, sessions), Starts("concurrency", live))
+    own = meter.on(trace)
+    steady = max(int(np.searchsorted(trace.arrival, trace.session_start.max(), side="right")), own.skip + 1)
+    hits = replay(own.schedule, recipe, capacity, seed=seed, requests=steady).hit_blocks
+    return total(hits[own.skip : steady]) / max(total(own.schedule.chains.length[own.skip : steady]), 1)
+
+
+def most_agents(meter: Meter) -> int:
+    trace = meter.schedule.trace
+    return max(MOST_REQUESTS * trace.sessions // len(trace), trace.sessions) // TURNOVER + 1
+
+
+def agents_that_fit(
+    meter: Meter, recipe: Recipe, capacity: int, target: float, draws: int, seed: int, jobs: int | None
+) -> dict[str, Any]:
+    sessions, most = meter.schedule.trace.sessions, most_agents(meter)
+
+    def search(draw: int) -> tuple[int, float]:
+        """Draw 0 is the trace itself. Hit rate is taken to fall as sessions are added."""
+        order = np.random.default_rng([seed, draw]).integers(sessions, size=sessions) if draw else np.arange(sessions)
+        rates: dict[int, float] = {}
+        fits, fails = 0, most + 1
+        while fails - fits > 1 + fits // 100:
+            live = min(max(2 * fits, 1), most) if fails > most else (fits + fails) // 2
+            rates[live] = steady_hit_rate(meter, order, live, recipe, capacity, seed + draw)
+            fits, fails = (live, fails) if rates[live] >= target else (fits, live)
+        return fits, rates[max(fits, 1)]
+
+    (agents, rate), *drawn = parallel_map(search, range(draws + 1), jobs, "searching")
+    spread = margin(np.array([count for count, _ in drawn]), min(draws, sessions) - 1)
+    warnings = []
+    if TURNOVER * agents > sessions:
+        warnings.append(f"The trace has only {sessions:,} sessions, so they were repeated. Real ones would vary more.")
+    return {
+        "agents": agents,
+        "agents_low": max(math.floor(agents - spread), 0),
+        "agents_high": math.ceil(agents + spread),
+        "is_lower_bound": agents == most,
+        "block_hit_rate": rate,
+        "target": target,
+        "draws": draws,
+        "warnings": warnings,
+    }

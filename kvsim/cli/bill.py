@@ -1,0 +1,28 @@
+from typing import Any
+
+import click
+
+from kvsim.cli import options
+
+
+@click.command()
+@click.option(
+    "--input-price", type=float, metavar="DOLLARS", help="Your model's base price for a million input tokens."
+)
+@options.prices
+@options.as_json
+@options.reading
+def bill(input_price: float | None, prices: str | None, **given: Any) -> None:
+    """Price your prompts under each cache lifetime on offer."""
+    from kvsim.analysis.bill import bills, load_prices
+    from kvsim.analysis.compare import describe_setup
+    from kvsim.report import terminal
+    from kvsim.report.diagnosis import print_bills
+
+    price_list, meter = load_prices(prices), options.load_meter(given)
+    found, meta = bills(meter, price_list, input_price), describe_setup(meter, given["seed"])
+    if given["as_json"]:
+        terminal.print_json({"meta": meta, "bills": found})
+    else:
+        print_bills(meta, found)
+    terminal.warn(meta["warnings"])

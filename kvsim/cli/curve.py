@@ -1,0 +1,41 @@
+from typing import Any
+
+import click
+
+from kvsim.cli import options
+
+
+@click.command()
+@click.option("--target", metavar="RATE", help="Find the least size with this block hit rate, like 90%.")
+@click.option("--capacity", metavar="LIST", help="The sizes to list.  [default: a dozen across the range]")
+@click.option("--plot", metavar="FILE", help="Draw the curve, as .png, .svg or .pdf.")
+@options.as_json
+@options.measuring
+@options.reading
+def curve(target: str | None, capacity: str | None, plot: str | None, **given: Any) -> None:
+    """Give LRU's hit rate at every size, from one pass.
+
+    It equals a replay with --hold none. Belady and the ceiling of an unlimited cache stand beside it.
+    """
+    from kvsim.analysis.capacity import parse_capacities
+    from kvsim.analysis.compare import describe_setup
+    from kvsim.analysis.curve import hit_curve, parse_rate
+    from kvsim.report import terminal
+    from kvsim.report.diagnosis import print_curve
+
+    rate, meter = parse_rate(target) if target else None, options.load_meter({**given, "hold": "none"})
+    found, meta = hit_curve(meter, parse_capacities(capacity, meter) if capacity else None, rate), describe_setup(meter)
+    if plot:
+        from kvsim.report import figure, text
+        from kvsim.report.diagnosis_plots import draw_curve
+
+        size = found["target_capacity_blocks"]
+        with figure.figure() as (made, (axes,)):
+            draw_curve(axes, found, meta, ("target", size, rate) if size and rate else None)
+            axes.set_title(text.one_line(meta["trace"]))
+            figure.save(made, plot)
+    if given["as_json"]:
+        terminal.print_json({"meta": meta, **{name: value for name, value in found.items() if name != "lru"}})
+    else:
+        print_curve(meta, found)
+    terminal.warn(meta["warnings"])

@@ -1,0 +1,29 @@
+from typing import Any
+
+import click
+
+from kvsim.cli import options
+
+
+@click.command()
+@click.option("--capacity", metavar="SIZE", help="Your cache, like 50000, 2M-tokens or 80GiB.  [default: every size]")
+@click.option("--ttl", type=float, metavar="SECONDS", help="How long an idle block may stay.  [default: for ever]")
+@click.option("--html", metavar="FILE", help="Also write a self-contained page.")
+@options.prices
+@options.as_json
+@options.rules
+@options.reading
+def diagnose(capacity: str | None, ttl: float | None, html: str | None, **given: Any) -> None:
+    """Say what limits your cache, and what to change."""
+    from kvsim.analysis.diagnosis.result import run_diagnosis
+    from kvsim.report import terminal
+    from kvsim.report.diagnosis import print_diagnosis
+
+    diagnosis = run_diagnosis(options.load_meter(given), capacity, ttl, given["seed"], given["prices"])
+    if html:
+        diagnosis.to_html(html)
+    if given["as_json"]:
+        terminal.print_json(diagnosis.findings)
+    else:
+        print_diagnosis(diagnosis.findings)
+    terminal.warn(diagnosis.findings["meta"]["warnings"])

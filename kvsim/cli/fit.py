@@ -1,0 +1,42 @@
+from typing import Any
+
+import click
+
+from kvsim.cli import options
+
+
+@click.command()
+@click.option("--capacity", required=True, metavar="SIZE", help="The memory, like 50000, 2M-tokens or 80GiB.")
+@click.option("--target", default="90%", show_default=True, metavar="RATE", help="The block hit rate to keep.")
+@click.option("--policy", default="lru", show_default=True, help="A name or a file.")
+@options.draws
+@options.as_json
+@options.rules
+@options.reading
+@options.compile
+@options.jobs
+def fit(capacity: str, target: str, policy: str, draws: int, **given: Any) -> None:
+    """Say how many agents fit in this memory at this hit rate.
+
+    It searches over --concurrency, and gives a 95% interval.
+    """
+    from kvsim.analysis.capacity import blocks_or_none, parse_capacity
+    from kvsim.analysis.compare import describe_setup
+    from kvsim.analysis.curve import parse_rate
+    from kvsim.analysis.fit import agents_that_fit
+    from kvsim.engine.loader import find_policy
+    from kvsim.engine.prepare import prepare
+    from kvsim.report import terminal
+    from kvsim.report.diagnosis import print_fit
+
+    rate, recipe, meter = parse_rate(target), find_policy(policy), options.load_meter(given)
+    size, meta = parse_capacity(capacity, meter), describe_setup(meter, given["seed"])
+    recipe = prepare(recipe, meter.schedule, 10 * draws * meta["requests"], given["compile"])
+    found = agents_that_fit(meter, recipe, size, rate, draws, given["seed"], given["jobs"])
+    meta["warnings"] += found.pop("warnings")
+    found |= {"capacity_blocks": blocks_or_none(size), "policy": recipe.name}
+    if given["as_json"]:
+        terminal.print_json({"meta": meta, **found})
+    else:
+        print_fit(meta, found)
+    terminal.warn(meta["warnings"])

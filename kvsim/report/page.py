@@ -1,0 +1,53 @@
+"""The diagnosis as one self-contained page."""
+
+import base64
+from collections.abc import Callable
+from importlib.resources import files
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import jinja2
+
+from kvsim.files import write_text
+from kvsim.report import diagnosis_plots as plots
+from kvsim.report import figure as style
+from kvsim.report import text, wording
+from kvsim.report.terminal import setup_line
+
+if TYPE_CHECKING:
+    from kvsim.analysis.diagnosis.result import Diagnosis
+
+
+def _image(draw: Callable[..., None], *arguments: Any) -> str:
+    """As an image, an SVG can run no script and clash with no id on the page."""
+    with style.figure(size=(4.8, 3.2)) as (made, (axes,)):
+        draw(axes, *arguments)
+        return "data:image/svg+xml;base64," + base64.b64encode(style.as_svg(made)).decode()
+
+
+def render(diagnosis: "Diagnosis", whole_page: bool = True) -> str:
+    found, meta = diagnosis.findings, diagnosis.findings["meta"]
+    marked = (
+        ("your cache", found["capacity_blocks"], found["block_hit_rate"] or 0) if found["capacity_blocks"] else None
+    )
+    environment = jinja2.Environment(
+        autoescape=True,
+        undefined=jinja2.StrictUndefined,
+        trim_blocks=True,
+        lstrip_blocks=True,
+        finalize=lambda value: text.one_line(value) if type(value) is str else value,
+    )
+    return environment.from_string((files("kvsim.report") / "page.html.jinja").read_text("utf-8")).render(
+        whole_page=whole_page,
+        found=found,
+        meta=meta,
+        words=wording,
+        setup=setup_line(meta),
+        curve=_image(plots.draw_curve, diagnosis.hit_curve, meta, marked),
+        ages=_image(plots.draw_ages, found),
+        occupancy=_image(plots.draw_occupancy, found),
+    )
+
+
+def write_page(diagnosis: "Diagnosis", path: str | Path) -> None:
+    write_text(path, render(diagnosis))

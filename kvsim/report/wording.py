@@ -1,0 +1,154 @@
+"""A diagnosis in plain words and tables, shared by the terminal and the page."""
+
+from typing import Any
+
+from kvsim.report import text
+from kvsim.report.table import Columns, Table
+
+Findings = dict[str, Any]
+
+CAUSES = {
+    "new": "new content",
+    "broken_prefix": "broken prefix",
+    "expired": "expired by the TTL",
+    "overflow": "overflow of requests in flight",
+    "evicted_avoidable": "evicted, but Belady would keep it",
+    "evicted_unavoidable": "evicted under any policy",
+}
+_MEANINGS = {
+    "overloaded": "the requests in flight alone do not fit",
+    "capacity-bound": "blocks are evicted before they are needed again",
+    "ttl-bound": "blocks expire before they are needed again",
+    "prefix-bound": "agents rewrite their prompts, so what is cached no longer matches",
+}
+_LIFTED = {"capacity-bound": "unlimited room", "ttl-bound": "no TTL", "prefix-bound": "stable prefixes"}
+
+
+def regime_name(found: Findings) -> str:
+    return f"mixed: {' and '.join(found['parts'])}" if found["regime"] == "mixed" else str(found["regime"])
+
+
+def headline(found: Findings) -> str:
+    name = regime_name(found)
+    return f"Verdict with unlimited room: {name}" if found["ranges"] else f"Verdict: {name}"
+
+
+def summary(found: Findings) -> str:
+    meaning = "; ".join(_MEANINGS[part] for part in found["parts"]) or "most of what is computed is new content"
+    ttl = "no TTL" if found["ttl_seconds"] is None else f"a TTL of {text.duration(found['ttl_seconds'])}"
+    sentences = [
+        f"{meaning[0].upper()}{meaning[1:]}.",
+        f"With {text.size(found['capacity_blocks'], found['meta'])} and {ttl}, LRU hits "
+        f"{text.percent(found['token_hit_rate'])} of input tokens "
+        f"and computes {text.compact(found['computed_tokens'])}.",
+    ]
+    if found["regime"] == "overloaded":
+        sentences.append(f"{text.percent(found['overflow_blocks'] / found['blocks'])} of all blocks overflow.")
+    savings = [
+        f"{share:.0%} with {_LIFTED[name]}" for name, share in found["saved_share_if_lifted"].items() if share >= 0.005
+    ]
+    return " ".join(sentences + ([f"Of that, it would save {', '.join(savings)}."] if savings else []))
+
+
+def policy_remark(found: Findings) -> str:
+    if not found["policy_could_matter"]:
+        return "No eviction policy could matter here: even Belady would save under 1%."
+    bound = text.percent(found["causes"]["evicted_avoidable"] / found["computed_tokens"])
+    none = not any(lever["lever"] == "better_policy" for lever in found["levers"])
+    return "No online policy that was tried beats LRU here. " * none + f"Belady, the offline bound, would save {bound}."
+
+
+def ranges_table(found: Findings) -> Table:
+    def span(show: Any) -> Any:
+        def shown(row: Findings) -> str:
+            low, high = row["from_blocks"], row["to_blocks"]
+            if high is None:
+                return f"from {show(low)}" if low else "any size"
+            return f"{show(low)} to {show(high)}" if low else f"under {show(high)}"
+
+        return shown
+
+    columns = {"blocks": span(text.number), "memory": span(lambda blocks: text.memory(blocks, found["meta"]))}
+    return Table.of(found["ranges"], {**columns, "regime": regime_name})
+
+
+def levers_table(found: Findings) -> Table:
+    def change(lever: Findings) -> str:
+        setting = lever["setting"]
+        if lever["lever"] == "more_memory":
+            return (
+                f"more memory: {text.size(setting, found['meta'])}, {setting / found['capacity_blocks']:.1f}× as much"
+            )
+        if lever["lever"] == "more_memory_and_longer_ttl":
+            return f"{text.size(setting, found['meta'])} and a TTL of {text.duration(lever['ttl_seconds'])}, together"
+        if lever["lever"] == "longer_ttl":
+            return f"a longer TTL: {text.duration(setting)}"
+        if lever["lever"] == "fewer_sessions":
+            slower = f"(takes {lever['slowdown']:.1f}× as long)"
+            return f"fewer sessions at once: {setting:,}, not {lever['live_sessions']:,} " + slower
+        return f"the {setting} policy" if setting else "stable prefixes, if no prompt were ever rewritten"
+
+    saves: Columns = {"tokens saved": ("saved_tokens", text.compact), "of computed": ("saved_share", text.percent)}
+    return Table.of(found["levers"], {"what to change": change, **saves})
+
+
+def _shares_table(heading: str, amounts: dict[str, int]) -> Table:
+    whole = max(sum(amounts.values()), 1)
+    rows = [[name, f"{tokens:,}", text.percent(tokens / whole)] for name, tokens in amounts.items() if tokens]
+    return Table([heading, "tokens", "share"], rows)
+
+
+def causes_table(found: Findings) -> Table:
+    return _shares_table("why tokens were computed", {CAUSES[name]: tokens for name, tokens in found["causes"].items()})
+
+
+def gaps_table(found: Findings) -> Table:
+    return _shares_table("idle gap before", {row["idle_gap"]: row["recomputed_tokens"] for row in found["gaps"]})
+
+
+def sessions_table(found: Findings) -> Table:
+    amounts = {"recomputed": "recomputed_tokens", "broken prefix": "broken_prefix_tokens"}
+    columns = {heading: (key, text.compact) for heading, key in amounts.items()}
+    return Table.of(found["sessions"], {"session": ("session", str), "requests": ("requests", text.number), **columns})
+
+
+def ages_remark(found: Findings) -> str:
+    age, gap, ttl = found["eviction_age_seconds"], found["idle_gap_seconds"], found["ttl_seconds"]
+    gaps = (
+        f"Idle gaps are {text.duration(gap['p50'])} at the median and {text.duration(gap['p90'])} at p90."
+        if gap
+        else ""
+    )
+    if not age:
+        return f"Nothing is evicted. {gaps}".strip()
+    low, middle, high = (text.duration(age[rank]) for rank in ("p10", "p50", "p90"))
+    evicted = f"Blocks are evicted after {middle} idle (p10 {low}, p90 {high})"
+    evicted += "" if ttl is None else f", against a TTL of {text.duration(ttl)}"
+    return evicted + (
+        f"; {text.percent(found['share_of_gaps_over_eviction_age'])} of gaps are longer. {gaps}" if gap else "."
+    )
+
+
+def reported_remark(rates: Findings, replayed_with: str) -> str:
+    if "reported_token_hit_rate" not in rates:
+        return ""
+    reported, ours = (text.percent(rates[f"{which}_token_hit_rate"]) for which in ("reported", "replayed"))
+    return f"The log reports hits on {reported} of input tokens; replayed {replayed_with}, kvsim finds {ours}."
+
+
+def bill_table(bill: Findings) -> Table:
+    columns: Columns = {
+        "plan": ("plan", str),
+        "token hit rate": ("token_hit_rate", text.percent),
+        "bill": lambda row: f"${row['dollars']:,.2f}" if row["dollars"] else text.compact(row["cost"]),
+        "against no caching": ("cost_vs_uncached", text.times),
+        "due to expiry": lambda row: text.percent(row["expiry_cost"] / max(row["cost"], 1)),
+    }
+    return Table.of(bill["plans"], columns)
+
+
+def bill_remark(bill: Findings) -> str:
+    unit = "" if bill["plans"][0]["dollars"] else "Bills are in input tokens at the base price. "
+    cheapest = f"Cheapest: {bill['cheapest']}." if len(bill["plans"]) > 1 else "These models have one plan."
+    own = reported_remark(bill, "with its own lifetimes")
+    return f"{cheapest} {own} {unit}Output is left out. Prices as of {bill['prices_as_of']}.".replace("  ", " ")
