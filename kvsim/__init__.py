@@ -10,6 +10,7 @@ if TYPE_CHECKING:
     from kvsim.analysis.compare import run
     from kvsim.analysis.diagnosis.result import diagnose
     from kvsim.analysis.evaluate import evaluate
+    from kvsim.analysis.sweep.run import sweep
     from kvsim.engine.policy import Policy
     from kvsim.engine.views import Leaf, Request
     from kvsim.errors import KvsimError
@@ -17,7 +18,7 @@ if TYPE_CHECKING:
     from kvsim.trace.trace import Stop, Trace
 
 __version__ = "0.1.0"
-__all__ = ["KvsimError", "Leaf", "Policy", "Request", "Stop", "Trace", "diagnose", "evaluate", "load", "run"]
+__all__ = ["KvsimError", "Leaf", "Policy", "Request", "Stop", "Trace", "diagnose", "evaluate", "load", "run", "sweep"]
 
 _HOMES = {
     "KvsimError": "errors",
@@ -30,6 +31,7 @@ _HOMES = {
     "evaluate": "analysis.evaluate",
     "load": "trace.load",
     "run": "analysis.compare",
+    "sweep": "analysis.sweep.run",
 }
 
 

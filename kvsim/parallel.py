@@ -22,10 +22,14 @@ class WorkerDied(KvsimError):
     """A worker process ended without an answer."""
 
 
+def _can_fork() -> bool:
+    return "fork" in multiprocessing.get_all_start_methods() and not multiprocessing.parent_process()
+
+
 def worker_count(jobs: int | None) -> int:
     if jobs is not None and jobs < 1:
         raise KvsimError(f"--jobs must be at least 1, not {jobs}")
-    if "fork" not in multiprocessing.get_all_start_methods() or multiprocessing.parent_process():
+    if not _can_fork():
         return 1
     return jobs or (len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count() or 1)
 
@@ -38,12 +42,15 @@ def parallel_map(
 
 
 def as_finished(
-    function: Callable[[Item], Result], items: Sequence[Item], jobs: int | None, label: str
+    function: Callable[[Item], Result], items: Sequence[Item], jobs: int | None, label: str, isolate: bool = False
 ) -> Iterator[tuple[int, Result]]:
-    """Each item's index and result. Workers are forked, so traces and compiled policies are never copied."""
+    """Each item's index and result. Workers are forked, so traces and compiled policies are never copied.
+
+    `isolate` uses a worker even for one job, so that a crash cannot take this process with it.
+    """
     workers = min(worker_count(jobs), len(items))
     with progress(label, len(items)) as advance:
-        if workers > 1:
+        if workers > 1 or (workers and isolate and _can_fork()):
             yield from _forked(lambda index: function(items[index]), len(items), workers, advance)
             return
         for index, item in enumerate(items):

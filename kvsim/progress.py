@@ -9,15 +9,19 @@ from typing import Any
 
 _QUIET_SECONDS = 0.4
 _REFRESH_SECONDS = 0.1
-_showing = False
+_outermost: Callable[[float], None] | None = None
 
 
 @contextmanager
 def progress(label: str, total: float | None) -> Iterator[Callable[[float], None]]:
     """Yield a function that adds to the work done. Only the outermost bar of the main process is drawn."""
-    global _showing
-    if _showing or not sys.stderr.isatty() or multiprocessing.parent_process():
+    global _outermost
+    if not sys.stderr.isatty() or multiprocessing.parent_process():
         yield lambda amount: None
+        return
+    if outer := _outermost:
+        # Inner work adds nothing to the bar, but keeps its clock moving.
+        yield lambda amount: outer(0)
         return
     bar: Any = None
     done, due = 0.0, time.monotonic() + _QUIET_SECONDS
@@ -30,11 +34,11 @@ def progress(label: str, total: float | None) -> Iterator[Callable[[float], None
             bar.update(bar.task_ids[0], completed=done, refresh=True)
             due = time.monotonic() + _REFRESH_SECONDS
 
-    _showing = True
+    _outermost = advance
     try:
         yield advance
     finally:
-        _showing = False
+        _outermost = None
         if bar:
             bar.stop()
 

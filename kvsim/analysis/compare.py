@@ -14,7 +14,7 @@ from kvsim.analysis.models import find_model
 from kvsim.engine.loader import Recipe, builtin, find_policies
 from kvsim.engine.plan import DEFAULT_ATTENTION_LENGTH, UNLIMITED, Rules, Schedule
 from kvsim.engine.prepare import prepare
-from kvsim.engine.replay import Replay, replay
+from kvsim.engine.replay import replay
 from kvsim.errors import BeladyViolation, KvsimError
 from kvsim.parallel import parallel_map
 from kvsim.trace.load import as_trace
@@ -35,6 +35,26 @@ def check_belady(hit_blocks: Mapping[str, int], belady_hit_blocks: int, capacity
                 f"{policy} hit {hits:,} blocks at a capacity of {capacity:,}, and Belady only "
                 f"{belady_hit_blocks:,}. That is impossible, so the replay is broken and nothing is reported"
             )
+
+
+def against_yardsticks(own: Mapping[str, Any], lru: Mapping[str, Any], belady: Mapping[str, Any]) -> dict[str, Any]:
+    return {
+        "recompute_cost_vs_lru": ratio(own["recompute_cost"], lru["recompute_cost"]),
+        "gap_closed": ratio(own["hit_blocks"] - lru["hit_blocks"], belady["hit_blocks"] - lru["hit_blocks"]),
+    }
+
+
+def measured(meter: Meter, recipe: Recipe, capacity: int, seed: int) -> tuple[np.ndarray, dict[str, Any]]:
+    """One replay's hits by request, and its measures."""
+    result = replay(meter.schedule, recipe, capacity, seed=seed)
+    return result.hit_blocks, {
+        **meter.measure(result.hit_blocks),
+        "overflow_blocks": total(meter.schedule.plan(capacity).overflow[meter.skip :]),
+        "replay_seconds": result.seconds,
+        "prepare_seconds": result.prepare_seconds,
+        "compiled": bool(recipe.compiled),
+        "synthetic": meter.schedule.trace.origin.synthetic,
+    }
 
 
 @dataclass(frozen=True)
@@ -79,42 +99,25 @@ class Cell:
 
 def compare(meter: Meter, field: Field, capacities: Sequence[int], seed: int = 0, jobs: int | None = 1) -> list[Cell]:
     """A cell for each of `field.everyone` at each capacity."""
-    schedule = meter.schedule
     if not 0 <= seed < 2**63:
         raise KvsimError(f"--seed must be from 0 to 2^63, not {seed}")
     tasks = [(capacity, recipe) for capacity in capacities for recipe in field.everyone]
 
-    def play(task: tuple[int, Recipe]) -> tuple[Replay, dict[str, Any]]:
-        capacity, recipe = task
-        result = replay(schedule, recipe, capacity, seed=seed)
-        overflow = total(schedule.plan(capacity).overflow[meter.skip :])
-        return result, {**meter.measure(result.hit_blocks), "overflow_blocks": overflow}
-
-    if jobs is None and len(tasks) * len(schedule.trace) < _WORTH_FORKING:
+    if jobs is None and len(tasks) * len(meter.schedule.trace) < _WORTH_FORKING:
         jobs = 1
-    played = dict(zip(tasks, parallel_map(play, tasks, jobs, "replaying"), strict=True))
-    cells = []
+    results = parallel_map(lambda task: measured(meter, task[1], task[0], seed), tasks, jobs, "replaying")
+    played, cells = dict(zip(tasks, results, strict=True)), []
     for capacity in capacities:
         # Over the whole trace: Belady bounds the total, and not the part after a warm-up.
-        totals = {recipe: total(played[capacity, recipe][0].hit_blocks) for recipe in field.everyone}
+        totals = {recipe: total(played[capacity, recipe][0]) for recipe in field.everyone}
         check_belady({recipe.name: hits for recipe, hits in totals.items()}, totals[field.belady], capacity)
         lru, belady = played[capacity, field.lru][1], played[capacity, field.belady][1]
         for recipe in field.everyone:
-            result, measures = played[capacity, recipe]
-            row = {
-                "policy": recipe.name,
-                "capacity_blocks": blocks_or_none(capacity),
-                **measures,
-                "recompute_cost_vs_lru": ratio(measures["recompute_cost"], lru["recompute_cost"]),
-                "gap_closed": ratio(
-                    measures["hit_blocks"] - lru["hit_blocks"], belady["hit_blocks"] - lru["hit_blocks"]
-                ),
-                "replay_seconds": result.seconds,
-                "prepare_seconds": result.prepare_seconds,
-                "compiled": bool(recipe.compiled),
-                "synthetic": schedule.trace.origin.synthetic,
-            }
-            cells.append(Cell(recipe, capacity, result.hit_blocks, row))
+            hit_blocks, measures = played[capacity, recipe]
+            names = {"policy": recipe.name, "capacity_blocks": blocks_or_none(capacity)}
+            cells.append(
+                Cell(recipe, capacity, hit_blocks, names | measures | against_yardsticks(measures, lru, belady))
+            )
     return cells
 
 

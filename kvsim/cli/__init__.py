@@ -8,6 +8,7 @@ import click
 
 import kvsim
 from kvsim.cli.bill import bill
+from kvsim.cli.cache import cache
 from kvsim.cli.convert import convert
 from kvsim.cli.curve import curve
 from kvsim.cli.data import data
@@ -19,6 +20,7 @@ from kvsim.cli.inspect import inspect
 from kvsim.cli.new_policy import new_policy
 from kvsim.cli.repro import repro
 from kvsim.cli.run import run
+from kvsim.cli.sweep import sweep
 from kvsim.errors import KvsimError
 
 
@@ -49,5 +51,20 @@ def main() -> None:
     """
 
 
-for command in (run, evaluate, new_policy, explain, diagnose, curve, fit, bill, inspect, convert, repro, data):
+for command in (
+    run,
+    evaluate,
+    new_policy,
+    explain,
+    diagnose,
+    curve,
+    fit,
+    bill,
+    inspect,
+    convert,
+    sweep,
+    repro,
+    data,
+    cache,
+):
     main.add_command(command)

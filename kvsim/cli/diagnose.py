@@ -16,10 +16,13 @@ from kvsim.cli import options
 def diagnose(capacity: str | None, ttl: float | None, html: str | None, **given: Any) -> None:
     """Say what limits your cache, and what to change."""
     from kvsim.analysis.diagnosis.result import run_diagnosis
+    from kvsim.progress import progress
     from kvsim.report import terminal
     from kvsim.report.diagnosis import print_diagnosis
 
-    diagnosis = run_diagnosis(options.load_meter(given), capacity, ttl, given["seed"], given["prices"])
+    meter = options.load_meter(given)
+    with progress("diagnosing", None):
+        diagnosis = run_diagnosis(meter, capacity, ttl, given["seed"], given["prices"])
     if html:
         diagnosis.to_html(html)
     if given["as_json"]:

@@ -30,6 +30,7 @@ reading = _together(
     click.option("--tokenizer", metavar="NAME", help="A Hugging Face tokenizer for logs with text."),
     click.option("--column", "columns", multiple=True, metavar="ROLE=NAME", help="Map a table's column: time=when."),
     click.option("--skip-bad-lines", is_flag=True, help="Count broken lines and go on."),
+    click.option("--cache/--no-cache", default=True, help="Reuse an earlier parse of unchanged files.  [default: on]"),
     click.option("--sessions", type=int, metavar="N", help="Take the first N sessions."),
     click.option(
         "--stagger", type=float, metavar="S", help="Start sessions S seconds apart (60 if they have no clock)."

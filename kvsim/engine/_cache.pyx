@@ -415,16 +415,21 @@ cdef class Cache:
         return total
 
 
-def drive(Cache cache, const int32_t[::1] release_order, const int32_t[::1] released_before):
-    """Feed a cache the first `len(released_before)` arrivals of its trace, and their releases."""
+def drive(Cache cache, const int32_t[::1] release_order, const int32_t[::1] released_before, advance):
+    """Feed a cache the first `len(released_before)` arrivals of its trace, and their releases.
+
+    `advance` is told of progress.
+    """
     cdef Py_ssize_t request, released = 0, requests = released_before.shape[0]
     for request in range(requests):
         while released < released_before[request]:
             cache.release(release_order[released])
             released += 1
         cache.arrive(request)
-        if request & 1023 == 1023:
+        if request & 15 == 15:
             PyErr_CheckSignals()
+        if request & 1023 == 1023:
+            advance(1024)
             # Lets other threads run, such as a cluster worker's heartbeat.
             with nogil:
                 pass

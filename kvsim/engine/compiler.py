@@ -87,7 +87,7 @@ def compile_policy(policy: Policy) -> Compiled:
         }
         calls = "\n".join(f"        if hook == {hook.value}:\n            {_CALLS[hook]}" for hook in hooks)
         try:
-            _loaded[key] = _build(_ENTRY.format(calls=calls), namespace, cache_folder() / "policies" / key)
+            _loaded[key] = _build(_ENTRY.format(calls=calls), namespace, cache_folder() / "kvsim-policies" / key)
         except Exception as error:
             raise PolicyError(_explain(error)) from error
     return Compiled(_loaded[key], slots)

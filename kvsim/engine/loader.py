@@ -148,18 +148,22 @@ def online_builtins() -> list[str]:
     return [name for name in named_policies() if not builtin(name).offline]
 
 
+def policy_path(name: str) -> Path:
+    named = named_policies(Path("policies"))
+    path = named.get(name.replace("_", "-")) or Path(name).expanduser()
+    if path.is_file():
+        return path
+    if name.endswith(".py") or os.sep in name:
+        raise PolicyError(f"{name}: no such policy file")
+    raise PolicyError(unknown("policy", name, named) + ", or give the path of a .py file")
+
+
 def find_policy(policy: Any) -> Recipe:
     if isinstance(policy, Recipe):
         return policy
     if isinstance(policy, str | os.PathLike):
         name, settings = parse_spec(os.fspath(policy))
-        named = named_policies(Path("policies"))
-        path = named.get(name.replace("_", "-")) or Path(name).expanduser()
-        if not path.is_file():
-            if name.endswith(".py") or os.sep in name:
-                raise PolicyError(f"{name}: no such policy file")
-            raise PolicyError(unknown("policy", name, named) + ", or give the path of a .py file")
-        recipe = Recipe(format_spec(name, settings), Snapshot.take(path), settings)
+        recipe = Recipe(format_spec(name, settings), Snapshot.take(policy_path(name)), settings)
     elif isinstance(policy, Policy):
         recipe = Recipe(type(policy).__name__, policy)
     elif inspect.isfunction(policy) or (isinstance(policy, type) and issubclass(policy, Policy)):

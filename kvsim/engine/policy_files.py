@@ -13,6 +13,7 @@ import sys
 import sysconfig
 from dataclasses import dataclass
 from functools import lru_cache
+from importlib import resources
 from pathlib import Path
 from types import CodeType, ModuleType
 from typing import Any
@@ -41,10 +42,8 @@ class Snapshot:
             else:
                 outside.update(source.encode())
             for imported in sorted(_imports(name, file, source)):
-                if imported.split(".")[0] == "kvsim":
-                    continue
-                beside = _find(imported, [path.parent])
-                found = beside or _find(imported, _editable_folders())
+                beside = None if imported.split(".")[0] == "kvsim" else _find(imported, [path.parent])
+                found = beside or _find_elsewhere(imported)
                 if found and found not in seen:
                     seen.add(found)
                     pending.append((imported, found, beside is not None))
@@ -101,6 +100,13 @@ def _find(name: str, folders: list[Path]) -> Path | None:
         if any(folder.joinpath(*name.split(".")).glob("*.py")) and not _installed(name.split(".")[0]):
             return folder.joinpath(*name.split("."), "__init__.py")
     return None
+
+
+def _find_elsewhere(name: str) -> Path | None:
+    """A module that is not the policy's own, but that the user may edit: a built-in policy, or one on the path."""
+    if name.startswith("kvsim.policies."):
+        return _find(name.removeprefix("kvsim.policies."), [Path(str(resources.files("kvsim.policies")))])
+    return None if name.split(".")[0] == "kvsim" else _find(name, _editable_folders())
 
 
 def _installed(name: str) -> bool:

@@ -19,6 +19,7 @@ from kvsim.engine.plan import Schedule
 from kvsim.engine.policy import Policy
 from kvsim.engine.views import CacheView, Leaf, Request
 from kvsim.errors import PolicyError
+from kvsim.progress import progress
 
 
 @dataclass(frozen=True)
@@ -68,7 +69,8 @@ def replay(
             order = schedule.release_order, schedule.released_before[:requests]
             prepared = time.perf_counter()
             try:
-                drive(cache, *order)
+                with progress(f"replaying {recipe.name}", len(order[1])) as advance:
+                    drive(cache, *order, advance)
                 seconds = time.perf_counter() - prepared
             except (Exception, SystemExit) as error:
                 if not isinstance(hooks, PolicyHooks):

@@ -6,7 +6,7 @@ from typing import Any
 
 from kvsim.errors import TraceError
 from kvsim.trace import limits
-from kvsim.trace._json import Nesting
+from kvsim.trace._json import Nesting, may_nest_past
 from kvsim.trace.rows import Row, RowError
 from kvsim.trace.sources import CHUNK_BYTES, Source
 
@@ -42,8 +42,7 @@ def _too_long(source: Source, line: int) -> Unreadable:
 
 
 def _parse(text: Any) -> Row | RowError:
-    # Counting brackets is far cheaper than following them, and most records have few.
-    if len(text) > limits.MAX_JSON_DEPTH and text.count(b"{") + text.count(b"[") > limits.MAX_JSON_DEPTH:
+    if len(text) > limits.MAX_JSON_DEPTH and may_nest_past(text, limits.MAX_JSON_DEPTH):
         nesting = Nesting()
         nesting.close(text)
         if nesting.deepest > limits.MAX_JSON_DEPTH:

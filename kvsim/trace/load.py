@@ -9,6 +9,7 @@ from kvsim.errors import TraceError
 from kvsim.specs import check_settings, parse_spec
 from kvsim.trace.arrange import arrange
 from kvsim.trace.block_size import coarsen
+from kvsim.trace.cache import read_cached
 from kvsim.trace.datasets import DataSet, manifest
 from kvsim.trace.formats.reader import ReadOptions
 from kvsim.trace.read import read_files, read_frame
@@ -29,13 +30,14 @@ def load(
     tokenizer: str | None = None,
     columns: dict[str, str] | None = None,
     skip_bad_lines: bool = False,
+    cache: bool = True,
 ) -> Trace:
     """Read files, folders, archives, a data set or a DataFrame as one trace; with none, the synthetic workload.
 
     The keywords are the command line's options of the same names. `columns` maps a role to a table's column.
     """
     options = ReadOptions(format, block_size, time_unit, tokenizer, columns or {}, skip_bad_lines)
-    trace = _read(sources or ("synthetic",), options)
+    trace = _read(sources or ("synthetic",), options, cache)
     if not trace.origin.inputs:
         names = [os.fspath(each) if isinstance(each, str | os.PathLike) else trace.origin.name for each in sources]
         trace = replace(trace, origin=replace(trace.origin, inputs={"sources": names, "read_options": asdict(options)}))
@@ -56,7 +58,7 @@ def as_trace(source: Any) -> Trace:
     return load(*source) if isinstance(source, list | tuple) else load(source)
 
 
-def _read(sources: tuple[Any, ...], options: ReadOptions) -> Trace:
+def _read(sources: tuple[Any, ...], options: ReadOptions, cache: bool) -> Trace:
     if len(sources) == 1 and isinstance(sources[0], Trace):
         return coarsen(sources[0], options.block_size)
     if len(sources) == 1 and hasattr(sources[0], "iloc"):
@@ -71,7 +73,8 @@ def _read(sources: tuple[Any, ...], options: ReadOptions) -> Trace:
             return coarsen(generate(Workload(**settings)), options.block_size)
     paths = [_locate(name) for name in names]
     label = Path(os.path.abspath(names[0])).name if names[0] != "-" else "standard input"
-    trace = read_files(label + (f" and {len(names) - 1} more" if len(names) > 1 else ""), paths, options)
+    label += f" and {len(names) - 1} more" if len(names) > 1 else ""
+    trace = read_cached(label, paths, options) if cache else read_files(label, paths, options)
     if any(
         dataset.synthetic and dataset.file in (Path(path).name for path in paths) for dataset in manifest().values()
     ):

@@ -8,6 +8,7 @@ import random
 from dataclasses import dataclass, fields
 
 from kvsim.errors import TraceError
+from kvsim.progress import progress
 from kvsim.trace.builder import EMPTY_CHAIN, Builder, Chain, Lanes
 from kvsim.trace.trace import SECOND, SYNTHETIC, Origin, Stop, Trace
 
@@ -50,8 +51,10 @@ def generate(workload: Workload) -> Trace:
     builder, lanes = Builder(), Lanes()
     system_blocks = workload.system_prompt // BLOCK_SIZE
     systems = [lanes.extend(EMPTY_CHAIN, 0, blocks) for blocks in (system_blocks, system_blocks // 2)]
-    for number in range(workload.sessions):
-        _Session(workload, number, builder, lanes, systems).run()
+    with progress("generating", workload.sessions) as advance:
+        for number in range(workload.sessions):
+            _Session(workload, number, builder, lanes, systems).run()
+            advance(1)
     changed = [
         f"{f.name}={getattr(workload, f.name)}" for f in fields(workload) if getattr(workload, f.name) != f.default
     ]

@@ -1,0 +1,1 @@
+"""Grids of replays that resume where they stopped, on this machine or on a Dask cluster."""

@@ -1,0 +1,73 @@
+"""A sweep's two files: the journal that lets it resume, and the Parquet table. docs/sweeps.md describes both.
+
+A released version must stay readable for ever: tests/stored/ has files of each.
+"""
+
+import json
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from typing import Any
+
+import pyarrow
+import pyarrow.parquet
+
+import kvsim
+from kvsim.errors import KvsimError
+from kvsim.files import atomic_path
+
+VERSION = 1
+METADATA_KEY = b"kvsim_sweep"
+
+
+def journal_path(out: Path) -> Path:
+    return out.with_name(f"{out.stem}.cells.jsonl")
+
+
+def read_journal(out: Path) -> dict[str, dict[str, Any]]:
+    """A line that a kill cut short is passed over, and its cell is played again."""
+    finished = {}
+    for line in journal_path(out).read_bytes().splitlines() if journal_path(out).exists() else []:
+        with suppress(ValueError, KeyError, TypeError):
+            record = json.loads(line)
+            if record["version"] == VERSION:
+                finished[record["cell"]] = dict(record["result"])
+    return finished
+
+
+@contextmanager
+def open_journal(out: Path) -> Iterator[Callable[[str, dict[str, Any]], None]]:
+    out.parent.mkdir(parents=True, exist_ok=True)
+    with journal_path(out).open("ab", buffering=0) as file:
+        # Ends any line that a kill left open.
+        file.write(b"\n" * (file.tell() > 0))
+
+        def save(key: str, result: dict[str, Any]) -> None:
+            file.write(json.dumps({"version": VERSION, "cell": key, "result": result}).encode() + b"\n")
+
+        yield save
+
+
+def check_replaceable(out: Path) -> None:
+    if out.suffix != ".parquet":
+        raise KvsimError(f"cannot write {out}: the name must end in .parquet")
+    if out.exists():
+        with suppress(pyarrow.ArrowException, OSError):
+            if METADATA_KEY in (pyarrow.parquet.read_schema(out).metadata or {}):
+                return
+        raise KvsimError(f"{out} exists and is not a sweep's result; choose another name")
+
+
+def write_table(out: Path, rows: list[dict[str, Any]], warnings: list[str]) -> None:
+    columns = {}
+    for name in dict.fromkeys(name for row in sorted(rows, key=len, reverse=True) for name in row):
+        values = [row.get(name) for row in rows]
+        try:
+            columns[name] = pyarrow.array(values, pyarrow.string() if name == "error" else None)
+        except (pyarrow.ArrowException, OverflowError):
+            columns[name] = pyarrow.array([None if value is None else str(value) for value in values])
+        if columns[name].type == pyarrow.null():
+            columns[name] = columns[name].cast(pyarrow.float64())
+    about = {"version": VERSION, "kvsim": kvsim.__version__, "warnings": warnings}
+    with atomic_path(out) as scratch:
+        pyarrow.parquet.write_table(pyarrow.table(columns, metadata={METADATA_KEY: json.dumps(about)}), scratch)

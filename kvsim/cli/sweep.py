@@ -1,0 +1,39 @@
+from pathlib import Path
+
+import click
+
+from kvsim.cli import options
+
+_FAILURES_SHOWN = 5
+
+
+@click.command()
+@click.argument("grid", type=Path)
+@click.option("--out", "-o", type=Path, metavar="FILE.parquet", help="[default: GRID's name, as .parquet]")
+@click.option("--scheduler", metavar="ADDRESS", help="Run on this Dask cluster.")
+@options.compile
+@options.jobs
+def sweep(grid: Path, out: Path | None, scheduler: str | None, compile: bool | None, jobs: int | None) -> None:
+    """Run a grid of replays from a TOML file, into Parquet.
+
+    Finished cells are saved as they come. Run it again to resume, or after changing a policy or a trace.
+
+    \b
+    traces = ["claude-code"]
+    policies = ["lru", "mine.py", { policy = "ttl", seconds = [60, 300] }]
+    capacities = [50000, "8M-tokens"]
+    seeds = [0, 1]
+    """
+    from kvsim.analysis.sweep.run import run_sweep
+    from kvsim.errors import KvsimError
+    from kvsim.report import terminal
+
+    out = out or grid.parent / f"{grid.stem}.parquet"
+    outcome = run_sweep(grid, out, jobs, scheduler, compile)
+    terminal.say(
+        f"Wrote {out}: {len(outcome.rows):,} rows. Cells played: {outcome.played:,}; reused: {outcome.reused:,}."
+    )
+    terminal.warn(outcome.warnings)
+    if failures := outcome.failures:
+        listed = "\n".join(failures[:_FAILURES_SHOWN])
+        raise KvsimError(f"{len(failures):,} of {len(outcome.rows):,} rows failed; see the `error` column.\n{listed}")
