@@ -1,3 +1,3 @@
-from kvsim.cli import main
+from kvsim.cli import start
 
-main(prog_name="kvsim")
+start()

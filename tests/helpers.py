@@ -10,7 +10,7 @@ import pytest
 from hypothesis import strategies as st
 
 import kvsim
-from kvsim.engine.loader import find_policy, online_builtins
+from kvsim.engine.loader import find_policy
 from kvsim.engine.plan import UNLIMITED, Rules, Schedule
 from kvsim.engine.prepare import prepare
 from kvsim.engine.replay import replay
@@ -20,7 +20,6 @@ from kvsim.trace.trace import SECOND, Origin
 
 ROOT = Path(__file__).parents[1]
 MIRROR = Path(os.environ.get("KVSIM_MIRROR") or ROOT / "traces").resolve()
-ONLINE_POLICIES = online_builtins()
 
 
 def mirrored(name):

@@ -53,7 +53,7 @@ def test_claude_code_takes_under_five_megabytes(tmp_path):
 @pytest.mark.parametrize("name", ["out.jsonl", "out.jsonl.gz"])
 def test_mooncake_export(cli, agents, tmp_path, name):
     write_trace(agents, tmp_path / name)
-    exported = kvsim.load(tmp_path / name, time_unit="ms")
+    exported = kvsim.load(tmp_path / name)
     assert (exported.origin.format, exported.origin.synthetic) == ("mooncake", True)
     assert (exported.chains.length == -(-agents.input_tokens // 64)).all()
     hits = [kvsim.run(trace, "lru", 6000, hold="none")["hit_tokens"].item() for trace in (agents, exported)]

@@ -1,13 +1,14 @@
 """Cutting off the end of a trace, and compiling it afresh, changes no earlier request's hits."""
 
 import pytest
-from helpers import ONLINE_POLICIES, hits_of, mirrored, small_traces
+from helpers import hits_of, mirrored, small_traces
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import kvsim
 from kvsim import Policy
 from kvsim.errors import PolicyError
+from kvsim.policies import ONLINE
 
 
 class Nosy(Policy):
@@ -25,19 +26,19 @@ class Nosy(Policy):
         self.calls += stop + earlier.index + request.leaf.id
 
 
-@pytest.mark.parametrize("policy", [*ONLINE_POLICIES, Nosy])
+@pytest.mark.parametrize("policy", [*ONLINE, Nosy])
 @settings(max_examples=30)
 @given(small_traces(most=30), st.integers(2, 12), st.integers(1, 29))
 def test_small_traces(policy, requests, capacity, cut):
     assert hits_of(requests[:cut], policy, capacity) == hits_of(requests, policy, capacity)[:cut]
 
 
-@pytest.mark.parametrize("policy", [*ONLINE_POLICIES, Nosy])
+@pytest.mark.parametrize("policy", [*ONLINE, Nosy])
 def test_agents(agents, policy):
     assert hits_of(agents.head(300), policy, 5000) == hits_of(agents, policy, 5000, requests=500)[:300]
 
 
-@pytest.mark.parametrize("policy", [*ONLINE_POLICIES, Nosy])
+@pytest.mark.parametrize("policy", [*ONLINE, Nosy])
 def test_a_real_file_cut_short(tmp_path, policy):
     lines = mirrored("mooncake-conversation.jsonl").read_text().splitlines(keepends=True)
     hits = []

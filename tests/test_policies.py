@@ -12,6 +12,7 @@ from kvsim import Policy, Stop
 from kvsim.engine import compiler
 from kvsim.engine.loader import named_policies
 from kvsim.errors import PolicyError
+from kvsim.policies import BUILT_IN
 
 both_ways = pytest.mark.parametrize("compile", [False, True], ids=["python", "compiled"])
 REQUESTS = one_by_one("ab cd ab ef gh ab cd")
@@ -30,7 +31,7 @@ def policy_file(folder, body):
     return write(folder / "mine.py", head + textwrap.indent(textwrap.dedent(body), "    "))
 
 
-@pytest.mark.parametrize("name", named_policies())
+@pytest.mark.parametrize("name", BUILT_IN)
 def test_a_built_in_its_copy_and_its_compiled_form_agree(agents, tmp_path, name):
     copy = shutil.copy(named_policies()[name], tmp_path / "copied.py")
     expected = hits_of(agents, name, 6000, seed=3)
@@ -69,6 +70,13 @@ def test_what_a_policy_sees():
         **{"session": 0, "agent": 0, "turn": 2, "stop": Stop.END_TURN, "admitted": 1, "blocks": 1, "now": 10},
         **{"cost": pytest.approx(1 + 249.5 / 50_000), "last": 2, "duration": 2, "previous": 1},
     }
+
+
+def test_a_leaf_that_a_policy_keeps_stays_that_leaf():
+    kept = []
+    hits_of(REQUESTS, lambda leaf: kept.append((leaf, leaf.id)) or 0, 4)
+    assert len({leaf for leaf, _ in kept}) == 4
+    assert all(leaf.id == first for leaf, first in kept)
 
 
 @both_ways

@@ -115,7 +115,8 @@ def test_only_what_changed_is_played_again(grid, tmp_path):
 @pytest.mark.parametrize("jobs", [1, 2])
 @pytest.mark.parametrize(("fault", "message"), [("1 / 0", "mine.py, line 5"), ("os._exit(3)", "process died")])
 def test_one_failing_cell_is_reported_and_loses_no_other(cli, tmp_path, jobs, fault, message):
-    source = f"import os, kvsim\nclass Mine(kvsim.Policy):\n    def on_arrival(self, request):\n        if self.cache.capacity == 3:\n            {fault}\n"
+    source = "import os, kvsim\nclass Mine(kvsim.Policy):\n    def on_arrival(self, request):\n"
+    source += f"        if self.cache.capacity == 3:\n            {fault}\n"
     (tmp_path / "mine.py").write_text(source)
     (tmp_path / "grid.toml").write_text(f'traces = "{TRACE}"\npolicies = ["mine.py", "lfu"]\ncapacities = [2, 3, 4, 5]')
     assert message in cli.error("sweep", tmp_path / "grid.toml", "--jobs", jobs)

@@ -127,3 +127,20 @@ def test_the_generator_is_seeded_and_near_the_published_figures():
     ours = describe_traffic(kvsim.load("synthetic:sessions=600"))
     for figure, value in published.CHARACTER.items():
         assert ours[figure] == pytest.approx(value, rel=0.25), figure
+
+
+def test_counts_and_times_past_32_bits(tmp_path):
+    blocks, count = 2**25, 200
+    rows = [
+        {"time_ms": step * 2**26, "session": step % 2, "prompt_tokens": 16 * blocks, "latency": 1}
+        for step in range(count)
+    ]
+    with pytest.warns(UserWarning, match="reconstructed"):
+        table = kvsim.run(write_lines(tmp_path / "t.jsonl", rows), "lru,ttl:seconds=2e5,belady", [2**33, blocks])
+    assert table["blocks"].tolist() == [count * blocks] * 6
+    assert table["hit_tokens"].tolist() == [(count - 2) * blocks * 16] * 3 + [0] * 3
+
+
+def test_offsets_that_grow_into_the_range_of_epoch_seconds_stay_offsets(tmp_path):
+    trace = kvsim.load(write_lines(tmp_path / "t.jsonl", mooncake_rows([[1, 2]] * 9, step=6 * 10**8)))
+    assert trace.span_seconds == 8 * 6 * 10**5

@@ -9,11 +9,12 @@ from kvsim.analysis.capacity import parse_capacities, pressure_capacities, round
 from kvsim.analysis.compare import Cell, Field, compare, describe_setup, frame_of, meter_for, overflow_warnings, warn
 from kvsim.analysis.intervals import BETTER, DEFAULT_DRAWS, UNDECIDED, WORSE, Draws, replay_count
 from kvsim.analysis.measures import Meter
-from kvsim.engine.loader import Recipe, find_policy, online_builtins
+from kvsim.engine.loader import Recipe, find_policy
 from kvsim.engine.plan import UNLIMITED, Schedule
 from kvsim.engine.prepare import prepare
 from kvsim.engine.replay import replay
 from kvsim.parallel import parallel_map
+from kvsim.policies import ONLINE
 
 if TYPE_CHECKING:
     import pandas
@@ -85,7 +86,7 @@ def run_evaluation(
     checks = _checks(schedule, [cell_of[own, size] for size in sizes], seed, jobs)
     valid = all(check["passed"] is not False for check in checks)
     drawn = Draws.of(meter, field, cells, draws, seed, jobs)
-    rivals = Field.of_builtins(online_builtins(), schedule, len(sizes))
+    rivals = Field.of_builtins(ONLINE, schedule, len(sizes))
     rival_rows = [cell.row for cell in compare(meter, rivals, sizes, seed, jobs) if cell.recipe in rivals.entrants]
 
     rows = []
@@ -102,7 +103,7 @@ def run_evaluation(
             "baseline_p99_computed_tokens": against.row["p99_computed_tokens"],
             "policy_microseconds_per_request": 1e6 * own_seconds / len(trace),
             "rank": 1 + sum(row["recompute_cost"] < cell.row["recompute_cost"] for row in peers),
-            "ranked": len(peers) + (own.name not in online_builtins()),
+            "ranked": len(peers) + (own.name not in ONLINE),
             "best_builtin": min(peers, key=lambda row: row["recompute_cost"])["policy"],
         })  # fmt: skip
 

@@ -7,6 +7,7 @@ from typing import Any
 import click
 
 import kvsim
+from kvsim.cli import interrupt
 from kvsim.cli.bill import bill
 from kvsim.cli.cache import cache
 from kvsim.cli.convert import convert
@@ -34,7 +35,7 @@ class _Commands(click.Group):
             raise
         except KeyboardInterrupt:
             print("\nStopped.", file=sys.stderr)
-            sys.exit(130)
+            sys.exit(interrupt.STATUS)
         except (KvsimError, OSError, MemoryError) as error:
             from kvsim.report.text import printable
 
@@ -68,3 +69,9 @@ for command in (
     cache,
 ):
     main.add_command(command)
+
+
+def start() -> None:
+    """The program. `main` is the same without its hold on signals, for callers in their own process."""
+    interrupt.watch_for_ctrl_c()
+    main(prog_name="kvsim")

@@ -37,13 +37,14 @@ def run(policy: tuple[str, ...], capacity: tuple[str, ...], per_request: str | N
     sizes = ",".join(capacity) if capacity else None
     result = run_comparison(options.load_meter(given), policies, sizes, given["seed"], given["compile"], given["jobs"])
     if per_request:
+        label = {"synthetic": True} if result.meta["synthetic"] else {}
         rows = (
-            (name, cell.row["capacity_blocks"] or "inf", request, hits)
+            (name, cell.row["capacity_blocks"] or "inf", request, hits, *label.values())
             for cell in result.cells
             for name in [text.csv_cell(cell.recipe.name)]
             for request, hits in enumerate(cell.hit_blocks.tolist())
         )
-        text.write_csv(per_request, ["policy", "capacity_blocks", "request", "hit_blocks"], rows)
+        text.write_csv(per_request, ["policy", "capacity_blocks", "request", "hit_blocks", *label], rows)
     if given["as_json"]:
         terminal.print_json({"meta": result.meta, "results": result.rows})
     else:

@@ -2,6 +2,7 @@
 
 cimport cython
 from cpython.exc cimport PyErr_CheckSignals
+from cpython.object cimport PyObject
 from libc.math cimport NAN, isnan
 from libc.stdint cimport int32_t, int64_t, uintptr_t
 
@@ -9,6 +10,10 @@ from kvsim.engine._cache cimport Hook, Hooks
 from kvsim.engine._window cimport View, Window, checked_queue, make_view
 
 from kvsim.engine._window import ContractError
+
+
+cdef extern from "Python.h":
+    Py_ssize_t Py_REFCNT(PyObject* instance)
 
 
 cdef class PolicyHooks(Hooks):
@@ -38,17 +43,25 @@ cdef class PolicyHooks(Hooks):
 cdef class PythonHooks(PolicyHooks):
     cdef list methods
     cdef type leaf_class, request_class
+    cdef View spare_leaf
 
     def __init__(self, int overridden, list methods, type leaf_class, type request_class):
         self.overridden, self.methods = overridden, methods
         self.leaf_class, self.request_class = leaf_class, request_class
+
+    cdef inline View leaf(self, int32_t run):
+        """Making a view is a third of a short call, so the last one serves again unless the policy kept it."""
+        if self.spare_leaf is None or Py_REFCNT(<PyObject*>self.spare_leaf) > 1:
+            self.spare_leaf = make_view(self.leaf_class, self.window, run)
+        self.spare_leaf.target = run
+        return self.spare_leaf
 
     cdef double call(self, Hook hook, int32_t a, int32_t b, int32_t c, int32_t d) except? -1:
         cdef double number
         method = self.methods[<int>hook]
         self.running = hook
         if hook == Hook.PRIORITY or hook == Hook.QUEUE:
-            answer = method(make_view(self.leaf_class, self.window, a))
+            answer = method(self.leaf(a))
         elif hook == Hook.LIFETIME:
             answer = method(make_view(self.request_class, self.window, a))
         elif hook == Hook.CHOOSE:
@@ -60,7 +73,7 @@ cdef class PythonHooks(PolicyHooks):
             return 1 if method() else 0
         else:
             if hook == Hook.ON_EVICT:
-                method(make_view(self.leaf_class, self.window, a), b)
+                method(self.leaf(a), b)
             elif hook == Hook.ON_REUSE:
                 method(make_view(self.request_class, self.window, a),
                        make_view(self.request_class, self.window, b), c, d)

@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterable
 from contextlib import redirect_stdout
 from dataclasses import dataclass, field
 from difflib import get_close_matches
-from functools import cache, cached_property
+from functools import cached_property
 from importlib.resources import files
 from pathlib import Path
 from typing import Any
@@ -141,11 +141,6 @@ def builtin(spec: str) -> Recipe:
     """The policy that ships with kvsim, whatever a local policies/ folder holds."""
     name, settings = parse_spec(spec)
     return Recipe(spec, Snapshot.take(named_policies()[name]), settings)
-
-
-@cache
-def online_builtins() -> list[str]:
-    return [name for name in named_policies() if not builtin(name).offline]
 
 
 def policy_path(name: str) -> Path:

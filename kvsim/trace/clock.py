@@ -13,6 +13,7 @@ MICROSECONDS_IN = {"s": 1e6, "ms": 1e3, "us": 1.0, "ns": 1e-3}
 _EPOCH = datetime(1970, 1, 1, tzinfo=UTC)
 # From 2001 to 2096, which keeps the four units a factor of 250 apart.
 _EPOCH_SECONDS = (1e9, 4e9)
+_LARGEST_JUMP = 100
 _DATE = re.compile(r"\s*\d{4}[-/]\d\d[-/]\d\d")
 _LOCAL_DATE = re.compile(r"\s*\d{1,2}[-/.]\d{1,2}[-/.]\d{2,4}\b")
 
@@ -60,6 +61,7 @@ class Clock:
         self.usual, self.forced = usual, forced
         self.kinds: set[str] = set()
         self.fractions = False
+        self.latest_offset = 0.0
 
     def read(self, row: Row, name: str) -> int:
         value = row.value(name)
@@ -68,7 +70,10 @@ class Clock:
             self.kinds.add("ISO date" if zoned else "ISO date without a zone, taken as UTC")
             return date
         value = row.number(name)
-        epoch = None if self.forced or value < _EPOCH_SECONDS[0] else epoch_unit(value)
+        # Offsets in ms reach the range of epoch seconds after twelve days. They get there gradually.
+        grew = value <= _LARGEST_JUMP * self.latest_offset
+        epoch = None if self.forced or grew or value < _EPOCH_SECONDS[0] else epoch_unit(value)
+        self.latest_offset = self.latest_offset if epoch else max(self.latest_offset, value)
         unit = self.forced or epoch or self.usual
         self.kinds.add(f"epoch {unit}" if epoch else unit)
         self.fractions = self.fractions or value % 1 != 0

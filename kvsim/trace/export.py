@@ -24,9 +24,11 @@ def write_trace(trace: Trace, path: str | Path) -> None:
 
 
 def _write_mooncake(trace: Trace, path: str | Path) -> None:
-    constants: dict[str, int] = (
+    constants: dict[str, object] = (
         {} if trace.block_size == Mooncake.usual_block_size else {"block_size": trace.block_size}
     )
+    # Other dialects with a block size count in seconds, and a long trace's offsets could pass for epoch seconds.
+    constants |= {"time_unit": "ms"} if constants or trace.span_seconds >= 1e6 else {}
     constants |= {"synthetic": True} if trace.origin.synthetic else {}
     fresh_id = int((trace.chains.length - trace.chains.reuse.seen_blocks).sum())
     rows = zip(trace.arrival.tolist(), trace.input_tokens.tolist(), trace.output_tokens.tolist(), strict=True)

@@ -9,7 +9,7 @@ from kvsim.analysis.capacity import pressure_capacities
 from kvsim.analysis.compare import Field, compare, meter_for
 from kvsim.analysis.measures import Meter
 from kvsim.analysis.study.outcome import Outcome, Subject
-from kvsim.engine.loader import named_policies
+from kvsim.policies import BUILT_IN
 from kvsim.trace.arrange import arrange, select
 
 SIZES = {
@@ -34,7 +34,7 @@ def leaderboard(subject: Subject) -> Outcome:
         cells = compare(meter, field, sizes, jobs=subject.jobs)
         return [{name: cell.row[name] for name in measures} for cell in cells if cell.recipe in field.entrants]
 
-    everyone = play(meter, list(named_policies()), sizes)
+    everyone = play(meter, list(BUILT_IN), sizes)
     variants = ["adaptive", *(f"adaptive:without={each}" for each in (*SIGNALS, "+".join(SIGNALS)))]
 
     # `adaptive` was designed on the other two thirds of the sessions, and on the first half of a fixed clock.
@@ -55,7 +55,7 @@ def leaderboard(subject: Subject) -> Outcome:
         for lru, own in zip(pairs[::2], pairs[1::2], strict=True)
     ]
 
-    means = {name: mean_gap_closed([row for row in everyone if row["policy"] == name]) for name in named_policies()}
+    means = {name: mean_gap_closed([row for row in everyone if row["policy"] == name]) for name in BUILT_IN}
     best = sorted((name for name in means if name != "belady"), key=lambda name: -means[name])[:3]
     worst = max(doubling, key=lambda row: row["computed_vs_lru"])
     findings = [

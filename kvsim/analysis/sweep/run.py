@@ -28,11 +28,8 @@ class Outcome:
 
     @property
     def failures(self) -> list[str]:
-        return [
-            f"{row['trace']}, {row['policy']}, capacity {row['capacity_blocks'] or 'inf'}, seed {row['seed']}: {row['error']}"
-            for row in self.rows
-            if row["error"]
-        ]
+        template = "{trace}, {policy}, capacity {size}, seed {seed}: {error}"
+        return [template.format(**row, size=row["capacity_blocks"] or "inf") for row in self.rows if row["error"]]
 
 
 def run_sweep(

@@ -28,6 +28,8 @@ class Mooncake(Reader):
         ids, session = row.ids("hash_ids"), row.label("session_id", None)
         input_tokens, output_tokens = row.count("input_length"), row.count("output_length", 0)
         self.declare_block_size(row.count("block_size", None))
+        if not len(self.builder) and row.value("time_unit") == "ms":
+            self.clock.forced = self.clock.forced or "ms"
         arrival = self._arrival(row, session)
         if session:
             self.session_end[session] = arrival + output_tokens * TIME_PER_OUTPUT_TOKEN
