@@ -39,7 +39,7 @@ lint: setup
 	cd build/typed && ../../$(BIN)/mypy --config-file ../../pyproject.toml --cache-dir ../../.mypy_cache kvsim
 
 bench: .venv/.bench
-	$(BIN)/pytest bench
+	$(BIN)/pytest bench --exitfirst --benchmark-columns=min,median,rounds
 
 clean:
 	rm -rf .venv build *.egg-info kvsim/*/*.so

@@ -23,6 +23,18 @@ def _trace(name, sessions):
     return kvsim.load(name)
 
 
+def pytest_collection_modifyitems(items):
+    """Speed means nothing until the counts agree."""
+    items.sort(key=lambda item: not item.name.startswith("test_same"))
+
+
+@pytest.fixture(scope="session", autouse=True)
+def _own_cache(tmp_path_factory):
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("KVSIM_CACHE", str(tmp_path_factory.mktemp("cache")))
+        yield
+
+
 @pytest.fixture(scope="session")
 def peers(tmp_path_factory):
     folder = tmp_path_factory.mktemp("peers")

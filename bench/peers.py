@@ -1,6 +1,7 @@
 """The peers, fed the same requests as kvsim."""
 
 import subprocess
+import time
 from functools import cache
 from importlib.resources import files
 from pathlib import Path
@@ -52,3 +53,30 @@ class Peers:
             answers = [subprocess.check_output(command).split() for _ in range(rounds)]
             self.measured[policy, capacity] = (int(answers[0][0]), min(float(seconds) for _, seconds in answers))
         return self.measured[policy, capacity]
+
+    def libcachesim(self, capacity: int) -> float:
+        """Seconds for its LRU over the same block references, which it reads from a memory-mapped file."""
+        import libcachesim
+
+        if ("libcachesim", capacity) not in self.measured:
+            records = np.zeros(self.blocks, [("time", "<u4"), ("id", "<u8"), ("size", "<u4"), ("next", "<i8")])
+            records["id"], records["size"], records["next"] = np.fromfile(self.folder / "ids", np.uint32), 1, -1
+            records.tofile(file := self.folder / "oracle.bin")
+            seconds = []
+            for _ in range(3):
+                reader = libcachesim.TraceReader(str(file), libcachesim.TraceType.ORACLE_GENERAL_TRACE)
+                # Its default table of 2^24 slots would not fit the processor's caches.
+                cache = libcachesim.LRU(capacity, hashpower=capacity.bit_length() + 1)
+                started = time.perf_counter()
+                miss_ratio, _ = cache.process_trace(reader)
+                seconds.append(time.perf_counter() - started)
+                assert 0 < miss_ratio < 1
+            self.measured["libcachesim", capacity] = 0, min(seconds)
+        return self.measured["libcachesim", capacity][1]
+
+    def faster_lru(self, capacity: int) -> tuple[str, float]:
+        seconds = {
+            "kvcache-simulator": self.kvcache_simulator("lru", capacity)[1],
+            "libcachesim": self.libcachesim(capacity),
+        }
+        return min(seconds.items(), key=lambda item: item[1])

@@ -23,5 +23,28 @@ def test_same_lru_hits_as_kvcache_simulator(peers, name, sessions, capacity):
 def test_lru(benchmark, peers, report, name, sessions, capacity):
     peer = peers(name, sessions)
     benchmark(replay, Schedule(peer.trace, Rules("none", "keep")), find_policy("lru"), capacity)
-    seconds = peer.kvcache_simulator("lru", capacity)[1]
-    report(f"LRU, no hold, {name}, {capacity:,}", benchmark.stats["min"], seconds, at_least=100 if sessions else 10)
+    faster, seconds = peer.faster_lru(capacity)
+    work = f"LRU, no hold, {name}, {capacity:,} ({faster})"
+    report(work, benchmark.stats["min"], seconds, at_least=300 if sessions else 20)
+
+
+def from_scratch(trace, hold, recipe, capacity):
+    """With all that is usually shared between policies: release order, overflow, the tree's growth, next uses."""
+    return replay(Schedule(trace.take(slice(None)), Rules(hold, "keep")), recipe, capacity)
+
+
+@pytest.mark.parametrize("capacity", [10_000, 50_000])
+def test_lru_with_pins(benchmark, peers, report, capacity):
+    peer = peers("claude-code", 100)
+    benchmark(from_scratch, peer.trace, "trace", find_policy("lru"), capacity)
+    faster, seconds = peer.faster_lru(capacity)
+    work = f"LRU, hold trace, with its preparation, claude-code, {capacity:,} ({faster})"
+    report(work, benchmark.stats["min"], seconds, at_least=100)
+
+
+@pytest.mark.parametrize("capacity", [10_000, 50_000])
+def test_belady(benchmark, peers, report, capacity):
+    peer = peers("claude-code", 100)
+    benchmark(from_scratch, peer.trace, "none", find_policy("belady"), capacity)
+    work = f"Belady in Python, with its preparation, claude-code, {capacity:,} (the peer's optimal)"
+    report(work, benchmark.stats["min"], peer.kvcache_simulator("optimal", capacity)[1], at_least=30)
