@@ -34,7 +34,7 @@ test: setup
 lint: setup
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
-	$(BIN)/cython-lint kvsim/*/*.pyx kvsim/*/*.pxd
+	PATH="$(BIN):$$PATH" cython-lint kvsim/*/*.pyx kvsim/*/*.pxd
 	rm -rf build/typed && mkdir -p build/typed && cp -R kvsim build/typed && cp -R policies build/typed/kvsim
 	cd build/typed && ../../$(BIN)/mypy --config-file ../../pyproject.toml --cache-dir ../../.mypy_cache kvsim
 

@@ -4,9 +4,10 @@ import click
 @click.command()
 @click.option("--clear", is_flag=True, help="Delete it all.")
 def cache(clear: bool) -> None:
-    """Show or clear the cache of parsed traces and compiled policies.
+    """Show or clear kvsim's own cache.
 
-    KVSIM_CACHE moves it. --no-cache on a command, or KVSIM_NO_CACHE=1, turns off the part for traces.
+    It holds parsed traces and compiled policies. KVSIM_CACHE moves it.
+    --no-cache on a command, or KVSIM_NO_CACHE=1, turns off the part for traces.
     """
     import shutil
 

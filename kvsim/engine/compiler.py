@@ -86,8 +86,11 @@ def compile_policy(policy: Policy) -> Compiled:
             "request": numba_views.maker(numba_views.type_of(views.Request)),
         }
         calls = "\n".join(f"        if hook == {hook.value}:\n            {_CALLS[hook]}" for hook in hooks)
+        folder = cache_folder() / "kvsim-policies" / key
+        if sys.stderr.isatty() and not folder.exists():
+            print(f"Compiling {type(policy).__name__}, which is needed only once.", file=sys.stderr)
         try:
-            _loaded[key] = _build(_ENTRY.format(calls=calls), namespace, cache_folder() / "kvsim-policies" / key)
+            _loaded[key] = _build(_ENTRY.format(calls=calls), namespace, folder)
         except Exception as error:
             raise PolicyError(_explain(error)) from error
     return Compiled(_loaded[key], slots)
