@@ -171,6 +171,21 @@ def test_editing_a_helper_changes_the_next_result(tmp_path, compile, use):
     assert results[0] == hits_of(REQUESTS, "lru", 4) != results[1]
 
 
+def test_a_helper_may_share_its_name_with_an_attribute(tmp_path):
+    source = """
+        import random, kvsim
+
+        def size(leaf):
+            return leaf.size
+
+        class Mine(kvsim.Policy):
+            def priority(self, leaf):
+                return size(leaf) + self.cache.random()
+    """
+    path = write(tmp_path / "mine.py", source)
+    assert hits_of(REQUESTS, path, 4, compile=True) == hits_of(REQUESTS, path, 4)
+
+
 def test_state_kept_in_the_module_does_not_leak_between_replays(agents, tmp_path):
     source = "import random\nown = random.Random(1)\n\ndef priority(leaf):\n    return own.random()\n"
     path = write(tmp_path / "mine.py", source)

@@ -104,7 +104,12 @@ def test_unsorted_codex_logs_in_nested_folders_among_other_files(tmp_path):
         rows = fixtures.codex_lines(name)
         write_lines(tmp_path / "2026" / name / "rollout.jsonl", random.Random(1).sample(rows, len(rows)))
     strangers = {"notes.txt": "time flies", "a.png": "\x89PNG", "empty.jsonl": "", "config.json": '{\n"theme": 1\n}'}
-    strangers |= {"app.jsonl": '{"time": 1, "text": "started"}', "costs.csv": "date,model,cost\n1,a,2", "x.toml": "[a]"}
+    strangers |= {
+        "app.jsonl": '{"time": 1, "text": "started"}',
+        "costs.csv": "date,model,cost\n1,a,2",
+        "x.toml": "[a]",
+        "cut.json": '{"timestamp": 1, "lev',
+    }
     for name, content in strangers.items():
         (tmp_path / name).write_text(content)
     trace = kvsim.load(tmp_path)

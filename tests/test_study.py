@@ -2,7 +2,7 @@
 
 import numpy as np
 import pytest
-from helpers import ROOT, mirrored
+from helpers import ROOT, mirrored, mooncake_rows, write_lines
 
 import kvsim
 from kvsim.analysis.compare import Field, compare, meter_for
@@ -29,6 +29,14 @@ def test_an_interval_does_not_shrink_with_more_draws(agents):
     # A standard error would be a quarter as wide.
     assert 0.7 < widths[1] / widths[0] < 1.4
     assert few["cost_ratio_low"] < few["cost_ratio"] == lfu.row["recompute_cost_vs_lru"] < few["cost_ratio_high"]
+
+
+def test_validate_sets_the_arxiv_trace_beside_its_published_curves(cli, tmp_path, monkeypatch):
+    # A stand-in under that name: one reused prompt in two, at any size.
+    write_lines(tmp_path / "mooncake-arxiv.jsonl", mooncake_rows([[1, 2], [1, 2]]))
+    monkeypatch.setenv("KVSIM_DATA", str(tmp_path))
+    output = cli.output("repro", "validate", "--data", "mooncake-arxiv", "--out", tmp_path)
+    assert "within 20.0 points of Mooncake arXiv v3" in output
 
 
 def test_repro_skips_what_is_absent_and_leaves_its_results_alone(cli, tmp_path, monkeypatch):

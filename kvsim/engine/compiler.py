@@ -168,13 +168,13 @@ class _Code:
         names = sorted({name for code in codes for name in code.co_names})
         self.fingerprint += [function.__name__, _value_digest(function.__defaults__)]
         self.fingerprint += [(code.co_code, code.co_names, _value_digest(code.co_consts)) for code in codes]
-        scope = {
-            name: self.translated(function.__globals__[name], names) for name in names if name in function.__globals__
-        }
-        if any(_draws_randomly(value, names) for value in scope.values()):
+        used = {step.argval for step in _steps(function) if step.opname == "LOAD_GLOBAL"} & set(function.__globals__)
+        scope = {name: self.translated(function.__globals__[name], names) for name in sorted(used)}
+        reads = _attributes_read(function)
+        if any(_draws_randomly(value, (name, "random") in reads) for name, value in scope.items()):
             raise PolicyError(f"compiled code draws other random numbers: use self.cache.random()\n  {place}")
         cells = tuple(CellType(self.translated(cell.cell_contents, names)) for cell in function.__closure__ or ())
-        for name in _methods_called(function):
+        for name in (attribute for variable, attribute in reads if variable == "self"):
             if self.methods.get(name, True) is None:
                 raise PolicyError(f"{name} is recursive, and could overflow the stack\n  {place}")
             self.add_method(name)
@@ -197,23 +197,23 @@ class _Code:
         return value
 
 
-def _methods_called(function: FunctionType) -> list[str]:
-    """The attributes read from the first argument, which is `self` in a method and in a helper given it."""
-    names, first_argument = [], {*function.__code__.co_varnames[:1]} - {"leaf", "request"}
-    for code in _nested(function.__code__):
-        steps = [step for step in dis.get_instructions(code) if step.opname != "EXTENDED_ARG"]
-        for before, step in pairwise(steps):
-            subject = before.argval[-1] if isinstance(before.argval, tuple) and before.argval else before.argval
-            is_local = before.opname.startswith(("LOAD_FAST", "LOAD_DEREF", "STORE_FAST_LOAD"))
-            if is_local and step.opname in ("LOAD_METHOD", "LOAD_ATTR") and subject in first_argument:
-                names.append(step.argval)
-    return names
+def _steps(function: FunctionType) -> list[dis.Instruction]:
+    steps = (step for code in _nested(function.__code__) for step in dis.get_instructions(code))
+    return [step for step in steps if step.opname != "EXTENDED_ARG"]
 
 
-def _draws_randomly(value: Any, names: list[str]) -> bool:
+def _attributes_read(function: FunctionType) -> list[tuple[str, str]]:
+    """Each `variable.attribute` in the code. Newer Pythons load two variables in one step."""
+    return [
+        (before.argval[-1] if isinstance(before.argval, tuple) else before.argval, step.argval)
+        for before, step in pairwise(_steps(function))
+        if step.opname in ("LOAD_METHOD", "LOAD_ATTR") and re.search("LOAD_(FAST|DEREF|GLOBAL)", before.opname)
+    ]
+
+
+def _draws_randomly(value: Any, reads_random: bool) -> bool:
     module = value.__name__ if isinstance(value, ModuleType) else type(getattr(value, "__self__", value)).__module__
-    uses_numpy_random = value is np and "random" in names and "cache" not in names
-    return uses_numpy_random or module == "random" or module.startswith("numpy.random")
+    return (value is np and reads_random) or module == "random" or module.startswith("numpy.random")
 
 
 def _value_digest(value: Any) -> Any:

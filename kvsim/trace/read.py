@@ -23,7 +23,9 @@ from kvsim.trace.trace import Trace
 
 _ROWS_TO_DETECT = 200
 # A file that does not parse is a broken trace, and not a stranger, if it holds one of these keys.
-_TRACE_KEYS = re.compile(rb'"(hash_?ids|hash_id_scope|parentUuid|session_meta|input_length|timestamp)"\s*:', re.I)
+_TRACE_KEYS = re.compile(
+    rb'"(hash_?ids|hash_id_scope|parentUuid|session_meta|input_length|timing_events|request_received_ms)"\s*:', re.I
+)
 _TRACE_NAME = re.compile(r"\.(jsonl?|ndjson|csv|tsv|parquet|gz|zst|xz|zip|tar|tgz)$", re.I)
 _UNRECOGNISED = "not a trace in any format that kvsim reads. For a table, name its columns with --column"
 
