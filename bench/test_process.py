@@ -71,9 +71,10 @@ def test_ctrl_c(report, tmp_path, jobs):
     )
     (tmp_path / "slow.py").write_text(source + "    return total\n")
     script = f"""
-import kvsim, pathlib
+import signal
 from kvsim.analysis.compare import Field, compare, meter_for
 from kvsim.engine import prepare
+signal.signal(signal.SIGINT, signal.default_int_handler)
 prepare.CROSS_CHECK_REQUESTS = 2
 meter = meter_for(None)
 field = Field.of([{str(tmp_path / "slow.py")!r}], meter.schedule, 1, compile=True)

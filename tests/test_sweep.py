@@ -71,8 +71,23 @@ def wait_for(condition):
         time.sleep(0.02)
 
 
-def start(*arguments, **options):
-    return subprocess.Popen([sys.executable, "-m", *map(str, arguments)], start_new_session=True, text=True, **options)
+@pytest.fixture
+def start():
+    """Starts a Python module in a process group of its own, which ends with the test."""
+    processes = []
+
+    def popen(*arguments, **options):
+        # A shell's background job ignores SIGINT, and its children would too. A handler is not inherited.
+        inherited = signal.signal(signal.SIGINT, signal.default_int_handler)
+        command = [sys.executable, "-m", *map(str, arguments)]
+        processes.append(subprocess.Popen(command, start_new_session=True, text=True, **options))
+        signal.signal(signal.SIGINT, inherited)
+        return processes[-1]
+
+    yield popen
+    for process in processes:
+        process.kill()
+        process.wait()
 
 
 def test_a_sweep_is_tidy_and_equals_run(cli, grid):
@@ -126,7 +141,7 @@ def test_one_failing_cell_is_reported_and_loses_no_other(cli, tmp_path, jobs, fa
 
 
 @pytest.mark.parametrize("stop", [signal.SIGINT, signal.SIGKILL])
-def test_it_resumes_after_a_stop(gated, tmp_path, stop):
+def test_it_resumes_after_a_stop(gated, start, tmp_path, stop):
     grid, expected = gated
     process = start("kvsim", "sweep", grid, "--jobs", 2, stderr=subprocess.PIPE)
     wait_for(
@@ -142,40 +157,34 @@ def test_it_resumes_after_a_stop(gated, tmp_path, stop):
     pd.testing.assert_frame_equal(table.drop(columns=TIMINGS), expected)
 
 
-def test_a_cluster_gives_the_same_results_though_a_worker_is_killed(gated, tmp_path):
+def test_a_cluster_gives_the_same_results_though_a_worker_is_killed(gated, start, tmp_path):
     from distributed import Client
 
     (grid, expected), file = gated, tmp_path / "scheduler.json"
     quiet = {"stderr": subprocess.DEVNULL, "cwd": "/"}
     common = "--host", "127.0.0.1", "--scheduler-file", file, "--no-dashboard", "--dashboard-address", "127.0.0.1:0"
-    processes = [start("distributed.cli.dask_scheduler", "--port", 0, *common, **quiet)]
-    processes += [
-        start("distributed.cli.dask_worker", "--nthreads", 1, "--no-nanny", *common, **quiet) for _ in range(2)
-    ]
-    try:
-        with Client(scheduler_file=str(file), timeout=60) as client:
-            client.wait_for_workers(2, timeout=60)
-            processes.append(sweep := start("kvsim", "sweep", grid, "--scheduler", client.scheduler.address))
-            wait_for(lambda: len(list(tmp_path.glob("started-*"))) > 3 and max(tmp_path.glob("started-*")).read_text())
-            # The workers must have been sent the policy and its helper, since these are gone.
-            sources = {name: (tmp_path / name).read_text() for name in ("gated.py", "helper.py")}
-            for name in sources:
-                (tmp_path / name).unlink()
-            os.kill(int(max(tmp_path.glob("started-*")).read_text()), signal.SIGKILL)
-            (tmp_path / "hold").unlink()
-            assert sweep.wait(timeout=90) == 0
-            assert len(client.get_events("kvsim")) == 2, "each worker is sent the trace once"
-            found = pd.read_parquet(tmp_path / "grid.parquet")
-            assert found["hit_blocks"].tolist() == expected["hit_blocks"].tolist()
+    start("distributed.cli.dask_scheduler", "--port", 0, *common, **quiet)
+    for _ in range(2):
+        start("distributed.cli.dask_worker", "--nthreads", 1, "--no-nanny", *common, **quiet)
+    with Client(scheduler_file=str(file), timeout=60) as client:
+        client.wait_for_workers(2, timeout=60)
+        sweep = start("kvsim", "sweep", grid, "--scheduler", client.scheduler.address)
+        wait_for(lambda: len(list(tmp_path.glob("started-*"))) > 3 and max(tmp_path.glob("started-*")).read_text())
+        # The workers must have been sent the policy and its helper, since these are gone.
+        sources = {name: (tmp_path / name).read_text() for name in ("gated.py", "helper.py")}
+        for name in sources:
+            (tmp_path / name).unlink()
+        os.kill(int(max(tmp_path.glob("started-*")).read_text()), signal.SIGKILL)
+        (tmp_path / "hold").unlink()
+        assert sweep.wait(timeout=90) == 0
+        assert len(client.get_events("kvsim")) == 2, "each worker is sent the trace once"
+        found = pd.read_parquet(tmp_path / "grid.parquet")
+        assert found["hit_blocks"].tolist() == expected["hit_blocks"].tolist()
 
-            for name, source in sources.items():
-                (tmp_path / name).write_text(source)
-            table = kvsim.sweep(grid, tmp_path / "again.parquet", client=client)
-            pd.testing.assert_frame_equal(table.drop(columns=TIMINGS), expected)
-    finally:
-        for process in processes:
-            process.kill()
-            process.wait()
+        for name, source in sources.items():
+            (tmp_path / name).write_text(source)
+        table = kvsim.sweep(grid, tmp_path / "again.parquet", client=client)
+        pd.testing.assert_frame_equal(table.drop(columns=TIMINGS), expected)
 
 
 @pytest.mark.parametrize(
