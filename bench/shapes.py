@@ -1,10 +1,12 @@
-"""Synthetic traces of awkward shapes. `python shapes.py FILE CAPACITY` prints what each policy costs on one."""
+"""Synthetic traces of awkward shapes. `python shapes.py SMALL LARGE CAPACITY CAPACITY` measures a pair."""
 
 import json
 import random
+import statistics
 import sys
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from functools import partial
 from typing import Any
 
 import kvsim
@@ -65,25 +67,47 @@ def peak_megabytes() -> float:
     return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024) / 1e6
 
 
-def measure(file: str, capacity: int) -> dict[str, tuple[float, float]]:
-    """Seconds and peak megabytes, for loading and for each policy. Policies run compiled, each in a fork."""
-    started = time.perf_counter()
-    trace = kvsim.load(file, cache=False)
-    costs = {"loading": (time.perf_counter() - started, peak_megabytes())}
+def side_by_side(small: Callable[[], object], large: Callable[[], Callable[[], object]]) -> dict[str, list[float]]:
+    """Mean seconds and peak megabytes of two jobs. They take turns, so that a slow spell of the machine hits both.
 
-    def play(name: str) -> tuple[float, float]:
-        recipe, seconds = prepare(builtin(name), Schedule(trace), 10**9), []
-        while len(seconds) < 3 and sum(seconds) < 1:
-            started = time.perf_counter()
-            result = replay(Schedule(trace.take(slice(None))), recipe, capacity)
-            seconds.append(time.perf_counter() - started)
-        assert result.references_left == 0
-        return min(seconds), peak_megabytes()
+    `large` prepares its job, which it may do only once the small one's memory is known.
+    """
 
-    for name in BUILT_IN:
-        ((_, costs[name]),) = as_finished(play, [name], 1, name, isolate=True)
-    return costs
+    def timed(job: Callable[[], object]) -> float:
+        started = time.perf_counter()
+        job()
+        return time.perf_counter() - started
+
+    seconds, megabytes = [[timed(small)], []], [peak_megabytes()]
+    large_job = large()
+    while len(seconds[1]) < 7 and sum(seconds[1]) < 1.5:
+        seconds[1].append(timed(large_job))
+        seconds[0].append(timed(small))
+    # Means, since the best of several short runs would dodge noise that one long run cannot.
+    return {
+        "seconds": [statistics.mean(seconds[0][1:]), statistics.mean(seconds[1])],
+        "megabytes": [*megabytes, peak_megabytes()],
+    }
+
+
+def measure(files: list[str], capacities: list[int]) -> dict[str, dict[str, list[float]]]:
+    """For loading and for each policy, compiled. Each runs in a fork of its own, which has its own peak."""
+
+    def compare(name: str) -> dict[str, list[float]]:
+        if name == "loading":
+            return side_by_side(
+                partial(kvsim.load, files[0], cache=False), lambda: partial(kvsim.load, files[1], cache=False)
+            )
+        recipe = prepare(builtin(name), Schedule(kvsim.load(files[0])), 10**9)
+
+        def job(size: int) -> Callable[[], object]:
+            trace = kvsim.load(files[size])
+            return lambda: replay(Schedule(trace.take(slice(None))), recipe, capacities[size])
+
+        return side_by_side(job(0), partial(job, 1))
+
+    return {name: next(as_finished(compare, [name], 1, name, isolate=True))[1] for name in ("loading", *BUILT_IN)}
 
 
 if __name__ == "__main__":
-    print(json.dumps(measure(sys.argv[1], int(sys.argv[2]))))
+    print(json.dumps(measure(sys.argv[1:3], [int(capacity) for capacity in sys.argv[3:]])))

@@ -4,6 +4,7 @@ import pytest
 
 from kvsim.engine.loader import find_policy
 from kvsim.engine.plan import Rules, Schedule
+from kvsim.engine.prepare import prepare
 from kvsim.engine.replay import replay
 
 pytestmark = pytest.mark.usefixtures("one_core")
@@ -43,8 +44,11 @@ def test_lru_with_pins(benchmark, peers, report, capacity):
 
 
 @pytest.mark.parametrize("capacity", [10_000, 50_000])
-def test_belady(benchmark, peers, report, capacity):
+@pytest.mark.parametrize("compile", [False, True], ids=["python", "compiled"])
+def test_belady(benchmark, peers, report, capacity, compile):
     peer = peers("claude-code", 100)
-    benchmark(from_scratch, peer.trace, "none", find_policy("belady"), capacity)
-    work = f"Belady in Python, with its preparation, claude-code, {capacity:,} (the peer's optimal)"
+    recipe = prepare(find_policy("belady"), Schedule(peer.trace), 0, compile)
+    benchmark(from_scratch, peer.trace, "none", recipe, capacity)
+    how = "compiled" if compile else "in Python"
+    work = f"Belady {how}, with its preparation, claude-code, {capacity:,} (the peer's optimal)"
     report(work, benchmark.stats["min"], peer.kvcache_simulator("optimal", capacity)[1], at_least=30)

@@ -56,23 +56,28 @@ SHAPES = {
 @pytest.mark.parametrize("shape", SHAPES)
 def test_ten_times_the_requests(report, tmp_path, shape):
     make, most, kind, capacity_for = SHAPES[shape]
-    costs = []
-    for count in (most // 10, most):
+    counts = most // 10, most
+    files = [tmp_path / f"{count}.{kind}" for count in counts]
+    for count, file in zip(counts, files, strict=True):
         trace = make(count)
         assert len(trace) == count
-        write_trace(trace, file := tmp_path / f"{count}.{kind}")
-        command = sys.executable, shapes.__file__, file, str(capacity_for(count))
-        # Through a shell, which forks it afresh: a direct child would start with this process's peak memory.
-        costs.append(json.loads(subprocess.check_output(["sh", "-c", '"$@"; exit', "sh", *command])))
-    small, large = costs
-    policies = sorted(set(large) - {"loading"}, key=lambda name: large[name][0] / small[name][0])
-    rows = {f"loading {kind}": "loading", "median policy": policies[len(policies) // 2], "worst policy": policies[-1]}
-    for label, name in rows.items():
-        work = f"{shape}: {label}" + f" ({name})" * (name != "loading")
-        report(work, large[name][0], small[name][0], at_most=12)
-    largest = max(large, key=lambda name: large[name][1])
-    report(f"{shape}: most memory ({largest})", large[largest][1], small[largest][1], at_most=12, unit="MB")
-    print(shape, {name: round(large[name][0] / small[name][0], 1) for name in large})
+        write_trace(trace, file)
+    # This fills the cache, from which the policies' runs load.
+    for file in files:
+        cost_of(BIN / "kvsim", "inspect", file)
+    command = sys.executable, shapes.__file__, *files, *(str(capacity_for(count)) for count in counts)
+    # Through a shell, which forks it afresh: a direct child would start with this process's peak memory.
+    costs = json.loads(subprocess.check_output(["sh", "-c", '"$@"; exit', "sh", *command]))
+
+    def ranked(names, measure):
+        return sorted(names, key=lambda name: costs[name][measure][1] / costs[name][measure][0])
+
+    policies = ranked(set(costs) - {"loading"}, "seconds")
+    rows = {f"loading {kind}": "loading", "median policy": policies[len(policies) // 2]}
+    for label, name in (rows | {"second worst policy": policies[-2], "worst policy": policies[-1]}).items():
+        report(f"{shape}: {label}" + f" ({name})" * (name != "loading"), *costs[name]["seconds"][::-1], at_most=12)
+    worst = ranked(costs, "megabytes")[-1]
+    report(f"{shape}: worst growth of memory ({worst})", *costs[worst]["megabytes"][::-1], at_most=12, unit="MB")
 
     if shape == "agents":
         blocks = int(trace.chains.length.sum())
