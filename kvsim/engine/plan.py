@@ -8,6 +8,7 @@ import numpy as np
 
 from kvsim.engine import _plan
 from kvsim.errors import KvsimError
+from kvsim.trace._chains import grouped
 from kvsim.trace.chains import Chains
 from kvsim.trace.trace import Trace
 
@@ -69,9 +70,7 @@ class Plan:
     @cached_property
     def future(self) -> Future:
         reuse = self.kept.reuse
-        by_earlier = np.argsort(reuse.earlier, kind="stable")
-        offsets = np.zeros_like(reuse.offsets)
-        np.cumsum(np.bincount(reuse.earlier, minlength=len(offsets) - 1), out=offsets[1:])
+        by_earlier, offsets = grouped(reuse.earlier, len(self.kept.lane))
         return Future(offsets, reuse.request[by_earlier], reuse.stop[by_earlier])
 
     @property

@@ -1,6 +1,7 @@
 """The loops behind `chains.py`, which documents the layout."""
 
 from libc.stdint cimport int32_t, int64_t
+from libcpp.algorithm cimport is_sorted, sort
 from libcpp.vector cimport vector
 
 import numpy as np
@@ -18,6 +19,74 @@ def climb(const int32_t[::1] parent, const int32_t[::1] start, const int32_t[::1
             at = parent[at]
         result[request] = at
     return result.base
+
+
+def grouped(const int32_t[::1] key, Py_ssize_t keys):
+    """A stable order of keys below `keys`, in linear time, and where each key's places start in it."""
+    cdef int64_t[::1] offsets = np.zeros(keys + 2, np.int64)
+    cdef int64_t[::1] order = np.empty(key.shape[0], np.int64)
+    cdef Py_ssize_t at
+    for at in range(key.shape[0]):
+        offsets[key[at] + 2] += 1
+    for at in range(keys):
+        offsets[at + 2] += offsets[at + 1]
+    for at in range(key.shape[0]):
+        order[offsets[key[at] + 1]] = at
+        offsets[key[at] + 1] += 1
+    return order.base, offsets.base[:keys + 1]
+
+
+def link(const int32_t[::1] shared_with, const int32_t[::1] shared, const int32_t[::1] length):
+    """Lanes for chains that each begin with the first `shared` blocks of an earlier one, and are new after them."""
+    cdef int32_t[::1] lane = np.empty(length.shape[0], np.int32)
+    cdef vector[int32_t] parent, start
+    cdef Py_ssize_t request
+    cdef int32_t at
+    for request in range(length.shape[0]):
+        at = lane[shared_with[request]] if shared[request] else -1
+        while at >= 0 and start[at] >= shared[request]:
+            at = parent[at]
+        if length[request] > shared[request]:
+            parent.push_back(at)
+            start.push_back(shared[request])
+            at = parent.size() - 1
+        lane[request] = at
+    return as_array(parent), as_array(start), lane.base
+
+
+def nodes(const int32_t[::1] parent, const int32_t[::1] start, const int32_t[::1] lane,
+          const int32_t[::1] length):
+    """A node wherever a chain ends or a lane leaves, numbered by lane and then by depth."""
+    cdef Py_ssize_t chains = lane.shape[0], lanes = parent.shape[0], at, place, count = 1
+    cdef int64_t[::1] ends = np.zeros(lanes + 2, np.int64)
+    # A point is a depth, above the number of the chain that ends there or of the lane that leaves there.
+    cdef int64_t[::1] points = np.empty(chains + lanes + 1, np.int64)
+    cdef int32_t[::1] node = np.empty(chains + lanes, np.int32)
+    cdef int32_t[::1] node_parent = np.empty(chains + lanes + 1, np.int32)
+    cdef int32_t[::1] node_depth = np.empty(chains + lanes + 1, np.int32)
+    cdef int32_t above = 0, on
+    for at in range(chains + lanes):
+        ends[(lane[at] if at < chains else parent[at - chains]) + 2] += 1
+    for at in range(lanes + 1):
+        ends[at + 1] += ends[at]
+    for at in range(chains + lanes):
+        on = lane[at] if at < chains else parent[at - chains]
+        points[ends[on + 1]] = <int64_t>(length[at] if at < chains else start[at - chains]) << 32 | at
+        ends[on + 1] += 1
+
+    node_parent[0], node_depth[0], place = -1, 0, 0
+    for at in range(lanes + 1):
+        if not is_sorted(&points[place], &points[ends[at]]):
+            sort(&points[place], &points[ends[at]])
+        if at:
+            above = node[chains + at - 1]
+        while place < ends[at]:
+            if points[place] >> 32 > node_depth[above]:
+                node_parent[count], node_depth[count], above = above, points[place] >> 32, count
+                count += 1
+            node[points[place] & <int64_t>0xFFFFFFFFU] = above
+            place += 1
+    return node_parent.base[:count], node_depth.base[:count], node.base[:chains]
 
 
 def heavy_lanes(const int32_t[::1] parent, const int32_t[::1] depth, const int32_t[::1] node):

@@ -90,14 +90,7 @@ class Chains:
         return replace(self, lane=lane, length=length)
 
     def nodes(self) -> Nodes:
-        lanes = np.concatenate([self.lane, self.lane_parent, [-1]]).astype(np.int64)
-        depths = np.concatenate([self.length, self.lane_start, [0]])
-        points, node = np.unique((lanes + 1) << 32 | depths, return_inverse=True)
-        lane = (points >> 32) - 1
-        parent = np.arange(-1, len(points) - 1, dtype=np.int32)
-        opens_lane = np.flatnonzero(lane[1:] != lane[:-1]) + 1
-        parent[opens_lane] = node[len(self.lane) + lane[opens_lane]]
-        return Nodes(parent, (points & 0xFFFFFFFF).astype(np.int32), node[: len(self.lane)].astype(np.int32))
+        return Nodes(*_chains.nodes(self.lane_parent, self.lane_start, self.lane, self.length))
 
     def balanced(self) -> "Chains":
         return self.nodes().chains()

@@ -13,8 +13,7 @@ import numpy as np
 
 from kvsim.errors import TraceError
 from kvsim.files import atomic_path
-from kvsim.trace import limits
-from kvsim.trace.builder import EMPTY_CHAIN, Lanes
+from kvsim.trace import _chains, limits
 from kvsim.trace.chains import Chains
 from kvsim.trace.trace import COLUMNS, SECOND, UNKNOWN, Origin, Provider, Starts, Stop, Trace
 
@@ -95,10 +94,8 @@ def _trace(table: Any, about: dict[str, Any], name: str) -> Trace:
     blocks = column("blocks", columns["partial"], limits.MAX_CHAIN_BLOCKS)
     shared_with = column("shared_with", -1, np.arange(count) - 1)
     shared = column("shared_blocks", 0, np.minimum(blocks, np.where(shared_with < 0, 0, blocks[shared_with])))
-    lanes, chains = Lanes(), [EMPTY_CHAIN] * (count + 1)
-    for index, link in enumerate(zip(shared_with.tolist(), shared.tolist(), blocks.tolist(), strict=True)):
-        chains[index] = lanes.extend(chains[link[0]], *link[1:])
-    lane = np.array([lane for lane, _ in chains[:count]], np.int32)
+    shared_with, shared, blocks = (each.astype(np.int32) for each in (shared_with, shared, blocks))
+    chains = Chains(*_chains.link(shared_with, shared, blocks), blocks).balanced()
     session_start = np.zeros(columns["session"].max() + 1, np.int64)
     session_start[columns["session"]] = column("session_start_us", 0, columns["arrival"])
     starts = Starts(**about["starts"])
@@ -109,12 +106,10 @@ def _trace(table: Any, about: dict[str, Any], name: str) -> Trace:
         notes=[f"Converted from {about['source_format']}, in version {about['version']} of the format; {starts}."],
         **{field: about[field] for field in _ORIGIN_FIELDS},
     )
-    parent, start = lanes.arrays()
-    built = Chains(parent, start, lane, blocks.astype(np.int32)).balanced()
     details: dict[str, Any] = {
         "block_size": block_size,
         "session_start": session_start,
         "origin": origin,
         "starts": starts,
     }
-    return Trace(built, session_names=[], **columns, **details)
+    return Trace(chains, session_names=[], **columns, **details)

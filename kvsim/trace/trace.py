@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 
+from kvsim.trace._chains import grouped
 from kvsim.trace.chains import Chains
 
 SECOND = 1_000_000
@@ -160,13 +161,12 @@ class Trace:
     @cached_property
     def turns(self) -> tuple[np.ndarray, np.ndarray]:
         """Each request's predecessor in its agent (or -1), and how many requests the agent made before."""
-        by_agent = np.argsort(self.agent, kind="stable").astype(np.int32)
-        place = np.arange(len(self), dtype=np.int32)
-        first = np.concatenate([[True], np.diff(self.agent[by_agent]) != 0])
-        previous, turn = np.empty_like(place), np.empty_like(place)
-        previous[by_agent] = np.where(first, -1, np.roll(by_agent, 1))
-        turn[by_agent] = place - np.maximum.accumulate(np.where(first, place, 0))
-        return previous, turn
+        agent = self.labels_by_arrival[1]
+        by_agent, offsets = grouped(agent, int(agent.max(initial=0)) + 1)
+        place = np.empty(len(self), np.int32)
+        place[by_agent] = np.arange(len(self), dtype=np.int32)
+        turn = place - offsets.astype(np.int32)[agent]
+        return np.where(turn > 0, by_agent.astype(np.int32)[place - 1], -1), turn
 
     @cached_property
     def idle_gaps(self) -> np.ndarray:
@@ -188,5 +188,11 @@ class Trace:
 
 
 def number_by_first_use(labels: np.ndarray) -> np.ndarray:
-    _, first, inverse = np.unique(labels, return_index=True, return_inverse=True)
-    return np.argsort(np.argsort(first)).astype(np.int32)[inverse]
+    # Sorting is the slow part, and only labels too sparse to index a table need it.
+    if labels.min(initial=0) < 0 or labels.max(initial=0) > 4 * len(labels):
+        labels = np.unique(labels, return_inverse=True)[1]
+    place = np.arange(len(labels), dtype=np.int32)
+    first = np.full(labels.max(initial=0) + 1, len(labels), np.int32)
+    np.minimum.at(first, labels, place)
+    first = first[labels]
+    return (np.cumsum(first == place, dtype=np.int32) - 1)[first]
