@@ -7,7 +7,8 @@ count as abandoned once its agent has moved on without them. For each of these t
 log-spaced idle age, a logistic model gives the hazard of reuse from the features in `describe`. It is trained
 online: each time a part outlives an age bin, on the share of it that was reused there, cached or not. Blocks
 that are still idle thus count as censored. A leaf's priority is its best case of expected hits over expected
-seconds held, and is renewed as it ages. Before any evidence that falls with age, which is LRU.
+seconds held, and is renewed as it ages. Before any evidence that falls with age, which is LRU. At ages where
+almost nothing comes back, only a sample of the requests is learned from and renewed.
 
 Memory is fixed: the model, and a record for each of the last `memory` requests. Older leaves go first.
 `without=stop+gaps` switches signals off. docs/adaptive.md has results, and what an engine must know to run it.
@@ -35,6 +36,8 @@ ROWS = FEATURES * CONTEXTS * LEVELS
 OUTPUT_CLASSES = 10
 SLOW_PACE, FAST_PACE = 0.07, 0.2
 FORGOTTEN = -1.0
+# Most requests are never continued, and following each of them through every bin would be most of the work.
+QUIET_REUSE_RATE, QUIET_SAMPLE = 0.001, 16
 
 # Columns of `requests`. Later requests have used its blocks down to TAKEN, and its agent may have LEFT the rest.
 KNOWN, KEPT, TAKEN, LEFT, TAKEN_BEFORE, LEFT_BEFORE, TIMES_SEEN, AGE, LEAF = range(9)
@@ -91,6 +94,7 @@ class Adaptive(Policy):
         self.release_order = np.zeros(self.memory, np.int64)
         self.release_time = np.zeros(self.memory)
         self.next_to_age = np.zeros(BINS, np.int64)
+        self.outlived, self.came_back = np.zeros(BINS), np.ones(BINS)
         self.releases = 0
         self.newest = -1
 
@@ -190,10 +194,19 @@ class Adaptive(Policy):
                 slot, at = request % self.memory, at + 1
                 waits = self.requests[slot, TAKEN_BEFORE] < self.requests[slot, KEPT] or self.requests[slot, LEAF]
                 if waits and self.remembers(request):
-                    self.close_bin(slot, age)
-                    self.open_bin(slot, min(age + 1, BINS - 1))
-                    self.rerank(request)
+                    self.outlive(request, age)
             self.next_to_age[age] = at
+
+    def outlive(self, request: int, age: int) -> None:
+        slot = request % self.memory
+        heeded = self.came_back[age] > QUIET_REUSE_RATE * self.outlived[age] or (request + age) % QUIET_SAMPLE == 0
+        self.outlived[age] += 1
+        self.came_back[age] += self.requests[slot, TAKEN] > self.requests[slot, TAKEN_BEFORE]
+        if heeded:
+            self.close_bin(slot, age)
+        self.open_bin(slot, min(age + 1, BINS - 1))
+        if heeded:
+            self.rerank(request)
 
     # Learning
 

@@ -42,6 +42,19 @@ def test_learns_which_stop_reason_returns_soon():
     assert all(hits_of(trace, "adaptive", 2)[-30::3])
 
 
+def test_still_learns_at_ages_where_nothing_came_back_for_long():
+    strangers = [(step, 0, chr(1000 + step)) for step in range(3000)]
+    loop = [
+        (3000 + 10 * step + delay, 0, chain)
+        for step in range(200)
+        for delay, chain in enumerate(["t", chr(5000 + step), chr(6000 + step)])
+    ]
+    chains = [chain for _, _, chain in strangers + loop]
+    trace = trace_of(strangers + loop, session=chains, stop=[1 if chain == "t" else 2 for chain in chains])
+    assert sum(hits_of(trace, "lru", 2)) == 0
+    assert all(hits_of(trace, "adaptive", 2)[-30::3])
+
+
 def test_its_memory_is_fixed_and_what_it_forgot_goes_in_lru_order(agents):
     policy = find_policy("adaptive:memory=64").make()
     arrays = [getattr(policy, name) for name, slot in pack(policy)[0].items() if slot.dimensions]
