@@ -9,6 +9,7 @@ from kvsim.analysis.capacity import pressure_capacities
 from kvsim.analysis.compare import Field, compare, meter_for
 from kvsim.analysis.measures import Meter
 from kvsim.analysis.study.outcome import Outcome, Subject
+from kvsim.parallel import parallel_map
 from kvsim.policies import BUILT_IN
 from kvsim.trace.arrange import arrange, select
 
@@ -36,6 +37,8 @@ def leaderboard(subject: Subject) -> Outcome:
 
     everyone = play(meter, list(BUILT_IN), sizes)
     variants = ["adaptive", *(f"adaptive:without={each}" for each in (*SIGNALS, "+".join(SIGNALS)))]
+    # A task for each variant, so that checking its compiled code against Python is shared out too.
+    signals = parallel_map(lambda variant: play(meter, [variant], sizes), variants, subject.jobs, "signals")
 
     # `adaptive` was designed on the other two thirds of the sessions, and on the first half of a fixed clock.
     if trace.origin.own_clock:
@@ -66,7 +69,7 @@ def leaderboard(subject: Subject) -> Outcome:
     ]
     tables = {
         "leaderboard": everyone,
-        "leaderboard-signals": play(meter, variants, sizes),
+        "leaderboard-signals": [row for at_one_size in zip(*signals, strict=True) for row in at_one_size],
         "leaderboard-held-out": [{"part": part, **row} for part, rows in apart.items() for row in rows],
         "leaderboard-sizes": doubling,
     }

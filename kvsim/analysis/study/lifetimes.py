@@ -4,11 +4,12 @@ from typing import Any
 
 import numpy as np
 
-from kvsim.analysis.compare import Field, meter_for
+from kvsim.analysis.compare import meter_for
 from kvsim.analysis.measures import Meter, ratio
 from kvsim.analysis.study.outcome import Outcome, Subject
 from kvsim.engine.loader import Recipe, builtin
 from kvsim.engine.plan import UNLIMITED
+from kvsim.engine.prepare import prepare
 from kvsim.engine.replay import replay
 from kvsim.parallel import parallel_map
 from kvsim.trace.trace import SECOND
@@ -46,13 +47,13 @@ def lifetimes(subject: Subject) -> Outcome:
         figures = {"block_seconds": round(held), "recomputed_tokens": tokens, "recomputed_vs_fixed": against}
         return {"rule": rule, "seconds": seconds, **figures}
 
-    def predicted(task: tuple[int, Recipe]) -> dict[str, Any]:
-        tokens, held, _ = holding(meter, task[1])
-        return row("hazard-chosen TTL", task[0], tokens, held, ratio(tokens, _fixed_ttl_with(meter, held)))
+    def predicted(patience: int) -> dict[str, Any]:
+        requests = len(PATIENCES) * len(subject.trace)
+        tokens, held, _ = holding(meter, prepare(builtin(f"hazard-ttl:patience={patience}"), meter.schedule, requests))
+        return row("hazard-chosen TTL", patience, tokens, held, ratio(tokens, _fixed_ttl_with(meter, held)))
 
     fixed = {seconds: holding(meter, builtin(f"ttl:seconds={seconds}")) for seconds in TTLS}
-    field = Field.of_builtins([f"hazard-ttl:patience={each}" for each in PATIENCES], meter.schedule, len(PATIENCES))
-    chosen = parallel_map(predicted, list(zip(PATIENCES, field.entrants, strict=True)), subject.jobs, "lifetimes")
+    chosen = parallel_map(predicted, PATIENCES, subject.jobs, "lifetimes")
     rows = [row("fixed TTL", seconds, tokens, held) for seconds, (tokens, held, _) in fixed.items()] + chosen
     # Keeping exactly the blocks that return within a limit is the best trade. It hits what that TTL hits.
     rows += [row("offline best", seconds, tokens, held - wasted) for seconds, (tokens, held, wasted) in fixed.items()]
