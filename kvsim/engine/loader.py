@@ -63,7 +63,8 @@ class Recipe:
             template = self._load() if self.runs_python else self._template
             if isinstance(template, Policy):
                 return copy.deepcopy(template)
-            _check_parameters(self.name, template, self.settings)
+            if self.settings:
+                _check_parameters(self.name, template, self.settings)
             with redirect_stdout(sys.stderr):
                 policy: Policy = template(**self.settings)
             return policy

@@ -86,7 +86,7 @@ def replay(
             seconds,
             prepared - started,
             cache.references(),
-            cache.departures(),
+            cache.departures() if record else np.empty(0),
         )
 
     try:

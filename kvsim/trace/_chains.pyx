@@ -36,6 +36,20 @@ def grouped(const int32_t[::1] key, Py_ssize_t keys):
     return order.base, offsets.base[:keys + 1]
 
 
+def renumbered(const int32_t[::1] label, Py_ssize_t labels):
+    """Labels below `labels`, numbered in order of first use."""
+    cdef vector[int32_t] number = vector[int32_t](labels, -1)
+    cdef int32_t[::1] result = np.empty(label.shape[0], np.int32)
+    cdef Py_ssize_t at
+    cdef int32_t used = 0
+    for at in range(label.shape[0]):
+        if number[label[at]] < 0:
+            number[label[at]] = used
+            used += 1
+        result[at] = number[label[at]]
+    return result.base
+
+
 def link(const int32_t[::1] shared_with, const int32_t[::1] shared, const int32_t[::1] length):
     """Lanes for chains that each begin with the first `shared` blocks of an earlier one, and are new after them."""
     cdef int32_t[::1] lane = np.empty(length.shape[0], np.int32)

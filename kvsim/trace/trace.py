@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from kvsim.trace._chains import grouped
+from kvsim.trace._chains import grouped, renumbered
 from kvsim.trace.chains import Chains
 
 SECOND = 1_000_000
@@ -191,8 +191,4 @@ def number_by_first_use(labels: np.ndarray) -> np.ndarray:
     # Sorting is the slow part, and only labels too sparse to index a table need it.
     if labels.min(initial=0) < 0 or labels.max(initial=0) > 4 * len(labels):
         labels = np.unique(labels, return_inverse=True)[1]
-    place = np.arange(len(labels), dtype=np.int32)
-    first = np.full(labels.max(initial=0) + 1, len(labels), np.int32)
-    np.minimum.at(first, labels, place)
-    first = first[labels]
-    return (np.cumsum(first == place, dtype=np.int32) - 1)[first]
+    return renumbered(np.ascontiguousarray(labels, np.int32), int(labels.max(initial=0)) + 1)
