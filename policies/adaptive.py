@@ -290,8 +290,8 @@ class Adaptive(Policy):
         below, above = 0.0, self.logit_at(slot, state, first // BINS_PER_KNOT)
         for age in range(first, BINS):
             width = EDGES[age + 1] - EDGES[age]
-            # Even a certain hit in so wide a bin would hardly raise the rate.
-            if best * width > 1:
+            # Even a certain hit in this bin could not raise the rate, and later bins are wider.
+            if hits + waiting < best * (held + waiting * width / 2):
                 break
             if age == first or age % BINS_PER_KNOT == 0:
                 below, above = above, self.logit_at(slot, state, age // BINS_PER_KNOT + 1)
