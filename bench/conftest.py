@@ -1,7 +1,10 @@
 """Benchmarks print ratios measured side by side. They assert on counts, and never on time."""
 
+import itertools
 import os
 import platform
+import statistics
+from contextlib import ExitStack, closing
 from functools import cache
 
 import pytest
@@ -38,7 +41,8 @@ def _own_cache(tmp_path_factory):
 @pytest.fixture(scope="session")
 def peers(tmp_path_factory):
     folder = tmp_path_factory.mktemp("peers")
-    return cache(lambda name, sessions=None: Peers(_trace(name, sessions), folder))
+    with ExitStack() as stack:
+        yield cache(lambda name, sessions=None: stack.enter_context(closing(Peers(_trace(name, sessions), folder))))
 
 
 @pytest.fixture
@@ -50,6 +54,23 @@ def one_core():
     os.sched_setaffinity(0, {max(allowed)})
     yield
     os.sched_setaffinity(0, allowed)
+
+
+@pytest.fixture
+def in_turns(benchmark):
+    def measure(ours, timers, turns=7, rounds_a_turn=10):
+        """Our median seconds, and the faster peer's, with its name. A slow spell of the machine hits both sides."""
+        seconds, rounds = {name: [] for name in timers}, itertools.count()
+
+        def peers_turn():
+            if next(rounds) % rounds_a_turn == 0:
+                for name, timer in timers.items():
+                    seconds[name].append(timer())
+
+        benchmark.pedantic(ours, setup=peers_turn, rounds=turns * rounds_a_turn)
+        return benchmark.stats["median"], *min((statistics.median(each), name) for name, each in seconds.items())
+
+    return measure
 
 
 @pytest.fixture

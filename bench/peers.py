@@ -2,9 +2,11 @@
 
 import subprocess
 import time
-from functools import cache
+from collections.abc import Callable
+from functools import cache, cached_property
 from importlib.resources import files
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
@@ -33,50 +35,59 @@ class Peers:
         np.ones(len(ids), np.uint16).tofile(self.folder / "tokens")
         np.cumsum(trace.chains.length).astype(np.uint32).tofile(self.folder / "ends")
         self.blocks = len(ids)
-        self.measured: dict[tuple[str, int], tuple[int, float]] = {}
+        self._loaded: dict[tuple[str, int], Any] = {}
 
-    def kvcache_simulator(self, policy: str, capacity: int, rounds: int = 3) -> tuple[int, float]:
-        """Hit blocks after the warm-up, and the best time."""
-        if (policy, capacity) not in self.measured:
-            options = {
-                "policy": policy,
-                "capacity": capacity,
-                "ids": self.folder / "ids",
-                "tokens": self.folder / "tokens",
-                "request-ends": self.folder / "ends",
-                "request-count": len(self.trace),
-                "total-blocks": self.blocks,
-                "warmup-requests": self.warmup,
-            }
-            command = [str(_timer(self.folder.parent))]
-            command += [part for name, value in options.items() for part in (f"--{name}", str(value))]
-            answers = [subprocess.check_output(command).split() for _ in range(rounds)]
-            self.measured[policy, capacity] = (int(answers[0][0]), min(float(seconds) for _, seconds in answers))
-        return self.measured[policy, capacity]
+    def kvcache_simulator(self, policy: str, capacity: int) -> tuple[int, float]:
+        """Hit blocks after the warm-up, and the seconds of one replay."""
+        # Its loading takes ten times as long as a replay, so one process serves all the rounds of a measurement.
+        if (policy, capacity) not in self._loaded:
+            self.close()
+            self._loaded[policy, capacity] = self._start(policy, capacity)
+        process = self._loaded[policy, capacity]
+        process.stdin.write(b"\n")
+        hits, seconds = process.stdout.readline().split()
+        return int(hits), float(seconds)
+
+    def close(self) -> None:
+        while self._loaded:
+            self._loaded.popitem()[1].communicate()
+
+    def _start(self, policy: str, capacity: int) -> subprocess.Popen[bytes]:
+        options = {
+            "policy": policy,
+            "capacity": capacity,
+            "ids": self.folder / "ids",
+            "tokens": self.folder / "tokens",
+            "request-ends": self.folder / "ends",
+            "request-count": len(self.trace),
+            "total-blocks": self.blocks,
+            "warmup-requests": self.warmup,
+        }
+        command = [str(_timer(self.folder.parent))]
+        command += [part for name, value in options.items() for part in (f"--{name}", str(value))]
+        return subprocess.Popen(command, bufsize=0, stdin=subprocess.PIPE, stdout=subprocess.PIPE)
+
+    @cached_property
+    def _references(self) -> Path:
+        records = np.zeros(self.blocks, [("time", "<u4"), ("id", "<u8"), ("size", "<u4"), ("next", "<i8")])
+        records["id"], records["size"], records["next"] = np.fromfile(self.folder / "ids", np.uint32), 1, -1
+        records.tofile(file := self.folder / "oracle.bin")
+        return file
 
     def libcachesim(self, capacity: int) -> float:
         """Seconds for its LRU over the same block references, which it reads from a memory-mapped file."""
         import libcachesim
 
-        if ("libcachesim", capacity) not in self.measured:
-            records = np.zeros(self.blocks, [("time", "<u4"), ("id", "<u8"), ("size", "<u4"), ("next", "<i8")])
-            records["id"], records["size"], records["next"] = np.fromfile(self.folder / "ids", np.uint32), 1, -1
-            records.tofile(file := self.folder / "oracle.bin")
-            seconds = []
-            for _ in range(3):
-                reader = libcachesim.TraceReader(str(file), libcachesim.TraceType.ORACLE_GENERAL_TRACE)
-                # Its default table of 2^24 slots would not fit the processor's caches.
-                cache = libcachesim.LRU(capacity, hashpower=capacity.bit_length() + 1)
-                started = time.perf_counter()
-                miss_ratio, _ = cache.process_trace(reader)
-                seconds.append(time.perf_counter() - started)
-                assert 0 < miss_ratio < 1
-            self.measured["libcachesim", capacity] = 0, min(seconds)
-        return self.measured["libcachesim", capacity][1]
+        reader = libcachesim.TraceReader(str(self._references), libcachesim.TraceType.ORACLE_GENERAL_TRACE)
+        # Its default table of 2^24 slots would not fit the processor's caches.
+        cache = libcachesim.LRU(capacity, hashpower=capacity.bit_length() + 1)
+        started = time.perf_counter()
+        miss_ratio, _ = cache.process_trace(reader)
+        seconds = time.perf_counter() - started
+        assert 0 < miss_ratio < 1
+        return seconds
 
-    def faster_lru(self, capacity: int) -> tuple[str, float]:
-        seconds = {
-            "kvcache-simulator": self.kvcache_simulator("lru", capacity)[1],
-            "libcachesim": self.libcachesim(capacity),
-        }
-        return min(seconds.items(), key=lambda item: item[1])
+    def timers(self, policy: str, capacity: int, both: bool = False) -> dict[str, Callable[[], float]]:
+        """For kvcache-simulator, or for `both` peers, what replays once and returns the seconds."""
+        timers = {"kvcache-simulator": lambda: self.kvcache_simulator(policy, capacity)[1]}
+        return timers | {"libcachesim": lambda: self.libcachesim(capacity)} if both else timers

@@ -80,9 +80,9 @@ def side_by_side(small: Callable[[], object], large: Callable[[], Callable[[], o
 
     seconds, megabytes = [[timed(small)], []], [peak_megabytes()]
     large_job = large()
-    while len(seconds[1]) < 7 and sum(seconds[1]) < 1.5:
-        seconds[1].append(timed(large_job))
-        seconds[0].append(timed(small))
+    while len(seconds[1]) < 15 and sum(seconds[1]) < 2.5:
+        for size in (0, 0, 1, 0, 0):
+            seconds[size].append(timed(large_job if size else small))
     # Means, since the best of several short runs would dodge noise that one long run cannot.
     return {
         "seconds": [statistics.mean(seconds[0][1:]), statistics.mean(seconds[1])],

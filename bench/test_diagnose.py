@@ -18,14 +18,13 @@ def test_same_bytes_a_token_as_kvcache_simulator(name):
 
 @pytest.mark.usefixtures("one_core")
 @pytest.mark.parametrize(("capacity", "ttl"), [(50_000, 300), (None, None)])
-def test_diagnosis(benchmark, peers, report, capacity, ttl):
+def test_diagnosis(in_turns, peers, report, capacity, ttl):
     peer = peers("claude-code")
 
     def diagnose():
         # A copy, so that nothing worked out in an earlier round is left on the trace.
         return run_diagnosis(meter_for(peer.trace.take(slice(None))), capacity, ttl)
 
-    benchmark.pedantic(diagnose, rounds=3)
+    ours, theirs, _ = in_turns(diagnose, peer.timers("lru", 50_000), turns=5, rounds_a_turn=1)
     where = f"at {capacity:,} with a TTL" if capacity else "at every size"
-    seconds = peer.kvcache_simulator("lru", 50_000, rounds=1)[1]
-    report(f"diagnose all of claude-code {where}", benchmark.stats["min"], seconds, at_least=1)
+    report(f"diagnose all of claude-code {where}", ours, theirs, at_least=1)

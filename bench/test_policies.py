@@ -1,5 +1,7 @@
 """What a policy costs, on one core, beside kvcache-simulator's C++ LRU."""
 
+from functools import partial
+
 import pytest
 
 from kvsim.engine.loader import find_policy
@@ -24,9 +26,9 @@ def priority(leaf):
     ],
     ids=["compiled", "python", "adaptive"],
 )
-def test_policy(benchmark, peers, report, label, policy, compile, target, capacity):
+def test_policy(in_turns, peers, report, label, policy, compile, target, capacity):
     peer = peers("claude-code", 100)
     schedule = Schedule(peer.trace, Rules("none", "keep"))
-    benchmark(replay, schedule, prepare(find_policy(policy), schedule, 10**9, compile), capacity)
-    seconds = peer.kvcache_simulator("lru", capacity)[1]
-    report(f"{label}, claude-code, {capacity:,}", benchmark.stats["min"], seconds, at_least=target)
+    job = partial(replay, schedule, prepare(find_policy(policy), schedule, 10**9, compile), capacity)
+    ours, theirs, _ = in_turns(job, peer.timers("lru", capacity))
+    report(f"{label}, claude-code, {capacity:,}", ours, theirs, at_least=target)

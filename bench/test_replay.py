@@ -1,5 +1,7 @@
 """Replay alone, on one core, beside the peers."""
 
+from functools import partial
+
 import pytest
 
 from kvsim.engine.loader import find_policy
@@ -21,12 +23,11 @@ def test_same_lru_hits_as_kvcache_simulator(peers, name, sessions, capacity):
 
 
 @pytest.mark.parametrize(("name", "sessions", "capacity"), CASES)
-def test_lru(benchmark, peers, report, name, sessions, capacity):
+def test_lru(in_turns, peers, report, name, sessions, capacity):
     peer = peers(name, sessions)
-    benchmark(replay, Schedule(peer.trace, Rules("none", "keep")), find_policy("lru"), capacity)
-    faster, seconds = peer.faster_lru(capacity)
-    work = f"LRU, no hold, {name}, {capacity:,} ({faster})"
-    report(work, benchmark.stats["min"], seconds, at_least=300 if sessions else 20)
+    job = partial(replay, Schedule(peer.trace, Rules("none", "keep")), find_policy("lru"), capacity)
+    ours, theirs, faster = in_turns(job, peer.timers("lru", capacity, both=True))
+    report(f"LRU, no hold, {name}, {capacity:,} ({faster})", ours, theirs, at_least=300 if sessions else 20)
 
 
 def from_scratch(trace, hold, recipe, capacity):
@@ -35,20 +36,21 @@ def from_scratch(trace, hold, recipe, capacity):
 
 
 @pytest.mark.parametrize("capacity", [10_000, 50_000])
-def test_lru_with_pins(benchmark, peers, report, capacity):
+def test_lru_with_pins(in_turns, peers, report, capacity):
     peer = peers("claude-code", 100)
-    benchmark(from_scratch, peer.trace, "trace", find_policy("lru"), capacity)
-    faster, seconds = peer.faster_lru(capacity)
-    work = f"LRU, hold trace, with its preparation, claude-code, {capacity:,} ({faster})"
-    report(work, benchmark.stats["min"], seconds, at_least=100)
+    job = partial(from_scratch, peer.trace, "trace", find_policy("lru"), capacity)
+    ours, theirs, faster = in_turns(job, peer.timers("lru", capacity, both=True))
+    report(f"LRU, hold trace, with its preparation, claude-code, {capacity:,} ({faster})", ours, theirs, at_least=100)
 
 
 @pytest.mark.parametrize("capacity", [10_000, 50_000])
 @pytest.mark.parametrize("compile", [False, True], ids=["python", "compiled"])
-def test_belady(benchmark, peers, report, capacity, compile):
+def test_belady(in_turns, peers, report, capacity, compile):
     peer = peers("claude-code", 100)
     recipe = prepare(find_policy("belady"), Schedule(peer.trace), 0, compile)
-    benchmark(from_scratch, peer.trace, "none", recipe, capacity)
+    ours, theirs, _ = in_turns(
+        partial(from_scratch, peer.trace, "none", recipe, capacity), peer.timers("optimal", capacity)
+    )
     how = "compiled" if compile else "in Python"
     work = f"Belady {how}, with its preparation, claude-code, {capacity:,} (the peer's optimal)"
-    report(work, benchmark.stats["min"], peer.kvcache_simulator("optimal", capacity)[1], at_least=30)
+    report(work, ours, theirs, at_least=30)

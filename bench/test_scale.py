@@ -23,7 +23,7 @@ SHAPES = {
         agents,
         10**6,
         "parquet",
-        lambda count: 10_000,
+        lambda count: 100_000,
     ),
     "chat with a million leaves": (
         lambda count: shapes.build(shapes.chat, count),
