@@ -46,7 +46,9 @@ def repro(experiments: tuple[str, ...], only: str | None, out: Path, check: bool
     write_leaderboard(out)
     if skipped := [name for name in names if not at_hand[name]]:
         say(f"Skipped, as they are not at hand (`make data` gets them): {', '.join(skipped)}.")
-    say(f"Wrote {len(matches)} tables to {out}/. {list(matches.values()).count(True)} match the committed results.")
+    # A line each, so that a long path cannot wrap the count apart from what it counts.
+    say(f"Wrote {len(matches)} tables to {out}/.")
+    say(f"{list(matches.values()).count(True)} match the committed results.")
     for state, label in ((False, "DIFFERENT from the committed results"), (None, "Nothing committed to compare with")):
         if files := [file for file, match in matches.items() if match is state]:
             say(f"{label}: {', '.join(files)}.")
