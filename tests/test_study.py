@@ -49,7 +49,7 @@ def test_repro_skips_what_is_absent_and_leaves_its_results_alone(cli, tmp_path, 
     assert "Skipped" in first
     assert "claude-code" in first
     assert kept.read_text() == "committed"
-    assert "1 match" in cli.output("repro", "gap", "--out", tmp_path, "--check")
+    assert "\n1 match the committed results" in cli.output("repro", "gap", "--out", tmp_path, "--check")
     (tmp_path / "synthetic" / "gap.csv").write_text("tampered")
     assert "DIFFERENT" in cli("repro", "gap", "--out", tmp_path).stdout
 

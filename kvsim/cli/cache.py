@@ -21,4 +21,4 @@ def cache(clear: bool) -> None:
         megabytes = sum(file.stat().st_size for file in folder.rglob("*") if file.is_file()) / 1e6
         if clear and folder.exists():
             shutil.rmtree(folder)
-        say(f"{'Cleared ' * clear}{folder}: {entries:,} entries, {megabytes:,.1f} MB")
+        say(f"{'Cleared ' * clear}{entries:,} entries, {megabytes:,.1f} MB, in {folder}")
