@@ -100,9 +100,12 @@ def measure(files: list[str], capacities: list[int]) -> dict[str, dict[str, list
             )
         recipe = prepare(builtin(name), Schedule(kvsim.load(files[0])), 10**9)
 
+        def play(trace: Trace, capacity: int) -> None:
+            result = replay(Schedule(trace.take(slice(None))), recipe, capacity)
+            assert result.references_left == 0
+
         def job(size: int) -> Callable[[], object]:
-            trace = kvsim.load(files[size])
-            return lambda: replay(Schedule(trace.take(slice(None))), recipe, capacities[size])
+            return partial(play, kvsim.load(files[size]), capacities[size])
 
         return side_by_side(job(0), partial(job, 1))
 
