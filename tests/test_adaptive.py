@@ -29,28 +29,17 @@ def test_never_computes_much_more_than_lru(name):
     assert (computed[1::2] <= 1.01 * computed[::2]).all()
 
 
-def test_learns_which_stop_reason_returns_soon():
+@pytest.mark.parametrize(("strangers", "steps"), [(0, 60), (3000, 200)], ids=["at once", "after nothing came back"])
+def test_learns_which_stop_reason_returns_soon(strangers, steps):
+    requests = [(step, 0, chr(1000 + step)) for step in range(strangers)]
     # Tool calls return in 10 s. Ended turns, which come a second later and so look newer, never do.
-    requests = [
-        (10 * step + delay, 0, chain)
-        for step in range(60)
-        for delay, chain in enumerate(["t", chr(200 + step), chr(400 + step)])
+    requests += [
+        (strangers + 10 * step + delay, 0, chain)
+        for step in range(steps)
+        for delay, chain in enumerate(["t", chr(5000 + step), chr(6000 + step)])
     ]
     chains = [chain for _, _, chain in requests]
     trace = trace_of(requests, session=chains, stop=[1 if chain == "t" else 2 for chain in chains])
-    assert sum(hits_of(trace, "lru", 2)) == 0
-    assert all(hits_of(trace, "adaptive", 2)[-30::3])
-
-
-def test_still_learns_at_ages_where_nothing_came_back_for_long():
-    strangers = [(step, 0, chr(1000 + step)) for step in range(3000)]
-    loop = [
-        (3000 + 10 * step + delay, 0, chain)
-        for step in range(200)
-        for delay, chain in enumerate(["t", chr(5000 + step), chr(6000 + step)])
-    ]
-    chains = [chain for _, _, chain in strangers + loop]
-    trace = trace_of(strangers + loop, session=chains, stop=[1 if chain == "t" else 2 for chain in chains])
     assert sum(hits_of(trace, "lru", 2)) == 0
     assert all(hits_of(trace, "adaptive", 2)[-30::3])
 
