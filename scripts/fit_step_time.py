@@ -10,15 +10,15 @@ import measurements
 import msgspec
 import numpy as np
 
-import kvsim.serving
+import kvsim.hardware
 from kvsim.analysis.calibration.benchmark import Benchmark
 from kvsim.analysis.calibration.fitting import Observation, fit_constants
 from kvsim.analysis.calibration.held_out import Errors, check_fit
 from kvsim.analysis.calibration.runs import LABELS
 from kvsim.files import write_text
+from kvsim.hardware.roofline import Constants, Placement
 from kvsim.parallel import parallel_map
 from kvsim.report.table import TextTable
-from kvsim.serving.roofline import Constants, Placement
 
 # Round guesses, which the data are free to move: by a factor of e at little cost.
 START = Constants(
@@ -124,7 +124,7 @@ def calibration_table(benchmarks: list[Benchmark]) -> str:
 
 @click.command(help=__doc__)
 @click.argument("folder", type=click.Path(exists=True, file_okay=False, path_type=Path))
-@click.option("--write", is_flag=True, help="Replace kvsim/serving/constants.toml.")
+@click.option("--write", is_flag=True, help="Replace kvsim/hardware/constants.toml.")
 @click.option("--calibrate", is_flag=True, help="Instead, check `kvsim calibrate` on each deployment.")
 def main(folder: Path, write: bool, calibrate: bool) -> None:
     benchmarks = measurements.closed_loops(folder)
@@ -139,7 +139,7 @@ def main(folder: Path, write: bool, calibrate: bool) -> None:
         ["# Written by scripts/fit_step_time.py. `Constants` in roofline.py explains each.", *lines, ""]
     )
     if write:
-        write_text(Path(kvsim.serving.__file__).with_name("constants.toml"), constants)
+        write_text(Path(kvsim.hardware.__file__).with_name("constants.toml"), constants)
     held_out = leaving_its_pair_out(observations)
     print(constants, *held_out_tables(benchmarks, probes, held_out), request_log_table(folder, held_out), sep="\n\n")
 

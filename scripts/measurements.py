@@ -11,12 +11,12 @@ from kvsim.analysis.calibration.benchmark import BLOCK_SIZE, Benchmark, step_tim
 from kvsim.analysis.calibration.fitting import Observation, predicted
 from kvsim.analysis.calibration.runs import Lengths, MeasuredRun, read_runs
 from kvsim.analysis.calibration.step_mix import StepMix, prompts_alone
+from kvsim.hardware.deployment import Deployment, deploy, find_gpu
+from kvsim.hardware.roofline import Constants, Placement
 from kvsim.models.config import find_model
 from kvsim.policy.loader import builtin
 from kvsim.serving.engine import Engine, serve
-from kvsim.serving.hardware import Deployment, deploy, find_gpu
 from kvsim.serving.load import Demand, Load
-from kvsim.serving.roofline import Constants, Placement
 from kvsim.serving.rules import ADMISSION, ROUTING
 from kvsim.trace.builder import EMPTY_CHAIN, Builder, ChainBuilder
 from kvsim.trace.trace import SECOND, Origin

@@ -35,9 +35,9 @@ def calibrate(files: tuple[str, ...], out: str | None, as_json: bool, choice: _C
     from msgspec.structs import asdict
 
     from kvsim.analysis.calibration.result import calibrate_files
+    from kvsim.hardware.step_time import write_timing
     from kvsim.report import terminal
     from kvsim.report.calibration import print_calibration
-    from kvsim.serving.step_time import write_timing
 
     found = calibrate_files(files, serving, choice.only)
     if out:

@@ -1,4 +1,4 @@
-from kvsim.serving.step_time import StepTime
+from kvsim.hardware.step_time import StepTime
 
 class StepCosts:
     def __init__(self, step_time: StepTime) -> None: ...

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from kvsim.errors import KvsimError
+from kvsim.hardware.step_time import StepTime
 from kvsim.policy.caches import CacheMaker
 from kvsim.policy.failure import HookFailure
 from kvsim.policy.loader import PolicyFactory
@@ -18,7 +19,6 @@ from kvsim.serving._rules import Admitting, Routing, Rule, Scene, Watch
 from kvsim.serving._traffic import Traffic
 from kvsim.serving.load import Demand, Load
 from kvsim.serving.rules import stopping_endless_calls
-from kvsim.serving.step_time import StepTime
 
 MOST_REQUESTS = 10_000_000
 _FOR_EVER = 2**62

@@ -8,8 +8,8 @@ from helpers import write_lines
 
 from kvsim.analysis.calibration.benchmark import Benchmark
 from kvsim.analysis.calibration.runs import Lengths, MeasuredRun, read_runs
-from kvsim.serving.roofline import fitted_constants
-from kvsim.serving.step_time import read_timing
+from kvsim.hardware.roofline import fitted_constants
+from kvsim.hardware.step_time import read_timing
 
 KEY = ("llama-3.1-8b", "h100", 1, "bf16", 2)
 HARDWARE = ("--model", "llama-3.1-8b", "--gpu", "h100")

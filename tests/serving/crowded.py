@@ -6,12 +6,12 @@ from dataclasses import dataclass
 import numpy as np
 import slow_engine
 
+from kvsim.hardware.step_time import StepTime
 from kvsim.ingest._ids import Interner
 from kvsim.policy.loader import find_policy
 from kvsim.serving.engine import Engine, serve
 from kvsim.serving.load import Demand, Load
 from kvsim.serving.rules import ADMISSION, ROUTING
-from kvsim.serving.step_time import StepTime
 from kvsim.trace.builder import Builder
 from kvsim.trace.trace import Origin, Trace
 

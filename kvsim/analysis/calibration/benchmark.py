@@ -8,11 +8,11 @@ import numpy as np
 from kvsim.analysis.calibration.fitting import Observation, predicted
 from kvsim.analysis.calibration.runs import Lengths, MeasuredRun
 from kvsim.analysis.calibration.step_mix import prompts_alone, steady_tpot
+from kvsim.hardware.roofline import Constants, Placement, Roofline
+from kvsim.hardware.step_time import StepTime
 from kvsim.serving.engine import Engine, serve
 from kvsim.serving.load import Demand, Load
 from kvsim.serving.measures import measure
-from kvsim.serving.roofline import Constants, Placement, Roofline
-from kvsim.serving.step_time import StepTime
 from kvsim.trace.builder import EMPTY_CHAIN, Builder, ChainBuilder
 from kvsim.trace.trace import SECOND, Origin
 

@@ -8,8 +8,8 @@ import numpy as np
 from kvsim.analysis.calibration.benchmark import Benchmark, Latency
 from kvsim.analysis.calibration.fitting import fit_constants
 from kvsim.analysis.calibration.runs import MeasuredRun
+from kvsim.hardware.roofline import Constants, fitted_constants
 from kvsim.progress import progress
-from kvsim.serving.roofline import Constants, fitted_constants
 
 _FOLDS = 8
 _NOISE = 0.02

@@ -10,9 +10,9 @@ from kvsim.analysis.calibration.runs import MeasuredRun, read_runs
 from kvsim.analysis.calibration.selection import KV_DTYPES, select_runs
 from kvsim.analysis.simulation.scenarios import plan_scenarios
 from kvsim.errors import KvsimError
+from kvsim.hardware.roofline import Constants, Roofline
+from kvsim.hardware.step_time import StepTime
 from kvsim.models.config import DTYPE_BYTES, find_dtype
-from kvsim.serving.roofline import Constants, Roofline
-from kvsim.serving.step_time import StepTime
 from kvsim.settings import ServingOptions
 
 _POOR_FIT = 0.05

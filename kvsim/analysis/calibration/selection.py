@@ -7,8 +7,8 @@ from functools import cache
 
 from kvsim.analysis.calibration.runs import LABELS, MeasuredRun
 from kvsim.errors import KvsimError
+from kvsim.hardware.gpus import find_gpu
 from kvsim.models.config import find_dtype, preset_name
-from kvsim.serving.gpus import find_gpu
 from kvsim.specs import unknown
 
 KV_DTYPES = {"0.5": "fp4", "1": "fp8", "2": "bf16", "4": "fp32"}

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from kvsim.serving.roofline import Floats, Roofline
+from kvsim.hardware.roofline import Floats, Roofline
 
 
 class StepMix(NamedTuple):

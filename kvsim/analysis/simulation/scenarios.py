@@ -6,15 +6,15 @@ from dataclasses import dataclass, replace
 
 from kvsim.analysis.capacity import parse_capacity
 from kvsim.errors import KvsimError
+from kvsim.hardware.deployment import Deployment, deploy, find_gpu
+from kvsim.hardware.step_time import StepTime, read_timing
 from kvsim.models.config import Model, find_model
 from kvsim.policy.loader import find_policies
 from kvsim.replay.measures import ReplaySetup
 from kvsim.replay.plan import DEFAULT_ATTENTION_LENGTH, Rules, Schedule
 from kvsim.serving.engine import Engine
-from kvsim.serving.hardware import Deployment, deploy, find_gpu
 from kvsim.serving.load import Demand, Load
 from kvsim.serving.rules import ADMISSION, ROUTING
-from kvsim.serving.step_time import StepTime, read_timing
 from kvsim.settings import ServingOptions
 from kvsim.trace.limits import MAX_SECONDS
 

@@ -9,10 +9,10 @@ import msgspec
 import numpy as np
 from numpy.typing import NDArray
 
+from kvsim.hardware.gpus import Gpu
+from kvsim.hardware.step_time import PICOSECONDS, StepTime
 from kvsim.models.config import DTYPE_BYTES
 from kvsim.models.shape import Shape
-from kvsim.serving.gpus import Gpu
-from kvsim.serving.step_time import PICOSECONDS, StepTime
 
 Floats = NDArray[np.float64]
 
@@ -55,7 +55,7 @@ class Constants(msgspec.Struct, frozen=True):
 
 @cache
 def fitted_constants() -> Constants:
-    return msgspec.toml.decode((files("kvsim.serving") / "constants.toml").read_bytes(), type=Constants)
+    return msgspec.toml.decode((files("kvsim.hardware") / "constants.toml").read_bytes(), type=Constants)
 
 
 @dataclass(frozen=True)

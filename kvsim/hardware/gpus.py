@@ -8,7 +8,7 @@ from typing import Annotated
 import msgspec
 
 from kvsim.errors import KvsimError
-from kvsim.serving.step_time import read_toml
+from kvsim.hardware.step_time import read_toml
 from kvsim.specs import unknown
 
 # The limits catch a wrong unit, such as bytes or TB/s.
@@ -39,7 +39,7 @@ class Gpu(msgspec.Struct, frozen=True, kw_only=True):
 
 
 def gpu_presets() -> dict[str, Gpu]:
-    return msgspec.toml.decode((files("kvsim.serving") / "gpus.toml").read_bytes(), type=dict[str, Gpu])
+    return msgspec.toml.decode((files("kvsim.hardware") / "gpus.toml").read_bytes(), type=dict[str, Gpu])
 
 
 def find_gpu(name: str | Path) -> Gpu:

@@ -7,7 +7,7 @@ import real_clusters
 from helpers import MIRROR
 
 from kvsim.analysis.calibration.held_out import Errors, check_fit
-from kvsim.serving.roofline import fitted_constants
+from kvsim.hardware.roofline import fitted_constants
 
 MEASURED = MIRROR.parent / "measured"
 pytestmark = pytest.mark.skipif(not MEASURED.is_dir(), reason="needs measured/ beside the folder of KVSIM_MIRROR")

@@ -4,10 +4,10 @@ import numpy as np
 import pytest
 
 from kvsim.errors import KvsimError
+from kvsim.hardware.deployment import deploy, find_gpu
+from kvsim.hardware.gpus import gpu_presets
+from kvsim.hardware.step_time import read_timing, write_timing
 from kvsim.models.config import find_model, presets
-from kvsim.serving.gpus import gpu_presets
-from kvsim.serving.hardware import deploy, find_gpu
-from kvsim.serving.step_time import read_timing, write_timing
 
 LINEAR = "step_ps = 8e9\ntoken_ps = 40_000_000\nattention_pair_ps = 800\nkv_read_ps = 15_000\n"
 CURVED = "attention_pair_ps = 1\nkv_read_ps = 1\nprefill_step_ps = [[0, 1e9], [8, 2e9]]\n"

@@ -4,10 +4,10 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 
 from kvsim.errors import KvsimError
+from kvsim.hardware.gpus import Gpu, find_gpu, gpu_presets
+from kvsim.hardware.roofline import Placement, Roofline, fitted_constants
+from kvsim.hardware.step_time import StepTime
 from kvsim.models.config import DTYPE_BYTES, Model, find_dtype
-from kvsim.serving.gpus import Gpu, find_gpu, gpu_presets
-from kvsim.serving.roofline import Placement, Roofline, fitted_constants
-from kvsim.serving.step_time import StepTime
 
 __all__ = ["Deployment", "deploy", "find_gpu"]
 
