@@ -16,9 +16,9 @@ import kvsim
 from kvsim.analysis.simulation.scenarios import plan_scenarios
 from kvsim.ingest.datasets import manifest
 from kvsim.policy.loader import named_policies
-from kvsim.serving.engine import serve
-from kvsim.serving.load import Demand
-from kvsim.serving.rules import ADMISSION, ROUTING
+from kvsim.serving.engine.serve import serve
+from kvsim.serving.rules.contracts import ADMISSION, ROUTING
+from kvsim.serving.workload.workload import Workload
 from kvsim.settings import ServingOptions
 from kvsim.trace.export import write_trace
 
@@ -36,9 +36,9 @@ def data_set(name):
 
 
 def simulation(trace, **options):
-    demand = Demand(trace)
-    (scenario,) = plan_scenarios(demand, ServingOptions(**options)).each
-    return partial(serve, demand, scenario.engine, scenario.load)
+    workload = Workload(trace)
+    (scenario,) = plan_scenarios(workload, ServingOptions(**options)).each
+    return partial(serve, workload, scenario.engine, scenario.load)
 
 
 def timed(job):

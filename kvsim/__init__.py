@@ -24,8 +24,8 @@ if TYPE_CHECKING:
     from kvsim.ingest.load import load
     from kvsim.policy.contract import Policy
     from kvsim.policy.views import Leaf, Request
-    from kvsim.serving._rules import EngineRequest, ReplicaView
-    from kvsim.serving.rules import Admission, Router
+    from kvsim.serving.rules._views import EngineRequest, ReplicaView
+    from kvsim.serving.rules.contracts import Admission, Router
     from kvsim.trace.trace import Stop, Trace
 
 __all__ = [
@@ -52,14 +52,14 @@ __all__ = [
 ]
 
 _HOMES = {
-    "Admission": "serving.rules",
-    "EngineRequest": "serving._rules",
+    "Admission": "serving.rules.contracts",
+    "EngineRequest": "serving.rules._views",
     "KvsimError": "errors",
     "Leaf": "policy.views",
     "Policy": "policy.contract",
-    "ReplicaView": "serving._rules",
+    "ReplicaView": "serving.rules._views",
     "Request": "policy.views",
-    "Router": "serving.rules",
+    "Router": "serving.rules.contracts",
     "Stop": "trace.trace",
     "Trace": "trace.trace",
     "bill": "api.bill",

@@ -15,9 +15,10 @@ from kvsim.hardware.deployment import Deployment, deploy, find_gpu
 from kvsim.hardware.roofline import Constants, Placement
 from kvsim.models.config import find_model
 from kvsim.policy.loader import builtin
-from kvsim.serving.engine import Engine, serve
-from kvsim.serving.load import Demand, Load
-from kvsim.serving.rules import ADMISSION, ROUTING
+from kvsim.serving.engine.serve import Engine, serve
+from kvsim.serving.rules.contracts import ADMISSION, ROUTING
+from kvsim.serving.workload.load import Load
+from kvsim.serving.workload.workload import Workload
 from kvsim.trace.builder import EMPTY_CHAIN, Builder, ChainBuilder
 from kvsim.trace.trace import SECOND, Origin
 
@@ -119,8 +120,8 @@ class RequestLog:
         for builder.line, row in enumerate(self.rows.itertuples()):
             chain = chains.extend(common, row.shared_prefix_tokens // BLOCK_SIZE, row.input_tokens // BLOCK_SIZE)
             builder.add(round(row.queued_s * SECOND), chain, row.input_tokens, row.output_tokens, session=builder.line)
-        demand = Demand(builder.finish(chains, BLOCK_SIZE, Origin(self.name, "benchmark")))
-        jobs = serve(demand, replace(self.engine, step_time=step_time_of(self.placement, constants)), Load()).jobs
+        workload = Workload(builder.finish(chains, BLOCK_SIZE, Origin(self.name, "benchmark")))
+        jobs = serve(workload, replace(self.engine, step_time=step_time_of(self.placement, constants)), Load()).jobs
         times = {"queued_s": "arrival", "first_token_s": "first_token", "last_token_s": "finish"}
         return pd.DataFrame(
             {name: jobs[job] / SECOND for name, job in times.items()} | {"output_tokens": jobs["output"]}

@@ -15,9 +15,10 @@ from kvsim import EngineRequest, ReplicaView, Router
 from kvsim.parallel import parallel_map
 from kvsim.policy.loader import builtin, find_policy
 from kvsim.report.table import TextTable
-from kvsim.serving.engine import Engine, serve
-from kvsim.serving.load import Demand, Load
-from kvsim.serving.rules import ROUTING
+from kvsim.serving.engine.serve import Engine, serve
+from kvsim.serving.rules.contracts import ROUTING
+from kvsim.serving.workload.load import Load
+from kvsim.serving.workload.workload import Workload
 from kvsim.trace.builder import EMPTY_CHAIN, Builder, ChainBuilder
 from kvsim.trace.trace import SECOND, Origin
 
@@ -58,7 +59,7 @@ class SharedPrefixes:
     question_tokens: int
     output_tokens: int
 
-    def demand(self, stages: Sequence[tuple[float, float]], seed: int) -> Demand:
+    def workload(self, stages: Sequence[tuple[float, float]], seed: int) -> Workload:
         """Each stage is a rate of Poisson arrivals and its seconds."""
         random, builder, chains = np.random.default_rng(seed), Builder(), ChainBuilder()
         shared, tokens = self.prefix_tokens // BLOCK_SIZE, self.prefix_tokens + self.question_tokens
@@ -70,7 +71,7 @@ class SharedPrefixes:
             for time, prompt in zip(times - times[0] + stage * STAGE_SECONDS, itertools.cycle(order)):
                 builder.line += 1
                 builder.add(round(time * SECOND), prompts[prompt], tokens, self.output_tokens, session=builder.line)
-        return Demand(builder.finish(chains, BLOCK_SIZE, Origin("shared prefixes", "benchmark", synthetic=True)))
+        return Workload(builder.finish(chains, BLOCK_SIZE, Origin("shared prefixes", "benchmark", synthetic=True)))
 
 
 def simulated_stages(
@@ -79,7 +80,7 @@ def simulated_stages(
     """Requests a second, with the time to drain, and the mean TTFT: a row for each stage, averaged over seeds."""
     rows = []
     for seed in range(seeds):
-        jobs = serve(workload.demand(stages, seed), engine, Load(), seed).jobs
+        jobs = serve(workload.workload(stages, seed), engine, Load(), seed).jobs
         for stage in range(len(stages)):
             own = jobs[jobs["arrival"] // (STAGE_SECONDS * SECOND) == stage]
             rate = len(own) * SECOND / (own["finish"].max() - own["arrival"].min())

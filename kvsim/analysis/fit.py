@@ -18,7 +18,7 @@ from kvsim.replay.measures import ReplaySetup, ratio, total
 from kvsim.replay.plan import Schedule
 from kvsim.replay.prepare import prepare
 from kvsim.replay.replay import replay
-from kvsim.serving.load import DEFAULT_MAX_GAP
+from kvsim.serving.workload.load import DEFAULT_MAX_GAP
 from kvsim.settings import FitOptions, IntervalOptions, ModelOptions, ReplayOptions, ServingOptions
 from kvsim.trace.arrange import select
 from kvsim.trace.limits import MAX_SECONDS

@@ -18,7 +18,7 @@ from kvsim.overwrite import inputs_protected
 from kvsim.plain import to_dict
 from kvsim.policy.caches import KeepingFactory
 from kvsim.policy.loader import find_policies
-from kvsim.serving.load import Demand
+from kvsim.serving.workload.workload import Workload
 from kvsim.settings import ServingOptions, WorkOptions
 from kvsim.specs import check_settings, split_list, unknown
 from kvsim.trace.trace import Trace
@@ -53,7 +53,7 @@ class SimulationFrame(pandas.DataFrame):
             raise KvsimError(unknown("part", part, PARTS))
         if replica not in range(first.row.replicas):
             raise KvsimError(f"replica must be from 0 to {first.row.replicas - 1}, not {replica!r}")
-        scenarios = plan_scenarios(Demand(self._inputs[0]), self._inputs[1])
+        scenarios = plan_scenarios(Workload(self._inputs[0]), self._inputs[1])
         engine = scenarios.each[row].engine
         factory: Any = KeepingFactory.of(getattr(engine, part))
         scenario = replace(scenarios.each[row], engine=replace(engine, **{part: factory}))

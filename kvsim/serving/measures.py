@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from kvsim.replay.measures import ratio, total
-from kvsim.serving.engine import Served
+from kvsim.serving.engine.serve import Served
 from kvsim.trace.trace import SECOND
 
 

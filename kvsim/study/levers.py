@@ -10,9 +10,9 @@ from kvsim.analysis.simulation.scenarios import DEFAULT_GPU, DEFAULT_GPUS, DEFAU
 from kvsim.parallel import parallel_map
 from kvsim.policy.loader import builtin
 from kvsim.replay.prepare import prepare
-from kvsim.serving.load import Demand
 from kvsim.serving.measures import ServingMeasures
-from kvsim.serving.rules import ADMISSION, ROUTING
+from kvsim.serving.rules.contracts import ADMISSION, ROUTING
+from kvsim.serving.workload.workload import Workload
 from kvsim.settings import ServingOptions
 from kvsim.study.experiment import ExperimentResult, StudyTrace
 from kvsim.trace.hints import with_hints
@@ -106,14 +106,14 @@ def levers(data: StudyTrace) -> ExperimentResult[LeverRow] | None:
     """Only for a trace of agents' sessions: one of single chat turns has no closed loop to speak of."""
     if not data.trace.origin.own_clock:
         return None
-    demands = {hints: Demand(with_hints(data.trace, hints)) for hints in {change.hints for change in CHANGES}}
-    schedule = plan_scenarios(demands[None], replace(_OPTIONS, agents=(1,))).sizing.schedule
+    workloads = {hints: Workload(with_hints(data.trace, hints)) for hints in {change.hints for change in CHANGES}}
+    schedule = plan_scenarios(workloads[None], replace(_OPTIONS, agents=(1,))).sizing.schedule
     policies = {name: prepare(builtin(name), schedule, 10**9) for name in {change.policy for change in CHANGES}}
 
     def play(task: tuple[Change, int, int]) -> ServingMeasures:
         change, agents, seed = task
         options = replace(_OPTIONS, agents=(agents * change.replicas,), host_memory=(change.host_memory,))
-        (plain,) = plan_scenarios(demands[change.hints], options).each
+        (plain,) = plan_scenarios(workloads[change.hints], options).each
         engine = replace(
             plain.engine,
             policy=policies[change.policy],
@@ -121,7 +121,7 @@ def levers(data: StudyTrace) -> ExperimentResult[LeverRow] | None:
             router=builtin(change.router, ROUTING),
             replicas=change.replicas,
         )
-        return simulate_one(demands[change.hints], Scenario(engine, plain.load), seed).row.measures
+        return simulate_one(workloads[change.hints], Scenario(engine, plain.load), seed).row.measures
 
     def play_all(changes: tuple[Change, ...], loads: list[int]) -> dict[tuple[str, int], list[ServingMeasures]]:
         pairs = [(change, agents) for change in changes for agents in loads]

@@ -12,8 +12,8 @@ from kvsim.analysis.simulation.scenarios import Scenario, Scenarios, plan_scenar
 from kvsim.errors import KvsimError
 from kvsim.plain import to_dict
 from kvsim.policy.loader import EVICTION, PolicyFactory
-from kvsim.serving.load import Demand
-from kvsim.serving.rules import ADMISSION, ROUTING
+from kvsim.serving.rules.contracts import ADMISSION, ROUTING
+from kvsim.serving.workload.workload import Workload
 from kvsim.settings import ServingOptions
 from kvsim.specs import check_settings, split_list
 from kvsim.sweep.cell import CellFailure, CellOutcome, SimulationCell, digest
@@ -60,7 +60,7 @@ class _Group:
 
 @dataclass
 class SimulationGrid:
-    demands: dict[str, Demand] = field(default_factory=dict)
+    workloads: dict[str, Workload] = field(default_factory=dict)
     scenarios: dict[str, Scenario | CellFailure] = field(default_factory=dict)
     groups: list[_Group] = field(default_factory=list)
 
@@ -78,7 +78,7 @@ class SimulationGrid:
             for options in combinations(table):
                 serving = _serving_options({**options, **lists}, folder)
                 for trace, key, labels in seeded_traces(names, options, seeds, folder):
-                    plan = plan_scenarios(grid.demands.setdefault(key, Demand(trace)), serving)
+                    plan = plan_scenarios(grid.workloads.setdefault(key, Workload(trace)), serving)
                     grid._add_rows(_Group(plan, serving), key, labels, parts)
         return grid
 
@@ -114,8 +114,8 @@ class SimulationGrid:
         requests: Counter[PolicyFactory] = Counter()
         for cell in cells:
             if isinstance(scenario := self.scenarios[cell.scenario], Scenario):
-                requests[scenario.engine.policy] += self.demands[cell.trace].expected_requests(scenario.load)
-        traces = {cell.trace: self.demands[cell.trace].trace for cell in cells}
+                requests[scenario.engine.policy] += self.workloads[cell.trace].expected_requests(scenario.load)
+        traces = {cell.trace: self.workloads[cell.trace].trace for cell in cells}
         return SimulationRunner(
             traces, {cell.scenario: self.scenarios[cell.scenario] for cell in cells}, requests, compile
         )

@@ -13,7 +13,7 @@ from kvsim.policy.loader import PolicyFactory
 from kvsim.replay.measures import ReplaySetup, measured_replay, total
 from kvsim.replay.plan import Schedule
 from kvsim.replay.prepare import prepare
-from kvsim.serving.load import Demand
+from kvsim.serving.workload.workload import Workload
 from kvsim.sweep.cell import AnyCell, CellFailure, CellOutcome, CellResult, SimulationCell, SweepCell
 from kvsim.trace.trace import Trace
 
@@ -83,19 +83,19 @@ class SimulationRunner(CellRunner[SimulationCell]):
     requests: Counter[PolicyFactory]
     compile: bool | None
     ready: dict[PolicyFactory, PolicyFactory | CellFailure] = field(default_factory=dict)
-    latest: tuple[str, Demand] | None = None
+    latest: tuple[str, Workload] | None = None
 
-    def demand(self, trace: str) -> Demand:
+    def workload(self, trace: str) -> Workload:
         """On a copy, as a replay's setup is."""
         if not self.latest or self.latest[0] != trace:
-            self.latest = trace, Demand(self.traces[trace].take(slice(None)))
+            self.latest = trace, Workload(self.traces[trace].take(slice(None)))
         return self.latest[1]
 
     def prepare(self, cell: SimulationCell) -> PolicyFactory | CellFailure:
         if isinstance(scenario := self.scenarios[cell.scenario], CellFailure):
             return scenario
         if (policy := scenario.engine.policy) not in self.ready:
-            schedule, calls = Schedule(self.demand(cell.trace).trace), CALLS_A_REQUEST * self.requests[policy]
+            schedule, calls = Schedule(self.workload(cell.trace).trace), CALLS_A_REQUEST * self.requests[policy]
             self.ready[policy] = policy if policy.offline else _prepared(policy, schedule, calls, self.compile)
         return self.ready[policy]
 
@@ -103,4 +103,4 @@ class SimulationRunner(CellRunner[SimulationCell]):
         scenario = self.scenarios[cell.scenario]
         assert isinstance(scenario, Scenario)
         ready = replace(scenario, engine=replace(scenario.engine, policy=policy))
-        return simulate_one(self.demand(cell.trace), ready, cell.seed).row
+        return simulate_one(self.workload(cell.trace), ready, cell.seed).row

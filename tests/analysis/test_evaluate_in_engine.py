@@ -16,7 +16,7 @@ from kvsim.analysis.intervals import UNDECIDED, paired_ratio
 from kvsim.analysis.simulation.run import simulate_one
 from kvsim.analysis.simulation.scenarios import plan_scenarios
 from kvsim.api.simulate import serving_options
-from kvsim.serving.load import Demand
+from kvsim.serving.workload.workload import Workload
 from kvsim.settings import IntervalOptions
 from kvsim.trace.trace import Starts
 
@@ -52,8 +52,8 @@ def test_a_file_s_kind_is_told_from_what_it_defines(cli, tmp_path):
 
 
 def test_all_are_measured_for_as_long_as_the_baseline(monkeypatch):
-    monkeypatch.setattr("kvsim.serving.load._REQUESTS_MEASURED", (300, 300))
-    monkeypatch.setattr("kvsim.serving.load._SESSIONS_A_SEAT", 0)
+    monkeypatch.setattr("kvsim.serving.workload.workload._REQUESTS_MEASURED", (300, 300))
+    monkeypatch.setattr("kvsim.serving.workload.workload._SESSIONS_A_SEAT", 0)
     settings = ENGINE | {"replicas": 1, "agents": 16, "capacity": 4000}
 
     def choose(waiting, replica):
@@ -91,9 +91,9 @@ def test_a_rule_that_does_not_repeat_gets_no_verdict():
 def test_a_rule_that_peeks_gets_no_verdict(load):
     def route(request, replicas):
         frame = sys._getframe()
-        while "demand" not in frame.f_locals:
+        while "workload" not in frame.f_locals:
             frame = frame.f_back
-        still_to_come = np.count_nonzero(frame.f_locals["demand"].trace.session == request.session) - request.turn
+        still_to_come = np.count_nonzero(frame.f_locals["workload"].trace.session == request.session) - request.turn
         return int(still_to_come > 3)
 
     evaluation = kvsim.evaluate(route, SMALL, **ENGINE | load)
@@ -117,11 +117,11 @@ def called_different(load, measure, traces, rules):
     criterion = OF_AN_ENGINE[measure]
     for seed in range(traces):
         trace = kvsim.load(f"{SMALL},seed={seed}", stagger=20)
-        demand = Demand(replace(trace, starts=Starts()) if load == "recorded" else trace)
-        scenarios = plan_scenarios(demand, options).each
-        values = [criterion.of(simulate_one(demand, each, seed).row.measures) for each in scenarios]
+        workload = Workload(replace(trace, starts=Starts()) if load == "recorded" else trace)
+        scenarios = plan_scenarios(workload, options).each
+        values = [criterion.of(simulate_one(workload, each, seed).row.measures) for each in scenarios]
         assert len(set(values)) > 1
-        drawn, freedom, _ = draw_values(demand, scenarios, criterion, IntervalOptions(seed=seed, jobs=1))
+        drawn, freedom, _ = draw_values(workload, scenarios, criterion, IntervalOptions(seed=seed, jobs=1))
         for a, b in combinations(range(rules), 2):
             yield paired_ratio(criterion, values[a], values[b], drawn[:, a], drawn[:, b], freedom).verdict != UNDECIDED
 

@@ -9,9 +9,10 @@ import slow_engine
 from kvsim.hardware.step_time import StepTime
 from kvsim.ingest._ids import Interner
 from kvsim.policy.loader import find_policy
-from kvsim.serving.engine import Engine, serve
-from kvsim.serving.load import Demand, Load
-from kvsim.serving.rules import ADMISSION, ROUTING
+from kvsim.serving.engine.serve import Engine, serve
+from kvsim.serving.rules.contracts import ADMISSION, ROUTING
+from kvsim.serving.workload.load import Load
+from kvsim.serving.workload.workload import Workload
 from kvsim.trace.builder import Builder
 from kvsim.trace.trace import Origin, Trace
 
@@ -84,7 +85,7 @@ class Case:
 
     def fast(self, seed=0, **rules):
         """The steps, and what became of each served request."""
-        served = serve(Demand(self.trace), self.engine(**rules), Load(self.closed, max_gap=self.max_gap), seed)
+        served = serve(Workload(self.trace), self.engine(**rules), Load(self.closed, max_gap=self.max_gap), seed)
         names = "replica", "arrival", "scheduled", "first_token", "finish", "preemptions"
         hits = "hit_tokens", "host_hit_tokens", "disk_hit_tokens"
         jobs = served.jobs[served.jobs["replica"] >= 0]

@@ -5,16 +5,17 @@ import pytest
 import slow_engine
 from crowded import ROUND, Case, trace_of
 
-from kvsim.serving.engine import serve
-from kvsim.serving.load import Demand, Load
+from kvsim.serving.engine.serve import serve
 from kvsim.serving.measures import measure
+from kvsim.serving.workload.load import Load
+from kvsim.serving.workload.workload import Workload
 
 SECOND = 1_000_000
 
 
 def seated(case, agents, duration, max_gap=300, warmup=0, seed=0, **rules):
     load = Load(True, 1, max_gap, agents, duration, warmup)
-    served = serve(Demand(case.trace), case.engine(**rules), load, seed)
+    served = serve(Workload(case.trace), case.engine(**rules), load, seed)
     return served.jobs, measure(served, case.replicas)
 
 
@@ -104,7 +105,7 @@ def test_measures_cover_only_the_time_after_the_warm_up():
 
 def test_doubling_the_time_gives_what_the_longer_time_would_have():
     case = Case.drawn(5)
-    doubled = serve(Demand(case.trace), case.engine(), Load(True, 1, 300, 4, 100, 25, least_requests=150))
+    doubled = serve(Workload(case.trace), case.engine(), Load(True, 1, 300, 4, 100, 25, least_requests=150))
     assert doubled.load.duration > 100 and measure(doubled, 1).requests >= 150
     _, plain = seated(case, 4, doubled.load.duration, warmup=doubled.load.duration / 4)
     assert vars(measure(doubled, 1)) | {"simulate_seconds": 0} == vars(plain) | {"simulate_seconds": 0}

@@ -9,7 +9,7 @@ from helpers import ROOT, TIMING
 
 import kvsim
 from kvsim.errors import PolicyError
-from kvsim.serving import rules
+from kvsim.serving.rules import contracts as rules
 
 pytestmark = pytest.mark.filterwarnings("ignore")
 SMALL = "--sessions", 6, "--timing", TIMING, "--capacity", 5000, "--replicas", 2, "--agents", 6, "--duration", 2000

@@ -10,9 +10,10 @@ from kvsim.analysis.calibration.runs import Lengths, MeasuredRun
 from kvsim.analysis.calibration.step_mix import prompts_alone, steady_tpot
 from kvsim.hardware.roofline import Constants, Placement, Roofline
 from kvsim.hardware.step_time import StepTime
-from kvsim.serving.engine import Engine, serve
-from kvsim.serving.load import Demand, Load
+from kvsim.serving.engine.serve import Engine, serve
 from kvsim.serving.measures import measure
+from kvsim.serving.workload.load import Load
+from kvsim.serving.workload.workload import Workload
 from kvsim.trace.builder import EMPTY_CHAIN, Builder, ChainBuilder
 from kvsim.trace.trace import SECOND, Origin
 
@@ -31,7 +32,7 @@ def step_time_of(placement: Placement, constants: Constants) -> StepTime:
     return Roofline(placement, constants).step_time("")
 
 
-def demand_of(run: MeasuredRun) -> Demand:
+def workload_of(run: MeasuredRun) -> Workload:
     """Prompts that share nothing. A client that never waits is a session."""
     random, count = np.random.default_rng(0), min(run.requests, _MOST_REQUESTS)
 
@@ -47,7 +48,7 @@ def demand_of(run: MeasuredRun) -> Demand:
         chain = chains.extend(EMPTY_CHAIN, 0, prompt // BLOCK_SIZE)
         client = builder.line % run.concurrency
         builder.add(int(arrivals[builder.line]), chain, prompt, output, duration=0, session=client)
-    return Demand(builder.finish(chains, BLOCK_SIZE, Origin(run.where, "benchmark", synthetic=True)))
+    return Workload(builder.finish(chains, BLOCK_SIZE, Origin(run.where, "benchmark", synthetic=True)))
 
 
 @dataclass(frozen=True)
@@ -58,8 +59,8 @@ class Benchmark:
     _simulated: dict[Constants, Latency] = field(default_factory=dict, init=False)
 
     @cached_property
-    def demand(self) -> Demand:
-        return demand_of(self.run)
+    def workload(self) -> Workload:
+        return workload_of(self.run)
 
     def simulate(self, constants: Constants) -> Latency:
         if constants not in self._simulated:
@@ -70,7 +71,7 @@ class Benchmark:
         # Where the client caps Poisson arrivals, the engine's own cap stands in for it.
         running, load = min(self.engine.max_num_seqs, self.run.concurrency), Load(closed=not self.run.request_rate)
         engine = replace(self.engine, step_time=step_time_of(self.placement, constants), max_num_seqs=running)
-        found = measure(serve(self.demand, engine, load), 1)
+        found = measure(serve(self.workload, engine, load), 1)
         assert found.mean_tpot_seconds and found.mean_ttft_seconds
         return Latency(1000 * found.mean_tpot_seconds, 1000 * found.mean_ttft_seconds)
 

@@ -4,7 +4,7 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from kvsim.analysis.calibration.benchmark import BLOCK_SIZE, Benchmark, demand_of
+from kvsim.analysis.calibration.benchmark import BLOCK_SIZE, Benchmark, workload_of
 from kvsim.analysis.calibration.held_out import CheckedRun, Errors, check_fit, fit_deployment
 from kvsim.analysis.calibration.runs import MeasuredRun, read_runs
 from kvsim.analysis.calibration.selection import KV_DTYPES, select_runs
@@ -39,7 +39,7 @@ def calibrate_files(files: Iterable[str | Path], options: ServingOptions, only: 
     runs, labels, about_selection = select_runs(runs, _labels(options), only)
     if len(options.capacity) > 1:
         raise KvsimError("--capacity is that of the measured replica, so give one")
-    plan = plan_scenarios(demand_of(runs[0]), _options(labels, options))
+    plan = plan_scenarios(workload_of(runs[0]), _options(labels, options))
     deployment, engine = plan.deployment, plan.each[0].engine
     assert deployment
     placement, room = deployment.placement, engine.capacity * BLOCK_SIZE

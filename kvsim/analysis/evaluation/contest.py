@@ -19,7 +19,7 @@ from kvsim.analysis.criteria import (
 from kvsim.errors import KvsimError
 from kvsim.policy.loader import EVICTION, Contract, PolicyFactory, find_policies, find_policy, named_policies
 from kvsim.policy.snapshot import Snapshot
-from kvsim.serving.rules import ADMISSION, ROUTING
+from kvsim.serving.rules.contracts import ADMISSION, ROUTING
 from kvsim.settings import DEFAULT_POLICY, ModelOptions, ReplayOptions, ServingOptions
 from kvsim.specs import parse_spec, split_list, unknown
 

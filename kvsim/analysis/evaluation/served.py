@@ -25,9 +25,10 @@ from kvsim.parallel import parallel_map
 from kvsim.plain import INLINE
 from kvsim.policy.loader import PolicyFactory
 from kvsim.replay.prepare import prepare
-from kvsim.serving.engine import serve
-from kvsim.serving.load import Demand, Load
+from kvsim.serving.engine.serve import serve
 from kvsim.serving.measures import measure
+from kvsim.serving.workload.load import Load
+from kvsim.serving.workload.workload import Workload
 from kvsim.settings import IntervalOptions, ServingOptions
 from kvsim.trace.arrange import redraw, select, start_sessions
 from kvsim.trace.trace import Starts, Trace
@@ -73,8 +74,8 @@ class _Tried(NamedTuple):
 def evaluate_in_engine(
     trace: Trace, contest: Contest, serving: ServingOptions, work: IntervalOptions
 ) -> EngineFindings:
-    demand, criterion, candidates = Demand(trace), contest.criterion, contest.candidates
-    planned = plan_scenarios(demand, serving)
+    workload, criterion, candidates = Workload(trace), contest.criterion, contest.candidates
+    planned = plan_scenarios(workload, serving)
     baselines = simulate_all(planned, planned.each, work, keep_requests=True)
     cases = [_timed_like(case, baseline.row) for case, baseline in zip(planned.each, baselines, strict=True)]
     places = list(product(range(len(cases)), [*candidates, contest.baseline]))
@@ -83,15 +84,15 @@ def evaluate_in_engine(
 
     def attempt(place: tuple[int, PolicyFactory]) -> _Tried:
         scenario = scenario_at[place]
-        first = simulate_one(demand, scenario, work.seed, keep_requests=True)
-        again = Rerun.watched(place[1], lambda: _difference(first, simulate_one(demand, scenario, work.seed, True)))
+        first = simulate_one(workload, scenario, work.seed, keep_requests=True)
+        again = Rerun.watched(place[1], lambda: _difference(first, simulate_one(workload, scenario, work.seed, True)))
         same = not _difference(first, baselines[place[0]])
-        return _Tried(first.row, same, [again, *_cut_reruns(demand, scenario, work.seed)])
+        return _Tried(first.row, same, [again, *_cut_reruns(workload, scenario, work.seed)])
 
     entries = list(product(range(len(cases)), candidates))
     tried = dict(zip(entries, parallel_map(attempt, entries, work.jobs, "checking"), strict=True))
     with on_other_traffic(side_files(rerun for each in tried.values() for rerun in each.reruns)):
-        draws = draw_values(demand, scenarios, criterion, work)
+        draws = draw_values(workload, scenarios, criterion, work)
     drawn_at = dict(zip(places, draws.values.T, strict=True))
 
     def ratio(case: int, own: PolicyFactory) -> PairedRatio:
@@ -136,7 +137,7 @@ def _timed_like(scenario: Scenario, row: SimulationRow) -> Scenario:
 def _compiled(planned: Scenarios, scenarios: Sequence[Scenario], work: IntervalOptions) -> list[Scenario]:
     def ready(policy: PolicyFactory) -> PolicyFactory:
         loads = (each.load for each in scenarios if each.engine.policy is policy)
-        requests = (work.draws + 2) * sum(map(planned.demand.expected_requests, loads))
+        requests = (work.draws + 2) * sum(map(planned.workload.expected_requests, loads))
         return policy if policy.offline else prepare(policy, planned.sizing.schedule, requests, work.compile)
 
     policies = {policy: ready(policy) for policy in dict.fromkeys(each.engine.policy for each in scenarios)}
@@ -144,20 +145,20 @@ def _compiled(planned: Scenarios, scenarios: Sequence[Scenario], work: IntervalO
 
 
 def draw_values(
-    demand: Demand, scenarios: Sequence[Scenario], criterion: Criterion, work: IntervalOptions
+    workload: Workload, scenarios: Sequence[Scenario], criterion: Criterion, work: IntervalOptions
 ) -> EngineDraws:
     """In one draw, every scenario gets the same sessions and the same seed."""
-    trace, seated = demand.trace, bool(scenarios[0].load.agents)
+    trace, seated = workload.trace, bool(scenarios[0].load.agents)
     by_session = trace.sessions >= FEWEST_SESSIONS if seated else draws_sessions(trace)
     blocks = 1 if seated or by_session else min(TIME_BLOCKS, len(trace))
 
     def play(draw: int) -> list[float]:
-        seed, own = seed_of(work.seed, draw), demand
+        seed, own = seed_of(work.seed, draw), workload
         random = np.random.default_rng(seed)
         if by_session and seated:
-            own = Demand(select(trace, random.choice(np.unique(trace.session), trace.sessions)))
+            own = Workload(select(trace, random.choice(np.unique(trace.session), trace.sessions)))
         elif by_session:
-            own = Demand(redraw(trace, seed))
+            own = Workload(redraw(trace, seed))
         weights = random.multinomial(blocks, np.full(blocks, 1 / blocks))
 
         def value(scenario: Scenario) -> float:
@@ -183,23 +184,23 @@ def _difference(first: Simulated, second: Simulated) -> str | None:
     return None if same else "requests were served differently"
 
 
-def _cut_reruns(demand: Demand, scenario: Scenario, seed: int) -> list[Rerun]:
+def _cut_reruns(workload: Workload, scenario: Scenario, seed: int) -> list[Rerun]:
     """Up to any moment, all must happen as it did if the requests that arrive later are taken out of the trace."""
     engine, load = scenario.engine, scenario.load
     if load.agents:
         # Agents play a session many times, so none of its requests lies wholly in the future. In their place,
         # sessions are played once and all at once: twice as many, since they start small and are not replaced.
-        sessions = np.unique(demand.trace.session[~demand.rejected(engine.capacity, engine.max_model_len)])
-        chosen = select(demand.trace, np.resize(sessions, 2 * load.agents))
-        demand, load = Demand(start_sessions(chosen, Starts("stagger", 0))), Load(closed=True, max_gap=load.max_gap)
-    trace, jobs = demand.trace, serve(demand, engine, load, seed).jobs
+        sessions = np.unique(workload.trace.session[~workload.rejected(engine.capacity, engine.max_model_len)])
+        chosen = select(workload.trace, np.resize(sessions, 2 * load.agents))
+        workload, load = Workload(start_sessions(chosen, Starts("stagger", 0))), Load(closed=True, max_gap=load.max_gap)
+    trace, jobs = workload.trace, serve(workload, engine, load, seed).jobs
     taken = jobs["arrival"][jobs["replica"] >= 0]
 
     def rerun(moment: int) -> Rerun:
         early = jobs[jobs["arrival"] <= moment]
         rows = np.sort(early["row"])
         start = trace.take(rows, chains=trace.chains.take(rows).balanced())
-        again = serve(Demand(start), engine, load, seed).jobs
+        again = serve(Workload(start), engine, load, seed).jobs
         changed = (_known_by(early, moment) != _known_by(again, moment)).any(axis=0)
         return Rerun(False, f"arrival {np.argmax(changed)} was served differently" if changed.any() else None)
 

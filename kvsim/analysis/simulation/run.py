@@ -14,9 +14,9 @@ from kvsim.parallel import parallel_map
 from kvsim.plain import INLINE
 from kvsim.policy.loader import PolicyFactory
 from kvsim.replay.prepare import prepare
-from kvsim.serving.engine import serve
-from kvsim.serving.load import Demand
+from kvsim.serving.engine.serve import serve
 from kvsim.serving.measures import ServingMeasures, measure, per_request
+from kvsim.serving.workload.workload import Workload
 from kvsim.settings import ServingOptions, WorkOptions, check_seed
 from kvsim.trace.limits import MAX_SECONDS
 from kvsim.trace.trace import SECOND, Trace
@@ -81,8 +81,8 @@ class Simulation:
         return [result.row for result in self.results]
 
 
-def simulate_one(demand: Demand, scenario: Scenario, seed: int, keep_requests: bool = False) -> Simulated:
-    served = serve(demand, scenario.engine, scenario.load, seed)
+def simulate_one(workload: Workload, scenario: Scenario, seed: int, keep_requests: bool = False) -> Simulated:
+    served = serve(workload, scenario.engine, scenario.load, seed)
     engine, load = scenario.engine, served.load
     row = SimulationRow(
         engine.policy.name,
@@ -97,7 +97,7 @@ def simulate_one(demand: Demand, scenario: Scenario, seed: int, keep_requests: b
         duration_seconds=load.duration if load.agents else None,
         warmup_seconds=load.warmup if load.agents else None,
         compiled=bool(engine.policy.compiled),
-        synthetic=demand.trace.origin.synthetic,
+        synthetic=workload.trace.origin.synthetic,
     )
     return Simulated(row, per_request(served) if keep_requests else {})
 
@@ -107,10 +107,10 @@ def simulate_all(
 ) -> list[Simulated]:
     """Compiles the policies for which it pays, and then runs `chosen`."""
     check_seed(work.seed)
-    demand = scenarios.demand
+    workload = scenarios.workload
     requests: Counter[PolicyFactory] = Counter()
     for each in chosen:
-        requests[each.engine.policy] += CALLS_A_REQUEST * demand.expected_requests(each.load)
+        requests[each.engine.policy] += CALLS_A_REQUEST * workload.expected_requests(each.load)
     schedule = scenarios.sizing.schedule
     ready = {
         policy: policy if policy.offline else prepare(policy, schedule, count, work.compile)
@@ -119,7 +119,7 @@ def simulate_all(
 
     def run(each: Scenario) -> Simulated:
         engine = replace(each.engine, policy=ready[each.engine.policy])
-        return simulate_one(demand, replace(each, engine=engine), work.seed, keep_requests)
+        return simulate_one(workload, replace(each, engine=engine), work.seed, keep_requests)
 
     return [run(chosen[0])] if len(chosen) == 1 else parallel_map(run, chosen, work.jobs, "simulating")
 
@@ -127,7 +127,7 @@ def simulate_all(
 def run_simulation(
     trace: Trace, options: ServingOptions, work: WorkOptions, keep_requests: bool = False, single: bool = False
 ) -> Simulation:
-    scenarios = plan_scenarios(Demand(trace), options)
+    scenarios = plan_scenarios(Workload(trace), options)
     if single and len(scenarios.each) > 1:
         raise KvsimError(f"--per-request needs a single combination, and these lists give {len(scenarios.each)}")
     results = simulate_all(scenarios, scenarios.each, work, keep_requests)
@@ -167,17 +167,17 @@ def summarise(
 
 
 def _warnings(scenarios: Scenarios, rows: Sequence[SimulationRow]) -> list[str]:
-    trace, model, first = scenarios.demand.trace, scenarios.sizing.model, scenarios.each[0]
+    trace, model, first = scenarios.workload.trace, scenarios.sizing.model, scenarios.each[0]
     warnings = []
     if model and model.context_length:
-        served = ~scenarios.demand.rejected(first.engine.capacity, first.engine.max_model_len)
+        served = ~scenarios.workload.rejected(first.engine.capacity, first.engine.max_model_len)
         if beyond := np.count_nonzero(served & (trace.input_tokens > model.context_length)):
             warnings.append(
                 f"{beyond / len(trace):.1%} of the prompts ({beyond:,}) exceed the {model.context_length:,}-token "
                 f"context of {model.name}. They are served as if it were longer; --max-model-len would reject them."
             )
     smallest = min(each.engine.capacity for each in scenarios.each)
-    if rejected := np.count_nonzero(scenarios.demand.rejected(smallest, first.engine.max_model_len)):
+    if rejected := np.count_nonzero(scenarios.workload.rejected(smallest, first.engine.max_model_len)):
         warnings.append(
             f"{rejected / len(trace):.1%} of the trace's requests ({rejected:,}) are rejected: they are empty, or "
             "longer than the cache or --max-model-len. No time or rate counts them."

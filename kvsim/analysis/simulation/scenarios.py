@@ -12,9 +12,10 @@ from kvsim.models.config import Model, find_model
 from kvsim.policy.loader import find_policies
 from kvsim.replay.measures import ReplaySetup
 from kvsim.replay.plan import DEFAULT_ATTENTION_LENGTH, Rules, Schedule
-from kvsim.serving.engine import Engine
-from kvsim.serving.load import Demand, Load
-from kvsim.serving.rules import ADMISSION, ROUTING
+from kvsim.serving.engine.serve import Engine
+from kvsim.serving.rules.contracts import ADMISSION, ROUTING
+from kvsim.serving.workload.load import Load
+from kvsim.serving.workload.workload import Workload
 from kvsim.settings import ServingOptions
 from kvsim.trace.limits import MAX_SECONDS
 
@@ -32,22 +33,22 @@ class Scenario:
 class Scenarios:
     """`sizing` gives sizes their units: its model's bytes a token include the copies on a replica's GPUs."""
 
-    demand: Demand
+    workload: Workload
     each: list[Scenario]
     sizing: ReplaySetup
     deployment: Deployment | None
     assumptions: list[str]
 
 
-def plan_scenarios(demand: Demand, options: ServingOptions) -> Scenarios:
+def plan_scenarios(workload: Workload, options: ServingOptions) -> Scenarios:
     """Agents vary fastest, then the router, admission, policy, replicas, disk, host memory and capacity."""
     policies = find_policies(options.policy)
     admissions, routers = find_policies(options.admission, ADMISSION), find_policies(options.router, ROUTING)
-    loads, (model, deployment, assumptions) = _loads(demand, options), _hardware(options)
+    loads, (model, deployment, assumptions) = _loads(workload, options), _hardware(options)
     if model and deployment:
         model = replace(model, bytes_per_token=deployment.bytes_per_token)
     rules = Rules(attention_length=(model and model.attention_length) or DEFAULT_ATTENTION_LENGTH)
-    sizing = ReplaySetup(Schedule(demand.trace, rules), 0, model)
+    sizing = ReplaySetup(Schedule(workload.trace, rules), 0, model)
     if max(options.replicas, default=MOST_REPLICAS + 1) > MOST_REPLICAS:
         raise KvsimError(f"--replicas must be from 1 to {MOST_REPLICAS:,}")
 
@@ -65,7 +66,7 @@ def plan_scenarios(demand: Demand, options: ServingOptions) -> Scenarios:
         Scenario(Engine(step_time, capacity, policy, router, admission, replicas, host, disk, *limits), load)
         for capacity, host, disk, replicas, policy, admission, router, load in dict.fromkeys(axes)
     ]
-    return Scenarios(demand, each, sizing, deployment, assumptions)
+    return Scenarios(workload, each, sizing, deployment, assumptions)
 
 
 def _is_zero(size: object) -> bool:
@@ -112,7 +113,7 @@ def _step_time(options: ServingOptions, model: Model | None, deployment: Deploym
     )
 
 
-def _loads(demand: Demand, options: ServingOptions) -> list[Load]:
+def _loads(workload: Workload, options: ServingOptions) -> list[Load]:
     closed, speedup = options.arrivals == "closed" or bool(options.agents), options.speedup
     for wrong, problem in (
         (
@@ -134,6 +135,6 @@ def _loads(demand: Demand, options: ServingOptions) -> list[Load]:
         if wrong:
             raise KvsimError(problem)
     steady = options.max_gap, options.duration, options.warmup_seconds
-    return [demand.steady(int(each), *steady) for each in options.agents] or [
+    return [workload.steady(int(each), *steady) for each in options.agents] or [
         Load(closed, speedup or 1.0, options.max_gap)
     ]

@@ -10,9 +10,9 @@ from kvsim.analysis.simulation.scenarios import MOST_AGENTS, MOST_REPLICAS, Scen
 from kvsim.errors import KvsimError
 from kvsim.progress import progress
 from kvsim.replay.prepare import prepare
-from kvsim.serving.engine import MOST_REQUESTS
-from kvsim.serving.load import Demand
+from kvsim.serving.engine.serve import MOST_REQUESTS
 from kvsim.serving.measures import ServingMeasures
+from kvsim.serving.workload.workload import Workload
 from kvsim.settings import FitOptions, LoadOptions, ServingOptions, WorkOptions
 from kvsim.trace.trace import Trace
 
@@ -66,13 +66,13 @@ class EngineFit:
 class _Trials:
     """Simulates one engine with more or fewer agents and replicas."""
 
-    demand: Demand
+    workload: Workload
     options: FitOptions
     work: WorkOptions
     rows: dict[tuple[int, int], SimulationRow] = field(default_factory=dict)
 
     def __post_init__(self) -> None:
-        self.scenarios = plan_scenarios(self.demand, replace(self.options, agents=self.options.agents or (1,)))
+        self.scenarios = plan_scenarios(self.workload, replace(self.options, agents=self.options.agents or (1,)))
         self.engine = self.scenarios.each[0].engine
         if not self.engine.policy.offline:
             policy = prepare(
@@ -81,7 +81,7 @@ class _Trials:
             self.engine = replace(self.engine, policy=policy)
 
     def scenario(self, agents: int, replicas: int) -> Scenario:
-        load = self.demand.steady(agents, self.options.max_gap, self.options.duration, self.options.warmup_seconds)
+        load = self.workload.steady(agents, self.options.max_gap, self.options.duration, self.options.warmup_seconds)
         return Scenario(replace(self.engine, replicas=replicas), load)
 
     def row(self, agents: int, replicas: int) -> SimulationRow:
@@ -112,7 +112,7 @@ class _Trials:
         """And whether the search stopped there only because more would take too long."""
 
         def affordable(agents: int) -> bool:
-            return self.demand.expected_requests(self.scenario(agents, replicas).load) <= _MOST_REQUESTS_A_RUN
+            return self.workload.expected_requests(self.scenario(agents, replicas).load) <= _MOST_REQUESTS_A_RUN
 
         most = max(boundary(affordable, MOST_AGENTS)[0], 1)
         guess, _ = boundary(lambda agents: self.strain(self.rough_row(agents, replicas)) <= 1, most)
@@ -121,7 +121,7 @@ class _Trials:
 
     def fewest_replicas(self, agents: int) -> int | None:
         """More replicas can be worse, where the router scatters an agent's requests. So the search may give up."""
-        if self.demand.expected_requests(self.scenario(agents, 1).load) > MOST_REQUESTS:
+        if self.workload.expected_requests(self.scenario(agents, 1).load) > MOST_REQUESTS:
             raise KvsimError(f"{agents:,} agents would make over {MOST_REQUESTS:,} requests; give a shorter --duration")
         if self.strain(self.rough_row(1, 1)) > 1 and self.strain(self.row(1, 1)) > 1:
             return None
@@ -147,12 +147,12 @@ def size_engine(trace: Trace, options: FitOptions, loading: LoadOptions, work: W
 
     With no router named, the answer is for round-robin, as in `simulate`, unless only the cache-aware one has any.
     """
-    demand = Demand(trace)
+    workload = Workload(trace)
     with progress("searching", None):
-        plain = _size(demand, replace(options, router=options.router or ServingOptions.router), loading, work)
+        plain = _size(workload, replace(options, router=options.router or ServingOptions.router), loading, work)
         if options.router or (plain.replicas or plain.result.agents) == 1:
             return plain
-        aware = _size(demand, replace(options, router=(CACHE_AWARE_ROUTER,)), loading, work)
+        aware = _size(workload, replace(options, router=(CACHE_AWARE_ROUTER,)), loading, work)
     if not aware.is_met:
         return plain
     if not plain.is_met:
@@ -163,8 +163,8 @@ def size_engine(trace: Trace, options: FitOptions, loading: LoadOptions, work: W
     )
 
 
-def _size(demand: Demand, options: FitOptions, loading: LoadOptions, work: WorkOptions) -> EngineFit:
-    trials = _Trials(demand, options, work)
+def _size(workload: Workload, options: FitOptions, loading: LoadOptions, work: WorkOptions) -> EngineFit:
+    trials = _Trials(workload, options, work)
     deployment = trials.scenarios.deployment
     if options.gpu_price and not deployment:
         raise KvsimError(

@@ -64,17 +64,17 @@ def changes(options: ServingOptions, planned: Scenarios) -> dict[ServingLeverKin
 
 def with_capacity(options: ServingOptions, planned: Scenarios, capacity: tuple[int | str, ...]) -> ServingOptions:
     """A larger cache that rejects what today's rejects, so that both are given the same work."""
-    engine, demand = planned.each[0].engine, planned.demand
+    engine, workload = planned.each[0].engine, planned.workload
     if (
-        demand.rejected(engine.capacity, engine.max_model_len) == demand.rejected(UNLIMITED, engine.max_model_len)
+        workload.rejected(engine.capacity, engine.max_model_len) == workload.rejected(UNLIMITED, engine.max_model_len)
     ).all():
         return replace(options, capacity=capacity)
-    return replace(options, capacity=capacity, max_model_len=engine.capacity * demand.trace.block_size + 1)
+    return replace(options, capacity=capacity, max_model_len=engine.capacity * workload.trace.block_size + 1)
 
 
 def _host_memory(options: ServingOptions, planned: Scenarios) -> list[SetupChange]:
     """From twice the largest tier, in doublings, up to what would hold every agent's context twice."""
-    engine, trace, model = planned.each[0].engine, planned.demand.trace, planned.sizing.model
+    engine, trace, model = planned.each[0].engine, planned.workload.trace, planned.sizing.model
     least = 2 * max(engine.capacity, engine.host_blocks)
     if least >= UNLIMITED:
         return [SetupChange(options, note="The cache is already unlimited.")]
@@ -83,7 +83,7 @@ def _host_memory(options: ServingOptions, planned: Scenarios) -> list[SetupChang
             SetupChange(options, note="Not simulated: the --timing file needs host_token_ps, the speed of loading.")
         ]
     agents = options.agents[0] if options.agents else trace.sessions
-    most = max(4 * least, 2 * agents * planned.demand.tokens.mean() / trace.block_size)
+    most = max(4 * least, 2 * agents * planned.workload.tokens.mean() / trace.block_size)
     if not model:
         sizes = dict.fromkeys(map(rounded_up, (least, math.sqrt(least * most), most)))
         return [_host_change(options, size, f"{size:,} blocks", engine.capacity) for size in sizes]

@@ -15,7 +15,7 @@ from kvsim.analysis.simulation.scenarios import MOST_REPLICAS, plan_scenarios
 from kvsim.errors import KvsimError
 from kvsim.plain import INLINE
 from kvsim.policy.loader import PolicyFactory
-from kvsim.serving.load import Demand
+from kvsim.serving.workload.workload import Workload
 from kvsim.settings import LoadOptions, ServingOptions, WorkOptions, check_seed
 from kvsim.trace.trace import Trace
 
@@ -49,8 +49,8 @@ def diagnose_service(
     """`loading` is how the trace was read, for the `flags`."""
     _check(options, work)
     options, assumed = with_load(trace, options)
-    trials = Trials(Demand(trace), work)
-    planned = plan_scenarios(trials.demand, options)
+    trials = Trials(Workload(trace), work)
+    planned = plan_scenarios(trials.workload, options)
     if gpu_price and not planned.deployment:
         raise KvsimError("--gpu-price needs to know the GPUs: add --model, --gpu and --tensor-parallel-size")
 
@@ -62,7 +62,7 @@ def diagnose_service(
     if options.agents:
         rate = max(map(trials.effort_a_second, (options, with_unlimited_cache(options))))
         options = timed(options, effort / rate) if options.duration is None else options
-        planned = plan_scenarios(trials.demand, options)
+        planned = plan_scenarios(trials.workload, options)
         effort = rate * (planned.each[0].load.duration + planned.each[0].load.warmup)
     else:
         effort = len(trace) + trace.input_tokens.sum() / options.max_num_batched_tokens

@@ -9,7 +9,7 @@ import numpy as np
 
 from kvsim.analysis.diagnosis.service.trials import Trial, TrialResult, Trials
 from kvsim.analysis.simulation.scenarios import MOST_AGENTS
-from kvsim.serving.load import DEFAULT_MAX_GAP
+from kvsim.serving.workload.load import DEFAULT_MAX_GAP
 from kvsim.settings import ServingOptions
 from kvsim.trace.trace import SECOND, Trace
 
@@ -92,7 +92,7 @@ def load_curve(trials: Trials, options: ServingOptions, base: TrialResult, effor
     if recorded or options.agents:
         add(today := options.agents[0] if options.agents else options.speedup or 1.0, base)
     else:
-        today = busy_agents(trials.demand.trace, options.max_gap)
+        today = busy_agents(trials.workload.trace, options.max_gap)
     curve = simulate(today / 4, today / 2, today, today * 2)
     for _ in range(_MOST_WIDENINGS):
         low, high = curve[0].load, curve[-1].load

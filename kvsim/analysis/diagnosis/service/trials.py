@@ -12,7 +12,7 @@ from kvsim.parallel import parallel_map
 from kvsim.policy.loader import PolicyFactory, builtin, find_policies
 from kvsim.replay.plan import Rules, Schedule
 from kvsim.replay.prepare import prepare
-from kvsim.serving.load import Demand
+from kvsim.serving.workload.workload import Workload
 from kvsim.settings import ServingOptions, WorkOptions
 from kvsim.trace.limits import MAX_SECONDS
 from kvsim.trace.trace import SECOND
@@ -52,7 +52,7 @@ class TrialResult:
 
 @dataclass(eq=False)
 class Trials:
-    demand: Demand
+    workload: Workload
     work: WorkOptions
     _ready: dict[tuple[str, ...], PolicyFactory] = field(default_factory=dict)
 
@@ -62,13 +62,13 @@ class Trials:
     def prepare(self, options: ServingOptions, effort: float) -> None:
         """Compile its policy, if that pays. Done here, it is done once for all workers."""
         if options.policy not in self._ready:
-            (policy,), schedule = find_policies(options.policy), Schedule(self.demand.trace, Rules())
+            (policy,), schedule = find_policies(options.policy), Schedule(self.workload.trace, Rules())
             self._ready[options.policy] = prepare(policy, schedule, round(effort), self.work.compile)
 
     def effort_a_second(self, options: ServingOptions) -> float:
         """From a short pilot. A simulation's cost goes with its requests and the chunks of prompt that it computes."""
         (agents,) = options.agents
-        expected = self.demand.expected_requests(self.demand.steady(agents, options.max_gap, 10**6, 0))
+        expected = self.workload.expected_requests(self.workload.steady(agents, options.max_gap, 10**6, 0))
         seconds = max(10**6 * max(_PILOT_REQUESTS, _PILOT_REQUESTS_AN_AGENT * agents) / max(expected, 1), 1)
         seconds = min(seconds, options.duration or MAX_SECONDS)
         pilot = replace(options, duration=seconds, warmup_seconds=0)
@@ -84,9 +84,9 @@ class Trials:
         return self._simulate(options, self._ready.get(options.policy))
 
     def _simulate(self, options: ServingOptions, policy: PolicyFactory | None) -> TrialResult:
-        (scenario,) = plan_scenarios(self.demand, options).each
+        (scenario,) = plan_scenarios(self.workload, options).each
         scenario = replace(scenario, engine=replace(scenario.engine, policy=policy or scenario.engine.policy))
-        simulated = simulate_one(self.demand, scenario, self.work.seed, keep_requests=True)
+        simulated = simulate_one(self.workload, scenario, self.work.seed, keep_requests=True)
         requests, finish = simulated.requests, simulated.requests["finish_us"]
         if options.agents:
             start, end = scenario.load.measured_us

@@ -11,8 +11,8 @@ from libcpp.vector cimport vector
 
 from kvsim.cache._cache cimport Cache
 from kvsim.cache._records cimport Arrival
-from kvsim.serving._costs cimport Batch, StepCosts
-from kvsim.serving._traffic cimport Agenda, Job, Traffic
+from kvsim.serving.engine._costs cimport Batch, StepCosts
+from kvsim.serving.workload._traffic cimport Agenda, Job, Traffic
 
 
 # What a replica tells routers and admission rules, and asks them. With neither, it has none.

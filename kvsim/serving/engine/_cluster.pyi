@@ -2,9 +2,9 @@ from collections.abc import Callable
 
 from numpy import ndarray
 
-from kvsim.serving._replica import Replica
-from kvsim.serving._rules import Routing
-from kvsim.serving._traffic import Traffic
+from kvsim.serving.engine._replica import Replica
+from kvsim.serving.rules._views import Routing
+from kvsim.serving.workload._traffic import Traffic
 
 class Cluster:
     def __init__(

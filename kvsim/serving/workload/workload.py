@@ -1,111 +1,29 @@
-"""When requests come: at recorded times, in a closed loop, or from a steady number of agents."""
+"""A trace as an engine meets it."""
 
 import math
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import cached_property
 
 import numpy as np
 
 from kvsim.errors import KvsimError
-from kvsim.serving._traffic import Traffic
-from kvsim.trace._chains import grouped
+from kvsim.serving.workload._traffic import Traffic
+from kvsim.serving.workload.load import DEFAULT_MAX_GAP, Load
+from kvsim.serving.workload.order import SessionOrder
 from kvsim.trace.chains import Chains
 from kvsim.trace.limits import MAX_SECONDS
 from kvsim.trace.trace import SECOND, TIME_PER_OUTPUT_TOKEN, Trace
 
-DEFAULT_MAX_GAP = 300.0
 # Throughput varies with the sessions that are drawn, so the default time is long enough to play about this many.
 _SESSIONS_MEASURED = 1500
 _REQUESTS_MEASURED = (20_000, 150_000)
 _SESSIONS_A_SEAT = 4
 _WARMUP_SHARE = 0.25
-_MOST_DOUBLINGS = 5
-
-
-@dataclass(frozen=True)
-class Load:
-    """With `agents`, measures cover `duration` seconds after `warmup`.
-
-    Agents that are kept waiting get through few sessions. So both times may be doubled until `least_requests`
-    arrive in the measured time, which gives just what the doubled times would have given from the start.
-    """
-
-    closed: bool = False
-    speedup: float = 1.0
-    max_gap: float | None = None
-    agents: int | None = None
-    duration: float = 0.0
-    warmup: float = 0.0
-    least_requests: int = 0
-    warmup_grows: bool = True
-
-    @property
-    def measured_us(self) -> tuple[int, int]:
-        return round(self.warmup * SECOND), round((self.warmup + self.duration) * SECOND)
-
-    def attempts(self) -> list["Load"]:
-        factors = [2**doubling for doubling in range(_MOST_DOUBLINGS + 1 if self.least_requests else 1)]
-        return [
-            replace(self, duration=self.duration * factor, warmup=self.warmup * (factor if self.warmup_grows else 1))
-            for factor in factors
-        ]
-
-
-@dataclass(frozen=True)
-class SessionOrder:
-    """Who waits for whom. A request's *place* is its number within its session, in replay order.
-
-    `place_of` goes by row of the trace, and the others by session and then place, from `offsets[session]` on.
-    A request waits for its agent's `previous` one, and for the first `ended_before` of its session's requests
-    in the order of their recorded ends, which is `by_end`. Then it waits `wait` microseconds more.
-    """
-
-    offsets: np.ndarray
-    row_at: np.ndarray
-    place_of: np.ndarray
-    previous: np.ndarray
-    follower: np.ndarray
-    by_end: np.ndarray
-    ended_before: np.ndarray
-    wait: np.ndarray
-
-    @classmethod
-    def of(cls, trace: Trace) -> "SessionOrder":
-        count, rows = len(trace), np.arange(len(trace))
-        row_at, offsets = grouped(trace.session, trace.sessions)
-        first = offsets[trace.session]
-        place_of = np.empty(count, np.int32)
-        place_of[row_at] = rows - first[row_at]
-        previous = trace.turns[0]
-        previous = np.where(trace.session[previous] == trace.session, previous, -1)
-        follower = np.full(count, -1, np.int32)
-        follower[previous[previous >= 0]] = place_of[previous >= 0]
-
-        # Each session's arrivals and ends in one order. At one instant a request's end follows its own arrival.
-        events = np.lexsort((np.tile(rows, 2), np.concatenate([trace.arrival, trace.end]), np.tile(trace.session, 2)))
-        is_end = events >= count
-        ends = events[is_end] - count
-        ended = np.empty(count, np.int64)
-        ended[events[~is_end]] = np.cumsum(is_end)[~is_end]
-        latest = np.maximum(
-            np.where(ended > first, trace.end[ends[ended - 1]], 0), np.where(previous >= 0, trace.end[previous], 0)
-        )
-        wait = np.where((ended > first) | (previous >= 0), np.maximum(trace.arrival - latest, 0), 0)
-        return cls(
-            offsets,
-            row_at,
-            place_of,
-            np.where(previous >= 0, place_of[previous], -1).astype(np.int32)[row_at],
-            follower[row_at],
-            place_of[ends],
-            (ended - first).astype(np.int32)[row_at],
-            wait[row_at],
-        )
 
 
 @dataclass(frozen=True, eq=False)
-class Demand:
-    """A trace as an engine meets it. What is worked out here serves every simulation of it."""
+class Workload:
+    """What is worked out here serves every simulation of the trace."""
 
     trace: Trace
 

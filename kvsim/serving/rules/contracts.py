@@ -8,7 +8,7 @@ from contextlib import contextmanager
 
 from kvsim.policy._gateway import ContractError
 from kvsim.policy.loader import Contract
-from kvsim.serving._rules import EngineRequest, ReplicaView, Rule
+from kvsim.serving.rules._views import EngineRequest, ReplicaView, Rule
 
 MOST_SECONDS_A_CALL = 10.0
 

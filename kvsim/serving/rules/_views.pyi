@@ -1,7 +1,7 @@
 from numpy import ndarray
 
-from kvsim.serving._replica import Replica
-from kvsim.serving._traffic import Traffic
+from kvsim.serving.engine._replica import Replica
+from kvsim.serving.workload._traffic import Traffic
 
 class EngineRequest:
     index: int

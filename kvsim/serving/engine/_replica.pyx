@@ -5,7 +5,7 @@ from libc.stdint cimport int32_t, int64_t, uint32_t
 from libcpp.algorithm cimport find
 
 from kvsim.cache._records cimport Outcome
-from kvsim.serving._traffic cimport NEVER, Due
+from kvsim.serving.workload._traffic cimport NEVER, Due
 
 
 cdef inline int32_t blocks_for(int64_t tokens, int32_t block_size) noexcept:

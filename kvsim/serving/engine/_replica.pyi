@@ -1,6 +1,6 @@
 from kvsim.cache._cache import Cache
-from kvsim.serving._costs import StepCosts
-from kvsim.serving._traffic import Traffic
+from kvsim.serving.engine._costs import StepCosts
+from kvsim.serving.workload._traffic import Traffic
 
 class Replica:
     def __init__(

@@ -10,8 +10,8 @@ from libc.stdint cimport int32_t, int64_t
 from kvsim.cache._cache cimport Cache
 from kvsim.cache._lanes cimport PinnedBlocks, RunIndex, above
 from kvsim.cache._records cimport Chain
-from kvsim.serving._replica cimport Listener, Replica
-from kvsim.serving._traffic cimport NEVER, Job, Traffic
+from kvsim.serving.engine._replica cimport Listener, Replica
+from kvsim.serving.workload._traffic cimport NEVER, Job, Traffic
 
 from numbers import Integral, Real
 

@@ -12,13 +12,14 @@ from kvsim.policy.failure import HookFailure
 from kvsim.policy.loader import PolicyFactory
 from kvsim.progress import progress
 from kvsim.replay.plan import DEFAULT_ATTENTION_LENGTH
-from kvsim.serving._cluster import Cluster
-from kvsim.serving._costs import StepCosts
-from kvsim.serving._replica import Replica
-from kvsim.serving._rules import Admitting, Routing, Rule, Scene, Watch
-from kvsim.serving._traffic import Traffic
-from kvsim.serving.load import Demand, Load
-from kvsim.serving.rules import stopping_endless_calls
+from kvsim.serving.engine._cluster import Cluster
+from kvsim.serving.engine._costs import StepCosts
+from kvsim.serving.engine._replica import Replica
+from kvsim.serving.rules._views import Admitting, Routing, Rule, Scene, Watch
+from kvsim.serving.rules.contracts import stopping_endless_calls
+from kvsim.serving.workload._traffic import Traffic
+from kvsim.serving.workload.load import Load
+from kvsim.serving.workload.workload import Workload
 
 MOST_REQUESTS = 10_000_000
 _FOR_EVER = 2**62
@@ -55,19 +56,19 @@ class Served:
     seconds: float
 
 
-def serve(demand: Demand, engine: Engine, load: Load, seed: int = 0) -> Served:
-    rejected = demand.rejected(engine.capacity, engine.max_model_len)
-    _refuse_the_impossible(demand, engine, rejected)
+def serve(workload: Workload, engine: Engine, load: Load, seed: int = 0) -> Served:
+    rejected = workload.rejected(engine.capacity, engine.max_model_len)
+    _refuse_the_impossible(workload, engine, rejected)
 
     def drive(maker: CacheMaker) -> Served:
-        traffic = demand.traffic(load, rejected, seed)
+        traffic = workload.traffic(load, rejected, seed)
         started = time.perf_counter()
         replicas = _replicas(engine, traffic, maker, seed)
-        routing, rules = _rules(engine, replicas, Scene(traffic, demand.trace.extra_columns))
+        routing, rules = _rules(engine, replicas, Scene(traffic, workload.trace.extra_columns))
         try:
             with stopping_endless_calls(list(rules)):
                 measured, totals = _run(
-                    Cluster(traffic, replicas, routing, rejected.view(np.uint8)), load, len(demand.trace)
+                    Cluster(traffic, replicas, routing, rejected.view(np.uint8)), load, len(workload.trace)
                 )
         except (Exception, SystemExit) as error:
             for rule, factory in rules.items():
@@ -78,12 +79,12 @@ def serve(demand: Demand, engine: Engine, load: Load, seed: int = 0) -> Served:
         _, steps, busy, prefill, loading = totals.tolist()
         return Served(traffic.records(), measured, steps, busy, prefill, loading, seconds)
 
-    maker = CacheMaker(engine.policy, demand.trace, engine.attention_length)
+    maker = CacheMaker(engine.policy, workload.trace, engine.attention_length)
     return maker.drive(drive, seed, engine.router.runs_python or engine.admission.runs_python)
 
 
-def _refuse_the_impossible(demand: Demand, engine: Engine, rejected: np.ndarray) -> None:
-    times, trace = engine.step_time, demand.trace
+def _refuse_the_impossible(workload: Workload, engine: Engine, rejected: np.ndarray) -> None:
+    times, trace = engine.step_time, workload.trace
     if engine.policy.offline:
         raise KvsimError(
             f"policy {engine.policy.name} is offline, and cannot run in an engine: there the order of requests "
@@ -92,7 +93,7 @@ def _refuse_the_impossible(demand: Demand, engine: Engine, rejected: np.ndarray)
     if rejected.all():
         limits = f"{engine.capacity * trace.block_size:,} tokens of cache"
         limits += f" and --max-model-len {engine.max_model_len:,}" if engine.max_model_len else ""
-        needs = demand.tokens[trace.input_tokens > 0]
+        needs = workload.tokens[trace.input_tokens > 0]
         reason = f"the shortest has {needs.min():,} tokens, against {limits}" if len(needs) else "no prompt has a token"
         raise KvsimError(f"every request of {trace.label} would be rejected: {reason}")
     for tier, blocks, speed in (
@@ -104,7 +105,7 @@ def _refuse_the_impossible(demand: Demand, engine: Engine, rejected: np.ndarray)
                 f"the {tier} tier has no speed: add {tier}_token_ps to the --timing file, "
                 f"or give --model with --gpu or --{tier}-bandwidth"
             )
-    longest = int(demand.tokens[~rejected].max())
+    longest = int(workload.tokens[~rejected].max())
     held = min(engine.max_num_seqs * longest, 2**34)
     per_token = max(times.host_token_ps or 0, times.disk_token_ps or 0) + times.kv_read_ps + times.prefix_read_ps
     if times.attention_pair_ps * longest * min(engine.max_num_batched_tokens, held) + per_token * held > _FOR_EVER:

@@ -5,9 +5,9 @@ from libc.stdint cimport int32_t, int64_t
 from libcpp.algorithm cimport sort
 from libcpp.vector cimport vector
 
-from kvsim.serving._replica cimport Replica
-from kvsim.serving._rules cimport Routing
-from kvsim.serving._traffic cimport NEVER, Agenda, Due, Traffic
+from kvsim.serving.engine._replica cimport Replica
+from kvsim.serving.rules._views cimport Routing
+from kvsim.serving.workload._traffic cimport NEVER, Agenda, Due, Traffic
 
 import numpy as np
 

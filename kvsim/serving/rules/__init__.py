@@ -1,0 +1,1 @@
+"""Routers and admission rules: their contracts, and what they see."""
