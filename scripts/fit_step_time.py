@@ -1,8 +1,9 @@
-"""Fits the step time's constants, and prints their errors with each pair of model and GPU left out in turn."""
+"""Fits the step time's constants, and prints their errors on models and GPUs that a fit did not see."""
 
 from collections import defaultdict
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from functools import cache
+from operator import eq
 from pathlib import Path
 
 import click
@@ -49,10 +50,12 @@ def fit(observations: Sequence[Observation]) -> Constants:
     return Constants(*(float(f"{value:.3g}") for value in msgspec.structs.astuple(found)))
 
 
-def leaving_its_pair_out(observations: Sequence[Observation]) -> HeldOut:
+def leaving_out(observations: Sequence[Observation], shares: Callable[[Iterable[bool]], bool]) -> HeldOut:
+    """With `all`, a fit does not see this model on this GPU. With `any`, it sees neither of them anywhere."""
+
     @cache
-    def without(pair: tuple[int, int, str]) -> Constants:
-        return fit([each for each in observations if measurements.pair_of(each.placement) != pair])
+    def without(pair: tuple[int, str]) -> Constants:
+        return fit([each for each in observations if not shares(map(eq, measurements.pair_of(each.placement), pair))])
 
     return lambda placement: without(measurements.pair_of(placement))
 
@@ -140,8 +143,11 @@ def main(folder: Path, write: bool, calibrate: bool) -> None:
     )
     if write:
         write_text(Path(kvsim.hardware.__file__).with_name("constants.toml"), constants)
-    held_out = leaving_its_pair_out(observations)
-    print(constants, *held_out_tables(benchmarks, probes, held_out), request_log_table(folder, held_out), sep="\n\n")
+    print(constants, flush=True)
+    for heading, shares in (("The model and the GPU left out", any), ("Only the pair left out", all)):
+        held_out = leaving_out(observations, shares)
+        tables = *held_out_tables(benchmarks, probes, held_out), request_log_table(folder, held_out)
+        print(f"## {heading}", *tables, sep="\n\n", end="\n\n", flush=True)
 
 
 if __name__ == "__main__":

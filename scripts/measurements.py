@@ -29,7 +29,8 @@ LONG_PREFIX = 4096
 def deployment_of(model: str, gpu: str, gpus: int, weights: str = "bf16", kv_bytes: int = 2) -> Deployment:
     found = find_model(model, {1: "fp8", 2: "bf16"}[kv_bytes])
     assert found
-    return deploy(found, find_gpu(gpu), gpus, weights)
+    # The runs had the memory share of their day, and a context only as long as their prompts needed.
+    return deploy(found, find_gpu(gpu), gpus, weights, 0.9, max_model_len=1)
 
 
 @cache
@@ -39,9 +40,9 @@ def engine_of(deployment_key: tuple[str, str, int, str, int]) -> Engine:
     return Engine(deployment.step_time, max(deployment.kv_tokens // BLOCK_SIZE, 1), *rules)
 
 
-def pair_of(placement: Placement) -> tuple[int, int, str]:
+def pair_of(placement: Placement) -> tuple[int, str]:
     """A model and a GPU. Llama 2 70B counts as Llama 3.1 70B, whose layers it has."""
-    return placement.shape.dense_weights, placement.shape.expert_weights, placement.gpu.name
+    return placement.shape.dense_weights + placement.shape.expert_weights, placement.gpu.name
 
 
 def closed_loops(folder: Path) -> list[Benchmark]:

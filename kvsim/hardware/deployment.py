@@ -12,12 +12,12 @@ from kvsim.models.config import DTYPE_BYTES, Model, find_dtype
 __all__ = ["Deployment", "deploy", "find_gpu"]
 
 _GIB = 1 << 30
-_UTILIZATION = 0.9
+_UTILIZATION = 0.92
 _SIZES = (1, 2, 4, 8, 16, 32, 64)
 _MOST_GPUS = 1024
 _GPUS_IN_A_NODE = 8
-# A size of replica that is chosen or suggested leaves the cache at least this share of the usable memory.
-_USEFUL_CACHE = 0.1
+# A suggested context is a multiple of this, and so of any usual block.
+_CONTEXT_STEP = 1024
 _LONGEST_SHORT_WINDOW = 1024
 _MEASURED_GPUS = ("a100", "h100", "h200", "b200", "rtx-4090", "rtx-pro-6000")
 
@@ -27,10 +27,17 @@ class Deployment:
     model_name: str
     placement: Placement
     gpu_memory_utilization: float
+    context_length: int | None
+    """The longest request, which the cache must hold."""
+    max_num_batched_tokens: int
     assumptions: list[str]
     """Each default that was taken."""
     warnings: list[str]
     """Beyond the model's own."""
+
+    @property
+    def max_num_seqs(self) -> int:
+        return self.placement.gpu.batch_limits[1]
 
     @property
     def bytes_per_token(self) -> float:
@@ -38,69 +45,81 @@ class Deployment:
         return self.placement.kv_bytes_on_one_gpu * self.placement.tensor_parallel_size
 
     @property
+    def weight_bytes_per_gpu(self) -> int:
+        return round(self.placement.weight_bytes / self.placement.tensor_parallel_size)
+
+    @property
+    def cache_bytes_per_gpu(self) -> int:
+        return max(int(self._usable_bytes) - self.weight_bytes_per_gpu, 0)
+
+    @property
     def kv_tokens(self) -> int:
-        """The capacity. It raises if the model does not fit, so leave it alone where the user states one."""
-        tokens = _kv_tokens(self.placement, self.gpu_memory_utilization)
-        if tokens < 1:
+        """The capacity. It raises unless that holds one context, so leave it alone where the user states one."""
+        if not self._holds_a_context:
             raise KvsimError(self._does_not_fit())
-        return tokens
+        return self._tokens
 
     @cached_property
     def step_time(self) -> StepTime:
         # The errors are those that scripts/fit_step_time.py prints.
         sparse = self.placement.shape.expert_weights
-        kind, typical, worst = ("mixtures of experts", 16, 40) if sparse else ("dense models", 9, 25)
+        kind, typical, worst = ("mixtures of experts", 17, 45) if sparse else ("dense models", 11, 34)
         return Roofline(self.placement, fitted_constants()).step_time(
-            f"Step times come from the model's shape and the GPU's data sheet. On {kind} and GPUs left out of the "
-            f"fit, TPOT was off by {typical}% at the median, and by over {worst}% in a tenth of the runs; TTFT by "
-            "about 30%. `kvsim calibrate` fits your own deployment."
+            f"Step times come from the model's shape and the GPU's data sheet. On {kind}, with both the model and "
+            f"the GPU left out of the fit, TPOT was off by {typical}% at the median, and by over {worst}% in a tenth "
+            "of the runs; TTFT by about 30%. `kvsim calibrate` fits your own deployment."
         )
 
-    def _does_not_fit(self) -> str:
-        placement, share = self.placement, self.gpu_memory_utilization
-        gpus, narrower = placement.tensor_parallel_size, DTYPE_BYTES[placement.weight_dtype] / 2
-        changes = {f"--tensor-parallel-size {(larger := _smallest(placement, share)).tensor_parallel_size}": larger}
+    @property
+    def _usable_bytes(self) -> float:
+        """Less the engine's activations and buffers, which are smaller on small GPUs, as its default batches are."""
+        memory = self.placement.gpu.memory_gib * _GIB
+        return memory * self.gpu_memory_utilization - min(6 * _GIB, memory / 13)
+
+    @property
+    def _tokens(self) -> int:
+        return int(self.cache_bytes_per_gpu / self.placement.kv_bytes_on_one_gpu)
+
+    @property
+    def _holds_a_context(self) -> bool:
+        return self._tokens >= (self.context_length or 1)
+
+    def _on_fewest_gpus(self) -> "Deployment":
+        """That hold a context, or as it is if none do."""
+        sizes = (gpus for gpus in _SIZES if _splits_evenly(self.placement, gpus))
+        sized = (replace(self, placement=replace(self.placement, tensor_parallel_size=gpus)) for gpus in sizes)
+        return next((each for each in sized if each._holds_a_context), self)
+
+    def _remedies(self) -> list[str]:
+        """Single changes, each of which leaves room for a context."""
+        placement, larger = self.placement, self._on_fewest_gpus().placement
+        changes = {f"--tensor-parallel-size {larger.tensor_parallel_size}": larger}
+        if DTYPE_BYTES[placement.kv_dtype] > 1:
+            changes["--kv-dtype fp8"] = replace(placement, kv_dtype="fp8")
         for dtype in ("fp8", "int4"):
-            if DTYPE_BYTES[dtype] <= narrower:
+            if DTYPE_BYTES[dtype] < DTYPE_BYTES[placement.weight_dtype]:
                 changes[f"--weight-dtype {dtype}"] = replace(placement, weight_dtype=dtype)
         changes |= {f"--gpu {name}": replace(placement, gpu=gpu) for name, gpu in gpu_presets().items()}
-        fitting = [
-            f"{option} ({_kv_tokens(changed, share):,} tokens of cache)"
-            for option, changed in changes.items()
-            if _is_useful(changed, share)
-        ]
+        changed = {option: replace(self, placement=each) for option, each in changes.items()}
+        found = [f"{option} ({each._tokens:,} tokens)" for option, each in changed.items() if each._holds_a_context]
+        shorter = self._tokens // _CONTEXT_STEP * _CONTEXT_STEP
+        return found[:4] + [f"--max-model-len {shorter}"] * (shorter > 0)
+
+    def _does_not_fit(self) -> str:
+        placement, remedies = self.placement, self._remedies()
+        gpus = placement.tensor_parallel_size
+        left = f", which leaves {self._tokens:,} tokens of cache for a context of {self.context_length or 1:,}"
         return (
             f"{self.model_name} does not fit on {gpus} × {placement.gpu.name}: its {placement.weight_dtype} weights "
-            f"take {placement.weight_bytes / _GIB:,.0f} GiB, and at --gpu-memory-utilization {share:g} there are "
-            f"{max(gpus * _usable_bytes(placement.gpu, share), 0) / _GIB:,.0f} GiB for weights and cache. "
-            + (f"It would fit with {', or '.join(fitting[:4])}" if fitting else "Raise that, or give --capacity")
+            f"take {placement.weight_bytes / _GIB:,.0f} GiB, and at --gpu-memory-utilization "
+            f"{self.gpu_memory_utilization:g} there are {max(gpus * self._usable_bytes, 0) / _GIB:,.0f} GiB for "
+            f"weights and cache{left if self._tokens else ''}. "
+            + (f"It would fit with {', or '.join(remedies)}" if remedies else "Raise that, or give --capacity")
         )
-
-
-def _usable_bytes(gpu: Gpu, utilization: float) -> float:
-    """Less the engine's activations and buffers, which are larger on large GPUs, as its default batches are."""
-    memory = gpu.memory_gib * _GIB
-    return memory * utilization - min(4 * _GIB, memory / 15)
-
-
-def _kv_tokens(placement: Placement, utilization: float) -> int:
-    room = _usable_bytes(placement.gpu, utilization) - placement.weight_bytes / placement.tensor_parallel_size
-    return int(room / placement.kv_bytes_on_one_gpu)
-
-
-def _is_useful(placement: Placement, utilization: float) -> bool:
-    usable = placement.tensor_parallel_size * _usable_bytes(placement.gpu, utilization)
-    return placement.weight_bytes <= (1 - _USEFUL_CACHE) * usable
 
 
 def _splits_evenly(placement: Placement, gpus: int) -> bool:
     return all(layers.heads % gpus == 0 for layers in placement.shape.attention)
-
-
-def _smallest(placement: Placement, utilization: float) -> Placement:
-    """On the fewest GPUs that leave a useful cache, or as it is if none do."""
-    sized = (replace(placement, tensor_parallel_size=gpus) for gpus in _SIZES if _splits_evenly(placement, gpus))
-    return next((each for each in sized if _is_useful(each, utilization)), placement)
 
 
 def deploy(
@@ -109,6 +128,8 @@ def deploy(
     tensor_parallel_size: int | None = None,
     weight_dtype: str | None = None,
     gpu_memory_utilization: float | None = None,
+    max_model_len: int | None = None,
+    max_num_batched_tokens: int | None = None,
 ) -> Deployment:
     """Pass None for what the user left out: its default is then listed in `assumptions`."""
     shape, name, gpus, share = model.shape, str(model.name), tensor_parallel_size, gpu_memory_utilization
@@ -129,12 +150,16 @@ def deploy(
         assumptions.append(f"--gpu-memory-utilization {share}")
     scale = model.bytes_per_token / (shape.cached_per_token * DTYPE_BYTES[model.kv_dtype])
     placement = Placement(shape, gpu, gpus or 1, dtype, model.kv_dtype, scale)
+    context, budget = max_model_len or model.context_length, max_num_batched_tokens or gpu.batch_limits[0]
+    deployment = Deployment(name, placement, share, context, budget, [], [])
     if gpus is None:
-        placement = _smallest(placement, share)
-        assumptions.append(f"--tensor-parallel-size {placement.tensor_parallel_size}, the fewest GPUs that hold it")
+        placement = deployment._on_fewest_gpus().placement
+        assumptions.append(
+            f"--tensor-parallel-size {placement.tensor_parallel_size}, the fewest GPUs that hold it and one context"
+        )
     if placement.dense_dtype != dtype:
         assumptions.append(f"only the experts are {dtype}, and the other weights bf16")
-    return Deployment(name, placement, share, assumptions, _warnings(name, placement))
+    return replace(deployment, placement=placement, assumptions=assumptions, warnings=_warnings(name, placement))
 
 
 def _warnings(name: str, placement: Placement) -> list[str]:

@@ -81,7 +81,9 @@ def test_no_step_beats_the_data_sheet(gpu):
     ],
 )
 def test_capacity(model, gpu, gpus, reported):
-    assert deployed(model, gpu, gpus).kv_tokens == pytest.approx(reported, rel=0.1)
+    assert deployed(model, gpu, gpus, gpu_memory_utilization=0.9, max_model_len=8192).kv_tokens == pytest.approx(
+        reported, rel=0.1
+    )
 
 
 @pytest.mark.parametrize(("model", "gpus", "copies"), [("qwen3-32b", 8, 1), ("qwen3-235b", 8, 2), ("kimi-k2", 16, 16)])
@@ -96,13 +98,29 @@ def test_stated_bytes_a_token_set_the_capacity():
 
 def test_a_model_that_does_not_fit_is_told_what_would():
     tokens = deployed("llama-3.1-70b", "h100", 4).kv_tokens
-    with pytest.raises(
-        KvsimError, match=rf"131 GiB.*--tensor-parallel-size 4 \({tokens:,} tokens.*--weight-dtype int4"
-    ):
+    with pytest.raises(KvsimError, match=rf"131 GiB.*--tensor-parallel-size 4 \({tokens:,} tokens"):
         _ = deployed("llama-3.1-70b", "h100", 1).kv_tokens
     chosen = deployed("llama-3.1-70b", "h100")
     assert chosen.kv_tokens == tokens
     assert any("--tensor-parallel-size 4" in each for each in chosen.assumptions)
+
+
+def test_a_cache_holds_one_whole_context():
+    with pytest.raises(KvsimError, match=r"context of 40,960.*--kv-dtype fp8.*--max-model-len \d+$") as error:
+        _ = deployed("qwen3-32b", "h100", 1).kv_tokens
+    shorter = int(str(error.value).split()[-1])
+    assert deployed("qwen3-32b", "h100", 1, max_model_len=shorter).kv_tokens >= shorter
+    assert deployed("qwen3-32b", "h100").placement.tensor_parallel_size == 2
+    assert deployed("qwen3-32b", "h100", max_model_len=shorter).placement.tensor_parallel_size == 1
+
+
+@pytest.mark.parametrize(
+    ("gpu", "limits"), [("l40s", (2048, 256)), ("a100", (2048, 256)), ("h200", (8192, 1024)), ("b200", (16384, 1024))]
+)
+def test_the_engines_limits_follow_the_gpu(gpu, limits):
+    deployment = deployed("llama-3.1-8b", gpu)
+    assert (deployment.max_num_batched_tokens, deployment.max_num_seqs) == limits
+    assert deployed("llama-3.1-8b", gpu, max_num_batched_tokens=512).max_num_batched_tokens == 512
 
 
 @pytest.mark.parametrize(
