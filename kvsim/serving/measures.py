@@ -7,6 +7,7 @@ import numpy as np
 
 from kvsim.replay.measures import ratio, total
 from kvsim.serving.engine.serve import Served
+from kvsim.serving.tiers import TIERS
 from kvsim.trace.trace import SECOND
 
 
@@ -54,9 +55,7 @@ def measure(served: Served, replicas: int) -> ServingMeasures:
 
     ttft, wait, output = seconds_until("first_token"), seconds_until("scheduled"), jobs["output"][finished]
     tpot = np.sort((jobs["finish"] - jobs["first_token"])[finished][output > 1] / (output[output > 1] - 1)) / SECOND
-    prompt, hit, host, disk = (
-        total(arrived[name][answered]) for name in ("prompt", "hit_tokens", "host_hit_tokens", "disk_hit_tokens")
-    )
+    prompt, hit = total(arrived["prompt"][answered]), total(arrived["hit_tokens"][answered])
     span = max(end - start, 1)
     return ServingMeasures(
         requests=len(arrived),
@@ -64,8 +63,7 @@ def measure(served: Served, replicas: int) -> ServingMeasures:
         unfinished=total(taken & (arrived["finish"] < 0)),
         input_tokens=prompt,
         hit_tokens=hit,
-        host_hit_tokens=host,
-        disk_hit_tokens=disk,
+        **{name: total(tokens[answered]) for name, tokens in tier_hits(arrived).items()},
         token_hit_rate=ratio(hit, prompt),
         preemptions=total(arrived["preemptions"]),
         steps=served.steps,
@@ -92,6 +90,10 @@ def _nearest_rank(ordered: np.ndarray, percent: int) -> float | None:
     return float(ordered[math.ceil(percent * len(ordered) / 100) - 1]) if len(ordered) else None
 
 
+def tier_hits(jobs: np.ndarray) -> dict[str, np.ndarray]:
+    return {f"{kind.name}_hit_tokens": jobs["tier_hit_tokens"][:, place] for place, kind in enumerate(TIERS)}
+
+
 def per_request(served: Served) -> dict[str, np.ndarray]:
     """A column each, for the finished requests: in replay order, or under `agents` as they arrived."""
     jobs, load = served.jobs, served.load
@@ -100,7 +102,7 @@ def per_request(served: Served) -> dict[str, np.ndarray]:
         done = done[np.argsort(done["row"], kind="stable")]
     columns = {"request": done["row"], "replica": done["replica"]}
     columns |= {f"{moment}_us": done[moment] for moment in ("arrival", "scheduled", "first_token", "finish")}
-    columns |= {name: done[name] for name in ("hit_tokens", "preemptions", "host_hit_tokens", "disk_hit_tokens")}
+    columns |= {name: done[name] for name in ("hit_tokens", "preemptions")} | tier_hits(done)
     columns |= {"input_tokens": done["prompt"], "output_tokens": done["output"]}
     if load.agents:
         columns |= {"seat": done["play"], "measured": done["arrival"] >= load.measured_us[0]}

@@ -86,10 +86,11 @@ class Case:
     def fast(self, seed=0, **rules):
         """The steps, and what became of each served request."""
         served = serve(Workload(self.trace), self.engine(**rules), Load(self.closed, max_gap=self.max_gap), seed)
-        names = "replica", "arrival", "scheduled", "first_token", "finish", "preemptions"
-        hits = "hit_tokens", "host_hit_tokens", "disk_hit_tokens"
+        names = "replica", "arrival", "scheduled", "first_token", "finish", "preemptions", "hit_tokens"
         jobs = served.jobs[served.jobs["replica"] >= 0]
-        return served.steps, {int(job["row"]): tuple(int(job[name]) for name in (*names, *hits)) for job in jobs}
+        return served.steps, {
+            int(job["row"]): (*(int(job[name]) for name in names), *job["tier_hit_tokens"][:2].tolist()) for job in jobs
+        }
 
     def slow(self, make_cache=slow_engine.PlainLru, route=None, choose=None):
         jobs = slow_engine.jobs_of(self.trace)

@@ -6,7 +6,7 @@ from libcpp.algorithm cimport sort
 from libcpp.vector cimport vector
 
 from kvsim.serving.engine._replica cimport Replica
-from kvsim.serving.rules._views cimport Routing
+from kvsim.serving.rules._views cimport RouterCaller
 from kvsim.serving.workload._traffic cimport NEVER, Agenda, Due, Traffic
 
 import numpy as np
@@ -15,12 +15,12 @@ import numpy as np
 cdef class Cluster:
     cdef Traffic traffic
     cdef list replicas
-    cdef Routing routing     # None for round-robin
+    cdef RouterCaller router     # None for round-robin
     cdef const unsigned char[::1] rejected
     cdef Agenda agenda
 
-    def __init__(self, Traffic traffic, list replicas, Routing routing, rejected):
-        self.traffic, self.replicas, self.routing, self.rejected = traffic, replicas, routing, rejected
+    def __init__(self, Traffic traffic, list replicas, RouterCaller router, rejected):
+        self.traffic, self.replicas, self.router, self.rejected = traffic, replicas, router, rejected
 
     def run(self, int64_t until, size_t most_jobs, report):
         """Up to and including `until`, or until there are more than `most_jobs`. `report` gets the time and jobs."""
@@ -46,10 +46,11 @@ cdef class Cluster:
                 if self.rejected[traffic.jobs[job].row]:
                     traffic.leave(job)
                     continue
-                number = job % len(self.replicas) if self.routing is None else self.routing.route(job)
+                number = job % len(self.replicas) if self.router is None else self.router.route(job)
                 replica = <Replica>self.replicas[number]
                 wake = replica.wake
-                replica.enqueue(job)
+                traffic.jobs[job].replica = number
+                replica.enqueue(job, now)
                 if replica.wake == now:
                     replica.end()
                     ready.push_back(number)
@@ -61,7 +62,7 @@ cdef class Cluster:
             for number in ready:
                 if number != job:
                     replica, job = <Replica>self.replicas[number], number
-                    replica.start()
+                    replica.start(now)
                     if replica.wake < NEVER:
                         self.agenda.push(Due(-replica.wake, -number))
             ready.clear()
@@ -78,12 +79,8 @@ cdef class Cluster:
     def totals(self, int64_t now):
         """Up to `now`, over all replicas: arrivals, steps ended, and microseconds busy, in prefill and in loading."""
         cdef Replica replica
-        cdef int64_t steps, end
         totals = np.array([self.traffic.jobs.size(), 0, 0, 0, 0], np.int64)
         for replica in self.replicas:
-            steps = 0
-            if replica.stretch > 1:
-                steps = replica.steps_until(replica.stretch, now + 1, &end) - 1
-            totals += (0, replica.steps + steps, replica.busy_us + (now - replica.began if replica.stretch else 0),
+            totals += (0, replica.steps_ended(now), replica.busy_us + (now - replica.began if replica.stretch else 0),
                        replica.prefill_us, replica.loading_us)
         return totals

@@ -9,21 +9,15 @@ cdef struct Batch:
     int64_t tokens
     int64_t context         # c + 1, of the requests that get one token
     int64_t attention_ps    # of the others
-    int64_t host_tokens
-    int64_t disk_tokens
 
 
 @cython.final
 cdef class StepCosts:
     cdef const int64_t[::1] decode_step, prefill_step
-    cdef int64_t request, kv_read, attention_pair, prefix_read, host_token, disk_token
+    cdef int64_t request, kv_read, attention_pair, prefix_read
 
     cdef inline int64_t chunk_ps(self, int64_t tokens, int64_t computed) noexcept:
         return self.attention_pair * (tokens * computed + tokens * (tokens + 1) // 2) + self.prefix_read * computed
-
-    cdef inline int64_t decode_ps(self, int64_t requests, int64_t context) noexcept:
-        return (looked_up(&self.decode_step[0], self.decode_step.shape[0] - 1, requests) + self.request * requests
-                + self.kv_read * context)
 
     cdef inline void give(self, Batch* batch, int64_t tokens, int64_t computed) noexcept:
         batch.requests += 1
@@ -33,20 +27,17 @@ cdef class StepCosts:
         else:
             batch.attention_ps += self.chunk_ps(tokens, computed)
 
-    cdef inline int64_t microseconds(self, const Batch* batch) noexcept:
+    cdef inline int64_t picoseconds(self, const Batch* batch) noexcept:
         cdef int64_t ps = self.request * batch.requests + self.kv_read * batch.context + batch.attention_ps
         if batch.tokens == batch.requests:
-            ps += looked_up(&self.decode_step[0], self.decode_step.shape[0] - 1, batch.tokens)
-        else:
-            ps += looked_up(&self.prefill_step[0], self.prefill_step.shape[0] - 1, batch.tokens)
-        return (ps // 1000000 + self.host_token * batch.host_tokens // 1000000
-                + self.disk_token * batch.disk_tokens // 1000000)
+            return ps + looked_up(&self.decode_step[0], self.decode_step.shape[0] - 1, batch.tokens)
+        return ps + looked_up(&self.prefill_step[0], self.prefill_step.shape[0] - 1, batch.tokens)
 
-    cdef inline bint disk_is_slower(self, int64_t tokens, int64_t computed) noexcept:
-        """Than computing these tokens, at what they add to a full step."""
+    cdef inline double computing_ps(self, int64_t tokens, int64_t computed) noexcept:
+        """What each of these tokens adds to a full step."""
         cdef Py_ssize_t last = self.prefill_step.shape[0] - 1
         cdef double each = self.prefill_step[last] - self.prefill_step[last - 1]
-        return each + self.attention_pair * (computed + (tokens + 1) / 2.0) < self.disk_token
+        return each + self.attention_pair * (computed + (tokens + 1) / 2.0)
 
 
 cdef inline int64_t looked_up(const int64_t* table, int64_t last, int64_t size) noexcept:

@@ -9,4 +9,3 @@ cdef class StepCosts:
         self.decode_step, self.prefill_step = step_time.decode_step_ps, step_time.prefill_step_ps
         self.request, self.kv_read = step_time.request_ps, step_time.kv_read_ps
         self.attention_pair, self.prefix_read = step_time.attention_pair_ps, step_time.prefix_read_ps
-        self.host_token, self.disk_token = step_time.host_token_ps or 0, step_time.disk_token_ps or 0

@@ -14,9 +14,14 @@ from kvsim.progress import progress
 from kvsim.replay.plan import DEFAULT_ATTENTION_LENGTH
 from kvsim.serving.engine._cluster import Cluster
 from kvsim.serving.engine._costs import StepCosts
+from kvsim.serving.engine._memory import KvMemory
 from kvsim.serving.engine._replica import Replica
-from kvsim.serving.rules._views import Admitting, Routing, Rule, Scene, Watch
+from kvsim.serving.engine._scheduler import Scheduler
+from kvsim.serving.engine._tiers import TierCache
+from kvsim.serving.engine._vllm import VllmScheduler
+from kvsim.serving.rules._views import AdmissionCaller, ReplicaListener, RequestViews, RouterCaller, RuleCaller
 from kvsim.serving.rules.contracts import stopping_endless_calls
+from kvsim.serving.tiers import TIERS, Tier
 from kvsim.serving.workload._traffic import Traffic
 from kvsim.serving.workload.load import Load
 from kvsim.serving.workload.workload import Workload
@@ -42,6 +47,14 @@ class Engine:
     max_model_len: int | None = None
     attention_length: float = DEFAULT_ATTENTION_LENGTH
 
+    @property
+    def tiers(self) -> tuple[Tier, ...]:
+        sizes, speeds = (
+            (self.host_blocks, self.disk_blocks),
+            (self.step_time.host_token_ps, self.step_time.disk_token_ps),
+        )
+        return tuple(Tier(kind, size, speed or 0) for kind, size, speed in zip(TIERS, sizes, speeds, strict=True))
+
 
 @dataclass(frozen=True)
 class Served:
@@ -63,12 +76,13 @@ def serve(workload: Workload, engine: Engine, load: Load, seed: int = 0) -> Serv
     def drive(maker: CacheMaker) -> Served:
         traffic = workload.traffic(load, rejected, seed)
         started = time.perf_counter()
-        replicas = _replicas(engine, traffic, maker, seed)
-        routing, rules = _rules(engine, replicas, Scene(traffic, workload.trace.extra_columns))
+        schedulers = [_scheduler(engine, number, traffic, maker, seed) for number in range(engine.replicas)]
+        replicas = [Replica(number, each) for number, each in enumerate(schedulers)]
+        router, rules = _rules(engine, schedulers, RequestViews(traffic, workload.trace.extra_columns))
         try:
             with stopping_endless_calls(list(rules)):
                 measured, totals = _run(
-                    Cluster(traffic, replicas, routing, rejected.view(np.uint8)), load, len(workload.trace)
+                    Cluster(traffic, replicas, router, rejected.view(np.uint8)), load, len(workload.trace)
                 )
         except (Exception, SystemExit) as error:
             for rule, factory in rules.items():
@@ -112,32 +126,34 @@ def _refuse_the_impossible(workload: Workload, engine: Engine, rejected: np.ndar
         raise KvsimError("a single step could take over 50 days; check the units of the step times")
 
 
-def _replicas(engine: Engine, traffic: Traffic, maker: CacheMaker, seed: int) -> list[Replica]:
-    costs, sizes = StepCosts(engine.step_time), (engine.capacity, engine.host_blocks, engine.disk_blocks)
-    limits = min(engine.max_num_batched_tokens, 2**31 - 1), min(engine.max_num_seqs, 2**31 - 1)
-    replicas = []
-    for number in range(engine.replicas):
-        # Each cache draws random numbers of its own.
-        gpu, host, disk = (
-            maker.make(size, seed + (3 * number + tier << 40), lanes=traffic.lanes) if size else None
-            for tier, size in enumerate(sizes)
-        )
-        assert gpu
-        replicas.append(Replica(number, traffic, costs, gpu, host, disk, maker.trace.block_size, *limits))
-    return replicas
+def _scheduler(engine: Engine, number: int, traffic: Traffic, maker: CacheMaker, seed: int) -> Scheduler:
+    costs, block_size = StepCosts(engine.step_time), maker.trace.block_size
+    # Each cache draws random numbers of its own.
+    seeds = [seed + ((1 + len(TIERS)) * number + place << 40) for place in range(1 + len(TIERS))]
+    cache = maker.make(engine.capacity, seeds[0], lanes=traffic.lanes)
+    places = {tier: TIERS.index(tier.kind) for tier in engine.tiers if tier.blocks}
+    caches = {tier: maker.make(tier.blocks, seeds[1 + place], lanes=traffic.lanes) for tier, place in places.items()}
+    nearest = None
+    for tier in reversed(places):
+        nearest = TierCache(tier, places[tier], caches[tier], nearest, costs, block_size)
+    return VllmScheduler(engine, KvMemory(traffic, cache, nearest, block_size), costs)
 
 
-def _rules(engine: Engine, replicas: list[Replica], scene: Scene) -> tuple[Routing | None, dict[Rule, PolicyFactory]]:
+def _rules(
+    engine: Engine, schedulers: list[Scheduler], views: RequestViews
+) -> tuple[RouterCaller | None, dict[RuleCaller, PolicyFactory]]:
     """Round-robin and first come, first served override nothing, so they are never called."""
     if not (engine.router.runs_python or engine.admission.runs_python):
         return None, {}
-    admitting = [Admitting(engine.admission.make()) if engine.admission.runs_python else None for _ in replicas]
-    watches = [Watch(replica, scene, rule) for replica, rule in zip(replicas, admitting, strict=True)]
-    rules: dict[Rule, PolicyFactory] = {rule: engine.admission for rule in admitting if rule}
+    admissions = [
+        AdmissionCaller(engine.admission.make()) if engine.admission.runs_python else None for _ in schedulers
+    ]
+    listeners = [ReplicaListener(number, each, views, admissions[number]) for number, each in enumerate(schedulers)]
+    rules: dict[RuleCaller, PolicyFactory] = {rule: engine.admission for rule in admissions if rule}
     if not engine.router.runs_python:
         return None, rules
-    routing = Routing(engine.router.make(), scene, watches)
-    return routing, rules | {routing: engine.router}
+    router = RouterCaller(engine.router.make(), views, listeners)
+    return router, rules | {router: engine.router}
 
 
 def _run(cluster: Cluster, load: Load, requests: int) -> tuple[Load, np.ndarray]:

@@ -1,14 +1,14 @@
 from libc.stdint cimport int32_t, int64_t
 
 
-cdef class Rule:
+cdef class RuleCaller:
     cdef readonly object rule, running
     cdef readonly int64_t calls
     cdef readonly int32_t request
     cdef object call(self, str hook, int32_t request, tuple arguments)
 
 
-cdef class Routing(Rule):
-    cdef object scene
+cdef class RouterCaller(RuleCaller):
+    cdef object views
     cdef tuple replicas
     cdef int32_t route(self, int32_t job) except -1

@@ -1,6 +1,6 @@
 from numpy import ndarray
 
-from kvsim.serving.engine._replica import Replica
+from kvsim.serving.engine._scheduler import Scheduler
 from kvsim.serving.workload._traffic import Traffic
 
 class EngineRequest:
@@ -40,20 +40,22 @@ class ReplicaView:
     def ever_sent(self, request: EngineRequest) -> int: ...
     def active_blocks_with(self, request: EngineRequest) -> int: ...
 
-class Scene:
+class RequestViews:
     def __init__(self, traffic: Traffic, columns: dict[str, ndarray]) -> None: ...
 
-class Rule:
+class RuleCaller:
     rule: object
     running: str | None
     calls: int
     request: int
 
-class Admitting(Rule):
+class AdmissionCaller(RuleCaller):
     def __init__(self, rule: object) -> None: ...
 
-class Watch:
-    def __init__(self, replica: Replica, scene: Scene, admitting: Admitting | None) -> None: ...
+class ReplicaListener:
+    def __init__(
+        self, number: int, scheduler: Scheduler, views: RequestViews, admission: AdmissionCaller | None
+    ) -> None: ...
 
-class Routing(Rule):
-    def __init__(self, rule: object, scene: Scene, watches: list[Watch]) -> None: ...
+class RouterCaller(RuleCaller):
+    def __init__(self, rule: object, views: RequestViews, listeners: list[ReplicaListener]) -> None: ...

@@ -10,13 +10,16 @@ from libc.stdint cimport int32_t, int64_t
 from kvsim.cache._cache cimport Cache
 from kvsim.cache._lanes cimport PinnedBlocks, RunIndex, above
 from kvsim.cache._records cimport Chain
-from kvsim.serving.engine._replica cimport Listener, Replica
+from kvsim.serving.engine._scheduler cimport Listener, Scheduler
+from kvsim.serving.engine._tiers cimport TierCache
 from kvsim.serving.workload._traffic cimport NEVER, Job, Traffic
 
 from numbers import Integral, Real
 
 from kvsim.policy._gateway import ContractError, no_such_column
+from kvsim.serving.tiers import TIERS
 
+cdef dict TIER_NUMBERS = {kind.name: number for number, kind in enumerate(TIERS)}
 cdef int MOST_IDLE_REFUSALS = 100_000
 cdef double LONGEST_WAIT = 1e9
 cdef enum:
@@ -24,7 +27,7 @@ cdef enum:
 
 
 @cython.final
-cdef class Scene:
+cdef class RequestViews:
     """What all the views of one simulation share."""
 
     cdef Traffic traffic
@@ -37,7 +40,7 @@ cdef class Scene:
         cdef EngineRequest request = self.requests.get(job)
         if request is None:
             request = self.requests[job] = EngineRequest.__new__(EngineRequest)
-            request.scene, request.index = self, job
+            request.views, request.index = self, job
         return request
 
 
@@ -45,7 +48,7 @@ cdef class Scene:
 cdef class EngineRequest:
     """A request that has arrived."""
 
-    cdef Scene scene
+    cdef RequestViews views
     cdef readonly int32_t index
 
     def __init__(self):
@@ -55,9 +58,9 @@ cdef class EngineRequest:
         return f"<EngineRequest {self.index}>"
 
     cdef Job* job(self) except NULL:
-        if self.scene is None:
+        if self.views is None:
             raise TypeError("views come from the engine")
-        return &self.scene.traffic.jobs[self.index]
+        return &self.views.traffic.jobs[self.index]
 
     cdef Job* finished_job(self, str secret) except NULL:
         if self.job().finish < 0:
@@ -83,7 +86,7 @@ cdef class EngineRequest:
     @property
     def kind(self):
         cdef int32_t row = self.job().row
-        return self.scene.traffic.facts.kind[row]
+        return self.views.traffic.facts.kind[row]
 
     @property
     def input_tokens(self):
@@ -96,13 +99,13 @@ cdef class EngineRequest:
     @property
     def hint(self):
         cdef int32_t row = self.job().row
-        return or_none(self.scene.traffic.facts.hint[row])
+        return or_none(self.views.traffic.facts.hint[row])
 
     def column(self, name):
         cdef int32_t row = self.job().row
-        if name not in self.scene.columns:
-            raise ContractError(no_such_column(name, self.scene.columns))
-        return or_none(self.scene.columns[name][row])
+        if name not in self.views.columns:
+            raise ContractError(no_such_column(name, self.views.columns))
+        return or_none(self.views.columns[name][row])
 
     @property
     def started(self):
@@ -127,12 +130,12 @@ cdef class EngineRequest:
     @property
     def stop(self):
         cdef int32_t row = self.finished_job("stop").row
-        return self.scene.traffic.facts.stop[row]
+        return self.views.traffic.facts.stop[row]
 
     @property
     def tool(self):
         cdef int32_t row = self.finished_job("tool").row
-        return self.scene.traffic.facts.tool[row]
+        return self.views.traffic.facts.tool[row]
 
 
 cdef inline object or_none(double value):
@@ -141,9 +144,9 @@ cdef inline object or_none(double value):
 
 @cython.final
 cdef class ReplicaView:
-    """One engine, as it is now."""
+    """One replica, as it is now."""
 
-    cdef Watch watch
+    cdef ReplicaListener listener
 
     def __init__(self):
         raise TypeError("views come from the engine")
@@ -151,81 +154,88 @@ cdef class ReplicaView:
     def __repr__(self):
         return f"<ReplicaView {self.index}>"
 
-    cdef Watch seen(self):
-        if self.watch is None:
+    cdef ReplicaListener seen(self):
+        if self.listener is None:
             raise TypeError("views come from the engine")
-        return self.watch
+        return self.listener
 
     cdef Chain chain_of(self, EngineRequest request) except *:
-        if request is None or request.scene is not self.seen().scene:
+        if request is None or request.views is not self.seen().views:
             raise ContractError(f"that is no request of this simulation: {request!r}")
         return request.job().chain
 
+    cdef Cache tier(self, str name):
+        cdef TierCache tier = self.seen().scheduler.memory.tiers
+        while tier is not None and tier.number != TIER_NUMBERS[name]:
+            tier = tier.below
+        return None if tier is None else tier.cache
+
     cdef int32_t match(self, Cache tier, EngineRequest request) except -1:
         cdef Chain chain = self.chain_of(request)
-        return 0 if tier is None else tier.match(self.watch.scene.traffic.now, chain, -1)
+        return 0 if tier is None else tier.match(self.listener.views.traffic.now, chain, -1)
 
     @property
     def index(self):
-        return self.seen().replica.number
+        return self.seen().number
 
     @property
     def now(self):
-        return self.seen().scene.traffic.now / 1e6
+        return self.seen().views.traffic.now / 1e6
 
     @property
     def block_size(self):
-        return self.seen().replica.block_size
+        return self.seen().scheduler.memory.block_size
 
     @property
     def capacity(self):
-        return self.seen().replica.cache.capacity
+        return self.seen().cache.capacity
 
     @property
     def host_capacity(self):
-        return 0 if self.seen().replica.host is None else self.watch.replica.host.capacity
+        cdef Cache host = self.tier("host")
+        return 0 if host is None else host.capacity
 
     @property
     def available(self):
-        return self.seen().replica.cache.available()
+        return self.seen().cache.available()
 
     @property
     def waiting(self):
-        return self.seen().replica.waiting.size()
+        return self.seen().scheduler.waiting.size()
 
     @property
     def running(self):
-        return self.seen().replica.running
+        return self.seen().scheduler.running
 
     @property
     def load(self):
-        return self.seen().replica.waiting.size() + self.watch.replica.running
+        return self.seen().scheduler.waiting.size() + self.listener.scheduler.running
 
     @property
     def blocks_to_compute(self):
-        return self.seen().replica.to_compute
+        return self.seen().scheduler.to_compute
 
     def matched(self, EngineRequest request):
-        return self.match(self.seen().replica.cache, request)
+        return self.match(self.seen().cache, request)
 
     def matched_in_host(self, EngineRequest request):
-        return self.match(self.seen().replica.host, request)
+        return self.match(self.tier("host"), request)
 
     def matched_on_disk(self, EngineRequest request):
-        return self.match(self.seen().replica.disk, request)
+        return self.match(self.tier("disk"), request)
 
     def pinned(self, EngineRequest request):
-        return self.seen().replica.cache.pinned_prefix(self.chain_of(request))
+        return self.seen().cache.pinned_prefix(self.chain_of(request))
 
     def ever_sent(self, EngineRequest request):
         return self.seen().sent.known(self.chain_of(request)).length
 
     def active_blocks_with(self, EngineRequest request):
         cdef Chain chain = self.chain_of(request)
-        return self.watch.active.blocks + chain.length - self.watch.active_prefix(chain)
+        return self.listener.active.blocks + chain.length - self.listener.active_prefix(chain)
 
 
-cdef class Rule:
+cdef class RuleCaller:
     """Calls a user's rule. `running` names the hook until its answer has been checked, and `calls` is then odd."""
 
     cdef object call(self, str hook, int32_t request, tuple arguments):
@@ -237,18 +247,18 @@ cdef class Rule:
         return answer
 
 
-cdef class Routing(Rule):
-    def __init__(self, rule, Scene scene, list watches):
-        cdef Watch watch
-        self.rule, self.scene = rule, scene
-        self.replicas = tuple([watch.view for watch in watches])
-        for watch in watches:
-            watch.routing = self
+cdef class RouterCaller(RuleCaller):
+    def __init__(self, rule, RequestViews views, list listeners):
+        cdef ReplicaListener listener
+        self.rule, self.views = rule, views
+        self.replicas = tuple([listener.view for listener in listeners])
+        for listener in listeners:
+            listener.router = self
 
     cdef int32_t route(self, int32_t job) except -1:
-        answer = self.call("route", job, ((<Scene>self.scene).view(job), self.replicas))
-        if type(answer) is ReplicaView and (<ReplicaView>answer).seen().scene is self.scene:
-            return (<ReplicaView>answer).watch.replica.number
+        answer = self.call("route", job, ((<RequestViews>self.views).view(job), self.replicas))
+        if type(answer) is ReplicaView and (<ReplicaView>answer).seen().views is self.views:
+            return (<ReplicaView>answer).listener.number
         if isinstance(answer, Integral) and not isinstance(answer, bool) and 0 <= answer < len(self.replicas):
             return answer
         self.running = "route"
@@ -256,20 +266,22 @@ cdef class Routing(Rule):
 
 
 @cython.final
-cdef class Admitting(Rule):
+cdef class AdmissionCaller(RuleCaller):
     def __init__(self, rule):
         self.rule = rule
 
 
 @cython.final
-cdef class Watch(Listener):
+cdef class ReplicaListener(Listener):
     """Keeps what rules may ask about one replica, and passes its news on to them."""
 
-    cdef Replica replica
-    cdef Scene scene
+    cdef Scheduler scheduler
+    cdef Cache cache
+    cdef int32_t number
+    cdef RequestViews views
     cdef ReplicaView view
-    cdef Routing routing
-    cdef Admitting admitting
+    cdef RouterCaller router
+    cdef AdmissionCaller admission
     cdef RunIndex sent           # every chain that was ever routed here
     cdef PinnedBlocks active     # those of the waiting and running requests
     # How many of those cross the lanes of each class. A router asks every replica about a lane that few are
@@ -278,12 +290,13 @@ cdef class Watch(Listener):
     cdef dict unstarted
     cdef int idle_refusals
 
-    def __init__(self, Replica replica, Scene scene, Admitting admitting):
-        self.replica, self.scene, self.admitting, self.chooses = replica, scene, admitting, admitting is not None
-        self.sent, self.unstarted, self.ask_again = RunIndex(scene.traffic.lanes), {}, NEVER
+    def __init__(self, int32_t number, Scheduler scheduler, RequestViews views, AdmissionCaller admission):
+        self.number, self.scheduler, self.cache, self.views = number, scheduler, scheduler.memory.cache, views
+        self.admission, self.chooses = admission, admission is not None
+        self.sent, self.unstarted, self.ask_again = RunIndex(views.traffic.lanes), {}, NEVER
         self.active = PinnedBlocks(self.sent.table)
         self.view = ReplicaView.__new__(ReplicaView)
-        self.view.watch, replica.listener = self, self
+        self.view.listener, scheduler.listener = self, self
 
     cdef void count_crossings(self, Chain chain, int32_t change) noexcept:
         while chain.lane >= 0:
@@ -296,41 +309,42 @@ cdef class Watch(Listener):
         return self.active.overlap(self.sent.known(chain)) if chain.lane >= 0 else 0
 
     cdef int queued(self, int32_t number) except -1:
-        cdef Job* job = &self.scene.traffic.jobs[number]
+        cdef Job* job = &self.views.traffic.jobs[number]
         cdef int32_t known = self.sent.known(job.chain).length
         if known < job.chain.length:
             self.sent.add(job.chain, known, 0)
         self.active.add(self.sent.known(job.chain))
         self.count_crossings(job.chain, 1)
-        job.to_compute = job.chain.length - self.replica.cache.match(self.scene.traffic.now, job.chain, -1)
-        self.replica.to_compute += job.to_compute
+        job.to_compute = job.chain.length - self.cache.match(self.views.traffic.now, job.chain, -1)
+        self.scheduler.to_compute += job.to_compute
         if self.chooses:
-            self.unstarted[number] = self.scene.view(number)
-            self.admitting.call("on_arrival", number, (self.unstarted[number], self.view))
+            self.unstarted[number] = self.views.view(number)
+            self.admission.call("on_arrival", number, (self.unstarted[number], self.view))
         return 0
 
     cdef int started(self, int32_t job) except -1:
         self.idle_refusals = 0
         if self.chooses:
-            self.admitting.call("on_start", job, (self.unstarted.pop(job), self.view))
+            self.admission.call("on_start", job, (self.unstarted.pop(job), self.view))
         return 0
 
     cdef int finished(self, int32_t job) except -1:
-        self.active.remove(self.sent.known(self.scene.traffic.jobs[job].chain))
-        self.count_crossings(self.scene.traffic.jobs[job].chain, -1)
-        arguments = self.scene.requests.pop(job, None), self.view
+        self.active.remove(self.sent.known(self.views.traffic.jobs[job].chain))
+        self.count_crossings(self.views.traffic.jobs[job].chain, -1)
+        arguments = self.views.requests.pop(job, None), self.view
         if self.chooses:
-            self.admitting.call("on_finish", job, arguments)
-        if self.routing is not None:
-            self.routing.call("on_finish", job, arguments)
+            self.admission.call("on_finish", job, arguments)
+        if self.router is not None:
+            self.router.call("on_finish", job, arguments)
         return 0
 
     cdef int32_t choose(self, bint idle) except -2:
-        cdef int64_t now = self.scene.traffic.now
-        answer = self.admitting.call("choose", self.replica.waiting.front(), (list(self.unstarted.values()), self.view))
+        cdef int64_t now = self.views.traffic.now
+        arguments = list(self.unstarted.values()), self.view
+        answer = self.admission.call("choose", self.scheduler.waiting.front(), arguments)
         if type(answer) is EngineRequest and self.unstarted.get((<EngineRequest>answer).index) is answer:
             return (<EngineRequest>answer).index
-        self.admitting.running = "choose"
+        self.admission.running = "choose"
         if answer is not None:
             if not isinstance(answer, Real) or isinstance(answer, bool) or isnan(answer):
                 raise ContractError(
@@ -342,5 +356,5 @@ cdef class Watch(Listener):
             raise ContractError("it admitted nobody to an idle engine, and named no time to be asked again")
         if self.idle_refusals > MOST_IDLE_REFUSALS:
             raise ContractError(f"it has admitted nobody to an idle engine {MOST_IDLE_REFUSALS:,} times in a row")
-        self.admitting.running = None
+        self.admission.running = None
         return -1

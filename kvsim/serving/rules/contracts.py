@@ -8,7 +8,7 @@ from contextlib import contextmanager
 
 from kvsim.policy._gateway import ContractError
 from kvsim.policy.loader import Contract
-from kvsim.serving.rules._views import EngineRequest, ReplicaView, Rule
+from kvsim.serving.rules._views import EngineRequest, ReplicaView, RuleCaller
 
 MOST_SECONDS_A_CALL = 10.0
 
@@ -61,7 +61,7 @@ class _NoAnswer(ContractError):
 
 
 @contextmanager
-def stopping_endless_calls(rules: Sequence[Rule]) -> Iterator[None]:
+def stopping_endless_calls(rules: Sequence[RuleCaller]) -> Iterator[None]:
     """Raise inside a rule that does not return. It counts processor time, so a debugger may stop for longer."""
     if not rules:
         yield

@@ -1,5 +1,5 @@
 cimport cython
-from libc.stdint cimport int32_t, int64_t, uint64_t
+from libc.stdint cimport int32_t, int64_t, uint32_t, uint64_t
 from libcpp.pair cimport pair
 from libcpp.queue cimport priority_queue
 from libcpp.unordered_map cimport unordered_map
@@ -16,6 +16,9 @@ ctypedef priority_queue[Due] Agenda
 cdef extern from *:
     const int64_t NEVER "(INT64_C(1) << 62)"
 
+cdef enum:
+    MOST_TIERS = 3
+
 
 # One request on its way through an engine. Times and `replica` are -1 until they are known.
 cdef struct Job:
@@ -23,7 +26,7 @@ cdef struct Job:
     int64_t scheduled
     int64_t first_token
     int64_t finish
-    int64_t computed     # while it decodes, less its replica's count of steps
+    int64_t computed     # while it decodes, less the decode batch's count of steps
     Chain chain
     int32_t row          # in the trace
     int32_t play         # its seat, or under closed arrivals its session
@@ -35,16 +38,23 @@ cdef struct Job:
     int32_t known        # as of its last admission or preemption
     int32_t replica
     int32_t hit_tokens
-    int32_t host_hit_tokens
-    int32_t disk_hit_tokens
+    int32_t[MOST_TIERS] tier_hit_tokens
     int32_t preemptions
     int32_t to_compute   # prompt blocks, as a router is told
     int32_t ticket       # its number in the GPU's cache, from its latest admission
-    int32_t host_ticket
-    int32_t disk_ticket
+    int32_t[MOST_TIERS] tier_ticket
     int32_t before       # its neighbours among the running, in the order of admission
     int32_t after
     int32_t running
+    int32_t stored       # whether the tiers hold it
+
+
+cdef inline int32_t blocks_for(int64_t tokens, int32_t block_size) noexcept:
+    return <uint32_t>(tokens + block_size - 1) // <uint32_t>block_size
+
+
+cdef inline int32_t blocks_in(int64_t tokens, int32_t block_size) noexcept:
+    return <uint32_t>tokens // <uint32_t>block_size
 
 
 # One session being played in a closed loop. Its arrays go by a request's place in the session.

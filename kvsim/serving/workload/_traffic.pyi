@@ -1,7 +1,7 @@
 from numpy import ndarray
 
 from kvsim.cache._lanes import LaneTable
-from kvsim.serving.workload.load import SessionOrder
+from kvsim.serving.workload.order import SessionOrder
 from kvsim.trace.chains import Chains
 from kvsim.trace.trace import Trace
 

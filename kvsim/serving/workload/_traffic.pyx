@@ -1,4 +1,4 @@
-"""Says which request arrives next: at recorded times, or as agents get their answers. `load.py` prepares it."""
+"""Says which request arrives next: at recorded times, or as agents get their answers. `workload.py` prepares it."""
 
 cimport cython
 from cpython.buffer cimport PyBUF_READ
@@ -66,7 +66,7 @@ cdef class Traffic:
         job.prompt = job.known = self.facts.input_tokens[row]
         job.output = max(self.facts.output_tokens[row], 1)
         job.arrival, job.scheduled, job.first_token, job.finish = self.now, -1, -1, -1
-        job.replica = job.ticket = job.host_ticket = job.disk_ticket = -1
+        job.replica = job.ticket = -1
         if not self.closed:
             job.session, job.agent, job.turn = self.facts.session[row], self.facts.agent[row], self.turn[row]
             return number

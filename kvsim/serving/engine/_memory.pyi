@@ -1,0 +1,6 @@
+from kvsim.cache._cache import Cache
+from kvsim.serving.engine._tiers import TierCache
+from kvsim.serving.workload._traffic import Traffic
+
+class KvMemory:
+    def __init__(self, traffic: Traffic, cache: Cache, tiers: TierCache | None, block_size: int) -> None: ...
