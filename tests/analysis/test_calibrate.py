@@ -1,13 +1,15 @@
+import gzip
 import json
 from dataclasses import replace
 
 import measurements
 import msgspec
 import pytest
-from helpers import write_lines
+from helpers import ROOT, write_lines
 
 from kvsim.analysis.calibration.benchmark import Benchmark
 from kvsim.analysis.calibration.runs import Lengths, MeasuredRun, read_runs
+from kvsim.errors import KvsimError
 from kvsim.hardware.roofline import fitted_constants
 from kvsim.hardware.step_time import read_timing
 
@@ -112,3 +114,65 @@ def test_it_guesses_no_hardware_and_replaces_no_input(cli, tmp_path):
     (path := tmp_path / "t.csv").write_text(TABLE)
     assert "give --model and --gpu" in cli.error("calibrate", path)
     assert "would be lost" in cli.error("calibrate", path, *HARDWARE, "--out", path)
+
+
+@pytest.mark.parametrize(
+    ("rows", "prompt"),
+    [
+        ("1.000;128;4;9,5", 1000),
+        ("1,000;128;4;9.5", 1000),
+        ("1.024;128;4;9", 1024),
+        ("1\u00a0000;128;4;9", 1000),
+        ("512.000;128.000;4.000;9.500", 512),
+        ("1.000;128;4;9", None),
+        ("1.000;128;4;9.5", None),
+    ],
+)
+def test_a_count_with_a_mark_is_read_rightly_or_doubted(tmp_path, rows, prompt):
+    (path := tmp_path / "t.csv").write_text(f"isl;osl;concurrency;tpot_ms\n{rows}\n")
+    if prompt:
+        assert read_runs([path])[0][0].prompt == Lengths(prompt)
+    else:
+        with pytest.raises(KvsimError, match=r"line 2: isl is 1\.000, which is ambiguous.*1000 or 1"):
+            read_runs([path])
+
+
+def case(name):
+    return json.loads((ROOT / "tests" / "ingest" / "cases" / name).read_text())
+
+
+@pytest.mark.parametrize(
+    ("strategy", "load"),
+    [
+        ({"type_": "synchronous"}, (1, None, False)),
+        ({"type_": "throughput", "max_concurrency": None}, (2, None, False)),
+        ({"type_": "poisson", "rate": 1.5, "max_concurrency": 512}, (20, 1.5, False)),
+        ({"type_": "constant", "rate": 1.5}, (20, 1.5, True)),
+    ],
+)
+def test_guidellms_strategies_in_its_older_layout(tmp_path, strategy, load):
+    metrics = case("bench-guidellm/benchmarks.json")["benchmarks"][0]["metrics"]
+    benchmark = {"args": {"strategy": strategy}, "request_totals": metrics.pop("request_totals"), "metrics": metrics}
+    (run,), _ = read_runs([write_lines(tmp_path / "b.json", [{"benchmarks": [benchmark]}])])
+    assert (run.concurrency, run.request_rate, run.evenly_spaced) == load
+
+
+def test_aiperfs_folder_of_artifacts(tmp_path):
+    summary = case("bench-aiperf/new/profile_export_aiperf.json")
+    summary["input_config"]["phases"].insert(0, {"name": "warmup", "type": "concurrency", "concurrency": 1})
+    write_lines(tmp_path / "a" / "inputs.json", [{"data": []}])
+    (tmp_path / "a" / "profile_export_aiperf.csv").write_text("Metric,avg\nInter Token Latency (ms),18\n")
+    (tmp_path / "a" / "profile_export_aiperf.json.gz").write_bytes(gzip.compress(json.dumps(summary).encode()))
+    write_lines(tmp_path / "b" / "profile_export_aiperf.json", [summary | {"error_summary": [{"count": 3}]}])
+    (run,), warnings = read_runs([tmp_path])
+    assert (run.concurrency, run.tpot_ms) == (8, 18)
+    assert "requests failed" in warnings[0] and "passed over: 2" in warnings[1]
+
+
+def test_sglangs_errors_and_settings_keep_runs_apart(cli, tmp_path):
+    plain = result_of(500, 4) | {"server_info": {"tp_size": 1, "quantization": None}}
+    others = [{"errors": ["", "timeout"]}, {"server_info": {"dp_size": 2}}, {"server_info": {"quantization": "fp8"}}]
+    path = write_lines(tmp_path / "r.jsonl", [plain | {"errors": [""]}, *(plain | each for each in others)])
+    assert "--weight-dtype: auto (1 runs), fp8 (1 runs)" in cli.error("calibrate", path, *HARDWARE)
+    (only,) = cli.json("calibrate", path, *HARDWARE, "--weight-dtype", "bf16")["runs"]
+    assert only["run"]["where"].endswith("result 1")

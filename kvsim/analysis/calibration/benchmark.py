@@ -41,7 +41,7 @@ def workload_of(run: MeasuredRun) -> Workload:
         return random.permutation(evenly).round().astype(int).tolist()
 
     # `vllm bench serve` too scales its gaps, so that they sum to what the rate implies.
-    arrivals = np.cumsum(random.exponential(size=count))
+    arrivals = np.cumsum(np.ones(count) if run.evenly_spaced else random.exponential(size=count))
     arrivals *= SECOND * count / run.request_rate / arrivals[-1] if run.request_rate else 0
     builder, chains = Builder(), ChainBuilder()
     for builder.line, (prompt, output) in enumerate(zip(draw(run.prompt), draw(run.output), strict=True)):

@@ -5,7 +5,8 @@ from collections.abc import Mapping
 from contextlib import suppress
 from functools import cache
 
-from kvsim.analysis.calibration.runs import LABELS, MeasuredRun
+from kvsim.analysis.calibration.record import AUTO, LABELS
+from kvsim.analysis.calibration.runs import MeasuredRun
 from kvsim.errors import KvsimError
 from kvsim.hardware.gpus import find_gpu
 from kvsim.models.config import find_dtype, preset_name
@@ -40,10 +41,11 @@ def select_runs(
         if only.get(label) == wanted:
             kept = [run for run in runs if _value(run, label) == _plain(label, wanted)]
         elif len(found.keys() - {""}) > 1:
-            kept = [run for run in runs if _value(run, label) in (_plain(label, wanted), "")]
+            chosen = _plain(label, wanted) if _plain(label, wanted) in found else AUTO
+            kept = [run for run in runs if _value(run, label) in (chosen, "")]
         else:
             kept = runs
-            if other := found.keys() - {"", _plain(label, wanted)}:
+            if other := found.keys() - {"", AUTO, _plain(label, wanted)}:
                 warnings.append(f"The runs give {label} as {other.pop()}, and {_FLAGS[label]} is taken in its place.")
         if not kept:
             raise KvsimError(f"no run has {label} {wanted}; there are {_listed(found)}")
@@ -59,6 +61,7 @@ def select_runs(
     for label, found in mixed.items():
         warnings.append(f"Runs of more than one {label} are fitted together: {_listed(found)}. --only {label}=… picks.")
     labels = {label: value for run in runs for label, value in run.labels.items() if label not in mixed}
+    labels = {label: value for label, value in labels.items() if value != AUTO}
     for label in labels.keys() - stated.keys():
         if silent := _values(runs, label)[""]:
             warnings.append(
@@ -69,7 +72,7 @@ def select_runs(
 
 @cache
 def _plain(label: str, value: str) -> str:
-    if label == "kv_bytes":
+    if label == "kv_bytes" or value == AUTO:
         return KV_DTYPES.get(value, value)
     with suppress(KvsimError):
         if label == "gpu":
