@@ -166,6 +166,7 @@ class ReadOptions(Options):
     format: str | None = option(None, "The trace's format, if it is detected wrongly.", "NAME")
     block_size: int | None = option(None, "Set the block size, or make it coarser.", "TOKENS")
     time_unit: TimeUnit | None = option(None, "The unit of numeric times.")
+    duration_unit: TimeUnit | None = option(None, "The unit of a table's durations.")
     tokenizer: str | None = option(None, "A Hugging Face tokenizer for logs with text.", "NAME")
     columns: dict[str, str] = option({}, "Map a table's column: time=when.", "ROLE=NAME", flag="--column")
     skip_bad_lines: bool = option(False, "Count broken lines and go on.")
@@ -233,7 +234,7 @@ class ServingOptions(ModelOptions):
 @dataclass(frozen=True, kw_only=True)
 class PriceOptions(Options):
     gpu_price: float | None = option(None, "What one GPU costs for an hour.", "DOLLARS")
-    input_price: float | None = option(None, "Your model's base price for a million input tokens.", "DOLLARS")
+    input_price: float | None = option(None, "A million input tokens' base price, in place of the list's.", "DOLLARS")
 
     def __post_init__(self) -> None:
         for each in PriceOptions.declared():

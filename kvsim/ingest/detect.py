@@ -13,7 +13,7 @@ from kvsim.ingest.formats.table import TableReader
 from kvsim.ingest.records.columns import CONTENTS, COUNTS, ROWS_TO_SAMPLE, Lack, Mapped, layout_of, numeric_names
 from kvsim.ingest.records.delimited import delimited_records, find_header
 from kvsim.ingest.records.json_text import LOG_PREFIX, CutOff, NotJson, Record, Unreadable, json_records
-from kvsim.ingest.records.row import Row, RowError
+from kvsim.ingest.records.row import Row, RowError, plain_key
 from kvsim.ingest.records.vllm_lines import is_vllm_log, vllm_records
 from kvsim.ingest.sources import HEAD_BYTES, Source
 
@@ -93,7 +93,8 @@ def text_records(source: Source, mapped: Mapped) -> Iterator[Record]:
     if not start or start.startswith(b"{") or re.match(rb"\[\s*[{\]\[]", start):
         return json_records(source)
     header = find_header(source, mapped)
-    if header and not header.layout.lack:
+    # Langfuse's exports keep their counts in one cell.
+    if header and (not header.layout.lack or "usagedetails" in map(plain_key, header.layout.others)):
         return delimited_records(source, header, mapped)
     if is_vllm_log(source.head):
         return vllm_records(source)

@@ -78,6 +78,7 @@ def arrays_of(trace: Trace) -> dict[str, Any]:
 def _save(entry: Path, stamp: str, trace: Trace) -> None:
     about = {"stamp": stamp, "block_size": trace.block_size, "session_names": trace.session_names}
     about |= {"origin": asdict(trace.origin), "starts": asdict(trace.starts), "tool_names": trace.tool_names}
+    about["model_names"] = trace.model_names
     # It holds no prompt, but it does name the user's files and sessions.
     entry.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
     with atomic_path(entry) as scratch, scratch.open("wb") as file:

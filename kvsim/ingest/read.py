@@ -1,16 +1,19 @@
 """Reads files into one Trace, and reports what cannot be read or was left out."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import suppress
 from dataclasses import replace
+from itertools import islice
 from pathlib import Path
 from typing import Any
 
 from kvsim.errors import TraceError
 from kvsim.ingest.detect import BrokenTrace, NotATrace, check_may_be_trace, detect, format_of, text_records
 from kvsim.ingest.formats import FORMATS, reader_of
-from kvsim.ingest.formats.reader import Reader
+from kvsim.ingest.formats.reader import NoRequest, Reader
 from kvsim.ingest.formats.table import TableReader
 from kvsim.ingest.records.columnar import frame_records, open_parquet, parquet_records
+from kvsim.ingest.records.containers import unwrapped
 from kvsim.ingest.records.dates import ORDERS, OtherDateOrder
 from kvsim.ingest.records.json_text import CutOff, NotJson, Record
 from kvsim.ingest.records.row import Row, RowError
@@ -24,6 +27,7 @@ from kvsim.trace.trace import Trace
 
 _ALIASES = {"agentx": "weka", "csv": "table", "litellm": "request-log", "gemini": "gemini-cli", "kvsim": ""}
 _FILES_TO_NAME = 5
+_LINES_TO_TRY = 1000
 
 
 def read_files(name: str, paths: Sequence[str | Path], options: ReadOptions) -> Trace:
@@ -62,6 +66,19 @@ def _read(name: str, options: ReadOptions, read: Callable[["_Reading"], None], c
             date_orders = found.orders
 
 
+def _has_good_lines(reader: Reader, rest: Iterable[Record]) -> bool:
+    """Whether skipping bad lines would leave a trace. It uses the reader up."""
+    try:
+        for _, row in islice(rest, _LINES_TO_TRY):
+            if isinstance(row, Row):
+                with suppress(RowError):
+                    reader.read(row)
+        reader.finish()
+    except TraceError as error:
+        return not isinstance(error, NoRequest)
+    return True
+
+
 class _Reading:
     def __init__(
         self, name: str, options: ReadOptions, date_orders: tuple[str, ...], advance: Callable[[float], None]
@@ -91,7 +108,7 @@ class _Reading:
         if source.head.startswith(b"PAR1"):
             self.read_parquet(source)
         else:
-            source = as_utf8(source)
+            source = unwrapped(as_utf8(source))
             self.read_records(source, text_records(source, self.mapped))
 
     def read_parquet(self, source: Source) -> None:
@@ -125,7 +142,9 @@ class _Reading:
                 if other and other not in (kind, TableReader):
                     raise self.mixed(reader.here, other.name) from None
                 if not self.options.skip_bad_lines:
-                    raise TraceError(f"{reader.here}: {error}. (--skip-bad-lines passes over such lines.)") from None
+                    problem = f"{reader.here}: {error}."
+                    advice = " (--skip-bad-lines passes over such lines.)" * _has_good_lines(reader, every_record)
+                    raise TraceError(problem + advice) from None
                 self.skipped.append(f"{reader.here}: {error}")
 
     def reader_for(self, source: Source, kind: type[Reader]) -> Reader:
@@ -157,7 +176,10 @@ class _Reading:
         if self.stored:
             trace = coarsen(self.stored[1], self.options.block_size)
         elif self.reader:
-            trace = self.reader.finish()
+            try:
+                trace = self.reader.finish()
+            except NoRequest as error:
+                raise TraceError(" ".join([str(error), *self.skips()])) from None
         else:
             reasons = "".join(f"\n  {error}" for error in self.passed_over[:_FILES_TO_NAME])
             raise TraceError(f"{self.name}: holds no trace" + (reasons or ", and no file at all"))

@@ -24,6 +24,7 @@ HEAD_BYTES = 1 << 16
 CHUNK_BYTES = 1 << 20
 # Agents keep their logs in these, so a copy of a home folder must not lose them.
 _AGENTS_FOLDERS = (".claude", ".codex", ".gemini", ".pi")
+_ROTATED = re.compile(r"(.+\.log)[.-](\d[\d_-]*)(\.[a-z]\w*)?")
 _OLD_EXCEL = b"\xd0\xcf\x11\xe0"
 _DAMAGE = (OSError, EOFError, zlib.error, lzma.LZMAError, tarfile.TarError, zipfile.BadZipFile)
 
@@ -121,7 +122,15 @@ def files_under(path: Path) -> list[Path]:
         visited.add(real)
         subfolders[:] = sorted(name for name in subfolders if not _hidden(name))
         found += [Path(folder, name) for name in names if not _hidden(name) and Path(folder, name).is_file()]
-    return sorted(found, key=lambda file: file.relative_to(path).parts)
+    return sorted(found, key=lambda file: (*file.relative_to(path).parent.parts, *_oldest_first(file.name)))
+
+
+def _oldest_first(name: str) -> tuple[str, ...]:
+    """A request may begin in one file of a rotated log, and end in the next."""
+    rotated = _ROTATED.fullmatch(name)
+    if not rotated:
+        return name, "~"
+    return rotated[1], f"{999 - int(rotated[2]):03}" if len(rotated[2]) <= 3 else rotated[2]
 
 
 def _refuse_folder(error: OSError) -> None:
@@ -255,5 +264,12 @@ def as_utf8(source: Source) -> Source:
     if encoding == "utf-8":
         return source
     text = io.TextIOWrapper(source.stream, encoding, errors="replace", newline="")
-    head = text.read(HEAD_BYTES).encode()
-    return replace(source, head=head, stream=_stream(source.name, lambda: text.read(CHUNK_BYTES).encode(), head))
+    return with_content(source, iter(lambda: text.read(CHUNK_BYTES).encode(), b""))
+
+
+def with_content(source: Source, pieces: Iterable[bytes]) -> Source:
+    """The same file, as the bytes that were made from it."""
+    rest = filter(None, pieces)
+    stream = _stream(source.name, lambda: next(rest, b""))
+    head = stream.read(HEAD_BYTES)
+    return replace(source, head=head, stream=_stream(source.name, lambda: stream.read(CHUNK_BYTES), head))

@@ -84,7 +84,7 @@ class Builder:
     def __init__(self) -> None:
         self.file, self.line = 0, 0
         self.sessions, self.agents, self.kinds = Numbering(), Numbering(), Numbering()
-        self.tools = Numbering({"": 0})
+        self.tools, self.models = Numbering({"": 0}), Numbering({"": 0})
         self._values = array("q")
         self._optional: defaultdict[str, SparseColumn] = defaultdict(SparseColumn)
         self._extra: defaultdict[str, SparseColumn] = defaultdict(SparseColumn)
@@ -106,6 +106,7 @@ class Builder:
         stop: int = 0,
         reported_hit_tokens: int = UNKNOWN,
         provider: int = 0,
+        model: str = "",
         lifetime: int = 0,
         tool: str | None = None,
         hint: float | None = None,
@@ -119,7 +120,9 @@ class Builder:
         `hint` is in seconds, `follows` is a Follows, and `columns` holds the user's own numbers by name.
         """
         if tool:
-            self.set_tool(len(self), tool)
+            self._optional["tool"].set(len(self), self.tools[tool])
+        if model:
+            self._optional["model"].set(len(self), self.models[model])
         if hint is not None:
             self._optional["hint"].set(len(self), hint)
         if follows:
@@ -143,10 +146,6 @@ class Builder:
         for name, values in columns.items():
             rows[:, _FIELDS.index(name)] = values
         self._values.frombytes(rows.tobytes())
-
-    def set_tool(self, request: int, tool: str) -> None:
-        """For a log that names the tool only later. `request` counts those added before it."""
-        self._optional["tool"].set(request, self.tools[tool])
 
     def last_end(self) -> int:
         """The estimated end of the request that was added last; 0 if there is none."""
@@ -192,6 +191,7 @@ class Builder:
             starts=Starts(),
             extra_columns=extra,
             tool_names=[str(name) for name in self.tools] if "tool" in columns else [],
+            model_names=[str(name) for name in self.models],
         )
         return self._number_sessions(trace.in_replay_order())
 

@@ -1,6 +1,7 @@
 """Writes a trace for sharing: in kvsim's Parquet form, or as Mooncake JSON lines for other tools."""
 
 import gzip
+from collections.abc import Sequence
 from pathlib import Path
 
 import msgspec
@@ -14,10 +15,13 @@ from kvsim.trace.trace import Trace
 MOONCAKE_BLOCK_SIZE = 512
 
 
-def write_trace(trace: Trace, path: str | Path) -> None:
-    """Write `trace` as .parquet, which keeps everything, or as Mooncake .jsonl or .jsonl.gz."""
+def write_trace(trace: Trace, path: str | Path, public_models: Sequence[str] = ()) -> None:
+    """Write `trace` as .parquet, which keeps everything, or as Mooncake .jsonl or .jsonl.gz.
+
+    A model's name may be private, so the file has `public_models` in place of `trace.model_names`.
+    """
     if str(path).lower().endswith(".parquet"):
-        write_stored(trace, path)
+        write_stored(trace, path, public_models)
     elif str(path).lower().endswith((".jsonl", ".jsonl.gz")):
         _write_mooncake(trace, path)
     else:

@@ -1,11 +1,12 @@
 """kvsim's own Parquet form of a trace. docs/parquet.md has the schema.
 
-It holds numbers only: no text, path, tool name or original id. A user's own columns keep their names, since a
-policy asks for them by name. A released version must stay readable for ever, so a change of meaning needs a new
-version and a file in tests/stored/.
+It holds no text, path, tool name or original id. A user's own columns keep their names, since a policy asks for them
+by name, and so do models on the price list. A released version must stay readable for ever, so a change of meaning
+needs a new version and a file in tests/stored/.
 """
 
 import json
+from collections.abc import Sequence
 from dataclasses import asdict
 from pathlib import Path
 from typing import Any
@@ -36,7 +37,7 @@ _EXTRA = "extra_"
 _ORIGIN_FIELDS = ("own_clock", "synthetic", "sessions_inferred", "caveats", "rows")
 
 
-def write_stored(trace: Trace, path: str | Path) -> None:
+def write_stored(trace: Trace, path: str | Path, public_models: Sequence[str]) -> None:
     import pyarrow
     import pyarrow.parquet
 
@@ -58,6 +59,8 @@ def write_stored(trace: Trace, path: str | Path) -> None:
         "source_format": trace.origin.format,
         "starts": asdict(trace.starts),
         "oracle_hints": trace.origin.oracle_hints,
+        "stub_output_share": trace.origin.stub_output_share,
+        "models": list(public_models) or [""] * len(trace.model_names),
         **{name: getattr(trace.origin, name) for name in _ORIGIN_FIELDS},
     }
     table = pyarrow.table(columns, metadata={METADATA_KEY: json.dumps(about)})
@@ -114,6 +117,9 @@ def _trace(table: Any, about: dict[str, Any], name: str) -> Trace:
     held = table.column_names
     if "tool" in held:
         columns["tool"] = number_by_first_use(np.append(0, column("tool", 0, 2**31 - 1)))[1:]
+    models = [str(each) for each in about.get("models", [""])]
+    if "model" in held:
+        columns["model"] = column("model", 0, len(models) - 1).astype(np.int32)
     if "follows" in held:
         columns["follows"] = column("follows", 0, max(Follows)).astype(np.int8)
     for each in {"written_tokens", "written_5m_tokens"} & {*held}:
@@ -136,6 +142,7 @@ def _trace(table: Any, about: dict[str, Any], name: str) -> Trace:
         "kvsim",
         files=1,
         oracle_hints=str(about.get("oracle_hints", "")),
+        stub_output_share=float(about.get("stub_output_share", 0)),
         notes=[f"Converted from {about['source_format']}, in version {about['version']} of the format; {starts}."],
         **{field: about[field] for field in _ORIGIN_FIELDS},
     )
@@ -149,4 +156,5 @@ def _trace(table: Any, about: dict[str, Any], name: str) -> Trace:
         starts=starts,
         extra_columns=extra,
         tool_names=[],
+        model_names=models,
     )

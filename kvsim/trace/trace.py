@@ -62,6 +62,7 @@ COLUMNS: dict[str, type] = {
 # What most traces lack, each with the value that stands for none.
 OPTIONAL_COLUMNS: dict[str, np.generic] = {
     "tool": np.int32(0),
+    "model": np.int32(0),
     "hint": np.float64("nan"),
     "follows": np.int8(0),
     "written_tokens": np.int32(UNKNOWN),
@@ -76,6 +77,7 @@ class Origin:
     `caveats` and `skips` go into every output, `notes` and `rows` into `inspect`. `inputs` say how to read it
     again. Only `caveats` and `rows` go into a converted trace, so they must hold no path or name.
     `oracle_hints` is the setting of `--hints` that made the hints from the future, if one did.
+    `stub_output_share` is the share of requests whose output the log counts only as far as its first tokens.
     """
 
     name: str
@@ -91,6 +93,7 @@ class Origin:
     rows: dict[str, int] = field(default_factory=dict)
     inputs: dict[str, Any] = field(default_factory=dict)
     oracle_hints: str = ""
+    stub_output_share: float = 0
 
     @property
     def warnings(self) -> list[str]:
@@ -131,6 +134,8 @@ class Trace:
     `tool_names` has their names by number, unless the trace was converted. `hint` is the caller's estimate of the
     seconds from the request's end to its agent's next arrival. It and the user's `extra_columns` are NaN for none.
 
+    `model` is a place in `model_names`, and 0 where the log names none.
+
     `written_tokens` is what the provider says it wrote to its cache, or UNKNOWN. Where a request wrote for two
     lifetimes, `lifetime` is the longer, and `written_5m_tokens` the part that was written for five minutes.
     """
@@ -155,12 +160,14 @@ class Trace:
     origin: Origin
     starts: Starts = Starts()
     tool: np.ndarray = field(default_factory=_not_given)
+    model: np.ndarray = field(default_factory=_not_given)
     hint: np.ndarray = field(default_factory=_not_given)
     follows: np.ndarray = field(default_factory=_not_given)
     written_tokens: np.ndarray = field(default_factory=_not_given)
     written_5m_tokens: np.ndarray = field(default_factory=_not_given)
     extra_columns: dict[str, np.ndarray] = field(default_factory=dict)
     tool_names: list[str] = field(default_factory=list)
+    model_names: list[str] = field(default_factory=lambda: [""])
 
     def __post_init__(self) -> None:
         for name, none in OPTIONAL_COLUMNS.items():
@@ -229,15 +236,20 @@ class Trace:
         return waits
 
     @property
+    def lacks_output_lengths(self) -> bool:
+        """Whether most requests have no output length, or only a stub of one, so that decoding cannot be timed."""
+        return max(float(np.mean(self.output_tokens == 0)), self.origin.stub_output_share) > 0.5
+
+    @property
     def has_hints(self) -> bool:
         return not np.isnan(self.hint).all()
 
     @property
     def optional_columns(self) -> dict[str, np.ndarray]:
         """Those that hold anything."""
-        held = {"tool": self.tool.any(), "hint": self.has_hints, "follows": self.follows.any()}
-        held |= {"written_tokens": (self.written_tokens >= 0).any(), "written_5m_tokens": self.written_5m_tokens.any()}
-        return {name: getattr(self, name) for name in OPTIONAL_COLUMNS if held[name]}
+        columns = {name: getattr(self, name) for name in OPTIONAL_COLUMNS}
+        held = {name: (columns[name] != none).any() for name, none in OPTIONAL_COLUMNS.items()}
+        return {name: columns[name] for name, holds in (held | {"hint": self.has_hints}).items() if holds}
 
     def to_frame(self) -> "pd.DataFrame":
         """A row a request, in replay order. It holds the future too: `wait_seconds` is what a hint estimates."""

@@ -35,6 +35,7 @@ class LeftOut(Enum):
     NO_GENERATION = "embedding and other calls that generate no text"
     ANSWERED_BY_GATEWAY = "calls that a gateway answered from its own cache"
     NO_PROMPT = "calls with no prompt"
+    NO_TIME = "calls of a run in which no line has a time; its log in ~/.claude/projects has them"
     NEVER_RECEIVED = "prompts with no line that says they were received"
     HEALTH_CHECK = "health checks"
     REPEATED = "duplicates of a record that was already read"

@@ -10,7 +10,7 @@ from kvsim.ingest.formats.counted import CountedReader
 from kvsim.ingest.formats.reader import roots
 from kvsim.ingest.records.row import REQUIRED, Row
 from kvsim.settings import ReadOptions
-from kvsim.trace.trace import SECOND, Provider, Stop
+from kvsim.trace.trace import SECOND, UNKNOWN, Provider, Stop
 
 _LINE_TYPES = ("session_meta", "response_item", "event_msg", "turn_context", "compacted")
 # No model answers this soon, so output within it belongs to the count before it.
@@ -35,6 +35,7 @@ class _Count(NamedTuple):
     input_tokens: int
     output_tokens: int
     cached_tokens: int
+    written_tokens: int
     totals: tuple[int, int]
 
 
@@ -182,7 +183,7 @@ class CodexReader(CountedReader):
                 call = Call(event.place, arrival, tokens.input_tokens, tokens.output_tokens, model=model, epoch=epoch)
                 call.duration, call.reported, call.tool = event.time - arrival, tokens.cached_tokens, tool
                 call.stop = Stop.END_TURN if tool is None else Stop.TOOL_USE
-                call.provider = provider_of(model) or Provider.OPENAI_EARLIER
+                call.provider, call.written = provider_of(model) or Provider.OPENAI_EARLIER, tokens.written_tokens
                 calls.append(call)
                 self.call_with.setdefault((thread, tokens), call)
                 counted, counted_at = tokens.totals if any(tokens.totals) else tokens, event.time
@@ -200,7 +201,7 @@ def _classify(line_type: str, payload: Row) -> tuple[_Kind | None, str, _Count |
         last, total = (payload.child("info").child(f"{which}_token_usage") for which in ("last", "total"))
         usage = last.count("input_tokens"), last.count("output_tokens", 0), last.count("cached_input_tokens", 0)
         totals = total.count("input_tokens", 0, 10**15), total.count("output_tokens", 0, 10**15)
-        return _Kind.COUNT, "", _Count(*usage, totals)
+        return _Kind.COUNT, "", _Count(*usage, last.count("cache_write_input_tokens", UNKNOWN), totals)
     if item == "user_message" or item.endswith("_output"):
         return _Kind.USER_MESSAGE if item == "user_message" else _Kind.TOOL_RESULT, "", None
     if line_type == "response_item" and item.endswith("_call") and item != "web_search_call":

@@ -3,6 +3,7 @@
 from collections import Counter
 from collections.abc import Hashable
 
+from kvsim.errors import TraceError
 from kvsim.ingest.formats.calls import Call
 from kvsim.ingest.formats.reader import DEFAULT_BLOCK_SIZE, Reader
 from kvsim.settings import ReadOptions
@@ -79,6 +80,16 @@ class CountedReader(Reader):
 
     def chain_for(self, call: Call, chains: Reconstruction) -> Chain:
         return chains.from_counts(call)
+
+    def check_prefixes_show(self, advice: str) -> None:
+        """For a format in which a call that names no session is given one of its own."""
+        if not 1 < len(self.calls) == len({call.session for call in self.calls if call.prompt is None}):
+            return
+        problem = f"two calls share a session, so there is no prefix information. {advice}, or log the prompts"
+        # The provider's own counts still make a bill, and show what first calls share.
+        if not any(call.reported > 0 for call in self.calls):
+            raise TraceError(f"{self.trace_name}: no {problem}")
+        self.caveats.append(f"No {problem}.")
 
     def complete(self) -> None:
         self.chosen_block_size = self.options.block_size or DEFAULT_BLOCK_SIZE

@@ -30,6 +30,7 @@ from kvsim.trace.trace import TIME_PER_OUTPUT_TOKEN, UNKNOWN
 _OWN_NAMES = {"time": "timestamp", "block_ids": "hash_ids", "input_tokens": "input_length"}
 _PLAIN_NAMES = {*_OWN_NAMES.values(), "output_length", "block_size", "time_unit"}
 _SETTINGS = ("delay", "timeunit", "synthetic")
+_SHORT_TURN = 0.75
 _MOST = {"timestamp": LARGEST_PLAIN_OFFSET, "input_length": MAX_TOKENS, "output_length": MAX_TOKENS}
 
 
@@ -62,7 +63,7 @@ class MooncakeReader(TableReader):
         super().__init__(trace_name, options)
         self.delays = Delays(self)
         self.first_without_ids: Place | None = None
-        self.has_session_ids = False
+        self.has_session_ids = self.has_delays = False
         self.plain_names: tuple[str, ...] = ()
         self.plain_lines: PlainLines | None = None
 
@@ -147,6 +148,7 @@ class MooncakeReader(TableReader):
         when = timestamp if timed else str(row.value("delay"))
         if not self.is_repeat((when, call.session, chain, call.input_tokens, call.output_tokens), call_id):
             self.delays.date(call, row, timestamp)
+            self.has_delays = self.has_delays or not is_empty(row.value("delay"))
             self.synthetic = self.synthetic or ("synthetic" in row.fields and row.value("synthetic") is True)
             self.add(call, chain)
             is_plain = timed and self.is_one_file and not self.mapped and row.fields.keys() <= _PLAIN_NAMES
@@ -191,21 +193,42 @@ class MooncakeReader(TableReader):
         # A part-filled first block has another id once it has grown.
         telling = (tokens[before] >= block_size) & (length[before] > 0) & (length[after] > 0)
         begins_alike = (first_block[before] == first_block[after])[telling]
-        if len(begins_alike):
-            new_turns = not begins_alike.any() or (self.delays.used and begins_alike.mean() < 0.5)
+        if not len(after):
+            return False
+        if self.has_delays or begins_alike.any():
+            new_turns = self.has_delays and 2 * begins_alike.sum() < max(len(begins_alike), 1)
         else:
-            new_turns = bool(len(after)) and (self.delays.used or bool((tokens[after] < tokens[before]).any()))
+            new_turns = self._lengths_show_turns(tokens[order], follows)
         if new_turns:
             self.caveats.append(
                 "A session's later rows are taken to hold only the new turn, as in AIPerf, and are added to its "
                 "earlier inputs and outputs. If they are whole prompts, give --column session=session_id."
             )
-        elif len(after):
+        else:
             sure = len(begins_alike) and begins_alike.mean() >= 0.5
             (self.notes if sure else self.caveats).append(
                 "Each row is taken as a whole prompt. If later rows hold only the new turn, give --format aiperf."
             )
-        return new_turns
+        return bool(new_turns)
+
+    def _lengths_show_turns(self, tokens: np.ndarray, follows: np.ndarray) -> bool:
+        """Where no id tells. A rewritten prompt outgrows the one before, and a new turn is far shorter than the first.
+
+        `tokens` are by session and time, and `follows` says which, from the second on, continue a session.
+        """
+        is_first = np.append(True, ~follows)
+        is_short = (tokens <= _SHORT_TURN * tokens[is_first][np.cumsum(is_first) - 1])[1:]
+        second_is_short = is_short[follows & is_first[:-1]].mean() > 0.5
+        grew = (np.diff(tokens) > 0)[follows].mean()
+        if second_is_short and is_short[follows].mean() > 0.5 and grew < 0.8:
+            return True
+        if not second_is_short and grew >= 2 / 3:
+            return False
+        raise TraceError(
+            f"{self.trace_name}: no row begins like the one before it in its session, and their lengths do not show "
+            "why. If a later row holds only the new turn, give --format aiperf; if each is a whole prompt, "
+            "--column session=session_id"
+        )
 
     def _join_turns(self, block_size: int) -> None:
         """After its first row a session's blocks hold its own answers, so no other session shares them."""

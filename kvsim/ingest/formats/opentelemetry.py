@@ -1,6 +1,5 @@
 """OpenTelemetry's GenAI spans, as OTLP JSON (from a collector or Tempo), Jaeger's JSON, or the console exporter's."""
 
-from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -18,13 +17,21 @@ _OUTPUT = ("gen_ai.usage.output_tokens", "gen_ai.usage.completion_tokens", "llm.
 # Names match whatever their dots and underscores, so each stands for its older spelling too.
 _READ = (
     "gen_ai.usage.cache_read.input_tokens",
+    "gen_ai.usage.cache_read_tokens",
     "gen_ai.usage.cached_tokens",
     "gen_ai.usage.cached_input_tokens",
     "gen_ai.usage.input_tokens.cached",
     "gen_ai.usage.details.cache_read_tokens",
     "llm.token_count.prompt_details.cache_read",
 )
-_WRITTEN = ("gen_ai.usage.cache_creation.input_tokens", "llm.token_count.prompt_details.cache_write")
+_WRITTEN = (
+    "gen_ai.usage.cache_write.input_tokens",
+    "gen_ai.usage.cache_creation.input_tokens",
+    "gen_ai.usage.cache_write_tokens",
+    "gen_ai.usage.input_tokens.cache_write",
+    "gen_ai.usage.details.cache_write_tokens",
+    "llm.token_count.prompt_details.cache_write",
+)
 _MODEL = ("gen_ai.request.model", "gen_ai.response.model", "llm.model_name")
 _SESSION = ("gen_ai.conversation.id", "session.id", "gen_ai.session.id", "gcp.vertex.agent.session_id")
 _OPERATION = ("gen_ai.operation.name", "llm.request.type", "openinference.span.kind")
@@ -218,12 +225,8 @@ class OpenTelemetryReader(CountedReader):
                 self.calls.append(event)
             elif who in latest:
                 latest[who].tool, latest[who].stop = latest[who].tool or event, Stop.TOOL_USE
+        self.check_prefixes_show("Set gen_ai.conversation.id on the spans")
         super().complete()
-        if max(Counter(call.session for call in self.calls).values(), default=2) == 1:
-            self.caveats.append(
-                "No two calls share a conversation or a trace, so there is no session and no prefix information. "
-                "Set gen_ai.conversation.id on the spans, or log the prompts."
-            )
 
 
 def _same_counts(one: Call, other: Call) -> bool:

@@ -144,7 +144,7 @@ class PromptReader(CountedReader):
                 "Prompt lengths are the log's own. Where two prompts part is estimated from their text."
             )
         super().complete()
-        if partial := self.tree.partial_prompts:
+        if self.calls and (partial := self.tree.partial_prompts):
             self.caveats.append(
                 f"In {partial:,} of {len(self.calls):,} requests the logged text is not the whole prompt (a preview, "
                 "only the new turn, or far short of prompt_tokens), so it cannot be used. "

@@ -23,6 +23,10 @@ DEFAULT_BLOCK_SIZE = 16
 _FAR_APART = 0.2
 
 
+class NoRequest(TraceError):
+    """Every row was bad, or was no request."""
+
+
 class InputFile(NamedTuple):
     """`unit` is what its records are counted in: lines or rows."""
 
@@ -66,6 +70,7 @@ class Reader:
         self.own_clock = self.synthetic = self.is_one_file = False
         self.chosen_block_size: int | None = None
         self.declared_block_size: int | None = None
+        self.stub_outputs = 0
         self.files: list[InputFile] = []
         self.caveats: list[str] = []
         self.notes: list[str] = []
@@ -102,6 +107,10 @@ class Reader:
         return repeated
 
     def add(self, call: Call, chain: Chain) -> None:
+        model = call.model
+        # A salt, an adapter or an image stands after the model's name.
+        while isinstance(model, tuple):
+            model = model[0]
         self.builder.add(
             call.arrival,
             chain,
@@ -114,6 +123,7 @@ class Reader:
             stop=call.stop,
             reported_hit_tokens=call.reported,
             provider=call.provider,
+            model=str(model),
             lifetime=call.lifetime,
             tool=call.tool,
             hint=call.hint,
@@ -178,8 +188,13 @@ class Reader:
         counts = ", ".join(f"{what.value} ({count:,})" for what, count in self.left_out.items())
         left_out = [f"Left out: {counts}."] if counts else []
         if not len(self.builder):
-            raise TraceError(" ".join([f"{self.trace_name}: it is {self.name}, but holds no request.", *left_out]))
+            raise NoRequest(" ".join([f"{self.trace_name}: it is {self.name}, but holds no request.", *left_out]))
         block_size = self.block_size()
+        if self.stub_outputs:
+            self.caveats.append(
+                f"In {self.stub_outputs:,} of {len(self.builder):,} requests the log has only the opening count of the "
+                "output. It is estimated from the answer's text, and is too low where the model's thinking is hidden."
+            )
         origin = Origin(
             name=self.trace_name,
             format=self.name,
@@ -187,6 +202,7 @@ class Reader:
             own_clock=self.own_clock,
             files=len(self.files),
             synthetic=self.synthetic,
+            stub_output_share=self.stub_outputs / len(self.builder),
             caveats=self.caveats + self.clock.caveats + [SYNTHETIC] * self.synthetic,
             notes=self.notes,
             rows=dict(self.rows) | {f"{what.value}, left out": count for what, count in self.left_out.items()},
@@ -197,10 +213,11 @@ class Reader:
             remark = f"{timeless:,} requests have neither a duration nor an output length, so they hold no pins."
             (origin.caveats if timeless > len(trace) / 2 else origin.notes).append(remark)
         if self.clock.assumed_unit and _mostly_overlapping(trace):
-            origin.caveats.append(
-                f"With times in {self.clock.usual}, most turns arrive before their predecessor could have finished. "
-                "If the unit is another, set --time-unit."
-            )
+            problem = f"times in {self.clock.usual}, most turns arrive before their predecessor could have finished"
+            # Fractions of a millisecond are a second sign that these are seconds.
+            if self.clock.fractions and self.clock.usual == "ms":
+                raise TraceError(f"{self.trace_name}: with {problem}. Give --time-unit s, or --time-unit ms")
+            origin.caveats.append(f"With {problem}. If the unit is another, set --time-unit.")
         origin.caveats.extend([*_disagreement(trace), *left_out])
         return coarsen(trace, self.options.block_size)
 

@@ -84,8 +84,9 @@ class ColumnReader(PromptReader):
         ) is not None:
             call.hint = hint / SECOND
         if name := column("duration"):
-            call.duration = duration_of(row, name, layout.units.get("duration", "s"), UNKNOWN)
-            self.long_durations += "duration" not in layout.units and call.duration > _PLAUSIBLE_DURATION
+            unit = self.options.duration_unit or layout.units.get("duration")
+            call.duration = duration_of(row, name, unit or "s", UNKNOWN)
+            self.long_durations += not unit and call.duration > _PLAUSIBLE_DURATION
         # An end is exact, where a duration's unit may be a guess.
         is_sure = call.duration != UNKNOWN and ("duration" in layout.units or "duration" in self.options.columns)
         if (name := column("end")) and arrival is not None and not is_sure and not is_empty(row.value(name)):
@@ -96,8 +97,9 @@ class ColumnReader(PromptReader):
 
     def complete(self) -> None:
         if self.long_durations > (len(self.builder) + len(self.calls)) / 2:
-            self.caveats.append(
-                "Durations are taken as seconds, yet most exceed 5 minutes. If they are ms, name the column *_ms."
+            raise TraceError(
+                f"{self.trace_name}: its durations have no unit, and as seconds most would exceed 5 minutes. "
+                "Give --duration-unit ms, or --duration-unit s"
             )
         if self.calls:
             super().complete()
@@ -233,6 +235,11 @@ class TableReader(ColumnReader):
             self.caveats.append("Cached tokens exceed the input tokens, so the prompt is taken to be their sum.")
             for call, cached in self.cached_and_written:
                 call.input_tokens += cached
+        if self.short_of_count > len(self.builder) / 2 and "token_ids" not in self.options.columns:
+            raise TraceError(
+                f"{self.trace_name}: most requests have far fewer token ids than their prompt_tokens, as if cut. "
+                f"Log them whole, or replay just these ids with --column token_ids={self.layout.columns['token_ids']}"
+            )
         if self.short_of_count:
             self.caveats.append(
                 f"{self.short_of_count:,} requests have far fewer token ids than their prompt_tokens: the ids were "

@@ -6,6 +6,7 @@ from kvsim.ingest.formats.calls import Call
 from kvsim.ingest.records.row import Row
 from kvsim.trace.trace import UNKNOWN
 
+_WRITTEN = ("cache_creation_input_tokens", "cache_write_tokens", "cache_write_input_tokens", "cache_creation_tokens")
 _LIFETIMES = {"ephemeral_1h_input_tokens": 3600, "ephemeral_5m_input_tokens": 300}
 
 
@@ -29,7 +30,5 @@ def read_usage(call: Call, usages: Sequence[Row]) -> None:
         call.reported = max(read, others)
     writes = [each.child("cache_creation") for each in usages]
     call.lifetime = next((seconds for name, seconds in _LIFETIMES.items() if first_count(writes, name) > 0), 0)
-    call.written = max(
-        call.written, first_count([*usages, *details], "cache_creation_input_tokens", "cache_write_tokens")
-    )
+    call.written = max(call.written, first_count([*usages, *details], *_WRITTEN))
     call.written_5m = max(first_count(writes, "ephemeral_5m_input_tokens"), 0) if call.lifetime > 300 else 0

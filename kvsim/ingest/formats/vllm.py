@@ -34,6 +34,7 @@ _CUT_AT = re.compile(r"max_log_len'?(?:=|: )(\d+)")
 _TOOL = re.compile(r"""['"]\[tool_calls: ([\w.-]{1,64})\(""")
 _ID_OF_BODY = re.compile(r"(?:chatcmpl-|cmpl-)?(.*?)(?:[-_]\d{1,4})?")
 _YEARLESS = re.compile(r"(\d\d)-(\d\d) (\d\d):(\d\d):(\d\d)")
+_NO_YEAR = "date without a year, in whole seconds"
 _DAY = 86_400 * SECOND
 _ADVICE = "Start vLLM with --enable-log-requests and VLLM_LOGGING_LEVEL=DEBUG, and without --max-log-len"
 
@@ -150,12 +151,14 @@ class VllmReader(PromptReader):
         self.leap_days = self.leap_days or (month, day) == (2, 29)
         days = date(2001, month, 1).toordinal() + day + self.leap_days * (month > 2)
         self.latest_day = days + 365 * round((self.latest_day - days) / 365) if self.latest_day else days
-        self.clock.dates.spellings.add("date without a year, in whole seconds")
+        self.clock.dates.spellings.add(_NO_YEAR)
         return self.latest_day * _DAY + ((hour * 60 + minute) * 60 + second) * SECOND
 
     def complete(self) -> None:
         if self.first_without_prompt and not self.calls:
             raise TraceError(f"{self.first_without_prompt}: the request's prompt is not logged. {_ADVICE}")
+        if _NO_YEAR in self.clock.dates.spellings and len(self.clock.dates.spellings) > 1:
+            raise TraceError(f"{self.trace_name}: its text lines have no year and its JSON lines do; read them apart")
         if failed := self.failed.intersection(self.calls):
             self.left_out[LeftOut.FAILED] += len(failed)
             self.calls = [call for call in self.calls if call not in failed]

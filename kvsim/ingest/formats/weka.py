@@ -19,7 +19,7 @@ class _Call(NamedTuple):
     duration: int
     agent: tuple[int, ...]
     stop: int
-    provider: int
+    model: str
 
 
 class WekaReader(Reader):
@@ -54,7 +54,8 @@ class WekaReader(Reader):
                 agent=call.agent,
                 kind=bool(call.agent),
                 stop=call.stop,
-                provider=call.provider,
+                provider=provider_of(call.model),
+                model=call.model,
             )
 
     def _calls(self, group: Row, scope: Any, times: tuple[int, ...], agent: tuple[int, ...]) -> Iterator[_Call]:
@@ -68,6 +69,6 @@ class WekaReader(Reader):
                 chain = self.chain_of((scope, model), entry.ids("hash_ids"))
                 tokens = entry.count("in"), entry.count("out", 0)
                 duration, stop = duration_of(entry, "api_time", "s", UNKNOWN), stop_named(entry.label("stop"))
-                yield _Call(own_times, chain, *tokens, duration, agent, stop, provider_of(model))
+                yield _Call(own_times, chain, *tokens, duration, agent, stop, model)
             except RowError as error:
                 raise RowError(f"requests[{index}]: {error}") from None

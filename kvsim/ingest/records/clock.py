@@ -115,6 +115,11 @@ class Clock:
                 f"{trace_name}: no date settles which of day and month (or year) comes first, as in "
                 f"{min(self.dates.days)}; write them as YYYY-MM-DD"
             )
+        if self.dates.lacks_time_of_day and not self.dates.has_time_of_day:
+            raise TraceError(
+                f"{trace_name}: its dates have no time of day, so a day's requests would all arrive at once. "
+                "Export them with their times, or name the column that has them with --column time=NAME"
+            )
         return ", ".join([*absolute, *sorted(self.offset_units)]) or self.usual
 
     @property

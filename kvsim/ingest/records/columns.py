@@ -35,7 +35,8 @@ USUAL_NAMES = {
     "num_decode_tokens tokens_out osl output completion response",
     "cached_tokens": "cached_tokens cached_input_tokens cache_read_tokens cache_read_input_tokens cache_read "
     "hit_tokens prefix_tokens",
-    "cache_write_tokens": "cache_write_tokens cache_creation_input_tokens cache_creation_tokens cache_write",
+    "cache_write_tokens": "cache_write_tokens cache_write_input_tokens cache_creation_input_tokens "
+    "cache_creation_tokens cache_write",
     "duration": "duration latency e2e_latency api_time elapsed response_time total_time request_duration",
     "end": "end_time ended_at finish_time",
     "stop": "stop_reason finish_reason stop",

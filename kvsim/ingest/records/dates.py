@@ -11,6 +11,15 @@ _EPOCH = datetime(1970, 1, 1, tzinfo=UTC)
 _MICROSECOND = timedelta(microseconds=1)
 _ISO = re.compile(r"\d{4}-\d\d-\d\d[T ]\d\d:\d\d:\d\d([.,]\d+)?(Z|[+-]\d\d:?\d\d)?")
 _SHORT_FIELD_FIRST = re.compile(r"(?<![\d:./-])(\d\d?)([-/.])(\d\d?)\2(\d{4}|\d\d)(?![\d:])")
+_RESPELLINGS = (
+    # Log viewers put a mark between the date and the time, and web servers a colon.
+    (re.compile(r"\s*[@|·•]\s*|\s+[-–—]\s+(?=\d\d?:)|(?<=/[A-Z]{3}/\d{4}):|\s+"), " "),
+    # The parser gives "GMT+1" its POSIX meaning, which is the opposite of what a log means by it.
+    (re.compile(r"\(?(?:GMT|UTC) ?([+-][\d:]+)\)?"), r"\1"),
+    # Go, JavaScript and Java write a zone's name after its offset.
+    (re.compile(r"([+-]\d\d:?\d\d|Z)( [A-Z]{3,5}| ?\([A-Z ]+\)|\[[\w/]+\])$"), r"\1"),
+    (re.compile(r"^\[(.*)\]$|\((UTC|GMT)\)$"), r"\1\2"),
+)
 _YEAR_LEFT_OUT = datetime(4, 1, 1)
 
 
@@ -28,11 +37,12 @@ class Dates:
         self.orders: tuple[str, ...] = ORDERS
         self.days: set[str] = set()
         self.spellings: set[str] = set()
-        self.lacks_time_of_day = False
+        self.lacks_time_of_day = self.has_time_of_day = False
 
     def microseconds(self, name: str, value: str | date) -> int:
         """Since 1970. A date without a zone is taken as UTC."""
         moment = value if isinstance(value, datetime) else self._parse(name, str(value).strip())
+        self.has_time_of_day = self.has_time_of_day or moment.time() != _YEAR_LEFT_OUT.time()
         self.spellings.add("date" if moment.tzinfo else "date without a zone, taken as UTC")
         return ((moment if moment.tzinfo else moment.replace(tzinfo=UTC)) - _EPOCH) // _MICROSECOND
 
@@ -43,11 +53,10 @@ class Dates:
                 return datetime.fromisoformat(text)
             from dateutil.parser import parse
 
+            for pattern, plain in _RESPELLINGS:
+                text = pattern.sub(plain, text.upper())
             fields = _SHORT_FIELD_FIRST.search(text)
             order = self._order(name, fields) if fields else ""
-            # The parser gives "GMT+1" its POSIX meaning, which is the opposite of what a log means by it.
-            # Go writes a zone's name after its offset.
-            text = re.sub(r"(GMT|UTC)(?=[+-]\d)|(?<=[+-]\d{4}) [A-Z]{3,5}$", "", text.upper())
             moment = parse(
                 text, default=_YEAR_LEFT_OUT, dayfirst=order == "dmy", yearfirst=order == "ymd", tzinfos=_zone
             )

@@ -22,8 +22,12 @@ _ID_LISTS = (b"hash_ids", b"block_ids", b"input_ids", b"token_ids")
 _BEFORE_IDS = tuple(b'"%b":%b' % (name, space) for name in _ID_LISTS for space in (b"", b" "))
 _BRACE = ord("{")
 _NOT_SPACE = re.compile(rb"[^ \t\r\n]")
-# What a logger or a container's runtime puts before a message: a time, and perhaps a level and a name.
-LOG_PREFIX = re.compile(rb'^[^{"\n]{0,80}?\d\d:\d\d:\d\d[^{"\n]{0,120}?\s(?=\{\s*")', re.M)
+# What stands before a message: a time, and perhaps a level and a name; or the name of a container, pod or process.
+LOG_PREFIX = re.compile(
+    rb'^(?:[^{"\n]{0,160}?\d\d:\d\d:\d\d[^{"\n]{0,120}?|[^{"\n]{1,160}?[|\])])'
+    rb'(?:\s|\x1b\[[\d;]*m){1,8}(?=\{\s*")',
+    re.M,
+)
 
 
 class CutOff(RowError):
@@ -57,7 +61,7 @@ def _spans_lines(head: bytes) -> bool:
     return bool(rest.strip()) and (first.rstrip().endswith((b"[", b"{")) or not rest.startswith(b"{"))
 
 
-def _too_long(source: Source, line: int) -> Unreadable:
+def too_long(source: Source, line: int) -> Unreadable:
     return Unreadable(source, line, f"longer than the limit of {limits.MAX_LINE_BYTES >> 20} MiB")
 
 
@@ -100,7 +104,7 @@ def bounded_line(source: Source, number: int) -> Any:
         while not line.endswith(b"\n") and (more := source.stream.readline(CHUNK_BYTES)):
             line += more
             if len(line) > limits.MAX_LINE_BYTES:
-                raise _too_long(source, number)
+                raise too_long(source, number)
     return line
 
 
@@ -114,15 +118,19 @@ def _lines(source: Source) -> Iterator[Record]:
             ahead = stream.peek()
             number += stream.read(len(ahead) - len(ahead.lstrip())).count(b"\n")
             continue
-        if line[0] != _BRACE and (prefix := LOG_PREFIX.match(line)):
-            line = line[prefix.end() :]
-        row = _parse_around_ids(line, scanner) or _parse(line)
-        if isinstance(row, RowError) and not line.lstrip().startswith(b"{"):
-            is_remark = line.startswith((b"```", b"//", b"#"))
-            row = NotJson("a comment or a code fence is not valid JSON; delete it" if is_remark else str(row))
-        elif isinstance(row, RowError) and not line.endswith(b"\n") and _is_unfinished(line):
-            row = CutOff(f"the file ends inside this line: {row}")
-        yield number, row
+        yield number, line_record(line, scanner)
+
+
+def line_record(line: bytes, scanner: ListScanner) -> Row | RowError:
+    if line[0] != _BRACE and (prefix := LOG_PREFIX.match(line)):
+        line = line[prefix.end() :]
+    row = _parse_around_ids(line, scanner) or _parse(line)
+    if isinstance(row, RowError) and not line.lstrip().startswith(b"{"):
+        is_remark = line.startswith((b"```", b"//", b"#"))
+        return NotJson("a comment or a code fence is not valid JSON; delete it" if is_remark else str(row))
+    if isinstance(row, RowError) and not line.endswith(b"\n") and _is_unfinished(line):
+        return CutOff(f"the file ends inside this line: {row}")
+    return row
 
 
 def _is_unfinished(line: bytes) -> bool:
@@ -153,7 +161,7 @@ def _documents(source: Source) -> Iterator[Record]:
             stop = len(chunk) if closed_at < 0 else closed_at
             record += chunk[at:stop]
             if len(record) > limits.MAX_LINE_BYTES:
-                raise _too_long(source, line)
+                raise too_long(source, line)
             at = stop
             if closed_at >= 0:
                 yield line, _parse(record)
