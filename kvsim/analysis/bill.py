@@ -1,17 +1,11 @@
 """What a log says was spent on input, why, and what each cache lifetime on offer would have cost."""
 
-import tomllib
 from dataclasses import dataclass, field, replace
-from importlib.resources import files
-from pathlib import Path
-from typing import Annotated, Literal
 
-import msgspec
 import numpy as np
 
 from kvsim.analysis.misses import missed_tokens
-from kvsim.errors import KvsimError
-from kvsim.overwrite import will_read
+from kvsim.analysis.prices import PricePlan, Prices
 from kvsim.plain import INLINE
 from kvsim.policy.contract import Policy
 from kvsim.policy.loader import find_policy
@@ -19,26 +13,11 @@ from kvsim.policy.views import Request
 from kvsim.replay.measures import ReplaySetup, ratio, total
 from kvsim.replay.plan import UNLIMITED
 from kvsim.replay.replay import replay
-from kvsim.trace.trace import UNKNOWN, Provider
+from kvsim.trace.trace import UNKNOWN, Provider, Trace
 
 NO_CACHING = "no caching"
 # Providers cache no shorter prompt.
 _SHORTEST_CACHED = 1024
-_Amount = Annotated[float, msgspec.Meta(ge=0, le=1e12)]
-
-
-class PricePlan(msgspec.Struct, forbid_unknown_fields=True):
-    provider: Literal["anthropic", "openai", "openai_earlier"]
-    seconds: _Amount
-    write: _Amount
-    read: _Amount
-    renewal_seconds: _Amount | None = None
-    from_start: bool = True
-
-
-class Prices(msgspec.Struct, forbid_unknown_fields=True):
-    as_of: str
-    plans: dict[str, PricePlan]
 
 
 @dataclass(frozen=True)
@@ -105,28 +84,38 @@ class Bill:
     requests: int
     spending: Spending = field(metadata=INLINE)
     prices_as_of: str
+    requests_by_listed_model: dict[str, int]
+    unlisted_requests: int
+    long_prompt_requests: int
     input_tokens: int
     plans: list[PlanCost]
     cheapest: str
     reported: ReportedRates | None = field(metadata=INLINE)
 
 
-def load_prices(override: str | Path | None = None) -> Prices:
-    """The user's file need hold only what differs."""
-    data = tomllib.loads((files("kvsim.analysis") / "prices.toml").read_text(encoding="utf-8"))
-    try:
-        if override:
-            will_read(override)
-            own = tomllib.loads(Path(override).read_text(encoding="utf-8-sig"))
-            plans = {name: data["plans"].get(name, {}) | plan for name, plan in own.get("plans", {}).items()}
-            data = {
-                **own,
-                "as_of": str(own.get("as_of", f"{data['as_of']}, with your changes")),
-                "plans": data["plans"] | plans,
-            }
-        return msgspec.convert(data, Prices)
-    except (OSError, ValueError, TypeError, AttributeError, RecursionError, msgspec.ValidationError) as error:
-        raise KvsimError(f"{override}: cannot read these prices: {error}") from None
+class _Rates:
+    """What each request's tokens cost, by its model and the length of its prompt."""
+
+    def __init__(self, trace: Trace, prices: Prices, input_price: float | None) -> None:
+        self.model_read = np.full(len(trace), prices.unlisted_read)
+        self.surcharge, list_price = np.ones(len(trace)), np.full(len(trace), np.nan)
+        self.models: dict[str, int] = {}
+        for number in np.unique(trace.model):
+            if name := prices.listed_name(trace.model_names[number]):
+                model, own = prices.models[name], trace.model == number
+                self.model_read[own], list_price[own] = model.read, model.input
+                self.models[name] = self.models.get(name, 0) + total(own)
+                if model.long:
+                    self.surcharge[own & (trace.input_tokens > model.long.over)] = model.long.input / model.input
+        self.price = np.full(len(trace), input_price) if input_price else list_price
+
+    def read(self, plan: PricePlan) -> np.ndarray:
+        return self.model_read if plan.read is None else np.full(len(self.model_read), plan.read)
+
+    def amounts(self, tokens: np.ndarray, counted: np.ndarray) -> tuple[float, float | None]:
+        """In base-price tokens, and in dollars if every model has a price. `tokens` are weighted by their use."""
+        costs = tokens * self.surcharge * counted
+        return float(costs.sum()), None if np.isnan(self.price).any() else float((costs * self.price).sum()) / 1e6
 
 
 class _ProviderCache(Policy):
@@ -154,14 +143,14 @@ class _ProviderCache(Policy):
 
 
 def bills(setup: ReplaySetup, prices: Prices, input_price: float | None = None) -> list[Bill]:
-    """One for each provider in the trace. Costs are base-price input tokens; output costs the same under any plan."""
+    """One for each provider in the trace. Costs are input tokens at their model's base price. Output is left out."""
     trace = setup.schedule.trace
-    parts = {Provider(each): trace.take(trace.provider == each) for each in np.unique(trace.provider)}
-    return [_bill(setup.on(part), provider, prices, input_price) for provider, part in parts.items()]
-
-
-def _dollars(cost: float, input_price: float | None) -> float | None:
-    return input_price and cost * input_price / 1e6
+    is_listed = np.array([bool(prices.listed_name(name)) for name in trace.model_names])[trace.model]
+    # A listed model of another maker comes after the providers that the trace knows.
+    names = [*(each.name.lower() for each in Provider), "other"]
+    provider = np.where(is_listed & (trace.provider == Provider.UNKNOWN), len(Provider), trace.provider)
+    parts = {names[each]: trace.take(provider == each) for each in np.unique(provider)}
+    return [_bill(setup.on(part), name, prices, input_price) for name, part in parts.items()]
 
 
 def _hit_tokens(setup: ReplaySetup, plan: PricePlan, seconds: np.ndarray | float) -> np.ndarray:
@@ -171,40 +160,48 @@ def _hit_tokens(setup: ReplaySetup, plan: PricePlan, seconds: np.ndarray | float
     return replace(setup, skip=0).hit_tokens(replay(setup.schedule, cache, UNLIMITED).hit_blocks)
 
 
-def _bill(setup: ReplaySetup, provider: Provider, prices: Prices, input_price: float | None) -> Bill:
+def _bill(setup: ReplaySetup, provider: str, prices: Prices, input_price: float | None) -> Bill:
     trace, input_tokens = setup.schedule.trace, total(setup.input_tokens)
-    offered = {
-        name: plan for name, plan in prices.plans.items() if not provider or plan.provider == provider.name.lower()
-    }
+    rates, counted = _Rates(trace, prices, input_price), np.arange(len(trace)) >= setup.skip
+    offered = {name: plan for name, plan in prices.plans.items() if plan.provider == provider}
+    offered = offered or {name: plan for name, plan in prices.plans.items() if plan.provider != "other"}
     hits = {name: _hit_tokens(setup, plan, plan.seconds) for name, plan in offered.items()}
+    ceiling, uncached = replace(setup, skip=0).ceiling_tokens, rates.amounts(trace.input_tokens, counted)
 
     def priced(name: str, plan: PricePlan) -> PlanCost:
-        read = total(hits[name][setup.skip :])
-        cost = read * plan.read + (input_tokens - read) * plan.write
-        expiry = (total(setup.ceiling_tokens) - read) * (plan.write - plan.read)
-        rates = ratio(read, input_tokens), cost, ratio(cost, input_tokens)
-        return PlanCost(name, plan.seconds, *rates, expiry, _dollars(cost, input_price))
+        read, read_price = hits[name], rates.read(plan)
+        cost, dollars = rates.amounts(read * read_price + (trace.input_tokens - read) * plan.write, counted)
+        expiry = rates.amounts((ceiling - read) * (plan.write - read_price), counted)[0]
+        against_uncached = ratio(dollars or cost, uncached[1] or uncached[0])
+        hit_rate = ratio(total(read[counted]), input_tokens)
+        return PlanCost(name, plan.seconds, hit_rate, cost, against_uncached, expiry, dollars)
 
     plans, reported, spending = [priced(name, plan) for name, plan in offered.items()], None, Spending()
-    best = min(plans, key=lambda plan: plan.cost)
-    cheapest = best.plan if best.cost <= input_tokens else NO_CACHING
-    if provider and (trace.reported_hit_tokens[setup.skip :] != UNKNOWN).any():
+    best = min(plans, key=lambda plan: plan.dollars or plan.cost)
+    cheapest = best.plan if (best.cost_vs_uncached or 0) <= 1 else NO_CACHING
+    if provider != "unknown" and (trace.reported_hit_tokens[counted] != UNKNOWN).any():
         default = next(iter(offered.values()))
         own_hits = _hit_tokens(setup, default, np.where(trace.lifetime > 0, trace.lifetime, default.seconds))
-        reported = reported_beside(setup, own_hits[setup.skip :])
-        spending = _spending(setup, offered, hits, own_hits, input_price)
-        cheapest = min(spending.changes, key=lambda change: change.cost).change
+        reported = reported_beside(setup, own_hits[counted])
+        spending = _spending(setup, offered, hits, own_hits, rates)
+        cheapest = min(spending.changes, key=lambda change: change.dollars or change.cost).change
     return Bill(
-        provider.name.lower(), len(setup.input_tokens), spending, prices.as_of, input_tokens, plans, cheapest, reported
+        provider,
+        total(counted),
+        spending,
+        prices.as_of,
+        rates.models,
+        len(trace) - sum(rates.models.values()),
+        total(rates.surcharge != 1),
+        input_tokens,
+        plans,
+        cheapest,
+        reported,
     )
 
 
 def _spending(
-    setup: ReplaySetup,
-    offered: dict[str, PricePlan],
-    hits: dict[str, np.ndarray],
-    own_hits: np.ndarray,
-    input_price: float | None,
+    setup: ReplaySetup, offered: dict[str, PricePlan], hits: dict[str, np.ndarray], own_hits: np.ndarray, rates: _Rates
 ) -> Spending:
     """`hits` are replayed under each plan, and `own_hits` with the log's own lifetimes."""
     trace, default = setup.schedule.trace, next(iter(offered.values()))
@@ -216,16 +213,14 @@ def _spending(
     written = np.where(confirmed, np.minimum(trace.written_tokens, prompt - read), prompt - read)
     uncached, short = prompt - read - written, np.clip(trace.written_5m_tokens, 0, written)
     lasts = [trace.lifetime == plan.seconds for plan in offered.values()]
-    read_price = np.select(lasts, [plan.read for plan in offered.values()], default.read)
+    read_price = np.select(lasts, [rates.read(plan) for plan in offered.values()], rates.read(default))
     write_price = np.select(lasts, [plan.write for plan in offered.values()], default.write)
     missed_cost = uncached + short * default.write + (written - short) * write_price
-    spent, input_tokens = float((read * read_price + missed_cost)[counted].sum()), total(prompt[counted])
+    spent, input_tokens = read * read_price + missed_cost, total(prompt[counted])
 
     def change(name: str, new_read: np.ndarray, costs: np.ndarray) -> BillChange:
-        cost, rate = float(costs[counted].sum()), ratio(total(new_read[counted]), input_tokens)
-        return BillChange(
-            name, rate, cost, spent - cost, *(_dollars(each, input_price) for each in (cost, spent - cost))
-        )
+        (cost, dollars), (saved, saved_dollars) = rates.amounts(costs, counted), rates.amounts(spent - costs, counted)
+        return BillChange(name, ratio(total(new_read[counted]), input_tokens), cost, saved, dollars, saved_dollars)
 
     def under(name: str, plan: PricePlan) -> BillChange:
         # The log's hits stand, but for those that the other lifetime wins or loses. So do its unexplained misses.
@@ -235,16 +230,17 @@ def _spending(
         unused = (uncached == prompt) & (prompt >= _SHORTEST_CACHED)
         cached = np.where(unused, prompt, prompt - uncached)
         new_read = np.where(unused, hits[name], np.minimum(new_read, cached))
-        return change(name, new_read, new_read * plan.read + (cached - new_read) * plan.write + prompt - cached)
+        costs = new_read * rates.read(plan) + (cached - new_read) * plan.write + prompt - cached
+        return change(name, new_read, costs)
 
     extra_price = missed_cost / np.maximum(prompt - read, 1) - read_price
     misses = []
     for cause, tokens in missed_tokens(trace, replace(setup, skip=0).ceiling_tokens, own_hits, written).items():
-        extra = float((tokens * extra_price)[counted].sum())
-        misses.append(MissCause(cause, total(tokens[counted]), extra, _dollars(extra, input_price)))
+        misses.append(MissCause(cause, total(tokens[counted]), *rates.amounts(tokens * extra_price, counted)))
+    spent_cost, spent_dollars = rates.amounts(spent, counted)
     return Spending(
-        _dollars(spent, input_price),
-        spent,
+        spent_dollars,
+        spent_cost,
         total(counted),
         read_tokens=total(read[counted]),
         written_tokens=total(written[counted]),

@@ -7,7 +7,8 @@ from typing import Any
 
 import pandas
 
-from kvsim.analysis.bill import Bill, MissCause, bills, load_prices
+from kvsim.analysis.bill import Bill, MissCause, bills
+from kvsim.analysis.prices import load_prices
 from kvsim.analysis.setup import describe_setup, replay_setup
 from kvsim.api.frames import frame_of, warn
 from kvsim.ingest.load import as_trace
@@ -36,7 +37,7 @@ def _rows(found: Bill) -> Iterator[dict[str, object]]:
 def bill(trace: Any = None, *, input_price: float | None = None, prices: str | Path | None = None) -> BillFrame:
     """`kvsim bill` as a DataFrame with `misses()`: a row for each provider and plan, beside what the log spent.
 
-    Costs are in base-price input tokens; dollars need `input_price`, for a million. `attrs` has the JSON's `bills`.
+    Costs are in base-price input tokens; `input_price` replaces the list price. `attrs` has the JSON's `bills`.
     """
     price, price_list = PriceOptions.from_table({"input_price": input_price}), load_prices(prices)
     setup = replay_setup(as_trace(trace))

@@ -11,7 +11,8 @@ from kvsim.settings import LoadOptions, PriceOptions, ReplayOptions
 @options.reading
 def bill(price: PriceOptions, prices: str | None, as_json: bool, traces: tuple[str, ...], loading: LoadOptions) -> None:
     """Say what input cost, and what each change would have saved."""
-    from kvsim.analysis.bill import bills, load_prices
+    from kvsim.analysis.bill import bills
+    from kvsim.analysis.prices import load_prices
     from kvsim.analysis.setup import describe_setup
     from kvsim.report import terminal
     from kvsim.report.bill import print_bills

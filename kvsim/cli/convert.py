@@ -15,12 +15,13 @@ def convert(out: str, traces: tuple[str, ...], loading: LoadOptions) -> None:
     It holds no prompt text, paths, tool names or original ids. Parquet gives the same results as its source. Mooncake's
     format loses durations, sessions, stop reasons, tools and hints.
     """
+    from kvsim.analysis.prices import load_prices
     from kvsim.ingest.load import load_trace
     from kvsim.report import terminal
     from kvsim.trace.export import write_trace
 
     trace = load_trace(traces, loading)
-    write_trace(trace, out)
+    write_trace(trace, out, list(map(load_prices().listed_name, trace.model_names)))
     terminal.say(
         f"Wrote {out}: {len(trace):,} requests of {trace.label}, {os.path.getsize(out):,} bytes; {trace.starts}."
     )

@@ -6,7 +6,12 @@ from kvsim.report import text
 from kvsim.report.table import Columns, TextTable
 from kvsim.report.terminal import say, setup_line
 
-_PROVIDERS = {"anthropic": "Anthropic", "openai": "OpenAI", "openai_earlier": "earlier OpenAI models"}
+_PROVIDERS = {
+    "anthropic": "Anthropic",
+    "openai": "OpenAI",
+    "openai_earlier": "earlier OpenAI models",
+    "other": "other makers' models",
+}
 _MISSES = {
     "new": "new content",
     "expiry": "expiry",
@@ -65,14 +70,20 @@ def reported_remark(rates: ReportedRates | None, replayed_with: str) -> str:
     return f"The log reports hits on {reported} of input tokens; replayed {replayed_with}, kvsim finds {ours}."
 
 
+def _share_saved(bill: Bill, change: BillChange) -> float:
+    """Models differ in price, so dollars outrank tokens."""
+    saved = change.saved_cost if change.saved_dollars is None else change.saved_dollars
+    return round(saved / (bill.spending.spent_dollars or bill.spending.spent_cost or 1), 9) + 0.0
+
+
 def bill_table(bill: Bill) -> TextTable:
-    if spent := bill.spending.spent_cost:
+    if bill.spending.spent_cost:
         changes: Columns[BillChange] = {
             "had every request used": lambda row: row.change,
             "token hit rate": lambda row: text.percent(row.token_hit_rate),
             "bill": lambda row: _amount(row.cost, row.dollars),
             "saved": lambda row: _amount(row.saved_cost, row.saved_dollars),
-            "of the spending": lambda row: text.percent(round(row.saved_cost) / spent),
+            "of the spending": lambda row: text.percent(_share_saved(bill, row)),
         }
         return TextTable.of(bill.spending.changes, changes)
     columns: Columns[PlanCost] = {
@@ -101,8 +112,9 @@ def misses_table(bill: Bill) -> TextTable:
 def bill_remark(bill: Bill) -> str:
     spending = bill.spending
     best = next((each for each in spending.changes if each.change == bill.cheapest), None)
+    saves = not best or _share_saved(bill, best) > 0
     sentences = [
-        "No plan is cheaper than what the log used." if best and best.saved_cost < 1 else f"Cheapest: {bill.cheapest}.",
+        f"Cheapest: {bill.cheapest}." if saves else "No plan is cheaper than what the log used.",
         reported_remark(bill.reported, "with its own lifetimes"),
     ]
     if any(row.cause == "unexplained" and row.tokens for row in spending.misses):
@@ -112,6 +124,15 @@ def bill_remark(bill: Bill) -> str:
         )
     if assumed := spending.assumed_written_tokens:
         sentences.append(f"The log does not say whether {text.compact(assumed)} tokens were written; they count so.")
+    if bill.requests_by_listed_model:
+        sentences.append(f"Priced as {', '.join(bill.requests_by_listed_model)}.")
+    if bill.long_prompt_requests:
+        sentences.append(f"{bill.long_prompt_requests:,} requests pay the higher price of long prompts.")
+    if bill.unlisted_requests:
+        sentences.append(
+            f"{bill.unlisted_requests:,} requests name no model on the price list, and get the usual price of a read; "
+            "--prices FILE adds a model."
+        )
     if bill.plans[0].dollars is None:
         sentences.append("Bills are in input tokens at the base price; --input-price gives dollars.")
     return " ".join(filter(None, [*sentences, f"Output is left out. Prices as of {bill.prices_as_of}."]))

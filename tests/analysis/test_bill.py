@@ -69,7 +69,7 @@ def test_earlier_openai_models_may_keep_a_prompt_for_a_day(cli, tmp_path):
     calls = [(0, 0), (7200, 0), (7200 + 90_000, 0), (7210 + 90_000, "")]
     rows = [{"time_s": at, "session": "a", "prompt_tokens": 1600, "cached_tokens": hit} for at, hit in calls]
     (bill,) = cli.json("bill", write_lines(tmp_path / "log.jsonl", [row | {"model": "gpt-5"} for row in rows]))["bills"]
-    assert (bill["reported_requests"], bill["spent_cost"], bill["spent_dollars"]) == (3, 4800, None)
+    assert (bill["reported_requests"], bill["spent_cost"], bill["spent_dollars"]) == (3, 4800, 0.006)
     assert (bill["cheapest"], bill["changes"][1]["saved_cost"]) == ("openai-earlier-24h", pytest.approx(1440))
 
 
@@ -119,3 +119,44 @@ def test_a_read_extends_a_long_lifetime_and_does_not_restart_it(cli, tmp_path):
 def test_real_logs_agree_with_their_own_hits_within_two_points(cli, name):
     (bill,) = cli.json("diagnose", sample(name))["bills"]
     assert abs(bill["replayed_token_hit_rate"] - bill["reported_token_hit_rate"]) < 0.02
+
+
+def table_of(tmp_path, *calls):
+    names = "model", "prompt_tokens", "cached_tokens", "cache_write_tokens"
+    rows = [{"time_s": at, "session": "a", **dict(zip(names, call, strict=True))} for at, call in enumerate(calls)]
+    return write_lines(tmp_path / "log.jsonl", rows)
+
+
+@pytest.mark.parametrize(
+    ("model", "prompt", "cost", "price"),
+    [
+        ("claude-fable-5-2", 10_000, 250, 8),
+        ("us.anthropic.claude-opus-5-5-20261101-v1:0", 10_000, 500, 4),
+        ("claude-opus-5", 10_000, 1000, 5),
+        ("azure/gpt-4o-2024-08-06", 10_000, 5000, 2.5),
+        ("gpt-6.2-sol", 272_000, 13_600, 2),
+        ("gpt-6.2-sol", 300_000, 30_000, 2),
+        ("gemini-3.1-pro-preview", 250_000, 50_000, 2),
+        ("zai/GLM-5.2", 10_000, 1860, 1.4),
+    ],
+)
+def test_a_read_costs_what_its_model_and_length_say(cli, tmp_path, model, prompt, cost, price):
+    (bill,) = cli.json("bill", table_of(tmp_path, (model, prompt, prompt, 0)))["bills"]
+    assert (bill["spent_cost"], bill["spent_dollars"]) == pytest.approx((cost, cost * price / 1e6))
+
+
+def test_each_model_pays_its_own_price_and_only_a_listed_name_is_converted(cli, tmp_path):
+    log = table_of(tmp_path, ("claude-opus-5-5@20261101", 2000, 0, 2000), ("acme/claude-haiku-4-5", 1000, 0, 0))
+    cli.output("convert", log, "-o", tmp_path / "log.parquet")
+    assert b"acme" not in (tmp_path / "log.parquet").read_bytes()
+    for path in (log, tmp_path / "log.parquet"):
+        assert cli.json("bill", path)["bills"][0]["spent_dollars"] == pytest.approx((2500 * 4 + 1000 * 1) / 1e6)
+
+
+def test_an_unlisted_model_is_named_as_a_gap_that_a_file_fills(cli, tmp_path):
+    log = table_of(tmp_path, ("claude-opus-5-9", 1000, 1000, 0))
+    assert "1 requests name no model on the price list" in " ".join(cli.output("bill", log).split())
+    (prices := tmp_path / "prices.toml").write_text("[models.claude-opus-5-9]\ninput = 3\noutput = 9\nread = 0.02\n")
+    assert kvsim.bill(log, prices=prices)["spent_dollars"][0] == pytest.approx(60e-6)
+    prices.write_text(prices.read_text() + "[plans.anthropic-5m]\nread = 0.5\n")
+    assert kvsim.bill(log, prices=prices)["spent_cost"][0] == 500

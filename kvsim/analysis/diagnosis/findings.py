@@ -6,7 +6,7 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
-from kvsim.analysis.bill import Bill, ReportedRates, bills, load_prices, reported_beside
+from kvsim.analysis.bill import Bill, ReportedRates, bills, reported_beside
 from kvsim.analysis.capacity import blocks_or_none, parse_capacity
 from kvsim.analysis.compare import overflow_warning
 from kvsim.analysis.diagnosis import doubts, timeline
@@ -18,6 +18,7 @@ from kvsim.analysis.diagnosis.regime import RegimeRange, judge, regime_ranges
 from kvsim.analysis.diagnosis.service.changes import BETTER_POLICY
 from kvsim.analysis.diagnosis.service.findings import ServiceFindings, diagnose_service
 from kvsim.analysis.gaps import by_gap
+from kvsim.analysis.prices import load_prices
 from kvsim.analysis.setup import SetupSummary, describe_setup
 from kvsim.errors import KvsimError
 from kvsim.plain import IF_SET, INLINE

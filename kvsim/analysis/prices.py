@@ -1,0 +1,79 @@
+"""Providers' cache plans and models' list prices, from prices.toml and the user's changes to it."""
+
+import re
+import tomllib
+from importlib.resources import files
+from pathlib import Path
+from typing import Annotated, Literal
+
+import msgspec
+
+from kvsim.errors import KvsimError
+from kvsim.overwrite import will_read
+
+_Amount = Annotated[float, msgspec.Meta(ge=0, le=1e12)]
+_Price = Annotated[float, msgspec.Meta(gt=0, le=1e12)]
+# What a gateway or a cloud puts after a model's name: a date, a revision, or the size of its context.
+_DECORATIONS = r"(-\d{8}|-\d{4}-\d\d-\d\d|-\d\d-\d\d|-latest|-preview|-v\d(-\d)?|-1m)*"
+
+
+class PricePlan(msgspec.Struct, forbid_unknown_fields=True):
+    """A plan's own `read` outranks every model's."""
+
+    provider: Literal["anthropic", "openai", "openai_earlier", "other"]
+    seconds: _Amount
+    write: _Amount
+    read: _Amount | None = None
+    renewal_seconds: _Amount | None = None
+    from_start: bool = True
+
+
+class LongPrompts(msgspec.Struct, forbid_unknown_fields=True):
+    """The prices of a whole request whose prompt is `over` so many tokens."""
+
+    over: int
+    input: _Price
+    output: _Amount
+
+
+class ModelPrice(msgspec.Struct, forbid_unknown_fields=True):
+    """Dollars for a million tokens, and a cache read as a multiple of the input price."""
+
+    input: _Price
+    output: _Amount
+    read: _Amount
+    long: LongPrompts | None = None
+
+
+class Prices(msgspec.Struct, forbid_unknown_fields=True):
+    as_of: str
+    unlisted_read: _Amount
+    plans: dict[str, PricePlan]
+    models: dict[str, ModelPrice]
+
+    def listed_name(self, logged: str) -> str:
+        """The list's name for a model as a log spells it, such as us.anthropic.claude-opus-4-6-v1:0; else empty."""
+        words = _words(logged)
+        fitting = (name for name in self.models if re.search(f"(^|-){_words(name)}{_DECORATIONS}$", words))
+        return max(fitting, key=len, default="")
+
+
+def _words(name: str) -> str:
+    return re.sub(r"[\W_]+", "-", name.lower()).strip("-")
+
+
+def load_prices(override: str | Path | None = None) -> Prices:
+    """The user's file need hold only what differs."""
+    data = tomllib.loads((files("kvsim.analysis") / "prices.toml").read_text(encoding="utf-8"))
+    try:
+        if override:
+            will_read(override)
+            own = tomllib.loads(Path(override).read_text(encoding="utf-8-sig"))
+            own["as_of"] = str(own.get("as_of", f"{data['as_of']}, with your changes"))
+            for table in ("plans", "models"):
+                changed = {name: data[table].get(name, {}) | each for name, each in own.get(table, {}).items()}
+                own[table] = data[table] | changed
+            data |= own
+        return msgspec.convert(data, Prices)
+    except (OSError, ValueError, TypeError, AttributeError, RecursionError, msgspec.ValidationError) as error:
+        raise KvsimError(f"{override}: cannot read these prices: {error}") from None
