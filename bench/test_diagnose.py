@@ -9,8 +9,8 @@ import pytest
 from kvcache_sim.calculator import calculate_cache_size, load_models_data, models_by_id
 
 from kvsim.analysis.diagnosis.findings import run_diagnosis
-from kvsim.analysis.setup import replay_setup
 from kvsim.models.config import find_model, presets
+from kvsim.replay.measures import ReplayScenario
 
 PEER_MODELS = models_by_id(load_models_data())
 
@@ -28,7 +28,7 @@ def test_diagnosis(in_turns, peers, report, capacity, ttl):
 
     def diagnose():
         # A copy, so that nothing worked out in an earlier round is left on the trace.
-        return run_diagnosis(replay_setup(peer.trace.take(slice(None))), capacity, ttl)
+        return run_diagnosis(ReplayScenario.of(peer.trace.take(slice(None))), capacity, ttl)
 
     ours, theirs, _ = in_turns(diagnose, peer.timers("lru", 50_000), turns=5, rounds_a_turn=1)
     where = f"at {capacity:,} with a TTL" if capacity else "at every size"

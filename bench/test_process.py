@@ -76,11 +76,11 @@ def test_ctrl_c(report, tmp_path, jobs):
     script = f"""
 import signal, kvsim
 from kvsim.analysis.compare import Lineup, compare
-from kvsim.analysis.setup import replay_setup
+from kvsim.replay.measures import ReplayScenario
 from kvsim.replay import prepare
 signal.signal(signal.SIGINT, signal.default_int_handler)
 prepare.CROSS_CHECK_REQUESTS = 2
-setup = replay_setup(kvsim.load())
+setup = ReplayScenario.of(kvsim.load())
 lineup = Lineup.of([{str(tmp_path / "slow.py")!r}], setup.schedule, 1, compile=True)
 print(flush=True)
 compare(setup, lineup, [5000, 6000], jobs={jobs})

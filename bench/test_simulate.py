@@ -13,13 +13,13 @@ from helpers import ROOT, TIMING
 from processes import BIN, taking_turns
 
 import kvsim
-from kvsim.analysis.simulation.scenarios import plan_scenarios
 from kvsim.ingest.datasets import manifest
 from kvsim.policy.loader import named_policies
-from kvsim.serving.engine.serve import serve
+from kvsim.serving.config import Setup
 from kvsim.serving.rules.contracts import ADMISSION, ROUTING
+from kvsim.serving.run import serve_scenario
+from kvsim.serving.scenario import Scenario
 from kvsim.serving.workload.workload import Workload
-from kvsim.settings import ServingOptions
 from kvsim.trace.export import write_trace
 
 pytestmark = pytest.mark.usefixtures("one_core")
@@ -36,9 +36,7 @@ def data_set(name):
 
 
 def simulation(trace, **options):
-    workload = Workload(trace)
-    (scenario,) = plan_scenarios(workload, ServingOptions(**options)).each
-    return partial(serve, workload, scenario.engine, scenario.load)
+    return partial(serve_scenario, Scenario.of(Workload(trace), Setup(**options)))
 
 
 def timed(job):
@@ -49,7 +47,7 @@ def timed(job):
 
 def test_the_simulation_alone(in_turns, report):
     trace = kvsim.load(data_set("mooncake-conversation"))
-    ours = simulation(trace, timing=TIMING, capacity=(2600,))
+    ours = simulation(trace, timing=TIMING, capacity=2600)
 
     def step_by_step():
         jobs = slow_engine.jobs_of(trace)
@@ -64,8 +62,8 @@ def test_the_simulation_alone(in_turns, report):
 
 def test_step_times_from_a_gpu(in_turns, report):
     trace = kvsim.load(data_set("mooncake-conversation"))
-    fixed = partial(timed, simulation(trace, timing=TIMING, capacity=(2600,)))
-    with_gpu, without, _ = in_turns(simulation(trace, **GPU, capacity=(2600,)), {"fixed": fixed}, 31, 1)
+    fixed = partial(timed, simulation(trace, timing=TIMING, capacity=2600))
+    with_gpu, without, _ = in_turns(simulation(trace, **GPU, capacity=2600), {"fixed": fixed}, 31, 1)
     report("the same with --gpu, beside --timing", with_gpu, without, at_most=2)
 
 
@@ -108,7 +106,7 @@ def test_beside_aisimulate(report, tmp_path, monkeypatch, name, replicas, router
     (tmp_path / "config.yaml").write_text(json.dumps(config))
     peer = AISIMULATE / "aisimulate", "predict", "--config", tmp_path / "config.yaml", "--overwrite"
     peer += "--output-dir", tmp_path / "out", "--stack", "dynamo" if routed else "engine"
-    flags = ServingOptions(**GPU, capacity=(capacity,), replicas=(replicas,), router=(router,)).flags()
+    flags = Setup(**GPU, capacity=capacity, replicas=replicas, router=router).flags()
     beside = partial(taking_turns, (*SIMULATE, file, "--no-cache", *flags), turns=5, rounds=(3, 1))
     ours, theirs = beside(peer)
     work = f"simulate, whole process, cold: {name}, {replicas} replicas, {router} (AISimulate)"
@@ -137,7 +135,7 @@ def grows(in_turns, report, tmp_path, work, small, large, at_most=12):
     commands = []
     for number, (trace, options) in enumerate((small, large)):
         write_trace(trace, file := tmp_path / f"{number}.parquet")
-        commands.append((*SIMULATE, file, *ServingOptions(timing=TIMING, **options).flags()))
+        commands.append((*SIMULATE, file, *Setup(timing=TIMING, **options).flags()))
     less, more = taking_turns(*commands, turns=1)
     report("its whole process", more.seconds, less.seconds, at_most=at_most)
     report("its peak memory", more.megabytes, less.megabytes, at_most=at_most, unit="MB")
@@ -145,20 +143,20 @@ def grows(in_turns, report, tmp_path, work, small, large, at_most=12):
 
 
 def test_ten_times_the_requests(in_turns, report, tmp_path):
-    options = {"capacity": (5000,), "speedup": 0.2}
+    options = {"capacity": 5000, "speedup": 0.2}
     pair = ((shapes.build(shapes.chat, count), options) for count in (30_000, 300_000))
     grows(in_turns, report, tmp_path, "ten times the requests, to 300,000", *pair)
 
 
 def test_ten_times_the_queue(in_turns, report, tmp_path):
-    options = {"capacity": (500,), "speedup": 1e12}
+    options = {"capacity": 500, "speedup": 1e12}
     pair = ((shapes.build(shapes.chat, count), options) for count in (1000, 10_000))
     grows(in_turns, report, tmp_path, "ten times the waiting queue, to 10,000", *pair)
 
 
 def test_ten_times_the_agents(in_turns, report, tmp_path):
     trace = kvsim.load(data_set("claude-code"))
-    pair = ((trace, {"capacity": (20_800,), "agents": (agents,), "duration": 86_400}) for agents in (100, 1000))
+    pair = ((trace, {"capacity": 20_800, "agents": agents, "duration": 86_400}) for agents in (100, 1000))
     grows(in_turns, report, tmp_path, "ten times the agents, to 1,000", *pair)
 
 
@@ -166,9 +164,9 @@ def test_ten_times_the_agents(in_turns, report, tmp_path):
 def test_sixteen_times_the_cluster(in_turns, report, tmp_path, router):
     trace, options = (
         kvsim.load(data_set("claude-code")),
-        {"capacity": (20_800,), "duration": 4 * 3600, "router": (router,)},
+        {"capacity": 20_800, "duration": 4 * 3600, "router": router},
     )
-    pair = ((trace, options | {"replicas": (replicas,), "agents": (16 * replicas,)}) for replicas in (4, 64))
+    pair = ((trace, options | {"replicas": replicas, "agents": 16 * replicas}) for replicas in (4, 64))
     work = f"64 replicas with 1,024 agents, beside 4 with 64, {router}"
     cost = grows(in_turns, report, tmp_path, work, *pair, at_most=40)
     report("that, beside 2 GB", cost.megabytes, 2000, at_most=1, unit="MB")

@@ -21,8 +21,9 @@ def cache_folder() -> Path:
 
 
 def code_files(*packages: str, suffixes: Collection[str] = (".py", ".so", ".pyd")) -> list[Path]:
-    """The Python and compiled code of these folders of kvsim, for keys that must change when it does."""
-    found = (file for package in packages for file in (Path(__file__).parent / package).rglob("*"))
+    """The Python and compiled code of these folders or files of kvsim, for keys that must change when it does."""
+    here = Path(__file__).parent
+    found = (file for package in packages for file in (here / package, *(here / package).rglob("*")))
     return sorted(file for file in found if file.suffix in suffixes)
 
 

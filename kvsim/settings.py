@@ -5,108 +5,124 @@ An option is a field of a frozen dataclass, and its type says how it is written:
     bool                  --name, or --name/--no-name if it is not off by default
     int, float, str       --name VALUE
     Literal["a", "b"]     --name a
-    tuple[int, ...]       --name 1,2 --name 3
     dict[str, str]        --name key=value,key=value
+
+Each holds one value. One that `lists` is written --name 1,2 --name 3, and gives an object for each combination.
 
 `--help` imports this module, so it must import nothing heavy.
 """
 
+import itertools
 import math
 import os
-from collections.abc import Mapping
-from dataclasses import MISSING, dataclass, field, fields
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import MISSING, dataclass, field, fields, replace
 from functools import cache
 from numbers import Real
 from types import NoneType, UnionType
-from typing import Any, Literal, NamedTuple, Self, Union, get_args, get_origin
+from typing import Any, ForwardRef, Literal, NamedTuple, Self, Union, get_args, get_origin
 
 from kvsim.errors import KvsimError
+from kvsim.specs import split_list
 
 DEFAULT_POLICY = "lru"
 DEFAULT_POLICIES = "lru,ttl,lfu,belady"
+DEFAULT_ATTENTION_LENGTH = 50_000.0
+Sizes = int | float | str | Iterable[int | float | str]
 TimeUnit = Literal["s", "ms", "us", "ns", "days"]
-Arrivals = Literal["recorded", "closed"]
 Hold = Literal["trace", "none"]
 PartialBlock = Literal["drop", "keep"]
 
 
 def option(
-    default: object, help: str, metavar: str | None = None, *, flag: str | None = None, least: int | None = None
+    default: object,
+    help: str,
+    metavar: str | None = None,
+    *,
+    flag: str | None = None,
+    least: int | None = None,
+    most: int | None = None,
+    lists: bool = False,
 ) -> Any:
     """Declare a field. `flag` is for one that is not the field's name with dashes."""
-    about = {"help": help, "metavar": metavar, "flag": flag, "least": least}
+    about = {"help": help, "metavar": metavar, "flag": flag, "least": least, "most": most, "lists": lists}
     if isinstance(default, dict):
         return field(default_factory=default.copy, metadata=about)
     return field(default=default, metadata=about)
 
 
 class Option(NamedTuple):
-    """A field's declaration. `types` and `choices` are those of one value, also where a `container` holds several."""
+    """A field's declaration. `types` and `choices` are those of one value, also where it `is_table` of several."""
 
     name: str
     default: object
-    container: type | None
+    is_table: bool
     types: tuple[type, ...]
     choices: tuple[str, ...]
     help: str
     metavar: str | None
     flag: str
     least: int | None
+    most: int | None
+    lists: bool
 
-    def values(self, setting: Any) -> list[Any]:
-        if setting is None:
-            return []
-        return list(setting.values() if self.container is dict else setting) if self.container else [setting]
+    def check_range(self, value: Any) -> None:
+        if value is None:
+            return
+        if self.choices and value not in self.choices:
+            raise KvsimError(f"{self.flag} must be one of {', '.join(self.choices)}, not {value!r}")
+        if self.least is not None and not value >= self.least:
+            raise KvsimError(f"{self.flag} must be at least {self.least}, not {value}")
+        if self.most is not None and not value <= self.most:
+            raise KvsimError(f"{self.flag} must be at most {self.most:,}, not {value}")
 
-    def check_range(self, setting: object) -> None:
-        for value in self.values(setting):
-            if self.choices and value not in self.choices:
-                raise KvsimError(f"{self.flag} must be one of {', '.join(self.choices)}, not {value!r}")
-            if self.least is not None and not value >= self.least:
-                raise KvsimError(f"{self.flag} must be at least {self.least}, not {value}")
-
-    def typed(self, setting: Any) -> object:
-        """A file's value as this field holds it."""
-        if not self.container:
-            return self._typed_value(setting)
-        if not isinstance(setting, Mapping if self.container is dict else list | tuple):
-            raise KvsimError(f"{self.name} must be {_WORDS[self.container]}, not {setting!r}")
-        values = tuple(map(self._typed_value, self.values(setting)))
-        return dict(zip(setting, values, strict=True)) if self.container is dict else values
+    def typed(self, given: object) -> object:
+        """A value from a file or from Python, as this field holds it."""
+        if not self.is_table:
+            return self._typed_value(given)
+        if not isinstance(given, Mapping):
+            raise KvsimError(f"{self.name} must be a table, not {given!r}")
+        return {key: self._typed_value(value) for key, value in given.items()}
 
     def _typed_value(self, value: object) -> object:
         for kind in self.types:
             if _is_a(kind, value):
                 return value if kind is float else kind(value)
+        if object in self.types:
+            return value
         raise KvsimError(f"{self.name} must be {' or '.join(_WORDS[kind] for kind in self.types)}, not {value!r}")
 
-    def words(self, setting: Any) -> list[str]:
+    def listed(self, given: object) -> list[object]:
+        """From one value, several, or text with commas. Only a field that `lists` has more than one."""
+        if not self.lists:
+            return [given]
+        entries = given if isinstance(given, Iterable) and not isinstance(given, str) else [given]
+        values = [each for entry in entries for each in (split_list(entry) if isinstance(entry, str) else [entry])]
+        if not values:
+            raise KvsimError(f"{self.name} is an empty list")
+        return [int(each) if isinstance(each, str) and each.isdecimal() else each for each in values]
+
+    def words(self, values: Sequence[Any]) -> list[str]:
         if self.types == (bool,):
-            return [self.flag if setting else f"--no-{self.flag[2:]}"]
-        if self.container is dict:
-            return [self.flag, ",".join(f"{key}={value}" for key, value in setting.items())]
-        return [self.flag, ",".join(map(str, self.values(setting)))]
+            return [self.flag if values[0] else f"--no-{self.flag[2:]}"]
+        if self.is_table:
+            values = [f"{key}={value}" for key, value in values[0].items()]
+        return [self.flag, ",".join(dict.fromkeys(map(str, values)))]
 
 
-_WORDS: dict[type, str] = {
-    bool: "true or false",
-    int: "a whole number",
-    float: "a number",
-    str: "text",
-    tuple: "a list",
-    dict: "a table",
-}
+_WORDS: dict[type, str] = {bool: "true or false", int: "a whole number", float: "a number", str: "text"}
 
 
 def _is_a(kind: type, value: object) -> bool:
     if kind in (int, float):
         return isinstance(value, Real) and not isinstance(value, bool) and (kind is float or value % 1 == 0)
-    return isinstance(value, str | os.PathLike) if kind is str else value in (True, False)
+    return isinstance(value, str | os.PathLike) if kind is str else kind is bool and value in (True, False)
 
 
 def _alternatives(annotation: Any) -> list[Any]:
     listed = get_args(annotation) if get_origin(annotation) in (Union, UnionType) else [annotation]
-    return [each for each in listed if each is not NoneType]
+    # A class that is named in quotes is too heavy to import here, so its user checks the value.
+    return [object if isinstance(each, ForwardRef) else each for each in listed if each is not NoneType]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -123,13 +139,12 @@ class Options:
         found = []
         for each in fields(cls):
             types = _alternatives(each.type)
-            container = get_origin(types[0]) if get_origin(types[0]) in (tuple, dict) else None
-            if container:
-                types = _alternatives(get_args(types[0])[container is dict])
+            if is_table := get_origin(types[0]) is dict:
+                types = _alternatives(get_args(types[0])[1])
             choices = get_args(types[0]) if get_origin(types[0]) is Literal else ()
             default = each.default if each.default_factory is MISSING else each.default_factory()
             about = {**each.metadata, "flag": each.metadata["flag"] or f"--{each.name.replace('_', '-')}"}
-            found.append(Option(each.name, default, container, (str,) if choices else tuple(types), choices, **about))
+            found.append(Option(each.name, default, is_table, (str,) if choices else tuple(types), choices, **about))
         return tuple(found)
 
     @classmethod
@@ -139,14 +154,26 @@ class Options:
         return cls(**{each.name: each.typed(table[each.name]) for each in given})
 
     @classmethod
+    def combinations(cls, table: Mapping[str, object]) -> list[Self]:
+        """What the lists in `table` multiply out to. Later fields vary faster."""
+        axes = {each.name: each.listed(table[each.name]) for each in cls.declared() if table.get(each.name) is not None}
+        return [cls.from_table(dict(zip(axes, values, strict=True))) for values in itertools.product(*axes.values())]
+
+    @classmethod
     def within(cls, larger: "Options") -> Self:
         """This group alone, out of one that inherits from it."""
         return cls(**{each.name: getattr(larger, each.name) for each in fields(cls)})
 
-    def flags(self) -> list[str]:
-        """The command line's words for whatever differs from the default."""
-        changed = (each for each in self.declared() if getattr(self, each.name) != each.default)
-        return [word for each in changed for word in each.words(getattr(self, each.name))]
+    def changed(self, settings: Mapping[str, Any]) -> Self:
+        return replace(self, **settings)
+
+    def flags(self, *others: Self) -> list[str]:
+        """The command line's words for whatever differs from the default. `others` are further combinations."""
+        words = []
+        for each in self.declared():
+            values = [getattr(options, each.name) for options in (self, *others)]
+            words += each.words(values) if any(value != each.default for value in values) else []
+        return words
 
 
 def check_seed(seed: int) -> None:
@@ -201,37 +228,6 @@ class ReplayOptions(ModelOptions):
 
 
 @dataclass(frozen=True, kw_only=True)
-class ServingOptions(ModelOptions):
-    """An engine and its load. Each combination of the lists' values is one simulation."""
-
-    gpu: str | None = option(None, "a100, h100, h200, b200, l40s, rtx-4090, rtx-pro-6000, mi300x.", "NAME|FILE.toml")
-    tensor_parallel_size: int | None = option(None, "GPUs in a replica.  [default: the fewest that hold it]", "N")
-    weight_dtype: str | None = option(None, "bf16, fp8, fp4, int4 and so on.  [default: the model's own]", "TYPE")
-    gpu_memory_utilization: float | None = option(None, "The share for weights and cache.  [default: 0.9]", "SHARE")
-    capacity: tuple[int | str, ...] = option((), "A replica's cache, like 20000 or 400GiB.  [default: from the GPU]")
-    timing: str | None = option(None, "Step times, as `calibrate` writes them.  [default: from the GPU]", "FILE.toml")
-    max_num_batched_tokens: int = option(8192, "A step's budget of tokens.", "N", least=1)
-    max_num_seqs: int = option(256, "The most requests that run at once.", "N", least=1)
-    max_model_len: int | None = option(None, "Reject longer requests.  [default: no limit]", "TOKENS", least=1)
-    policy: tuple[str, ...] = option((DEFAULT_POLICY,), "Eviction policies: names or files.")
-    admission: tuple[str, ...] = option(("fcfs",), "fcfs, longest-prefix, thunderagent, working-set or files.")
-    host_memory: tuple[int | str, ...] = option((0,), "A second cache for each replica, like 1TiB; 0 for none.")
-    disk: tuple[int | str, ...] = option((0,), "A third, likewise.")
-    host_bandwidth: float | None = option(None, "A replica's loading from it.  [default: from the GPU]", "GB/S")
-    disk_bandwidth: float | None = option(None, "Likewise, from disk.", "GB/S")
-    replicas: tuple[int, ...] = option((1,), "Engines behind the router.", least=1)
-    router: tuple[str, ...] = option(
-        ("round-robin",), "round-robin, random, least-loaded, sticky, sglang, dynamo, llm-d or files."
-    )
-    arrivals: Arrivals | None = option(None, "Closed: an agent waits for each answer.  [default: recorded]")
-    speedup: float | None = option(None, "Divide recorded times by this.", "X")
-    agents: tuple[int, ...] = option((), "Keep this many agents at work, each playing session after session.", least=1)
-    max_gap: float | None = option(None, "Cap an agent's pauses.  [default: 300 with --agents]", "S", least=0)
-    duration: float | None = option(None, "Simulated time to measure, with --agents.  [default: enough]", "S")
-    warmup_seconds: float | None = option(None, "Time before that.  [default: a quarter of it]", "S", least=0)
-
-
-@dataclass(frozen=True, kw_only=True)
 class PriceOptions(Options):
     gpu_price: float | None = option(None, "What one GPU costs for an hour.", "DOLLARS")
     input_price: float | None = option(None, "A million input tokens' base price, in place of the list's.", "DOLLARS")
@@ -244,15 +240,16 @@ class PriceOptions(Options):
 
 
 @dataclass(frozen=True, kw_only=True)
-class FitOptions(PriceOptions, ServingOptions, ReplayOptions):
-    """One engine and the latencies that it must keep; or, with no `gpu` or `timing`, one cache and a hit rate."""
+class TargetOptions(Options):
+    """The latencies that a service must keep."""
 
-    target: float | str | None = option(None, "Without GPUs: the block hit rate to keep.  [default: 90%]", "RATE")
     ttft: float | None = option(None, "The most that p90 time to the first token may be.", "S")
     tpot: float | None = option(None, "The most that p90 time for each later token may be.", "S")
-    agents: tuple[int, ...] = option((), "Find the replicas that this many agents need.", "N", least=1)
-    router: tuple[str, ...] = option((), "A name or a file.  [default: round-robin, and a cache-aware one]", "NAME")
-    max_gap: float | None = option(None, "Cap an agent's pauses.  [default: 300]", "S", least=0)
+
+    def __post_init__(self) -> None:
+        for name, seconds in vars(self).items():
+            if seconds is not None and not 0 < seconds < math.inf:
+                raise KvsimError(f"--{name} is in seconds, and above 0; not {seconds}")
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -15,6 +15,7 @@ from kvsim.hardware.deployment import Deployment, deploy, find_gpu
 from kvsim.hardware.roofline import Constants, Placement
 from kvsim.models.config import find_model
 from kvsim.policy.loader import builtin
+from kvsim.serving.config import Setup
 from kvsim.serving.engine.serve import Engine, serve
 from kvsim.serving.rules.contracts import ADMISSION, ROUTING
 from kvsim.serving.workload.load import Load
@@ -34,10 +35,11 @@ def deployment_of(model: str, gpu: str, gpus: int, weights: str = "bf16", kv_byt
 
 
 @cache
-def engine_of(deployment_key: tuple[str, str, int, str, int]) -> Engine:
+def engine_of(deployment_key: tuple[str, str, int, str, int], budget: int = 8192, sequences: int = 256) -> Engine:
     deployment = deployment_of(*deployment_key)
     rules = builtin("lru"), builtin("round-robin", ROUTING), builtin("fcfs", ADMISSION)
-    return Engine(deployment.step_time, max(deployment.kv_tokens // BLOCK_SIZE, 1), *rules)
+    setup = Setup(max_num_batched_tokens=budget, max_num_seqs=sequences)
+    return Engine(setup, deployment.step_time, max(deployment.kv_tokens // BLOCK_SIZE, 1), (), *rules)
 
 
 def pair_of(placement: Placement) -> tuple[int, str]:
@@ -79,11 +81,10 @@ def prefills_and_decodes(folder: Path) -> list[Probe]:
             continue
         # Splitwise's engine is older than chunked prefill, so it says less about today's.
         older = row.source == "splitwise"
-        budget = row.batch * row.tokens if older else Engine.max_num_batched_tokens
+        budget = row.batch * row.tokens if older else 8192
         observation = Observation(placement, prompts_alone(row.batch, row.tokens, budget), seconds, 0.5 if older else 2)
         run = MeasuredRun(row.source, {}, Lengths(row.tokens), Lengths(2), row.batch, row.batch, 0, row.ms)
-        rules = engine_of(("llama-3.1-8b", "h200", 1, "bf16", 2))
-        prompts = Benchmark(run, placement, replace(rules, max_num_batched_tokens=budget))
+        prompts = Benchmark(run, placement, engine_of(("llama-3.1-8b", "h200", 1, "bf16", 2), budget))
         found.append(Probe("prefill, Splitwise" if older else "prefill, vLLM", observation, prompts))
     return found
 
@@ -141,10 +142,8 @@ def request_logs(folder: Path) -> list[RequestLog]:
     found = []
     for name, rows in pd.read_csv(folder / "vllm-requests.csv").groupby("run", sort=False):
         model, gpu, gpus, sequences, budget, blocks = set_ups[name]
-        engine = engine_of((model, gpu, gpus, "bf16", 2))
-        engine = replace(
-            engine, max_num_seqs=sequences, max_num_batched_tokens=budget, capacity=blocks or engine.capacity
-        )
+        engine = engine_of((model, gpu, gpus, "bf16", 2), budget, sequences)
+        engine = replace(engine, capacity=blocks or engine.capacity)
         found.append(RequestLog(f"{model}, {gpus} × {gpu}", rows, deployment_of(model, gpu, gpus).placement, engine))
     return found
 

@@ -17,6 +17,7 @@ from kvsim.policy.loader import builtin, find_policy
 from kvsim.report.table import TextTable
 from kvsim.serving.engine.serve import Engine, serve
 from kvsim.serving.rules.contracts import ROUTING
+from kvsim.serving.tiers import TIERS, Tier
 from kvsim.serving.workload.load import Load
 from kvsim.serving.workload.workload import Workload
 from kvsim.trace.builder import EMPTY_CHAIN, Builder, ChainBuilder
@@ -89,12 +90,14 @@ def simulated_stages(
 
 
 def cluster(router: object, gpu_tokens: int, host_tokens: int = 0) -> Engine:
+    engine = measurements.engine_of(("qwen3-32b", "h100", 2, "bf16", 2))
+    host = Tier(TIERS[0], host_tokens // BLOCK_SIZE, engine.step_time.host_token_ps)
     return replace(
-        measurements.engine_of(("qwen3-32b", "h100", 2, "bf16", 2)),
-        replicas=REPLICAS,
+        engine,
+        setup=replace(engine.setup, replicas=REPLICAS),
         router=find_policy(router, ROUTING),
         capacity=gpu_tokens // BLOCK_SIZE,
-        host_blocks=host_tokens // BLOCK_SIZE,
+        tiers=(host,) if host_tokens else (),
     )
 
 

@@ -39,7 +39,7 @@ def test_every_flag_field_argument_and_member_is_still_there():
 def test_a_released_sweep_runs_again_to_the_same_counts_and_its_journal_loses_nothing(cli, released_files):
     out = released_files / "sweep-0.1.0.parquet"
     journal, cells = store.journal_path(out).read_bytes(), store.read_journal(out)
-    assert sorted(each.measures.hit_blocks for each in cells.values()) == sorted(RELEASED["hit_blocks"])
+    assert sorted(each["hit_blocks"] for each in cells.values()) == sorted(RELEASED["hit_blocks"])
 
     # Another engine played those cells, so none is reused.
     assert "reused: 0" in " ".join(cli.output("sweep", "sweep-0.1.0.toml", "--no-compile").split())

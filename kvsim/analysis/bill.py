@@ -10,9 +10,10 @@ from kvsim.plain import INLINE
 from kvsim.policy.contract import Policy
 from kvsim.policy.loader import find_policy
 from kvsim.policy.views import Request
-from kvsim.replay.measures import ReplaySetup, ratio, total
-from kvsim.replay.plan import UNLIMITED
+from kvsim.replay.measures import ReplayScenario
 from kvsim.replay.replay import replay
+from kvsim.sizes import UNLIMITED
+from kvsim.stats import ratio, total
 from kvsim.trace.trace import UNKNOWN, Provider, Trace
 
 NO_CACHING = "no caching"
@@ -142,31 +143,31 @@ class _ProviderCache(Policy):
         return max(float(deadline) - request.end, 0.0)
 
 
-def bills(setup: ReplaySetup, prices: Prices, input_price: float | None = None) -> list[Bill]:
+def bills(scenario: ReplayScenario, prices: Prices, input_price: float | None = None) -> list[Bill]:
     """One for each provider in the trace. Costs are input tokens at their model's base price. Output is left out."""
-    trace = setup.schedule.trace
+    trace = scenario.schedule.trace
     is_listed = np.array([bool(prices.listed_name(name)) for name in trace.model_names])[trace.model]
     # A listed model of another maker comes after the providers that the trace knows.
     names = [*(each.name.lower() for each in Provider), "other"]
     provider = np.where(is_listed & (trace.provider == Provider.UNKNOWN), len(Provider), trace.provider)
     parts = {names[each]: trace.take(provider == each) for each in np.unique(provider)}
-    return [_bill(setup.on(part), name, prices, input_price) for name, part in parts.items()]
+    return [_bill(scenario.on(part), name, prices, input_price) for name, part in parts.items()]
 
 
-def _hit_tokens(setup: ReplaySetup, plan: PricePlan, seconds: np.ndarray | float) -> np.ndarray:
+def _hit_tokens(scenario: ReplayScenario, plan: PricePlan, seconds: np.ndarray | float) -> np.ndarray:
     """Of every request, the warm-up included."""
-    trace = setup.schedule.trace
+    trace = scenario.schedule.trace
     cache = find_policy(_ProviderCache(plan, np.full(len(trace), seconds)))
-    return replace(setup, skip=0).hit_tokens(replay(setup.schedule, cache, UNLIMITED).hit_blocks)
+    return replace(scenario, skip=0).hit_tokens(replay(scenario.schedule, cache, UNLIMITED).hit_blocks)
 
 
-def _bill(setup: ReplaySetup, provider: str, prices: Prices, input_price: float | None) -> Bill:
-    trace, input_tokens = setup.schedule.trace, total(setup.input_tokens)
-    rates, counted = _Rates(trace, prices, input_price), np.arange(len(trace)) >= setup.skip
+def _bill(scenario: ReplayScenario, provider: str, prices: Prices, input_price: float | None) -> Bill:
+    trace, input_tokens = scenario.schedule.trace, total(scenario.input_tokens)
+    rates, counted = _Rates(trace, prices, input_price), np.arange(len(trace)) >= scenario.skip
     offered = {name: plan for name, plan in prices.plans.items() if plan.provider == provider}
     offered = offered or {name: plan for name, plan in prices.plans.items() if plan.provider != "other"}
-    hits = {name: _hit_tokens(setup, plan, plan.seconds) for name, plan in offered.items()}
-    ceiling, uncached = replace(setup, skip=0).ceiling_tokens, rates.amounts(trace.input_tokens, counted)
+    hits = {name: _hit_tokens(scenario, plan, plan.seconds) for name, plan in offered.items()}
+    ceiling, uncached = replace(scenario, skip=0).ceiling_tokens, rates.amounts(trace.input_tokens, counted)
 
     def priced(name: str, plan: PricePlan) -> PlanCost:
         read, read_price = hits[name], rates.read(plan)
@@ -181,9 +182,9 @@ def _bill(setup: ReplaySetup, provider: str, prices: Prices, input_price: float 
     cheapest = best.plan if (best.cost_vs_uncached or 0) <= 1 else NO_CACHING
     if provider != "unknown" and (trace.reported_hit_tokens[counted] != UNKNOWN).any():
         default = next(iter(offered.values()))
-        own_hits = _hit_tokens(setup, default, np.where(trace.lifetime > 0, trace.lifetime, default.seconds))
-        reported = reported_beside(setup, own_hits[counted])
-        spending = _spending(setup, offered, hits, own_hits, rates)
+        own_hits = _hit_tokens(scenario, default, np.where(trace.lifetime > 0, trace.lifetime, default.seconds))
+        reported = reported_beside(scenario, own_hits[counted])
+        spending = _spending(scenario, offered, hits, own_hits, rates)
         cheapest = min(spending.changes, key=lambda change: change.dollars or change.cost).change
     return Bill(
         provider,
@@ -201,11 +202,15 @@ def _bill(setup: ReplaySetup, provider: str, prices: Prices, input_price: float 
 
 
 def _spending(
-    setup: ReplaySetup, offered: dict[str, PricePlan], hits: dict[str, np.ndarray], own_hits: np.ndarray, rates: _Rates
+    scenario: ReplayScenario,
+    offered: dict[str, PricePlan],
+    hits: dict[str, np.ndarray],
+    own_hits: np.ndarray,
+    rates: _Rates,
 ) -> Spending:
     """`hits` are replayed under each plan, and `own_hits` with the log's own lifetimes."""
-    trace, default = setup.schedule.trace, next(iter(offered.values()))
-    counted = (trace.reported_hit_tokens != UNKNOWN) & (np.arange(len(trace)) >= setup.skip)
+    trace, default = scenario.schedule.trace, next(iter(offered.values()))
+    counted = (trace.reported_hit_tokens != UNKNOWN) & (np.arange(len(trace)) >= scenario.skip)
     prompt = trace.input_tokens
     read = np.clip(trace.reported_hit_tokens, 0, prompt)
     # Where writing is free it is automatic, and the 0 that some gateways log for it means nothing.
@@ -235,7 +240,7 @@ def _spending(
 
     extra_price = missed_cost / np.maximum(prompt - read, 1) - read_price
     misses = []
-    for cause, tokens in missed_tokens(trace, replace(setup, skip=0).ceiling_tokens, own_hits, written).items():
+    for cause, tokens in missed_tokens(trace, replace(scenario, skip=0).ceiling_tokens, own_hits, written).items():
         misses.append(MissCause(cause, total(tokens[counted]), *rates.amounts(tokens * extra_price, counted)))
     spent_cost, spent_dollars = rates.amounts(spent, counted)
     return Spending(
@@ -251,8 +256,8 @@ def _spending(
     )
 
 
-def reported_beside(setup: ReplaySetup, hit_tokens: np.ndarray) -> ReportedRates | None:
-    reported = setup.schedule.trace.reported_hit_tokens[setup.skip :]
+def reported_beside(scenario: ReplayScenario, hit_tokens: np.ndarray) -> ReportedRates | None:
+    reported = scenario.schedule.trace.reported_hit_tokens[scenario.skip :]
     has = reported != UNKNOWN
-    rates = (ratio(total(each[has]), total(setup.input_tokens[has])) for each in (reported, hit_tokens))
+    rates = (ratio(total(each[has]), total(scenario.input_tokens[has])) for each in (reported, hit_tokens))
     return ReportedRates(*rates) if has.any() else None

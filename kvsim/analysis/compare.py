@@ -6,16 +6,18 @@ from typing import Any
 
 import numpy as np
 
-from kvsim.analysis.capacity import blocks_or_none, parse_capacities, pressure_capacities
-from kvsim.analysis.setup import SetupSummary, describe_setup
+from kvsim.analysis.capacity import pressure_capacities
 from kvsim.errors import BeladyViolation
 from kvsim.parallel import parallel_map
 from kvsim.plain import INLINE
 from kvsim.policy.loader import PolicyFactory, builtin, find_policies
-from kvsim.replay.measures import Measures, ReplayMeasures, ReplaySetup, measured_replay, ratio, total
-from kvsim.replay.plan import UNLIMITED, Schedule
+from kvsim.provenance import Provenance
+from kvsim.replay.measures import Measures, ReplayMeasures, ReplayScenario, measured_replay
+from kvsim.replay.plan import Schedule
 from kvsim.replay.prepare import prepare
 from kvsim.settings import WorkOptions, check_seed
+from kvsim.sizes import UNLIMITED, blocks_or_none
+from kvsim.stats import ratio, total
 
 # Below this many replayed requests, starting worker processes takes longer than the work.
 _WORTH_FORKING = 100_000
@@ -87,15 +89,15 @@ class PolicyResult:
 
 
 def compare(
-    setup: ReplaySetup, lineup: Lineup, capacities: Sequence[int], seed: int = 0, jobs: int | None = 1
+    scenario: ReplayScenario, lineup: Lineup, capacities: Sequence[int], seed: int = 0, jobs: int | None = 1
 ) -> list[PolicyResult]:
     """A result for each of `lineup.everyone` at each capacity."""
     check_seed(seed)
     tasks = [(factory, capacity) for capacity in capacities for factory in lineup.everyone]
 
-    if jobs is None and len(tasks) * len(setup.schedule.trace) < _WORTH_FORKING:
+    if jobs is None and len(tasks) * len(scenario.schedule.trace) < _WORTH_FORKING:
         jobs = 1
-    replays = parallel_map(lambda task: measured_replay(setup, *task, seed), tasks, jobs, "replaying")
+    replays = parallel_map(lambda task: measured_replay(scenario, *task, seed), tasks, jobs, "replaying")
     played, results = dict(zip(tasks, replays, strict=True)), []
     for capacity in capacities:
         # Over the whole trace: Belady bounds the total, and not the part after a warm-up.
@@ -110,9 +112,9 @@ def compare(
 
 
 def entrants_rows(
-    setup: ReplaySetup, lineup: Lineup, capacities: Sequence[int], seed: int = 0, jobs: int | None = 1
+    scenario: ReplayScenario, lineup: Lineup, capacities: Sequence[int], seed: int = 0, jobs: int | None = 1
 ) -> list[PolicyRow]:
-    return [each.row for each in compare(setup, lineup, capacities, seed, jobs) if each.factory in lineup.entrants]
+    return [each.row for each in compare(scenario, lineup, capacities, seed, jobs) if each.factory in lineup.entrants]
 
 
 def overflow_warnings(rows: Iterable[PolicyRow]) -> list[str]:
@@ -134,7 +136,7 @@ def overflow_warning(share_by_size: Mapping[int | None, float]) -> list[str]:
 
 @dataclass(frozen=True)
 class ComparisonMeta:
-    setup: SetupSummary = field(metadata=INLINE)
+    provenance: Provenance = field(metadata=INLINE)
     policies: list[str]
     capacities: list[int | None]
 
@@ -149,14 +151,16 @@ class Comparison:
         return [each.row for each in self.results]
 
 
-def run_comparison(setup: ReplaySetup, policies: Any, capacities: Any, work: WorkOptions) -> Comparison:
-    schedule = setup.schedule
+def run_comparison(scenario: ReplayScenario, policies: Any, capacities: Any, work: WorkOptions) -> Comparison:
+    schedule = scenario.schedule
     if capacities is None:
         sizes = [*pressure_capacities(schedule).values(), UNLIMITED]
     else:
-        sizes = parse_capacities(capacities, setup)
+        sizes = scenario.capacities(capacities)
     lineup = Lineup.of(policies, schedule, len(sizes), work.compile)
-    results = [each for each in compare(setup, lineup, sizes, work.seed, work.jobs) if each.factory in lineup.entrants]
-    summary = describe_setup(setup, work.seed, overflow_warnings(each.row for each in results))
+    results = [
+        each for each in compare(scenario, lineup, sizes, work.seed, work.jobs) if each.factory in lineup.entrants
+    ]
+    summary = scenario.provenance(work.seed, overflow_warnings(each.row for each in results))
     names = [factory.name for factory in lineup.entrants]
     return Comparison(ComparisonMeta(summary, names, [blocks_or_none(size) for size in sizes]), results)

@@ -4,14 +4,15 @@ from dataclasses import dataclass, field, replace
 
 import numpy as np
 
-from kvsim.analysis.capacity import blocks_or_none, rounded_up
 from kvsim.analysis.compare import Lineup, check_belady
 from kvsim.analysis.stack import LruCurve
 from kvsim.errors import KvsimError
 from kvsim.plain import UNLISTED
-from kvsim.replay.measures import ReplaySetup, ratio, total
+from kvsim.replay.measures import ReplayScenario
 from kvsim.replay.plan import Schedule
 from kvsim.replay.replay import replay
+from kvsim.sizes import blocks_or_none, rounded_up
+from kvsim.stats import ratio, total
 
 
 @dataclass(frozen=True)
@@ -49,17 +50,17 @@ def spread_of_sizes(curve: LruCurve, count: int) -> list[int]:
     return sorted({rounded_up(size) for size in np.geomspace(least, curve.full_size, count)})
 
 
-def hit_curve(setup: ReplaySetup, sizes: list[int] | None = None, target: float | None = None) -> HitCurve:
-    """Block hit rates, with no pins whatever the setup's rules say."""
-    schedule = Schedule(setup.schedule.trace, replace(setup.schedule.rules, hold="none"))
-    curve, blocks = LruCurve.of(schedule, setup.skip), setup.blocks
-    whole = LruCurve.of(schedule) if setup.skip else curve
+def hit_curve(scenario: ReplayScenario, sizes: list[int] | None = None, target: float | None = None) -> HitCurve:
+    """Block hit rates, with no pins whatever the scenario's rules say."""
+    schedule = Schedule(scenario.schedule.trace, replace(scenario.schedule.rules, hold="none"))
+    curve, blocks = LruCurve.of(schedule, scenario.skip), scenario.blocks
+    whole = LruCurve.of(schedule) if scenario.skip else curve
     sizes = sizes or spread_of_sizes(curve, 12)
     belady, points = Lineup.of_builtins(["lru"], schedule, len(sizes)).belady, []
     for size in sizes:
         hits = replay(schedule, belady, size).hit_blocks
         check_belady({"lru": whole.hit_blocks(size)}, total(hits), size)
-        lru, bound = curve.hit_blocks(size), total(hits[setup.skip :])
+        lru, bound = curve.hit_blocks(size), total(hits[scenario.skip :])
         points.append(CurvePoint(blocks_or_none(size), lru, ratio(lru, blocks), ratio(bound, blocks)))
     enough = curve.size_for(target * blocks) if target and 0 < target * blocks <= curve.reusable_blocks else None
     return HitCurve(blocks, ratio(curve.reusable_blocks, blocks), curve.full_size, target, enough, points, curve)

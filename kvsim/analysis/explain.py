@@ -4,16 +4,17 @@ import math
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
-from kvsim.analysis.capacity import blocks_or_none, parse_capacity, pressure_capacities
+from kvsim.analysis.capacity import pressure_capacities
 from kvsim.cache._cache import Departure
 from kvsim.errors import KvsimError
 from kvsim.plain import IF_SET, INLINE
 from kvsim.policy.loader import PolicyFactory
-from kvsim.replay.measures import ReplaySetup
+from kvsim.replay.measures import ReplayScenario
 from kvsim.replay.plan import Schedule
 from kvsim.replay.prepare import prepare
 from kvsim.replay.replay import replay
 from kvsim.settings import WorkOptions
+from kvsim.sizes import blocks_or_none
 from kvsim.trace.trace import SECOND
 
 RANKED_EVICTIONS = 5
@@ -66,10 +67,10 @@ class Explanation:
 
 
 def run_explanation(
-    setup: ReplaySetup, factory: PolicyFactory, capacity: Any, request: int, work: WorkOptions
+    scenario: ReplayScenario, factory: PolicyFactory, capacity: Any, request: int, work: WorkOptions
 ) -> Explanation:
-    schedule = setup.schedule
-    size = pressure_capacities(schedule)["medium"] if capacity is None else parse_capacity(capacity, setup)
+    schedule = scenario.schedule
+    size = pressure_capacities(schedule)["medium"] if capacity is None else scenario.capacity(capacity)
     factory = prepare(factory, schedule, 3 * min(request, len(schedule.trace)), work.compile)
     return explain_request(schedule, factory, size, request, work.seed)
 

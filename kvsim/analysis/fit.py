@@ -1,4 +1,4 @@
-"""How many agents fit in this memory at this hit rate? With GPUs, simulation/sizing.py answers instead."""
+"""How many agents fit in this memory at this hit rate? With GPUs, sizing.py answers instead."""
 
 import math
 from dataclasses import dataclass, field, replace
@@ -6,20 +6,22 @@ from functools import cache
 
 import numpy as np
 
-from kvsim.analysis.capacity import blocks_or_none, parse_capacity
 from kvsim.analysis.curve import parse_rate
 from kvsim.analysis.intervals import margin
 from kvsim.analysis.search import boundary
-from kvsim.analysis.setup import SetupSummary, describe_setup, replay_setup
 from kvsim.errors import KvsimError
 from kvsim.parallel import parallel_map
 from kvsim.policy.loader import PolicyFactory, find_policy
-from kvsim.replay.measures import ReplaySetup, ratio, total
+from kvsim.provenance import Provenance
+from kvsim.replay.measures import ReplayScenario
 from kvsim.replay.plan import Schedule
 from kvsim.replay.prepare import prepare
 from kvsim.replay.replay import replay
+from kvsim.serving.config import Setup
 from kvsim.serving.workload.load import DEFAULT_MAX_GAP
-from kvsim.settings import FitOptions, IntervalOptions, ModelOptions, ReplayOptions, ServingOptions
+from kvsim.settings import DEFAULT_POLICY, IntervalOptions, ModelOptions, Options, ReplayOptions
+from kvsim.sizes import blocks_or_none
+from kvsim.stats import ratio, total
 from kvsim.trace.arrange import select
 from kvsim.trace.limits import MAX_SECONDS
 from kvsim.trace.trace import SECOND, Starts, Trace
@@ -35,7 +37,7 @@ DEFAULT_TARGET = "90%"
 class AgentFit:
     """`ceiling_block_hit_rate` is what unlimited room hits. A target above it is no matter of memory."""
 
-    meta: SetupSummary = field(repr=False)
+    meta: Provenance = field(repr=False)
     agents: int
     agents_low: int
     agents_high: int
@@ -51,15 +53,15 @@ class AgentFit:
 
 @dataclass(frozen=True)
 class LiveSessions:
-    """Keeps a number of a trace's sessions live. Each starts at 0 in `setup`, and lasts its `spans`."""
+    """Keeps a number of a trace's sessions live. Each starts at 0 in `scenario`, and lasts its `spans`."""
 
-    setup: ReplaySetup
+    scenario: ReplayScenario
     spans: np.ndarray
 
     @classmethod
-    def of(cls, setup: ReplaySetup, max_gap: float) -> "LiveSessions":
+    def of(cls, scenario: ReplayScenario, max_gap: float) -> "LiveSessions":
         """A pause is a time in which a session has no request in flight."""
-        trace = setup.schedule.trace
+        trace = scenario.schedule.trace
         arrival, spans = np.empty(len(trace), np.int64), np.ones(trace.sessions, np.int64)
         longest = round(min(max_gap, 100 * MAX_SECONDS) * SECOND)
         rows = np.argsort(trace.session, kind="stable")
@@ -68,7 +70,9 @@ class LiveSessions:
             cut = starts[0] + np.cumsum(np.append(0, np.maximum(starts[1:] - busy_until[:-1] - longest, 0)))
             arrival[own], spans[trace.session[own[0]]] = starts - cut, busy_until[-1] - cut[-1] + 1
         moved = replace(trace, arrival=arrival, session_start=np.zeros(trace.sessions, np.int64))
-        return cls(replace(setup, schedule=Schedule(moved.in_replay_order(), setup.schedule.rules), skip=0), spans)
+        return cls(
+            replace(scenario, schedule=Schedule(moved.in_replay_order(), scenario.schedule.rules), skip=0), spans
+        )
 
     def steady(self, sessions: np.ndarray, live: int, seed: int) -> tuple[Trace, int]:
         """A trace with `live` sessions live throughout, and the number of requests that only lead in to it.
@@ -86,45 +90,43 @@ class LiveSessions:
         played = np.repeat(np.arange(len(ring)), players)
         agent = first[played] + np.arange(len(played)) - (np.cumsum(players) - players)[played]
         start = starts[played] - agent * arc
-        trace, zero = select(self.setup.schedule.trace, ring[played]), max(-int(start.min()), 0)
+        trace, zero = select(self.scenario.schedule.trace, ring[played]), max(-int(start.min()), 0)
         arrival = trace.arrival + start[trace.session] + zero
         trace = replace(trace, arrival=arrival, session_start=start + zero, starts=Starts("concurrency", live))
         return trace.take(arrival < zero + arc).in_replay_order(), total(arrival < zero)
 
     def hit_rate(self, sessions: np.ndarray, live: int, factory: PolicyFactory, capacity: int, seed: int) -> float:
         trace, lead_in = self.steady(sessions, live, seed)
-        schedule = self.setup.on(trace).schedule
+        schedule = self.scenario.on(trace).schedule
         hits = replay(schedule, factory, capacity, seed=seed).hit_blocks
         return ratio(total(hits[lead_in:]), total(schedule.chains.length[lead_in:])) or 0.0
 
 
-def uses_engine(options: FitOptions) -> bool:
+def uses_engine(setup: Setup, rules: ReplayOptions, rate: float | str | None, *of_engine: Options) -> bool:
     """Which question is asked. An option of the other one is refused, since it would change nothing."""
-    engine = bool(options.gpu or options.timing)
-    shared = {"capacity", "policy", "max_gap", *(each.name for each in ModelOptions.declared())}
-    of_replay = {"target", *(each.name for each in ReplayOptions.declared())}
-    for each in options.declared():
-        value = getattr(options, each.name)
-        if each.container and len(value) > 1:
-            raise KvsimError(f"fit takes one value of {each.flag}; `kvsim simulate` compares several")
-        if str(value) != str(each.default) and each.name not in shared and (each.name in of_replay) == engine:
-            raise KvsimError(f"{each.flag} {'is for a fit without' if engine else 'needs'} --gpu or --timing")
-        if each.name in ("ttft", "tpot") and value is not None and not 0 < value < math.inf:
-            raise KvsimError(f"{each.flag} is in seconds, and above 0; not {value}")
-    if not (engine or options.capacity):
+    engine, no_model = bool(setup.gpu or setup.timing), vars(ModelOptions())
+    own = replace(setup, capacity=None, policy=DEFAULT_POLICY, max_gap=None, **no_model)
+    of_replay = replace(rules, warmup=0 if rules.warmup == "0" else rules.warmup, **no_model).flags()
+    of_replay += ["--target"] * (rate is not None)
+    if idle := of_replay if engine else [flag for each in (own, *of_engine) for flag in each.flags()]:
+        raise KvsimError(f"{idle[0]} {'is for a fit without' if engine else 'needs'} --gpu or --timing")
+    if not (engine or setup.capacity is not None):
         raise KvsimError("give --capacity, to fit a hit rate; or --gpu and --ttft, to fit a latency")
-    if engine and not (options.ttft or options.tpot):
+    if engine and not of_engine[0].flags():
         raise KvsimError("with --gpu or --timing, give the latency to keep, in seconds: --ttft 5, or --tpot 0.05")
-    if options.agents and options.replicas != ServingOptions.replicas:
+    if setup.agents and setup.replicas != 1:
         raise KvsimError("give --agents to find the replicas, or --replicas to find the agents; not both")
     return engine
 
 
-def agents_that_fit(trace: Trace, options: FitOptions, work: IntervalOptions) -> AgentFit:
-    target = parse_rate(DEFAULT_TARGET if options.target is None else options.target)
-    setup, max_gap = replay_setup(trace, options), DEFAULT_MAX_GAP if options.max_gap is None else options.max_gap
-    capacity, load = parse_capacity(options.capacity[0], setup), LiveSessions.of(setup, max_gap)
-    factory = prepare(find_policy(options.policy[0]), setup.schedule, 10 * work.draws * len(trace), work.compile)
+def agents_that_fit(
+    trace: Trace, setup: Setup, rules: ReplayOptions, rate_to_keep: float | str | None, work: IntervalOptions
+) -> AgentFit:
+    """Of `setup`, a replay has only the capacity, the policy and the longest pause."""
+    target = parse_rate(DEFAULT_TARGET if rate_to_keep is None else rate_to_keep)
+    scenario, max_gap = ReplayScenario.of(trace, rules), DEFAULT_MAX_GAP if setup.max_gap is None else setup.max_gap
+    capacity, load = scenario.capacity(setup.capacity), LiveSessions.of(scenario, max_gap)
+    factory = prepare(find_policy(setup.policy), scenario.schedule, 10 * work.draws * len(trace), work.compile)
     pool, draws, seed = np.unique(trace.session), work.draws, work.seed
     most = max(MOST_REQUESTS * len(pool) // len(trace), len(pool)) // TURNOVER + 1
 
@@ -137,16 +139,16 @@ def agents_that_fit(trace: Trace, options: FitOptions, work: IntervalOptions) ->
         return search(np.random.default_rng([seed, draw]).choice(pool, len(pool)), seed + draw, agents)[0]
 
     agents, rate = search(pool, seed, 1)
-    ceiling = ratio(total(setup.schedule.chains.reuse.seen_blocks), load.setup.blocks) or 0.0
+    ceiling = ratio(total(scenario.schedule.chains.reuse.seen_blocks), load.scenario.blocks) or 0.0
     spread = 0.0
     if agents or target <= ceiling:
         counts = parallel_map(drawn, range(1, draws + 1), work.jobs, "searching")
         spread = margin(np.array(counts), min(draws, len(pool)) - 1)
-    warnings = ["--warmup changes nothing here: the load is steady from its start."] if setup.skip else []
+    warnings = ["--warmup changes nothing here: the load is steady from its start."] if scenario.skip else []
     if TURNOVER * agents > len(pool):
         warnings.append(f"The trace has only {len(pool):,} sessions, so they were repeated. Real ones would vary more.")
     return AgentFit(
-        describe_setup(replace(setup, skip=0), seed, warnings),
+        replace(scenario, skip=0).provenance(seed, warnings),
         agents,
         agents_low=max(math.floor(agents - spread), 0),
         agents_high=math.ceil(agents + spread),

@@ -15,7 +15,7 @@ from kvsim.analysis.compare import Lineup, PolicyResult, compare
 from kvsim.analysis.criteria import BLOCK_HIT_RATE, P99_COMPUTED_TOKENS, RECOMPUTE_COST, Criterion
 from kvsim.parallel import parallel_map
 from kvsim.policy.loader import PolicyFactory
-from kvsim.replay.measures import ReplaySetup
+from kvsim.replay.measures import ReplayScenario
 from kvsim.settings import IntervalOptions
 from kvsim.trace.arrange import redraw
 from kvsim.trace.trace import Trace
@@ -122,7 +122,7 @@ class Bootstrap:
     @classmethod
     def of(
         cls,
-        setup: ReplaySetup,
+        scenario: ReplayScenario,
         lineup: Lineup,
         results: Sequence[PolicyResult],
         draws: int = IntervalOptions.draws,
@@ -131,14 +131,14 @@ class Bootstrap:
         pool: Trace | None = None,
         criterion: Criterion = RECOMPUTE_COST,
     ) -> "Bootstrap":
-        trace = setup.schedule.trace
+        trace = scenario.schedule.trace
         if not draws_sessions(trace):
-            return cls._of_time(setup, results, max(draws, _TIME_DRAWS), seed, criterion)
+            return cls._of_time(scenario, results, max(draws, _TIME_DRAWS), seed, criterion)
         capacities = list(dict.fromkeys(result.capacity for result in results))
 
         def play(draw: int) -> list[list[float]]:
             own_seed = seed_of(seed, draw)
-            own = setup.on(redraw(trace, own_seed, pool))
+            own = scenario.on(redraw(trace, own_seed, pool))
             measures = [result.row.measures for result in compare(own, lineup, capacities, own_seed)]
             return [[column.of(each) for column in (RECOMPUTE_COST, BLOCK_HIT_RATE, criterion)] for each in measures]
 
@@ -154,10 +154,10 @@ class Bootstrap:
 
     @classmethod
     def _of_time(
-        cls, setup: ReplaySetup, results: Sequence[PolicyResult], draws: int, seed: int, criterion: Criterion
+        cls, scenario: ReplayScenario, results: Sequence[PolicyResult], draws: int, seed: int, criterion: Criterion
     ) -> "Bootstrap":
         """The replay stays whole, so no block of time starts with a cold cache; its results are resampled."""
-        requests = len(setup.input_tokens)
+        requests = len(scenario.input_tokens)
         count = min(TIME_BLOCKS, requests)
         edges = np.arange(count) * requests // count
         weights = np.random.default_rng(seed).multinomial(count, np.full(count, 1 / count), draws)
@@ -166,14 +166,14 @@ class Bootstrap:
             sums: np.ndarray = (weights * np.add.reduceat(per_request.astype(float), edges)).sum(axis=1)
             return sums
 
-        blocks = np.maximum(drawn(setup.schedule.chains.length[setup.skip :]), 1)
+        blocks = np.maximum(drawn(scenario.schedule.chains.length[scenario.skip :]), 1)
 
         def column(measure: Criterion, hit_blocks: np.ndarray) -> np.ndarray:
             if measure == RECOMPUTE_COST:
-                return drawn(setup.recompute_costs(hit_blocks))
+                return drawn(scenario.recompute_costs(hit_blocks))
             if measure == BLOCK_HIT_RATE:
-                return np.asarray(drawn(hit_blocks[setup.skip :]) / blocks)
-            computed = setup.input_tokens - setup.hit_tokens(hit_blocks)
+                return np.asarray(drawn(hit_blocks[scenario.skip :]) / blocks)
+            computed = scenario.input_tokens - scenario.hit_tokens(hit_blocks)
             return (
                 drawn_p99(np.split(computed, edges[1:]), weights) if measure == P99_COMPUTED_TOKENS else drawn(computed)
             )
@@ -185,7 +185,7 @@ class Bootstrap:
             for result in results
         }
         method = f"{draws:,} draws of {count} blocks of time"
-        return cls(totals, count - 1, method, setup.schedule.trace.block_size, criterion)
+        return cls(totals, count - 1, method, scenario.schedule.trace.block_size, criterion)
 
     def judged(self, result: PolicyResult, baseline: PolicyResult) -> PairedRatio:
         return self._ratio(self.criterion, 2, result, baseline)

@@ -9,10 +9,10 @@ import pandas
 
 from kvsim.analysis.bill import Bill, MissCause, bills
 from kvsim.analysis.prices import load_prices
-from kvsim.analysis.setup import describe_setup, replay_setup
 from kvsim.api.frames import frame_of, warn
 from kvsim.ingest.load import as_trace
 from kvsim.plain import to_dict
+from kvsim.replay.measures import ReplayScenario
 from kvsim.settings import PriceOptions
 
 _AMOUNTS = ["token_hit_rate", "cost", "dollars", "spent_cost", "spent_dollars", "saved_cost", "saved_dollars"]
@@ -40,8 +40,8 @@ def bill(trace: Any = None, *, input_price: float | None = None, prices: str | P
     Costs are in base-price input tokens; `input_price` replaces the list price. `attrs` has the JSON's `bills`.
     """
     price, price_list = PriceOptions.from_table({"input_price": input_price}), load_prices(prices)
-    setup = replay_setup(as_trace(trace))
-    found, meta = bills(setup, price_list, price.input_price), describe_setup(setup)
+    scenario = ReplayScenario.of(as_trace(trace))
+    found, meta = bills(scenario, price_list, price.input_price), scenario.provenance()
     warn(meta.warnings)
     rows = frame_of((row for each in found for row in _rows(each)), {})
     frame = BillFrame(rows.reindex(columns=["provider", "plan", *_AMOUNTS]))

@@ -5,13 +5,13 @@ from typing import TYPE_CHECKING, Any
 
 import pandas
 
-from kvsim.analysis.capacity import parse_capacities
 from kvsim.analysis.curve import HitCurve, hit_curve, parse_rate
-from kvsim.analysis.setup import SetupSummary, describe_setup, replay_setup
 from kvsim.api.frames import frame_of, warn
 from kvsim.ingest.load import as_trace
 from kvsim.overwrite import inputs_protected
 from kvsim.plain import to_dict
+from kvsim.provenance import Provenance
+from kvsim.replay.measures import ReplayScenario
 from kvsim.settings import PartialBlock, ReplayOptions
 
 if TYPE_CHECKING:
@@ -22,7 +22,7 @@ class CurveFrame(pandas.DataFrame):
     """The rows of `kvsim curve`. What is derived from it is a plain DataFrame."""
 
     _metadata = ["_found"]  # noqa: RUF012
-    _found: tuple[HitCurve, SetupSummary]
+    _found: tuple[HitCurve, Provenance]
 
     def figure(self, path: str | Path | None = None) -> "Figure":
         """LRU at every size, with Belady and the ceiling. It is saved if there is a path."""
@@ -55,9 +55,9 @@ def curve(
         kv_dtype=kv_dtype,
         kv_bytes_per_token=kv_bytes_per_token,
     )
-    rate, setup = None if target is None else parse_rate(target), replay_setup(as_trace(trace), rules)
-    found = hit_curve(setup, None if capacities is None else parse_capacities(capacities, setup), rate)
-    meta, plain = describe_setup(setup), to_dict(found)
+    rate, scenario = None if target is None else parse_rate(target), ReplayScenario.of(as_trace(trace), rules)
+    found = hit_curve(scenario, None if capacities is None else scenario.capacities(capacities), rate)
+    meta, plain = scenario.provenance(), to_dict(found)
     warn(meta.warnings)
     frame = CurveFrame(frame_of(plain.pop("curve"), {}))
     frame.attrs.update(to_dict(meta) | plain)

@@ -1,7 +1,5 @@
 """`kvsim.diagnose`, and its result."""
 
-import os
-from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
@@ -11,14 +9,15 @@ import numpy as np
 
 from kvsim.analysis.curve import HitCurve, hit_curve
 from kvsim.analysis.diagnosis.findings import DiagnosisFindings, diagnose_all
-from kvsim.analysis.setup import replay_setup
 from kvsim.api.frames import frame_of, warn
+from kvsim.api.simulate import setups_of
 from kvsim.errors import KvsimError
 from kvsim.ingest.load import as_trace
 from kvsim.overwrite import inputs_protected
 from kvsim.plain import to_dict
-from kvsim.replay.measures import ReplaySetup
-from kvsim.settings import Hold, LoadOptions, PartialBlock, PriceOptions, ReplayOptions, ServingOptions, WorkOptions
+from kvsim.replay.measures import ReplayScenario
+from kvsim.serving.config import only_setup
+from kvsim.settings import Hold, LoadOptions, PartialBlock, PriceOptions, ReplayOptions, WorkOptions
 from kvsim.specs import unknown
 from kvsim.trace.trace import Trace
 
@@ -31,7 +30,7 @@ def _table(key: str, about: str) -> Any:
     return property(lambda self: frame_of(self.findings[key], self.findings["meta"]), doc=about)
 
 
-class _PlainSetup(ReplaySetup):
+class _PlainSetup(ReplayScenario):
     def measure(self, hit_blocks: np.ndarray) -> dict[str, Any]:  # type: ignore[override]
         return to_dict(super().measure(hit_blocks))
 
@@ -158,29 +157,22 @@ def diagnose(
         kv_dtype=kv_dtype,
         kv_bytes_per_token=kv_bytes_per_token,
     )
-    serving = replace(_serving(settings), model=model, kv_dtype=kv_dtype, kv_bytes_per_token=kv_bytes_per_token)
-    costs, setup = PriceOptions(gpu_price=gpu_price, input_price=input_price), replay_setup(as_trace(trace), rules)
-    seed = setup.schedule.trace.starts.seed if seed is None else seed
+    serving = replace(
+        only_setup(setups_of(settings, "diagnose"), "diagnose"),
+        model=model,
+        kv_dtype=kv_dtype,
+        kv_bytes_per_token=kv_bytes_per_token,
+    )
+    costs, scenario = (
+        PriceOptions(gpu_price=gpu_price, input_price=input_price),
+        ReplayScenario.of(as_trace(trace), rules),
+    )
+    seed = scenario.schedule.trace.starts.seed if seed is None else seed
     loading = _as_loaded(trace, seed) if isinstance(trace, Trace) else LoadOptions(seed=seed)
     work = WorkOptions(seed=seed, compile=compile, jobs=jobs)
-    found = diagnose_all(setup, capacity, ttl, serving, loading, work, costs)
+    found = diagnose_all(scenario, capacity, ttl, serving, loading, work, costs)
     warn(found.warnings)
-    return Diagnosis(to_dict(found), _PlainSetup(setup.schedule, setup.skip, setup.model), found)
-
-
-def _serving(settings: Mapping[str, object]) -> ServingOptions:
-    if not settings:
-        return ServingOptions()
-    from kvsim.api.simulate import serving_options
-
-    options = serving_options(settings, "diagnose")
-    # A name or a path stays as it was written, since `flags` must find it again.
-    written = {
-        name: (os.fspath(given),)
-        for name in ("policy", "admission", "router")
-        if isinstance(given := settings.get(name), str | os.PathLike) and len(getattr(options, name)) == 1
-    }
-    return replace(options, **written)  # type: ignore[arg-type]
+    return Diagnosis(to_dict(found), _PlainSetup(scenario.schedule, scenario.skip, scenario.model), found)
 
 
 def _as_loaded(trace: Trace, seed: int) -> LoadOptions:

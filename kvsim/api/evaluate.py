@@ -4,13 +4,13 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from kvsim.analysis.evaluation.candidates import find_candidates
 from kvsim.analysis.evaluation.checks import own_columns
-from kvsim.analysis.evaluation.contest import plan_contest
 from kvsim.analysis.evaluation.replayed import ReplayFindings
 from kvsim.analysis.evaluation.run import run_evaluation
 from kvsim.analysis.evaluation.served import EngineFindings
 from kvsim.api.frames import frame_of, warn
-from kvsim.api.simulate import serving_options
+from kvsim.api.simulate import setups_of
 from kvsim.ingest.load import as_trace
 from kvsim.overwrite import inputs_protected
 from kvsim.plain import to_dict
@@ -65,7 +65,7 @@ class Evaluation:
         found = self._found
         if isinstance(found, ReplayFindings) and len(found.scorecards) == 1:
             sizes = "; ".join(f"{size.judged.verdict} at {size.row.capacity_blocks}" for size in found.results)
-            return f"<Evaluation of {found.meta.policy} on {found.meta.setup.trace}: {sizes}>"
+            return f"<Evaluation of {found.meta.policy} on {found.meta.provenance.trace}: {sizes}>"
         verdicts = "; ".join(f"{name}: {verdict}" for name, verdict in self.verdicts.items())
         return f"<Evaluation by {found.criterion.words} on {self.meta['trace']}. {verdicts}>"
 
@@ -109,11 +109,11 @@ def evaluate(
     )
     work = IntervalOptions(draws=draws, seed=seed, compile=compile, jobs=jobs)
     capacities = settings.pop("capacity", None) if capacities is None else capacities
-    contest = plan_contest(
-        policy, baseline, measure, rules, serving_options(settings | {"policy": eviction}, "evaluate")
+    candidacy = find_candidates(
+        policy, baseline, measure, rules, setups_of(settings | {"policy": eviction}, "evaluate")
     )
     trace = as_trace(trace)
-    found = run_evaluation(trace, contest, capacities, work)
+    found = run_evaluation(trace, candidacy, capacities, work)
     plain, summary = to_dict(found), found.summary
     warn(plain["meta"]["warnings"] + [summary.unchecked] * bool(own_columns(trace)))
     curves = [to_dict(row) for row in found.curves] if isinstance(found, ReplayFindings) else []

@@ -5,12 +5,12 @@ from numbers import Integral
 from typing import TYPE_CHECKING, Any
 
 from kvsim.analysis.explain import Removal, VictimRank, run_explanation
-from kvsim.analysis.setup import describe_setup, replay_setup
 from kvsim.api.frames import frame_of, warn
 from kvsim.errors import KvsimError
 from kvsim.ingest.load import as_trace
 from kvsim.plain import to_dict
 from kvsim.policy.loader import find_policy
+from kvsim.replay.measures import ReplayScenario
 from kvsim.settings import DEFAULT_POLICY, Hold, PartialBlock, ReplayOptions, WorkOptions
 
 if TYPE_CHECKING:
@@ -42,9 +42,9 @@ def explain(
     rules = ReplayOptions(
         hold=hold, partial_block=partial_block, model=model, kv_dtype=kv_dtype, kv_bytes_per_token=kv_bytes_per_token
     )
-    factory, setup = find_policy(policy), replay_setup(as_trace(trace), rules)
-    found = to_dict(run_explanation(setup, factory, capacity, int(request), WorkOptions(seed=seed, compile=compile)))
-    meta = describe_setup(setup, seed)
+    factory, scenario = find_policy(policy), ReplayScenario.of(as_trace(trace), rules)
+    found = to_dict(run_explanation(scenario, factory, capacity, int(request), WorkOptions(seed=seed, compile=compile)))
+    meta = scenario.provenance(seed)
     warn(meta.warnings)
     misses = found.pop("misses")
     return frame_of(misses, to_dict(meta) | found).reindex(columns=_COLUMNS).astype({"priority": float})

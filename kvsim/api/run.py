@@ -6,13 +6,12 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from kvsim.analysis.compare import Comparison, run_comparison
-from kvsim.analysis.setup import replay_setup
 from kvsim.api.frames import frame_of, row_of, warn
 from kvsim.ingest.load import as_trace
 from kvsim.plain import to_dict
 from kvsim.policy.caches import KeepingFactory
-from kvsim.replay.measures import ReplaySetup
-from kvsim.replay.plan import Schedule
+from kvsim.replay.measures import ReplayScenario
+from kvsim.replay.plan import Rules, Schedule
 from kvsim.replay.replay import replay
 from kvsim.settings import DEFAULT_POLICIES, Hold, PartialBlock, ReplayOptions, WorkOptions
 from kvsim.trace.trace import Trace
@@ -30,14 +29,15 @@ class _Replays:
 
     @property
     def _schedule(self) -> Schedule:
-        return Schedule(self.trace, self.comparison.meta.setup.rules)
+        meta = self.comparison.meta.provenance
+        return Schedule(self.trace, Rules(meta.hold, meta.partial_block, meta.attention_length))
 
     def per_request(self, row: int = 0) -> "pandas.DataFrame":
         """Each request of that row's replay, in the order of `trace.to_frame()`. `measured` is false in a warm-up."""
         import pandas
 
         result, meta = row_of(self.comparison.results, row), self.comparison.meta
-        whole, request = ReplaySetup(self._schedule), np.arange(len(self.trace))
+        whole, request = ReplayScenario(self._schedule), np.arange(len(self.trace))
         hit_tokens = whole.hit_tokens(result.hit_blocks)
         columns = {
             "policy": result.row.policy,
@@ -48,7 +48,7 @@ class _Replays:
             "computed_tokens": whole.input_tokens - hit_tokens,
             "recomputed_tokens": whole.ceiling_tokens - hit_tokens,
             "recompute_cost": whole.recompute_costs(result.hit_blocks),
-            "measured": request >= meta.setup.warmup_requests,
+            "measured": request >= meta.provenance.warmup_requests,
         }
         frame = pandas.DataFrame(columns)
         frame.attrs.update(to_dict(meta))
@@ -58,7 +58,7 @@ class _Replays:
         """That row's policy object as the replay left it. The row is replayed again for this, and must hit the same."""
         result = row_of(self.comparison.results, row)
         factory = KeepingFactory.of(result.factory)
-        again = replay(self._schedule, factory, result.capacity, seed=self.comparison.meta.setup.seed)
+        again = replay(self._schedule, factory, result.capacity, seed=self.comparison.meta.provenance.seed)
         factory.check_repeated(np.array_equal(again.hit_blocks, result.hit_blocks))
         return factory.made[-1]
 
@@ -93,11 +93,11 @@ def run(
         kv_bytes_per_token=kv_bytes_per_token,
     )
     work = WorkOptions(seed=seed, compile=compile, jobs=jobs)
-    setup = replay_setup(as_trace(trace), rules)
-    comparison = run_comparison(setup, policies, capacities, work)
-    warn(comparison.meta.setup.warnings)
+    scenario = ReplayScenario.of(as_trace(trace), rules)
+    comparison = run_comparison(scenario, policies, capacities, work)
+    warn(comparison.meta.provenance.warnings)
     table = frame_of(map(to_dict, comparison.rows), to_dict(comparison.meta))
-    replays = _Replays(setup.schedule.trace, comparison)
+    replays = _Replays(scenario.schedule.trace, comparison)
     # Not a subclass: pandas would tell that from a stored copy, and its pickle would need kvsim to open.
     vars(table).update(per_request=replays.per_request, learned=replays.learned)
     return table

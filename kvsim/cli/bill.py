@@ -13,12 +13,11 @@ def bill(price: PriceOptions, prices: str | None, as_json: bool, traces: tuple[s
     """Say what input cost, and what each change would have saved."""
     from kvsim.analysis.bill import bills
     from kvsim.analysis.prices import load_prices
-    from kvsim.analysis.setup import describe_setup
     from kvsim.report import terminal
     from kvsim.report.bill import print_bills
 
-    price_list, setup = load_prices(prices), options.load_setup(traces, loading, ReplayOptions())
-    found, meta = bills(setup, price_list, price.input_price), describe_setup(setup, loading.seed)
+    price_list, scenario = load_prices(prices), options.load_scenario(traces, loading, ReplayOptions())
+    found, meta = bills(scenario, price_list, price.input_price), scenario.provenance(loading.seed)
     if as_json:
         terminal.print_json({"meta": meta, "bills": found})
     else:

@@ -3,7 +3,8 @@ from dataclasses import dataclass
 import click
 
 from kvsim.cli import options
-from kvsim.settings import Options, ServingOptions, option
+from kvsim.serving.config import Setup, only_setup
+from kvsim.settings import Options, option
 
 _OF_A_REPLICA = (
     *("model", "kv_dtype", "kv_bytes_per_token", "gpu", "tensor_parallel_size", "weight_dtype"),
@@ -21,8 +22,8 @@ class _Choice(Options):
 @options.output("--out", metavar="FILE.toml", help="Write the step times, for `simulate --timing`.")
 @options.as_json
 @options.group("choice", _Choice)
-@options.group("serving", ServingOptions, {each.name for each in ServingOptions.declared()} - set(_OF_A_REPLICA))
-def calibrate(files: tuple[str, ...], out: str | None, as_json: bool, choice: _Choice, serving: ServingOptions) -> None:
+@options.group("setups", Setup, {each.name for each in Setup.declared()} - set(_OF_A_REPLICA))
+def calibrate(files: tuple[str, ...], out: str | None, as_json: bool, choice: _Choice, setups: list[Setup]) -> None:
     """Fit step times to your own benchmarks.
 
     A FILE is a result of `vllm bench serve --save-result`, SGLang's benchmark, GuideLLM or AIPerf, a folder of them,
@@ -40,7 +41,7 @@ def calibrate(files: tuple[str, ...], out: str | None, as_json: bool, choice: _C
     from kvsim.report import terminal
     from kvsim.report.calibration import print_calibration
 
-    found = calibrate_files(files, serving, choice.only)
+    found = calibrate_files(files, only_setup(setups, "calibrate"), choice.only)
     if out:
         write_timing(out, found.step_time)
     if as_json:

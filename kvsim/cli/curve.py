@@ -26,16 +26,14 @@ def curve(
 
     It equals a replay with --hold none. Belady and the ceiling of an unlimited cache stand beside it.
     """
-    from kvsim.analysis.capacity import parse_capacities
     from kvsim.analysis.curve import hit_curve, parse_rate
-    from kvsim.analysis.setup import describe_setup
     from kvsim.plain import to_dict
     from kvsim.report import terminal
     from kvsim.report.curve import print_curve
 
     rate = parse_rate(target) if target else None
-    setup = options.load_setup(traces, loading, replace(rules, hold="none"))
-    found, meta = hit_curve(setup, parse_capacities(capacity, setup) if capacity else None, rate), describe_setup(setup)
+    scenario = options.load_scenario(traces, loading, replace(rules, hold="none"))
+    found, meta = hit_curve(scenario, scenario.capacities(capacity) if capacity else None, rate), scenario.provenance()
     if plot:
         from kvsim.report.diagnosis_plots import plot_curve
 

@@ -1,7 +1,8 @@
 import click
 
 from kvsim.cli import options
-from kvsim.settings import LoadOptions, PriceOptions, ReplayOptions, ServingOptions, WorkOptions
+from kvsim.serving.config import Setup, only_setup
+from kvsim.settings import LoadOptions, PriceOptions, ReplayOptions, WorkOptions
 
 
 @click.command()
@@ -13,7 +14,7 @@ from kvsim.settings import LoadOptions, PriceOptions, ReplayOptions, ServingOpti
 @options.prices
 @options.as_json
 @options.group("costs", PriceOptions)
-@options.group("serving", ServingOptions, without=["capacity"])
+@options.group("setups", Setup, without=["capacity"])
 @options.rules
 @options.reading
 @options.group("work", WorkOptions)
@@ -24,7 +25,7 @@ def diagnose(
     prices: str | None,
     as_json: bool,
     costs: PriceOptions,
-    serving: ServingOptions,
+    setups: list[Setup],
     rules: ReplayOptions,
     traces: tuple[str, ...],
     loading: LoadOptions,
@@ -43,13 +44,13 @@ def diagnose(
     from kvsim.report import terminal
     from kvsim.report.diagnosis import print_diagnosis
 
-    setup = options.load_setup(traces, loading, rules)
-    found = diagnose_all(setup, capacity, ttl, serving, loading, work, costs, prices)
+    scenario = options.load_scenario(traces, loading, rules)
+    found = diagnose_all(scenario, capacity, ttl, only_setup(setups, "diagnose"), loading, work, costs, prices)
     if html:
         from kvsim.analysis.curve import hit_curve
         from kvsim.report.page import write_page
 
-        write_page(found, hit_curve(setup), html)
+        write_page(found, hit_curve(scenario), html)
     if as_json:
         terminal.print_json(found)
     else:

@@ -8,7 +8,8 @@ import click
 from kvsim.analysis.criteria import MEASURE_NAMES
 from kvsim.cli import options
 from kvsim.overwrite import will_write
-from kvsim.settings import DEFAULT_POLICY, IntervalOptions, LoadOptions, ReplayOptions, ServingOptions
+from kvsim.serving.config import Setup
+from kvsim.settings import DEFAULT_POLICY, IntervalOptions, LoadOptions, ReplayOptions
 from kvsim.specs import parse_spec, split_list
 
 
@@ -33,7 +34,7 @@ from kvsim.specs import parse_spec, split_list
 @click.option("--no-plot", is_flag=True, help="Draw no curves.")
 @click.option("--fail-on-worse", is_flag=True, help="Exit with 1 if any is worse at any size.")
 @options.as_json
-@options.group("serving", ServingOptions, without=["policy", "capacity"])
+@options.group("setups", Setup, without=["policy", "capacity"])
 @click.option("--policy", "eviction", metavar="LIST", help="The engine's eviction policy, while a rule is judged.")
 @options.rules
 @options.reading
@@ -47,7 +48,7 @@ def evaluate(
     measure: str | None,
     capacity: str | None,
     as_json: bool,
-    serving: ServingOptions,
+    setups: list[Setup],
     eviction: str | None,
     rules: ReplayOptions,
     traces: tuple[str, ...],
@@ -63,27 +64,27 @@ def evaluate(
     kvsim evaluate mine.py,adaptive claude-code --measure p99-computed-tokens
     kvsim evaluate sticky,dynamo claude-code --gpu h100 --replicas 4 --agents 48
     """
-    from kvsim.analysis.evaluation.contest import plan_contest
+    from kvsim.analysis.evaluation.candidates import find_candidates
     from kvsim.analysis.evaluation.run import run_evaluation
     from kvsim.analysis.evaluation.verdicts import INVALID, MIXED
     from kvsim.analysis.intervals import WORSE
     from kvsim.ingest.load import load_trace
     from kvsim.report import terminal
-    from kvsim.report.evaluation import print_evaluation, setup_of
+    from kvsim.report.evaluation import print_evaluation, provenance_of
 
-    serving = replace(serving, policy=tuple(split_list(eviction))) if eviction else serving
-    contest = plan_contest(policy, baseline, measure, rules, serving)
+    setups = [replace(each, policy=name) for name in split_list(eviction or DEFAULT_POLICY) for each in setups]
+    candidacy = find_candidates(policy, baseline, measure, rules, setups)
     if not (plot or as_json):
-        stems = dict.fromkeys(Path(parse_spec(each.name)[0]).stem for each in contest.candidates)
+        stems = dict.fromkeys(Path(parse_spec(each.name)[0]).stem for each in candidacy.candidates)
         plot = re.sub(r"[^\w.-]", "_", "-".join(stems))[:200] + "-evaluation.png"
     plot = None if no_plot else plot
     will_write(plot)
-    found = run_evaluation(load_trace(traces, loading), contest, capacity, work, bool(plot))
+    found = run_evaluation(load_trace(traces, loading), candidacy, capacity, work, bool(plot))
     if as_json:
         terminal.print_json(found)
     else:
         print_evaluation(found)
-    terminal.warn(setup_of(found).warnings)
+    terminal.warn(provenance_of(found).warnings)
     if plot:
         from kvsim.report.evaluation_plots import plot_evaluation
 

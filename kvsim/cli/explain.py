@@ -27,14 +27,13 @@ def explain(
     It tells what evicted the request's prefix, when, and at what rank. `run --per-request` lists the requests.
     """
     from kvsim.analysis.explain import run_explanation
-    from kvsim.analysis.setup import describe_setup
     from kvsim.plain import to_dict
     from kvsim.policy.loader import find_policy
     from kvsim.report import terminal
     from kvsim.report.explanation import print_explanation
 
-    factory, setup = find_policy(policy), options.load_setup(traces, loading, rules)
-    found, meta = run_explanation(setup, factory, capacity or None, request, work), describe_setup(setup, work.seed)
+    factory, scenario = find_policy(policy), options.load_scenario(traces, loading, rules)
+    found, meta = run_explanation(scenario, factory, capacity or None, request, work), scenario.provenance(work.seed)
     if as_json:
         terminal.print_json({"meta": meta, **to_dict(found)})
     else:

@@ -11,15 +11,19 @@ from kvsim.settings import LoadOptions, Option, Options, ReplayOptions
 from kvsim.specs import split_list
 
 if TYPE_CHECKING:
-    from kvsim.replay.measures import ReplaySetup
+    from kvsim.replay.measures import ReplayScenario
 
 Decorator = Callable[[Any], Any]
 _SHORT_FLAGS = {"jobs": ["-j"]}
 
 
-def group(parameter: str, kind: type[Options], without: Collection[str] = ()) -> Decorator:
-    """Give a command a flag for each field of `kind`, and hand it their values as one object, named `parameter`."""
-    declared = [each for each in kind.declared() if each.name not in without]
+def group(parameter: str, kind: type[Options], without: Collection[str] = (), **helps: str) -> Decorator:
+    """Give a command a flag for each field of `kind`, and hand it their values as one object, named `parameter`.
+
+    If any field takes lists, it gets a list of such objects. `helps` are for flags that mean more to this command.
+    """
+    declared = [each._replace(help=helps.get(each.name, each.help)) for each in kind.declared()]
+    declared = [each for each in declared if each.name not in without]
 
     def decorate(command: Any) -> Any:
         # A flag that two groups share belongs to the one that is nearer the command.
@@ -28,7 +32,8 @@ def group(parameter: str, kind: type[Options], without: Collection[str] = ()) ->
 
         @functools.wraps(command)
         def gather(**given: Any) -> Any:
-            options = kind(**{each.name: given[each.name] for each in declared})
+            table = {each.name: given[each.name] for each in declared}
+            options = kind.combinations(table) if any(each.lists for each in declared) else kind(**table)
             for each in own:
                 del given[each.name]
             return command(**given, **{parameter: options})
@@ -45,13 +50,13 @@ def _flag(option: Option) -> Decorator:
         return declare(flag, option.name, is_flag=True, default=option.default)
     names = option.flag, *_SHORT_FLAGS.get(option.name, ()), option.name
     kind = _value_type(option)
-    if not option.container:
+    if not (option.lists or option.is_table):
         return declare(*names, type=kind, default=option.default, show_default=option.default is not None)
 
     def gather(context: click.Context, flag: click.Parameter, texts: tuple[str, ...]) -> object:
         if not texts:
             return option.default
-        if option.container is tuple:
+        if option.lists:
             if values := split_list(",".join(texts)):
                 return tuple(kind.convert(value, flag, context) for value in values)
             raise click.BadParameter("it lists nothing")
@@ -60,7 +65,7 @@ def _flag(option: Option) -> Decorator:
             raise click.BadParameter(f"write it as {option.metavar}. {option.help}")
         return {key.strip(): kind.convert(value.strip(), flag, context) for key, _, value in pairs}
 
-    shown = f"  [default: {option.words(option.default)[1]}]" if option.default else ""
+    shown = f"  [default: {option.default}]" if option.default else ""
     return declare(*names, multiple=True, callback=gather, help=option.help + shown, metavar=option.metavar or "LIST")
 
 
@@ -94,8 +99,8 @@ prices = click.option("--prices", metavar="FILE.toml", help="Override the provid
 as_json = click.option("--json", "as_json", is_flag=True, help="Print one JSON object.")
 
 
-def load_setup(traces: tuple[str, ...], loading: LoadOptions, rules: ReplayOptions) -> "ReplaySetup":
-    from kvsim.analysis.setup import replay_setup
+def load_scenario(traces: tuple[str, ...], loading: LoadOptions, rules: ReplayOptions) -> "ReplayScenario":
     from kvsim.ingest.load import load_trace
+    from kvsim.replay.measures import ReplayScenario
 
-    return replay_setup(load_trace(traces, loading), rules)
+    return ReplayScenario.of(load_trace(traces, loading), rules)

@@ -43,11 +43,11 @@ def run(
 
     policies = find_policies(",".join(policy) if policy else DEFAULT_POLICIES)
     sizes = ",".join(capacity) if capacity else None
-    comparison = run_comparison(options.load_setup(traces, loading, rules), policies, sizes, work)
+    comparison = run_comparison(options.load_scenario(traces, loading, rules), policies, sizes, work)
     if per_request:
         write_per_request(comparison, per_request)
     if as_json:
         terminal.print_json({"meta": comparison.meta, "results": comparison.rows})
     else:
         print_comparison(comparison)
-    terminal.warn(comparison.meta.setup.warnings)
+    terminal.warn(comparison.meta.provenance.warnings)

@@ -1,9 +1,8 @@
-from dataclasses import replace
-
 import click
 
 from kvsim.cli import options
-from kvsim.settings import LoadOptions, ServingOptions, WorkOptions
+from kvsim.serving.config import Setup
+from kvsim.settings import LoadOptions, WorkOptions
 
 _AGENTS_TO_SHOW = (4, 8, 16, 32)
 
@@ -12,14 +11,14 @@ _AGENTS_TO_SHOW = (4, 8, 16, 32)
 @options.output("--per-request", metavar="FILE", help="Also write each request's times, as .csv or .parquet.")
 @options.output("--plot", metavar="FILE", help="Also draw the rows, as .png, .svg or .pdf.")
 @options.as_json
-@options.group("serving", ServingOptions)
+@options.group("setups", Setup)
 @options.reading
 @options.group("work", WorkOptions)
 def simulate(
     per_request: str | None,
     plot: str | None,
     as_json: bool,
-    serving: ServingOptions,
+    setups: list[Setup],
     traces: tuple[str, ...],
     loading: LoadOptions,
     work: WorkOptions,
@@ -33,21 +32,21 @@ def simulate(
     kvsim simulate claude-code --model llama-3.1-70b --gpu h100 \\
         --tensor-parallel-size 8 --agents 4,8,16,32
     """
-    from kvsim.analysis.simulation.run import run_simulation
     from kvsim.ingest.load import load_trace
     from kvsim.report import terminal
+    from kvsim.serving.summary import run_simulation
 
     if plot:
         from kvsim.report.figure import plot_format
 
         plot_format(plot)
-    if not (traces or per_request or serving.flags() or loading.flags()):
-        serving = replace(serving, agents=_AGENTS_TO_SHOW)
-    simulation = run_simulation(load_trace(traces, loading), serving, work, bool(per_request), bool(per_request))
+    if not (traces or per_request or Setup.flags(*setups) or loading.flags()):
+        setups = [Setup(agents=agents) for agents in _AGENTS_TO_SHOW]
+    simulation = run_simulation(load_trace(traces, loading), setups, work, bool(per_request), bool(per_request))
     if per_request:
         from kvsim.report.export import write_table
 
-        label = {"simulated": True} | ({"synthetic": True} if simulation.meta.setup.synthetic else {})
+        label = {"simulated": True} | ({"synthetic": True} if simulation.meta.provenance.synthetic else {})
         write_table(per_request, [{**simulation.results[0].requests, **label}])
     if plot:
         from kvsim.report.simulation_plots import plot_simulation
@@ -59,4 +58,4 @@ def simulate(
         from kvsim.report.simulation import print_simulation
 
         print_simulation(simulation)
-    terminal.warn(simulation.meta.setup.warnings)
+    terminal.warn(simulation.meta.provenance.warnings)

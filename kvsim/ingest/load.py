@@ -16,7 +16,7 @@ from kvsim.trace.arrange import arrange
 from kvsim.trace.block_size import coarsen
 from kvsim.trace.hints import with_hints
 from kvsim.trace.limits import MAX_TOKENS
-from kvsim.trace.synthetic import Workload, generate
+from kvsim.trace.synthetic import SyntheticAgents, generate
 from kvsim.trace.trace import SYNTHETIC, Trace
 
 
@@ -74,7 +74,7 @@ def load_trace(sources: tuple[Any, ...], loading: LoadOptions) -> Trace:
 
 def load_dataset(name: str) -> Trace:
     """The data set, or the synthetic workload, even where a local file has the same name."""
-    trace = generate(Workload()) if name == "synthetic" else load(_fetched(manifest()[name]))
+    trace = generate(SyntheticAgents()) if name == "synthetic" else load(_fetched(manifest()[name]))
     return arrange(replace(trace, origin=replace(trace.origin, name=name)))
 
 
@@ -97,8 +97,8 @@ def _read(sources: tuple[Any, ...], options: ReadOptions, cache: bool) -> Trace:
     if len(names) == 1 and not os.path.isfile(names[0]):
         name, settings = parse_spec(names[0])
         if name == "synthetic" and not os.path.exists(names[0]):
-            check_settings(name, settings, (field.name for field in fields(Workload)))
-            return coarsen(generate(Workload(**settings)), options.block_size)
+            check_settings(name, settings, (field.name for field in fields(SyntheticAgents)))
+            return coarsen(generate(SyntheticAgents(**settings)), options.block_size)
     paths = [_locate(name) for name in names]
     will_read(*paths, *([options.tokenizer] if options.tokenizer else []))
     label = Path(os.path.abspath(names[0])).name if names[0] != "-" else "standard input"

@@ -57,6 +57,9 @@ class PolicyFactory:
     compiled: Any = None
     contract: Contract = EVICTION
 
+    def __str__(self) -> str:
+        return self.name
+
     def __reduce__(self) -> tuple[type, tuple[object, ...]]:
         return type(self), (self.name, self.source, self.settings, None, self.contract)
 

@@ -1,6 +1,7 @@
 """The measures of docs/model.md, from each request's hit blocks."""
 
 import math
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Self
@@ -8,19 +9,15 @@ from typing import Self
 import numpy as np
 
 from kvsim.errors import KvsimError
-from kvsim.models.config import Model
+from kvsim.models.config import Model, find_model
 from kvsim.policy.loader import PolicyFactory
-from kvsim.replay.plan import Schedule
+from kvsim.provenance import Provenance
+from kvsim.replay.plan import Rules, Schedule
 from kvsim.replay.replay import replay
+from kvsim.settings import DEFAULT_ATTENTION_LENGTH, ReplayOptions, Sizes
+from kvsim.sizes import parse_capacity
+from kvsim.stats import nearest_rank, ratio, total
 from kvsim.trace.trace import Trace
-
-
-def ratio(numerator: float, denominator: float) -> float | None:
-    return numerator / denominator if denominator else None
-
-
-def total(values: np.ndarray) -> int:
-    return int(values.sum(dtype=np.int64))
 
 
 def warmup_requests(warmup: float | str, requests: int) -> int:
@@ -64,12 +61,35 @@ class ReplayMeasures(Measures):
 
 
 @dataclass(frozen=True, eq=False)
-class ReplaySetup:
-    """Measures replays of one schedule. Its arrays cover the requests after the first `skip`."""
+class ReplayScenario:
+    """A trace under a replay's options. Its arrays cover the requests after the first `skip`."""
 
     schedule: Schedule
     skip: int = 0
     model: Model | None = None
+
+    @classmethod
+    def of(cls, trace: Trace, options: ReplayOptions | None = None) -> Self:
+        options = options or ReplayOptions()
+        model = find_model(options.model, options.kv_dtype, options.kv_bytes_per_token)
+        attention_length = (model and model.attention_length) or DEFAULT_ATTENTION_LENGTH
+        rules = Rules(options.hold, options.partial_block, attention_length)
+        return cls(Schedule(trace, rules), warmup_requests(options.warmup, len(trace)), model)
+
+    def provenance(self, seed: int = 0, warnings: Sequence[str] = ()) -> Provenance:
+        found = Provenance.of(self.schedule.trace, self.model, seed, warnings)
+        return replace(found, warmup_requests=self.skip, **vars(self.schedule.rules))
+
+    def capacity(self, size: object) -> int:
+        return parse_capacity(size, self.schedule.trace.block_size, self.model.bytes_per_token if self.model else None)
+
+    def capacities(self, sizes: Sizes) -> list[int]:
+        if isinstance(sizes, str):
+            sizes = [part for part in sizes.split(",") if part.strip()]
+        blocks = list(dict.fromkeys(map(self.capacity, sizes if isinstance(sizes, Iterable) else [sizes])))
+        if not blocks:
+            raise KvsimError("no capacity was given")
+        return blocks
 
     def on(self, trace: Trace) -> Self:
         """The same rules on another trace, leaving out the same share of it."""
@@ -118,25 +138,20 @@ class ReplaySetup:
             recomputed_tokens=total(self.ceiling_tokens - hit_tokens),
             prefill_cost=float(self.cost(hit_tokens, self.input_tokens).sum()),
             recompute_cost=float(self.cost(hit_tokens, self.ceiling_tokens).sum()),
-            p99_computed_tokens=_nearest_rank(computed, 0.99),
+            p99_computed_tokens=int(nearest_rank(np.sort(computed), 99) or 0),
         )
 
 
 def measured_replay(
-    setup: ReplaySetup, factory: PolicyFactory, capacity: int, seed: int
+    scenario: ReplayScenario, factory: PolicyFactory, capacity: int, seed: int
 ) -> tuple[np.ndarray, ReplayMeasures]:
     """One replay's hits by request, and its measures."""
-    result = replay(setup.schedule, factory, capacity, seed=seed)
+    result = replay(scenario.schedule, factory, capacity, seed=seed)
     return result.hit_blocks, ReplayMeasures(
-        **vars(setup.measure(result.hit_blocks)),
-        overflow_blocks=setup.overflow_blocks(capacity),
+        **vars(scenario.measure(result.hit_blocks)),
+        overflow_blocks=scenario.overflow_blocks(capacity),
         replay_seconds=result.seconds,
         prepare_seconds=result.prepare_seconds,
         compiled=bool(factory.compiled),
-        synthetic=setup.schedule.trace.origin.synthetic,
+        synthetic=scenario.schedule.trace.origin.synthetic,
     )
-
-
-def _nearest_rank(values: np.ndarray, share: float) -> int:
-    rank = math.ceil(share * len(values)) - 1
-    return int(np.partition(values, rank)[rank])

@@ -8,12 +8,11 @@ import numpy as np
 
 from kvsim.errors import KvsimError
 from kvsim.replay import _plan
+from kvsim.settings import DEFAULT_ATTENTION_LENGTH
+from kvsim.sizes import UNLIMITED
 from kvsim.trace._chains import grouped
 from kvsim.trace.chains import Chains
 from kvsim.trace.trace import Trace
-
-UNLIMITED = 2**62
-DEFAULT_ATTENTION_LENGTH = 50_000.0
 
 
 @dataclass(frozen=True)

@@ -1,10 +1,10 @@
 """A provider's bill in words and tables, for `kvsim bill`, `kvsim diagnose` and the page."""
 
 from kvsim.analysis.bill import Bill, BillChange, MissCause, PlanCost, ReportedRates
-from kvsim.analysis.setup import SetupSummary
+from kvsim.provenance import Provenance
 from kvsim.report import text
 from kvsim.report.table import Columns, TextTable
-from kvsim.report.terminal import say, setup_line
+from kvsim.report.terminal import provenance_line, say
 
 _PROVIDERS = {
     "anthropic": "Anthropic",
@@ -23,7 +23,7 @@ _MISSES = {
 }
 
 
-def print_bills(meta: SetupSummary, bills: list[Bill], lead: bool = False) -> None:
+def print_bills(meta: Provenance, bills: list[Bill], lead: bool = False) -> None:
     """`lead` is for output that starts here."""
     for index, bill in enumerate(bills):
         if index or not lead:
@@ -35,7 +35,7 @@ def print_bills(meta: SetupSummary, bills: list[Bill], lead: bool = False) -> No
         say()
         say(bill_remark(bill))
     say()
-    say(setup_line(meta))
+    say(provenance_line(meta))
 
 
 def _amount(cost: float, dollars: float | None) -> text.Numeral:

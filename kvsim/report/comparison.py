@@ -9,11 +9,11 @@ from kvsim.analysis.compare import Comparison, PolicyResult, PolicyRow
 from kvsim.report import text
 from kvsim.report.export import RowBatch, write_table
 from kvsim.report.table import Columns, TextTable
-from kvsim.report.terminal import say, setup_line
+from kvsim.report.terminal import provenance_line, say
 
 
 def print_comparison(comparison: Comparison) -> None:
-    say(setup_line(comparison.meta.setup))
+    say(provenance_line(comparison.meta.provenance))
     say()
     columns: Columns[PolicyRow] = {
         "blocks": lambda row: text.capacity(row.capacity_blocks),
@@ -33,7 +33,7 @@ def write_per_request(comparison: Comparison, path: str | Path) -> None:
             "capacity_blocks": float(result.row.capacity_blocks or math.inf),
             "request": np.arange(len(result.hit_blocks)),
             "hit_blocks": result.hit_blocks,
-            **({"synthetic": True} if comparison.meta.setup.synthetic else {}),
+            **({"synthetic": True} if comparison.meta.provenance.synthetic else {}),
         }
 
     write_table(path, map(batch, comparison.results))

@@ -1,13 +1,13 @@
 """The output of `kvsim curve`."""
 
 from kvsim.analysis.curve import CurvePoint, HitCurve
-from kvsim.analysis.setup import SetupSummary
+from kvsim.provenance import Provenance
 from kvsim.report import text
 from kvsim.report.table import Columns, TextTable
-from kvsim.report.terminal import say, setup_line
+from kvsim.report.terminal import provenance_line, say
 
 
-def print_curve(meta: SetupSummary, found: HitCurve) -> None:
+def print_curve(meta: Provenance, found: HitCurve) -> None:
     ceiling = text.percent(found.ceiling_block_hit_rate, 2)
     if found.target:
         size, target = found.target_capacity_blocks, text.percent(found.target)
@@ -28,4 +28,4 @@ def print_curve(meta: SetupSummary, found: HitCurve) -> None:
     }
     TextTable.of(found.curve, columns).print()
     say()
-    say(setup_line(meta))
+    say(provenance_line(meta))

@@ -8,7 +8,7 @@ from matplotlib.figure import Figure
 
 from kvsim.analysis.curve import HitCurve
 from kvsim.analysis.diagnosis.findings import DiagnosisFindings
-from kvsim.analysis.setup import SetupSummary
+from kvsim.provenance import Provenance
 from kvsim.report import figure as style
 from kvsim.report.text import one_line
 
@@ -17,12 +17,12 @@ def _legend(axes: Any, columns: int = 3) -> None:
     axes.figure.legend(loc="outside upper left", ncols=columns, columnspacing=1.2, handlelength=1.6)
 
 
-def _size_unit(meta: SetupSummary) -> tuple[float, str]:
+def _size_unit(meta: Provenance) -> tuple[float, str]:
     """A block's size in the unit to plot in, and its name."""
     return (meta.block_size * meta.bytes_per_token / 2**30, "GiB") if meta.bytes_per_token else (1, "blocks")
 
 
-def draw_curve(axes: Any, curve: HitCurve, meta: SetupSummary, marked: tuple[str, int, float] | None) -> None:
+def draw_curve(axes: Any, curve: HitCurve, meta: Provenance, marked: tuple[str, int, float] | None) -> None:
     """`marked` is a label, a size in blocks and the hit rate there."""
     known = sorted((row.capacity_blocks, row.belady_block_hit_rate or 0) for row in curve.curve if row.capacity_blocks)
     sizes = [size for size, _ in known] + ([marked[1]] if marked else []) or [1]
@@ -45,7 +45,7 @@ def draw_curve(axes: Any, curve: HitCurve, meta: SetupSummary, marked: tuple[str
     _legend(axes, 4)
 
 
-def plot_curve(curve: HitCurve, meta: SetupSummary, path: str | Path | None = None) -> Figure:
+def plot_curve(curve: HitCurve, meta: Provenance, path: str | Path | None = None) -> Figure:
     size, rate = curve.target_capacity_blocks, curve.target
     with style.figure() as (made, (axes,)):
         draw_curve(axes, curve, meta, ("target", size, rate) if size and rate else None)

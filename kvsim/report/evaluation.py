@@ -7,11 +7,11 @@ from kvsim.analysis.evaluation.replayed import EvaluatedSize, ReplayFindings
 from kvsim.analysis.evaluation.served import EngineFindings
 from kvsim.analysis.evaluation.verdicts import INVALID, MIXED, Scorecard, Verdicts
 from kvsim.analysis.intervals import BETTER, UNDECIDED, WORSE, PairedRatio
-from kvsim.analysis.setup import SetupSummary
+from kvsim.provenance import Provenance
 from kvsim.report import text
 from kvsim.report.simulation import hardware_words, latency, print_assumptions, varied_settings
 from kvsim.report.table import Columns, TextTable
-from kvsim.report.terminal import say, setup_line
+from kvsim.report.terminal import provenance_line, say
 
 _HEADLINES = {
     BETTER: "{policy} {beats} {baseline} at {better} of {cases}, and worse at none.",
@@ -23,8 +23,8 @@ _HEADLINES = {
 _OF_ONE_SETUP = _HEADLINES | {BETTER: "{policy} {beats} {baseline}.", WORSE: "{policy} is worse than {baseline}."}
 
 
-def setup_of(found: ReplayFindings | EngineFindings) -> SetupSummary:
-    return found.meta.setup if isinstance(found, ReplayFindings) else found.meta.simulation.setup
+def provenance_of(found: ReplayFindings | EngineFindings) -> Provenance:
+    return found.meta.provenance if isinstance(found, ReplayFindings) else found.meta.simulation.provenance
 
 
 def shown(criterion: Criterion, value: float | None) -> text.Numeral:
@@ -43,12 +43,12 @@ def print_evaluation(found: ReplayFindings | EngineFindings) -> None:
     if isinstance(found, ReplayFindings):
         (_one_policy if len(found.scorecards) == 1 else _several_policies)(found).print()
         _print_checks(found.summary)
-        say(f"{setup_line(found.meta.setup)}. Intervals are paired, from {found.meta.intervals}.")
+        say(f"{provenance_line(found.meta.provenance)}. Intervals are paired, from {found.meta.intervals}.")
     else:
         _in_an_engine(found).print()
         _print_checks(found.summary)
         meta = found.meta.simulation
-        say(f"{meta.setup.trace}, with {hardware_words(meta)}. Intervals are paired, from {found.meta.intervals}.")
+        say(f"{meta.provenance.trace}, with {hardware_words(meta)}. Intervals are paired, from {found.meta.intervals}.")
         print_assumptions(meta, [*found.rivals, *(each.row for each in found.results)])
 
 

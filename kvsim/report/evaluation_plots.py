@@ -14,7 +14,7 @@ from kvsim.analysis.evaluation.served import EngineFindings
 from kvsim.analysis.intervals import PairedRatio
 from kvsim.report import figure as style
 from kvsim.report import text
-from kvsim.report.evaluation import setup_of
+from kvsim.report.evaluation import provenance_of
 from kvsim.report.simulation import hardware_words, varied_settings
 
 # Orange is the baseline's.
@@ -24,7 +24,7 @@ _WIDEST_LINEAR_RANGE = 20
 
 def plot_evaluation(found: ReplayFindings | EngineFindings, path: str | Path | None = None) -> Figure:
     names = [each.name for each in found.scorecards]
-    title = f"{names[0] if len(names) == 1 else f'{len(names)} candidates'} on {setup_of(found).trace}"
+    title = f"{names[0] if len(names) == 1 else f'{len(names)} candidates'} on {provenance_of(found).trace}"
     if isinstance(found, EngineFindings):
         title += f", simulated with {hardware_words(found.meta.simulation)}"
     marks = dict(zip(names, cycle(_MARKS)))

@@ -1,12 +1,12 @@
 """The output of `kvsim explain`."""
 
 from kvsim.analysis.explain import Explanation, Miss
-from kvsim.analysis.setup import SetupSummary
+from kvsim.provenance import Provenance
 from kvsim.report import text
-from kvsim.report.terminal import say, setup_line
+from kvsim.report.terminal import provenance_line, say
 
 
-def print_explanation(meta: SetupSummary, found: Explanation, most: int = 8) -> None:
+def print_explanation(meta: Provenance, found: Explanation, most: int = 8) -> None:
     gap = found.idle_gap_seconds
     say(
         f"Request {found.request} ({found.session}) arrived at {found.arrival_seconds:,.1f} s, "
@@ -25,7 +25,7 @@ def print_explanation(meta: SetupSummary, found: Explanation, most: int = 8) -> 
     if found.overflow_blocks:
         say(f"Its last {found.overflow_blocks:,} blocks did not fit beside the requests in flight.", "- ")
     say("" if misses else "It missed nothing.")
-    say(setup_line(meta))
+    say(provenance_line(meta))
 
 
 def _cause(miss: Miss) -> str:

@@ -5,12 +5,12 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from kvsim.analysis.fit import AgentFit
-from kvsim.analysis.simulation.run import SimulationRow
-from kvsim.analysis.simulation.sizing import EngineFit
+from kvsim.analysis.sizing import EngineFit
 from kvsim.report import text
 from kvsim.report.simulation import hardware_words, latency, load_words
 from kvsim.report.table import Columns, TextTable
-from kvsim.report.terminal import say, setup_line
+from kvsim.report.terminal import provenance_line, say
+from kvsim.serving.run import SimulationRow
 
 
 def _count(number: int, noun: str) -> str:
@@ -45,7 +45,7 @@ def print_fit(found: AgentFit) -> None:
         say(sentence)
     say()
     pauses = "" if found.max_gap is None else f", pauses of at most {found.max_gap:g} s"
-    say(setup_line(replace(found.meta, session_starts=f"each session starts as another ends{pauses}")))
+    say(provenance_line(replace(found.meta, session_starts=f"each session starts as another ends{pauses}")))
 
 
 def engine_answer(found: EngineFit) -> list[str]:
@@ -73,7 +73,7 @@ def engine_answer(found: EngineFit) -> list[str]:
         answer = _count(other.agents, "agent") if found.sought == "agents" else _replicas(other.replicas, other.gpus)
         sentences.append(f"The router is round-robin. With --router {other.router}, which follows the cache: {answer}.")
     elif row.replicas > 1:
-        sentences.append(f"The router is {row.router}.")
+        sentences.append(f"The router is {row.settings['router']}.")
     return sentences
 
 
@@ -94,7 +94,7 @@ def print_engine_fit(found: EngineFit, traces: Sequence[str]) -> None:
     say()
     say("TTFT is the time to the first token, and TPOT the mean time for each later one.")
     say(f"All times are simulated. {meta.timing}")
-    say(f"{meta.setup.trace}; {load_words(meta, found.tried)}.", "Load:    ")
+    say(f"{meta.provenance.trace}; {load_words(meta, found.tried)}.", "Load:    ")
     if meta.assumptions:
         say("; ".join(meta.assumptions) + ".", "Assumed: ")
     # On one line, so that it can be copied.

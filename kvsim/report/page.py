@@ -13,7 +13,7 @@ from kvsim.files import write_text
 from kvsim.report import bill, service, service_plots, text, wording
 from kvsim.report import diagnosis_plots as plots
 from kvsim.report import figure as style
-from kvsim.report.terminal import setup_line
+from kvsim.report.terminal import provenance_line
 
 
 def drawings(found: DiagnosisFindings, curve: HitCurve) -> dict[str, Callable[[Any], None]]:
@@ -60,7 +60,7 @@ def render(found: DiagnosisFindings, curve: HitCurve, whole_page: bool = True) -
         meta=meta,
         words=wording,
         billing=bill,
-        setup=setup_line(meta),
+        provenance=provenance_line(meta),
         **{name: _image(draw) for name, draw in drawings(found, curve).items()},
     )
 

@@ -10,6 +10,8 @@ from kvsim.analysis.diagnosis.service.trials import SLICES
 from kvsim.report import text
 from kvsim.report.simulation import hardware_words, load_words
 from kvsim.report.table import Columns, TextTable
+from kvsim.serving.config import SIZES
+from kvsim.serving.tiers import TIERS
 
 _HEADLINES = {
     "cache": "The cache limits this service",
@@ -61,7 +63,7 @@ def headline(found: ServiceFindings) -> str:
 
 def set_up(found: ServiceFindings) -> str:
     replicas = f", {found.today.replicas:,} replicas" * (found.today.replicas > 1)
-    return f"{found.meta.setup.trace}, simulated with {hardware_words(found.meta)}{replicas}"
+    return f"{found.meta.provenance.trace}, simulated with {hardware_words(found.meta)}{replicas}"
 
 
 def _serves_more(lever: ServingLever) -> bool:
@@ -234,20 +236,20 @@ def method(found: ServiceFindings) -> str:
 
 
 def assumptions(found: ServiceFindings) -> dict[str, str]:
-    meta, today, setup = found.meta, found.today, found.meta.setup
-    tiers = {"host memory": today.host_blocks, "disk": today.disk_blocks}
+    meta, today, provenance = found.meta, found.today, found.meta.provenance
+    tiers = {kind.words: today.settings[SIZES[kind.setting]] for kind in TIERS}
     engine = [
-        f"each replica caches {text.size(today.capacity_blocks, setup)}",
-        *(f"{name} of {text.size(blocks, setup)}" for name, blocks in tiers.items() if blocks != 0),
-        f"{today.policy} eviction",
-        f"{today.admission} admission",
-        *([f"the {today.router} router"] if today.replicas > 1 else []),
+        f"each replica caches {text.size(today.capacity_blocks, provenance)}",
+        *(f"{name} of {text.size(blocks, provenance)}" for name, blocks in tiers.items() if blocks != 0),
+        f"{today.settings['policy']} eviction",
+        f"{today.settings['admission']} admission",
+        *([f"the {today.settings['router']} router"] if today.replicas > 1 else []),
     ]
     price = f"{dollars(found.gpu_price)} a GPU-hour, as given; host memory is not priced" if found.gpu_price else ""
     rows = {
         "Times": f"all are simulated. {meta.timing}".rstrip(". "),
         "Engine": ", ".join(engine),
-        "Load": f"{setup.requests:,} requests in {setup.sessions:,} sessions; {load_words(meta, [today])}",
+        "Load": f"{provenance.requests:,} requests in {provenance.sessions:,} sessions; {load_words(meta, [today])}",
         "Price": price or "none was given, so there are no dollars; --gpu-price adds them",
         "Defaults": "; ".join(meta.assumptions),
     }

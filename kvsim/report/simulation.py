@@ -1,11 +1,15 @@
 """The output of `kvsim simulate`."""
 
 from collections.abc import Callable, Sequence
+from functools import partial
 
-from kvsim.analysis.simulation.run import Simulation, SimulationRow, SimulationSummary
 from kvsim.report import text
 from kvsim.report.table import TextTable
 from kvsim.report.terminal import say
+from kvsim.serving.config import SIZES, Setup
+from kvsim.serving.run import SimulationRow
+from kvsim.serving.summary import Simulation, SimulationSummary
+from kvsim.serving.tiers import TIERS
 
 Show = Callable[[SimulationRow], str]
 
@@ -16,21 +20,16 @@ def varied_settings(meta: SimulationSummary, rows: Sequence[SimulationRow]) -> d
 
 
 def _settings(meta: SimulationSummary) -> dict[str, Show]:
-    def size(blocks: int | None) -> str:
-        return text.Numeral("none" if blocks == 0 else text.memory(blocks, meta.setup))
+    def show(name: str, row: SimulationRow) -> str:
+        value = row.settings[SIZES.get(name, name)]
+        if name not in SIZES:
+            return value if isinstance(value, str) else text.number(value)
+        if name == "capacity" and not meta.provenance.bytes_per_token:
+            return text.capacity(value)
+        return text.Numeral("none" if value == 0 else text.memory(value, meta.provenance))
 
-    return {
-        "cache": lambda row: (
-            size(row.capacity_blocks) if meta.setup.bytes_per_token else text.capacity(row.capacity_blocks)
-        ),
-        "host memory": lambda row: size(row.host_blocks),
-        "disk": lambda row: size(row.disk_blocks),
-        "replicas": lambda row: text.number(row.replicas),
-        "policy": lambda row: row.policy,
-        "admission": lambda row: row.admission,
-        "router": lambda row: row.router,
-        "agents": lambda row: text.number(row.agents),
-    }
+    names = (each.name for each in Setup.declared() if each.lists)
+    return {"cache" if name == "capacity" else name.replace("_", " "): partial(show, name) for name in names}
 
 
 def latency(seconds: float | None) -> text.Numeral:
@@ -40,24 +39,24 @@ def latency(seconds: float | None) -> text.Numeral:
 
 
 def hardware_words(meta: SimulationSummary) -> str:
-    if not meta.gpu:
-        return meta.setup.model or "the given step times"
-    return f"{meta.setup.model} on {meta.tensor_parallel_size} × {meta.gpu}"
+    if not meta.setup.gpu:
+        return meta.provenance.model or "the given step times"
+    return f"{meta.provenance.model} on {meta.setup.tensor_parallel_size} × {meta.setup.gpu}"
 
 
 def load_words(meta: SimulationSummary, rows: Sequence[SimulationRow]) -> str:
     if not rows[0].agents:
-        gap = "" if meta.max_gap is None else f", with pauses of at most {meta.max_gap:g} s"
-        speed = "" if meta.speedup == 1 else f", at {meta.speedup:g} times the speed"
-        arrivals = "each agent waits for its answers" if meta.arrivals == "closed" else "recorded arrivals"
-        return f"{arrivals}{gap}{speed}; {meta.setup.session_starts}"
+        gap = "" if meta.setup.max_gap is None else f", with pauses of at most {meta.setup.max_gap:g} s"
+        speed = "" if meta.setup.speedup == 1 else f", at {meta.setup.speedup:g} times the speed"
+        arrivals = "each agent waits for its answers" if meta.setup.arrivals == "closed" else "recorded arrivals"
+        return f"{arrivals}{gap}{speed}; {meta.provenance.session_starts}"
 
     def times(name: str) -> str:
         seconds = [getattr(row, name) for row in rows]
         return " to ".join(dict.fromkeys(text.duration(each) for each in (min(seconds), max(seconds))))
 
     return (
-        f"agents play random sessions (seed {meta.setup.seed}) with pauses of at most {meta.max_gap:g} s, "
+        f"agents play random sessions (seed {meta.provenance.seed}) with pauses of at most {meta.setup.max_gap:g} s, "
         f"for {times('duration_seconds')} after a warm-up of {times('warmup_seconds')}"
     )
 
@@ -65,7 +64,7 @@ def load_words(meta: SimulationSummary, rows: Sequence[SimulationRow]) -> str:
 def print_simulation(simulation: Simulation) -> None:
     meta, rows = simulation.meta, simulation.rows
     varied, first = varied_settings(meta, rows), rows[0]
-    say(f"{meta.setup.trace}, simulated with {hardware_words(meta)}")
+    say(f"{meta.provenance.trace}, simulated with {hardware_words(meta)}")
     say()
     columns: dict[str, Show] = {
         **({"agents": _settings(meta)["agents"]} if first.agents and not varied else varied),
@@ -89,14 +88,17 @@ def print_assumptions(meta: SimulationSummary, rows: Sequence[SimulationRow]) ->
     varied, first = varied_settings(meta, rows), rows[0]
     say(f"All times are simulated. {meta.timing}")
     unsaid = {*varied, "agents", "cache", *(["router", "replicas"] if max(row.replicas for row in rows) == 1 else [])}
-    unsaid |= {tier for tier in ("host memory", "disk") if _settings(meta)[tier](first) == "none"}
+    unsaid |= {kind.words for kind in TIERS if first.settings[SIZES[kind.setting]] == 0}
     engine = [
-        *([] if "cache" in varied else [f"a cache of {text.size(first.capacity_blocks, meta.setup)}"]),
-        f"{meta.setup.block_size}-token blocks",
+        *([] if "cache" in varied else [f"a cache of {text.size(first.capacity_blocks, meta.provenance)}"]),
+        f"{meta.provenance.block_size}-token blocks",
         *(f"{name} {show(first)}" for name, show in _settings(meta).items() if name not in unsaid),
-        f"at most {meta.max_num_batched_tokens:,} tokens and {meta.max_num_seqs:,} requests a step",
+        f"at most {meta.setup.max_num_batched_tokens:,} tokens and {meta.setup.max_num_seqs:,} requests a step",
     ]
     say(", ".join(engine) + ".", "Engine:  ")
-    say(f"{meta.setup.requests:,} requests in {meta.setup.sessions:,} sessions; {load_words(meta, rows)}.", "Load:    ")
+    say(
+        f"{meta.provenance.requests:,} requests in {meta.provenance.sessions:,} sessions; {load_words(meta, rows)}.",
+        "Load:    ",
+    )
     if meta.assumptions:
         say("; ".join(meta.assumptions) + ".", "Assumed: ")

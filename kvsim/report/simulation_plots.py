@@ -5,11 +5,12 @@ from pathlib import Path
 
 from matplotlib.figure import Figure
 
-from kvsim.analysis.simulation.run import SimulationRow, SimulationSummary
 from kvsim.report import figure as style
 from kvsim.report import text
 from kvsim.report.simulation import hardware_words, latency, varied_settings
 from kvsim.serving.measures import ServingMeasures
+from kvsim.serving.run import SimulationRow
+from kvsim.serving.summary import SimulationSummary
 
 _PANELS: dict[str, Callable[[ServingMeasures], float | None]] = {
     "requests an hour": lambda measures: measures.requests_per_hour,
@@ -22,12 +23,14 @@ _LINES = ("o-", "s--", "^:", "D-.")
 
 def plot_simulation(meta: SimulationSummary, rows: Sequence[SimulationRow], path: str | Path | None = None) -> Figure:
     """The last setting that varies runs along the x axis, and the others get a line for each combination."""
-    *series, (across, place_of) = varied_settings(meta, rows).items() or [("policy", lambda row: row.policy)]
+    *series, (across, place_of) = varied_settings(meta, rows).items() or [
+        ("policy", lambda row: row.settings["policy"])
+    ]
     lines: dict[str, list[SimulationRow]] = {}
     for row in sorted(rows, key=lambda row: row.agents or 0):
         lines.setdefault(", ".join(f"{name} {show(row)}" for name, show in series), []).append(row)
 
-    title = f"{meta.setup.trace}, simulated with {hardware_words(meta)}"
+    title = f"{meta.provenance.trace}, simulated with {hardware_words(meta)}"
     with style.figure(title, len(_PANELS), (3.1, 3.5)) as (made, panels):
         for axes, (heading, value_of) in zip(panels, _PANELS.items(), strict=True):
             for index, (label, own) in enumerate(lines.items()):

@@ -11,7 +11,7 @@ from kvsim.plain import to_dict
 from kvsim.report import text
 
 if TYPE_CHECKING:
-    from kvsim.analysis.setup import SetupSummary
+    from kvsim.provenance import Provenance
 
 
 def say(paragraph: str = "", indent: str = "", hanging: str | None = None, file: Any = None) -> None:
@@ -37,14 +37,14 @@ def print_json(document: object) -> None:
     print(json.dumps(document, indent=2, allow_nan=False, default=to_dict))
 
 
-def setup_line(meta: "SetupSummary") -> str:
+def provenance_line(meta: "Provenance") -> str:
     parts = [
         f"{meta.requests:,} requests",
         f"{meta.sessions:,} {'inferred ' * meta.sessions_inferred}sessions",
         f"{meta.block_size}-token blocks",
         meta.session_starts,
-        f"hold {meta.rules.hold}",
-        f"part-filled blocks {'kept' if meta.rules.partial_block == 'keep' else 'dropped'}",
+        f"hold {meta.hold}",
+        f"part-filled blocks {'kept' if meta.partial_block == 'keep' else 'dropped'}",
         *([f"{meta.model} in {meta.kv_dtype} ({meta.bytes_per_token:,.0f} bytes a token)"] if meta.model else []),
         *([f"{meta.bytes_per_token:,.0f} bytes a token"] if meta.bytes_per_token and not meta.model else []),
         *([f"the first {meta.warmup_requests:,} requests left out"] if meta.warmup_requests else []),

@@ -1,1 +1,1 @@
-"""The driver behind `kvsim simulate`: the scheduler, step time, hardware, tiers, routers, admission and load."""
+"""The driver behind `kvsim simulate`: a `Setup` is worked out into a `Scenario`, which an engine runs."""

@@ -1,13 +1,12 @@
 """The measures of docs/simulate.md, from each request's times."""
 
-import math
 from dataclasses import dataclass
 
 import numpy as np
 
-from kvsim.replay.measures import ratio, total
 from kvsim.serving.engine.serve import Served
 from kvsim.serving.tiers import TIERS
+from kvsim.stats import nearest_rank, ratio, total
 from kvsim.trace.trace import SECOND
 
 
@@ -68,15 +67,15 @@ def measure(served: Served, replicas: int) -> ServingMeasures:
         preemptions=total(arrived["preemptions"]),
         steps=served.steps,
         mean_ttft_seconds=ratio(float(ttft.sum()), len(ttft)),
-        p50_ttft_seconds=_nearest_rank(ttft, 50),
-        p90_ttft_seconds=_nearest_rank(ttft, 90),
-        p99_ttft_seconds=_nearest_rank(ttft, 99),
-        max_ttft_seconds=_nearest_rank(ttft, 100),
+        p50_ttft_seconds=nearest_rank(ttft, 50),
+        p90_ttft_seconds=nearest_rank(ttft, 90),
+        p99_ttft_seconds=nearest_rank(ttft, 99),
+        max_ttft_seconds=nearest_rank(ttft, 100),
         mean_wait_seconds=ratio(float(wait.sum()), len(wait)),
-        p90_wait_seconds=_nearest_rank(wait, 90),
+        p90_wait_seconds=nearest_rank(wait, 90),
         mean_tpot_seconds=ratio(float(tpot.sum()), len(tpot)),
-        p50_tpot_seconds=_nearest_rank(tpot, 50),
-        p90_tpot_seconds=_nearest_rank(tpot, 90),
+        p50_tpot_seconds=nearest_rank(tpot, 50),
+        p90_tpot_seconds=nearest_rank(tpot, 90),
         requests_per_hour=len(output) * 3600 * SECOND / span,
         output_tokens_per_second=total(output) * SECOND / span,
         busy_share=served.busy_us / (span * replicas),
@@ -84,10 +83,6 @@ def measure(served: Served, replicas: int) -> ServingMeasures:
         loading_share=served.loading_us / (span * replicas),
         simulate_seconds=served.seconds,
     )
-
-
-def _nearest_rank(ordered: np.ndarray, percent: int) -> float | None:
-    return float(ordered[math.ceil(percent * len(ordered) / 100) - 1]) if len(ordered) else None
 
 
 def tier_hits(jobs: np.ndarray) -> dict[str, np.ndarray]:

@@ -7,11 +7,11 @@ import numpy as np
 
 from kvsim.analysis.compare import Lineup, PolicyResult, compare, overflow_warnings
 from kvsim.analysis.intervals import BETTER, UNDECIDED, WORSE, Bootstrap, PairedIntervals, replay_count
-from kvsim.analysis.setup import replay_setup
 from kvsim.cache._cache import Departure
 from kvsim.plain import INLINE
-from kvsim.replay.measures import ReplaySetup, total
+from kvsim.replay.measures import ReplayScenario
 from kvsim.replay.replay import replay
+from kvsim.stats import total
 from kvsim.study.experiment import ExperimentResult, StudyTrace
 
 POLICIES = ["lru", "ttl", "lfu", "hazard", "cost", "session", "belady"]
@@ -48,17 +48,17 @@ def ablation(data: StudyTrace) -> ExperimentResult[AblationRow]:
     expiries: list[ExpiryRow] = []
     methods, warnings = [], []
     for scope, trace in data.scopes.items():
-        setup, sizes = replay_setup(trace), SIZES[scope]
-        lineup = Lineup.of_builtins(POLICIES, setup.schedule, len(sizes) * replay_count(trace))
-        results = compare(setup, lineup, sizes, jobs=data.jobs)
-        bootstrap = Bootstrap.of(setup, lineup, results, jobs=data.jobs, pool=data.trace)
+        scenario, sizes = ReplayScenario.of(trace), SIZES[scope]
+        lineup = Lineup.of_builtins(POLICIES, scenario.schedule, len(sizes) * replay_count(trace))
+        results = compare(scenario, lineup, sizes, jobs=data.jobs)
+        bootstrap = Bootstrap.of(scenario, lineup, results, jobs=data.jobs, pool=data.trace)
         lru = {result.capacity: result for result in results if result.factory is lineup.lru}
         for result in results:
             row, intervals = result.row, bootstrap.against(result, lru[result.capacity])
             figures = row.measures.block_hit_rate, row.gap_closed, row.measures.overflow_blocks
             rows.append(AblationRow(scope, result.capacity, row.policy, *figures, intervals))
             if row.policy == "ttl":
-                expiries.append(_expiries(scope, setup, result, lru[result.capacity]))
+                expiries.append(_expiries(scope, scenario, result, lru[result.capacity]))
         methods.append(f"{scope.capitalize()}: {len(trace):,} requests; intervals from {bootstrap.method}.")
         warnings += overflow_warnings([result.row for result in results])
 
@@ -74,8 +74,8 @@ def ablation(data: StudyTrace) -> ExperimentResult[AblationRow]:
     return ExperimentResult(rows, method, findings + warnings, {"ablation-ttl": expiries})
 
 
-def _expiries(scope: str, setup: ReplaySetup, ttl: PolicyResult, lru: PolicyResult) -> ExpiryRow:
-    gone = replay(setup.schedule, ttl.factory, ttl.capacity, record=True).departures
+def _expiries(scope: str, scenario: ReplayScenario, ttl: PolicyResult, lru: PolicyResult) -> ExpiryRow:
+    gone = replay(scenario.schedule, ttl.factory, ttl.capacity, record=True).departures
     blocks, expired = gone["stop"] - gone["start"], gone["departure"] == Departure.EXPIRED
     left = total(blocks[gone["departure"] != Departure.TRACE_ENDED])
     fired, lost = len(np.unique(gone["last_user"][expired])), int(np.count_nonzero(ttl.hit_blocks < lru.hit_blocks))

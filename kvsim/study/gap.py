@@ -5,8 +5,8 @@ from itertools import zip_longest
 
 from kvsim.analysis.compare import Lineup, compare, overflow_warnings
 from kvsim.analysis.gaps import GAP_LABELS, by_gap
-from kvsim.analysis.setup import replay_setup
-from kvsim.replay.measures import ratio
+from kvsim.replay.measures import ReplayScenario
+from kvsim.stats import ratio
 from kvsim.study import published
 from kvsim.study.experiment import STUDY_BLOCK_SIZE, ExperimentResult, StudyTrace
 
@@ -27,10 +27,10 @@ def gap(data: StudyTrace) -> ExperimentResult[GapRow]:
     rows: list[GapRow] = []
     findings = []
     for scope, trace in data.scopes.items():
-        setup = replay_setup(trace)
-        lru = compare(setup, Lineup.of_builtins(["lru"], setup.schedule, 1), [capacity])[0]
-        recomputed = by_gap(trace, setup.ceiling_tokens - setup.hit_tokens(lru.hit_blocks))
-        first_time = by_gap(trace, setup.input_tokens - setup.ceiling_tokens)
+        scenario = ReplayScenario.of(trace)
+        lru = compare(scenario, Lineup.of_builtins(["lru"], scenario.schedule, 1), [capacity])[0]
+        recomputed = by_gap(trace, scenario.ceiling_tokens - scenario.hit_tokens(lru.hit_blocks))
+        first_time = by_gap(trace, scenario.input_tokens - scenario.ceiling_tokens)
         all_recomputed, all_first_time = sum(recomputed.values()), sum(first_time.values())
         for label, study in zip_longest(GAP_LABELS, published.GAP_SHARES):
             again, new = recomputed[label], first_time[label]

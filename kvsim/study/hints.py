@@ -6,9 +6,9 @@ import numpy as np
 
 from kvsim.analysis.compare import Lineup
 from kvsim.analysis.intervals import TIME_BLOCKS, draws_sessions, margin
-from kvsim.analysis.setup import replay_setup
 from kvsim.parallel import parallel_map
 from kvsim.policy.loader import PolicyFactory
+from kvsim.replay.measures import ReplayScenario
 from kvsim.replay.replay import replay
 from kvsim.study.experiment import ExperimentResult, StudyTrace
 from kvsim.study.leaderboard import held_out_third, leaderboard_sizes
@@ -67,7 +67,7 @@ def _gains_over_lru(
     edges = np.arange(TIME_BLOCKS) * len(trace) // TIME_BLOCKS
 
     def hits(quality: HintQuality, *factories: PolicyFactory) -> np.ndarray:
-        schedule = replay_setup(with_hints(trace, quality.spec, seed)).schedule
+        schedule = ReplayScenario.of(with_hints(trace, quality.spec, seed)).schedule
         played = [[replay(schedule, factory, size).hit_blocks for size in sizes] for factory in factories]
         return np.add.reduceat(np.array(played, np.int64), edges, axis=-1)
 
@@ -82,10 +82,10 @@ def _gap_closed(own: np.ndarray, belady: np.ndarray, weights: np.ndarray | int =
 
 
 def hints(data: StudyTrace) -> ExperimentResult[HintRow]:
-    trace, setup = data.trace, replay_setup(data.trace)
-    sizes = leaderboard_sizes(data.name, setup)
+    trace, scenario = data.trace, ReplayScenario.of(data.trace)
+    sizes = leaderboard_sizes(data.name, scenario)
     redraws = SESSION_DRAWS if draws_sessions(trace) else 0
-    lineup = Lineup.of_builtins(POLICIES, setup.schedule, len(sizes) * len(QUALITIES) * (1 + redraws))
+    lineup = Lineup.of_builtins(POLICIES, scenario.schedule, len(sizes) * len(QUALITIES) * (1 + redraws))
 
     def play(draw: int) -> tuple[np.ndarray, np.ndarray]:
         return _gains_over_lru(redraw(trace, draw) if draw else trace, lineup, sizes, QUALITIES, draw)

@@ -7,11 +7,10 @@ import numpy as np
 
 from kvsim.analysis.capacity import pressure_capacities
 from kvsim.analysis.compare import Lineup, PolicyRow, entrants_rows
-from kvsim.analysis.setup import replay_setup
 from kvsim.parallel import parallel_map
 from kvsim.plain import INLINE
 from kvsim.policies import BUILT_IN
-from kvsim.replay.measures import ReplaySetup
+from kvsim.replay.measures import ReplayScenario
 from kvsim.settings import ReplayOptions
 from kvsim.study.experiment import ExperimentResult, StudyTrace
 from kvsim.trace.arrange import arrange, select
@@ -61,8 +60,8 @@ def mean_gap_closed(rows: Iterable[Standing]) -> float:
     return float(np.mean([row.score.gap_closed or 0 for row in rows]))
 
 
-def leaderboard_sizes(name: str, setup: ReplaySetup) -> list[int]:
-    return SIZES.get(name) or list(pressure_capacities(setup.schedule).values())
+def leaderboard_sizes(name: str, scenario: ReplayScenario) -> list[int]:
+    return SIZES.get(name) or list(pressure_capacities(scenario.schedule).values())
 
 
 def held_out_third(trace: Trace) -> Trace:
@@ -70,32 +69,32 @@ def held_out_third(trace: Trace) -> Trace:
 
 
 def leaderboard(data: StudyTrace) -> ExperimentResult[Standing]:
-    trace, setup = data.trace, replay_setup(data.trace)
-    sizes = leaderboard_sizes(data.name, setup)
+    trace, scenario = data.trace, ReplayScenario.of(data.trace)
+    sizes = leaderboard_sizes(data.name, scenario)
 
-    def play(setup: ReplaySetup, specs: list[str], sizes: list[int]) -> list[PolicyRow]:
-        return entrants_rows(setup, Lineup.of_builtins(specs, setup.schedule, len(sizes)), sizes, jobs=data.jobs)
+    def play(scenario: ReplayScenario, specs: list[str], sizes: list[int]) -> list[PolicyRow]:
+        return entrants_rows(scenario, Lineup.of_builtins(specs, scenario.schedule, len(sizes)), sizes, jobs=data.jobs)
 
-    def standings(setup: ReplaySetup, specs: list[str]) -> list[Standing]:
-        return [Standing(row.policy, _score(row)) for row in play(setup, specs, sizes)]
+    def standings(scenario: ReplayScenario, specs: list[str]) -> list[Standing]:
+        return [Standing(row.policy, _score(row)) for row in play(scenario, specs, sizes)]
 
-    everyone = standings(setup, list(BUILT_IN))
+    everyone = standings(scenario, list(BUILT_IN))
     variants = ["adaptive", *(f"adaptive:without={each}" for each in (*SIGNALS, "+".join(SIGNALS)))]
     # A task for each variant, so that checking its compiled code against Python is shared out too.
-    signals = parallel_map(lambda variant: standings(setup, [variant]), variants, data.jobs, "signals")
+    signals = parallel_map(lambda variant: standings(scenario, [variant]), variants, data.jobs, "signals")
 
     # `adaptive` was designed on the other two thirds of the sessions, and on the first half of a fixed clock.
     if trace.origin.own_clock:
-        held_out = {"every third session, alone": replay_setup(held_out_third(trace))}
+        held_out = {"every third session, alone": ReplayScenario.of(held_out_third(trace))}
     else:
         half = int(np.searchsorted(trace.arrival, trace.arrival[-1] / 2))
         held_out = {
-            "second half, after the first": replay_setup(trace, ReplayOptions(warmup=half)),
-            "second half, alone": replay_setup(trace.take(slice(half, None))),
+            "second half, after the first": ReplayScenario.of(trace, ReplayOptions(warmup=half)),
+            "second half, alone": ReplayScenario.of(trace.take(slice(half, None))),
         }
     apart = {part: standings(own, ["adaptive"]) for part, own in held_out.items()}
 
-    pairs = play(setup, ["lru", "adaptive"], DOUBLING_SIZES)
+    pairs = play(scenario, ["lru", "adaptive"], DOUBLING_SIZES)
     doubling = []
     for lru, own in zip(pairs[::2], pairs[1::2], strict=True):
         computed = own.measures.computed_tokens

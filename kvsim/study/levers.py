@@ -5,15 +5,14 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from kvsim.analysis.intervals import margin
-from kvsim.analysis.simulation.run import simulate_one
-from kvsim.analysis.simulation.scenarios import DEFAULT_GPU, DEFAULT_GPUS, DEFAULT_MODEL, Scenario, plan_scenarios
-from kvsim.parallel import parallel_map
 from kvsim.policy.loader import builtin
-from kvsim.replay.prepare import prepare
+from kvsim.serving.config import Setup
 from kvsim.serving.measures import ServingMeasures
-from kvsim.serving.rules.contracts import ADMISSION, ROUTING
+from kvsim.serving.rules.contracts import PARTS
+from kvsim.serving.run import Simulator
+from kvsim.serving.scenario import DEFAULT_GPU, DEFAULT_GPUS, DEFAULT_MODEL, Scenario
 from kvsim.serving.workload.workload import Workload
-from kvsim.settings import ServingOptions
+from kvsim.settings import WorkOptions
 from kvsim.study.experiment import ExperimentResult, StudyTrace
 from kvsim.trace.hints import with_hints
 
@@ -21,7 +20,7 @@ SEEDS = 5
 HOURS = 24
 _AGENTS_TRIED = (2, 4, 6, 8, 12, 16, 24, 32)
 _LOADS = {"below the cliff": 0.5, "at the cliff": 1, "past the cliff": 2.5}
-_OPTIONS = ServingOptions(
+_SETUP = Setup(
     model=DEFAULT_MODEL,
     gpu=DEFAULT_GPU,
     tensor_parallel_size=DEFAULT_GPUS,
@@ -107,25 +106,20 @@ def levers(data: StudyTrace) -> ExperimentResult[LeverRow] | None:
     if not data.trace.origin.own_clock:
         return None
     workloads = {hints: Workload(with_hints(data.trace, hints)) for hints in {change.hints for change in CHANGES}}
-    schedule = plan_scenarios(workloads[None], replace(_OPTIONS, agents=(1,))).sizing.schedule
-    policies = {name: prepare(builtin(name), schedule, 10**9) for name in {change.policy for change in CHANGES}}
+    builtins = {(name, spec := getattr(each, name)): builtin(spec, PARTS[name]) for each in CHANGES for name in PARTS}
+    simulator = Simulator(WorkOptions(jobs=data.jobs))
 
-    def play(task: tuple[Change, int, int]) -> ServingMeasures:
-        change, agents, seed = task
-        options = replace(_OPTIONS, agents=(agents * change.replicas,), host_memory=(change.host_memory,))
-        (plain,) = plan_scenarios(workloads[change.hints], options).each
-        engine = replace(
-            plain.engine,
-            policy=policies[change.policy],
-            admission=builtin(change.admission, ADMISSION),
-            router=builtin(change.router, ROUTING),
-            replicas=change.replicas,
+    def scenario(change: Change, agents: int, seed: int) -> Scenario:
+        parts = {name: builtins[name, getattr(change, name)] for name in PARTS}
+        setup = replace(
+            _SETUP, agents=agents * change.replicas, host_memory=change.host_memory, replicas=change.replicas
         )
-        return simulate_one(workloads[change.hints], Scenario(engine, plain.load), seed).row.measures
+        return simulator.scenario(workloads[change.hints], setup.changed(parts), seed)
 
     def play_all(changes: tuple[Change, ...], loads: list[int]) -> dict[tuple[str, int], list[ServingMeasures]]:
         pairs = [(change, agents) for change in changes for agents in loads]
-        played = parallel_map(play, [(*pair, seed) for pair in pairs for seed in range(SEEDS)], data.jobs, "levers")
+        scenarios = [scenario(*pair, seed) for pair in pairs for seed in range(SEEDS)]
+        played = [each.row.measures for each in simulator.run(scenarios)]
         return {(change.name, agents): played[SEEDS * at :][:SEEDS] for at, (change, agents) in enumerate(pairs)}
 
     scan = play_all(CHANGES[:1], list(_AGENTS_TRIED))

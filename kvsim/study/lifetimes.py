@@ -4,13 +4,13 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from kvsim.analysis.setup import replay_setup
 from kvsim.parallel import parallel_map
 from kvsim.policy.loader import PolicyFactory, builtin
-from kvsim.replay.measures import ReplaySetup, ratio
-from kvsim.replay.plan import UNLIMITED
+from kvsim.replay.measures import ReplayScenario
 from kvsim.replay.prepare import prepare
 from kvsim.replay.replay import replay
+from kvsim.sizes import UNLIMITED
+from kvsim.stats import ratio
 from kvsim.study.experiment import ExperimentResult, StudyTrace
 from kvsim.trace.trace import SECOND
 
@@ -28,37 +28,39 @@ class LifetimeRow:
     recomputed_vs_fixed: float | None = None
 
 
-def holding(setup: ReplaySetup, factory: PolicyFactory) -> tuple[int, float, float]:
+def holding(scenario: ReplayScenario, factory: PolicyFactory) -> tuple[int, float, float]:
     """Recomputed tokens, block-seconds held until the trace ends, and the part of those that led to no hit."""
-    schedule = setup.schedule
+    schedule = scenario.schedule
     result = replay(schedule, factory, UNLIMITED, record=True)
     gone = result.departures
     blocks, left_at = gone["stop"] - gone["start"], gone["time"] / SECOND
     entered = (schedule.chains.length - result.hit_blocks) * (schedule.trace.arrival / SECOND)
     wasted = blocks * (left_at - schedule.end[gone["last_user"]] / SECOND)
-    recomputed = setup.measure(result.hit_blocks).recomputed_tokens
+    recomputed = scenario.measure(result.hit_blocks).recomputed_tokens
     return recomputed, float((blocks * left_at).sum() - entered.sum()), float(wasted.sum())
 
 
-def _fixed_ttl_with(setup: ReplaySetup, block_seconds: float) -> int:
+def _fixed_ttl_with(scenario: ReplayScenario, block_seconds: float) -> int:
     """The recomputed tokens of the longest fixed TTL that holds no more memory."""
-    low, high, recomputed = 0.01, 1e6, holding(setup, builtin("ttl:seconds=0"))[0]
+    low, high, recomputed = 0.01, 1e6, holding(scenario, builtin("ttl:seconds=0"))[0]
     while high > 1.005 * low:
         middle = (low * high) ** 0.5
-        tokens, held, _ = holding(setup, builtin(f"ttl:seconds={middle}"))
+        tokens, held, _ = holding(scenario, builtin(f"ttl:seconds={middle}"))
         low, high, recomputed = (middle, high, tokens) if held <= block_seconds else (low, middle, recomputed)
     return recomputed
 
 
 def lifetimes(data: StudyTrace) -> ExperimentResult[LifetimeRow]:
-    setup = replay_setup(data.trace)
+    scenario = ReplayScenario.of(data.trace)
 
     def predicted(patience: int) -> LifetimeRow:
         requests = len(PATIENCES) * len(data.trace)
-        tokens, held, _ = holding(setup, prepare(builtin(f"hazard-ttl:patience={patience}"), setup.schedule, requests))
-        return LifetimeRow(PREDICTED, patience, round(held), tokens, ratio(tokens, _fixed_ttl_with(setup, held)))
+        tokens, held, _ = holding(
+            scenario, prepare(builtin(f"hazard-ttl:patience={patience}"), scenario.schedule, requests)
+        )
+        return LifetimeRow(PREDICTED, patience, round(held), tokens, ratio(tokens, _fixed_ttl_with(scenario, held)))
 
-    fixed = {seconds: holding(setup, builtin(f"ttl:seconds={seconds}")) for seconds in TTLS}
+    fixed = {seconds: holding(scenario, builtin(f"ttl:seconds={seconds}")) for seconds in TTLS}
     chosen = parallel_map(predicted, PATIENCES, data.jobs, "lifetimes")
     rows = [LifetimeRow(FIXED, seconds, round(held), tokens) for seconds, (tokens, held, _) in fixed.items()] + chosen
     # Keeping exactly the blocks that return within a limit is the best trade. It hits what that TTL hits.

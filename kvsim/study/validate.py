@@ -2,14 +2,13 @@
 
 from dataclasses import dataclass, field
 
-from kvsim.analysis.capacity import blocks_or_none
 from kvsim.analysis.compare import Lineup, compare
-from kvsim.analysis.setup import replay_setup
 from kvsim.analysis.stack import LruCurve
 from kvsim.errors import KvsimError
 from kvsim.plain import INLINE
-from kvsim.replay.plan import UNLIMITED
+from kvsim.replay.measures import ReplayScenario
 from kvsim.settings import ReplayOptions
+from kvsim.sizes import UNLIMITED, blocks_or_none
 from kvsim.study import published
 from kvsim.study.experiment import ExperimentResult, StudyTrace
 
@@ -30,15 +29,15 @@ class Fast25Figure:
 
 
 def validate(data: StudyTrace) -> ExperimentResult[ValidationRow]:
-    setup = replay_setup(data.trace, ReplayOptions(hold="none", partial_block="keep"))
+    scenario = ReplayScenario.of(data.trace, ReplayOptions(hold="none", partial_block="keep"))
     three_million = published.FAST25_TOKENS // data.trace.block_size
     sizes = [size or UNLIMITED for size in published.VALIDATION_SIZES]
-    lineup = Lineup.of_builtins(["lru"], setup.schedule, len(sizes))
+    lineup = Lineup.of_builtins(["lru"], scenario.schedule, len(sizes))
     measures = {
-        (each.factory, each.capacity): each.row.measures for each in compare(setup, lineup, [*sizes, three_million])
+        (each.factory, each.capacity): each.row.measures for each in compare(scenario, lineup, [*sizes, three_million])
     }
     sources = published.ARXIV_HIT_RATES if data.name == "mooncake-arxiv" else {}
-    curve, rows = LruCurve.of(setup.schedule), []
+    curve, rows = LruCurve.of(scenario.schedule), []
     for index, size in enumerate(sizes):
         lru, belady = measures[lineup.lru, size], measures[lineup.belady, size]
         if lru.hit_blocks != curve.hit_blocks(size):

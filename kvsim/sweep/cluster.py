@@ -7,7 +7,7 @@ from typing import Any
 
 from kvsim.errors import KvsimError
 from kvsim.progress import progress
-from kvsim.sweep.cell import AnyCell, CellFailure, CellOutcome, engine_source
+from kvsim.sweep.cell import CellFailure, CellOutcome, source_digest
 from kvsim.sweep.worker import CellRunner
 from kvsim.version import __version__
 
@@ -25,34 +25,32 @@ class _Supply(distributed.WorkerPlugin):
     Scattered data would not do: it is lost with the workers that hold it.
     """
 
-    def __init__(self, runner: CellRunner[Any], engine: str) -> None:
-        self.runner, self.engine = runner, engine
+    def __init__(self, runner: CellRunner, source: str) -> None:
+        self.runner, self.source = runner, source
 
     def setup(self, worker: Any) -> None:
-        worker.log_event("kvsim", {"supplied": self.engine})
+        worker.log_event("kvsim", {"supplied": self.source})
 
 
-def _play(supply_name: str, cell: AnyCell) -> CellOutcome:
+def _play(supply_name: str, key: str) -> CellOutcome:
     supply: _Supply = distributed.get_worker().plugins[supply_name]
-    if supply.engine != engine_source(cell.ENGINE):
+    if supply.source != source_digest(supply.runner.cells[key].CODE):
         return CellFailure(f"a worker's kvsim ({__version__}) has other code than the one that started the sweep")
-    return supply.runner.play(cell)
+    return supply.runner.play(key)
 
 
-def play_on_cluster(
-    runner: CellRunner[AnyCell], cells: list[AnyCell], client: Any
-) -> Generator[tuple[AnyCell, CellOutcome], None, None]:
+def play_on_cluster(runner: CellRunner, client: Any) -> Generator[tuple[str, CellOutcome], None, None]:
     """`client` is a Client, or a scheduler's address."""
-    name = f"kvsim-{secrets.token_hex(8)}"
+    name, cells = f"kvsim-{secrets.token_hex(8)}", list(runner.cells.values())
     with ExitStack() as stack:
         try:
             if isinstance(client, str):
                 client = stack.enter_context(distributed.Client(client, timeout=CONNECT_SECONDS, set_as_default=False))
-            client.register_plugin(_Supply(runner, engine_source(cells[0].ENGINE)), name=name)
+            client.register_plugin(_Supply(runner, source_digest(cells[0].CODE)), name=name)
         except (OSError, ValueError, ImportError) as error:
             raise KvsimError(f"cannot use the Dask cluster: {error}") from None
         futures = {
-            client.submit(_play, name, cell, key=f"{name}-{cell.key}", priority=-index): cell
+            client.submit(_play, name, cell.key, key=f"{name}-{cell.key}", priority=-index): cell.key
             for index, cell in enumerate(cells)
         }
         try:

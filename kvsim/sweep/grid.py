@@ -93,9 +93,7 @@ def factories_of(
     return found
 
 
-def factory_key(factory: PolicyFactory | CellFailure) -> str:
-    if isinstance(factory, CellFailure):
-        return digest(factory)
+def factory_key(factory: PolicyFactory) -> str:
     return digest(factory.source.digest, sorted(factory.settings.items()))
 
 

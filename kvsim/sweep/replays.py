@@ -1,20 +1,22 @@
 """A grid of `run`: its cells, and the table that their results make."""
 
-from collections import Counter
+import itertools
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from pathlib import Path
+from typing import Any
 
-from kvsim.analysis.capacity import blocks_or_none, parse_capacities
+import msgspec
+
 from kvsim.analysis.compare import PolicyRow, check_belady, overflow_warnings
-from kvsim.analysis.setup import describe_setup, replay_setup
 from kvsim.errors import KvsimError
 from kvsim.plain import to_dict
 from kvsim.policy.loader import PolicyFactory, builtin
-from kvsim.replay.measures import ReplaySetup
+from kvsim.replay.measures import ReplayMeasures, ReplayScenario
 from kvsim.settings import ReplayOptions
+from kvsim.sizes import blocks_or_none
 from kvsim.specs import check_settings
-from kvsim.sweep.cell import CellFailure, CellOutcome, CellResult, SweepCell, digest
+from kvsim.sweep.cell import Cell, CellFailure, CellOutcome, ReplayCell, digest
 from kvsim.sweep.grid import (
     LOAD_OPTIONS,
     beside,
@@ -26,7 +28,6 @@ from kvsim.sweep.grid import (
     seeds_of,
     trace_tables,
 )
-from kvsim.sweep.worker import ReplayRunner
 
 _OPTIONS = [*(each.name for each in ReplayOptions.declared()), *LOAD_OPTIONS]
 
@@ -37,15 +38,15 @@ class _Row:
 
     labels: Mapping[str, object]
     policy: str
-    cell: SweepCell
-    lru: SweepCell
-    belady: SweepCell
+    capacity: int
+    cells: list[str | CellFailure]
+    """The keys of its own cell, of LRU's and of Belady's. A policy that does not load has no cell."""
 
 
 @dataclass
 class ReplayGrid:
-    setups: dict[str, ReplaySetup] = field(default_factory=dict)
-    factories: dict[str, PolicyFactory | CellFailure] = field(default_factory=dict)
+    scenarios: dict[str, ReplayScenario] = field(default_factory=dict)
+    cells: dict[str, Cell] = field(default_factory=dict)
     rows: list[_Row] = field(default_factory=list)
 
     @classmethod
@@ -55,61 +56,50 @@ class ReplayGrid:
             if not settings.get(axis):
                 raise KvsimError(f"it lists no {axis}")
         grid, seeds = cls(), seeds_of(settings)
-        policies = {spec: grid._register(each) for spec, each in factories_of(settings["policies"], folder).items()}
+        policies, yardsticks = factories_of(settings["policies"], folder), [builtin("lru"), builtin("belady")]
+        sizes: Any = settings["capacities"]
         for names, table in trace_tables(settings, _OPTIONS):
             for options in combinations(table):
                 rules = ReplayOptions.from_table(options)
                 rules = replace(rules, model=rules.model and beside(folder, rules.model))
                 for trace, content, labels in seeded_traces(names, options, seeds, folder):
-                    setup = replay_setup(trace, rules)
-                    key = digest(content, setup.schedule.rules, setup.skip)
-                    grid.setups.setdefault(key, setup)
-                    grid._add_rows(key, labels, parse_capacities(settings["capacities"], setup), policies)
+                    scenario = ReplayScenario.of(trace, rules)
+                    key = digest(content, scenario.schedule.rules, scenario.skip)
+                    scenario = grid.scenarios.setdefault(key, scenario)
+                    for seed, capacity in itertools.product(labels, scenario.capacities(sizes)):
+                        both = [grid._cell(key, each, capacity, seed) for each in yardsticks]
+                        for spec, policy in policies.items():
+                            cells = [grid._cell(key, policy, capacity, seed), *both]
+                            grid.rows.append(_Row(labels[seed], spec, capacity, cells))
         return grid
 
-    def _register(self, factory: PolicyFactory | CellFailure) -> str:
-        self.factories.setdefault(key := factory_key(factory), factory)
-        return key
-
-    def _add_rows(
-        self, trace: str, labels: dict[int, dict[str, object]], capacities: list[int], policies: dict[str, str]
-    ) -> None:
-        yardsticks = [self._register(builtin(name)) for name in ("lru", "belady")]
-        for seed in labels:
-            for capacity in capacities:
-                lru, belady = (SweepCell(trace, each, capacity, seed) for each in yardsticks)
-                for spec, policy in policies.items():
-                    self.rows.append(_Row(labels[seed], spec, SweepCell(trace, policy, capacity, seed), lru, belady))
-
-    @property
-    def cells(self) -> list[SweepCell]:
-        return list(dict.fromkeys(cell for row in self.rows for cell in (row.lru, row.belady, row.cell)))
-
-    def runner(self, cells: list[SweepCell], compile: bool | None) -> ReplayRunner:
-        requests: Counter[str] = Counter()
-        for cell in cells:
-            requests[cell.policy] += len(self.setups[cell.trace].schedule.trace)
-        return ReplayRunner({cell.trace: self.setups[cell.trace] for cell in cells}, self.factories, requests, compile)
+    def _cell(self, scenario: str, policy: PolicyFactory | CellFailure, capacity: int, seed: int) -> str | CellFailure:
+        if isinstance(policy, CellFailure):
+            return policy
+        cell = ReplayCell(digest(scenario, factory_key(policy)), self.scenarios[scenario], policy, capacity, seed)
+        return self.cells.setdefault(cell.key, cell).key
 
     def table(self, results: Mapping[str, CellOutcome]) -> tuple[list[dict[str, object]], list[str]]:
         """The rows, and the warnings."""
         figures = [_figures(row, results) for row in self.rows]
-        caveats = [*dict.fromkeys(text for setup in self.setups.values() for text in describe_setup(setup).warnings)]
+        caveats = [
+            *dict.fromkeys(text for scenario in self.scenarios.values() for text in scenario.provenance().warnings)
+        ]
         caveats += overflow_warnings(each for each in figures if isinstance(each, PolicyRow))
         return list(map(_columns, self.rows, figures)), caveats
 
 
 def _figures(row: _Row, results: Mapping[str, CellOutcome]) -> PolicyRow | CellFailure:
-    match [results[cell.key] for cell in (row.cell, row.lru, row.belady)]:
-        case [CellResult() as own, CellResult() as lru, CellResult() as belady]:
-            check_belady({row.policy: own.all_hit_blocks}, belady.all_hit_blocks, row.cell.capacity)
-            return PolicyRow.of(row.policy, row.cell.capacity, own.measures, lru.measures, belady.measures)
-        case found:
-            return next(each for each in found if isinstance(each, CellFailure))
+    outcomes = [cell if isinstance(cell, CellFailure) else results[cell] for cell in row.cells]
+    if failures := [each for each in outcomes if isinstance(each, CellFailure)]:
+        return failures[0]
+    own, _, belady = finished = [each for each in outcomes if not isinstance(each, CellFailure)]
+    check_belady({row.policy: own["all_hit_blocks"]}, belady["all_hit_blocks"], row.capacity)
+    return PolicyRow.of(row.policy, row.capacity, *(msgspec.convert(each, ReplayMeasures) for each in finished))
 
 
 def _columns(row: _Row, figures: PolicyRow | CellFailure) -> dict[str, object]:
     """Which columns there are depends on the options and parameters that the grid sets."""
     labels = {**row.labels, "policy": row.policy, **parameter_columns(row.policy)}
-    labels["capacity_blocks"] = blocks_or_none(row.cell.capacity)
+    labels["capacity_blocks"] = blocks_or_none(row.capacity)
     return {**labels, **to_dict(figures), "error": figures.error if isinstance(figures, CellFailure) else None}

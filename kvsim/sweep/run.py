@@ -5,25 +5,19 @@ from collections.abc import Generator, Mapping
 from contextlib import closing
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, Protocol
+from typing import Any
 
 from kvsim.errors import KvsimError
 from kvsim.overwrite import inputs_protected, will_write
 from kvsim.parallel import WorkerDied, as_finished, worker_count
-from kvsim.settings import ReplayOptions, ServingOptions, WorkOptions
+from kvsim.serving.config import Setup
+from kvsim.settings import ReplayOptions, WorkOptions
 from kvsim.sweep import store
-from kvsim.sweep.cell import AnyCell, CellFailure, CellOutcome
+from kvsim.sweep.cell import CellFailure, CellOutcome
 from kvsim.sweep.grid import own_tables
 from kvsim.sweep.replays import ReplayGrid
 from kvsim.sweep.simulations import SimulationGrid
 from kvsim.sweep.worker import CellRunner
-
-
-class Grid(Protocol[AnyCell]):
-    @property
-    def cells(self) -> list[AnyCell]: ...
-    def runner(self, cells: list[AnyCell], compile: bool | None) -> CellRunner[AnyCell]: ...
-    def table(self, results: Mapping[str, CellOutcome]) -> tuple[list[dict[str, object]], list[str]]: ...
 
 
 @dataclass(frozen=True)
@@ -47,7 +41,7 @@ class SweepResult:
         return [describe(row) for row in self.rows if row["error"]]
 
 
-def read_grid(spec: str | Path | Mapping[str, object]) -> Grid[Any]:
+def read_grid(spec: str | Path | Mapping[str, object]) -> ReplayGrid | SimulationGrid:
     """Paths in a file are relative to that file."""
     name, folder = ("the sweep", Path()) if isinstance(spec, Mapping) else (str(spec), Path(spec).parent)
     try:
@@ -67,7 +61,7 @@ def _simulates(settings: Mapping[str, object]) -> bool:
     if command not in ("run", "simulate"):
         raise KvsimError(f'command is "run" or "simulate", not {command!r}')
     of_run = {"policy", "capacity", *(each.name for each in ReplayOptions.declared())}
-    for each in ServingOptions.declared():
+    for each in Setup.declared():
         if command == "run" and each.name in keys - of_run:
             raise KvsimError(f'{each.name} is for a grid of simulations: set gpu, timing or command = "simulate"')
     return command == "simulate"
@@ -79,32 +73,30 @@ def run_sweep(spec: str | Path | Mapping[str, object], out: Path, work: WorkOpti
         will_write(out, store.journal_path(out))
         grid = read_grid(spec)
     results: dict[str, CellOutcome] = {**store.read_journal(out)}
-    missing = [cell for cell in grid.cells if cell.key not in results]
-    runner, save = grid.runner(missing, work.compile), store.open_journal(out)
+    missing = {key: cell for key, cell in grid.cells.items() if key not in results}
+    runner, save = CellRunner(missing, work.compile), store.open_journal(out)
     if client is None or not missing:
-        finished = _play_here(runner, missing, work.jobs)
+        finished = _play_here(runner, work.jobs)
     else:
         from kvsim.sweep.cluster import play_on_cluster
 
-        finished = play_on_cluster(runner, missing, client)
+        finished = play_on_cluster(runner, client)
     # If saving fails, the workers must be stopped now, and not while Python is shutting down.
     with closing(finished):
-        for cell, result in finished:
-            results[cell.key] = result
+        for key, result in finished:
+            results[key] = result
             if not isinstance(result, CellFailure):
-                save(cell.key, result)
+                save(missing[key], result)
     rows, caveats = grid.table(results)
     store.write_result(out, rows, caveats)
     return SweepResult(rows, len(missing), len(grid.cells) - len(missing), caveats)
 
 
-def _play_here(
-    runner: CellRunner[AnyCell], cells: list[AnyCell], jobs: int | None
-) -> Generator[tuple[AnyCell, CellOutcome], None, None]:
+def _play_here(runner: CellRunner, jobs: int | None) -> Generator[tuple[str, CellOutcome], None, None]:
     # Compiled before the workers fork, so that it is done once.
-    for cell in cells:
-        runner.prepare(cell)
-    waiting, suspects = dict.fromkeys(cells), 0
+    for key in runner.cells:
+        runner.prepare(key)
+    waiting, suspects = dict.fromkeys(runner.cells), 0
     while waiting:
         # After a crash, the cells that may have been running go one at a time, to find the one to blame.
         batch = list(waiting)[: 1 if suspects else None]

@@ -8,16 +8,12 @@ from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path
 
-import msgspec
 import pyarrow
 import pyarrow.parquet
 
-from kvsim.analysis.simulation.run import SimulationRow
 from kvsim.errors import KvsimError
 from kvsim.files import atomic_path, naming_a_full_disk
-from kvsim.plain import to_dict
-from kvsim.replay.measures import ReplayMeasures
-from kvsim.sweep.cell import CellResult
+from kvsim.sweep.cell import Cell, Figures
 from kvsim.version import __version__
 
 VERSION = 1
@@ -28,23 +24,17 @@ def journal_path(out: Path) -> Path:
     return out.with_name(f"{out.stem}.cells.jsonl")
 
 
-def read_journal(out: Path) -> dict[str, CellResult | SimulationRow]:
+def read_journal(out: Path) -> dict[str, Figures]:
     """A line that a kill or a full disk cut short is passed over, and its cell is played again."""
-    finished: dict[str, CellResult | SimulationRow] = {}
+    finished: dict[str, Figures] = {}
     for line in journal_path(out).read_bytes().splitlines() if journal_path(out).exists() else []:
-        with suppress(ValueError, KeyError, TypeError, msgspec.ValidationError):
-            record = json.loads(line)
-            key, result = record["cell"], record["result"]
-            if record["version"] != VERSION:
-                continue
-            if record.get("command") == "simulate":
-                finished[key] = msgspec.convert({**result, "measures": result}, SimulationRow)
-            else:
-                finished[key] = CellResult(msgspec.convert(result, ReplayMeasures), int(result["all_hit_blocks"]))
+        with suppress(ValueError, KeyError, TypeError):
+            if (record := json.loads(line))["version"] == VERSION:
+                finished[record["cell"]] = dict(record["result"])
     return finished
 
 
-def open_journal(out: Path) -> Callable[[str, CellResult | SimulationRow], None]:
+def open_journal(out: Path) -> Callable[[Cell, Figures], None]:
     """A function that appends a finished cell."""
     out.parent.mkdir(parents=True, exist_ok=True)
 
@@ -52,9 +42,8 @@ def open_journal(out: Path) -> Callable[[str, CellResult | SimulationRow], None]
         with naming_a_full_disk(journal_path(out)), journal_path(out).open("ab") as file:
             file.write(line.encode() + b"\n")
 
-    def save(key: str, result: CellResult | SimulationRow) -> None:
-        command = "simulate" if isinstance(result, SimulationRow) else "run"
-        append(json.dumps({"version": VERSION, "command": command, "cell": key, "result": to_dict(result)}))
+    def save(cell: Cell, figures: Figures) -> None:
+        append(json.dumps({"version": VERSION, "command": cell.COMMAND, "cell": cell.key, "result": figures}))
 
     # Ends any line that was cut short.
     if journal_path(out).exists():

@@ -17,7 +17,7 @@ _CHANCES = ("end_turn", "away", "rewrite", "subagent", "broken_prefix")
 
 
 @dataclass(frozen=True)
-class Workload:
+class SyntheticAgents:
     """Sizes are tokens and times are seconds. Each is the median of a log-normal law, or a chance."""
 
     sessions: int = 200
@@ -47,7 +47,7 @@ class Workload:
                 raise TraceError(f"synthetic: {field.name} must be {kind} from {least} to {most:,}")
 
 
-def generate(workload: Workload) -> Trace:
+def generate(workload: SyntheticAgents) -> Trace:
     builder, lanes = Builder(), ChainBuilder()
     system_blocks = workload.system_prompt // BLOCK_SIZE
     systems = [lanes.extend(EMPTY_CHAIN, 0, blocks) for blocks in (system_blocks, system_blocks // 2)]
@@ -70,7 +70,7 @@ def generate(workload: Workload) -> Trace:
 
 class _Session:
     def __init__(
-        self, workload: Workload, number: int, builder: Builder, lanes: ChainBuilder, systems: list[Chain]
+        self, workload: SyntheticAgents, number: int, builder: Builder, lanes: ChainBuilder, systems: list[Chain]
     ) -> None:
         self.workload, self.builder, self.lanes, self.systems = workload, builder, lanes, systems
         self.name = f"synthetic {number}"

@@ -12,9 +12,9 @@ from slow_model import SlowCache, blocks_of
 
 import kvsim
 from kvsim.analysis.diagnosis.findings import run_diagnosis
-from kvsim.analysis.setup import replay_setup
 from kvsim.ingest.load import as_trace
 from kvsim.plain import to_dict
+from kvsim.replay.measures import ReplayScenario
 from kvsim.settings import ReplayOptions
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
@@ -31,7 +31,7 @@ BUILT = {
 
 
 def findings(trace, capacity=None, ttl=None, **rules):
-    return to_dict(run_diagnosis(replay_setup(as_trace(trace), ReplayOptions(**rules)), capacity, ttl))
+    return to_dict(run_diagnosis(ReplayScenario.of(as_trace(trace), ReplayOptions(**rules)), capacity, ttl))
 
 
 def computed_with(lever, spec, capacity, ttl):

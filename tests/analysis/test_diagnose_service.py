@@ -140,7 +140,7 @@ def test_with_no_load_given_the_log_s_own_is_taken_and_named(cli):
     [
         ("--agents 4", "--agents is for a simulated service"),
         ("--gpu-price 2", "--gpu-price is for a simulated service"),
-        ("--gpu h100 --agents 4,8", "--agents lists 2"),
+        ("--gpu h100 --agents 4,8", "one value of --agents"),
         ("--gpu h100 --gpu-price 0", "must be above 0"),
         (f"--timing {TIMING} --capacity 9000 --gpu-price 2", "needs to know the GPUs"),
         ("--gpu h100 --agents 2 --duration 0.001", "longer --duration"),

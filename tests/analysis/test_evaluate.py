@@ -14,9 +14,9 @@ from kvsim import Policy
 from kvsim.analysis.compare import Lineup, compare
 from kvsim.analysis.explain import explain_request
 from kvsim.analysis.intervals import UNDECIDED, Bootstrap
-from kvsim.analysis.setup import replay_setup
 from kvsim.plain import to_dict
 from kvsim.policy.loader import find_policy
+from kvsim.replay.measures import ReplayScenario
 from kvsim.replay.plan import Schedule
 from kvsim.replay.replay import replay
 
@@ -80,7 +80,7 @@ def test_two_equivalent_random_policies_are_called_different_about_one_time_in_t
     called, lineup = 0, None
     for seed in range(trials):
         trace = kvsim.load(f"synthetic:sessions=30,requests=12,requests_spread=0.3,seed={seed}", stagger=10)
-        setup = replay_setup(replace(trace, starts=Starts()) if draws_of == "time" else trace)
+        setup = ReplayScenario.of(replace(trace, starts=Starts()) if draws_of == "time" else trace)
         lineup = lineup or Lineup.of([Salted(0), Salted(1)], setup.schedule, 1, compile=True)
         results = compare(setup, lineup, [3000], seed)
         assert results[0].row.measures.hit_blocks != results[2].row.measures.hit_blocks

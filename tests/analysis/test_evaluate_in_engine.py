@@ -13,11 +13,10 @@ import kvsim
 from kvsim.analysis.criteria import OF_AN_ENGINE
 from kvsim.analysis.evaluation.served import draw_values
 from kvsim.analysis.intervals import UNDECIDED, paired_ratio
-from kvsim.analysis.simulation.run import simulate_one
-from kvsim.analysis.simulation.scenarios import plan_scenarios
-from kvsim.api.simulate import serving_options
+from kvsim.api.simulate import setups_of
+from kvsim.serving.run import Simulator
 from kvsim.serving.workload.workload import Workload
-from kvsim.settings import IntervalOptions
+from kvsim.settings import WorkOptions
 from kvsim.trace.trace import Starts
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
@@ -113,15 +112,16 @@ class Salted(kvsim.Router):
 def called_different(load, measure, traces, rules):
     """For each pair of `rules` equivalent routers, on each of so many generated traces."""
     routers = [Salted(salt) for salt in range(rules)]
-    options = serving_options({"timing": TIMING, "capacity": 3000, "replicas": 2, "router": routers, **LOADS[load]})
+    setups = setups_of({"timing": TIMING, "capacity": 3000, "replicas": 2, "router": routers, **LOADS[load]})
     criterion = OF_AN_ENGINE[measure]
     for seed in range(traces):
         trace = kvsim.load(f"{SMALL},seed={seed}", stagger=20)
         workload = Workload(replace(trace, starts=Starts()) if load == "recorded" else trace)
-        scenarios = plan_scenarios(workload, options).each
-        values = [criterion.of(simulate_one(workload, each, seed).row.measures) for each in scenarios]
+        simulator = Simulator(WorkOptions(seed=seed, jobs=1))
+        results = simulator.run(simulator.scenarios(workload, setups))
+        values = [criterion.of(each.row.measures) for each in results]
         assert len(set(values)) > 1
-        drawn, freedom, _ = draw_values(workload, scenarios, criterion, IntervalOptions(seed=seed, jobs=1))
+        drawn, freedom, _ = draw_values(simulator, workload, setups, criterion, 20)
         for a, b in combinations(range(rules), 2):
             yield paired_ratio(criterion, values[a], values[b], drawn[:, a], drawn[:, b], freedom).verdict != UNDECIDED
 

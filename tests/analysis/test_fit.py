@@ -9,8 +9,8 @@ from hypothesis import strategies as st
 import kvsim
 from kvsim.analysis.fit import LiveSessions
 from kvsim.analysis.search import boundary
-from kvsim.analysis.setup import replay_setup
 from kvsim.policy.loader import find_policy
+from kvsim.replay.measures import ReplayScenario
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
 SMALL = "synthetic:sessions=60,requests=20,requests_spread=0.5,away=0"
@@ -29,21 +29,21 @@ def test_the_search_ends_beside_the_boundary_from_any_guess(last, most, guess):
 
 @pytest.mark.parametrize("live", [1, 5, 13])
 def test_a_steady_load_keeps_that_many_live_and_measures_every_request_alike(agents, live):
-    load = LiveSessions.of(replay_setup(agents), 30)
+    load = LiveSessions.of(ReplayScenario.of(agents), 30)
     trace, lead_in = load.steady(np.arange(agents.sessions), live, 0)
     copies = -(-4 * live // agents.sessions)
     assert sorted(trace.input_tokens[lead_in:]) == sorted(np.tile(agents.input_tokens, copies))
     measured = (trace.arrival[-1] - trace.arrival[lead_in]) * live
     assert measured == pytest.approx(copies * load.spans.sum(), rel=0.02)
     assert np.nanmax(agents.idle_gaps) > 60
-    one = load.setup.schedule.trace.take(load.setup.schedule.trace.session == 0)
+    one = load.scenario.schedule.trace.take(load.scenario.schedule.trace.session == 0)
     assert (one.arrival[1:] - np.maximum.accumulate(one.end)[:-1]).max() <= 30e6
 
 
 def test_how_many_agents_fit(cli):
     small, large = (cli.json("fit", SMALL, "--capacity", size, "--target", "88%") for size in (4000, 12_000))
     assert 0 < small["agents_low"] <= small["agents"] <= small["agents_high"] < large["agents"]
-    load = LiveSessions.of(replay_setup(kvsim.load(SMALL)), 300)
+    load = LiveSessions.of(ReplayScenario.of(kvsim.load(SMALL)), 300)
     rates = [load.hit_rate(np.arange(60), small["agents"] + more, find_policy("lru"), 4000, 0) for more in (0, 1)]
     assert rates[0] >= 0.88 > rates[1]
     assert kvsim.fit(SMALL, capacity=12_000, target=0.88, warmup="30%", jobs=1).agents == large["agents"]

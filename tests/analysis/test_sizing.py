@@ -9,11 +9,10 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import kvsim
-from kvsim.analysis.capacity import parse_capacity
-from kvsim.analysis.setup import replay_setup
 from kvsim.analysis.stack import LruCurve
 from kvsim.errors import KvsimError
 from kvsim.models.config import find_model, presets
+from kvsim.replay.measures import ReplayScenario
 from kvsim.replay.plan import Schedule
 from kvsim.settings import ReplayOptions
 
@@ -51,7 +50,7 @@ def test_the_size_that_reaches_a_target_is_the_least(cli, tmp_path):
     ],
 )
 def test_capacities_in_any_unit(agents, text, blocks):
-    assert parse_capacity(text, replay_setup(agents, ReplayOptions(model="llama-3.1-70b"))) == blocks
+    assert ReplayScenario.of(agents, ReplayOptions(model="llama-3.1-70b")).capacity(text) == blocks
 
 
 @pytest.mark.parametrize(
@@ -59,7 +58,7 @@ def test_capacities_in_any_unit(agents, text, blocks):
 )
 def test_capacities_that_cannot_be_used(agents, text, message):
     with pytest.raises(KvsimError, match=message):
-        parse_capacity(text, replay_setup(agents))
+        ReplayScenario.of(agents).capacity(text)
 
 
 # Table 1 of DeepSeek's "Insights into DeepSeek-V3" (arXiv 2505.09343), in BF16; and Llama 3 8B's 128 KiB.

@@ -15,16 +15,16 @@ from kvsim.settings import LoadOptions, ReplayOptions, WorkOptions, option
 
 @dataclass(frozen=True, kw_only=True)
 class Example(LoadOptions):
-    policy: tuple[str, ...] = option(("lru",), "Policies.")
-    replicas: tuple[int, ...] = option((1,), "Engines.", least=1)
+    policy: str = option("lru", "Policies.", lists=True)
+    replicas: int = option(1, "Engines.", least=1, lists=True)
     arrivals: Literal["recorded", "closed"] = option("recorded", "When requests come.")
 
 
 @click.command()
-@options.group("example", Example)
+@options.group("examples", Example)
 @options.group("work", WorkOptions)
-def command(example, work):
-    return example, work
+def command(examples, work):
+    return examples, work
 
 
 def parsed(*words):
@@ -33,12 +33,13 @@ def parsed(*words):
 
 def test_flags_become_options_and_options_become_flags():
     words = "--policy ttl:a=1,b=2,lfu --replicas 2,4 --replicas 8 --arrivals closed --no-cache --skip-bad-lines"
-    example, work = parsed(*words.split(), "--column", "time=when, session=who", "--seed", "3", "--stagger", "0.1")
-    assert (example.policy, example.replicas) == (("ttl:a=1,b=2", "lfu"), (2, 4, 8))
+    examples, work = parsed(*words.split(), "--column", "time=when, session=who", "--seed", "3", "--stagger", "0.1")
+    example, pairs = examples[0], [(each.policy, each.replicas) for each in examples]
+    assert pairs == [(policy, replicas) for policy in ("ttl:a=1,b=2", "lfu") for replicas in (2, 4, 8)]
     assert (example.columns, example.cache) == ({"time": "when", "session": "who"}, False)
     assert work == WorkOptions(seed=example.seed) == WorkOptions(seed=3)
-    assert parsed(*example.flags())[0] == example
-    assert parsed() == (Example(), WorkOptions())
+    assert parsed(*Example.flags(*examples))[0] == examples
+    assert parsed() == ([Example()], WorkOptions())
     assert Example().flags() == []
 
 
@@ -54,22 +55,22 @@ def test_a_bad_value_is_named_with_its_flag(words):
         ({"stagger": True}, "stagger must be a number"),
         ({"cache": "no"}, "cache must be true or false"),
         ({"columns": "time=when"}, "columns must be a table"),
-        ({"replicas": [2, "4"]}, "replicas must be a whole number"),
+        ({"replicas": [2, "four"]}, "replicas must be a whole number"),
         ({"replicas": [0]}, "at least 1"),
         ({"arrivals": "open"}, "one of recorded, closed"),
     ],
 )
 def test_a_file_s_values_are_checked(table, message):
     with pytest.raises(kvsim.KvsimError, match=message):
-        Example.from_table(table)
+        Example.combinations(table)
 
 
 def test_any_whole_number_becomes_an_int():
-    example = Example.from_table({"sessions": np.int64(4), "replicas": [2.0], "columns": {"time": "when"}})
+    (example,) = Example.combinations({"sessions": np.int64(4), "replicas": [2.0], "columns": {"time": "when"}})
     assert example.flags() == ["--column", "time=when", "--sessions", "4", "--replicas", "2"]
 
 
 @pytest.mark.parametrize("name", ["load", "run", "diagnose", "evaluate"])
 def test_python_takes_every_option_with_the_same_default(name):
     for each in (LoadOptions if name == "load" else ReplayOptions).declared():
-        assert getattr(kvsim, name).__kwdefaults__[each.name] == (None if each.container else each.default)
+        assert getattr(kvsim, name).__kwdefaults__[each.name] == (None if each.is_table else each.default)

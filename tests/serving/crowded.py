@@ -9,8 +9,10 @@ import slow_engine
 from kvsim.hardware.step_time import StepTime
 from kvsim.ingest._ids import Interner
 from kvsim.policy.loader import find_policy
+from kvsim.serving.config import Setup
 from kvsim.serving.engine.serve import Engine, serve
 from kvsim.serving.rules.contracts import ADMISSION, ROUTING
+from kvsim.serving.tiers import TIERS, Tier
 from kvsim.serving.workload.load import Load
 from kvsim.serving.workload.workload import Workload
 from kvsim.trace.builder import Builder
@@ -80,8 +82,11 @@ class Case:
         timing = dict(self.timing)
         table = timing.pop("step_ps") + np.array([0, timing.pop("token_ps")])
         rules = find_policy(policy), find_policy(router, ROUTING), find_policy(admission, ADMISSION)
-        sizes = self.replicas, self.host, self.disk, self.budget, self.seqs, self.max_model_len
-        return Engine(StepTime(table, table, **timing), self.capacity, *rules, *sizes)
+        limits = {"max_num_batched_tokens": self.budget, "max_num_seqs": self.seqs, "max_model_len": self.max_model_len}
+        sizes = zip(TIERS, (self.host, self.disk), strict=True)
+        tiers = tuple(Tier(kind, blocks, timing[f"{kind.name}_token_ps"]) for kind, blocks in sizes if blocks)
+        setup = Setup(replicas=self.replicas, **limits)
+        return Engine(setup, StepTime(table, table, **timing), self.capacity, tiers, *rules)
 
     def fast(self, seed=0, **rules):
         """The steps, and what became of each served request."""

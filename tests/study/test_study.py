@@ -7,7 +7,7 @@ from helpers import ROOT, mirrored, mooncake_rows, write_lines
 import kvsim
 from kvsim.analysis.compare import Lineup, compare
 from kvsim.analysis.intervals import Bootstrap
-from kvsim.analysis.setup import replay_setup
+from kvsim.replay.measures import ReplayScenario
 from kvsim.study import EXPERIMENTS, StudyTrace
 
 
@@ -22,7 +22,7 @@ def test_gap_shares_sum_to_one_and_keep_first_time_tokens_apart():
 
 
 def test_an_interval_does_not_shrink_with_more_draws(agents):
-    setup = replay_setup(agents)
+    setup = ReplayScenario.of(agents)
     lineup = Lineup.of(["lfu"], setup.schedule, 1)
     lfu, lru, _ = results = compare(setup, lineup, [6000])
     few, many = (Bootstrap.of(setup, lineup, results, draws).against(lfu, lru) for draws in (20, 320))

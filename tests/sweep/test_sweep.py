@@ -157,12 +157,12 @@ def edit_kvsim(tmp_path, monkeypatch):
     def edit(pattern):
         with min(copy.glob(pattern)).open("a") as file:
             file.write("#")
-        cell.engine_source.cache_clear()
-        cell.engine_build.cache_clear()
+        cell.source_digest.cache_clear()
+        cell.build_digest.cache_clear()
 
     yield edit
-    cell.engine_source.cache_clear()
-    cell.engine_build.cache_clear()
+    cell.source_digest.cache_clear()
+    cell.build_digest.cache_clear()
 
 
 def test_a_change_to_the_engine_plays_every_cell_again(edit_kvsim, tmp_path):
@@ -202,9 +202,10 @@ def test_only_the_simulations_that_changed_are_played_again(served, edit_kvsim, 
     assert [played("router.py"), played("served.toml", "[4, 12]", "[4, 5]")] == [16, 16]
     assert played("rule.py", "-1", "1 / 0") == played() == 16
     assert pd.read_parquet(tmp_path / "out.parquet")["error"].str.contains("rule.py, line 2").sum() == 16
-    assert played("rule.py", "def", "de") == 16
+    assert played("rule.py", "def", "de") == 0
+    assert pd.read_parquet(tmp_path / "out.parquet")["error"].str.contains("rule.py").sum() == 16
     edit_kvsim("serving/measures.py")
-    assert played() == 32
+    assert played() == 16
 
 
 @pytest.mark.parametrize("jobs", [1, 2])
@@ -307,4 +308,4 @@ def test_every_stored_version_still_opens(version):
     out = ROOT / "tests" / "stored" / f"sweep-v{version}.parquet"
     store.check_replaceable(out)
     assert pd.read_parquet(out)["hit_blocks"].tolist() == [16, 9]
-    assert sorted(result.measures.hit_blocks for result in store.read_journal(out).values()) == [9, 16, 16]
+    assert sorted(result["hit_blocks"] for result in store.read_journal(out).values()) == [9, 16, 16]

@@ -69,8 +69,9 @@ class Benchmark:
 
     def _simulate(self, constants: Constants) -> Latency:
         # Where the client caps Poisson arrivals, the engine's own cap stands in for it.
-        running, load = min(self.engine.max_num_seqs, self.run.concurrency), Load(closed=not self.run.request_rate)
-        engine = replace(self.engine, step_time=step_time_of(self.placement, constants), max_num_seqs=running)
+        running, load = min(self.engine.step_limits[1], self.run.concurrency), Load(closed=not self.run.request_rate)
+        setup = replace(self.engine.setup, max_num_seqs=running)
+        engine = replace(self.engine, setup=setup, step_time=step_time_of(self.placement, constants))
         found = measure(serve(self.workload, engine, load), 1)
         assert found.mean_tpot_seconds and found.mean_ttft_seconds
         return Latency(1000 * found.mean_tpot_seconds, 1000 * found.mean_ttft_seconds)
@@ -78,8 +79,8 @@ class Benchmark:
     def observations(self, constants: Constants, ttft_weight: float = 0) -> list[Observation]:
         """Targets for the mix of steps, scaled by how far it is from the full simulation under `constants`."""
         run, engine, simulated = self.run, self.engine, self.simulate(constants)
-        prompt, output, budget = run.prompt.mean, run.output.mean, engine.max_num_batched_tokens
-        batch = min(run.concurrency, engine.max_num_seqs, max(engine.capacity * BLOCK_SIZE / (prompt + output / 2), 1))
+        prompt, output, (budget, sequences) = run.prompt.mean, run.output.mean, engine.step_limits
+        batch = min(run.concurrency, sequences, max(engine.capacity * BLOCK_SIZE / (prompt + output / 2), 1))
         if run.request_rate:
             batch = min(batch, 1 + run.request_rate * output * run.tpot_ms / 1000)
         in_waves = not run.request_rate and not run.output.spread

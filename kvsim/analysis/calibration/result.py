@@ -8,12 +8,12 @@ from kvsim.analysis.calibration.benchmark import BLOCK_SIZE, Benchmark, workload
 from kvsim.analysis.calibration.held_out import CheckedRun, Errors, check_fit, fit_deployment
 from kvsim.analysis.calibration.runs import MeasuredRun, read_runs
 from kvsim.analysis.calibration.selection import KV_DTYPES, select_runs
-from kvsim.analysis.simulation.scenarios import plan_scenarios
 from kvsim.errors import KvsimError
 from kvsim.hardware.roofline import Constants, Roofline
 from kvsim.hardware.step_time import StepTime
 from kvsim.models.config import DTYPE_BYTES, find_dtype
-from kvsim.settings import ServingOptions
+from kvsim.serving.config import Setup
+from kvsim.serving.scenario import Scenario
 
 _POOR_FIT = 0.05
 _FEW_RUNS = 5
@@ -34,13 +34,11 @@ class Calibration:
     warnings: list[str]
 
 
-def calibrate_files(files: Iterable[str | Path], options: ServingOptions, only: Mapping[str, str]) -> Calibration:
+def calibrate_files(files: Iterable[str | Path], options: Setup, only: Mapping[str, str]) -> Calibration:
     runs, warnings = read_runs(files)
     runs, labels, about_selection = select_runs(runs, _labels(options), only)
-    if len(options.capacity) > 1:
-        raise KvsimError("--capacity is that of the measured replica, so give one")
-    plan = plan_scenarios(workload_of(runs[0]), _options(labels, options))
-    deployment, engine = plan.deployment, plan.each[0].engine
+    scenario = Scenario.of(workload_of(runs[0]), _options(labels, options))
+    deployment, engine = scenario.hardware.deployment, scenario.engine
     assert deployment
     placement, room = deployment.placement, engine.capacity * BLOCK_SIZE
     for run in runs:
@@ -77,19 +75,19 @@ def calibrate_files(files: Iterable[str | Path], options: ServingOptions, only: 
         before,
         tpot,
         Errors.of(ttft_ratios) if ttft_ratios else None,
-        plan.assumptions,
+        scenario.hardware.assumptions,
         warnings + about_selection + _doubts(runs, tpot),
     )
 
 
-def _labels(options: ServingOptions) -> dict[str, str]:
+def _labels(options: Setup) -> dict[str, str]:
     kv_bytes = options.kv_dtype and DTYPE_BYTES[find_dtype("--kv-dtype", options.kv_dtype)]
     stated = {"model": options.model, "gpu": options.gpu, "tp": options.tensor_parallel_size}
     stated |= {"weights": options.weight_dtype}
     return {label: str(value) for label, value in (*stated.items(), ("kv_bytes", kv_bytes)) if value is not None}
 
 
-def _options(labels: Mapping[str, str], options: ServingOptions) -> ServingOptions:
+def _options(labels: Mapping[str, str], options: Setup) -> Setup:
     if missing := [f"--{label}" for label in ("model", "gpu") if label not in labels]:
         raise KvsimError(f"the runs do not say what they measured: give {' and '.join(missing)}")
     gpus, kv_bytes = labels.get("tp"), labels.get("kv_bytes")

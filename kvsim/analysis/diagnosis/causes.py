@@ -11,8 +11,8 @@ from kvsim.analysis.diagnosis.lifetimes import LOGGED, Ttl, idle_seconds, replay
 from kvsim.policy.contract import Policy
 from kvsim.policy.loader import PolicyFactory, builtin
 from kvsim.policy.views import Leaf
-from kvsim.replay.measures import total
 from kvsim.replay.replay import Replay
+from kvsim.stats import total
 
 
 @dataclass(frozen=True)
@@ -40,11 +40,11 @@ class _BeladyWithTTL(Policy):
 
 def causes_by_request(replays: Counterfactuals, capacity: int, actual: Replay) -> dict[str, np.ndarray]:
     """Tokens. Each level below is at most the one before, so the differences sum to the computed tokens."""
-    setup = replays.setup
-    seen = setup.schedule.chains.reuse.seen_blocks
-    once_cached = setup.schedule.plan(capacity).kept.reuse.seen_blocks
+    scenario = replays.scenario
+    seen = scenario.schedule.chains.reuse.seen_blocks
+    once_cached = scenario.schedule.plan(capacity).kept.reuse.seen_blocks
     levels = np.maximum(replays.stable_blocks, seen), seen, once_cached, actual.hit_blocks + actual.expired_blocks
-    tokens = [setup.input_tokens, *map(setup.hit_tokens, (*levels, actual.hit_blocks))]
+    tokens = [scenario.input_tokens, *map(scenario.hit_tokens, (*levels, actual.hit_blocks))]
     return dict(zip(("new", "broken_prefix", "overflow", "evicted", "expired"), -np.diff(tokens, axis=0), strict=True))
 
 
@@ -55,7 +55,7 @@ def split_causes(
     sums = {cause: total(tokens) for cause, tokens in by_request.items()}
     evicted, avoidable = sums.pop("evicted"), 0
     if evicted:
-        schedule = replays.setup.schedule
+        schedule = replays.scenario.schedule
         seconds = idle_seconds(schedule.trace, ttl)
         belady = builtin("belady") if ttl == math.inf else PolicyFactory("belady", _BeladyWithTTL, {"seconds": seconds})
         hits = replay_expiring(schedule, belady, capacity, ttl).hit_blocks
@@ -71,8 +71,8 @@ def costliest_sessions(
     replays: Counterfactuals, by_request: dict[str, np.ndarray], most: int = 10
 ) -> list[SessionCost]:
     """By the tokens that were not new content."""
-    trace = replays.setup.schedule.trace
-    session = trace.session[replays.setup.skip :]
+    trace = replays.scenario.schedule.trace
+    session = trace.session[replays.scenario.skip :]
     recomputed = by_request["overflow"] + by_request["evicted"] + by_request["expired"]
     columns = np.ones(len(session)), sum(by_request.values()), recomputed, by_request["broken_prefix"]
     sums = np.column_stack([np.bincount(session, values, trace.sessions) for values in columns]).astype(np.int64)

@@ -7,7 +7,7 @@ from kvsim.analysis.diagnosis.counterfactuals import Counterfactuals
 from kvsim.analysis.diagnosis.lifetimes import Ttl, lifetimes_in_use
 from kvsim.analysis.diagnosis.regime import Verdict, judge
 from kvsim.analysis.diagnosis.timeline import AgeSummary
-from kvsim.replay.plan import UNLIMITED
+from kvsim.sizes import UNLIMITED
 from kvsim.trace.arrange import start_sessions
 
 FEWEST_REQUESTS = 100
@@ -15,7 +15,7 @@ FEWEST_LIFETIMES = 5
 
 
 def too_short(replays: Counterfactuals, capacity: int, ttl: Ttl, ages: AgeSummary) -> list[str]:
-    trace, first_eviction = replays.setup.schedule.trace, ages.first_eviction_request
+    trace, first_eviction = replays.scenario.schedule.trace, ages.first_eviction_request
     eviction_age = ages.eviction_age_seconds.p50 if ages.eviction_age_seconds else math.inf
     lifetime = min(*lifetimes_in_use(trace, ttl), eviction_age)
     if len(trace) < FEWEST_REQUESTS:
@@ -30,7 +30,7 @@ def too_short(replays: Counterfactuals, capacity: int, ttl: Ttl, ages: AgeSummar
 
 
 def made_up_starts(replays: Counterfactuals, capacity: int, ttl: Ttl, verdict: Verdict) -> list[str]:
-    trace = replays.setup.schedule.trace
+    trace = replays.scenario.schedule.trace
     if trace.starts.rule not in ("stagger", "window") or trace.sessions < 2:
         return []
     advice = "Set --stagger or --concurrency to match your load."
@@ -38,7 +38,7 @@ def made_up_starts(replays: Counterfactuals, capacity: int, ttl: Ttl, verdict: V
         return [f"The ranges of sizes hang on made-up start times ({trace.starts}). {advice}"]
     for factor, how in ((0.5, "twice as close together"), (2, "twice as far apart")):
         moved = start_sessions(trace, replace(trace.starts, value=factor * (trace.starts.value or 30)))
-        other = judge(Counterfactuals(replays.setup.on(moved), replays.lru), capacity, ttl)
+        other = judge(Counterfactuals(replays.scenario.on(moved), replays.lru), capacity, ttl)
         if set(other.parts) != set(verdict.parts):
             return [f"The verdict hangs on made-up start times: with sessions {how} it is {other}. {advice}"]
     return []

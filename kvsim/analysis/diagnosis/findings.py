@@ -7,7 +7,6 @@ from pathlib import Path
 from typing import Any
 
 from kvsim.analysis.bill import Bill, ReportedRates, bills, reported_beside
-from kvsim.analysis.capacity import blocks_or_none, parse_capacity
 from kvsim.analysis.compare import overflow_warning
 from kvsim.analysis.diagnosis import doubts, timeline
 from kvsim.analysis.diagnosis.causes import SessionCost, causes_by_request, costliest_sessions, split_causes
@@ -19,13 +18,15 @@ from kvsim.analysis.diagnosis.service.changes import BETTER_POLICY
 from kvsim.analysis.diagnosis.service.findings import ServiceFindings, diagnose_service
 from kvsim.analysis.gaps import by_gap
 from kvsim.analysis.prices import load_prices
-from kvsim.analysis.setup import SetupSummary, describe_setup
 from kvsim.errors import KvsimError
 from kvsim.plain import IF_SET, INLINE
 from kvsim.progress import progress
-from kvsim.replay.measures import Measures, ReplaySetup, total
-from kvsim.replay.plan import UNLIMITED
-from kvsim.settings import LoadOptions, PriceOptions, ServingOptions, WorkOptions
+from kvsim.provenance import Provenance
+from kvsim.replay.measures import Measures, ReplayScenario
+from kvsim.serving.config import Setup
+from kvsim.settings import LoadOptions, PriceOptions, WorkOptions
+from kvsim.sizes import UNLIMITED, blocks_or_none
+from kvsim.stats import total
 from kvsim.trace.trace import UNKNOWN
 
 
@@ -59,50 +60,52 @@ class DiagnosisFindings:
     bills: list[Bill]
     ages: list[timeline.AgeShares]
     occupancy: list[timeline.Occupancy]
-    meta: SetupSummary
+    meta: Provenance
     serving: ServiceFindings | None = field(default=None, metadata=IF_SET)
 
     @property
     def warnings(self) -> list[str]:
         """Those of the answer that leads."""
-        return (self.serving.meta.setup if self.serving else self.meta).warnings
+        return (self.serving.meta.provenance if self.serving else self.meta).warnings
 
 
 def diagnose_all(
-    setup: ReplaySetup,
+    scenario: ReplayScenario,
     capacity: Any,
     ttl: float | None,
-    serving: ServingOptions,
+    setup: Setup,
     loading: LoadOptions,
     work: WorkOptions,
     costs: PriceOptions,
     prices: str | Path | None = None,
 ) -> DiagnosisFindings:
-    """With a GPU or step times in `serving`, the service is simulated too, and the replay takes its caches as one."""
+    """With a GPU or step times in `setup`, the service is simulated too, and the replay takes its caches as one."""
     service = None
     if ttl is not None and not ttl >= 0:
         raise KvsimError(f"--ttl is a number of seconds, 0 or more, not {ttl}")
-    if serving.gpu or serving.timing:
-        serving = replace(serving, capacity=() if capacity is None else (capacity,))
-        service = diagnose_service(setup.schedule.trace, serving, loading, work, costs.gpu_price)
+    if setup.gpu or setup.timing:
+        setup = replace(setup, capacity=capacity)
+        service = diagnose_service(scenario.schedule.trace, setup, loading, work, costs.gpu_price)
         capacity = (service.today.capacity_blocks or UNLIMITED) * service.today.replicas
         if ttl is not None:
-            service.meta.setup.warnings.append("--ttl holds for the replay of the cache alone: an engine has no TTL.")
+            service.meta.provenance.warnings.append(
+                "--ttl holds for the replay of the cache alone: an engine has no TTL."
+            )
         # A provider's lifetimes do not hold on one's own GPUs.
         ttl = math.inf if ttl is None else ttl
     else:
-        idle = replace(serving, model=None, kv_dtype=None, kv_bytes_per_token=None).flags()
+        idle = replace(setup, model=None, kv_dtype=None, kv_bytes_per_token=None).flags()
         if idle := idle or replace(costs, input_price=None).flags():
             raise KvsimError(f"{idle[0]} is for a simulated service: add --model and --gpu, or --timing and --capacity")
     # Beside a service the replay is an appendix, and the other policies would take longer than all the simulations.
     policies = [BETTER_POLICY] if service else None
     with progress("diagnosing", None):
-        found = run_diagnosis(setup, capacity, ttl, work.seed, prices, costs.input_price, policies)
+        found = run_diagnosis(scenario, capacity, ttl, work.seed, prices, costs.input_price, policies)
     return replace(found, serving=service)
 
 
 def run_diagnosis(
-    setup: ReplaySetup,
+    scenario: ReplayScenario,
     capacity: Any = None,
     ttl: float | None = None,
     seed: int = 0,
@@ -111,24 +114,24 @@ def run_diagnosis(
     policies: Sequence[str] | None = None,
 ) -> DiagnosisFindings:
     """The cache alone. With no `ttl`, the log's own lifetimes hold, where it has any."""
-    schedule, replays = setup.schedule, Counterfactuals(setup)
-    size = UNLIMITED if capacity is None else parse_capacity(capacity, setup)
+    schedule, replays = scenario.schedule, Counterfactuals(scenario)
+    size = UNLIMITED if capacity is None else scenario.capacity(capacity)
     limit: Ttl = ttl if ttl is not None else LOGGED if schedule.trace.lifetime.any() else math.inf
-    price_list, logged_hits = load_prices(prices), schedule.trace.reported_hit_tokens[setup.skip :]
+    price_list, logged_hits = load_prices(prices), schedule.trace.reported_hit_tokens[scenario.skip :]
 
     actual = replay_expiring(schedule, replays.lru, size, limit, record=True)
-    measures, hit_tokens = setup.measure(actual.hit_blocks), setup.hit_tokens(actual.hit_blocks)
+    measures, hit_tokens = scenario.measure(actual.hit_blocks), scenario.hit_tokens(actual.hit_blocks)
     by_request = causes_by_request(replays, size, actual)
     causes = split_causes(replays, size, limit, actual, by_request)
     age_summary, ages = timeline.ages(schedule, actual)
     occupancy, verdict = timeline.occupancy(schedule, size, actual), judge(replays, size, limit)
-    overflow_blocks, reported = setup.overflow_blocks(size), reported_beside(setup, hit_tokens)
+    overflow_blocks, reported = scenario.overflow_blocks(size), reported_beside(scenario, hit_tokens)
 
     warnings = overflow_warning({size: verdict.overflow_share}) + doubts.too_short(replays, size, limit, age_summary)
     if capacity is None or size < UNLIMITED:
         warnings += doubts.made_up_starts(replays, size, limit, verdict)
-    recomputed = by_gap(schedule.trace, setup.ceiling_tokens - hit_tokens, setup.skip)
-    billed = bills(setup, price_list, input_price) if reported or input_price else []
+    recomputed = by_gap(schedule.trace, scenario.ceiling_tokens - hit_tokens, scenario.skip)
+    billed = bills(scenario, price_list, input_price) if reported or input_price else []
     return DiagnosisFindings(
         regime=verdict.regime,
         parts=verdict.parts,
@@ -146,9 +149,9 @@ def run_diagnosis(
         sessions=costliest_sessions(replays, by_request),
         age_summary=age_summary,
         reported=reported,
-        reported_computed_tokens=None if (logged_hits == UNKNOWN).any() else total(setup.input_tokens - logged_hits),
+        reported_computed_tokens=None if (logged_hits == UNKNOWN).any() else total(scenario.input_tokens - logged_hits),
         bills=[bill for bill in billed if bill.provider != "unknown" or input_price],
         ages=ages,
         occupancy=occupancy,
-        meta=describe_setup(setup, seed, warnings),
+        meta=scenario.provenance(seed, warnings),
     )

@@ -7,15 +7,14 @@ from typing import Any, Literal
 
 import numpy as np
 
-from kvsim.analysis.capacity import rounded_up
 from kvsim.analysis.compare import Lineup, check_belady
 from kvsim.analysis.diagnosis.counterfactuals import Counterfactuals
 from kvsim.analysis.diagnosis.lifetimes import Ttl, lifetimes_in_use, replay_expiring
 from kvsim.analysis.diagnosis.regime import hide_each_other
 from kvsim.plain import IF_SET
-from kvsim.replay.measures import total
-from kvsim.replay.plan import UNLIMITED
 from kvsim.replay.replay import replay
+from kvsim.sizes import UNLIMITED, rounded_up
+from kvsim.stats import total
 from kvsim.trace.arrange import start_sessions
 from kvsim.trace.trace import Starts, Trace
 
@@ -56,8 +55,8 @@ def rank_levers(
     replays: Counterfactuals, capacity: int, ttl: Ttl, avoidable: int, seed: int, policies: Sequence[str] | None = None
 ) -> list[Lever]:
     """Largest saving first."""
-    setup, now = replays.setup, replays.computed(capacity, ttl)
-    schedule, levers = setup.schedule, []
+    scenario, now = replays.scenario, replays.computed(capacity, ttl)
+    schedule, levers = scenario.schedule, []
 
     def add(lever: LeverKind, setting: Any, computed: int, **more: Any) -> None:
         levers.append(Lever(lever, setting, now - computed, (now - computed) / max(now, 1), **more))
@@ -92,7 +91,7 @@ def rank_levers(
     if replays.computed(UNLIMITED, ttl) < now and (live := live_sessions(schedule.trace)) > 1:
         fewer = start_sessions(schedule.trace, Starts("concurrency", live // 2))
         slowdown = float(np.quantile(fewer.arrival, 0.9) / max(np.quantile(schedule.trace.arrival, 0.9), 1))
-        computed = Counterfactuals(setup.on(fewer), replays.lru).computed(capacity, ttl)
+        computed = Counterfactuals(scenario.on(fewer), replays.lru).computed(capacity, ttl)
         add("fewer_sessions", live // 2, computed, live_sessions=live, slowdown=slowdown)
     add("stable_prefixes", None, replays.with_stable_prefixes.computed(capacity, ttl))
     return sorted((lever for lever in levers if lever.saved_tokens > 0), key=lambda lever: -lever.saved_tokens)

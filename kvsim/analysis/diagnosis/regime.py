@@ -4,12 +4,11 @@ import math
 from dataclasses import dataclass
 from itertools import groupby, pairwise
 
-from kvsim.analysis.capacity import rounded_up
 from kvsim.analysis.curve import spread_of_sizes
 from kvsim.analysis.diagnosis.counterfactuals import Counterfactuals
 from kvsim.analysis.diagnosis.lifetimes import Ttl
 from kvsim.analysis.stack import LruCurve
-from kvsim.replay.plan import UNLIMITED
+from kvsim.sizes import UNLIMITED, rounded_up
 
 OVERLOADED_SHARE = 0.05
 LIMITING_SHARE = 0.10
@@ -47,7 +46,7 @@ def hide_each_other(replays: Counterfactuals, capacity: int, ttl: Ttl) -> bool:
 
 
 def judge(replays: Counterfactuals, capacity: int, ttl: Ttl) -> Verdict:
-    setup, computed = replays.setup, replays.computed(capacity, ttl)
+    scenario, computed = replays.scenario, replays.computed(capacity, ttl)
 
     def saved(tokens: int) -> float:
         return (computed - tokens) / max(computed, 1)
@@ -57,7 +56,7 @@ def judge(replays: Counterfactuals, capacity: int, ttl: Ttl) -> Verdict:
         "ttl-bound": saved(replays.computed(capacity, math.inf)),
         "prefix-bound": saved(replays.with_stable_prefixes.computed(capacity, ttl)),
     }
-    overflow = setup.overflow_blocks(capacity) / max(setup.blocks, 1)
+    overflow = scenario.overflow_blocks(capacity) / max(scenario.blocks, 1)
     if overflow >= OVERLOADED_SHARE:
         return Verdict("overloaded", ["overloaded"], shares, overflow)
     parts = {
@@ -74,9 +73,9 @@ def judge(replays: Counterfactuals, capacity: int, ttl: Ttl) -> Verdict:
 
 def regime_ranges(replays: Counterfactuals, ttl: Ttl) -> list[RegimeRange]:
     """Each range runs up to the next, and the last has no end. Boundaries are found to within about 10%."""
-    sizes = spread_of_sizes(LruCurve.of(replays.setup.schedule), _SIZES_TRIED)
+    sizes = spread_of_sizes(LruCurve.of(replays.scenario.schedule), _SIZES_TRIED)
     verdicts = {
-        size: judge(replays, size, ttl) for size in (*sizes, max(replays.setup.schedule.distinct_blocks, *sizes))
+        size: judge(replays, size, ttl) for size in (*sizes, max(replays.scenario.schedule.distinct_blocks, *sizes))
     }
     for _ in range(_REFINEMENTS):
         for low, high in pairwise(sorted(verdicts)):

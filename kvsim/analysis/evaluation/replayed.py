@@ -5,21 +5,23 @@ from typing import Any
 
 import numpy as np
 
-from kvsim.analysis.capacity import parse_capacities, pressure_capacities, rounded_up
+from kvsim.analysis.capacity import pressure_capacities
 from kvsim.analysis.compare import Lineup, PolicyResult, PolicyRow, compare, entrants_rows, overflow_warnings
+from kvsim.analysis.evaluation.candidates import Candidacy
 from kvsim.analysis.evaluation.checks import PolicyCheck, Rerun, checks_of, on_other_traffic, side_files, unchecked
-from kvsim.analysis.evaluation.contest import Contest
 from kvsim.analysis.evaluation.verdicts import EvaluationFindings, Scorecard, Verdicts
 from kvsim.analysis.intervals import Bootstrap, PairedIntervals, PairedRatio, replay_count
-from kvsim.analysis.setup import SetupSummary, describe_setup, replay_setup
 from kvsim.parallel import parallel_map
 from kvsim.plain import INLINE, UNLISTED
 from kvsim.policies import ONLINE
 from kvsim.policy.loader import PolicyFactory
-from kvsim.replay.plan import UNLIMITED, Schedule
+from kvsim.provenance import Provenance
+from kvsim.replay.measures import ReplayScenario
+from kvsim.replay.plan import Schedule
 from kvsim.replay.prepare import prepare
 from kvsim.replay.replay import replay
 from kvsim.settings import IntervalOptions
+from kvsim.sizes import UNLIMITED, rounded_up
 from kvsim.trace.trace import Trace
 
 _CURVE_POINTS = 7
@@ -43,7 +45,7 @@ class EvaluatedSize:
 
 @dataclass(frozen=True)
 class EvaluationMeta:
-    setup: SetupSummary = field(metadata=INLINE)
+    provenance: Provenance = field(metadata=INLINE)
     policy: str
     baseline: str
     measure: str
@@ -58,27 +60,32 @@ class ReplayFindings(EvaluationFindings[EvaluationMeta, EvaluatedSize, PolicyRow
 
 
 def evaluate_in_replay(
-    trace: Trace, contest: Contest, capacities: Any, work: IntervalOptions, curves: bool = True
+    trace: Trace, candidacy: Candidacy, capacities: Any, work: IntervalOptions, curves: bool = True
 ) -> ReplayFindings:
-    setup, criterion, seed, jobs = replay_setup(trace, contest.rules), contest.criterion, work.seed, work.jobs
-    schedule = setup.schedule
+    scenario, criterion, seed, jobs = (
+        ReplayScenario.of(trace, candidacy.rules),
+        candidacy.criterion,
+        work.seed,
+        work.jobs,
+    )
+    schedule = scenario.schedule
     if capacities is None:
         pressures = {size: name for name, size in pressure_capacities(schedule).items()}
     else:
-        pressures = dict.fromkeys(parse_capacities(capacities, setup), "")
+        pressures = dict.fromkeys(scenario.capacities(capacities), "")
     sizes = list(pressures)
     replays = len(sizes) * replay_count(trace, work.draws)
-    candidates = [prepare(each, schedule, replays * len(trace), work.compile) for each in contest.candidates]
-    against_lineup = Lineup.of([contest.baseline], schedule, replays, False if work.compile is False else None)
+    candidates = [prepare(each, schedule, replays * len(trace), work.compile) for each in candidacy.candidates]
+    against_lineup = Lineup.of([candidacy.baseline], schedule, replays, False if work.compile is False else None)
     other = against_lineup.entrants[0]
     lineup = replace(against_lineup, entrants=[*candidates, other])
 
-    results = compare(setup, lineup, sizes, seed, jobs)
+    results = compare(scenario, lineup, sizes, seed, jobs)
     by_size = {factory: [each for each in results if each.factory is factory] for factory in lineup.everyone}
     reruns = {own: _reruns(schedule, by_size[own], seed, jobs) for own in candidates}
     with on_other_traffic(side_files(rerun for own in candidates for rerun in reruns[own])):
-        bootstrap = Bootstrap.of(setup, lineup, results, work.draws, seed, jobs, criterion=criterion)
-    rivals = entrants_rows(setup, Lineup.of_builtins(ONLINE, schedule, len(sizes)), sizes, seed, jobs)
+        bootstrap = Bootstrap.of(scenario, lineup, results, work.draws, seed, jobs, criterion=criterion)
+    rivals = entrants_rows(scenario, Lineup.of_builtins(ONLINE, schedule, len(sizes)), sizes, seed, jobs)
 
     def scorecard(own: PolicyFactory) -> Scorecard:
         # `compare` has already refused to go on otherwise.
@@ -119,8 +126,8 @@ def evaluate_in_replay(
     if not any(each.row.measures.recomputed_tokens for each in by_size[lineup.lru]):
         warnings.append("LRU recomputes nothing at these sizes, so no policy can beat it on this trace.")
     names = ", ".join(own.name for own in candidates)
-    meta = EvaluationMeta(describe_setup(setup, seed, warnings), names, other.name, criterion.name, bootstrap.method)
-    results += compare(setup, lineup, _between(sizes), seed, jobs) if curves else []
+    meta = EvaluationMeta(scenario.provenance(seed, warnings), names, other.name, criterion.name, bootstrap.method)
+    results += compare(scenario, lineup, _between(sizes), seed, jobs) if curves else []
     listed = list(scorecards.values())
     summary = Verdicts.of(listed, unchecked(trace))
     return ReplayFindings(meta, summary, evaluated, rivals, listed, criterion, [each.row for each in results])

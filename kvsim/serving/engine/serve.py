@@ -11,7 +11,7 @@ from kvsim.policy.caches import CacheMaker
 from kvsim.policy.failure import HookFailure
 from kvsim.policy.loader import PolicyFactory
 from kvsim.progress import progress
-from kvsim.replay.plan import DEFAULT_ATTENTION_LENGTH
+from kvsim.serving.config import Setup
 from kvsim.serving.engine._cluster import Cluster
 from kvsim.serving.engine._costs import StepCosts
 from kvsim.serving.engine._memory import KvMemory
@@ -25,6 +25,7 @@ from kvsim.serving.tiers import TIERS, Tier
 from kvsim.serving.workload._traffic import Traffic
 from kvsim.serving.workload.load import Load
 from kvsim.serving.workload.workload import Workload
+from kvsim.settings import DEFAULT_ATTENTION_LENGTH
 
 MOST_REQUESTS = 10_000_000
 _FOR_EVER = 2**62
@@ -32,28 +33,23 @@ _FOR_EVER = 2**62
 
 @dataclass(frozen=True)
 class Engine:
-    """Sizes are blocks for one replica, and 0 means no such tier."""
+    """What each replica is made from. `setup` has every default filled in, and sizes are blocks for one replica."""
 
+    setup: Setup
     step_time: StepTime
     capacity: int
+    tiers: tuple[Tier, ...]
     policy: PolicyFactory
     router: PolicyFactory
     admission: PolicyFactory
-    replicas: int = 1
-    host_blocks: int = 0
-    disk_blocks: int = 0
-    max_num_batched_tokens: int = 8192
-    max_num_seqs: int = 256
-    max_model_len: int | None = None
     attention_length: float = DEFAULT_ATTENTION_LENGTH
 
     @property
-    def tiers(self) -> tuple[Tier, ...]:
-        sizes, speeds = (
-            (self.host_blocks, self.disk_blocks),
-            (self.step_time.host_token_ps, self.step_time.disk_token_ps),
-        )
-        return tuple(Tier(kind, size, speed or 0) for kind, size, speed in zip(TIERS, sizes, speeds, strict=True))
+    def step_limits(self) -> tuple[int, int]:
+        """The most tokens and requests in a step."""
+        budget, sequences = self.setup.max_num_batched_tokens, self.setup.max_num_seqs
+        assert budget and sequences
+        return min(budget, 2**31 - 1), min(sequences, 2**31 - 1)
 
 
 @dataclass(frozen=True)
@@ -70,13 +66,13 @@ class Served:
 
 
 def serve(workload: Workload, engine: Engine, load: Load, seed: int = 0) -> Served:
-    rejected = workload.rejected(engine.capacity, engine.max_model_len)
+    rejected = workload.rejected(engine.capacity, engine.setup.max_model_len)
     _refuse_the_impossible(workload, engine, rejected)
 
     def drive(maker: CacheMaker) -> Served:
         traffic = workload.traffic(load, rejected, seed)
         started = time.perf_counter()
-        schedulers = [_scheduler(engine, number, traffic, maker, seed) for number in range(engine.replicas)]
+        schedulers = [_scheduler(engine, number, traffic, maker, seed) for number in range(engine.setup.replicas)]
         replicas = [Replica(number, each) for number, each in enumerate(schedulers)]
         router, rules = _rules(engine, schedulers, RequestViews(traffic, workload.trace.extra_columns))
         try:
@@ -106,23 +102,15 @@ def _refuse_the_impossible(workload: Workload, engine: Engine, rejected: np.ndar
         )
     if rejected.all():
         limits = f"{engine.capacity * trace.block_size:,} tokens of cache"
-        limits += f" and --max-model-len {engine.max_model_len:,}" if engine.max_model_len else ""
+        limits += f" and --max-model-len {engine.setup.max_model_len:,}" if engine.setup.max_model_len else ""
         needs = workload.tokens[trace.input_tokens > 0]
         reason = f"the shortest has {needs.min():,} tokens, against {limits}" if len(needs) else "no prompt has a token"
         raise KvsimError(f"every request of {trace.label} would be rejected: {reason}")
-    for tier, blocks, speed in (
-        ("host", engine.host_blocks, times.host_token_ps),
-        ("disk", engine.disk_blocks, times.disk_token_ps),
-    ):
-        if blocks and speed is None:
-            raise KvsimError(
-                f"the {tier} tier has no speed: add {tier}_token_ps to the --timing file, "
-                f"or give --model with --gpu or --{tier}-bandwidth"
-            )
     longest = int(workload.tokens[~rejected].max())
-    held = min(engine.max_num_seqs * longest, 2**34)
-    per_token = max(times.host_token_ps or 0, times.disk_token_ps or 0) + times.kv_read_ps + times.prefix_read_ps
-    if times.attention_pair_ps * longest * min(engine.max_num_batched_tokens, held) + per_token * held > _FOR_EVER:
+    budget, sequences = engine.step_limits
+    held = min(sequences * longest, 2**34)
+    per_token = max((tier.token_ps for tier in engine.tiers), default=0) + times.kv_read_ps + times.prefix_read_ps
+    if times.attention_pair_ps * longest * min(budget, held) + per_token * held > _FOR_EVER:
         raise KvsimError("a single step could take over 50 days; check the units of the step times")
 
 
@@ -131,12 +119,12 @@ def _scheduler(engine: Engine, number: int, traffic: Traffic, maker: CacheMaker,
     # Each cache draws random numbers of its own.
     seeds = [seed + ((1 + len(TIERS)) * number + place << 40) for place in range(1 + len(TIERS))]
     cache = maker.make(engine.capacity, seeds[0], lanes=traffic.lanes)
-    places = {tier: TIERS.index(tier.kind) for tier in engine.tiers if tier.blocks}
+    places = {tier: TIERS.index(tier.kind) for tier in engine.tiers}
     caches = {tier: maker.make(tier.blocks, seeds[1 + place], lanes=traffic.lanes) for tier, place in places.items()}
     nearest = None
     for tier in reversed(places):
         nearest = TierCache(tier, places[tier], caches[tier], nearest, costs, block_size)
-    return VllmScheduler(engine, KvMemory(traffic, cache, nearest, block_size), costs)
+    return VllmScheduler(engine.setup, KvMemory(traffic, cache, nearest, block_size), costs)
 
 
 def _rules(

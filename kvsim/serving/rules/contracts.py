@@ -7,7 +7,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 
 from kvsim.policy._gateway import ContractError
-from kvsim.policy.loader import Contract
+from kvsim.policy.loader import EVICTION, Contract
 from kvsim.serving.rules._views import EngineRequest, ReplicaView, RuleCaller
 
 MOST_SECONDS_A_CALL = 10.0
@@ -53,6 +53,8 @@ class Admission:
 
 ROUTING = Contract("router", Router, "route", "policies/routers")
 ADMISSION = Contract("admission rule", Admission, "choose", "policies/admission")
+# What a user can replace, by its field in `Setup`.
+PARTS = {"policy": EVICTION, "router": ROUTING, "admission": ADMISSION}
 
 
 class _NoAnswer(ContractError):

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 from kvsim.analysis.diagnosis.service.changes import GIB, ServingLeverKind, SetupChange
 from kvsim.analysis.diagnosis.service.trials import SLICES, TrialResult
-from kvsim.analysis.simulation.run import SimulationSummary
+from kvsim.serving.summary import SimulationSummary
 
 # Student's t at 97.5%, with SLICES - 1 degrees of freedom. Importing scipy.stats for it would take a second.
 _T = {8: 2.365}[SLICES]
@@ -70,11 +70,13 @@ def describe_lever(
     also_tried: list[Candidate],
     flags: list[str],
 ) -> ServingLever:
-    now, then, setup = base.row, result.row, meta.setup
+    now, then, provenance = base.row, result.row, meta.provenance
     replicas = then.replicas - now.replicas
-    gpus = replicas * meta.tensor_parallel_size if meta.tensor_parallel_size else None
-    host_blocks = (then.host_blocks or 0) * then.replicas - (now.host_blocks or 0) * now.replicas
-    host_tokens = 0 if lever == "fp8_kv" else host_blocks * setup.block_size
+    gpus = replicas * meta.setup.tensor_parallel_size if meta.setup.tensor_parallel_size else None
+    host_blocks = (then.settings["host_blocks"] or 0) * then.replicas - (
+        now.settings["host_blocks"] or 0
+    ) * now.replicas
+    host_tokens = 0 if lever == "fp8_kv" else host_blocks * provenance.block_size
     return ServingLever(
         lever,
         change.setting,
@@ -83,7 +85,7 @@ def describe_lever(
         p90_ttft_seconds=then.measures.p90_ttft_seconds,
         extra_replicas=replicas,
         extra_gpus=gpus,
-        extra_host_gib=round(host_tokens * setup.bytes_per_token / GIB, 1) if setup.bytes_per_token else None,
+        extra_host_gib=round(host_tokens * provenance.bytes_per_token / GIB, 1) if provenance.bytes_per_token else None,
         extra_dollars_per_hour=gpus * gpu_price if gpus is not None and gpu_price else None,
         engine_flags=change.engine_flags or {},
         kvsim_only=change.engine_flags == {},

@@ -8,9 +8,8 @@ from typing import Literal
 import numpy as np
 
 from kvsim.analysis.diagnosis.service.trials import Trial, TrialResult, Trials
-from kvsim.analysis.simulation.scenarios import MOST_AGENTS
+from kvsim.serving.config import MOST_AGENTS, Setup
 from kvsim.serving.workload.load import DEFAULT_MAX_GAP
-from kvsim.settings import ServingOptions
 from kvsim.trace.trace import SECOND, Trace
 
 # With fewer requests than this a session, the traffic is chat: its callers come whether or not others were answered.
@@ -53,22 +52,22 @@ def busy_agents(trace: Trace, max_gap: float | None) -> int:
     return min(max(round(float(np.quantile(at_work, 0.9))), 1), MOST_AGENTS)
 
 
-def with_load(trace: Trace, options: ServingOptions) -> tuple[ServingOptions, list[str]]:
+def with_load(trace: Trace, setup: Setup) -> tuple[Setup, list[str]]:
     """The log's own load where none was given, and a note of that."""
-    if options.agents or options.arrivals or options.speedup is not None:
-        return options, []
-    steady = options.max_gap, options.duration, options.warmup_seconds
+    if setup.agents or setup.arrivals or setup.speedup is not None:
+        return setup, []
+    steady = setup.max_gap, setup.duration, setup.warmup_seconds
     is_chat = len(trace) < AGENT_SESSION_REQUESTS * trace.sessions and trace.starts.rule == "recorded"
     if is_chat and all(each is None for each in steady):
-        return options, ["--arrivals recorded, since the log's sessions are too short to be agents'"]
-    agents = busy_agents(trace, options.max_gap)
+        return setup, ["--arrivals recorded, since the log's sessions are too short to be agents'"]
+    agents = busy_agents(trace, setup.max_gap)
     made_up = "" if trace.starts.rule == "recorded" else f", with made-up start times ({trace.starts})"
-    return replace(options, agents=(agents,)), [f"--agents {agents}, as in the log's busiest tenth{made_up}"]
+    return replace(setup, agents=agents), [f"--agents {agents}, as in the log's busiest tenth{made_up}"]
 
 
-def load_curve(trials: Trials, options: ServingOptions, base: TrialResult, effort: float) -> LoadCurve:
+def load_curve(trials: Trials, setup: Setup, base: TrialResult, effort: float) -> LoadCurve:
     """Doubles and halves the load until both sides of the cliff are seen, and then closes in on it."""
-    recorded = not options.agents and options.arrivals != "closed"
+    recorded = not setup.agents and setup.arrivals != "closed"
     points: dict[float, LoadPoint] = {}
 
     def add(load: float, result: TrialResult) -> None:
@@ -79,8 +78,8 @@ def load_curve(trials: Trials, options: ServingOptions, base: TrialResult, effor
 
     def at(load: float) -> Trial:
         if recorded:
-            return Trial(replace(options, speedup=load))
-        return Trial(replace(options, agents=(int(load),), duration=options.duration or 10**7), effort)
+            return Trial(replace(setup, speedup=load))
+        return Trial(replace(setup, agents=int(load), duration=setup.duration or 10**7), effort)
 
     def simulate(*loads: float) -> list[LoadPoint]:
         whole = (float(f"{load:.3g}") if recorded else min(max(round(load), 1), MOST_AGENTS) for load in loads)
@@ -89,10 +88,10 @@ def load_curve(trials: Trials, options: ServingOptions, base: TrialResult, effor
             add(load, result)
         return [points[load] for load in sorted(points)]
 
-    if recorded or options.agents:
-        add(today := options.agents[0] if options.agents else options.speedup or 1.0, base)
+    if recorded or setup.agents:
+        add(today := setup.agents or setup.speedup or 1.0, base)
     else:
-        today = busy_agents(trials.workload.trace, options.max_gap)
+        today = busy_agents(trials.workload.trace, setup.max_gap)
     curve = simulate(today / 4, today / 2, today, today * 2)
     for _ in range(_MOST_WIDENINGS):
         low, high = curve[0].load, curve[-1].load

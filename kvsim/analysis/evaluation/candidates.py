@@ -19,42 +19,40 @@ from kvsim.analysis.criteria import (
 from kvsim.errors import KvsimError
 from kvsim.policy.loader import EVICTION, Contract, PolicyFactory, find_policies, find_policy, named_policies
 from kvsim.policy.snapshot import Snapshot
-from kvsim.serving.rules.contracts import ADMISSION, ROUTING
-from kvsim.settings import DEFAULT_POLICY, ModelOptions, ReplayOptions, ServingOptions
+from kvsim.serving.config import DEFAULT_ROUTER, Setup
+from kvsim.serving.rules.contracts import PARTS, ROUTING
+from kvsim.settings import DEFAULT_POLICY, ModelOptions, ReplayOptions
 from kvsim.specs import parse_spec, split_list, unknown
-
-# Each kind, by its name among an engine's settings.
-PARTS = {"policy": EVICTION, "router": ROUTING, "admission": ADMISSION}
 
 
 @dataclass(frozen=True)
-class Contest:
-    """`serving` is None for a replay. Otherwise it holds the baseline as its `part`."""
+class Candidacy:
+    """`setups` is empty for a replay. Otherwise each holds the baseline as its `part`."""
 
     part: str
     candidates: list[PolicyFactory]
     baseline: PolicyFactory
     criterion: Criterion
     rules: ReplayOptions
-    serving: ServingOptions | None
+    setups: list[Setup]
 
 
-def plan_contest(
-    candidates: Any, baseline: Any, measure: str | None, rules: ReplayOptions, serving: ServingOptions
-) -> Contest:
+def find_candidates(
+    candidates: Any, baseline: Any, measure: str | None, rules: ReplayOptions, setups: list[Setup]
+) -> Candidacy:
     """A `baseline` of "lru" stands for the default of whichever kind the candidates are."""
     if measure not in (None, *MEASURE_NAMES):
         raise KvsimError(unknown("measure", str(measure), MEASURE_NAMES))
     candidates = _listed(candidates)
     usual = isinstance(baseline, str) and baseline == DEFAULT_POLICY
     part = _part_of([*(candidates.values() if isinstance(candidates, dict) else candidates), *[baseline] * (not usual)])
-    contract, defaults = PARTS[part], ServingOptions(**vars(ModelOptions.within(rules)))
+    contract, defaults = PARTS[part], Setup(**vars(ModelOptions.within(rules)))
     factories = find_policies(candidates, contract)
-    other = find_policy(getattr(defaults, part)[0] if usual else baseline, contract)
+    other = find_policy((getattr(defaults, part) or DEFAULT_ROUTER) if usual else baseline, contract)
 
-    serving = replace(serving, **vars(ModelOptions.within(rules)))
-    if contract == EVICTION and serving == defaults and measure in (None, *OF_A_REPLAY):
-        return Contest(part, factories, other, OF_A_REPLAY[measure or RECOMPUTE_COST.name], rules, None)
+    setups = [replace(each, **vars(ModelOptions.within(rules))) for each in setups]
+    if contract == EVICTION and setups == [defaults] and measure in (None, *OF_A_REPLAY):
+        return Candidacy(part, factories, other, OF_A_REPLAY[measure or RECOMPUTE_COST.name], rules, [])
     replay_flags = replace(rules, warmup=0 if rules.warmup == "0" else rules.warmup, **vars(ModelOptions())).flags()
     for wrong, problem in (
         (
@@ -63,19 +61,18 @@ def plan_contest(
         ),
         (replay_flags, f"{' '.join(replay_flags)} is for a replay, and means nothing in an engine"),
         (
-            getattr(serving, part) != getattr(defaults, part),
+            any(getattr(each, part) != getattr(defaults, part) for each in setups),
             f"the {contract.noun} is what is judged here: list it among the candidates, or give it as --baseline",
         ),
         (
-            contract == ROUTING and max(serving.replicas, default=1) == 1,
+            contract == ROUTING and max(each.replicas for each in setups) == 1,
             "a router needs replicas to choose from: add --replicas 4, say",
         ),
     ):
         if wrong:
             raise KvsimError(problem)
-    criterion = OF_AN_ENGINE[measure] if measure else THROUGHPUT if serving.agents else MEAN_TTFT
-    baseline_alone: Any = {part: (other,)}
-    return Contest(part, factories, other, criterion, rules, replace(serving, **baseline_alone))
+    criterion = OF_AN_ENGINE[measure] if measure else THROUGHPUT if setups[0].agents else MEAN_TTFT
+    return Candidacy(part, factories, other, criterion, rules, [each.changed({part: other}) for each in setups])
 
 
 def _listed(candidates: Any) -> Any:

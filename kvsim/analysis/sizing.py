@@ -5,15 +5,16 @@ from dataclasses import dataclass, field, replace
 from functools import cache, partial
 
 from kvsim.analysis.search import boundary
-from kvsim.analysis.simulation.run import SimulationRow, SimulationSummary, simulate_all, summarise
-from kvsim.analysis.simulation.scenarios import MOST_AGENTS, MOST_REPLICAS, Scenario, plan_scenarios
 from kvsim.errors import KvsimError
 from kvsim.progress import progress
-from kvsim.replay.prepare import prepare
+from kvsim.serving.config import MOST_AGENTS, MOST_REPLICAS, Setup
 from kvsim.serving.engine.serve import MOST_REQUESTS
 from kvsim.serving.measures import ServingMeasures
+from kvsim.serving.run import SimulationRow, Simulator
+from kvsim.serving.scenario import Scenario
+from kvsim.serving.summary import SimulationSummary, summarise
 from kvsim.serving.workload.workload import Workload
-from kvsim.settings import FitOptions, LoadOptions, ServingOptions, WorkOptions
+from kvsim.settings import LoadOptions, TargetOptions, WorkOptions
 from kvsim.trace.trace import Trace
 
 # A first search on runs this much shorter says where to start the one that counts.
@@ -67,22 +68,17 @@ class _Trials:
     """Simulates one engine with more or fewer agents and replicas."""
 
     workload: Workload
-    options: FitOptions
-    work: WorkOptions
+    setup: Setup
+    target: TargetOptions
+    simulator: Simulator
     rows: dict[tuple[int, int], SimulationRow] = field(default_factory=dict)
 
     def __post_init__(self) -> None:
-        self.scenarios = plan_scenarios(self.workload, replace(self.options, agents=self.options.agents or (1,)))
-        self.engine = self.scenarios.each[0].engine
-        if not self.engine.policy.offline:
-            policy = prepare(
-                self.engine.policy, self.scenarios.sizing.schedule, _MOST_REQUESTS_A_RUN, self.work.compile
-            )
-            self.engine = replace(self.engine, policy=policy)
+        first = self.scenario(1, 1)
+        self.simulator.compile([first], runs=_MOST_REQUESTS_A_RUN / first.expected_requests)
 
     def scenario(self, agents: int, replicas: int) -> Scenario:
-        load = self.workload.steady(agents, self.options.max_gap, self.options.duration, self.options.warmup_seconds)
-        return Scenario(replace(self.engine, replicas=replicas), load)
+        return self.simulator.scenario(self.workload, replace(self.setup, agents=agents, replicas=replicas))
 
     def row(self, agents: int, replicas: int) -> SimulationRow:
         if (agents, replicas) not in self.rows:
@@ -96,13 +92,13 @@ class _Trials:
         return self._simulate(replace(scenario, load=short))
 
     def _simulate(self, scenario: Scenario) -> SimulationRow:
-        return simulate_all(self.scenarios, [scenario], self.work)[0].row
+        return self.simulator.run([scenario])[0].row
 
     def against_targets(self, measures: ServingMeasures) -> dict[str, float]:
         """Each latency as a multiple of its target. A run that measured no request meets none."""
         ttft = math.inf if measures.p90_ttft_seconds is None else measures.p90_ttft_seconds
         tpot = measures.p90_tpot_seconds or (0 if measures.requests_per_hour else math.inf)
-        pairs = {"ttft": (ttft, self.options.ttft), "tpot": (tpot, self.options.tpot)}
+        pairs = {"ttft": (ttft, self.target.ttft), "tpot": (tpot, self.target.tpot)}
         return {name: found / target for name, (found, target) in pairs.items() if target}
 
     def strain(self, row: SimulationRow) -> float:
@@ -142,17 +138,20 @@ class _Trials:
         return enough if enough <= most else None
 
 
-def size_engine(trace: Trace, options: FitOptions, loading: LoadOptions, work: WorkOptions) -> EngineFit:
+def size_engine(
+    trace: Trace, setup: Setup, target: TargetOptions, gpu_price: float | None, loading: LoadOptions, work: WorkOptions
+) -> EngineFit:
     """`loading` is how the trace was read, for the flags.
 
     With no router named, the answer is for round-robin, as in `simulate`, unless only the cache-aware one has any.
     """
-    workload = Workload(trace)
+    workload, simulator = Workload(trace), Simulator(work)
     with progress("searching", None):
-        plain = _size(workload, replace(options, router=options.router or ServingOptions.router), loading, work)
-        if options.router or (plain.replicas or plain.result.agents) == 1:
+        plain = _size(_Trials(workload, setup, target, simulator), gpu_price, loading)
+        if setup.router or (plain.replicas or plain.result.agents) == 1:
             return plain
-        aware = _size(workload, replace(options, router=(CACHE_AWARE_ROUTER,)), loading, work)
+        routed = replace(setup, router=CACHE_AWARE_ROUTER)
+        aware = _size(_Trials(workload, routed, target, simulator), gpu_price, loading)
     if not aware.is_met:
         return plain
     if not plain.is_met:
@@ -163,43 +162,41 @@ def size_engine(trace: Trace, options: FitOptions, loading: LoadOptions, work: W
     )
 
 
-def _size(workload: Workload, options: FitOptions, loading: LoadOptions, work: WorkOptions) -> EngineFit:
-    trials = _Trials(workload, options, work)
-    deployment = trials.scenarios.deployment
-    if options.gpu_price and not deployment:
+def _size(trials: _Trials, gpu_price: float | None, loading: LoadOptions) -> EngineFit:
+    setup, target = trials.setup, trials.target
+    if gpu_price and not trials.scenario(1, 1).gpus:
         raise KvsimError(
             "--gpu-price needs the GPUs in a replica, which --timing does not say: add --tensor-parallel-size"
         )
     replicas: int | None
-    if options.agents:
-        agents, is_lower_bound = options.agents[0], False
+    if setup.agents:
+        agents, is_lower_bound = setup.agents, False
         replicas = trials.fewest_replicas(agents)
     else:
-        replicas = options.replicas[0]
+        replicas = setup.replicas
         agents, is_lower_bound = trials.most_agents(replicas)
     tried = [row for _, row in sorted(trials.rows.items())]
     miss = min((row for row in tried if trials.strain(row) > 1), key=trials.strain, default=None)
     result = trials.row(agents, replicas) if agents and replicas else miss
     assert result and result.agents
-    shown = replace(ServingOptions.within(options), agents=(result.agents,), replicas=(result.replicas,))
-    scenarios = replace(trials.scenarios, each=[trials.scenario(result.agents, result.replicas)])
-    meta = summarise(scenarios, shown, work.seed, [result])
+    scenario = trials.scenario(result.agents, result.replicas)
+    meta = summarise([scenario], [result])
     mean = result.measures.mean_ttft_seconds or 0
-    if agents and replicas and options.ttft and mean > 2 * options.ttft:
-        meta.setup.warnings.append(
+    if agents and replicas and target.ttft and mean > 2 * target.ttft:
+        meta.provenance.warnings.append(
             f"The slowest tenth of the requests, which p90 does not see, wait so long that mean TTFT is {mean:,.1f} s."
         )
-    gpus = replicas * deployment.placement.tensor_parallel_size if replicas and deployment else None
-    dollars = gpus * options.gpu_price if gpus and options.gpu_price else None
+    gpus = scenario.gpus if replicas else None
+    dollars = gpus * gpu_price if gpus and gpu_price else None
     return EngineFit(
         meta,
-        "replicas" if options.agents else "agents",
+        "replicas" if setup.agents else "agents",
         agents,
         replicas,
         gpus,
         is_lower_bound,
-        options.ttft,
-        options.tpot,
+        target.ttft,
+        target.tpot,
         limit=[name for name, each in trials.against_targets(miss.measures).items() if each > 1] if miss else [],
         dollars_per_hour=dollars,
         dollars_per_agent_hour=dollars / agents if dollars and agents else None,

@@ -1,1 +1,0 @@
-"""From the options of `kvsim simulate` to its rows."""

@@ -1,0 +1,64 @@
+"""What a result was made from: the part of `meta` that every command has."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Self
+
+from kvsim.models.config import Model
+from kvsim.plain import INLINE
+from kvsim.settings import DEFAULT_ATTENTION_LENGTH
+from kvsim.trace.trace import Trace
+from kvsim.version import __version__
+
+
+@dataclass(frozen=True, kw_only=True)
+class Provenance:
+    """The defaults hold in an engine. A replay has options for them."""
+
+    kvsim: str = __version__
+    trace: str
+    inputs: Mapping[str, object] = field(metadata=INLINE)
+    format: str
+    synthetic: bool
+    block_size: int
+    sessions: int
+    sessions_inferred: bool
+    requests: int
+    session_starts: str
+    stagger: float | None
+    window: float | None
+    concurrency: float | None
+    hold: str = "trace"
+    partial_block: str = "drop"
+    attention_length: float
+    model: str | None
+    kv_dtype: str | None
+    bytes_per_token: float | None
+    warmup_requests: int = 0
+    seed: int
+    warnings: list[str]
+
+    @classmethod
+    def of(cls, trace: Trace, model: Model | None, seed: int, warnings: Sequence[str]) -> Self:
+        """`warnings` follow those of the trace and the model."""
+        start_rule = {trace.starts.rule: trace.starts.value}
+        return cls(
+            trace=trace.label,
+            inputs=trace.origin.inputs,
+            format=trace.origin.format,
+            synthetic=trace.origin.synthetic,
+            block_size=trace.block_size,
+            sessions=trace.sessions,
+            sessions_inferred=trace.origin.sessions_inferred,
+            requests=len(trace),
+            session_starts=str(trace.starts),
+            stagger=start_rule.get("stagger"),
+            window=start_rule.get("window"),
+            concurrency=start_rule.get("concurrency"),
+            attention_length=(model and model.attention_length) or DEFAULT_ATTENTION_LENGTH,
+            model=model.name if model else None,
+            kv_dtype=model.kv_dtype if model else None,
+            bytes_per_token=model.bytes_per_token if model else None,
+            seed=seed,
+            warnings=[*trace.origin.warnings, *(model.warnings if model else []), *warnings],
+        )

@@ -1,0 +1,78 @@
+"""The settings of a simulation. `--help` imports this module, so it must import nothing heavy.
+
+Flags, Python's keywords, a sweep's keys, `meta` and `meta.flags` all follow from the fields of `Setup`. A field that
+`lists` is also a column of each row.
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Literal, Union
+
+from kvsim.errors import KvsimError
+from kvsim.serving.tiers import TIERS
+from kvsim.settings import DEFAULT_POLICY, ModelOptions, option
+
+if TYPE_CHECKING:
+    from kvsim.policy.loader import PolicyFactory
+
+MOST_AGENTS, MOST_REPLICAS = 100_000, 4096
+DEFAULT_ROUTER = "round-robin"
+# The settings that are sizes, with what they are called once they are in blocks.
+SIZES = {"capacity": "capacity_blocks", **{kind.setting: f"{kind.name}_blocks" for kind in TIERS}}
+
+
+@dataclass(frozen=True, kw_only=True)
+class Setup(ModelOptions):
+    """A service and its load. None leaves a setting to `Scenario`, which works it out from the others."""
+
+    gpu: str | None = option(None, "a100, h100, h200, b200, l40s, rtx-4090, rtx-pro-6000, mi300x.", "NAME|FILE.toml")
+    tensor_parallel_size: int | None = option(None, "GPUs in a replica.  [default: the fewest that hold it]", "N")
+    weight_dtype: str | None = option(None, "bf16, fp8, fp4, int4 and so on.  [default: the model's own]", "TYPE")
+    gpu_memory_utilization: float | None = option(None, "The share for weights and cache.  [default: 0.92]", "SHARE")
+    timing: str | None = option(None, "Step times, as `calibrate` writes them.  [default: from the GPU]", "FILE.toml")
+
+    max_num_batched_tokens: int | None = option(None, "A step's budget of tokens.  [default: 8192]", "N", least=1)
+    max_num_seqs: int | None = option(None, "The most requests that run at once.  [default: 256]", "N", least=1)
+    max_model_len: int | None = option(None, "Reject longer requests.  [default: no limit]", "TOKENS", least=1)
+
+    capacity: int | str | None = option(
+        None, "A replica's cache, like 20000 or 400GiB.  [default: from the GPU]", lists=True
+    )
+    host_memory: int | str = option(0, "A second cache for each replica, like 1TiB; 0 for none.", lists=True)
+    disk: int | str = option(0, "A third, likewise.", lists=True)
+    host_bandwidth: float | None = option(None, "A replica's loading from it.  [default: from the GPU]", "GB/S")
+    disk_bandwidth: float | None = option(None, "Likewise, from disk.", "GB/S")
+
+    replicas: int = option(1, "Engines behind the router.", least=1, most=MOST_REPLICAS, lists=True)
+    policy: Union[str, "PolicyFactory"] = option(DEFAULT_POLICY, "Eviction policies: names or files.", lists=True)
+    admission: Union[str, "PolicyFactory"] = option(
+        "fcfs", "fcfs, longest-prefix, thunderagent, working-set or files.", lists=True
+    )
+    router: Union[str, "PolicyFactory", None] = option(
+        None, "round-robin (default), random, least-loaded, sticky, sglang, dynamo, llm-d or files.", lists=True
+    )
+
+    arrivals: Literal["recorded", "closed"] | None = option(
+        None, "Closed: an agent waits for each answer.  [default: recorded]"
+    )
+    speedup: float | None = option(None, "Divide recorded times by this.", "X")
+    agents: int | None = option(
+        None,
+        "Keep this many agents at work, each playing session after session.",
+        least=1,
+        most=MOST_AGENTS,
+        lists=True,
+    )
+    max_gap: float | None = option(None, "Cap an agent's pauses.  [default: 300 with --agents]", "S", least=0)
+    duration: float | None = option(None, "Simulated time to measure, with --agents.  [default: enough]", "S")
+    warmup_seconds: float | None = option(None, "Time before that.  [default: a quarter of it]", "S", least=0)
+
+
+def only_setup(setups: Sequence[Setup], command: str) -> Setup:
+    """For a command that takes no lists."""
+    for each in Setup.declared():
+        if (count := len({getattr(setup, each.name) for setup in setups})) > 1:
+            raise KvsimError(
+                f"{command} takes one value of {each.flag}, and this lists {count}; `kvsim simulate` compares several"
+            )
+    return setups[0]

@@ -1,0 +1,111 @@
+"""What is said beside the rows of simulations: their settings, what was assumed, and what to be wary of."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+
+from kvsim.errors import KvsimError
+from kvsim.plain import INLINE, UNLISTED, to_dict
+from kvsim.provenance import Provenance
+from kvsim.serving.config import Setup
+from kvsim.serving.run import Simulated, SimulationRow, Simulator
+from kvsim.serving.scenario import Scenario
+from kvsim.serving.tiers import TIERS
+from kvsim.serving.workload.workload import Workload
+from kvsim.settings import ModelOptions, WorkOptions
+from kvsim.trace.trace import SECOND, Trace
+
+_FEWEST_FINISHES_AN_AGENT = 20
+
+
+@dataclass(frozen=True)
+class SimulationSummary:
+    """The `meta` of simulations. `settings` are those that all rows share, and `flags` repeat the rows."""
+
+    provenance: Provenance = field(metadata=INLINE)
+    setup: Setup = field(metadata=UNLISTED)
+    settings: Mapping[str, object] = field(metadata=INLINE)
+    simulated: bool
+    timing: str
+    assumptions: list[str]
+    flags: list[str]
+
+
+@dataclass(frozen=True)
+class Simulation:
+    meta: SimulationSummary
+    results: list[Simulated]
+
+    @property
+    def rows(self) -> list[SimulationRow]:
+        return [result.row for result in self.results]
+
+
+def run_simulation(
+    trace: Trace, setups: Sequence[Setup], work: WorkOptions, keep_requests: bool = False, single: bool = False
+) -> Simulation:
+    simulator = Simulator(work)
+    scenarios = simulator.scenarios(Workload(trace), setups)
+    if single and len(scenarios) > 1:
+        raise KvsimError(f"--per-request needs a single combination, and these lists give {len(scenarios)}")
+    results = simulator.run(scenarios, keep_requests)
+    return Simulation(summarise(scenarios, [each.row for each in results]), results)
+
+
+def summarise(scenarios: Sequence[Scenario], rows: Sequence[SimulationRow]) -> SimulationSummary:
+    """The scenarios differ only in the settings that take lists."""
+    first = scenarios[0]
+    shared = (each.name for each in Setup.declared() if not each.lists and each not in ModelOptions.declared())
+    return SimulationSummary(
+        provenance_of(scenarios, list(map(to_dict, rows))),
+        first.engine.setup,
+        {name: getattr(first.engine.setup, name) for name in shared},
+        simulated=True,
+        timing=first.engine.step_time.source,
+        assumptions=list(first.hardware.assumptions),
+        flags=Setup.flags(*(each.setup for each in scenarios)),
+    )
+
+
+def provenance_of(scenarios: Sequence[Scenario], rows: Sequence[Mapping[str, Any]]) -> Provenance:
+    """`rows` are plain, as a sweep's journal keeps them."""
+    first = scenarios[0]
+    deployment = None if first.setup.timing else first.hardware.deployment
+    warnings = [*(deployment.warnings if deployment else []), *_warnings(scenarios, rows)]
+    return Provenance.of(first.workload.trace, first.hardware.model, first.seed, warnings)
+
+
+def _warnings(scenarios: Sequence[Scenario], rows: Sequence[Mapping[str, Any]]) -> list[str]:
+    first, warnings = scenarios[0], []
+    trace, model, limit = first.workload.trace, first.hardware.model, first.engine.setup.max_model_len
+    if model and model.context_length:
+        served = ~first.workload.rejected(first.engine.capacity, limit)
+        if beyond := np.count_nonzero(served & (trace.input_tokens > model.context_length)):
+            warnings.append(
+                f"{beyond / len(trace):.1%} of the prompts ({beyond:,}) exceed the {model.context_length:,}-token "
+                f"context of {model.name}. They are served as if it were longer; --max-model-len would reject them."
+            )
+    engines = [each.engine for each in scenarios]
+    if rejected := np.count_nonzero(first.workload.rejected(min(each.capacity for each in engines), limit)):
+        warnings.append(
+            f"{rejected / len(trace):.1%} of the trace's requests ({rejected:,}) are rejected: they are empty, or "
+            "longer than the cache or --max-model-len. No time or rate counts them."
+        )
+    if any(tier.kind == TIERS[0] and tier.blocks < 2 * each.capacity for each in engines for tier in each.tiers):
+        warnings.append(
+            "Host memory is under twice the GPU's cache. There, against vLLM's own offload, these rules gave up to "
+            "11% fewer hits and 66% more TTFT."
+        )
+    span = float(trace.arrival[9 * len(trace) // 10] - trace.arrival[0]) / SECOND / first.load.speedup
+    wait = max(row["p90_wait_seconds"] or 0 for row in rows)
+    if not first.load.closed and wait > min(max(span / 10, 2), 120):
+        warnings.append(
+            f"The recorded arrivals outrun the engine: a tenth of the requests queue for over {wait:,.0f} s. TTFT then "
+            "only measures the trace's length. Real agents would wait for their answers: use --agents or "
+            "--arrivals closed, or add --replicas."
+        )
+    if any(row["agents"] and row["requests"] < _FEWEST_FINISHES_AN_AGENT * row["agents"] for row in rows):
+        warnings.append("Agents made few requests in the measured time, so figures are rough; raise --duration.")
+    return warnings
