@@ -24,7 +24,7 @@ if TYPE_CHECKING:
     from kvsim.ingest.load import load
     from kvsim.policy.contract import Policy
     from kvsim.policy.views import Leaf, Request
-    from kvsim.serving.rules._views import EngineRequest, ReplicaView
+    from kvsim.serving.rules._views import EngineRequest, PrefixRecord, ReplicaView
     from kvsim.serving.rules.contracts import Admission, Router
     from kvsim.trace.trace import Stop, Trace
 
@@ -34,6 +34,7 @@ __all__ = [
     "KvsimError",
     "Leaf",
     "Policy",
+    "PrefixRecord",
     "ReplicaView",
     "Request",
     "Router",
@@ -57,6 +58,7 @@ _HOMES = {
     "KvsimError": "errors",
     "Leaf": "policy.views",
     "Policy": "policy.contract",
+    "PrefixRecord": "serving.rules._views",
     "ReplicaView": "serving.rules._views",
     "Request": "policy.views",
     "Router": "serving.rules.contracts",

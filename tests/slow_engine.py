@@ -32,6 +32,7 @@ class Job:
     ticket: int = -1
     tier_tickets: list = field(default_factory=list)
     routed_blocks: int = 0
+    uncached: int = 0
     done: bool = False
     replica: int | None = None
     scheduled: int | None = None
@@ -324,6 +325,27 @@ def llm_d(job, replicas, draw):
         return prefix + 2 * replica.cache.available() / replica.capacity + 2 * queue
 
     return best_of({replica: score(replica) for replica in replicas}, draw)
+
+
+def llm_d_affinity(job, replicas, draw, penalty=286_704, tokens=131_072):
+    size = replicas[0].size
+    head = job.chain[: tokens // size]
+
+    def matched(replica):
+        record = PlainLru(replica.capacity)
+        for each in replica.sent:
+            chain = each.chain[: min(tokens // size, replica.capacity)]
+            record.release(0, record.admit(0, chain, -1, None, None, len(chain), len(chain)), None)
+        return record.match(0, head)
+
+    backlog = {each: sum(sent.uncached for sent in each.sent if sent.first_token is None) for each in replicas}
+    kept = [each for each in replicas if matched(each) >= 0.8 * len(head)]
+    others = [backlog[each] for each in replicas if each not in kept]
+    if not kept or (others and min(backlog[each] for each in kept) > min(others) + penalty):
+        kept = replicas
+    chosen = best_of({each: size * matched(each) - job.prompt - backlog[each] for each in kept}, draw)
+    job.uncached = job.prompt - size * matched(chosen)
+    return chosen
 
 
 def longest_prefix(waiting, replica):

@@ -1,6 +1,6 @@
 """The measures of docs/simulate.md, from each request's times."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import numpy as np
 
@@ -16,6 +16,7 @@ class ServingMeasures:
 
     requests: int
     rejected: int
+    compacted: int = field(default=0, kw_only=True)
     unfinished: int
     input_tokens: int
     hit_tokens: int
@@ -49,8 +50,10 @@ def measure(served: Served, replicas: int) -> ServingMeasures:
     taken, answered, finished = arrived["replica"] >= 0, arrived["first_token"] >= 0, jobs["finish"] >= start
 
     def seconds_until(moment: str) -> np.ndarray:
-        # A request that has not got there counts at its wait so far, so that starving one never looks good.
-        return np.sort((np.where(arrived[moment] >= 0, arrived[moment], end) - arrived["arrival"])[taken]) / SECOND
+        # Starving a request must never look good. So one that is left over from the warm-up counts too, and one
+        # that has not got there counts at its wait so far.
+        counted = (jobs["replica"] >= 0) & ~((jobs["first_token"] >= 0) & (jobs["first_token"] < start))
+        return np.sort((np.where(jobs[moment] >= 0, jobs[moment], end) - jobs["arrival"])[counted]) / SECOND
 
     ttft, wait, output = seconds_until("first_token"), seconds_until("scheduled"), jobs["output"][finished]
     tpot = np.sort((jobs["finish"] - jobs["first_token"])[finished][output > 1] / (output[output > 1] - 1)) / SECOND
@@ -59,6 +62,7 @@ def measure(served: Served, replicas: int) -> ServingMeasures:
     return ServingMeasures(
         requests=len(arrived),
         rejected=total(~taken),
+        compacted=0 if served.compacts is None else total(served.compacts[arrived["row"][taken]]),
         unfinished=total(taken & (arrived["finish"] < 0)),
         input_tokens=prompt,
         hit_tokens=hit,
@@ -100,5 +104,5 @@ def per_request(served: Served) -> dict[str, np.ndarray]:
     columns |= {name: done[name] for name in ("hit_tokens", "preemptions")} | tier_hits(done)
     columns |= {"input_tokens": done["prompt"], "output_tokens": done["output"]}
     if load.agents:
-        columns |= {"seat": done["play"], "measured": done["arrival"] >= load.measured_us[0]}
+        columns |= {"seat": done["play"], "play": done["session"], "measured": done["arrival"] >= load.measured_us[0]}
     return columns

@@ -63,7 +63,11 @@ def _fill_slots(spans: np.ndarray, slots: int) -> np.ndarray:
 
 
 def select(trace: Trace, chosen: np.ndarray) -> Trace:
-    """The chosen sessions, numbered in that order. A repeat is a new session with its own private blocks."""
+    """The chosen sessions, numbered in that order.
+
+    A repeat is a new session, which shares with its earlier self only what most sessions start with. The second
+    repeats share among themselves what the first ones do, and so on.
+    """
     by_session = np.argsort(trace.session, kind="stable")
     counts = np.bincount(trace.session, minlength=trace.sessions)
     sizes = counts[chosen]
@@ -101,9 +105,20 @@ def _earlier_repeats(values: np.ndarray) -> np.ndarray:
     return repeats
 
 
+def _common(nodes: Nodes, session: np.ndarray) -> np.ndarray:
+    """For each node, whether most sessions start with it, as with a system prompt."""
+    shared = ~nodes.private_to(session)
+    openings = nodes.of_chain[np.unique(session, return_index=True)[1]]
+    starters = np.bincount(nodes.nearest(shared)[openings], minlength=len(shared))
+    for node in np.flatnonzero(shared)[:0:-1].tolist():
+        starters[nodes.parent[node]] += starters[node]
+    common: np.ndarray = 2 * starters > len(openings)
+    return common
+
+
 def _copied_chains(trace: Trace, requests: np.ndarray, copy: np.ndarray) -> Chains:
     nodes = trace.chains.nodes()
-    private = nodes.private_to(trace.session)
+    private = ~_common(nodes, trace.session)
     count, copies = len(private), int(copy.max()) + 1
 
     def in_copy(node: np.ndarray, number: np.ndarray) -> np.ndarray:

@@ -82,6 +82,11 @@ def test_policies_written_before_the_engine_run_in_it(tmp_path):
         ("sglang:balance_absolute=2", lambda job, replicas, draw: slow_engine.sglang(job, replicas, 2)),
         ("dynamo", slow_engine.dynamo),
         ("llm-d", slow_engine.llm_d),
+        ("llm-d-affinity", slow_engine.llm_d_affinity),
+        (
+            "llm-d-affinity:penalty_seconds=1,tokens_per_second=3,prefix_tokens=6",
+            partial(slow_engine.llm_d_affinity, penalty=3, tokens=6),
+        ),
     ],
     ids=lambda each: each if isinstance(each, str) else "",
 )

@@ -5,6 +5,7 @@ import pytest
 import slow_engine
 from crowded import ROUND, Case, trace_of
 
+from kvsim.errors import KvsimError
 from kvsim.serving.engine.serve import serve
 from kvsim.serving.measures import measure
 from kvsim.serving.workload.load import Load
@@ -19,15 +20,29 @@ def seated(case, agents, duration, max_gap=300, warmup=0, seed=0, **rules):
     return served.jobs, measure(served, case.replicas)
 
 
+def copy_of(chain, play, session, owner, latest, own_copies):
+    """A copy of a block is the copies down to it. One that nobody has made yet is the trace's own."""
+    if chain and (play, chain[-1]) not in own_copies:
+        if owner[chain[-1]] == session:
+            latest[chain[-1]] = (
+                *copy_of(chain[:-1], play, session, owner, latest, own_copies),
+                f"{chain[-1]} of {play}",
+            )
+        own_copies[play, chain[-1]] = latest.get(chain[-1], chain)
+    return own_copies[play, chain[-1]] if chain else ()
+
+
 @pytest.mark.parametrize("seed", range(40))
 def test_the_plain_engine_agrees_once_it_is_told_which_sessions_were_drawn(seed):
     case, end = Case.drawn(seed, tiers=True), 150
     jobs, _ = seated(case, 3, end, max_gap=4, seed=seed)
     recorded = slow_engine.jobs_of(case.trace)
     slow_engine.close_the_loop(recorded, 4 * SECOND)
-    users = {
-        block: {job.session for job in recorded if block in job.chain} for each in recorded for block in each.chain
-    }
+    owner = {block: job.session for job in reversed(recorded) for block in job.chain}
+    # A play sends anew what its session was the first to send, and takes the latest copy of the rest.
+    latest, own_copies, chains = {}, {}, {}
+    for play, row in zip(jobs["session"].tolist(), jobs["row"].tolist(), strict=True):
+        chains[play, row] = copy_of(recorded[row].chain, play, recorded[row].session, owner, latest, own_copies)
 
     plain, name_of = [], {}
     for seat in range(3):
@@ -38,7 +53,7 @@ def test_the_plain_engine_agrees_once_it_is_told_which_sessions_were_drawn(seed)
             assert not before or first is session[0], "only a seat's first session starts midway"
             copies = {}
             for job in session[session.index(first) :]:
-                chain = tuple(block if len(users[block]) > 1 else f"{block} of {play}" for block in job.chain)
+                chain = chains.get((play, job.index), ())
                 copy = copies[job.index] = slow_engine.Job((seat, job.index), 0, chain, job.prompt, job.output)
                 copy.predecessors = [copies[each.index] for each in job.predecessors if each.index in copies]
                 copy.wait = job.wait
@@ -61,10 +76,22 @@ def test_the_plain_engine_agrees_once_it_is_told_which_sessions_were_drawn(seed)
     assert sum(copy.arrival < end * SECOND for copy in plain) == len(jobs)
 
 
-def test_each_play_renames_the_blocks_that_only_its_session_uses():
+def test_a_play_shares_what_sessions_share_and_sends_the_rest_anew():
     requests = [(0, 0, 0, 0, "sab", 1, 1), (0, 0, 1, 0, "sc", 1, 1)]
     jobs, _ = seated(Case(trace_of(requests, 2), ROUND, capacity=100), 1, 20)
-    assert jobs["hit_tokens"].tolist() == [0] + [2] * 19
+    assert set(jobs["row"]) == {0, 1} and jobs["hit_tokens"][1:].tolist() == (2 * jobs["row"][1:]).tolist()
+
+
+@pytest.mark.parametrize("seed", range(30))
+def test_no_play_of_a_request_hits_more_than_the_trace_could(seed):
+    case = Case.drawn(seed)
+    alone = np.arange(len(case.trace), dtype=np.int32)
+    case.trace = case.trace.take(slice(None), session=alone, agent=alone, session_start=case.trace.arrival)
+    case.capacity, case.max_model_len, case.budget = 10**6, None, 100
+    jobs, _ = seated(case, 1, 2000)
+    ceiling = case.trace.whole_chains.reuse.seen_blocks[jobs["row"]] * case.trace.block_size
+    assert (jobs["hit_tokens"] <= ceiling).all()
+    assert jobs["hit_tokens"].sum() >= 0.4 * ceiling.sum()
 
 
 def test_a_seat_does_the_same_work_whatever_the_set_up_and_however_many_seats():
@@ -94,6 +121,30 @@ def test_a_starved_request_counts_at_its_wait_so_far():
     _, measures = seated(Case(trace_of([(0, 0, 0, 0, "a", 0, 1)], 2), ROUND, capacity=9), 2, 50, admission=never)
     assert (measures.requests, measures.unfinished, measures.requests_per_hour) == (2, 2, 0)
     assert measures.p50_ttft_seconds == measures.max_ttft_seconds == 50
+
+
+def test_a_request_that_is_starved_from_the_warm_up_on_counts_too():
+    def all_but_the_first(waiting, replica):
+        return next((each for each in waiting if each.index), replica.now + 1000)
+
+    case = Case(trace_of([(0, 0, 0, 0, "a", 0, 1)], 2), ROUND, capacity=9)
+    _, measures = seated(case, 2, 50, warmup=10, admission=all_but_the_first)
+    assert (measures.p50_ttft_seconds, measures.max_ttft_seconds) == (1, 60)
+
+
+@pytest.mark.parametrize(("duration", "step_ps"), [(1e8, 10**12), (1e6, 10**6)], ids=["expected", "found out"])
+def test_too_many_requests_are_refused_before_they_are_made(duration, step_ps, monkeypatch):
+    monkeypatch.setattr("kvsim.serving.engine.serve.MOST_REQUESTS", 3_000_000)
+    case = Case(trace_of([(0, 0, 0, 0, "a", 0, 1)], 2), ROUND | {"step_ps": step_ps}, capacity=9)
+    routed = []
+
+    def count(request, replicas):
+        routed.append(None)
+        return 0
+
+    with pytest.raises(KvsimError, match="shorter --duration"):
+        seated(case, 2, duration, router=count)
+    assert len(routed) < 50_000
 
 
 def test_measures_cover_only_the_time_after_the_warm_up():

@@ -1,5 +1,6 @@
 """Chains, sessions, start times and the generator."""
 
+import json
 import tarfile
 
 import numpy as np
@@ -144,3 +145,16 @@ def test_counts_and_times_past_32_bits(tmp_path):
 def test_offsets_that_grow_into_the_range_of_epoch_seconds_stay_offsets(tmp_path):
     trace = kvsim.load(write_lines(tmp_path / "t.jsonl", mooncake_rows([[1, 2]] * 9, step=6 * 10**8)))
     assert trace.span_seconds == 8 * 6 * 10**5
+
+
+def test_a_repeated_session_does_not_hit_its_earlier_self_through_a_neighbour(tmp_path):
+    chains = [[0, 1], [0, 1, 2], [0, 3], [0, 3, 4], [0, 5], [0, 5, 6]]
+    lines = [
+        {"timestamp": at, "input_length": 512 * len(ids), "output_length": 1, "hash_ids": ids, "session": at}
+        for at, ids in enumerate(chains)
+    ]
+    (tmp_path / "t.jsonl").write_text("\n".join(map(json.dumps, lines)))
+    trace = kvsim.load(tmp_path / "t.jsonl", columns={"session": "session"})
+    assert trace.sessions == 6
+    twice = select(trace, np.tile(np.arange(6), 2)).chains
+    assert (twice.length - twice.reuse.seen_blocks).sum() == 1 + 2 * 6

@@ -20,6 +20,7 @@ cdef class Listener:
     cdef int32_t choose(self, bint idle) except -2
     cdef int queued(self, int32_t job) except -1
     cdef int started(self, int32_t job) except -1
+    cdef int answering(self, int32_t job) except -1
     cdef int finished(self, int32_t job) except -1
 
 

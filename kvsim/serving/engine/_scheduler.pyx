@@ -17,6 +17,9 @@ cdef class Listener:
     cdef int started(self, int32_t job) except -1:
         raise NotImplementedError
 
+    cdef int answering(self, int32_t job) except -1:
+        raise NotImplementedError
+
     cdef int finished(self, int32_t job) except -1:
         raise NotImplementedError
 
@@ -111,6 +114,8 @@ cdef class Scheduler:
         cdef Job* job = &self.traffic.jobs[number]
         if job.first_token < 0:
             job.first_token = self.traffic.now
+            if self.listener is not None:
+                self.listener.answering(number)
         self.count_to_compute(job)
         self.memory.store(job)
         return self.finish(number) if job.known + 1 == <int64_t>job.prompt + job.output else self.decoders.add(number)

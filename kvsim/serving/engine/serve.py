@@ -63,11 +63,14 @@ class Served:
     prefill_us: int
     loading_us: int
     seconds: float
+    compacts: np.ndarray | None
 
 
 def serve(workload: Workload, engine: Engine, load: Load, seed: int = 0) -> Served:
     rejected = workload.rejected(engine.capacity, engine.setup.max_model_len)
     _refuse_the_impossible(workload, engine, rejected)
+
+    check_length(workload, load)
 
     def drive(maker: CacheMaker) -> Served:
         traffic = workload.traffic(load, rejected, seed)
@@ -87,10 +90,22 @@ def serve(workload: Workload, engine: Engine, load: Load, seed: int = 0) -> Serv
             raise
         seconds = time.perf_counter() - started
         _, steps, busy, prefill, loading = totals.tolist()
-        return Served(traffic.records(), measured, steps, busy, prefill, loading, seconds)
+        return Served(traffic.records(), measured, steps, busy, prefill, loading, seconds, workload.compacts)
 
     maker = CacheMaker(engine.policy, workload.trace, engine.attention_length)
     return maker.drive(drive, seed, engine.router.runs_python or engine.admission.runs_python)
+
+
+def check_length(workload: Workload, load: Load) -> None:
+    if load.agents and (requests := workload.expected_requests(load)) > MOST_REQUESTS:
+        raise _too_long(load, requests)
+
+
+def _too_long(load: Load, requests: float) -> KvsimError:
+    return KvsimError(
+        f"--agents {load.agents} would make about {float(f'{requests:.2g}'):,.0f} requests in "
+        f"{load.warmup + load.duration:,.0f} s, and the limit is {MOST_REQUESTS:,}; give a shorter --duration"
+    )
 
 
 def _refuse_the_impossible(workload: Workload, engine: Engine, rejected: np.ndarray) -> None:
@@ -140,7 +155,8 @@ def _rules(
     rules: dict[RuleCaller, PolicyFactory] = {rule: engine.admission for rule in admissions if rule}
     if not engine.router.runs_python:
         return None, rules
-    router = RouterCaller(engine.router.make(), views, listeners)
+    rule = engine.router.make()
+    router = RouterCaller(rule, views, listeners, "on_first_token" in engine.router.contract.overridden(rule))
     return router, rules | {router: engine.router}
 
 
@@ -153,6 +169,9 @@ def _run(cluster: Cluster, load: Load, requests: int) -> tuple[Load, np.ndarray]
         def report(now: int, arrived: int) -> None:
             nonlocal done
             share = now / load.measured_us[1] if load.agents else arrived / requests
+            # An engine that is quicker than expected shows it long before it gets to the limit.
+            if load.agents and arrived > MOST_REQUESTS / 100 + 10 * load.agents and arrived > 2 * MOST_REQUESTS * share:
+                raise _too_long(load, arrived / max(share, 1e-12))
             if load.least_requests:
                 share = min(share, arrived / (2 * load.least_requests), 0.99)
             advance(share - done)
@@ -164,7 +183,7 @@ def _run(cluster: Cluster, load: Load, requests: int) -> tuple[Load, np.ndarray]
         totals = {}
         for moment in sorted({each for attempt in attempts.values() for each in attempt.measured_us}):
             if not cluster.run(moment - 1, MOST_REQUESTS, report):
-                raise KvsimError(f"that would take more than {MOST_REQUESTS:,} requests; give a shorter --duration")
+                raise _too_long(load, cluster.totals(0)[0] / max(done, 1e-12))
             totals[moment] = cluster.totals(moment - 1)
             if moment in attempts:
                 measured = attempts[moment], totals[moment] - totals[attempts[moment].measured_us[0]]

@@ -11,4 +11,5 @@ cdef class RuleCaller:
 cdef class RouterCaller(RuleCaller):
     cdef object views
     cdef tuple replicas
+    cdef bint hears_first_tokens
     cdef int32_t route(self, int32_t job) except -1

@@ -4,12 +4,12 @@ Views are live and read-only. Times are seconds, and sizes are blocks unless the
 """
 
 cimport cython
-from libc.math cimport ceil, isnan
+from libc.math cimport INFINITY, ceil, isnan
 from libc.stdint cimport int32_t, int64_t
 
-from kvsim.cache._cache cimport Cache
-from kvsim.cache._lanes cimport PinnedBlocks, RunIndex, above
-from kvsim.cache._records cimport Chain
+from kvsim.cache._cache cimport Cache, Hooks
+from kvsim.cache._lanes cimport LaneTable, PinnedBlocks, RunIndex, above, prefix
+from kvsim.cache._records cimport Arrival, Chain, Outcome
 from kvsim.serving.engine._scheduler cimport Listener, Scheduler
 from kvsim.serving.engine._tiers cimport TierCache
 from kvsim.serving.workload._traffic cimport NEVER, Job, Traffic
@@ -234,6 +234,35 @@ cdef class ReplicaView:
         cdef Chain chain = self.chain_of(request)
         return self.listener.active.blocks + chain.length - self.listener.active_prefix(chain)
 
+    def new_record(self, tokens=INFINITY):
+        return PrefixRecord(self, tokens)
+
+
+@cython.final
+cdef class PrefixRecord:
+    """A router's own guess at a replica's cache: an LRU of the same size, over the first tokens of each prompt."""
+
+    cdef ReplicaView replica
+    cdef Cache cache
+    cdef LaneTable lanes
+    cdef int32_t depth
+
+    def __init__(self, ReplicaView replica not None, double tokens):
+        if not tokens >= 0:
+            raise ContractError(f"a record covers 0 or more tokens of a prompt, not {tokens:g}")
+        self.replica, self.lanes = replica, replica.seen().views.traffic.lanes
+        self.cache = Cache(replica.capacity, Hooks(), 0, INFINITY, self.lanes)
+        self.depth = <int32_t>min(tokens / replica.block_size, replica.capacity, 2.0 ** 31 - 1)
+
+    def matched(self, EngineRequest request):
+        return self.cache.match(0, prefix(self.lanes, self.replica.chain_of(request), self.depth), -1)
+
+    def add(self, EngineRequest request):
+        cdef Chain chain = prefix(self.lanes, self.replica.chain_of(request), self.depth)
+        cdef int32_t blocks = chain.length
+        cdef int32_t number = self.cache.admit(0, chain, -1, Arrival(0, 0, 0, 0, 0, 0, 0), blocks, blocks, blocks)
+        self.cache.release(0, number, Outcome(0, 0, 0, 0))
+
 
 cdef class RuleCaller:
     """Calls a user's rule. `running` names the hook until its answer has been checked, and `calls` is then odd."""
@@ -248,9 +277,9 @@ cdef class RuleCaller:
 
 
 cdef class RouterCaller(RuleCaller):
-    def __init__(self, rule, RequestViews views, list listeners):
+    def __init__(self, rule, RequestViews views, list listeners, bint hears_first_tokens):
         cdef ReplicaListener listener
-        self.rule, self.views = rule, views
+        self.rule, self.views, self.hears_first_tokens = rule, views, hears_first_tokens
         self.replicas = tuple([listener.view for listener in listeners])
         for listener in listeners:
             listener.router = self
@@ -326,6 +355,11 @@ cdef class ReplicaListener(Listener):
         self.idle_refusals = 0
         if self.chooses:
             self.admission.call("on_start", job, (self.unstarted.pop(job), self.view))
+        return 0
+
+    cdef int answering(self, int32_t job) except -1:
+        if self.router is not None and self.router.hears_first_tokens:
+            self.router.call("on_first_token", job, (self.views.view(job), self.view))
         return 0
 
     cdef int finished(self, int32_t job) except -1:

@@ -23,6 +23,9 @@ class Router:
         """One of `replicas`, or its index. A rejected request is never shown."""
         return request.index % len(replicas)
 
+    def on_first_token(self, request: EngineRequest, replica: ReplicaView) -> None:
+        """A request's answer has begun."""
+
     def on_finish(self, request: EngineRequest, replica: ReplicaView) -> None:
         """A request has had its last token, and has been released."""
 

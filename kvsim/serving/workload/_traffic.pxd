@@ -88,7 +88,8 @@ cdef class Traffic:
     cdef vector[Play] plays
     cdef Agenda agenda
     cdef const int64_t[::1] offsets, row_at, wait
-    cdef const int32_t[::1] session_of, place_of, ended_before, by_end, previous, follower, shared, drawable
+    cdef const int32_t[::1] session_of, place_of, ended_before, by_end, previous, follower, owner, drawable
+    cdef vector[int32_t] latest_copy
 
     cdef int64_t next_arrival(self) noexcept
     cdef int32_t arrive(self) except -1
@@ -98,4 +99,4 @@ cdef class Traffic:
     cdef int seat(self, int32_t play, bint midway) except -1
     cdef int expect(self, int32_t play, int32_t place, int64_t time) except -1
     cdef int satisfy(self, int32_t play, int32_t place) except -1
-    cdef int32_t rename(self, Play* play, Chain chain, int32_t shared) except -2
+    cdef int32_t rename(self, Play* play, int32_t session, int32_t lane) except -2

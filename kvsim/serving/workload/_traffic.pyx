@@ -5,7 +5,7 @@ from cpython.buffer cimport PyBUF_READ
 from cpython.memoryview cimport PyMemoryView_FromMemory
 from libc.stdint cimport int32_t, int64_t, uint64_t
 
-from kvsim.cache._lanes cimport Lane, above, prefix
+from kvsim.cache._lanes cimport Lane
 from kvsim.cache._random cimport uniform
 
 import numpy as np
@@ -34,10 +34,11 @@ cdef class Traffic:
         for session in range(<int32_t>self.plays.size()):
             self.begin(session, session, 0)
 
-    def fill_seats(self, const uint64_t[::1] seeds, drawable, shared):
-        """`shared` is how much of each chain other sessions use too."""
+    def fill_seats(self, const uint64_t[::1] seeds, drawable, owner):
+        """`owner` is the session that first sent each lane."""
         cdef int32_t play
-        self.seated, self.drawable, self.shared = True, drawable, shared
+        self.seated, self.drawable, self.owner = True, drawable, owner
+        self.latest_copy = range(len(owner))
         self.plays.resize(seeds.shape[0])
         for play in range(seeds.shape[0]):
             self.plays[play].random_state = seeds[play]
@@ -83,7 +84,7 @@ cdef class Traffic:
         else:
             job.agent, self.agents = self.agents, self.agents + 1
         if self.seated:
-            job.chain.lane = self.rename(play, job.chain, self.shared[row])
+            job.chain.lane = self.rename(play, self.session_of[row], job.chain.lane)
         return number
 
     cdef int leave(self, int32_t job) except -1:
@@ -148,16 +149,17 @@ cdef class Traffic:
         self.agenda.push(Due(-time, -tie))
         return 0
 
-    cdef int32_t rename(self, Play* play, Chain chain, int32_t shared) except -2:
-        """The lane of the chain's copy, in which the blocks past `shared` belong to this play alone."""
-        if chain.length <= shared:
-            return chain.lane
-        cdef Chain parent
-        if not play.renamed.count(chain.lane):
-            parent = above(self.lanes, chain)
-            if parent.length < shared:
-                parent = prefix(self.lanes, chain, shared)
-            parent.lane = self.rename(play, parent, shared)
-            play.renamed[chain.lane] = self.lanes.lanes.size()
-            self.lanes.lanes.push_back(Lane(parent.lane, parent.length))
-        return play.renamed[chain.lane]
+    cdef int32_t rename(self, Play* play, int32_t session, int32_t lane) except -2:
+        """The copy of a lane that this play uses.
+
+        What its session was the first to send, it sends anew. For the rest it takes the latest copy that another
+        session made. So it can hit only what it could in the trace, and a system prompt is still shared.
+        """
+        cdef int32_t parent
+        if lane >= 0 and not play.renamed.count(lane):
+            if self.owner[lane] == session:
+                parent = self.rename(play, session, self.lanes.lanes[lane].parent)
+                self.latest_copy[lane] = self.lanes.lanes.size()
+                self.lanes.lanes.push_back(Lane(parent, self.lanes.lanes[lane].start))
+            play.renamed[lane] = self.latest_copy[lane]
+        return play.renamed[lane] if lane >= 0 else lane

@@ -1,13 +1,14 @@
 """A trace as an engine meets it."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 
 import numpy as np
 
 from kvsim.errors import KvsimError
 from kvsim.serving.workload._traffic import Traffic
+from kvsim.serving.workload.compaction import compact
 from kvsim.serving.workload.load import DEFAULT_MAX_GAP, Load
 from kvsim.serving.workload.order import SessionOrder
 from kvsim.trace.chains import Chains
@@ -26,6 +27,10 @@ class Workload:
     """What is worked out here serves every simulation of the trace."""
 
     trace: Trace
+    compacts: np.ndarray | None = None
+    """By request, whether it is the first after a compaction."""
+    cut_short: np.ndarray | None = None
+    _within: dict[int, "Workload"] = field(default_factory=dict, init=False, repr=False)
 
     @cached_property
     def chains(self) -> Chains:
@@ -42,10 +47,25 @@ class Workload:
         return SessionOrder.of(self.trace)
 
     @cached_property
-    def shared_blocks(self) -> np.ndarray:
-        """How much of each chain another session uses too."""
+    def owned_lanes(self) -> tuple[Chains, np.ndarray]:
+        """The chains on lanes that can be copied one by one, and for each lane the session that sent it first."""
         nodes = self.chains.nodes()
-        return nodes.depth[nodes.nearest(~nodes.private_to(self.trace.session))[nodes.of_chain]]
+        owner = self.trace.session[nodes.least(np.arange(len(self.trace)))]
+        lane, above = nodes._replace(of_chain=np.arange(len(owner), dtype=np.int32)).chains().lane, nodes.parent
+        shared = ~nodes.private_to(self.trace.session)
+        opens = (lane != lane[above]) | shared | shared[above]
+        number = (np.cumsum(opens, dtype=np.int32) - 2)[nodes.nearest(opens)]
+        first = np.flatnonzero(opens)[1:]
+        lanes = number[above[first]], nodes.depth[above[first]]
+        return Chains(*lanes, number[nodes.of_chain], self.chains.length), owner[first]
+
+    def within(self, limit: int) -> "Workload":
+        """As it would be on a model with that context, where agents compact."""
+        if self.tokens.max() <= limit:
+            return self
+        if limit not in self._within:
+            self._within[limit] = Workload(*compact(self.trace, self.chains, limit))
+        return self._within[limit]
 
     def rejected(self, capacity: int, max_model_len: int | None) -> np.ndarray:
         longest = min(
@@ -82,7 +102,7 @@ class Workload:
             if arrival[-1] / load.speedup > 100 * MAX_SECONDS * SECOND:
                 raise KvsimError(f"--speedup {load.speedup:g} spreads the trace over too long a time")
             arrival = np.rint(arrival / load.speedup).astype(np.int64)
-        traffic = Traffic(self.trace, self.chains, arrival)
+        traffic = Traffic(self.trace, self.owned_lanes[0] if load.agents else self.chains, arrival)
         if not load.closed:
             return traffic
         traffic.close_loop(self.order, round(min(MAX_SECONDS if load.max_gap is None else load.max_gap, 1e11) * SECOND))
@@ -91,5 +111,5 @@ class Workload:
         else:
             # A longer list of seeds starts with the shorter one, so a seat does the same work however many there are.
             seeds = np.random.SeedSequence(seed).generate_state(load.agents, np.uint64)
-            traffic.fill_seats(seeds, np.unique(self.trace.session[~rejected]).astype(np.int32), self.shared_blocks)
+            traffic.fill_seats(seeds, np.unique(self.trace.session[~rejected]).astype(np.int32), self.owned_lanes[1])
         return traffic
