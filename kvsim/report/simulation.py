@@ -78,6 +78,8 @@ def print_simulation(simulation: Simulation) -> None:
     }
     if any(row.measures.rejected for row in rows):
         columns["rejected"] = lambda row: text.percent(row.measures.rejected / max(row.measures.requests, 1))
+    if any(row.measures.compacted for row in rows):
+        columns["compacted"] = lambda row: text.percent(row.measures.compacted / max(row.measures.requests, 1))
     TextTable.of(rows, columns, grouped=len(varied) > 1).print()
     say()
     say("TTFT is the time to the first token, and TPOT the mean time for each later one.")

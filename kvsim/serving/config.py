@@ -33,7 +33,10 @@ class Setup(ModelOptions):
 
     max_num_batched_tokens: int | None = option(None, "A step's budget of tokens.  [default: 8192]", "N", least=1)
     max_num_seqs: int | None = option(None, "The most requests that run at once.  [default: 256]", "N", least=1)
-    max_model_len: int | None = option(None, "Reject longer requests.  [default: no limit]", "TOKENS", least=1)
+    max_model_len: int | None = option(None, "The context limit.  [default: the model's]", "TOKENS", least=1)
+    overlong: Literal["compact", "reject"] | None = option(
+        None, "What becomes of a longer request.  [default: compact, or reject with --max-model-len]"
+    )
 
     capacity: int | str | None = option(
         None, "A replica's cache, like 20000 or 400GiB.  [default: from the GPU]", lists=True
@@ -49,9 +52,12 @@ class Setup(ModelOptions):
         "fcfs", "fcfs, longest-prefix, thunderagent, working-set or files.", lists=True
     )
     router: Union[str, "PolicyFactory", None] = option(
-        None, "round-robin (default), random, least-loaded, sticky, sglang, dynamo, llm-d or files.", lists=True
+        None,
+        "round-robin (default), random, least-loaded, sticky, sglang, dynamo, llm-d, llm-d-affinity or files.",
+        lists=True,
     )
 
+    output_tokens: int | None = option(None, "An answer's length, where the log has none.", "N", least=1, most=10**6)
     arrivals: Literal["recorded", "closed"] | None = option(
         None, "Closed: an agent waits for each answer.  [default: recorded]"
     )

@@ -1,6 +1,6 @@
 """The measures of docs/simulate.md, from each request's times."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 
 import numpy as np
 
@@ -16,7 +16,7 @@ class ServingMeasures:
 
     requests: int
     rejected: int
-    compacted: int = field(default=0, kw_only=True)
+    compacted: int
     unfinished: int
     input_tokens: int
     hit_tokens: int

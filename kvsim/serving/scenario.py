@@ -10,7 +10,7 @@ from kvsim.hardware.step_time import StepTime, read_timing
 from kvsim.models.config import Model, find_model
 from kvsim.policy.loader import PolicyFactory, find_policy
 from kvsim.serving.config import DEFAULT_ROUTER, Setup
-from kvsim.serving.engine.serve import Engine
+from kvsim.serving.engine.serve import Engine, check_length
 from kvsim.serving.rules.contracts import PARTS
 from kvsim.serving.tiers import TIERS, Tier, TierKind
 from kvsim.serving.workload.load import Load
@@ -21,6 +21,7 @@ from kvsim.trace.limits import MAX_SECONDS
 
 DEFAULT_MODEL, DEFAULT_GPU, DEFAULT_GPUS = "llama-3.1-70b", "h100", 8
 DEFAULT_BUDGET, DEFAULT_SEQUENCES = 8192, 256
+_FEW_REQUESTS = 20
 
 
 @dataclass(frozen=True)
@@ -72,8 +73,14 @@ class Scenario:
         lookups = lookups or Lookups()
         policy, admission = lookups.part("policy", setup.policy), lookups.part("admission", setup.admission)
         router = lookups.part("router", setup.router or DEFAULT_ROUTER)
-        load, hardware = _load(workload, setup), lookups.hardware(setup)
+        hardware = lookups.hardware(setup)
         model, deployment = hardware.model, hardware.deployment
+        limit = setup.max_model_len or (model.context_length if model else None)
+        overlong = setup.overlong or ("reject" if setup.max_model_len else "compact")
+        workload = _with_outputs(workload, setup)
+        workload = workload.within(limit) if limit and overlong == "compact" else workload
+        load = _load(workload, setup)
+        check_length(workload, load)
 
         def blocks(size: object) -> int:
             return parse_capacity(size, workload.trace.block_size, model.bytes_per_token if model else None)
@@ -84,6 +91,8 @@ class Scenario:
         filled = {
             "max_num_batched_tokens": setup.max_num_batched_tokens or DEFAULT_BUDGET,
             "max_num_seqs": setup.max_num_seqs or DEFAULT_SEQUENCES,
+            "max_model_len": limit,
+            "overlong": overlong,
             "capacity": capacity,
             **{kind.setting: size for kind, size in sizes.items()},
             "policy": policy.name,
@@ -120,6 +129,19 @@ class Scenario:
     def with_part(self, setting: str, factory: PolicyFactory) -> Self:
         """With another form of its policy, router or admission rule, such as the compiled one."""
         return replace(self, engine=replace(self.engine, **{setting: factory}))  # type: ignore[arg-type]
+
+
+def _with_outputs(workload: Workload, setup: Setup) -> Workload:
+    trace = workload.trace
+    if setup.output_tokens:
+        return workload.with_outputs(setup.output_tokens)
+    # A few lines against stated step times are an exercise of the rules, in which a recorded 0 counts as 1.
+    if trace.lacks_output_lengths and not (setup.timing and len(trace) < _FEW_REQUESTS):
+        raise KvsimError(
+            f"{trace.label} lacks the output lengths of most requests, and an engine's time and memory depend on "
+            "them. Give a typical length with --output-tokens N, or name their column with --column output_tokens=NAME"
+        )
+    return workload
 
 
 def _is_zero(size: object) -> bool:

@@ -13,6 +13,7 @@ from kvsim.serving.config import Setup
 from kvsim.serving.run import Simulated, SimulationRow, Simulator
 from kvsim.serving.scenario import Scenario
 from kvsim.serving.tiers import TIERS
+from kvsim.serving.workload.compaction import summary_blocks
 from kvsim.serving.workload.workload import Workload
 from kvsim.settings import ModelOptions, WorkOptions
 from kvsim.trace.trace import SECOND, Trace
@@ -64,9 +65,26 @@ def summarise(scenarios: Sequence[Scenario], rows: Sequence[SimulationRow]) -> S
         {name: getattr(first.engine.setup, name) for name in shared},
         simulated=True,
         timing=first.engine.step_time.source,
-        assumptions=list(first.hardware.assumptions),
+        assumptions=[*first.hardware.assumptions, *_about_compaction(first)],
         flags=Setup.flags(*(each.setup for each in scenarios)),
     )
+
+
+def _about_compaction(scenario: Scenario) -> list[str]:
+    workload, limit = scenario.workload, scenario.engine.setup.max_model_len
+    if workload.compacts is None or workload.cut_short is None or limit is None:
+        return []
+    trace, notes = workload.trace, []
+    if compactions := np.count_nonzero(workload.compacts):
+        agents, size = len(np.unique(trace.agent[workload.compacts])), trace.block_size
+        notes.append(
+            f"{agents:,} of the trace's agents reach the {limit:,}-token context and compact, {compactions:,} times in "
+            f"all: each keeps its system prompt and a summary of {size * summary_blocks(limit, size):,} tokens, "
+            "which takes no time to write"
+        )
+    if cut := np.count_nonzero(workload.cut_short):
+        notes.append(f"{cut:,} answers are cut at the {limit:,}-token context")
+    return notes
 
 
 def provenance_of(scenarios: Sequence[Scenario], rows: Sequence[Mapping[str, Any]]) -> Provenance:
@@ -79,19 +97,12 @@ def provenance_of(scenarios: Sequence[Scenario], rows: Sequence[Mapping[str, Any
 
 def _warnings(scenarios: Sequence[Scenario], rows: Sequence[Mapping[str, Any]]) -> list[str]:
     first, warnings = scenarios[0], []
-    trace, model, limit = first.workload.trace, first.hardware.model, first.engine.setup.max_model_len
-    if model and model.context_length:
-        served = ~first.workload.rejected(first.engine.capacity, limit)
-        if beyond := np.count_nonzero(served & (trace.input_tokens > model.context_length)):
-            warnings.append(
-                f"{beyond / len(trace):.1%} of the prompts ({beyond:,}) exceed the {model.context_length:,}-token "
-                f"context of {model.name}. They are served as if it were longer; --max-model-len would reject them."
-            )
+    trace, limit = first.workload.trace, first.engine.setup.max_model_len
     engines = [each.engine for each in scenarios]
     if rejected := np.count_nonzero(first.workload.rejected(min(each.capacity for each in engines), limit)):
         warnings.append(
             f"{rejected / len(trace):.1%} of the trace's requests ({rejected:,}) are rejected: they are empty, or "
-            "longer than the cache or --max-model-len. No time or rate counts them."
+            "longer than the cache or the context limit. No time or rate counts them."
         )
     if any(tier.kind == TIERS[0] and tier.blocks < 2 * each.capacity for each in engines for tier in each.tiers):
         warnings.append(

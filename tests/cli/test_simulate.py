@@ -60,7 +60,7 @@ def test_it_says_what_is_simulated_synthetic_and_assumed(cli, tmp_path):
 def test_warnings(cli, tmp_path):
     burst = write_lines(tmp_path / "t.jsonl", mooncake_rows([list(range(300 * n, 300 * n + 300)) for n in range(20)]))
     said = cli("simulate", burst, *FIXED, "--model", "llama-3.1-8b", "--host-memory", 6000).stderr
-    assert "outrun the engine" in said and "131,072-token context" in said and "under twice" in said
+    assert "outrun the engine" in said and "under twice" in said
     assert not cli("simulate", burst, *FIXED, "--speedup", 0.01).stderr
 
 

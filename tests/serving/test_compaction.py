@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 from crowded import Case, trace_of
 
+import kvsim
 from kvsim.serving.workload.workload import Workload
 
 SIZE, LIMIT = 4, 160
@@ -70,3 +71,31 @@ def test_everything_fits_and_nothing_is_taken_from_the_future(seed):
     start = Workload(trace.head(count)).within(limit)
     assert start.trace.input_tokens.tolist() == whole.trace.input_tokens[:count].tolist()
     assert start.chains.reuse.seen_blocks.tolist() == whole.chains.reuse.seen_blocks[:count].tolist()
+
+
+ON_A_GPU = {"model": "qwen3-32b", "gpu": "h200", "agents": 2, "duration": 3000}
+
+
+def test_by_default_the_models_context_is_the_limit_and_agents_compact():
+    trace = kvsim.load(sessions=30)
+    assert trace.input_tokens.max() > 40_960
+    found = kvsim.simulate(trace, **ON_A_GPU)
+    served = found.per_request()
+    assert (served["input_tokens"] + served["output_tokens"]).max() <= found.attrs["max_model_len"] == 40_960
+    assert (found["rejected"][0], found["compacted"][0] > 0) == (0, True)
+    assert any("summary of 4,096 tokens" in each for each in found.attrs["assumptions"])
+
+
+@pytest.mark.filterwarnings("ignore:.*rejected")
+@pytest.mark.parametrize(
+    ("flags", "rejects"),
+    [
+        ({"max_model_len": 20_000}, True),
+        ({"overlong": "reject"}, True),
+        ({"max_model_len": 20_000, "overlong": "compact"}, False),
+    ],
+    ids=str,
+)
+def test_a_limit_that_is_given_rejects_unless_told_otherwise(flags, rejects):
+    found = kvsim.simulate(kvsim.load(sessions=30), **ON_A_GPU, **flags)
+    assert (found["rejected"][0] > 0, found["compacted"][0] > 0) == (rejects, not rejects)

@@ -132,10 +132,9 @@ def test_a_request_that_is_starved_from_the_warm_up_on_counts_too():
     assert (measures.p50_ttft_seconds, measures.max_ttft_seconds) == (1, 60)
 
 
-@pytest.mark.parametrize(("duration", "step_ps"), [(1e8, 10**12), (1e6, 10**6)], ids=["expected", "found out"])
-def test_too_many_requests_are_refused_before_they_are_made(duration, step_ps, monkeypatch):
+def test_an_engine_that_is_quicker_than_expected_is_stopped_long_before_the_limit(monkeypatch):
     monkeypatch.setattr("kvsim.serving.engine.serve.MOST_REQUESTS", 3_000_000)
-    case = Case(trace_of([(0, 0, 0, 0, "a", 0, 1)], 2), ROUND | {"step_ps": step_ps}, capacity=9)
+    case = Case(trace_of([(0, 0, 0, 0, "a", 0, 1)], 2), ROUND | {"step_ps": 10**6}, capacity=9)
     routed = []
 
     def count(request, replicas):
@@ -143,7 +142,7 @@ def test_too_many_requests_are_refused_before_they_are_made(duration, step_ps, m
         return 0
 
     with pytest.raises(KvsimError, match="shorter --duration"):
-        seated(case, 2, duration, router=count)
+        seated(case, 2, 1e6, router=count)
     assert len(routed) < 50_000
 
 

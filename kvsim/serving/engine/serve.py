@@ -70,8 +70,6 @@ def serve(workload: Workload, engine: Engine, load: Load, seed: int = 0) -> Serv
     rejected = workload.rejected(engine.capacity, engine.setup.max_model_len)
     _refuse_the_impossible(workload, engine, rejected)
 
-    check_length(workload, load)
-
     def drive(maker: CacheMaker) -> Served:
         traffic = workload.traffic(load, rejected, seed)
         started = time.perf_counter()

@@ -1,7 +1,8 @@
 """A trace as an engine meets it."""
 
 import math
-from dataclasses import dataclass, field
+from collections.abc import Callable
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 
 import numpy as np
@@ -30,7 +31,7 @@ class Workload:
     compacts: np.ndarray | None = None
     """By request, whether it is the first after a compaction."""
     cut_short: np.ndarray | None = None
-    _within: dict[int, "Workload"] = field(default_factory=dict, init=False, repr=False)
+    _variants: dict[tuple[str, int], "Workload"] = field(default_factory=dict, init=False, repr=False)
 
     @cached_property
     def chains(self) -> Chains:
@@ -59,13 +60,27 @@ class Workload:
         lanes = number[above[first]], nodes.depth[above[first]]
         return Chains(*lanes, number[nodes.of_chain], self.chains.length), owner[first]
 
+    def with_outputs(self, tokens: int) -> "Workload":
+        """Where the log has no output length, or mostly stubs of one, the answers have this many tokens."""
+
+        def make() -> Workload:
+            unknown = (self.trace.output_tokens == 0) | (self.trace.origin.stub_output_share > 0.5)
+            lengths = np.where(unknown, tokens, self.trace.output_tokens)
+            origin = replace(self.trace.origin, stub_output_share=0)
+            return replace(self, trace=self.trace.take(slice(None), output_tokens=lengths, origin=origin))
+
+        return self._variant(("outputs", tokens), make)
+
     def within(self, limit: int) -> "Workload":
         """As it would be on a model with that context, where agents compact."""
         if self.tokens.max() <= limit:
             return self
-        if limit not in self._within:
-            self._within[limit] = Workload(*compact(self.trace, self.chains, limit))
-        return self._within[limit]
+        return self._variant(("limit", limit), lambda: Workload(*compact(self.trace, self.chains, limit)))
+
+    def _variant(self, key: tuple[str, int], make: Callable[[], "Workload"]) -> "Workload":
+        if key not in self._variants:
+            self._variants[key] = make()
+        return self._variants[key]
 
     def rejected(self, capacity: int, max_model_len: int | None) -> np.ndarray:
         longest = min(
