@@ -1,17 +1,44 @@
 """Reads block ids without building a Python int for each, and turns chains of them into lanes."""
 
-from libc.stdint cimport int32_t, int64_t, uint64_t
+from libc.stdint cimport UINT64_MAX, int32_t, int64_t, uint64_t
 from libc.string cimport memchr, memcmp, memcpy
+from libcpp.map cimport map
 from libcpp.pair cimport pair
+from libcpp.vector cimport vector
 
 import numpy as np
 
+ctypedef const unsigned char* Cursor
 cdef uint64_t SEED = 0xCBF29CE484222325ULL
 
 
 cdef inline uint64_t mixed(uint64_t value, uint64_t more) noexcept:
     value = (value ^ more) * 0x9E3779B97F4A7C15ULL
     return value ^ value >> 29
+
+
+cdef inline Cursor skip_space(Cursor at, Cursor end) noexcept:
+    while at < end and (at[0] == c" " or at[0] == c"\n" or at[0] == c"\r" or at[0] == c"\t"):
+        at += 1
+    return at
+
+
+cdef inline Cursor read_integer(Cursor at, Cursor end, uint64_t* value) noexcept:
+    """Past a JSON integer that fits 64 bits, signed or not; NULL if there is none."""
+    cdef bint negative = at < end and at[0] == c"-"
+    cdef Cursor first = at + negative
+    cdef uint64_t number = 0, digit
+    at = first
+    while at < end and c"0" <= at[0] <= c"9":
+        digit = at[0] - c"0"
+        if number >= UINT64_MAX // 10 and (number > UINT64_MAX // 10 or digit > UINT64_MAX % 10):
+            return NULL
+        number = number * 10 + digit
+        at += 1
+    if at == first or (first[0] == c"0" and at - first > 1) or (negative and number > <uint64_t>1 << 63):
+        return NULL
+    value[0] = -number if negative else number
+    return at
 
 
 cdef inline Cursor read_run(Cursor at, Cursor end, Py_ssize_t digits, Py_ssize_t step, uint64_t* ids,
@@ -123,10 +150,13 @@ cdef class ListScanner:
     A prompt mostly repeats its session's last one, so text that begins like a recent list is compared, not parsed.
     """
 
+    cdef list recent
+    cdef vector[uint64_t] ids
+
     def __init__(self):
         self.recent = [None] * REMEMBERED_LISTS
 
-    cpdef bytes scan(self, bytes text, Py_ssize_t limit):
+    def scan(self, bytes text, Py_ssize_t limit):
         """The ids of a JSON array as the bytes of uint64s. None for an empty one, one past `limit`, or other text."""
         cdef Cursor at = text
         cdef Py_ssize_t size = len(text), room = min(size // 2, limit), same = 0, count = 0, slot = -1, both, index
@@ -158,11 +188,29 @@ cdef class ListScanner:
         return found
 
 
+cdef struct Lane:
+    int32_t length
+    int32_t recent_child    # the way that the last chain left this lane, which the next one usually takes
+    uint64_t first
+    uint64_t* ids           # NULL where the ids count up from `first`, as those of most traces do
+
+
 cdef class Interner:
     """A radix tree over ids. A block is (its parent, its id), so ids need not be chained hashes."""
 
+    cdef vector[Lane] lanes
+    cdef vector[int32_t] parent, start
+    cdef map[pair[int64_t, uint64_t], int32_t] children
+    cdef list pages
+    cdef uint64_t[::1] page
+    cdef Py_ssize_t page_used
+
     def __init__(self):
         self.pages, self.page = [], np.empty(1, np.uint64)
+
+    def insert_all(self, int32_t namespace, list chains):
+        """As `insert`, for chains that come from a ListScanner."""
+        return [self.add(namespace, <const uint64_t*><char*>ids, len(ids) // 8) for ids in chains]
 
     def insert(self, int32_t namespace, const uint64_t[::1] ids):
         """Add a chain, and return the lane of its last block."""

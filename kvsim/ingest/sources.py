@@ -33,7 +33,7 @@ _DAMAGE = (OSError, EOFError, zlib.error, lzma.LZMAError, tarfile.TarError, zipf
 class Source:
     """One file's bytes. `place` sorts files into name order; `named` means that the user pointed at it.
 
-    A reader may set `take_line`, to be offered each JSON line and its number. A line that it takes is not parsed.
+    A reader may set `take_lines`, to be offered the JSON lines ahead and the number of the first.
     """
 
     name: str
@@ -43,7 +43,7 @@ class Source:
     head: bytes = b""
     path: Path | None = None
     is_workbook: bool = False
-    take_line: Callable[[bytes, int], bool] | None = None
+    take_lines: Callable[[bytes, int], tuple[int, int]] | None = None
 
     def seekable(self) -> Any:
         if self.path:

@@ -2,7 +2,7 @@
 
 from array import array
 from collections import defaultdict
-from collections.abc import Hashable, Mapping
+from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -15,7 +15,6 @@ from kvsim.trace.sessions import infer_sessions
 from kvsim.trace.trace import (
     COLUMNS,
     OPTIONAL_COLUMNS,
-    TIME_PER_OUTPUT_TOKEN,
     UNKNOWN,
     Origin,
     Starts,
@@ -140,17 +139,12 @@ class Builder:
             self.agents[number, agent], self.kinds[kind], stop, provider, *chain, self.file, self.line,
         ])  # fmt: skip
 
-    def add_like_last(self, **columns: np.ndarray) -> None:
+    def add_like_last(self, **columns: Sequence[int]) -> None:
         """Add requests that differ from the one added last only in these columns."""
         rows = np.tile(self._values[-len(_FIELDS) :], (len(columns["arrival"]), 1))
         for name, values in columns.items():
             rows[:, _FIELDS.index(name)] = values
         self._values.frombytes(rows.tobytes())
-
-    def last_end(self) -> int:
-        """The estimated end of the request that was added last; 0 if there is none."""
-        last = dict(zip(_FIELDS, self._values[-len(_FIELDS) :], strict=False))
-        return last.get("arrival", 0) + last.get("output_tokens", 0) * TIME_PER_OUTPUT_TOKEN
 
     def join_sessions(self, joined_to: dict[Hashable, Hashable], as_subagents: bool) -> None:
         """Make each session part of another, as an agent of its own or as more turns of the same."""

@@ -1,4 +1,4 @@
-"""Plain Mooncake lines take a short cut past the JSON parser, which must change nothing."""
+"""Plain Mooncake lines are decoded in batches, which must change nothing."""
 
 import json
 import random
@@ -7,6 +7,7 @@ import pytest
 
 import kvsim
 from kvsim.errors import TraceError
+from kvsim.ingest import sources
 from kvsim.ingest.formats import mooncake
 from kvsim.ingest.records.clock import Clock
 
@@ -27,11 +28,15 @@ ODD_FIELDS = [
 DAMAGE = [(": ", ": 0"), (", ", " "), ("}", "} x"), ("}", ""), ("{", " \t{ "), ("}", "}\r"), ("}", "}\n"), ("]", "")]
 
 
-def lines_of(chance, count, odd_share):
+def lines_of(chance, count, odd_share, start=0):
     order = chance.sample(["timestamp", "input_length", "output_length", "hash_ids", "block_size"], 5)
     for number in range(count):
         ids = [chance.randrange(3) for _ in range(chance.randint(1, 40))]
-        values = {"timestamp": 30 * number + chance.randrange(90), "input_length": 4 * len(ids), "hash_ids": ids}
+        values = {
+            "timestamp": start + 30 * number + chance.randrange(90),
+            "input_length": 4 * len(ids),
+            "hash_ids": ids,
+        }
         values |= {"output_length": chance.randrange(9), "block_size": 4}
         row = {name: values[name] for name in order}
         line = json.dumps(row | (chance.choice(ODD_FIELDS) if number > 1 and chance.random() < odd_share else {}))
@@ -49,10 +54,11 @@ def outcome(path, **options):
 @pytest.mark.parametrize("seed", range(40))
 def test_the_short_cut_changes_no_trace_and_no_error(tmp_path, monkeypatch, seed):
     chance, path = random.Random(seed), tmp_path / "log.jsonl"
-    path.write_text("\n".join(lines_of(chance, 300, odd_share=0.01)))
+    path.write_text("\n".join(lines_of(chance, 300, odd_share=0.01, start=chance.choice([0, 0, 1_800_000_000]))))
+    monkeypatch.setattr(sources, "CHUNK_BYTES", 2000)
     options = {"skip_bad_lines": seed % 4 > 0, "time_unit": chance.choice([None, None, "s", "us", "ns"])}
     fast = outcome(path, **options)
-    monkeypatch.setattr(Clock, "scales_offsets_exactly", False)
+    monkeypatch.setattr(Clock, "read_all", lambda clock, values: None)
     assert fast == outcome(path, **options)
 
 

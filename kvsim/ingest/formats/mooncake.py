@@ -4,19 +4,18 @@ kvcache.ai writes epoch seconds and `block_size`. AIPerf adds `session_id`, may 
 in a session's later rows has only the new turn.
 """
 
-import json
 from functools import lru_cache
-from typing import ClassVar
+from typing import Annotated, ClassVar
 
+import msgspec
 import numpy as np
 
 from kvsim.errors import TraceError
-from kvsim.ingest._plain_lines import PlainLines
+from kvsim.ingest._ids import ListScanner
 from kvsim.ingest.formats.calls import Place
 from kvsim.ingest.formats.delays import Delays
 from kvsim.ingest.formats.reader import DEFAULT_BLOCK_SIZE
 from kvsim.ingest.formats.table import TableReader
-from kvsim.ingest.records.clock import LARGEST_PLAIN_OFFSET
 from kvsim.ingest.records.columns import Layout, Mapped, layout_of
 from kvsim.ingest.records.row import Row, RowError, is_empty, plain_key
 from kvsim.ingest.sources import Source
@@ -28,20 +27,20 @@ from kvsim.trace.limits import MAX_CHAIN_BLOCKS, MAX_TOKENS
 from kvsim.trace.trace import TIME_PER_OUTPUT_TOKEN, UNKNOWN
 
 _OWN_NAMES = {"time": "timestamp", "block_ids": "hash_ids", "input_tokens": "input_length"}
-_PLAIN_NAMES = {*_OWN_NAMES.values(), "output_length", "block_size", "time_unit"}
 _SETTINGS = ("delay", "timeunit", "synthetic")
 _SHORT_TURN = 0.75
-_MOST = {"timestamp": LARGEST_PLAIN_OFFSET, "input_length": MAX_TOKENS, "output_length": MAX_TOKENS}
+_Tokens = Annotated[int, msgspec.Meta(ge=0, le=MAX_TOKENS)]
 
 
-def _pattern_of(row: Row) -> list[bytes | int | None]:
-    """Lines with this row's fields in its order, and with its block size and time unit."""
-    varying: dict[str, int | None] = {**_MOST, "hash_ids": None}
-    pattern: list[bytes | int | None] = []
-    for name in row.fields:
-        value = varying[name] if name in varying else json.dumps(row.value(name), default=str).encode()
-        pattern += b"," if pattern else b"{", json.dumps(name).encode(), b":", value
-    return [*pattern, b"}"]
+class _PlainRow(msgspec.Struct, forbid_unknown_fields=True, gc=False):
+    """Most files have nothing but these fields, in millions of rows. The ids are scanned apart."""
+
+    timestamp: Annotated[int, msgspec.Meta(ge=0, le=2**62)]
+    input_length: _Tokens
+    hash_ids: tuple[()]
+    output_length: _Tokens = 0
+    block_size: int | None = None
+    time_unit: str = ""
 
 
 @lru_cache(maxsize=256)
@@ -64,8 +63,7 @@ class MooncakeReader(TableReader):
         self.delays = Delays(self)
         self.first_without_ids: Place | None = None
         self.has_session_ids = self.has_delays = False
-        self.plain_names: tuple[str, ...] = ()
-        self.plain_lines: PlainLines | None = None
+        self.scanner = ListScanner()
 
     @staticmethod
     def recognises(row: Row) -> bool:
@@ -84,46 +82,36 @@ class MooncakeReader(TableReader):
         super().open(source, unit, first_rows)
         self.source = source
 
-    def read(self, row: Row) -> None:
-        self._collect_plain_lines()
-        if self.plain_names and tuple(row.fields) == self.plain_names and type(row.fields["timestamp"]) is int:
-            self._read_plain(row)
-        else:
-            self.plain_lines = self.source.take_line = None
-            self._read_any(row)
-
-    def complete(self) -> None:
-        self._collect_plain_lines()
-        super().complete()
-
-    def _read_plain(self, row: Row) -> None:
-        """Most files have nothing but the format's own fields, in millions of rows."""
-        arrival, ids = self.clock.read(row, "timestamp"), row.ids("hash_ids")
-        input_tokens, output_tokens = row.count("input_length"), row.count("output_length", 0)
-        if "block_size" in row.fields:
-            self.declare_block_size(row.count("block_size", None))
-        self.builder.add(arrival, self.chain_of("", ids), input_tokens, output_tokens)
-        self.delays.ends[None] = arrival + output_tokens * TIME_PER_OUTPUT_TOKEN
-        if not self.plain_lines and self.clock.scales_offsets_exactly and _MOST.keys() <= row.fields.keys():
-            self.plain_lines = PlainLines(_pattern_of(row), self.lanes, self.namespaces[""], MAX_CHAIN_BLOCKS)
-            self.source.take_line = self.plain_lines.take
-
-    def _collect_plain_lines(self) -> None:
-        if not (self.plain_lines and self.plain_lines.kept):
-            return
-        *numbers, lane, length, line = self.plain_lines.collect()
-        given = dict(zip(filter(_MOST.__contains__, self.plain_names), numbers, strict=True))
+    def _take_plain_lines(self, text: bytes, first_line: int) -> tuple[int, int]:
+        """Add all the whole lines of `text` or, if any needs a closer look, none. Returns the lines and bytes taken."""
+        decode, scan = msgspec.json.Decoder(_PlainRow).decode, self.scanner.scan
+        rows, chains, at = [], [], 0
+        try:
+            while end := text.find(b"\n", at) + 1:
+                start, stop = text.find(b"[", at, end), text.rfind(b"]", at, end)
+                if start < 0 or (ids := scan(text[start : stop + 1], MAX_CHAIN_BLOCKS)) is None:
+                    return 0, 0
+                rows.append(decode(text[at : start + 1] + text[stop:end]))
+                chains.append(ids)
+                at = end
+        except (msgspec.DecodeError, UnicodeDecodeError):
+            return 0, 0
+        is_alike = rows and {row.block_size for row in rows} <= {None, self.declared_block_size}
+        if not is_alike or (arrival := self.clock.read_all([row.timestamp for row in rows])) is None:
+            return 0, 0
         self.builder.add_like_last(
-            arrival=self.clock.read_offsets(given["timestamp"]),
-            input_tokens=given["input_length"],
-            output_tokens=given["output_length"],
-            lane=lane,
-            length=length,
-            line=line,
+            arrival=arrival,
+            input_tokens=[row.input_length for row in rows],
+            output_tokens=[row.output_length for row in rows],
+            lane=self.lanes.insert_all(self.namespaces[""], chains),
+            length=[len(ids) // 8 for ids in chains],
+            line=range(first_line, first_line + len(rows)),
         )
-        self.delays.ends[None] = self.builder.last_end()
+        self.delays.ends[None] = arrival[-1] + rows[-1].output_length * TIME_PER_OUTPUT_TOKEN
+        return len(rows), at
 
-    def _read_any(self, row: Row) -> None:
+    def read(self, row: Row) -> None:
+        self.source.take_lines = None
         layout = _layout(tuple(row.fields), self.mapped, self.numeric)
         if layout is not self.layout:
             self.check(layout)
@@ -151,8 +139,8 @@ class MooncakeReader(TableReader):
             self.has_delays = self.has_delays or not is_empty(row.value("delay"))
             self.synthetic = self.synthetic or ("synthetic" in row.fields and row.value("synthetic") is True)
             self.add(call, chain)
-            is_plain = timed and self.is_one_file and not self.mapped and row.fields.keys() <= _PLAIN_NAMES
-            self.plain_names = tuple(row.fields) if is_plain else ()
+            if timed and self.is_one_file and not self.mapped and row.fields.keys() <= {*_PlainRow.__struct_fields__}:
+                self.source.take_lines = self._take_plain_lines
 
     def check(self, layout: Layout) -> None:
         needed = ["input_tokens"] if "session" in layout.columns else ["block_ids", "input_tokens"]

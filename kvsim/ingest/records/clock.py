@@ -5,8 +5,6 @@ import re
 from datetime import date
 from typing import Any
 
-import numpy as np
-
 from kvsim.errors import TraceError
 from kvsim.ingest.records.dates import Dates
 from kvsim.ingest.records.row import REQUIRED, Row, RowError, is_empty
@@ -16,7 +14,6 @@ from kvsim.trace.trace import SECOND
 MICROSECONDS_IN = {"s": 1e6, "ms": 1e3, "us": 1.0, "ns": 1e-3, "minutes": 6e7, "hours": 3.6e9, "days": 8.64e10}
 # From 2001 to 2096, which keeps the four units a factor of 250 apart.
 _EPOCH_SECONDS = (1e9, 4e9)
-LARGEST_PLAIN_OFFSET = int(_EPOCH_SECONDS[0]) - 1
 _LARGEST_JUMP = 100
 # A spreadsheet counts days from 1900. These are the years 2015 to 2040.
 _SERIAL_DAYS = (42_005, 51_136)
@@ -83,15 +80,16 @@ class Clock:
             return round(value * scale / 1000) * 1000
         return round(value * scale) if unit != "ns" or type(value) is float else (value + 500) // 1000
 
-    @property
-    def scales_offsets_exactly(self) -> bool:
-        return (self.forced or self.usual) in ("s", "ms", "us")
-
-    def read_offsets(self, values: np.ndarray) -> np.ndarray:
-        """As `read`, for whole numbers up to LARGEST_PLAIN_OFFSET on a clock that `scales_offsets_exactly`."""
-        for extreme in (values.min(), values.max()):
-            self.read(Row({"time": int(extreme)}), "time")
-        return values * int(MICROSECONDS_IN[self.forced or self.usual])
+    def read_all(self, values: list[int]) -> list[int] | None:
+        """As `read` on each. None unless all are plainly in the one unit that was read so far."""
+        extremes, units = (min(values), max(values)), self.offset_units | self.epoch_units
+        fits = extremes[1] < _EPOCH_SECONDS[0] if self.offset_units else set(map(epoch_unit, extremes)) == units
+        if not fits or len(units) != 1 or not units <= {"s", "ms", "us"}:
+            return None
+        for extreme in extremes:
+            self.read(Row({"time": extreme}), "time")
+        scale = int(MICROSECONDS_IN[units.pop()])
+        return [value * scale for value in values]
 
     @property
     def has_read(self) -> bool:

@@ -109,16 +109,19 @@ def bounded_line(source: Source, number: int) -> Any:
 
 
 def _lines(source: Source) -> Iterator[Record]:
-    stream, number, scanner = source.stream, 0, ListScanner()
+    stream, number, next_offer, scanner = source.stream, 0, 0, ListScanner()
     while line := bounded_line(source, number + 1):
         number += 1
-        if source.take_line and source.take_line(line, number):
-            continue
         if line.isspace():
             ahead = stream.peek()
             number += stream.read(len(ahead) - len(ahead.lstrip())).count(b"\n")
             continue
         yield number, line_record(line, scanner)
+        if source.take_lines and number >= next_offer:
+            lines, size = source.take_lines(ahead := stream.peek(), number + 1)
+            stream.read(size)
+            number += lines
+            next_offer = 0 if lines else number + ahead.count(b"\n")
 
 
 def line_record(line: bytes, scanner: ListScanner) -> Row | RowError:

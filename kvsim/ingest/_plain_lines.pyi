@@ -1,9 +1,0 @@
-from numpy import ndarray
-
-from kvsim.ingest._ids import Interner
-
-class PlainLines:
-    kept: int
-    def __init__(self, pattern: list[bytes | int | None], lanes: Interner, namespace: int, most_ids: int) -> None: ...
-    def take(self, line: bytes, number: int) -> bool: ...
-    def collect(self) -> ndarray: ...
