@@ -24,10 +24,16 @@ from kvsim.trace.trace import (
 
 Chain = tuple[int, int]
 EMPTY_CHAIN: Chain = (-1, 0)
+_AS_LATIN = {0xDC00 + byte: byte for byte in range(0xA0, 0x100)}
 _FIELDS = (
     *("arrival", "duration", "input_tokens", "output_tokens", "reported_hit_tokens", "lifetime"),
     *("session", "agent", "kind", "stop", "provider", "lane", "length", "file", "line"),
 )
+
+
+def legible(text: str) -> str:
+    """For showing a name. Bytes that were not UTF-8 are kept apart as surrogates, which cannot be printed."""
+    return text.translate(_AS_LATIN).encode(errors="backslashreplace").decode()
 
 
 class Numbering(dict[Hashable, int]):
@@ -184,14 +190,14 @@ class Builder:
             origin=origin,
             starts=Starts(),
             extra_columns=extra,
-            tool_names=[str(name) for name in self.tools] if "tool" in columns else [],
-            model_names=[str(name) for name in self.models],
+            tool_names=[legible(str(name)) for name in self.tools] if "tool" in columns else [],
+            model_names=[legible(str(name)) for name in self.models],
         )
         return self._number_sessions(trace.in_replay_order())
 
     def _number_sessions(self, trace: Trace) -> Trace:
         """Number sessions in input order where each has its own clock, and by arrival where they share one."""
-        names = [str(key[-1] if isinstance(key, tuple) else key) for key in self.sessions]
+        names = [legible(str(key[-1] if isinstance(key, tuple) else key)) for key in self.sessions]
         session, agent, unnamed = trace.session, trace.agent, trace.session == UNKNOWN
         if unnamed.any():
             inferred = infer_sessions(trace.whole_chains.take(unnamed))

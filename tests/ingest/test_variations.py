@@ -198,3 +198,14 @@ def test_calls_that_nothing_ties_together_are_refused(tmp_path):
     rows = [row | fields | {"trace_id": row["id"]} for row in rows_of("langfuse-spans/observations.jsonl")]
     with pytest.raises(TraceError, match="no prefix information"):
         kvsim.load(write_lines(tmp_path / "o.jsonl", rows))
+
+
+def test_names_and_prompts_in_windows_1252_stay_apart(cli, tmp_path):
+    names = ["Müller", "Möller", "MÃ¼ller", r"M\xfcller", "M\u20acller", "M?ller"]
+    rows = [f"{at};{name};{name * 40};{name};1\u00a0500" for at, name in enumerate(names)]
+    text = "\n".join(["time;Gespräch;prompt;tool;latency (µs)", *rows])
+    (path := tmp_path / "t.csv").write_bytes(text.encode("cp1252"))
+    trace = kvsim.load(path, columns={"session": "Gespräch"})
+    assert (trace.session_names[:2], trace.sessions, len(set(trace.tool))) == (names[:2], 6, 6)
+    assert (trace.whole_chains.reuse.seen_blocks.sum(), set(trace.duration)) == (0, {1500})
+    assert cli.json("inspect", path, "--column", "session=Gespräch")["sessions"] == 6

@@ -107,9 +107,9 @@ class PromptReader(CountedReader):
 
     def tokens_of(self, text: str) -> np.ndarray:
         if self.options.tokenizer:
-            return np.array(self._encode(text.encode(errors="replace").decode()), np.uint64)
+            return np.array(self._encode(text.encode(errors="backslashreplace").decode()), np.uint64)
         self.approximates = True
-        data = text.encode(errors="replace")
+        data = text.encode(errors="surrogatepass")
         padding = -len(data) % BYTES_PER_TOKEN
         tokens = np.frombuffer(data + bytes(padding), f"<u{BYTES_PER_TOKEN}").astype(np.uint64)
         tokens[len(tokens) - bool(padding) :] |= _PART_FILLED

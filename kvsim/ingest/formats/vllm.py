@@ -97,7 +97,7 @@ class VllmReader(PromptReader):
     def _note_key(self, request_id: str, body: str) -> None:
         """Only the body shows a salt, or which image a run of placeholder tokens stands for."""
         if any(mark in body for mark in ('"cache_salt"', '"image', '"input_image', '"video_url', "audio")):
-            fields = Row.parse(body.encode(errors="replace"))
+            fields = Row.parse(body.encode(errors="backslashreplace"))
             media = media_in(fields.value("messages") or fields.value("input"))
             if key := (cache_key("", fields), media_text(media)[:32]) if media else cache_key("", fields):
                 self.keys[request_id] = key

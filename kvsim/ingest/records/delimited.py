@@ -13,12 +13,13 @@ from kvsim.ingest.records.json_text import CutOff, Record, Unreadable, bounded_l
 from kvsim.ingest.records.row import Row, RowError, plain_key
 from kvsim.ingest.sources import Source
 from kvsim.trace import limits
+from kvsim.trace.builder import legible
 
 _DELIMITERS = ",;\t|"
 _TITLE_LINES = 30
 _TOTALS = ("total", "totals", "sum", "grand total")
 _ROWS_FOR_EVIDENCE, _BYTES_FOR_EVIDENCE = 2000, 2**24
-_GROUPED = re.compile(r"[1-9]\d{0,2}([.,' \u00a0\u202f])\d{3}(?:\1\d{3})*(?:(?!\1)([.,])\d+)?")
+_GROUPED = re.compile(r"[1-9]\d{0,2}([.,' \u00a0\udca0\u202f])\d{3}(?:\1\d{3})*(?:(?!\1)([.,])\d+)?")
 _AMBIGUOUS = re.compile(r"[1-9]\d{0,2}[.,]\d{3}")
 _SHORTENED = re.compile(r"\d[.,]\d{1,8}E\+(09|1\d)")
 
@@ -29,23 +30,18 @@ class Header(NamedTuple):
     layout: Layout
 
 
-def _decoded(line: bytes) -> str:
-    try:
-        return line.decode()
-    except UnicodeDecodeError:
-        return line.decode("cp1252", errors="replace")
-
-
 def find_header(source: Source, mapped: Mapped) -> Header | None:
     """The line that names the most known columns, which may stand under a title, with its delimiter."""
     best = None
     for number, line in enumerate(source.head.splitlines()[:_TITLE_LINES], start=1):
         for delimiter in _DELIMITERS:
             try:
-                names = next(csv.reader([_decoded(line)], delimiter=delimiter, skipinitialspace=True), [])
+                names = next(
+                    csv.reader([line.decode(errors="surrogateescape")], delimiter=delimiter, skipinitialspace=True), []
+                )
             except csv.Error:
                 continue
-            layout = layout_of(tuple(name.strip() for name in names), mapped)
+            layout = layout_of(tuple(legible(name).strip() for name in names), mapped)
             score = len(layout.columns) + (len(names) > 1 and bool(layout.missing)) / 2
             if len(names) > 1 and score and (best is None or score > best[0]):
                 best = score, Header(number, delimiter, layout)
@@ -63,7 +59,7 @@ def delimited_records(source: Source, header: Header, mapped: Mapped) -> Iterato
         while block := bounded_line(source, number + 1):
             for line in block.splitlines(keepends=True):
                 number, ended = number + 1, line.endswith((b"\n", b"\r"))
-                yield _decoded(line) if number >= header_line else "\n"
+                yield line.decode(errors="surrogateescape") if number >= header_line else "\n"
 
     reader = csv.reader(lines(), delimiter=delimiter, skipinitialspace=True, strict=True)
 
@@ -80,7 +76,8 @@ def delimited_records(source: Source, header: Header, mapped: Mapped) -> Iterato
             yield line, [], False
 
     rows = numbered()
-    names = [name.strip() for name in next(rows)[1]]
+    heading = [name.strip() for name in next(rows)[1]]
+    names = [legible(name).strip() for name in heading]
     keys = [plain_key(name) for name in names]
     start: list[tuple[int, list[str], bool]] = []
     size = 0
@@ -97,7 +94,7 @@ def delimited_records(source: Source, header: Header, mapped: Mapped) -> Iterato
     numbers = _Numbers(delimiter, (cells[at] for _, cells, _ in start for at in numeric if at < len(cells)))
     needed = 1 + max(at for at, name in enumerate(names) if name)
     for line, cells, whole in chain(start, rows):
-        if [cell.strip() for cell in cells] == names or cells == ["```"]:
+        if [cell.strip() for cell in cells] == heading or cells == ["```"]:
             continue
         try:
             if len(cells) < needed or any(cell.strip() for cell in cells[len(names) :]):

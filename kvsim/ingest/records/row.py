@@ -43,7 +43,7 @@ def _parse_leniently(text: Any) -> Any:
     if len(text) > _LENIENT_BYTES:
         raise RowError("not valid JSON")
     try:
-        return json.loads(bytes(text).decode(errors="replace"))
+        return json.loads(bytes(text).decode(errors="surrogateescape"))
     except json.JSONDecodeError as error:
         where = f"column {error.colno}" + (f" of the record's line {error.lineno}" if error.lineno > 1 else "")
         raise RowError(f"not valid JSON ({error.msg.removesuffix(' at')} at {where})") from None
@@ -237,7 +237,7 @@ def _unusual_ids(name: str, values: Any) -> np.ndarray:
     if is_empty(values) and str(values).strip():
         raise RowError(f"{name} is missing")
     if isinstance(values, str):
-        ids = _ids.scan(values.encode(errors="replace"), limits.MAX_CHAIN_BLOCKS)
+        ids = _ids.scan(values.encode(errors="surrogatepass"), limits.MAX_CHAIN_BLOCKS)
         if ids is not None:
             return ids
         inner = values.strip()

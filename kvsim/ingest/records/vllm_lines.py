@@ -28,7 +28,7 @@ def vllm_records(source: Source) -> Iterator[Record]:
             if line.startswith(b'{"') or LOG_PREFIX.match(line):
                 yield number, line_record(line, scanner)
         elif line.startswith(_OF_REQUESTS + _OF_SETTINGS, found.end()):
-            message = line[found.end() :].decode(errors="replace").rstrip()
+            message = line[found.end() :].decode(errors="backslashreplace").rstrip()
             if line.endswith(b"\n") or message.endswith(".") or "finish_reason: " in message[-40:]:
                 yield number, Row({"asctime": found[1].decode(), "name": "vllm", "message": message})
             else:
