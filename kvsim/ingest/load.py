@@ -3,7 +3,7 @@
 import os
 from dataclasses import asdict, fields, replace
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, TypeAlias
 
 from kvsim.errors import TraceError
 from kvsim.ingest.datasets import DataSet, manifest
@@ -19,9 +19,14 @@ from kvsim.trace.limits import MAX_TOKENS
 from kvsim.trace.synthetic import SyntheticAgents, generate
 from kvsim.trace.trace import SYNTHETIC, Trace
 
+if TYPE_CHECKING:
+    from pandas import DataFrame
+
+TraceSource: TypeAlias = "str | os.PathLike[str] | Trace | DataFrame"
+
 
 def load(
-    *sources: Any,
+    *sources: TraceSource,
     sessions: int | None = None,
     stagger: float | None = None,
     window: float | None = None,
@@ -60,7 +65,7 @@ def load(
     return load_trace(sources, options)
 
 
-def load_trace(sources: tuple[Any, ...], loading: LoadOptions) -> Trace:
+def load_trace(sources: tuple[TraceSource, ...], loading: LoadOptions) -> Trace:
     options = ReadOptions.within(loading)
     if options.block_size is not None and not 1 <= options.block_size <= MAX_TOKENS:
         raise TraceError(f"--block-size must be from 1 to {MAX_TOKENS:,} tokens, not {options.block_size}")
@@ -78,7 +83,7 @@ def load_dataset(name: str) -> Trace:
     return arrange(replace(trace, origin=replace(trace.origin, name=name)))
 
 
-def as_trace(source: Any) -> Trace:
+def as_trace(source: "TraceSource | list[TraceSource] | tuple[TraceSource, ...] | None") -> Trace:
     if isinstance(source, Trace):
         return source
     if source is None:
@@ -86,14 +91,14 @@ def as_trace(source: Any) -> Trace:
     return load(*source) if isinstance(source, list | tuple) else load(source)
 
 
-def _read(sources: tuple[Any, ...], options: ReadOptions, cache: bool) -> Trace:
+def _read(sources: tuple[TraceSource, ...], options: ReadOptions, cache: bool) -> Trace:
     if len(sources) == 1 and isinstance(sources[0], Trace):
         return coarsen(sources[0], options.block_size)
     if len(sources) == 1 and hasattr(sources[0], "iloc"):
         return read_frame(sources[0], options)
-    if not all(isinstance(source, str | os.PathLike) for source in sources):
+    names = [os.path.expanduser(source) for source in sources if isinstance(source, str | os.PathLike)]
+    if len(names) < len(sources):
         raise TraceError("a trace is given by paths, by the name of a data set, or by one DataFrame")
-    names = [os.path.expanduser(source) for source in sources]
     if len(names) == 1 and not os.path.isfile(names[0]):
         name, settings = parse_spec(names[0])
         if name == "synthetic" and not os.path.exists(names[0]):

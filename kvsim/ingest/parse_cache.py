@@ -46,11 +46,11 @@ def read_cached(name: str, paths: Sequence[str | Path], options: ReadOptions) ->
     return trace
 
 
-def _digest(value: Any) -> str:
+def _digest(value: object) -> str:
     return hashlib.sha256(repr(value).encode(errors="backslashreplace")).hexdigest()[:32]
 
 
-def _stamp(paths: Sequence[str | Path], options: ReadOptions) -> list[tuple[Any, ...]] | None:
+def _stamp(paths: Sequence[str | Path], options: ReadOptions) -> list[tuple[str, int, int, int, int]] | None:
     """What identifies the files, and the code that reads them; None for a pipe, which has no second read.
 
     The change time moves even when an edit keeps the size and restores the modification time.

@@ -5,7 +5,7 @@ from contextlib import suppress
 from dataclasses import replace
 from itertools import islice
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING
 
 from kvsim.errors import TraceError
 from kvsim.ingest.detect import BrokenTrace, NotATrace, check_may_be_trace, detect, format_of, text_records
@@ -25,7 +25,9 @@ from kvsim.trace.block_size import coarsen
 from kvsim.trace.store import METADATA_KEY, read_stored
 from kvsim.trace.trace import Trace
 
-_ALIASES = {"agentx": "weka", "csv": "table", "litellm": "request-log", "gemini": "gemini-cli", "kvsim": ""}
+if TYPE_CHECKING:
+    from pandas import DataFrame
+
 _FILES_TO_NAME = 5
 _LINES_TO_TRY = 1000
 
@@ -44,8 +46,8 @@ def read_files(name: str, paths: Sequence[str | Path], options: ReadOptions) -> 
     return _read(name, options, read, can_read_again(paths))
 
 
-def read_frame(frame: Any, options: ReadOptions) -> Trace:
-    source = Source("DataFrame", (), True, None)
+def read_frame(frame: "DataFrame", options: ReadOptions) -> Trace:
+    source = Source("DataFrame", (), True)
     return _read(source.name, options, lambda reading: reading.read_records(source, frame_records(frame), "row"), True)
 
 
@@ -83,7 +85,7 @@ class _Reading:
     def __init__(
         self, name: str, options: ReadOptions, date_orders: tuple[str, ...], advance: Callable[[float], None]
     ) -> None:
-        asked = _ALIASES.get(options.format or "", options.format)
+        asked = options.format
         if asked and asked not in FORMATS:
             raise TraceError(unknown("format", asked, FORMATS))
         self.name, self.options, self.date_orders, self.advance = name, options, date_orders, advance

@@ -12,10 +12,10 @@ import tarfile
 import zipfile
 import zlib
 from collections.abc import Callable, Iterable, Iterator
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import IO, Any
 
 from kvsim.errors import TraceError
 from kvsim.trace import limits
@@ -39,13 +39,13 @@ class Source:
     name: str
     place: tuple[int | str, ...]
     named: bool
-    stream: Any
+    stream: IO[bytes] = field(default_factory=io.BytesIO)
     head: bytes = b""
     path: Path | None = None
     is_workbook: bool = False
     take_lines: Callable[[bytes, int], tuple[int, int]] | None = None
 
-    def seekable(self) -> Any:
+    def seekable(self) -> Path | io.BytesIO:
         if self.path:
             return self.path
         held = io.BytesIO()
@@ -93,13 +93,13 @@ class _Budget:
     def __init__(self, name: str, size: int) -> None:
         self.name, self.size, self.piped, self.expanded = name, size, 0, 0
 
-    def read_pipe(self, stream: Any) -> bytes:
-        piece: bytes = stream.read(CHUNK_BYTES)
+    def read_pipe(self, stream: IO[bytes]) -> bytes:
+        piece = stream.read(CHUNK_BYTES)
         self.piped += len(piece)
         return piece
 
-    def expand(self, stream: Any) -> bytes:
-        piece: bytes = stream.read(CHUNK_BYTES)
+    def expand(self, stream: IO[bytes]) -> bytes:
+        piece = stream.read(CHUNK_BYTES)
         self.expanded += len(piece)
         allowed = max(limits.EXPANSION_ALLOWANCE_BYTES, limits.MAX_EXPANSION * (self.size + self.piped))
         if self.expanded > min(allowed, limits.MAX_DECOMPRESSED_BYTES):
@@ -167,7 +167,7 @@ def open_sources(paths: Iterable[str | Path]) -> Iterator[Source]:
                 raise TraceError(f"{file}: {error.strerror or error}") from error
 
 
-def _open_pipe(name: str, stream: Any) -> Iterator[Source]:
+def _open_pipe(name: str, stream: IO[bytes]) -> Iterator[Source]:
     budget = _Budget(name, 0)
     yield from _unwrap(Source(name, (name,), True, _stream(name, lambda: budget.read_pipe(stream))), budget, 0)
 
@@ -205,17 +205,18 @@ def _layers(source: Source, budget: _Budget) -> Iterator[Source] | None:
     return None
 
 
-def _decompressed(source: Source, inner: Any, budget: _Budget) -> Iterator[Source]:
+def _decompressed(source: Source, inner: IO[bytes], budget: _Budget) -> Iterator[Source]:
     yield replace(source, stream=_stream(source.name, lambda: budget.expand(inner)), path=None)
 
 
-def _through_arrow(codec: str, stream: Any) -> Any:
+def _through_arrow(codec: str, stream: IO[bytes]) -> IO[bytes]:
     import pyarrow
 
-    return pyarrow.CompressedInputStream(pyarrow.PythonFile(stream, mode="r"), codec)
+    inner: IO[bytes] = pyarrow.CompressedInputStream(pyarrow.PythonFile(stream, mode="r"), codec)
+    return inner
 
 
-_COMPRESSIONS: dict[bytes, Callable[[Any], Any]] = {
+_COMPRESSIONS: dict[bytes, Callable[[IO[bytes]], Any]] = {
     rb"\x1f\x8b": gzip.open,
     rb"\xfd7zXZ\x00": lzma.open,
     rb"\x28\xb5\x2f\xfd|[\x50-\x5f]\x2a\x4d\x18": partial(_through_arrow, "zstd"),
@@ -224,7 +225,7 @@ _COMPRESSIONS: dict[bytes, Callable[[Any], Any]] = {
 }
 
 
-def _member(archive: Source, name: str, stream: Any) -> Iterator[Source]:
+def _member(archive: Source, name: str, stream: IO[bytes]) -> Iterator[Source]:
     parts = tuple(part for part in name.split("/") if part != ".")
     if not any(map(_hidden, parts)):
         yield Source(f"{archive.name}/{'/'.join(parts)}", archive.place + parts, False, stream)
@@ -233,8 +234,8 @@ def _member(archive: Source, name: str, stream: Any) -> Iterator[Source]:
 def _tar_members(source: Source) -> Iterator[Source]:
     with tarfile.open(fileobj=source.stream, mode="r|", bufsize=CHUNK_BYTES) as archive:
         for member in archive:
-            if member.isfile() and not member.issparse():
-                yield from _member(source, member.name, archive.extractfile(member))
+            if member.isfile() and not member.issparse() and (inner := archive.extractfile(member)):
+                yield from _member(source, member.name, inner)
         # tarfile takes a missing or damaged header for the end, which would lose the later files silently.
         end_marker = archive.fileobj.read(tarfile.BLOCKSIZE) if archive.fileobj else b""
         if end_marker != bytes(tarfile.BLOCKSIZE):

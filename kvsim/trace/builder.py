@@ -4,7 +4,7 @@ from array import array
 from collections import defaultdict
 from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import replace
-from typing import Any
+from typing import Protocol
 
 import numpy as np
 
@@ -42,6 +42,11 @@ class Numbering(dict[Hashable, int]):
     def __missing__(self, key: Hashable) -> int:
         self[key] = len(self)
         return self[key]
+
+
+class Lanes(Protocol):
+    def arrays(self) -> tuple[np.ndarray, np.ndarray]:
+        """Each lane's parent and start."""
 
 
 class ChainBuilder:
@@ -164,7 +169,7 @@ class Builder:
         """A writable view; nothing more can be added while it lives."""
         return np.frombuffer(self._values, np.int64).reshape(-1, len(_FIELDS))[:, _FIELDS.index(name)]
 
-    def finish(self, lanes: Any, block_size: int, origin: Origin, file_rank: np.ndarray | None = None) -> Trace:
+    def finish(self, lanes: Lanes, block_size: int, origin: Origin, file_rank: np.ndarray | None = None) -> Trace:
         """`lanes` is what made the chains, and `file_rank` each file's place in name order."""
         if len(self) > MAX_REQUESTS:
             raise TraceError(f"{origin.name}: more than the limit of {MAX_REQUESTS:,} requests")

@@ -9,7 +9,7 @@ import json
 from collections.abc import Sequence
 from dataclasses import asdict
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
@@ -29,6 +29,10 @@ from kvsim.trace.trace import (
     Trace,
     number_by_first_use,
 )
+
+if TYPE_CHECKING:
+    from pyarrow import Table
+    from pyarrow.parquet import ParquetFile
 
 VERSION = 2
 METADATA_KEY = b"kvsim"
@@ -68,7 +72,7 @@ def write_stored(trace: Trace, path: str | Path, public_models: Sequence[str]) -
         pyarrow.parquet.write_table(table, scratch, compression="zstd", write_page_checksum=True)
 
 
-def read_stored(file: Any, name: str, place: str) -> Trace:
+def read_stored(file: "ParquetFile", name: str, place: str) -> Trace:
     """`file` is an open ParquetFile. It may come from anyone, so every index is checked before C code sees it."""
     import pyarrow
 
@@ -83,10 +87,10 @@ def read_stored(file: Any, name: str, place: str) -> Trace:
         raise TraceError(f"{place}: a damaged kvsim trace ({error})") from None
 
 
-def _trace(table: Any, about: dict[str, Any], name: str) -> Trace:
+def _trace(table: "Table", about: dict[str, Any], name: str) -> Trace:
     count, block_size, longest = table.num_rows, int(about["block_size"]), 20 * limits.MAX_SECONDS * SECOND
 
-    def column(stored: str, least: Any, most: Any) -> np.ndarray:
+    def column(stored: str, least: int | np.ndarray, most: int | np.ndarray) -> np.ndarray:
         values: np.ndarray = table[stored].to_numpy()
         if values.dtype.kind not in "iub":
             raise ValueError(f"{stored} does not hold whole numbers")
@@ -101,7 +105,7 @@ def _trace(table: Any, about: dict[str, Any], name: str) -> Trace:
             raise ValueError(f"row {np.argmax(values < least) + 1}: {stored} is out of range")
         return values
 
-    ranges = {
+    ranges: dict[str, tuple[int | np.ndarray, int]] = {
         "arrival": (np.maximum.accumulate(np.maximum(table["arrival_us"].to_numpy(), 0)), longest),
         "duration": (UNKNOWN, longest),
         "reported_hit_tokens": (UNKNOWN, 3 * limits.MAX_TOKENS),

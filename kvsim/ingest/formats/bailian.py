@@ -1,6 +1,6 @@
 """Alibaba Bailian's Qwen traces. Ids hash a block's content alone, and `parent_chat_id` chains a session."""
 
-from typing import Any
+from collections.abc import Hashable
 
 from kvsim.ingest.formats.reader import Reader, roots
 from kvsim.ingest.records.clock import duration_of
@@ -16,7 +16,7 @@ class BailianReader(Reader):
 
     def __init__(self, trace_name: str, options: ReadOptions) -> None:
         super().__init__(trace_name, options)
-        self.parents: dict[Any, Any] = {}
+        self.parents: dict[Hashable, Hashable] = {}
 
     @staticmethod
     def recognises(row: Row) -> bool:

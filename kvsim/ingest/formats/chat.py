@@ -4,7 +4,6 @@ import hashlib
 import json
 import re
 from collections.abc import Iterator
-from typing import Any
 
 from kvsim.ingest.records.row import plain_key
 
@@ -24,7 +23,7 @@ def media_text(media: object) -> str:
     return hashlib.shake_128(spelled.encode()).hexdigest(_MEDIA_BYTES // 2)
 
 
-def render_chat(tools: Any, system: Any, messages: Any) -> str:
+def render_chat(tools: object, system: object, messages: object) -> str:
     """Tools, then system, then messages, so that a conversation that grows keeps its prefix."""
     if not isinstance(messages, list):
         messages = [{"role": "user", "content": messages}]
@@ -32,15 +31,15 @@ def render_chat(tools: Any, system: Any, messages: Any) -> str:
     return "".join(map(_render_turn, [*turns, *messages]))
 
 
-def _render_turn(message: Any) -> str:
-    fields = _canonical(message if isinstance(message, dict) else {"content": message})
-    fields = fields if isinstance(fields, dict) else {"content": fields}
+def _render_turn(message: object) -> str:
+    plain = _canonical(message if isinstance(message, dict) else {"content": message})
+    fields = plain if isinstance(plain, dict) else {"content": plain}
     role, content = fields.pop("role", ""), fields.pop("content", "")
     parts = [*(content if isinstance(content, list) else [content]), *([fields] if fields else [])]
     return f"<{str(role).strip().lower()}>{''.join(map(_render_part, parts))}\n"
 
 
-def _render_part(part: Any) -> str:
+def _render_part(part: object) -> str:
     """A string and a list of one text block are the same content."""
     if isinstance(part, dict) and isinstance(part.get("text"), str):
         part = part["text"]
@@ -49,7 +48,7 @@ def _render_part(part: Any) -> str:
     return json.dumps(part, sort_keys=True, ensure_ascii=False, default=str)
 
 
-def _canonical(value: Any, key: str = "") -> Any:
+def _canonical(value: object, key: str = "") -> object:
     """Without `cache_control`, which clients move on every turn and the model never sees."""
     if isinstance(value, dict):
         fields = ((plain_key(str(name)), item) for name, item in value.items() if item is not None)
@@ -62,7 +61,7 @@ def _canonical(value: Any, key: str = "") -> Any:
     return value
 
 
-def _blocks(value: Any) -> Iterator[Any]:
+def _blocks(value: object) -> Iterator[dict[str, object]]:
     """Each message, and each block of its content."""
     for item in value if isinstance(value, list) else [value]:
         if isinstance(item, dict):
@@ -70,11 +69,11 @@ def _blocks(value: Any) -> Iterator[Any]:
             yield from _blocks(item.get("content"))
 
 
-def lifetime_asked(*parts: Any) -> int:
+def lifetime_asked(*parts: object) -> int:
     """The longest lifetime that any `cache_control` in these parts of a request asks for, in seconds; else 0."""
     controls = (block.get("cache_control") for part in parts for block in _blocks(part))
     return max((_LIFETIMES.get(str(each.get("ttl")), 300) for each in controls if isinstance(each, dict)), default=0)
 
 
-def media_in(messages: Any) -> list[object]:
+def media_in(messages: object) -> list[object]:
     return [block for block in _blocks(messages) if block.get("type") in _MEDIA_TYPES]

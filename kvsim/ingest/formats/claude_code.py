@@ -124,7 +124,7 @@ class ClaudeCodeReader(CountedReader):
             owner = (agent, "advisor") if each.word("type") == "advisor_message" else agent
             call = Call(self.place, written, UNKNOWN, 0, session, each.label("model") or model, owner, stop=stop)
             read_usage(call, [each])
-            if call.input_tokens == UNKNOWN and each.count("cache_read_input_tokens", 0):
+            if call.input_tokens == UNKNOWN and each.count("cache_read_input_tokens", 0) > 0:
                 raise RowError("input_tokens is missing")
             call.reported, call.provider = max(call.reported, 0), Provider.ANTHROPIC
             calls += [call] if call.input_tokens != UNKNOWN else []

@@ -1,6 +1,6 @@
 """NVIDIA Dynamo's request trace (DYN_REQUEST_TRACE)."""
 
-from typing import Any
+from collections.abc import Hashable
 
 from kvsim.ingest.formats.calls import LeftOut, cache_key, has_failed, stop_named
 from kvsim.ingest.formats.reader import Reader, roots
@@ -20,7 +20,7 @@ class DynamoReader(Reader):
 
     def __init__(self, trace_name: str, options: ReadOptions) -> None:
         super().__init__(trace_name, options)
-        self.parents: dict[Any, Any] = {}
+        self.parents: dict[Hashable, Hashable] = {}
 
     @staticmethod
     def recognises(row: Row) -> bool:

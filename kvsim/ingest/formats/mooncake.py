@@ -103,7 +103,7 @@ class MooncakeReader(TableReader):
             arrival=arrival,
             input_tokens=[row.input_length for row in rows],
             output_tokens=[row.output_length for row in rows],
-            lane=self.lanes.insert_all(self.namespaces[""], chains),
+            lane=self.ids.insert_all(self.namespaces[""], chains),
             length=[len(ids) // 8 for ids in chains],
             line=range(first_line, first_line + len(rows)),
         )

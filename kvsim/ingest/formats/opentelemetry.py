@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from kvsim.ingest.formats.calls import Call, LeftOut, generates_no_text, provider_of, stop_named
 from kvsim.ingest.formats.counted import CountedReader
@@ -78,7 +78,7 @@ def _label(attributes: Row, names: tuple[str, ...]) -> str:
     return next(filter(None, map(attributes.label, names)), "")
 
 
-def _otlp_value(value: Row) -> Any:
+def _otlp_value(value: Row) -> object:
     if value.has("arrayValue"):
         return [_otlp_value(each) for each in value.child("arrayValue").items("values")]
     return next((value.value(name) for name in value.fields), None)

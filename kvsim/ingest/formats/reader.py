@@ -2,7 +2,7 @@
 
 from collections import Counter
 from collections.abc import Hashable
-from typing import Any, ClassVar, NamedTuple
+from typing import ClassVar, NamedTuple
 
 import numpy as np
 
@@ -14,7 +14,7 @@ from kvsim.ingest.records.row import Row, RowError
 from kvsim.ingest.sources import Source
 from kvsim.settings import ReadOptions
 from kvsim.trace.block_size import coarsen, settle_block_size
-from kvsim.trace.builder import Builder, Chain, Numbering
+from kvsim.trace.builder import Builder, Chain, Lanes, Numbering
 from kvsim.trace.trace import SYNTHETIC, UNKNOWN, Origin, Trace
 
 # As in vLLM.
@@ -35,11 +35,11 @@ class InputFile(NamedTuple):
     unit: str
 
 
-def roots(parents: dict[Any, Any]) -> dict[Any, Any]:
+def roots(parents: dict[Hashable, Hashable]) -> dict[Hashable, Hashable]:
     """Each key's furthest ancestor. In a cycle, which only a broken log has, one member stands for all."""
-    found: dict[Any, Any] = {}
+    found: dict[Hashable, Hashable] = {}
     for key in parents:
-        path: dict[Any, None] = {}
+        path: dict[Hashable, None] = {}
         while key in parents and key not in found and key not in path:
             path[key] = None
             key = parents[key]
@@ -65,7 +65,9 @@ class Reader:
         self.trace_name, self.options = trace_name, options
         self.builder = Builder()
         self.clock = Clock(self.usual_time_unit, options.time_unit)
-        self.lanes: Any = Interner()
+        self.ids = Interner()
+        # What made the chains: the ids, unless they had to be reconstructed.
+        self.lanes: Lanes = self.ids
         self.namespaces = Numbering()
         self.own_clock = self.synthetic = self.is_one_file = False
         self.chosen_block_size: int | None = None
@@ -133,8 +135,8 @@ class Reader:
             columns=call.columns,
         )
 
-    def chain_of(self, namespace: Any, ids: np.ndarray) -> Chain:
-        return self.lanes.insert(self.namespaces[namespace], ids), len(ids)
+    def chain_of(self, namespace: Hashable, ids: np.ndarray) -> Chain:
+        return self.ids.insert(self.namespaces[namespace], ids), len(ids)
 
     def declare_block_size(self, size: int | None) -> None:
         if size == 0:

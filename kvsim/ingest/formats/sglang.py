@@ -3,7 +3,7 @@
 import re
 from collections import defaultdict
 from collections.abc import Hashable, Iterator
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from kvsim.errors import TraceError
 from kvsim.ingest.formats.calls import Call, LeftOut, LoggedPrompt, cache_key, has_failed, stop_named
@@ -99,14 +99,13 @@ class SGLangReader(PromptReader):
 
     def complete(self) -> None:
         by_rid: dict[str, Call] = {}
-        for start, end in sorted(self._pairs(), key=lambda pair: (pair[0] or pair[1]).call.arrival):
-            first = start or end
-            call = first.call
+        for first, end in sorted(self._pairs(), key=lambda pair: pair[0].call.arrival):
+            call, is_pair = first.call, end is not None and end is not first
             if why := first.left_out or (end and end.left_out) or (None if call.prompt else LeftOut.NO_PROMPT):
                 self.left_out[why] += 1
                 continue
-            self.rows["starts and finishes, merged" if start and end else "requests seen only once, kept"] += 1
-            if start and end:
+            self.rows["starts and finishes, merged" if is_pair else "requests seen only once, kept"] += 1
+            if end and is_pair:
                 call.input_tokens, call.output_tokens = end.call.input_tokens, end.call.output_tokens
                 call.reported, call.stop = end.call.reported, end.call.stop
                 call.duration = max(end.call.arrival - call.arrival, 0)
@@ -119,8 +118,8 @@ class SGLangReader(PromptReader):
             self.calls.append(call)
         super().complete()
 
-    def _pairs(self) -> Iterator[tuple[Any, Any]]:
-        """Each start with its finish: by their id, or else by their prompt, as a batch's ids are made later."""
+    def _pairs(self) -> Iterator[tuple[_Event, _Event | None]]:
+        """A request's first event and its finish, paired by id or else by prompt: a batch's ids are made later."""
         starts, ends = (sorted(self.events[kind], key=lambda each: each.call.arrival) for kind in (RECEIVED, FINISHED))
         for key in (lambda event: event.rid, lambda event: event.call.prompt):
             waiting = defaultdict(list)
@@ -134,7 +133,7 @@ class SGLangReader(PromptReader):
                     unpaired.append(start)
             starts, ends = unpaired, [end for each in waiting.values() for end in reversed(each)]
         yield from ((start, None) for start in starts)
-        yield from ((None, end) for end in ends)
+        yield from ((end, end) for end in ends)
 
 
 def _requests(row: Row) -> list[Row]:

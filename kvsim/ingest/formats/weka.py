@@ -1,7 +1,7 @@
 """WEKA and AgentX: one object a session, with its own clock and, usually, its own ids."""
 
-from collections.abc import Iterator
-from typing import Any, NamedTuple
+from collections.abc import Hashable, Iterator
+from typing import NamedTuple
 
 from kvsim.ingest.formats.calls import provider_of, stop_named
 from kvsim.ingest.formats.reader import Reader
@@ -58,7 +58,7 @@ class WekaReader(Reader):
                 model=call.model,
             )
 
-    def _calls(self, group: Row, scope: Any, times: tuple[int, ...], agent: tuple[int, ...]) -> Iterator[_Call]:
+    def _calls(self, group: Row, scope: Hashable, times: tuple[int, ...], agent: tuple[int, ...]) -> Iterator[_Call]:
         for index, entry in enumerate(group.children("requests")):
             try:
                 own_times = (*times, duration_of(entry, "t", self.options.time_unit or "s"))

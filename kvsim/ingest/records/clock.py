@@ -3,11 +3,10 @@
 import math
 import re
 from datetime import date
-from typing import Any
 
 from kvsim.errors import TraceError
 from kvsim.ingest.records.dates import Dates
-from kvsim.ingest.records.row import REQUIRED, Row, RowError, is_empty
+from kvsim.ingest.records.row import REQUIRED, Default, Row, RowError, is_empty, or_default
 from kvsim.trace.limits import MAX_SECONDS
 from kvsim.trace.trace import SECOND
 
@@ -28,10 +27,10 @@ def epoch_unit(value: float) -> str | None:
     return None
 
 
-def duration_of(row: Row, name: str, unit: str, default: Any = REQUIRED) -> Any:
-    value = row.number(name, None if default is not REQUIRED else REQUIRED, MAX_SECONDS * 1e6)
+def duration_of(row: Row, name: str, unit: str, default: Default = REQUIRED) -> int | Default:
+    value = row.number(name, None, MAX_SECONDS * 1e6)
     if value is None:
-        return default
+        return or_default(name, default)
     if value * MICROSECONDS_IN[unit] > MAX_SECONDS * SECOND:
         raise RowError(f"{name} is past the limit of {MAX_SECONDS:,} seconds")
     return round(value * MICROSECONDS_IN[unit])
@@ -135,7 +134,7 @@ class Clock:
         return [caveat for caveat, holds in doubts.items() if holds]
 
 
-def _is_date(value: Any) -> bool:
+def _is_date(value: object) -> bool:
     if isinstance(value, str):
         return not _NUMBER.fullmatch(value) and not is_empty(value)
     return isinstance(value, date)

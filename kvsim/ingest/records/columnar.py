@@ -3,16 +3,21 @@
 from collections.abc import Iterable, Iterator
 from datetime import timedelta
 from itertools import pairwise
-from typing import Any
+from typing import TYPE_CHECKING
 
 from kvsim.errors import TraceError
 from kvsim.ingest.records.json_text import Record
 from kvsim.ingest.records.row import Row
 from kvsim.ingest.sources import CHUNK_BYTES, Source
 
+if TYPE_CHECKING:
+    from pandas import DataFrame
+    from pyarrow import Array
+    from pyarrow.parquet import ParquetFile, RowGroupMetaData
+
 _BATCH_VALUES, _BATCH_ROWS = 2**19, 256
 
-Column = tuple[str, list[Any]]
+Column = tuple[str, list[object]]
 
 
 def _records(columns: Iterable[Column], first: int) -> Iterator[Record]:
@@ -25,11 +30,11 @@ def _records(columns: Iterable[Column], first: int) -> Iterator[Record]:
 def _in_seconds(column: Column) -> Column:
     name, values = column
     if any(isinstance(value, timedelta) for value in values):
-        return f"{name}_s", [None if value is None else value.total_seconds() for value in values]
+        return f"{name}_s", [value.total_seconds() if isinstance(value, timedelta) else value for value in values]
     return column
 
 
-def open_parquet(source: Source) -> Any:
+def open_parquet(source: Source) -> "ParquetFile":
     import pyarrow.parquet
 
     try:
@@ -41,7 +46,7 @@ def open_parquet(source: Source) -> Any:
         raise TraceError(f"{source.name}: a damaged or cut-off Parquet file ({error})") from None
 
 
-def parquet_records(file: Any, source: Source) -> Iterator[Record]:
+def parquet_records(file: "ParquetFile", source: Source) -> Iterator[Record]:
     import pyarrow
 
     done = 0
@@ -54,13 +59,13 @@ def parquet_records(file: Any, source: Source) -> Iterator[Record]:
         raise TraceError(f"{source.name}: a damaged Parquet file ({error})") from None
 
 
-def _batch_rows(group: Any) -> int:
+def _batch_rows(group: "RowGroupMetaData") -> int:
     chunks = map(group.column, range(group.num_columns))
     values = sum(max(chunk.num_values, chunk.total_uncompressed_size // 8) for chunk in chunks)
     return int(min(max(_BATCH_VALUES * group.num_rows // max(values, 1), 1), _BATCH_ROWS))
 
 
-def _values(column: Any) -> list[Any]:
+def _values(column: "Array") -> list[object]:
     """Lists of integers stay arrays: as Python objects, ids would take five times the room."""
     from pyarrow import types
 
@@ -71,7 +76,7 @@ def _values(column: Any) -> list[Any]:
     return [ids[start:stop] for start, stop in pairwise(column.offsets.to_pylist())]
 
 
-def frame_records(frame: Any) -> Iterator[Record]:
+def frame_records(frame: "DataFrame") -> Iterator[Record]:
     if frame.index.name is not None or frame.index.dtype.kind == "M":
         frame = frame.reset_index(names=frame.index.name or "time", allow_duplicates=True)
     columns = frame.items()

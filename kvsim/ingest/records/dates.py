@@ -2,7 +2,6 @@
 
 import re
 from datetime import UTC, date, datetime, timedelta
-from typing import Any
 
 from kvsim.ingest.records.row import RowError
 
@@ -88,7 +87,7 @@ class Dates:
         return bool(self.days) and len(self.orders) > 1
 
 
-def _zone(name: str | None, offset: int | None) -> Any:
+def _zone(name: str | None, offset: int | None) -> int | None:
     if name and offset is None:
         raise RowError("a time zone is given by a name, which several zones may share; write its offset, as in -05:00")
     return offset

@@ -2,7 +2,8 @@
 
 import re
 from collections.abc import Iterator
-from typing import Any
+from io import BufferedReader
+from typing import cast
 
 import msgspec
 import numpy as np
@@ -65,7 +66,7 @@ def too_long(source: Source, line: int) -> Unreadable:
     return Unreadable(source, line, f"longer than the limit of {limits.MAX_LINE_BYTES >> 20} MiB")
 
 
-def _parse(text: Any) -> Row | RowError:
+def _parse(text: bytes | bytearray) -> Row | RowError:
     if len(text) > limits.MAX_JSON_DEPTH and may_nest_past(text, limits.MAX_JSON_DEPTH):
         nesting = Nesting()
         nesting.close(text)
@@ -80,7 +81,7 @@ def _parse(text: Any) -> Row | RowError:
 def _parse_around_ids(line: bytes, scanner: ListScanner) -> Row | None:
     """Ids are nearly all of a line that has them, so they are read once, and the JSON parser gets only the rest."""
     start = line.find(b"[", 0, _SHORT_REST)
-    if start < 0 or not line.endswith(_BEFORE_IDS, 0, start) or type(line) is not bytes:
+    if start < 0 or not line.endswith(_BEFORE_IDS, 0, start):
         return None
     stop = line.find(b"]", start) + 1
     if len(line) - stop > _SHORT_REST or (ids := scanner.scan(line[start:stop], limits.MAX_CHAIN_BLOCKS)) is None:
@@ -96,20 +97,22 @@ def _parse_around_ids(line: bytes, scanner: ListScanner) -> Row | None:
     return Row(fields)
 
 
-def bounded_line(source: Source, number: int) -> Any:
-    """The next line, as bytes or a bytearray; empty at the end."""
+def bounded_line(source: Source, number: int) -> bytes:
+    """The next line; empty at the end."""
     line = source.stream.readline(CHUNK_BYTES)
-    if len(line) == CHUNK_BYTES:
-        line = bytearray(line)
-        while not line.endswith(b"\n") and (more := source.stream.readline(CHUNK_BYTES)):
-            line += more
-            if len(line) > limits.MAX_LINE_BYTES:
-                raise too_long(source, number)
-    return line
+    if len(line) < CHUNK_BYTES:
+        return line
+    # One readline with the limit would hold twice that much.
+    long = bytearray(line)
+    while not long.endswith(b"\n") and (more := source.stream.readline(CHUNK_BYTES)):
+        long += more
+        if len(long) > limits.MAX_LINE_BYTES:
+            raise too_long(source, number)
+    return bytes(long)
 
 
 def _lines(source: Source) -> Iterator[Record]:
-    stream, number, next_offer, scanner = source.stream, 0, 0, ListScanner()
+    stream, number, next_offer, scanner = cast(BufferedReader, source.stream), 0, 0, ListScanner()
     while line := bounded_line(source, number + 1):
         number += 1
         if line.isspace():

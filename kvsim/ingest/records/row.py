@@ -6,7 +6,7 @@ import re
 from collections.abc import Mapping
 from contextlib import suppress
 from functools import lru_cache
-from typing import Any
+from typing import Any, TypeVar
 
 import msgspec
 import numpy as np
@@ -15,6 +15,7 @@ from kvsim.ingest import _ids
 from kvsim.trace import limits
 
 REQUIRED: Any = object()
+Default = TypeVar("Default")
 
 _decode = msgspec.json.Decoder().decode
 _decode_object = msgspec.json.Decoder(dict[str, msgspec.Raw]).decode
@@ -39,7 +40,7 @@ def plain_key(key: str) -> str:
     return re.sub(r"[\W_]+", "", key.lower())
 
 
-def _parse_leniently(text: Any) -> Any:
+def _parse_leniently(text: bytes | bytearray | msgspec.Raw) -> Any:
     if len(text) > _LENIENT_BYTES:
         raise RowError("not valid JSON")
     try:
@@ -51,20 +52,20 @@ def _parse_leniently(text: Any) -> Any:
         raise RowError("not valid JSON (a number has too many digits)") from None
 
 
-def _show(value: Any) -> str:
+def _show(value: object) -> str:
     # Text may be a prompt in the wrong column, and prompts never reach an output.
     if isinstance(value, list | dict | np.ndarray):
         return "an object" if isinstance(value, dict) else "a list"
     return repr(value) if _SAFE_TO_SHOW.fullmatch(str(value)) else "text"
 
 
-def is_empty(value: Any) -> bool:
+def is_empty(value: object) -> bool:
     if isinstance(value, str):
         return len(value) < 16 and value.strip().lower() in _NO_VALUE
     return value is None or (isinstance(value, float) and math.isnan(value))
 
 
-def decoded(value: Any) -> Any:
+def decoded(value: object) -> Any:
     """The list or object that a cell holds as JSON text, as an export from a database has it; else the value."""
     if isinstance(value, np.ndarray):
         return value.tolist()
@@ -79,12 +80,12 @@ class Row:
 
     __slots__ = ("_by_plain_key", "fields")
 
-    def __init__(self, fields: Mapping[str, Any]) -> None:
+    def __init__(self, fields: Mapping[str, object]) -> None:
         self.fields = fields
         self._by_plain_key: dict[str, object] | None = None
 
     @classmethod
-    def parse(cls, text: Any) -> "Row":
+    def parse(cls, text: bytes | bytearray | msgspec.Raw) -> "Row":
         try:
             return cls(_decode_object(text))
         except (msgspec.DecodeError, UnicodeDecodeError):
@@ -104,51 +105,49 @@ class Row:
     def has(self, *names: str) -> bool:
         return all(self.raw(name) is not None for name in names)
 
-    def value(self, name: str, default: Any = None) -> Any:
+    def value(self, name: str, default: object = None) -> Any:
         found = self.raw(name)
         if type(found) is msgspec.Raw:
             try:
                 found = _decode(found)
             except (msgspec.DecodeError, UnicodeDecodeError):
                 found = _parse_leniently(found)
-        return _or_default(name, default) if found is None else found
+        return or_default(name, default) if found is None else found
 
-    def number(self, name: str, default: Any = REQUIRED, most: float = 1e19) -> Any:
+    def number(self, name: str, default: Default = REQUIRED, most: float = 1e19) -> float | Default:
         """A finite number from 0 to `most`."""
         found = self.value(name)
         if type(found) is not int:
             if is_empty(found):
-                return _or_default(name, default)
+                return or_default(name, default)
             found = to_number(name, found)
         if not 0 <= found <= most:
             problem = "negative" if found < 0 else f"past the limit of {most:,.0f}"
             raise RowError(f"{name} is {problem} ({_show(found)})")
         return found
 
-    def count(self, name: str, default: Any = REQUIRED, most: int = limits.MAX_TOKENS) -> Any:
+    def count(self, name: str, default: Default = REQUIRED, most: int = limits.MAX_TOKENS) -> int | Default:
         """A whole number of tokens."""
         if type(found := self.fields.get(name)) is int and 0 <= found <= most:
             return found
-        found = self.number(name, default, most)
-        if type(found) is float:
-            if not found.is_integer():
-                raise RowError(f"{name} must be a whole number, not {found}")
-            return int(found)
-        return found
+        number = self.number(name, None, most)
+        if number is not None and number % 1:
+            raise RowError(f"{name} must be a whole number, not {number}")
+        return or_default(name, default) if number is None else int(number)
 
-    def label(self, name: str, default: Any = "") -> Any:
+    def label(self, name: str, default: str | Default = "") -> str | Default:
         """A name or an id as text, so that 7, 7.0 and "7" are the same."""
         found = self.value(name)
         if isinstance(found, list | dict | np.ndarray):
             raise RowError(f"{name} must be a name or a number, not {_show(found)}")
         if is_empty(found):
-            return _or_default(name, default)
+            return or_default(name, default)
         if isinstance(found, float) and found.is_integer() and abs(found) < 2**53:
             found = int(found)
         text = str(found).strip()
         if "+" in text and (short := _ROUNDED_ID.fullmatch(text)) and int(short[2]) > max(min(len(short[1]), 14), 8):
             raise RowError(f"{name} was rounded to {text}, so different ids may have become one; save it as text")
-        return text or _or_default(name, default)
+        return text or or_default(name, default)
 
     def word(self, name: str) -> str:
         """A keyword in lower case, such as a type or a status; empty if the field holds anything else."""
@@ -190,7 +189,7 @@ class Row:
         except RowError:
             return []
 
-    def children(self, name: str, default: Any = REQUIRED) -> list["Row"]:
+    def children(self, name: str, default: object = REQUIRED) -> list["Row"]:
         found = self.raw(name)
         if type(found) is msgspec.Raw:
             try:
@@ -215,7 +214,7 @@ class Row:
         return ids
 
 
-def _or_default(name: str, default: Any) -> Any:
+def or_default(name: str, default: Default) -> Default:
     if default is REQUIRED:
         raise RowError(f"{name} is missing")
     return default
@@ -233,7 +232,7 @@ def to_number(name: str, value: Any) -> int | float:
     raise RowError(f"{name} must be a number, not {_show(value)}")
 
 
-def _unusual_ids(name: str, values: Any) -> np.ndarray:
+def _unusual_ids(name: str, values: object) -> np.ndarray:
     if is_empty(values) and str(values).strip():
         raise RowError(f"{name} is missing")
     if isinstance(values, str):
@@ -260,7 +259,7 @@ def _unusual_ids(name: str, values: Any) -> np.ndarray:
     return np.array([_one_id(name, value) for value in values], np.uint64)
 
 
-def _one_id(name: str, value: Any) -> int:
+def _one_id(name: str, value: object) -> int:
     if isinstance(value, str) and re.fullmatch(r"-?\d{1,20}\.\d+([eE]\+?\d{1,2})?", value):
         value = float(value)
     if isinstance(value, float):
