@@ -60,11 +60,13 @@ def test_mooncake_export(cli, agents, tmp_path, name):
     assert hits[0] == hits[1]
 
 
-@pytest.mark.parametrize("version", range(1, store.VERSION + 1))
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize("version", [*(f"v{each}" for each in range(1, store.VERSION + 1)), "0.1.0"])
 def test_every_version_still_opens(version):
-    trace = kvsim.load(ROOT / "tests" / "stored" / f"trace-v{version}.parquet")
+    trace = kvsim.load(ROOT / "tests" / "stored" / f"trace-{version}.parquet")
     assert_is_the_workload(trace)
     assert (trace.reported_hit_tokens.tolist(), trace.lifetime.tolist()) == ([0, 32, 64, 48, 112], [3600] * 5)
+    assert kvsim.bill(trace, input_price=5)["spent_dollars"][0] > 0
 
 
 @pytest.mark.parametrize(
