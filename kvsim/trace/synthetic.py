@@ -1,6 +1,6 @@
 """A seeded generator of coding-agent workloads.
 
-The defaults follow the study's published description of AgentX; docs/traces.md sets the two side by side.
+The defaults follow the study's published description of AgentX; results/synthetic sets the two side by side.
 """
 
 import math
