@@ -78,6 +78,7 @@ def test_deployments_are_never_blended(cli, tmp_path):
     [
         TABLE.replace(",", ";").replace(".", ","),
         TABLE.replace(",", "\t").replace("\n", "\r\n\r\n"),
+        f"```csv\n{TABLE}```\n",
         TABLE + "Total,256,20,21.75\n",
         "\ufeffOur runs\n\n" + TABLE.replace("isl", "ISL").replace("tpot_ms", "TPOT (ms)"),
     ],

@@ -82,6 +82,12 @@ def test_dates_as_log_viewers_spell_them(tmp_path, date):
     assert kvsim.load(tmp_path / "t.csv").span_seconds == 60
 
 
+def test_a_token_id_that_was_broken_in_two_is_refused(tmp_path):
+    (tmp_path / "vllm.log").write_text("\n".join(SERVER_LINES).replace("1038", "10 38"))
+    with pytest.raises(TraceError, match="line 5: prompt_token_ids"):
+        kvsim.load(tmp_path / "vllm.log")
+
+
 def fresh_rows(tmp_path, lengths):
     rows = [
         {"timestamp": 9000 * at, "session_id": "a", "input_length": 512 * blocks, "output_length": 0}
@@ -122,6 +128,7 @@ def test_skipping_is_advised_only_where_a_line_is_good(cli, tmp_path, times, is_
     ("text", "flag", "value"),
     [
         ("time,session,prompt_tokens,latency\n0,a,100,2500\n9,a,200,1800\n", "--duration-unit", "ms"),
+        ("time,session,who,prompt_tokens\n0,,a,100\n9,,a,200\n", "--column", "session=who"),
         ("time,input_ids,prompt_tokens\n0,1 2 3,900\n", "--column", "token_ids=input_ids"),
         ("date,at,session,prompt_tokens\n2026-03-14,09:00,a,100\n", "--column", "time=at"),
     ],

@@ -89,6 +89,8 @@ def _records(source: Source) -> Iterator[RunRecord]:
     if source.is_workbook:
         raise _NoResult(f"{source.name} is a spreadsheet's workbook: save the sheet as CSV")
     text = as_utf8(source).stream.read().decode(errors="backslashreplace")
+    # As it is left when pasted from a chat or a wiki.
+    text = re.sub(r"(?m)^(```|//).*", "", text)
     return (_results if text.lstrip().startswith(("{", "[")) else _rows)(source.name, text)
 
 
@@ -141,7 +143,7 @@ def _rows(name: str, text: str) -> Iterator[RunRecord]:
         raise KvsimError(f"{name}: tpot_ms has both points and commas; write plain numbers, like 12.5")
     decimal_mark = marks.pop() if marks else "." if reader.dialect.delimiter == "," else None
     for line, cells in rows:
-        if cells == ["```"] or _names(cells) == header:
+        if _names(cells) == header:
             continue
         if len(cells) < len(header) or "".join(cells[len(header) :]).strip():
             raise KvsimError(f"{name}, line {line}: it has {len(cells)} fields, and the header has {len(header)}")

@@ -110,5 +110,11 @@ class CountedReader(Reader):
             )
         if counted := [call for call in self.calls if call.prompt is None]:
             self.caveats.append(RECONSTRUCTED)
-        if alone := sum(call.session is None for call in counted):
+        alone = sum(call.session is None for call in counted)
+        if 1 < alone == len(self.calls) and not any(call.reported > 0 or call.continues for call in counted):
+            raise TraceError(
+                f"{self.trace_name}: its requests name no session, so there is no prefix information. "
+                "If a column does, give --column session=NAME"
+            )
+        if alone:
             self.caveats.append(f"{alone:,} requests name no session, so they are not known to continue any prompt.")

@@ -84,8 +84,8 @@ class VllmReader(PromptReader):
 
     def _prompt(self, quoted: str, rest: str) -> np.ndarray:
         found = _TOKEN_IDS.search(rest)
-        if found is None:
-            raise RowError("prompt_token_ids is missing or cut off")
+        if found is None or found[1].count(" ") > found[1].count(","):
+            raise RowError("prompt_token_ids is missing, cut off or broken")
         ids = Row({"ids": found[1]}).ids("ids") if found[1] != "None" else None
         text = _unquoted(quoted) if ids is None or len(quoted) < 2 * len(ids) + 2 else ""
         # --max-log-len cuts the text and the ids to one length, which they never have otherwise.
