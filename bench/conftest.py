@@ -13,7 +13,7 @@ from peers import Peers
 import kvsim
 from kvsim.ingest.datasets import manifest
 from kvsim.report.table import TextTable
-from kvsim.report.text import Numeral
+from kvsim.text import Numeral
 
 RATIOS = []
 

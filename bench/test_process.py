@@ -77,7 +77,7 @@ def test_ctrl_c(report, tmp_path, jobs):
 import signal, kvsim
 from kvsim.analysis.compare import Lineup, compare
 from kvsim.replay.measures import ReplayScenario
-from kvsim.replay import prepare
+from kvsim.policy import prepare
 signal.signal(signal.SIGINT, signal.default_int_handler)
 prepare.CROSS_CHECK_REQUESTS = 2
 setup = ReplayScenario.of(kvsim.load())

@@ -12,16 +12,17 @@ from kvsim.version import __version__ as __version__
 
 if TYPE_CHECKING:
     from kvsim.api.bill import bill
+    from kvsim.api.calibrate import calibrate
     from kvsim.api.curve import curve
     from kvsim.api.diagnose import diagnose
     from kvsim.api.evaluate import evaluate
     from kvsim.api.explain import explain
     from kvsim.api.fit import fit
+    from kvsim.api.load import load
     from kvsim.api.run import run
     from kvsim.api.simulate import simulate
     from kvsim.api.sweep import sweep
     from kvsim.errors import KvsimError
-    from kvsim.ingest.load import load
     from kvsim.policy.contract import Policy
     from kvsim.policy.views import Leaf, Request
     from kvsim.serving.rules._views import EngineRequest, PrefixRecord, ReplicaView
@@ -41,6 +42,7 @@ __all__ = [
     "Stop",
     "Trace",
     "bill",
+    "calibrate",
     "curve",
     "diagnose",
     "evaluate",
@@ -65,12 +67,13 @@ _HOMES = {
     "Stop": "trace.trace",
     "Trace": "trace.trace",
     "bill": "api.bill",
+    "calibrate": "api.calibrate",
     "curve": "api.curve",
     "diagnose": "api.diagnose",
     "evaluate": "api.evaluate",
     "explain": "api.explain",
     "fit": "api.fit",
-    "load": "ingest.load",
+    "load": "api.load",
     "run": "api.run",
     "simulate": "api.simulate",
     "sweep": "api.sweep",

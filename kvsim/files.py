@@ -2,7 +2,6 @@
 
 import errno
 import os
-import secrets
 from collections.abc import Collection, Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -54,7 +53,7 @@ def atomic_path(target: str | Path) -> Iterator[Path]:
         yield target
         return
     destination = target.resolve()
-    scratch = destination.with_name(f".{destination.name}.{secrets.token_hex(4)}.part")
+    scratch = destination.with_name(f".{destination.name}.{os.urandom(4).hex()}.part")
     try:
         destination.parent.mkdir(parents=True, exist_ok=True)
         scratch.touch()

@@ -1,6 +1,5 @@
 """Runs independent pieces of work on this machine's cores, with the results of a serial run."""
 
-import multiprocessing
 import os
 import signal
 import sys
@@ -9,11 +8,11 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import Any, TypeVar
 
 from kvsim.errors import KvsimError
-from kvsim.progress import progress
+from kvsim.progress import in_worker, progress
 
 Item = TypeVar("Item")
 Result = TypeVar("Result")
-_work: Callable[[int], Any]
+_work: Callable[[int], object]
 
 
 class WorkerDied(KvsimError):
@@ -21,12 +20,10 @@ class WorkerDied(KvsimError):
 
 
 def _can_fork() -> bool:
-    return "fork" in multiprocessing.get_all_start_methods() and not multiprocessing.parent_process()
+    return hasattr(os, "fork") and not in_worker()
 
 
 def worker_count(jobs: int | None) -> int:
-    if jobs is not None and jobs < 1:
-        raise KvsimError(f"--jobs must be at least 1, not {jobs}")
     if not _can_fork():
         return 1
     return jobs or (len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count() or 1)
@@ -59,6 +56,7 @@ def as_finished(
 def _forked(
     work: Callable[[int], Result], count: int, workers: int, advance: Callable[[float], None]
 ) -> Iterator[tuple[int, Result]]:
+    import multiprocessing
     from concurrent.futures import FIRST_COMPLETED, ProcessPoolExecutor, wait
     from concurrent.futures.process import BrokenProcessPool
 
@@ -82,7 +80,7 @@ def _forked(
         pool.shutdown(cancel_futures=True)
 
 
-def _start_worker(work: Callable[[int], Any], parent: int) -> None:
+def _start_worker(work: Callable[[int], object], parent: int) -> None:
     global _work
     _work = work
     # Ctrl-C reaches the whole process group. The parent answers it, and ends its workers.

@@ -1,13 +1,16 @@
 """Turns a typed result into the plain dict that JSON, CSV and DataFrames are made from."""
 
 from dataclasses import fields, is_dataclass
-from typing import Any
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from _typeshed import DataclassInstance
 
 # For a field's `metadata`. Its own fields stand in its place; it is left out where it is None; it is always left out.
 INLINE, IF_SET, UNLISTED = ({"plain": how} for how in ("inline", "if set", "unlisted"))
 
 
-def to_dict(result: Any) -> dict[str, Any]:
+def to_dict(result: "DataclassInstance") -> dict[str, Any]:
     """The keys are a dataclass's field names, in their order."""
     found: dict[str, object] = {}
     for field in fields(result):
@@ -22,4 +25,4 @@ def to_dict(result: Any) -> dict[str, Any]:
 def _plain(value: object) -> Any:
     if isinstance(value, list):
         return [_plain(each) for each in value]
-    return to_dict(value) if is_dataclass(value) else value
+    return to_dict(value) if is_dataclass(value) and not isinstance(value, type) else value

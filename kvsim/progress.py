@@ -1,29 +1,36 @@
 """Progress bars on standard error, shown only on a terminal and only once work has taken a while."""
 
-import multiprocessing
 import sys
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from typing import Any
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from rich.progress import Progress
 
 _QUIET_SECONDS = 0.4
 _REFRESH_SECONDS = 0.1
 _outermost: Callable[[float], None] | None = None
 
 
+def in_worker() -> bool:
+    # Importing multiprocessing takes longer than many a replay, and any worker has done so already.
+    return "multiprocessing" in sys.modules and bool(sys.modules["multiprocessing"].parent_process())
+
+
 @contextmanager
 def progress(label: str, total: float | None) -> Iterator[Callable[[float], None]]:
     """Yield a function that adds to the work done. Only the outermost bar of the main process is drawn."""
     global _outermost
-    if not sys.stderr.isatty() or multiprocessing.parent_process():
+    if not sys.stderr.isatty() or in_worker():
         yield lambda amount: None
         return
     if outer := _outermost:
         # Inner work adds nothing to the bar, but keeps its clock moving.
         yield lambda amount: outer(0)
         return
-    bar: Any = None
+    bar: Progress | None = None
     done, due = 0.0, time.monotonic() + _QUIET_SECONDS
 
     def advance(amount: float) -> None:
@@ -43,7 +50,7 @@ def progress(label: str, total: float | None) -> Iterator[Callable[[float], None
             bar.stop()
 
 
-def _start(label: str, total: float | None) -> Any:
+def _start(label: str, total: float | None) -> "Progress":
     from rich.console import Console
     from rich.progress import BarColumn, Progress, TaskProgressColumn, TextColumn, TimeElapsedColumn
 

@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Self
+from typing import Any, Self
 
 from kvsim.models.config import Model
 from kvsim.plain import INLINE
@@ -17,7 +17,7 @@ class Provenance:
 
     kvsim: str = __version__
     trace: str
-    inputs: Mapping[str, object] = field(metadata=INLINE)
+    inputs: Mapping[str, Any] = field(metadata=INLINE)
     format: str
     synthetic: bool
     block_size: int

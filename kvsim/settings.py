@@ -28,7 +28,7 @@ from kvsim.specs import split_list
 DEFAULT_POLICY = "lru"
 DEFAULT_POLICIES = "lru,ttl,lfu,belady"
 DEFAULT_ATTENTION_LENGTH = 50_000.0
-Sizes = int | float | str | Iterable[int | float | str]
+Sizes = float | str | Iterable[float | str]
 TimeUnit = Literal["s", "ms", "us", "ns", "days"]
 Hold = Literal["trace", "none"]
 PartialBlock = Literal["drop", "keep"]
@@ -90,6 +90,8 @@ class Option(NamedTuple):
                 return value if kind is float else kind(value)
         if object in self.types:
             return value
+        if isinstance(value, list | tuple | range):
+            raise KvsimError(f"{self.name} takes one value here, not {value!r}; a sweep has a row for each of several")
         raise KvsimError(f"{self.name} must be {' or '.join(_WORDS[kind] for kind in self.types)}, not {value!r}")
 
     def listed(self, given: object) -> list[object]:
@@ -119,7 +121,7 @@ def _is_a(kind: type, value: object) -> bool:
     return isinstance(value, str | os.PathLike) if kind is str else kind is bool and value in (True, False)
 
 
-def _alternatives(annotation: Any) -> list[Any]:
+def _alternatives(annotation: object) -> list[Any]:
     listed = get_args(annotation) if get_origin(annotation) in (Union, UnionType) else [annotation]
     # A class that is named in quotes is too heavy to import here, so its user checks the value.
     return [object if isinstance(each, ForwardRef) else each for each in listed if each is not NoneType]
@@ -167,13 +169,17 @@ class Options:
     def changed(self, settings: Mapping[str, Any]) -> Self:
         return replace(self, **settings)
 
-    def flags(self, *others: Self) -> list[str]:
-        """The command line's words for whatever differs from the default. `others` are further combinations."""
-        words = []
+    def given(self, *others: Self) -> dict[str, list[str]]:
+        """The command line's words for each option that differs from its default. `others` are further combinations."""
+        found = {}
         for each in self.declared():
             values = [getattr(options, each.name) for options in (self, *others)]
-            words += each.words(values) if any(value != each.default for value in values) else []
-        return words
+            if any(value != each.default for value in values):
+                found[each.name] = each.words(values)
+        return found
+
+    def flags(self, *others: Self) -> list[str]:
+        return [word for words in self.given(*others).values() for word in words]
 
 
 def check_seed(seed: int) -> None:
@@ -250,6 +256,11 @@ class TargetOptions(Options):
         for name, seconds in vars(self).items():
             if seconds is not None and not 0 < seconds < math.inf:
                 raise KvsimError(f"--{name} is in seconds, and above 0; not {seconds}")
+
+
+@dataclass(frozen=True, kw_only=True)
+class SelectionOptions(Options):
+    only: dict[str, str] = option({}, "Take only the runs with these labels: engine=vllm.", "COLUMN=VALUE")
 
 
 @dataclass(frozen=True, kw_only=True)

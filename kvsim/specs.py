@@ -31,7 +31,7 @@ def format_spec(name: str, settings: Mapping[str, object]) -> str:
     return f"{name}:{','.join(f'{key}={value}' for key, value in settings.items())}" if settings else name
 
 
-def _value(text: str) -> Any:
+def _value(text: str) -> int | float | bool | str:
     for convert in (int, float):
         try:
             if not math.isnan(number := convert(text)):

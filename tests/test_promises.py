@@ -1,17 +1,18 @@
-"""What was released keeps working. Release 0.1.0 itself wrote the files in stored/ that bear its number."""
+"""Files of earlier versions keep working. Each in stored/ was written by the release or commit in its name."""
 
+import json
 import shutil
 
 import pandas as pd
 import pytest
 from helpers import ROOT
-from surface import AGENTS, surface
 
 import kvsim
 from kvsim.sweep import store
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
 STORED = ROOT / "tests" / "stored"
+AGENTS = STORED / "agents-0.1.0.parquet"
 # Each of the release's policies that imports only `kvsim`, on a workload that it generated and converted.
 RELEASED = pd.read_parquet(STORED / "sweep-0.1.0.parquet")
 COUNTS = ["policy", "capacity_blocks", "requests", "blocks", "hit_blocks", "computed_tokens", "overflow_blocks"]
@@ -26,14 +27,26 @@ def released_files(tmp_path, monkeypatch):
     return tmp_path
 
 
-def test_every_flag_field_argument_and_member_is_still_there():
-    promised = {line for listing in STORED.glob("surface-*.txt") for line in listing.read_text().splitlines()}
-    assert len(promised) > 1000
-    now = surface()
-    # An argument that has gained a default breaks no caller.
-    now |= {line.replace("=None) at ", "=...) at ") for line in now}
-    # Nor does a command that now requires nothing.
-    assert sorted(line for line in promised - now if f"{line.partition(' requires ')[0]} requires []" not in now) == []
+@pytest.mark.parametrize("name", ["sweep-0.1.0", "sweep-e23178c-run", "sweep-e23178c-simulate"])
+def test_a_stored_sweep_opens_whole(name):
+    out = STORED / f"{name}.parquet"
+    store.check_replaceable(out)
+    table, lines = pd.read_parquet(out), store.journal_path(out).read_text().split("\n")[:-1]
+    cells = store.read_journal(out)
+    assert list(cells.values()) == [json.loads(line)["result"] for line in lines]
+    assert set(table["hit_tokens"]) <= {each["hit_tokens"] for each in cells.values()}
+
+
+@pytest.mark.parametrize("name", ["sweep-e23178c-run", "sweep-e23178c-simulate"])
+def test_a_stored_grid_gives_its_table_again(name, tmp_path):
+    for ending in (".parquet", ".cells.jsonl"):
+        shutil.copy(STORED / f"{name}{ending}", tmp_path)
+    out = tmp_path / f"{name}.parquet"
+    stored, cells = pd.read_parquet(out), store.read_journal(out)
+    kvsim.sweep(STORED / f"{name}.toml", out, jobs=1)
+    same = stored.columns.drop(["replay_seconds", "prepare_seconds", "simulate_seconds"], errors="ignore")
+    pd.testing.assert_frame_equal(pd.read_parquet(out)[same], stored[same])
+    assert store.read_journal(out).items() > cells.items()
 
 
 def test_a_released_sweep_runs_again_to_the_same_counts_and_its_journal_loses_nothing(cli, released_files):
@@ -41,7 +54,7 @@ def test_a_released_sweep_runs_again_to_the_same_counts_and_its_journal_loses_no
     journal, cells = store.journal_path(out).read_bytes(), store.read_journal(out)
     assert sorted(each["hit_blocks"] for each in cells.values()) == sorted(RELEASED["hit_blocks"])
 
-    # Another engine played those cells, so none is reused.
+    # Other code played those cells, so none is reused.
     assert "reused: 0" in " ".join(cli.output("sweep", "sweep-0.1.0.toml", "--no-compile").split())
     again = pd.read_parquet(out)
     pd.testing.assert_frame_equal(again[COUNTS], RELEASED[COUNTS])

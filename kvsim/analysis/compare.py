@@ -2,7 +2,6 @@
 
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any
 
 import numpy as np
 
@@ -15,7 +14,7 @@ from kvsim.provenance import Provenance
 from kvsim.replay.measures import Measures, ReplayMeasures, ReplayScenario, measured_replay
 from kvsim.replay.plan import Schedule
 from kvsim.replay.prepare import prepare
-from kvsim.settings import WorkOptions, check_seed
+from kvsim.settings import Sizes, WorkOptions, check_seed
 from kvsim.sizes import UNLIMITED, blocks_or_none
 from kvsim.stats import ratio, total
 
@@ -41,7 +40,7 @@ class Lineup:
     belady: PolicyFactory
 
     @classmethod
-    def of(cls, policies: Any, schedule: Schedule, replays: int, compile: bool | None = None) -> "Lineup":
+    def of(cls, policies: object, schedule: Schedule, replays: int, compile: bool | None = None) -> "Lineup":
         """`replays` is how often each policy will replay a trace of this size."""
         entrants, requests = find_policies(policies), replays * len(schedule.trace)
         ready = [prepare(factory, schedule, requests, compile) for factory in entrants]
@@ -151,7 +150,9 @@ class Comparison:
         return [each.row for each in self.results]
 
 
-def run_comparison(scenario: ReplayScenario, policies: Any, capacities: Any, work: WorkOptions) -> Comparison:
+def run_comparison(
+    scenario: ReplayScenario, policies: object, capacities: Sizes | None, work: WorkOptions
+) -> Comparison:
     schedule = scenario.schedule
     if capacities is None:
         sizes = [*pressure_capacities(schedule).values(), UNLIMITED]

@@ -8,11 +8,14 @@ from kvsim.analysis.compare import Lineup, check_belady
 from kvsim.analysis.stack import LruCurve
 from kvsim.errors import KvsimError
 from kvsim.plain import UNLISTED
+from kvsim.provenance import Provenance
 from kvsim.replay.measures import ReplayScenario
 from kvsim.replay.plan import Schedule
 from kvsim.replay.replay import replay
+from kvsim.settings import ReplayOptions, Sizes
 from kvsim.sizes import blocks_or_none, rounded_up
 from kvsim.stats import ratio, total
+from kvsim.trace.trace import Trace
 
 
 @dataclass(frozen=True)
@@ -64,3 +67,13 @@ def hit_curve(scenario: ReplayScenario, sizes: list[int] | None = None, target: 
         points.append(CurvePoint(blocks_or_none(size), lru, ratio(lru, blocks), ratio(bound, blocks)))
     enough = curve.size_for(target * blocks) if target and 0 < target * blocks <= curve.reusable_blocks else None
     return HitCurve(blocks, ratio(curve.reusable_blocks, blocks), curve.full_size, target, enough, points, curve)
+
+
+def run_curve(
+    trace: Trace, rules: ReplayOptions, sizes: Sizes | None, target: float | str | None, seed: int
+) -> tuple[HitCurve, Provenance]:
+    rate, scenario = (
+        None if target is None else parse_rate(target),
+        ReplayScenario.of(trace, replace(rules, hold="none")),
+    )
+    return hit_curve(scenario, None if sizes is None else scenario.capacities(sizes), rate), scenario.provenance(seed)

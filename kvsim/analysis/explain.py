@@ -2,7 +2,9 @@
 
 import math
 from dataclasses import dataclass, field
-from typing import Any, Literal
+from typing import Literal
+
+import numpy as np
 
 from kvsim.analysis.capacity import pressure_capacities
 from kvsim.cache._cache import Departure
@@ -67,7 +69,7 @@ class Explanation:
 
 
 def run_explanation(
-    scenario: ReplayScenario, factory: PolicyFactory, capacity: Any, request: int, work: WorkOptions
+    scenario: ReplayScenario, factory: PolicyFactory, capacity: float | str | None, request: int, work: WorkOptions
 ) -> Explanation:
     schedule = scenario.schedule
     size = pressure_capacities(schedule)["medium"] if capacity is None else scenario.capacity(capacity)
@@ -132,7 +134,7 @@ def explain_request(
     )
 
 
-def _removal(schedule: Schedule, gone: Any, expired: bool) -> Removal:
+def _removal(schedule: Schedule, gone: np.void, expired: bool) -> Removal:
     trace, evictor = schedule.trace, None if expired else int(gone["request"])
     session = None if evictor is None else trace.session_name(trace.session[evictor])
     idle = (gone["time"] - schedule.end[gone["last_user"]]) / SECOND

@@ -7,6 +7,7 @@ from functools import cache
 import numpy as np
 
 from kvsim.analysis.curve import parse_rate
+from kvsim.analysis.driver import check_hardware_is_named, simulates
 from kvsim.analysis.intervals import margin
 from kvsim.analysis.search import boundary
 from kvsim.errors import KvsimError
@@ -19,7 +20,7 @@ from kvsim.replay.prepare import prepare
 from kvsim.replay.replay import replay
 from kvsim.serving.config import Setup
 from kvsim.serving.workload.load import DEFAULT_MAX_GAP
-from kvsim.settings import DEFAULT_POLICY, IntervalOptions, ModelOptions, Options, ReplayOptions
+from kvsim.settings import IntervalOptions, PriceOptions, ReplayOptions, TargetOptions
 from kvsim.sizes import blocks_or_none
 from kvsim.stats import ratio, total
 from kvsim.trace.arrange import select
@@ -102,21 +103,22 @@ class LiveSessions:
         return ratio(total(hits[lead_in:]), total(schedule.chains.length[lead_in:])) or 0.0
 
 
-def uses_engine(setup: Setup, rules: ReplayOptions, rate: float | str | None, *of_engine: Options) -> bool:
-    """Which question is asked. An option of the other one is refused, since it would change nothing."""
-    engine, no_model = bool(setup.gpu or setup.timing), vars(ModelOptions())
-    own = replace(setup, capacity=None, policy=DEFAULT_POLICY, max_gap=None, **no_model)
-    of_replay = replace(rules, warmup=0 if rules.warmup == "0" else rules.warmup, **no_model).flags()
-    of_replay += ["--target"] * (rate is not None)
-    if idle := of_replay if engine else [flag for each in (own, *of_engine) for flag in each.flags()]:
-        raise KvsimError(f"{idle[0]} {'is for a fit without' if engine else 'needs'} --gpu or --timing")
-    if not (engine or setup.capacity is not None):
-        raise KvsimError("give --capacity, to fit a hit rate; or --gpu and --ttft, to fit a latency")
-    if engine and not of_engine[0].flags():
+def fit_simulates(
+    setup: Setup, rules: ReplayOptions, rate: float | str | None, latency: TargetOptions, price: PriceOptions
+) -> bool:
+    """Which question is asked. It must be whole."""
+    # A replay that keeps sessions live caps their pauses too.
+    given = [name for each in (replace(setup, max_gap=None), rules, latency, price) for name in each.given()]
+    if not simulates(given + ["target"] * (rate is not None)):
+        if setup.capacity is None:
+            raise KvsimError("give --capacity, to fit a hit rate; or --gpu and --ttft, to fit a latency")
+        return False
+    check_hardware_is_named(setup, given)
+    if not latency.given():
         raise KvsimError("with --gpu or --timing, give the latency to keep, in seconds: --ttft 5, or --tpot 0.05")
     if setup.agents and setup.replicas != 1:
         raise KvsimError("give --agents to find the replicas, or --replicas to find the agents; not both")
-    return engine
+    return True
 
 
 def agents_that_fit(

@@ -7,7 +7,6 @@ redrawn traces. It is never the standard error of their mean, which more draws w
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
 
 import numpy as np
 
@@ -64,7 +63,7 @@ def paired_ratio(
     # Ratios above 1 have a long tail, which the logarithm tames. Below 1, those that may reach 0 stay linear.
     linear_below = 0 if criterion.unit in ("seconds", "an hour") else 1
 
-    def straightened(ratio: Any) -> Any:
+    def straightened(ratio: float | np.ndarray) -> np.ndarray:
         return np.where(ratio > linear_below, np.log(np.maximum(ratio, 1e-300)), ratio - 1)
 
     def restored(straight: float) -> float:

@@ -3,17 +3,20 @@
 from collections.abc import Iterator
 from dataclasses import fields
 from pathlib import Path
-from typing import Any
 
 import pandas
 
 from kvsim.analysis.bill import Bill, MissCause, bills
 from kvsim.analysis.prices import load_prices
+from kvsim.api.command import command
 from kvsim.api.frames import frame_of, warn
-from kvsim.ingest.load import as_trace
+from kvsim.api.load import Sources, as_trace
+from kvsim.groups import (
+    InputPrice,
+)
 from kvsim.plain import to_dict
 from kvsim.replay.measures import ReplayScenario
-from kvsim.settings import PriceOptions
+from kvsim.settings import LoadOptions
 
 _AMOUNTS = ["token_hit_rate", "cost", "dollars", "spent_cost", "spent_dollars", "saved_cost", "saved_dollars"]
 
@@ -34,14 +37,16 @@ def _rows(found: Bill) -> Iterator[dict[str, object]]:
     yield from ({**shared, **to_dict(each)} for each in found.plans if not spending.changes)
 
 
-def bill(trace: Any = None, *, input_price: float | None = None, prices: str | Path | None = None) -> BillFrame:
+@command
+def bill(
+    trace: Sources = None, *, prices: str | Path | None = None, price: InputPrice, loading: LoadOptions
+) -> BillFrame:
     """`kvsim bill` as a DataFrame with `misses()`: a row for each provider and plan, beside what the log spent.
 
     Costs are in base-price input tokens; `input_price` replaces the list price. `attrs` has the JSON's `bills`.
     """
-    price, price_list = PriceOptions.from_table({"input_price": input_price}), load_prices(prices)
-    scenario = ReplayScenario.of(as_trace(trace))
-    found, meta = bills(scenario, price_list, price.input_price), scenario.provenance()
+    price_list, scenario = load_prices(prices), ReplayScenario.of(as_trace(trace, loading))
+    found, meta = bills(scenario, price_list, price.input_price), scenario.provenance(loading.seed)
     warn(meta.warnings)
     rows = frame_of((row for each in found for row in _rows(each)), {})
     frame = BillFrame(rows.reindex(columns=["provider", "plan", *_AMOUNTS]))

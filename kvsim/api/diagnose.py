@@ -5,19 +5,24 @@ from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-import numpy as np
-
 from kvsim.analysis.curve import HitCurve, hit_curve
 from kvsim.analysis.diagnosis.findings import DiagnosisFindings, diagnose_all
+from kvsim.api.command import Output, command
 from kvsim.api.frames import frame_of, warn
-from kvsim.api.simulate import setups_of
+from kvsim.api.load import Sources, as_trace
 from kvsim.errors import KvsimError
-from kvsim.ingest.load import as_trace
+from kvsim.groups import (
+    DiagnosedSetup,
+)
 from kvsim.overwrite import inputs_protected
 from kvsim.plain import to_dict
 from kvsim.replay.measures import ReplayScenario
-from kvsim.serving.config import only_setup
-from kvsim.settings import Hold, LoadOptions, PartialBlock, PriceOptions, ReplayOptions, WorkOptions
+from kvsim.settings import (
+    LoadOptions,
+    PriceOptions,
+    ReplayOptions,
+    WorkOptions,
+)
 from kvsim.specs import unknown
 from kvsim.trace.trace import Trace
 
@@ -26,13 +31,8 @@ if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
 
-def _table(key: str, about: str) -> Any:
+def _table(key: str, about: str) -> property:
     return property(lambda self: frame_of(self.findings[key], self.findings["meta"]), doc=about)
-
-
-class _PlainSetup(ReplayScenario):
-    def measure(self, hit_blocks: np.ndarray) -> dict[str, Any]:  # type: ignore[override]
-        return to_dict(super().measure(hit_blocks))
 
 
 @dataclass(frozen=True, repr=False)
@@ -40,7 +40,7 @@ class Diagnosis:
     """`findings` is what `kvsim diagnose --json` prints. The DataFrames are views of it."""
 
     findings: dict[str, Any]
-    meter: _PlainSetup
+    _scenario: ReplayScenario
     _found: DiagnosisFindings
 
     levers = _table("levers", "What each change would save, largest first.")
@@ -83,21 +83,17 @@ class Diagnosis:
 
     @cached_property
     def _hit_curve(self) -> HitCurve:
-        return hit_curve(self.meter)
-
-    @cached_property
-    def hit_curve(self) -> dict[str, Any]:
-        return {**to_dict(self._hit_curve), "lru": self._hit_curve.lru}
+        return hit_curve(self._scenario)
 
     @property
     def curve(self) -> "pandas.DataFrame":
-        return frame_of(self.hit_curve["curve"], self.findings["meta"])
+        return frame_of(map(to_dict, self._hit_curve.curve), self.findings["meta"])
 
     def plot(self, path: str | Path | None = None, of: str = "curve") -> "Figure":
         """One of the page's plots: curve, ages, occupancy, or with a GPU throughput or ttft. A path saves it."""
         from kvsim.report import figure as style
         from kvsim.report.page import drawings
-        from kvsim.report.text import one_line
+        from kvsim.text import one_line
 
         if of not in (named := drawings(self._found, self._hit_curve)):
             raise KvsimError(unknown("plot", of, named))
@@ -123,56 +119,38 @@ class Diagnosis:
         return f"<Diagnosis of {self._found.meta.trace}: {f'limited by {self.limit}' if self.limit else self.regime}>"
 
 
+@command
 def diagnose(
-    trace: Any = None,
-    capacity: Any = None,
+    trace: Sources = None,
+    capacity: float | str | None = None,
     ttl: float | None = None,
     *,
-    hold: Hold = ReplayOptions.hold,
-    partial_block: PartialBlock = ReplayOptions.partial_block,
-    warmup: float | str = ReplayOptions.warmup,
-    model: str | None = None,
-    kv_dtype: str | None = None,
-    kv_bytes_per_token: float | None = None,
-    gpu_price: float | None = None,
-    input_price: float | None = None,
-    seed: int | None = None,
-    compile: bool | None = None,
-    jobs: int | None = None,
-    **settings: Any,
+    html: Output = None,
+    prices: str | Path | None = None,
+    costs: PriceOptions,
+    setup: DiagnosedSetup,
+    rules: ReplayOptions,
+    loading: LoadOptions,
+    work: WorkOptions,
 ) -> Diagnosis:
     """`kvsim diagnose` as an object that renders in a notebook.
 
     It has `regime`, `computed_tokens`, `plot()`, `to_html(path)`, and the DataFrames `causes`, `levers`, `ranges`,
-    `gaps`, `sessions`, `ages`, `occupancy` and `curve`. `settings` are those of `kvsim.simulate`, with one value each.
-    With `gpu` or `timing` among them, it also has `limit`, `serving_levers`, `loads` and `findings["serving"]`:
+    `gaps`, `sessions`, `ages`, `occupancy` and `curve`. It takes one value of each setting of `kvsim.simulate`.
+    With `gpu` or `timing`, it also has `limit`, `serving_levers`, `loads` and `findings["serving"]`:
 
         kvsim.diagnose("claude-code", model="llama-3.1-70b", gpu="h100", tensor_parallel_size=8, agents=16)
     """
-    rules = ReplayOptions(
-        hold=hold,
-        partial_block=partial_block,
-        warmup=warmup,
-        model=model,
-        kv_dtype=kv_dtype,
-        kv_bytes_per_token=kv_bytes_per_token,
-    )
-    serving = replace(
-        only_setup(setups_of(settings, "diagnose"), "diagnose"),
-        model=model,
-        kv_dtype=kv_dtype,
-        kv_bytes_per_token=kv_bytes_per_token,
-    )
-    costs, scenario = (
-        PriceOptions(gpu_price=gpu_price, input_price=input_price),
-        ReplayScenario.of(as_trace(trace), rules),
-    )
-    seed = scenario.schedule.trace.starts.seed if seed is None else seed
-    loading = _as_loaded(trace, seed) if isinstance(trace, Trace) else LoadOptions(seed=seed)
-    work = WorkOptions(seed=seed, compile=compile, jobs=jobs)
-    found = diagnose_all(scenario, capacity, ttl, serving, loading, work, costs)
+    scenario = ReplayScenario.of(as_trace(trace, loading), rules)
+    if isinstance(trace, Trace):
+        work = replace(work, seed=work.seed or trace.starts.seed)
+        loading = _as_loaded(scenario.schedule.trace, work.seed)
+    found = diagnose_all(scenario, ttl, setup, loading, work, costs, prices)
     warn(found.warnings)
-    return Diagnosis(to_dict(found), _PlainSetup(scenario.schedule, scenario.skip, scenario.model), found)
+    diagnosis = Diagnosis(to_dict(found), scenario, found)
+    if html:
+        diagnosis.to_html(html)
+    return diagnosis
 
 
 def _as_loaded(trace: Trace, seed: int) -> LoadOptions:

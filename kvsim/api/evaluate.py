@@ -7,14 +7,23 @@ from typing import TYPE_CHECKING, Any
 from kvsim.analysis.evaluation.candidates import find_candidates
 from kvsim.analysis.evaluation.checks import own_columns
 from kvsim.analysis.evaluation.replayed import ReplayFindings
-from kvsim.analysis.evaluation.run import run_evaluation
-from kvsim.analysis.evaluation.served import EngineFindings
+from kvsim.analysis.evaluation.run import Findings, failures, run_evaluation
+from kvsim.api.command import Output, Part, Parts, command
 from kvsim.api.frames import frame_of, warn
-from kvsim.api.simulate import setups_of
-from kvsim.ingest.load import as_trace
+from kvsim.api.load import Sources, as_trace
+from kvsim.errors import KvsimError
+from kvsim.groups import (
+    EvaluatedSetups,
+)
 from kvsim.overwrite import inputs_protected
 from kvsim.plain import to_dict
-from kvsim.settings import DEFAULT_POLICY, Hold, IntervalOptions, PartialBlock, ReplayOptions, WorkOptions
+from kvsim.report.evaluation import provenance_of
+from kvsim.settings import (
+    IntervalOptions,
+    LoadOptions,
+    ReplayOptions,
+    Sizes,
+)
 
 if TYPE_CHECKING:
     import pandas
@@ -26,40 +35,45 @@ class Evaluation:
     """`verdicts` has one for each candidate: better, worse, mixed, not distinguishable, or invalid if a check failed.
 
     `verdict` is the one that they share, or else mixed; it is invalid if any is. Where the future may have helped,
-    "better" is followed by "with oracle hints" or "with a side file". `meta`, `checks` and the lists of rows are
+    "better" is followed by "with oracle hints" or "with a side file". `meta` and `checks` are
     plain data, as in `kvsim evaluate --json`.
     """
 
-    verdict: str
-    meta: dict[str, Any]
-    checks: list[dict[str, Any]]
-    same_as_lru: bool
-    rows: list[dict[str, Any]]
-    rival_rows: list[dict[str, Any]]
-    curve_rows: list[dict[str, Any]]
-    _found: ReplayFindings | EngineFindings
+    _found: Findings
+
+    @property
+    def verdict(self) -> str:
+        return self._found.summary.verdict
 
     @property
     def verdicts(self) -> dict[str, str]:
         return self._found.summary.verdicts
 
     @property
+    def meta(self) -> dict[str, object]:
+        return to_dict(self._found.meta)
+
+    @property
+    def checks(self) -> list[dict[str, object]]:
+        return list(map(to_dict, self._found.summary.checks))
+
+    @property
     def results(self) -> "pandas.DataFrame":
-        return frame_of(self.rows, self.meta)
+        return frame_of(map(to_dict, self._found.results), self.meta)
 
     @property
     def rivals(self) -> "pandas.DataFrame":
-        return frame_of(self.rival_rows, self.meta)
+        return frame_of(map(to_dict, self._found.rivals), self.meta)
 
     def plot(self, path: str | Path | None = None) -> "Figure":
         """The measure, and its ratios to the baseline's with their intervals. It is saved if there is a path."""
         from kvsim.report.evaluation_plots import plot_evaluation
 
-        with inputs_protected(self.meta.get("sources", ())):
+        with inputs_protected(provenance_of(self._found).inputs.get("sources", ())):
             return plot_evaluation(self._found, path)
 
     def to_dict(self) -> dict[str, Any]:
-        return {"meta": self.meta, **to_dict(self._found.summary), "results": self.rows, "rivals": self.rival_rows}
+        return to_dict(self._found)
 
     def __repr__(self) -> str:
         found = self._found
@@ -70,52 +84,37 @@ class Evaluation:
         return f"<Evaluation by {found.criterion.words} on {self.meta['trace']}. {verdicts}>"
 
 
+@command
 def evaluate(
-    policy: Any,
-    trace: Any = None,
-    capacities: Any = None,
+    candidates: Parts,
+    trace: Sources = None,
+    capacity: Sizes | None = None,
     *,
-    baseline: Any = DEFAULT_POLICY,
+    baseline: Part | None = None,
     measure: str | None = None,
-    draws: int = IntervalOptions.draws,
-    hold: Hold = ReplayOptions.hold,
-    partial_block: PartialBlock = ReplayOptions.partial_block,
-    warmup: float | str = ReplayOptions.warmup,
-    model: str | None = None,
-    kv_dtype: str | None = None,
-    kv_bytes_per_token: float | None = None,
-    seed: int = WorkOptions.seed,
-    compile: bool | None = None,
-    jobs: int | None = None,
-    eviction: Any = None,
-    **settings: Any,
+    plot: Output = None,
+    no_plot: bool = False,
+    fail_on_worse: bool = False,
+    setups: EvaluatedSetups,
+    rules: ReplayOptions,
+    loading: LoadOptions,
+    work: IntervalOptions,
 ) -> Evaluation:
     """`kvsim evaluate` as an object, with `verdict`, `verdicts`, the DataFrames `results` and `rivals`, and `plot()`.
 
-    `policy` is one candidate, a list of them or a dict that names them: eviction policies, routers or admission
+    `candidates` are one, a list or a dict that names them: eviction policies, routers or admission
     rules. For the last two the default `baseline` is round-robin or fcfs. They are judged in an engine, as policies
-    are with a `measure` such as "ttft" or "throughput", or with any of the `settings` of `simulate`. `eviction` is
-    the engine's policy while a rule is judged.
+    are with a `measure` such as "ttft" or "throughput", or with any setting of `simulate`. `eviction`, or
+    `policy`, is the engine's policy while a rule is judged. `fail_on_worse` raises where the command would fail.
 
         kvsim.evaluate(["sticky", "dynamo"], "claude-code", gpu="h100", replicas=4, agents=48)
     """
-    rules = ReplayOptions(
-        hold=hold,
-        partial_block=partial_block,
-        warmup=warmup,
-        model=model,
-        kv_dtype=kv_dtype,
-        kv_bytes_per_token=kv_bytes_per_token,
-    )
-    work = IntervalOptions(draws=draws, seed=seed, compile=compile, jobs=jobs)
-    capacities = settings.pop("capacity", None) if capacities is None else capacities
-    candidacy = find_candidates(
-        policy, baseline, measure, rules, setups_of(settings | {"policy": eviction}, "evaluate")
-    )
-    trace = as_trace(trace)
-    found = run_evaluation(trace, candidacy, capacities, work)
-    plain, summary = to_dict(found), found.summary
-    warn(plain["meta"]["warnings"] + [summary.unchecked] * bool(own_columns(trace)))
-    curves = [to_dict(row) for row in found.curves] if isinstance(found, ReplayFindings) else []
-    tables = plain["results"], plain["rivals"], curves
-    return Evaluation(summary.verdict, plain["meta"], plain["checks"], summary.same_as_lru, *tables, found)
+    candidacy = find_candidates(candidates, baseline, measure, rules, setups)
+    trace = as_trace(trace, loading)
+    evaluation = Evaluation(found := run_evaluation(trace, candidacy, work))
+    warn(provenance_of(found).warnings + [found.summary.unchecked] * bool(own_columns(trace)))
+    if plot and not no_plot:
+        evaluation.plot(plot)
+    if fail_on_worse and (failed := failures(found, worse_too=True)):
+        raise KvsimError("; ".join(f"{name} is {evaluation.verdicts[name]}" for name in failed))
+    return evaluation

@@ -2,16 +2,24 @@
 
 from dataclasses import fields
 from numbers import Integral
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 from kvsim.analysis.explain import Removal, VictimRank, run_explanation
+from kvsim.api.command import Part, command
 from kvsim.api.frames import frame_of, warn
+from kvsim.api.load import Sources, as_trace
 from kvsim.errors import KvsimError
-from kvsim.ingest.load import as_trace
+from kvsim.groups import (
+    OneJob,
+)
 from kvsim.plain import to_dict
 from kvsim.policy.loader import find_policy
 from kvsim.replay.measures import ReplayScenario
-from kvsim.settings import DEFAULT_POLICY, Hold, PartialBlock, ReplayOptions, WorkOptions
+from kvsim.settings import (
+    DEFAULT_POLICY,
+    LoadOptions,
+    ReplayOptions,
+)
 
 if TYPE_CHECKING:
     import pandas
@@ -19,19 +27,16 @@ if TYPE_CHECKING:
 _COLUMNS = ["start", "stop", "cause", *(each.name for part in (Removal, VictimRank) for each in fields(part))]
 
 
+@command
 def explain(
-    trace: Any = None,
-    policy: Any = DEFAULT_POLICY,
-    capacity: Any = None,
+    trace: Sources = None,
+    policy: Part = DEFAULT_POLICY,
+    capacity: float | str | None = None,
     *,
     request: int,
-    hold: Hold = ReplayOptions.hold,
-    partial_block: PartialBlock = ReplayOptions.partial_block,
-    model: str | None = None,
-    kv_dtype: str | None = None,
-    kv_bytes_per_token: float | None = None,
-    seed: int = WorkOptions.seed,
-    compile: bool | None = None,
+    rules: ReplayOptions,
+    loading: LoadOptions,
+    work: OneJob,
 ) -> "pandas.DataFrame":
     """`kvsim explain` as a DataFrame: a row for each stretch of blocks that the request missed, with its cause.
 
@@ -39,12 +44,9 @@ def explain(
     """
     if not isinstance(request, Integral):
         raise KvsimError(f"request is a place in replay order, a whole number from 0; not {request!r}")
-    rules = ReplayOptions(
-        hold=hold, partial_block=partial_block, model=model, kv_dtype=kv_dtype, kv_bytes_per_token=kv_bytes_per_token
-    )
-    factory, scenario = find_policy(policy), ReplayScenario.of(as_trace(trace), rules)
-    found = to_dict(run_explanation(scenario, factory, capacity, int(request), WorkOptions(seed=seed, compile=compile)))
-    meta = scenario.provenance(seed)
+    factory, scenario = find_policy(policy), ReplayScenario.of(as_trace(trace, loading), rules)
+    found = to_dict(run_explanation(scenario, factory, capacity, int(request), work))
+    meta = scenario.provenance(work.seed)
     warn(meta.warnings)
     misses = found.pop("misses")
     return frame_of(misses, to_dict(meta) | found).reindex(columns=_COLUMNS).astype({"priority": float})

@@ -37,4 +37,4 @@ def warn(caveats: Iterable[str]) -> None:
     """At the line that called the public function. Synthetic data is labelled in the result, and is no fault."""
     for caveat in caveats:
         if caveat != SYNTHETIC:
-            warnings.warn(caveat, stacklevel=3)
+            warnings.warn(caveat, stacklevel=4)

@@ -1,26 +1,26 @@
 """`kvsim.simulate`."""
 
-from collections.abc import Mapping
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Literal
+from typing import TYPE_CHECKING, Literal
 
 import numpy as np
 import pandas
 
+from kvsim.api.command import Output, Part, command
 from kvsim.api.frames import frame_of, row_of, warn
+from kvsim.api.load import Sources, as_trace
 from kvsim.errors import KvsimError
-from kvsim.ingest.load import as_trace
 from kvsim.overwrite import inputs_protected
 from kvsim.plain import to_dict
 from kvsim.policy.caches import KeepingFactory
-from kvsim.policy.loader import find_policies
+from kvsim.report.simulation import write_outputs
 from kvsim.serving.config import SIZES, Setup
 from kvsim.serving.rules.contracts import PARTS
 from kvsim.serving.run import Simulator
 from kvsim.serving.summary import Simulation, run_simulation
 from kvsim.serving.workload.workload import Workload
-from kvsim.settings import WorkOptions
-from kvsim.specs import check_settings, unknown
+from kvsim.settings import LoadOptions, WorkOptions
+from kvsim.specs import unknown
 from kvsim.trace.trace import Trace
 
 if TYPE_CHECKING:
@@ -41,7 +41,9 @@ class SimulationFrame(pandas.DataFrame):
         frame.attrs.update(self.attrs)
         return frame
 
-    def learned(self, row: int = 0, part: Literal["policy", "router", "admission"] = "policy", replica: int = 0) -> Any:
+    def learned(
+        self, row: int = 0, part: Literal["policy", "router", "admission"] = "policy", replica: int = 0
+    ) -> Part:
         """That row's router, or a replica's admission rule or GPU policy, as the simulation left the object.
 
         The row is simulated again for this, and must give the same times.
@@ -72,32 +74,27 @@ class SimulationFrame(pandas.DataFrame):
             return plot_simulation(self._simulation.meta, self._simulation.rows, path)
 
 
-def setups_of(settings: Mapping[str, Any], owner: str = "simulate") -> list[Setup]:
-    """From keywords. A list may also be one value, or text with commas; policies and rules may be objects."""
-    check_settings(owner, settings, (each.name for each in Setup.declared()))
-    objects = (name for name in PARTS if not isinstance(settings.get(name), str | None))
-    return Setup.combinations({**settings, **{name: find_policies(settings[name], PARTS[name]) for name in objects}})
-
-
+@command
 def simulate(
-    trace: Any = None,
+    trace: Sources = None,
     *,
-    seed: int = WorkOptions.seed,
-    compile: bool | None = None,
-    jobs: int | None = None,
-    **settings: Any,
+    per_request: Output = None,
+    plot: Output = None,
+    setups: list[Setup],
+    loading: LoadOptions,
+    work: WorkOptions,
 ) -> SimulationFrame:
-    """`kvsim simulate` as a DataFrame, with `per_request(row)`, `learned(row)`, `figure()`, and the set-up in `attrs`.
+    """`kvsim simulate` as a DataFrame, with `per_request(row)`, `learned(row)`, `figure()`, and `meta` in `attrs`.
 
-    `trace` is a Trace or anything that `load` takes. `settings` are the command's flags, with underscores:
+    `trace` is a Trace or anything that `load` takes. A list may also be one value, or text with commas:
 
         kvsim.simulate("claude-code", model="llama-3.1-70b", gpu="h100", tensor_parallel_size=8, agents=[8, 16])
 
     A policy, a router or an admission rule is a name, a path, a class, an instance or a function.
     """
-    setups, work = setups_of(settings), WorkOptions(seed=seed, compile=compile, jobs=jobs)
-    trace = as_trace(trace)
-    simulation = run_simulation(trace, setups, work, keep_requests=True)
+    trace = as_trace(trace, loading)
+    simulation = run_simulation(trace, setups, work, keep_requests=True, single=bool(per_request))
+    write_outputs(simulation, per_request, plot)
     warn(simulation.meta.provenance.warnings)
     frame = SimulationFrame(frame_of(map(to_dict, simulation.rows), {}))
     frame[list(SIZES.values())] = frame[list(SIZES.values())].fillna(float("inf"))

@@ -1,30 +1,26 @@
 """`kvsim.sweep`."""
 
-from collections.abc import Mapping
-from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
+from kvsim.api.command import Output, command
 from kvsim.api.frames import frame_of, warn
-from kvsim.settings import WorkOptions
-from kvsim.sweep.run import run_sweep
+from kvsim.groups import UnseededWork
+from kvsim.sweep.run import GridSpec, run_sweep
 
 if TYPE_CHECKING:
     import pandas
+    from distributed import Client
 
 
+@command
 def sweep(
-    spec: str | Path | Mapping[str, object],
-    out: str | Path,
-    *,
-    jobs: int | None = None,
-    client: Any = None,
-    compile: bool | None = None,
+    grid: GridSpec, out: Output = None, *, scheduler: "Client | str | None" = None, work: UnseededWork
 ) -> "pandas.DataFrame":
-    """`kvsim sweep`, from a TOML file or a dict like one. `client` is a Dask Client or a scheduler's address.
+    """`kvsim sweep`, from a TOML file or a dict like one. `scheduler`, or `client`, is a Dask Client or an address.
 
     It writes the Parquet file `out` and returns its rows. A cell that failed has an `error`, and gives a warning.
     """
-    result = run_sweep(spec, Path(out), WorkOptions(compile=compile, jobs=jobs), client)
+    result = run_sweep(grid, out, work, scheduler)
     warn(result.warnings)
     if failures := result.failures:
         warn([f"{len(failures)} cells failed. The first: {failures[0]}"])

@@ -4,34 +4,32 @@ import gc
 import io
 import os
 import sys
+from collections import UserDict
+from importlib import import_module
 from typing import Any
 
 import click
 
 from kvsim.cli import interrupt
-from kvsim.cli.bill import bill
-from kvsim.cli.cache import cache
-from kvsim.cli.calibrate import calibrate
-from kvsim.cli.convert import convert
-from kvsim.cli.curve import curve
-from kvsim.cli.data import data
-from kvsim.cli.diagnose import diagnose
-from kvsim.cli.evaluate import evaluate
-from kvsim.cli.explain import explain
-from kvsim.cli.fit import fit
-from kvsim.cli.inspect import inspect
-from kvsim.cli.new import new_admission, new_policy, new_router
-from kvsim.cli.repro import repro
-from kvsim.cli.run import run
-from kvsim.cli.simulate import simulate
-from kvsim.cli.sweep import sweep
 from kvsim.errors import KvsimError
 from kvsim.overwrite import inputs_protected
 from kvsim.version import __version__
 
+# Each command, and the module that holds it.
+_MODULES = {
+    **{name: name for name in ("simulate", "calibrate", "run", "evaluate", "explain", "diagnose", "curve", "fit")},
+    **{name: name for name in ("bill", "inspect", "convert", "sweep", "repro", "data", "cache")},
+    **{f"new-{kind}": "new" for kind in ("policy", "router", "admission")},
+}
+
+
+class _ImportedOnUse(UserDict[str, Any]):
+    def __getitem__(self, name: str) -> click.Command:
+        return getattr(import_module(f"kvsim.cli.{self.data[name]}"), name.replace("-", "_"))
+
 
 class _Commands(click.Group):
-    def invoke(self, context: click.Context) -> Any:
+    def invoke(self, context: click.Context) -> object:
         # kvsim does no linear algebra, and starting its threads is a good part of importing numpy.
         os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
         try:
@@ -46,12 +44,16 @@ class _Commands(click.Group):
             print("\nStopped.", file=sys.stderr)
             sys.exit(interrupt.STATUS)
         except (KvsimError, OSError, MemoryError) as error:
-            from kvsim.report.text import printable
+            from kvsim.text import printable
 
             raise click.ClickException(printable(str(error) or "out of memory")) from error
 
 
-@click.group(cls=_Commands, context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100})
+@click.group(
+    cls=_Commands,
+    commands=_ImportedOnUse(_MODULES),
+    context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100},
+)
 @click.version_option(__version__, prog_name="kvsim")
 def main() -> None:
     """Replay LLM traffic through a prefix (KV) cache.
@@ -59,29 +61,6 @@ def main() -> None:
     A TRACE is a file, a folder, an archive or a data set's name. With none, commands use a built-in
     synthetic agent workload.
     """
-
-
-for command in (
-    simulate,
-    calibrate,
-    run,
-    evaluate,
-    new_policy,
-    new_router,
-    new_admission,
-    explain,
-    diagnose,
-    curve,
-    fit,
-    bill,
-    inspect,
-    convert,
-    sweep,
-    repro,
-    data,
-    cache,
-):
-    main.add_command(command)
 
 
 def start() -> None:

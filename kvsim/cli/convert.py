@@ -8,7 +8,8 @@ from kvsim.settings import LoadOptions
 
 @click.command()
 @options.output("--out", "-o", required=True, metavar="FILE", help="A .parquet file, or Mooncake .jsonl or .jsonl.gz.")
-@options.reading
+@options.traces
+@options.groups
 def convert(out: str, traces: tuple[str, ...], loading: LoadOptions) -> None:
     """Write a trace in a compact form that can be shared.
 

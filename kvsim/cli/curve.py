@@ -1,9 +1,8 @@
-from dataclasses import replace
-
 import click
 
 from kvsim.cli import options
-from kvsim.settings import LoadOptions, ReplayOptions
+from kvsim.groups import CurveRules
+from kvsim.settings import LoadOptions
 
 
 @click.command()
@@ -11,14 +10,14 @@ from kvsim.settings import LoadOptions, ReplayOptions
 @click.option("--capacity", metavar="LIST", help="The sizes to list.  [default: a dozen across the range]")
 @options.output("--plot", metavar="FILE", help="Draw the curve, as .png, .svg or .pdf.")
 @options.as_json
-@options.group("rules", ReplayOptions, without=["hold"])
-@options.reading
+@options.traces
+@options.groups
 def curve(
     target: str | None,
     capacity: str | None,
     plot: str | None,
     as_json: bool,
-    rules: ReplayOptions,
+    rules: CurveRules,
     traces: tuple[str, ...],
     loading: LoadOptions,
 ) -> None:
@@ -26,14 +25,13 @@ def curve(
 
     It equals a replay with --hold none. Belady and the ceiling of an unlimited cache stand beside it.
     """
-    from kvsim.analysis.curve import hit_curve, parse_rate
+    from kvsim.analysis.curve import run_curve
+    from kvsim.ingest.load import load_trace
     from kvsim.plain import to_dict
     from kvsim.report import terminal
     from kvsim.report.curve import print_curve
 
-    rate = parse_rate(target) if target else None
-    scenario = options.load_scenario(traces, loading, replace(rules, hold="none"))
-    found, meta = hit_curve(scenario, scenario.capacities(capacity) if capacity else None, rate), scenario.provenance()
+    found, meta = run_curve(load_trace(traces, loading), rules, capacity or None, target or None, loading.seed)
     if plot:
         from kvsim.report.diagnosis_plots import plot_curve
 

@@ -1,31 +1,28 @@
 import click
 
 from kvsim.cli import options
-from kvsim.serving.config import Setup, only_setup
+from kvsim.groups import (
+    DiagnosedSetup,
+)
 from kvsim.settings import LoadOptions, PriceOptions, ReplayOptions, WorkOptions
 
 
 @click.command()
-@click.option("--capacity", metavar="SIZE", help="Like 50000, 2M-tokens or 80GiB.  [default: the GPU's, or every size]")
 @click.option(
     "--ttl", type=float, metavar="SECONDS", help="How long an idle block stays.  [default: the log's, or inf]"
 )
 @options.output("--html", metavar="FILE", help="Also write a self-contained page.")
 @options.prices
 @options.as_json
-@options.group("costs", PriceOptions)
-@options.group("setups", Setup, without=["capacity"])
-@options.rules
-@options.reading
-@options.group("work", WorkOptions)
+@options.traces
+@options.groups
 def diagnose(
-    capacity: str | None,
     ttl: float | None,
     html: str | None,
     prices: str | None,
     as_json: bool,
     costs: PriceOptions,
-    setups: list[Setup],
+    setup: DiagnosedSetup,
     rules: ReplayOptions,
     traces: tuple[str, ...],
     loading: LoadOptions,
@@ -41,11 +38,13 @@ def diagnose(
         --tensor-parallel-size 8 --agents 16 --html report.html
     """
     from kvsim.analysis.diagnosis.findings import diagnose_all
+    from kvsim.ingest.load import load_trace
+    from kvsim.replay.measures import ReplayScenario
     from kvsim.report import terminal
     from kvsim.report.diagnosis import print_diagnosis
 
-    scenario = options.load_scenario(traces, loading, rules)
-    found = diagnose_all(scenario, capacity, ttl, only_setup(setups, "diagnose"), loading, work, costs, prices)
+    scenario = ReplayScenario.of(load_trace(traces, loading), rules)
+    found = diagnose_all(scenario, ttl, setup, loading, work, costs, prices)
     if html:
         from kvsim.analysis.curve import hit_curve
         from kvsim.report.page import write_page

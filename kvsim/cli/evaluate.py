@@ -1,55 +1,45 @@
 import re
 import sys
-from dataclasses import replace
 from pathlib import Path
 
 import click
 
 from kvsim.analysis.criteria import MEASURE_NAMES
 from kvsim.cli import options
+from kvsim.groups import (
+    EvaluatedSetups,
+)
 from kvsim.overwrite import will_write
-from kvsim.serving.config import Setup
-from kvsim.settings import DEFAULT_POLICY, IntervalOptions, LoadOptions, ReplayOptions
-from kvsim.specs import parse_spec, split_list
+from kvsim.settings import IntervalOptions, LoadOptions, ReplayOptions
+from kvsim.specs import parse_spec
 
 
 @click.command()
-@click.argument("policy")
-@click.option(
-    "--baseline",
-    default=DEFAULT_POLICY,
-    metavar="POLICY",
-    help="What to compare it with.  [default: lru, round-robin or fcfs]",
-)
+@click.argument("candidates", metavar="POLICY")
+@click.option("--baseline", metavar="POLICY", help="What to compare it with.  [default: lru, round-robin or fcfs]")
 @click.option(
     "--measure",
     type=click.Choice(MEASURE_NAMES),
     metavar="NAME",
     help=f"{', '.join(MEASURE_NAMES)}.  [default: recompute-cost; in an engine ttft, or throughput with --agents]",
 )
-@click.option("--capacity", metavar="LIST", help="Sizes.  [default: heavy, medium and light pressure, or the GPU's]")
 @options.output(
     "--plot", metavar="FILE", help="Where the curves go.  [default: POLICY-evaluation.png; none with --json]"
 )
 @click.option("--no-plot", is_flag=True, help="Draw no curves.")
 @click.option("--fail-on-worse", is_flag=True, help="Exit with 1 if any is worse at any size.")
 @options.as_json
-@options.group("setups", Setup, without=["policy", "capacity"])
-@click.option("--policy", "eviction", metavar="LIST", help="The engine's eviction policy, while a rule is judged.")
-@options.rules
-@options.reading
-@options.group("work", IntervalOptions)
+@options.traces
+@options.groups
 def evaluate(
-    policy: str,
+    candidates: str,
     plot: str | None,
     no_plot: bool,
     fail_on_worse: bool,
-    baseline: str,
+    baseline: str | None,
     measure: str | None,
-    capacity: str | None,
     as_json: bool,
-    setups: list[Setup],
-    eviction: str | None,
+    setups: EvaluatedSetups,
     rules: ReplayOptions,
     traces: tuple[str, ...],
     loading: LoadOptions,
@@ -65,21 +55,18 @@ def evaluate(
     kvsim evaluate sticky,dynamo claude-code --gpu h100 --replicas 4 --agents 48
     """
     from kvsim.analysis.evaluation.candidates import find_candidates
-    from kvsim.analysis.evaluation.run import run_evaluation
-    from kvsim.analysis.evaluation.verdicts import INVALID, MIXED
-    from kvsim.analysis.intervals import WORSE
+    from kvsim.analysis.evaluation.run import failures, run_evaluation
     from kvsim.ingest.load import load_trace
     from kvsim.report import terminal
     from kvsim.report.evaluation import print_evaluation, provenance_of
 
-    setups = [replace(each, policy=name) for name in split_list(eviction or DEFAULT_POLICY) for each in setups]
-    candidacy = find_candidates(policy, baseline, measure, rules, setups)
+    candidacy = find_candidates(candidates, baseline, measure, rules, setups)
     if not (plot or as_json):
         stems = dict.fromkeys(Path(parse_spec(each.name)[0]).stem for each in candidacy.candidates)
         plot = re.sub(r"[^\w.-]", "_", "-".join(stems))[:200] + "-evaluation.png"
     plot = None if no_plot else plot
     will_write(plot)
-    found = run_evaluation(load_trace(traces, loading), candidacy, capacity, work, bool(plot))
+    found = run_evaluation(load_trace(traces, loading), candidacy, work, bool(plot))
     if as_json:
         terminal.print_json(found)
     else:
@@ -90,5 +77,5 @@ def evaluate(
 
         plot_evaluation(found, plot)
         click.echo(f"Curves: {plot}", err=True)
-    if {each.outcome for each in found.scorecards} & ({INVALID, WORSE, MIXED} if fail_on_worse else {INVALID}):
+    if failures(found, fail_on_worse):
         sys.exit(1)

@@ -1,7 +1,10 @@
 import click
 
 from kvsim.cli import options
-from kvsim.settings import DEFAULT_POLICY, LoadOptions, ReplayOptions, WorkOptions
+from kvsim.groups import (
+    OneJob,
+)
+from kvsim.settings import DEFAULT_POLICY, LoadOptions, ReplayOptions
 
 
 @click.command()
@@ -9,9 +12,8 @@ from kvsim.settings import DEFAULT_POLICY, LoadOptions, ReplayOptions, WorkOptio
 @click.option("--policy", default=DEFAULT_POLICY, show_default=True, help="A name or a file.")
 @click.option("--capacity", metavar="SIZE", help="The cache's size.  [default: medium pressure]")
 @options.as_json
-@options.rules
-@options.reading
-@options.group("work", WorkOptions, without=["jobs"])
+@options.traces
+@options.groups
 def explain(
     request: int,
     policy: str,
@@ -20,19 +22,21 @@ def explain(
     rules: ReplayOptions,
     traces: tuple[str, ...],
     loading: LoadOptions,
-    work: WorkOptions,
+    work: OneJob,
 ) -> None:
     """Say why one request missed.
 
     It tells what evicted the request's prefix, when, and at what rank. `run --per-request` lists the requests.
     """
     from kvsim.analysis.explain import run_explanation
+    from kvsim.ingest.load import load_trace
     from kvsim.plain import to_dict
     from kvsim.policy.loader import find_policy
+    from kvsim.replay.measures import ReplayScenario
     from kvsim.report import terminal
     from kvsim.report.explanation import print_explanation
 
-    factory, scenario = find_policy(policy), options.load_scenario(traces, loading, rules)
+    factory, scenario = find_policy(policy), ReplayScenario.of(load_trace(traces, loading), rules)
     found, meta = run_explanation(scenario, factory, capacity or None, request, work), scenario.provenance(work.seed)
     if as_json:
         terminal.print_json({"meta": meta, **to_dict(found)})

@@ -1,32 +1,24 @@
 import click
 
 from kvsim.cli import options
-from kvsim.serving.config import Setup, only_setup
-from kvsim.settings import IntervalOptions, LoadOptions, PriceOptions, ReplayOptions, TargetOptions
+from kvsim.groups import (
+    FittedSetup,
+    GpuPrice,
+)
+from kvsim.settings import IntervalOptions, LoadOptions, ReplayOptions, TargetOptions
 
 
 @click.command()
-@options.group("latency", TargetOptions)
 @click.option("--target", metavar="RATE", help="Without GPUs: the block hit rate to keep.  [default: 90%]")
 @options.as_json
-@options.group("price", PriceOptions, without=["input_price"])
-@options.group(
-    "setups",
-    Setup,
-    without=["arrivals", "speedup"],
-    agents="Find the replicas that this many agents need.",
-    router="A name or a file.  [default: round-robin, and a cache-aware one]",
-    max_gap="Cap an agent's pauses.  [default: 300]",
-)
-@options.rules
-@options.reading
-@options.group("work", IntervalOptions)
+@options.traces
+@options.groups
 def fit(
     latency: TargetOptions,
     target: str | None,
     as_json: bool,
-    price: PriceOptions,
-    setups: list[Setup],
+    price: GpuPrice,
+    setup: FittedSetup,
     rules: ReplayOptions,
     traces: tuple[str, ...],
     loading: LoadOptions,
@@ -43,14 +35,13 @@ def fit(
         --agents 100 --router llm-d --gpu-price 3
     kvsim fit claude-code --model llama-3.1-70b --capacity 1TiB --target 90%
     """
-    from kvsim.analysis.fit import agents_that_fit, uses_engine
+    from kvsim.analysis.fit import agents_that_fit, fit_simulates
     from kvsim.analysis.sizing import size_engine
     from kvsim.ingest.load import load_trace
     from kvsim.report import terminal
     from kvsim.report.fit import print_engine_fit, print_fit
 
-    setup = only_setup(setups, "fit")
-    if uses_engine(setup, rules, target, latency, price):
+    if fit_simulates(setup, rules, target, latency, price):
         sized = size_engine(load_trace(traces, loading), setup, latency, price.gpu_price, loading, work)
         terminal.print_json(sized) if as_json else print_engine_fit(sized, traces)
         terminal.warn(sized.meta.provenance.warnings)

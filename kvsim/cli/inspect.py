@@ -6,7 +6,8 @@ from kvsim.settings import LoadOptions
 
 @click.command()
 @options.as_json
-@options.reading
+@options.traces
+@options.groups
 def inspect(as_json: bool, traces: tuple[str, ...], loading: LoadOptions) -> None:
     """Say what was read, and what was assumed."""
     from kvsim.analysis.inspection import inspect_trace

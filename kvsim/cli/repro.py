@@ -1,8 +1,12 @@
 from pathlib import Path
+from typing import Annotated
 
 import click
 
 from kvsim.cli import options
+from kvsim.groups import (
+    Taking,
+)
 from kvsim.settings import WorkOptions
 
 
@@ -11,8 +15,14 @@ from kvsim.settings import WorkOptions
 @click.option("--data", "only", metavar="LIST", help="Only these data sets, like synthetic,claude-code.")
 @click.option("--out", type=Path, default="results", show_default=True, help="Where each data set gets a folder.")
 @click.option("--check", is_flag=True, help="Exit non-zero unless every table matches the committed one.")
-@options.group("work", WorkOptions, without=["seed", "compile"])
-def repro(experiments: tuple[str, ...], only: str | None, out: Path, check: bool, work: WorkOptions) -> None:
+@options.groups
+def repro(
+    experiments: tuple[str, ...],
+    only: str | None,
+    out: Path,
+    check: bool,
+    work: Annotated[WorkOptions, Taking(only=["jobs"])],
+) -> None:
     """Re-run the eviction study on every data set at hand.
 
     The experiments are validate, characterize, gap, ablation, hints, levers, lifetimes and leaderboard; all by default.

@@ -19,9 +19,8 @@ from kvsim.settings import DEFAULT_POLICIES, LoadOptions, ReplayOptions, WorkOpt
 )
 @options.output("--per-request", metavar="FILE", help="Also write each request's hit blocks, as .csv or .parquet.")
 @options.as_json
-@options.rules
-@options.reading
-@options.group("work", WorkOptions)
+@options.traces
+@options.groups
 def run(
     policy: tuple[str, ...],
     capacity: tuple[str, ...],
@@ -37,13 +36,15 @@ def run(
     Recompute cost is a multiple of LRU's, so lower is better. Gap closed is 0 for LRU and 1 for Belady.
     """
     from kvsim.analysis.compare import run_comparison
+    from kvsim.ingest.load import load_trace
     from kvsim.policy.loader import find_policies
+    from kvsim.replay.measures import ReplayScenario
     from kvsim.report import terminal
     from kvsim.report.comparison import print_comparison, write_per_request
 
     policies = find_policies(",".join(policy) if policy else DEFAULT_POLICIES)
     sizes = ",".join(capacity) if capacity else None
-    comparison = run_comparison(options.load_scenario(traces, loading, rules), policies, sizes, work)
+    comparison = run_comparison(ReplayScenario.of(load_trace(traces, loading), rules), policies, sizes, work)
     if per_request:
         write_per_request(comparison, per_request)
     if as_json:

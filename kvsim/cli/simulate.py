@@ -11,9 +11,8 @@ _AGENTS_TO_SHOW = (4, 8, 16, 32)
 @options.output("--per-request", metavar="FILE", help="Also write each request's times, as .csv or .parquet.")
 @options.output("--plot", metavar="FILE", help="Also draw the rows, as .png, .svg or .pdf.")
 @options.as_json
-@options.group("setups", Setup)
-@options.reading
-@options.group("work", WorkOptions)
+@options.traces
+@options.groups
 def simulate(
     per_request: str | None,
     plot: str | None,
@@ -34,28 +33,15 @@ def simulate(
     """
     from kvsim.ingest.load import load_trace
     from kvsim.report import terminal
+    from kvsim.report.simulation import print_simulation, write_outputs
     from kvsim.serving.summary import run_simulation
 
-    if plot:
-        from kvsim.report.figure import plot_format
-
-        plot_format(plot)
     if not (traces or per_request or Setup.flags(*setups) or loading.flags()):
         setups = [Setup(agents=agents) for agents in _AGENTS_TO_SHOW]
     simulation = run_simulation(load_trace(traces, loading), setups, work, bool(per_request), bool(per_request))
-    if per_request:
-        from kvsim.report.export import write_table
-
-        label = {"simulated": True} | ({"synthetic": True} if simulation.meta.provenance.synthetic else {})
-        write_table(per_request, [{**simulation.results[0].requests, **label}])
-    if plot:
-        from kvsim.report.simulation_plots import plot_simulation
-
-        plot_simulation(simulation.meta, simulation.rows, plot)
+    write_outputs(simulation, per_request, plot)
     if as_json:
         terminal.print_json({"meta": simulation.meta, "results": simulation.rows})
     else:
-        from kvsim.report.simulation import print_simulation
-
         print_simulation(simulation)
     terminal.warn(simulation.meta.provenance.warnings)

@@ -3,7 +3,9 @@ from pathlib import Path
 import click
 
 from kvsim.cli import options
-from kvsim.settings import WorkOptions
+from kvsim.groups import (
+    UnseededWork,
+)
 
 _FAILURES_SHOWN = 5
 
@@ -12,8 +14,8 @@ _FAILURES_SHOWN = 5
 @click.argument("grid", type=Path)
 @click.option("--out", "-o", type=Path, metavar="FILE.parquet", help="[default: GRID's name, as .parquet]")
 @click.option("--scheduler", metavar="ADDRESS", help="Run on this Dask cluster.")
-@options.group("work", WorkOptions, without=["seed"])
-def sweep(grid: Path, out: Path | None, scheduler: str | None, work: WorkOptions) -> None:
+@options.groups
+def sweep(grid: Path, out: Path | None, scheduler: str | None, work: UnseededWork) -> None:
     """Run a TOML grid of replays or simulations, into Parquet.
 
     Finished cells are saved as they come. Run it again to resume, or after changing a policy or a trace.
@@ -30,9 +32,9 @@ def sweep(grid: Path, out: Path | None, scheduler: str | None, work: WorkOptions
     from kvsim.report import terminal
     from kvsim.sweep.run import run_sweep
 
-    out = out or grid.parent / f"{grid.stem}.parquet"
     result = run_sweep(grid, out, work, scheduler)
-    terminal.say(f"Wrote {out}: {len(result.rows):,} rows. Cells played: {result.played:,}; reused: {result.reused:,}.")
+    cells = f"Cells played: {result.played:,}; reused: {result.reused:,}."
+    terminal.say(f"Wrote {result.out}: {len(result.rows):,} rows. {cells}")
     terminal.warn(result.warnings)
     if failures := result.failures:
         listed = "\n".join(failures[:_FAILURES_SHOWN])

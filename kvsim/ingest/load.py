@@ -1,4 +1,4 @@
-"""`kvsim.load`: from whatever names a trace to a Trace that is ready to replay."""
+"""From whatever names a trace to a Trace that is ready to replay."""
 
 import os
 from dataclasses import asdict, fields, replace
@@ -10,7 +10,7 @@ from kvsim.ingest.datasets import DataSet, manifest
 from kvsim.ingest.parse_cache import read_cached
 from kvsim.ingest.read import read_files, read_frame
 from kvsim.overwrite import will_read
-from kvsim.settings import LoadOptions, ReadOptions, TimeUnit
+from kvsim.settings import LoadOptions, ReadOptions
 from kvsim.specs import check_settings, parse_spec
 from kvsim.trace.arrange import arrange
 from kvsim.trace.block_size import coarsen
@@ -23,46 +23,6 @@ if TYPE_CHECKING:
     from pandas import DataFrame
 
 TraceSource: TypeAlias = "str | os.PathLike[str] | Trace | DataFrame"
-
-
-def load(
-    *sources: TraceSource,
-    sessions: int | None = None,
-    stagger: float | None = None,
-    window: float | None = None,
-    concurrency: int | None = None,
-    seed: int = 0,
-    format: str | None = None,
-    block_size: int | None = None,
-    time_unit: TimeUnit | None = None,
-    duration_unit: TimeUnit | None = None,
-    tokenizer: str | None = None,
-    columns: dict[str, str] | None = None,
-    skip_bad_lines: bool = False,
-    cache: bool = True,
-    hints: str | None = None,
-) -> Trace:
-    """Read files, folders, archives, a data set or a DataFrame as one trace; with none, the synthetic workload.
-
-    The keywords are the command line's options of the same names. `columns` maps a role to a table's column.
-    """
-    options = LoadOptions(
-        sessions=sessions,
-        stagger=stagger,
-        window=window,
-        concurrency=concurrency,
-        seed=seed,
-        format=format,
-        block_size=block_size,
-        time_unit=time_unit,
-        duration_unit=duration_unit,
-        tokenizer=tokenizer,
-        columns=columns or {},
-        skip_bad_lines=skip_bad_lines,
-        cache=cache,
-        hints=hints,
-    )
-    return load_trace(sources, options)
 
 
 def load_trace(sources: tuple[TraceSource, ...], loading: LoadOptions) -> Trace:
@@ -79,16 +39,10 @@ def load_trace(sources: tuple[TraceSource, ...], loading: LoadOptions) -> Trace:
 
 def load_dataset(name: str) -> Trace:
     """The data set, or the synthetic workload, even where a local file has the same name."""
-    trace = generate(SyntheticAgents()) if name == "synthetic" else load(_fetched(manifest()[name]))
+    trace = (
+        generate(SyntheticAgents()) if name == "synthetic" else load_trace((_fetched(manifest()[name]),), LoadOptions())
+    )
     return arrange(replace(trace, origin=replace(trace.origin, name=name)))
-
-
-def as_trace(source: "TraceSource | list[TraceSource] | tuple[TraceSource, ...] | None") -> Trace:
-    if isinstance(source, Trace):
-        return source
-    if source is None:
-        return load()
-    return load(*source) if isinstance(source, list | tuple) else load(source)
 
 
 def _read(sources: tuple[TraceSource, ...], options: ReadOptions, cache: bool) -> Trace:

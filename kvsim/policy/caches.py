@@ -98,6 +98,7 @@ class CacheMaker:
                 for cache, _, _ in maker.made:
                     cache.forget_hooks()
                 for policy, words in maker.packed:
+                    assert maker.factory.compiled
                     unpack(policy, maker.factory.compiled.slots, words)
 
         try:

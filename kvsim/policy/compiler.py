@@ -62,7 +62,7 @@ _loaded: dict[str, CFunc] = {}
 
 @dataclass(frozen=True)
 class Compiled:
-    function: Any
+    function: CFunc
     slots: Slots
     mentioned: set[str]
 
@@ -70,7 +70,7 @@ class Compiled:
         slots, words = pack(policy, self.mentioned)
         if slots != self.slots:
             raise PolicyError(f"{type(policy).__name__}.__init__ sets different attributes from run to run")
-        return NativeHooks(overridden, self.function.address, words.ctypes.data, (self, policy, words)), words
+        return NativeHooks(overridden, self.function.address or 0, words.ctypes.data, (self, policy, words)), words
 
 
 def compile_policy(policy: Policy) -> Compiled:
@@ -102,7 +102,7 @@ def compile_policy(policy: Policy) -> Compiled:
     return Compiled(_loaded[key], slots, code.mentioned)
 
 
-def _build(source: str, namespace: dict[str, object], folder: Path) -> CFunc:
+def _build(source: str, namespace: dict[str, Any], folder: Path) -> CFunc:
     """numba caches by source file, and notices no edit to what that calls: so the file is named by the key."""
     file = folder / "entry.py"
     exec(compile(source, file, "exec"), namespace)
@@ -150,8 +150,8 @@ class _Code:
     def __init__(self) -> None:
         self.methods: defaultdict[type, dict[str, Dispatcher | None]] = defaultdict(dict)
         self.mentioned: set[str] = set()
-        self.fingerprint: list[Any] = []
-        self.copies: dict[FunctionType, Any] = {}
+        self.fingerprint: list[object] = []
+        self.copies: dict[FunctionType, Dispatcher | None] = {}
 
     def add_method(self, owner: type, name: str) -> None:
         method = inspect.getattr_static(owner, name, None)
@@ -180,7 +180,7 @@ class _Code:
         cache = {"cache": views.CacheView} if isinstance(owner, Policy) else {}
         return numba_views.ViewType(name, {**self.methods[type(owner)], **members, **cache})
 
-    def jitted(self, function: FunctionType, owner: type) -> Any:
+    def jitted(self, function: FunctionType, owner: type) -> Dispatcher | None:
         place = f"{function.__code__.co_filename}, line {function.__code__.co_firstlineno}"
         if function in self.copies:
             if self.copies[function] is None:
@@ -209,7 +209,7 @@ class _Code:
         self.copies[function] = numba.njit(copy, boundscheck=True, no_cpython_wrapper=True, no_cfunc_wrapper=True)
         return self.copies[function]
 
-    def translated(self, value: Any, names: list[str], owner: type) -> Any:
+    def translated(self, value: object, names: list[str], owner: type) -> object:
         value = getattr(value, "py_func", value) if isinstance(value, Dispatcher) else value
         if inspect.isfunction(value) and not is_library(value.__module__):
             return self.jitted(value, owner)
@@ -237,12 +237,12 @@ def _attributes_read(function: FunctionType) -> list[tuple[str, str]]:
     ]
 
 
-def _draws_randomly(value: Any, reads_random: bool) -> bool:
+def _draws_randomly(value: object, reads_random: bool) -> bool:
     module = value.__name__ if isinstance(value, ModuleType) else type(getattr(value, "__self__", value)).__module__
     return (value is np and reads_random) or module == "random" or module.startswith("numpy.random")
 
 
-def _value_digest(value: Any) -> Any:
+def _value_digest(value: object) -> object:
     if isinstance(value, np.ndarray):
         return value.dtype.str, value.shape, hashlib.sha256(value.tobytes()).hexdigest()
     if isinstance(value, tuple):

@@ -5,7 +5,6 @@ import linecache
 import sys
 from collections.abc import Callable
 from types import FrameType
-from typing import Any
 
 from kvsim.policy.loader import PolicyFactory, describe
 
@@ -21,7 +20,7 @@ class HookFailure(Exception):
             return self._message(describe(self.error))
         returned_at = self.code.co_firstlineno if self.code else 0
 
-        def note_return(frame: FrameType, event: str, value: Any) -> None:
+        def note_return(frame: FrameType, event: str, value: object) -> None:
             nonlocal returned_at
             if event == "return" and frame.f_code == self.code:
                 returned_at = frame.f_lineno

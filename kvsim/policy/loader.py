@@ -12,7 +12,8 @@ from difflib import get_close_matches
 from functools import cached_property
 from importlib.resources import files
 from pathlib import Path
-from typing import Any
+from types import ModuleType
+from typing import TYPE_CHECKING, Any
 
 from kvsim.cache._cache import Hook
 from kvsim.errors import KvsimError, PolicyError
@@ -20,6 +21,9 @@ from kvsim.policy._gateway import ContractError
 from kvsim.policy.contract import Policy
 from kvsim.policy.snapshot import Snapshot
 from kvsim.specs import check_settings, format_spec, parse_spec, split_list, unknown
+
+if TYPE_CHECKING:
+    from kvsim.policy.compiler import Compiled
 
 _LIBRARY = str(Path(__file__).parents[1])
 # A file called random.py would shadow the standard module for any script run from its folder.
@@ -52,9 +56,9 @@ class PolicyFactory:
     """Makes a fresh policy or rule for each use. `source` is a Snapshot, or a class, instance or function."""
 
     name: str
-    source: Any
+    source: object
     settings: Mapping[str, object] = field(default_factory=dict)
-    compiled: Any = None
+    compiled: "Compiled | None" = None
     contract: Contract = EVICTION
 
     def __str__(self) -> str:
@@ -126,7 +130,7 @@ def _check_parameters(who: str, template: type, settings: Mapping[str, object]) 
             raise PolicyError(f"{who}: {key} must be a number, true or false, not {value!r}")
 
 
-def _defined_in(module: Any, contract: Contract) -> Any:
+def _defined_in(module: ModuleType, contract: Contract) -> type | Callable[..., object]:
     """The file's most derived subclass, or else its one function."""
     classes = [
         value
@@ -183,7 +187,7 @@ def policy_path(name: str, contract: Contract = EVICTION) -> Path:
     raise PolicyError(unknown(contract.noun, name, named) + ", or give the path of a .py file")
 
 
-def find_policy(policy: Any, contract: Contract = EVICTION) -> PolicyFactory:
+def find_policy(policy: object, contract: Contract = EVICTION) -> PolicyFactory:
     if isinstance(policy, PolicyFactory):
         return policy
     settings: Mapping[str, object] = {}
@@ -204,8 +208,7 @@ def find_policy(policy: Any, contract: Contract = EVICTION) -> PolicyFactory:
 
 def _refuse_misspelt_hooks(name: str, instance: object, contract: Contract) -> None:
     """A hook under a wrong name is never called, and a policy would silently be LRU."""
-    # Policies older than `on_resize` may have a helper with a name near it.
-    unused = set(contract.hooks) - {"on_resize", *contract.overridden(instance)}
+    unused = set(contract.hooks) - set(contract.overridden(instance))
     for method in (key for key, value in vars(type(instance)).items() if inspect.isfunction(value)):
         if not method.startswith("_") and (close := get_close_matches(method, unused, 1, 0.87)):
             raise PolicyError(
@@ -213,7 +216,7 @@ def _refuse_misspelt_hooks(name: str, instance: object, contract: Contract) -> N
             )
 
 
-def find_policies(policies: Any, contract: Contract = EVICTION) -> list[PolicyFactory]:
+def find_policies(policies: object, contract: Contract = EVICTION) -> list[PolicyFactory]:
     """From a comma-separated string, one policy, a list of them, or a dict that names them."""
     if isinstance(policies, dict):
         return [replace(find_policy(policy, contract), name=name, compiled=None) for name, policy in policies.items()]

@@ -4,6 +4,7 @@ Each is a pair (bridge, number): the way back into the engine, and a run, a requ
 policy's packed state. A view's attribute compiles to the same `Gateway.ask` that Python calls.
 """
 
+from collections.abc import Callable, Mapping, Sequence
 from functools import cache
 from typing import Any
 
@@ -11,7 +12,10 @@ import numba
 from llvmlite import ir
 from numba import types
 from numba.core import cgutils, errors, imputils, rewrites
-from numba.core.typing import signature, templates
+from numba.core.base import BaseContext
+from numba.core.datamodel import DataModelManager
+from numba.core.ir import Block, FunctionIR
+from numba.core.typing import Context, Signature, signature, templates
 from numba.extending import intrinsic, lower_builtin, models, register_model
 
 from kvsim.policy._gateway import NO_VALUE, OptionalFloat, Question, ViewAttribute, ViewMethod, column_key
@@ -33,26 +37,28 @@ class ViewType(types.Type):
 
 @register_model(ViewType)
 class _ViewModel(models.StructModel):
-    def __init__(self, manager: Any, view: ViewType) -> None:
+    def __init__(self, manager: DataModelManager, view: ViewType) -> None:
         super().__init__(manager, view, [("bridge", types.voidptr), ("number", types.int64)])
 
 
 @cache
-def type_of(kind: type) -> Any:
+def type_of(kind: type) -> types.Type:
     members = {name: member for name, member in vars(kind).items() if isinstance(member, ViewAttribute | ViewMethod)}
     if kind is CacheView:
         members["all_leaves"] = numba.njit(CacheView.all_leaves, no_cpython_wrapper=True, no_cfunc_wrapper=True)
     return _SCALARS.get(kind) or ViewType(kind.__name__, members)
 
 
-def _pair(context: Any, builder: Any, view: ViewType, bridge: Any, number: Any) -> Any:
+def _pair(context: BaseContext, builder: ir.IRBuilder, view: ViewType, bridge: ir.Value, number: ir.Value) -> ir.Value:
     return cgutils.make_anonymous_struct(builder, [bridge, number], context.get_value_type(view))
 
 
-def maker(view: ViewType) -> Any:
+def maker(view: ViewType) -> Callable[..., object]:
     """A compiled function from (bridge, number) to a view."""
 
-    def make(typing_context: Any, bridge: Any, number: Any) -> Any:
+    def make(
+        typing_context: Context, bridge: types.Type, number: types.Type
+    ) -> tuple[Signature, Callable[..., ir.Value]]:
         return view(types.voidptr, types.int64), lambda context, builder, _, parts: _pair(
             context, builder, view, *parts
         )
@@ -60,7 +66,9 @@ def maker(view: ViewType) -> Any:
     return intrinsic(make)
 
 
-def _ask(context: Any, builder: Any, view: Any, what: int, kind: type, arguments: list[Any]) -> Any:
+def _ask(
+    context: BaseContext, builder: ir.IRBuilder, view: ir.Value, what: int, kind: type, arguments: Sequence[ir.Value]
+) -> ir.Value:
     bridge, number = builder.extract_value(view, 0), builder.extract_value(view, 1)
     function = builder.load(builder.bitcast(bridge, _ASK.as_pointer().as_pointer()))
     answer = builder.call(function, [bridge, _I64(what), number, *[*arguments, _F64(0), _F64(0)][:2]])
@@ -75,12 +83,12 @@ def _ask(context: Any, builder: Any, view: Any, what: int, kind: type, arguments
     return _pair(context, builder, type_of(kind), bridge, builder.fptosi(answer, _I64))
 
 
-def _slot_type(slot: Slot) -> Any:
+def _slot_type(slot: Slot) -> types.Type:
     element = numba.from_dtype(slot.dtype)
     return types.Array(element, slot.dimensions, "C") if slot.dimensions else element
 
 
-def _word(builder: Any, state: Any, index: int, kind: Any = _I64) -> Any:
+def _word(builder: ir.IRBuilder, state: ir.Value, index: int, kind: ir.Type = _I64) -> ir.Value:
     return builder.inttoptr(builder.add(builder.extract_value(state, 1), _I64(8 * index)), kind.as_pointer())
 
 
@@ -88,7 +96,7 @@ def _word(builder: Any, state: Any, index: int, kind: Any = _I64) -> Any:
 class _Members(templates.AttributeTemplate):
     key = ViewType
 
-    def generic_resolve(self, view: ViewType, name: str) -> Any:
+    def generic_resolve(self, view: ViewType, name: str) -> types.Type | None:
         member = view.members.get(name)
         if member is None or isinstance(member, ViewType):
             return member
@@ -101,7 +109,7 @@ class _Members(templates.AttributeTemplate):
             key = (ViewType, name)
             prefer_literal = name == "column"
 
-            def generic(self, arguments: tuple[Any, ...], keywords: dict[str, types.Type]) -> Any:
+            def generic(self, arguments: tuple[types.Type, ...], keywords: dict[str, types.Type]) -> Signature | None:
                 if not isinstance(member, ViewMethod):
                     call = types.Dispatcher(member).get_call_type(self.context, (view, *arguments), keywords)
                     return call.as_method()
@@ -119,7 +127,9 @@ class _Members(templates.AttributeTemplate):
 
 @cache
 def _lower_methods_named(name: str) -> None:
-    def call(context: Any, builder: Any, call_signature: Any, arguments: Any) -> Any:
+    def call(
+        context: BaseContext, builder: ir.IRBuilder, call_signature: Signature, arguments: Sequence[ir.Value]
+    ) -> ir.Value:
         member = call_signature.args[0].members[name]
         if isinstance(member, ViewMethod):
             numbers = list(arguments[1:])
@@ -135,7 +145,7 @@ def _lower_methods_named(name: str) -> None:
 
 
 @imputils.lower_getattr_generic(ViewType)
-def _get(context: Any, builder: Any, view: ViewType, value: Any, name: str) -> Any:
+def _get(context: BaseContext, builder: ir.IRBuilder, view: ViewType, value: ir.Value, name: str) -> ir.Value:
     member = view.members[name]
     if isinstance(member, ViewAttribute):
         # These are the view's own number, and are read so often that asking for them would show.
@@ -160,7 +170,9 @@ def _get(context: Any, builder: Any, view: ViewType, value: Any, name: str) -> A
 
 
 @imputils.lower_setattr_generic(ViewType)
-def _set(context: Any, builder: Any, call_signature: Any, arguments: Any, name: str) -> None:
+def _set(
+    context: BaseContext, builder: ir.IRBuilder, call_signature: Signature, arguments: Sequence[ir.Value], name: str
+) -> None:
     (view, given), (target, value) = call_signature.args, arguments
     member = view.members[name]
     if isinstance(member, ViewAttribute) and member.setter >= 0:
@@ -177,7 +189,9 @@ def _set(context: Any, builder: Any, call_signature: Any, arguments: Any, name: 
 class _RefuseRounding(rewrites.Rewrite):
     """numba would silently round a float that is assigned to an integer attribute. Python would not."""
 
-    def match(self, function: Any, block: Any, types_of: Any, calls: Any) -> bool:
+    def match(
+        self, function: FunctionIR, block: Block, types_of: Mapping[str, types.Type], calls: Mapping[object, Signature]
+    ) -> bool:
         for statement in block.find_insts(numba.core.ir.SetAttr):
             if isinstance(types_of[statement.target.name], ViewType):
                 held, given = calls[statement].args[1], types.unliteral(types_of[statement.value.name])

@@ -11,6 +11,7 @@ import importlib.util
 import linecache
 import sys
 import sysconfig
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import lru_cache
 from importlib import resources
@@ -164,9 +165,14 @@ class _Importer:
         return self.modules[name]
 
     def import_(
-        self, name: str, globals: Any = None, locals: Any = None, fromlist: Any = (), level: int = 0
+        self,
+        name: str,
+        globals: Mapping[str, Any] | None = None,
+        locals: Mapping[str, object] | None = None,
+        fromlist: Sequence[str] | None = (),
+        level: int = 0,
     ) -> ModuleType:
-        if level:
+        if level and globals:
             name = _absolute(name, level, globals["__helper__"], Path(globals["__file__"]))
         parts = name.split(".")
         is_self = parts[0] == next(iter(self.files)) and _installed(parts[0])

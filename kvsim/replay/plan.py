@@ -6,7 +6,6 @@ from typing import NamedTuple
 
 import numpy as np
 
-from kvsim.errors import KvsimError
 from kvsim.replay import _plan
 from kvsim.settings import DEFAULT_ATTENTION_LENGTH
 from kvsim.sizes import UNLIMITED
@@ -22,14 +21,6 @@ class Rules:
     hold: str = "trace"
     partial_block: str = "drop"
     attention_length: float = DEFAULT_ATTENTION_LENGTH
-
-    def __post_init__(self) -> None:
-        if self.hold not in ("trace", "none"):
-            raise KvsimError(f"hold must be 'trace' or 'none', not {self.hold!r}")
-        if self.partial_block not in ("drop", "keep"):
-            raise KvsimError(f"partial_block must be 'drop' or 'keep', not {self.partial_block!r}")
-        if not self.attention_length > 0:
-            raise KvsimError(f"the attention length must be above 0, not {self.attention_length}")
 
 
 class Growth(NamedTuple):

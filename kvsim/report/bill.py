@@ -1,8 +1,8 @@
 """A provider's bill in words and tables, for `kvsim bill`, `kvsim diagnose` and the page."""
 
+from kvsim import text
 from kvsim.analysis.bill import Bill, BillChange, MissCause, PlanCost, ReportedRates
 from kvsim.provenance import Provenance
-from kvsim.report import text
 from kvsim.report.table import Columns, TextTable
 from kvsim.report.terminal import provenance_line, say
 

@@ -4,7 +4,7 @@ from typing import TYPE_CHECKING
 
 from kvsim.report.table import TextTable
 from kvsim.report.terminal import say
-from kvsim.report.text import NULL, Numeral
+from kvsim.text import NULL, Numeral
 
 if TYPE_CHECKING:
     from kvsim.analysis.calibration.held_out import CheckedRun
@@ -25,10 +25,11 @@ def _cells(checked: "CheckedRun") -> list[str]:
     return list(map(Numeral, cells))
 
 
-def print_calibration(calibration: "Calibration", out: str | None) -> None:
-    say(f"{calibration.deployment}: measured runs, each beside a simulation whose fit left it out")
-    if calibration.assumptions:
-        say(f"Assumed: {'; '.join(calibration.assumptions)}")
+def print_calibration(calibration: "Calibration") -> None:
+    out = calibration.meta.out
+    say(f"{calibration.meta.deployment}: measured runs, each beside a simulation whose fit left it out")
+    if calibration.meta.assumptions:
+        say(f"Assumed: {'; '.join(calibration.meta.assumptions)}")
     say()
     shown = calibration.runs
     if len(shown) > _MOST_ROWS:

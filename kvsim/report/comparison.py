@@ -5,8 +5,8 @@ from pathlib import Path
 
 import numpy as np
 
+from kvsim import text
 from kvsim.analysis.compare import Comparison, PolicyResult, PolicyRow
-from kvsim.report import text
 from kvsim.report.export import RowBatch, write_table
 from kvsim.report.table import Columns, TextTable
 from kvsim.report.terminal import provenance_line, say

@@ -1,8 +1,8 @@
 """The output of `kvsim curve`."""
 
+from kvsim import text
 from kvsim.analysis.curve import CurvePoint, HitCurve
 from kvsim.provenance import Provenance
-from kvsim.report import text
 from kvsim.report.table import Columns, TextTable
 from kvsim.report.terminal import provenance_line, say
 

@@ -1,19 +1,19 @@
 """The plots of a diagnosis. Each `draw_` function uses the axes that it is given."""
 
 from pathlib import Path
-from typing import Any
 
 import numpy as np
+from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
 from kvsim.analysis.curve import HitCurve
 from kvsim.analysis.diagnosis.findings import DiagnosisFindings
 from kvsim.provenance import Provenance
 from kvsim.report import figure as style
-from kvsim.report.text import one_line
+from kvsim.text import one_line
 
 
-def _legend(axes: Any, columns: int = 3) -> None:
+def _legend(axes: Axes, columns: int = 3) -> None:
     axes.figure.legend(loc="outside upper left", ncols=columns, columnspacing=1.2, handlelength=1.6)
 
 
@@ -22,7 +22,7 @@ def _size_unit(meta: Provenance) -> tuple[float, str]:
     return (meta.block_size * meta.bytes_per_token / 2**30, "GiB") if meta.bytes_per_token else (1, "blocks")
 
 
-def draw_curve(axes: Any, curve: HitCurve, meta: Provenance, marked: tuple[str, int, float] | None) -> None:
+def draw_curve(axes: Axes, curve: HitCurve, meta: Provenance, marked: tuple[str, int, float] | None) -> None:
     """`marked` is a label, a size in blocks and the hit rate there."""
     known = sorted((row.capacity_blocks, row.belady_block_hit_rate or 0) for row in curve.curve if row.capacity_blocks)
     sizes = [size for size, _ in known] + ([marked[1]] if marked else []) or [1]
@@ -55,12 +55,12 @@ def plot_curve(curve: HitCurve, meta: Provenance, path: str | Path | None = None
     return made
 
 
-def draw_ages(axes: Any, found: DiagnosisFindings) -> None:
+def draw_ages(axes: Axes, found: DiagnosisFindings) -> None:
     seconds = [row.seconds for row in found.ages]
     gaps, evicted = [row.gaps_share for row in found.ages], [row.evicted_blocks_share for row in found.ages]
     for shares, label, colour in ((gaps, "idle gaps", style.BLUE), (evicted, "age at eviction", style.ORANGE)):
         if shares[0] is not None:
-            axes.plot(seconds, shares, color=colour, linewidth=2, label=label)
+            axes.plot(seconds, style.series(shares), color=colour, linewidth=2, label=label)
     for index, ttl in enumerate([found.ttl_seconds] if found.ttl_seconds else found.logged_lifetimes_seconds[:4]):
         axes.axvline(ttl, color=style.RED, linestyle="--", label=None if index else "TTL")
     axes.set(xlabel="idle time", ylabel="share no longer than this", ylim=(0, 1.02))
@@ -70,7 +70,7 @@ def draw_ages(axes: Any, found: DiagnosisFindings) -> None:
         _legend(axes)
 
 
-def draw_occupancy(axes: Any, found: DiagnosisFindings) -> None:
+def draw_occupancy(axes: Axes, found: DiagnosisFindings) -> None:
     rows = found.occupancy
     units = (("days", 86400), ("hours", 3600), ("minutes", 60))
     unit, size = next(((unit, size) for unit, size in units if rows[-1].seconds >= 3 * size), ("seconds", 1))

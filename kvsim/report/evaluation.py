@@ -2,13 +2,14 @@
 
 from collections import defaultdict
 
+from kvsim import text
 from kvsim.analysis.criteria import MEAN_TTFT, RECOMPUTE_COST, THROUGHPUT, TOKEN_HIT_RATE, Criterion
 from kvsim.analysis.evaluation.replayed import EvaluatedSize, ReplayFindings
+from kvsim.analysis.evaluation.run import Findings
 from kvsim.analysis.evaluation.served import EngineFindings
 from kvsim.analysis.evaluation.verdicts import INVALID, MIXED, Scorecard, Verdicts
 from kvsim.analysis.intervals import BETTER, UNDECIDED, WORSE, PairedRatio
 from kvsim.provenance import Provenance
-from kvsim.report import text
 from kvsim.report.simulation import hardware_words, latency, print_assumptions, varied_settings
 from kvsim.report.table import Columns, TextTable
 from kvsim.report.terminal import provenance_line, say
@@ -23,7 +24,7 @@ _HEADLINES = {
 _OF_ONE_SETUP = _HEADLINES | {BETTER: "{policy} {beats} {baseline}.", WORSE: "{policy} is worse than {baseline}."}
 
 
-def provenance_of(found: ReplayFindings | EngineFindings) -> Provenance:
+def provenance_of(found: Findings) -> Provenance:
     return found.meta.provenance if isinstance(found, ReplayFindings) else found.meta.simulation.provenance
 
 
@@ -33,7 +34,7 @@ def shown(criterion: Criterion, value: float | None) -> text.Numeral:
     return latency(value) if criterion.unit == "seconds" else text.number(value)
 
 
-def print_evaluation(found: ReplayFindings | EngineFindings) -> None:
+def print_evaluation(found: Findings) -> None:
     replayed = isinstance(found, ReplayFindings)
     if found.criterion != RECOMPUTE_COST:
         say(f"By {'' if replayed else 'simulated '}{found.criterion.words}:")

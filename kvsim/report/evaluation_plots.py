@@ -3,17 +3,18 @@
 import textwrap
 from itertools import cycle, product
 from pathlib import Path
-from typing import Any
 
 import numpy as np
+from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
+from kvsim import text
 from kvsim.analysis.criteria import BLOCK_HIT_RATE, RECOMPUTE_COST, Criterion
 from kvsim.analysis.evaluation.replayed import ReplayFindings
+from kvsim.analysis.evaluation.run import Findings
 from kvsim.analysis.evaluation.served import EngineFindings
 from kvsim.analysis.intervals import PairedRatio
 from kvsim.report import figure as style
-from kvsim.report import text
 from kvsim.report.evaluation import provenance_of
 from kvsim.report.simulation import hardware_words, varied_settings
 
@@ -22,7 +23,7 @@ _MARKS = list(product("osD^", (style.BLUE, style.GREEN, style.PINK, style.SKY, s
 _WIDEST_LINEAR_RANGE = 20
 
 
-def plot_evaluation(found: ReplayFindings | EngineFindings, path: str | Path | None = None) -> Figure:
+def plot_evaluation(found: Findings, path: str | Path | None = None) -> Figure:
     names = [each.name for each in found.scorecards]
     title = f"{names[0] if len(names) == 1 else f'{len(names)} candidates'} on {provenance_of(found).trace}"
     if isinstance(found, EngineFindings):
@@ -36,14 +37,14 @@ def plot_evaluation(found: ReplayFindings | EngineFindings, path: str | Path | N
         _draw_ratios(ratios, found, marks, cases)
         values.set_xlabel(across)
         ratios.set_xlabel(across)
-        labels = [text.one_line(line.get_gid()) for line in values.lines]
+        labels = [text.one_line(line.get_gid() or "") for line in values.lines]
         made.legend(values.lines, labels, loc="outside lower center", ncols=min(len(labels), 5))
         if path:
             style.save(made, path)
     return made
 
 
-def _draw_curves(axes: Any, found: ReplayFindings, marks: dict[str, tuple[str, str]]) -> list[str]:
+def _draw_curves(axes: Axes, found: ReplayFindings, marks: dict[str, tuple[str, str]]) -> list[str]:
     criterion = BLOCK_HIT_RATE if found.criterion == RECOMPUTE_COST else found.criterion
     colours = {"belady": style.INK, "lru": style.GREY, found.meta.baseline: style.ORANGE}
     for name, colour in (colours | {name: colour for name, (_, colour) in marks.items()}).items():
@@ -57,7 +58,7 @@ def _draw_curves(axes: Any, found: ReplayFindings, marks: dict[str, tuple[str, s
     return [text.capacity(size.row.capacity_blocks) for size in found.results[:: len(marks)]]
 
 
-def _draw_setups(axes: Any, found: EngineFindings, marks: dict[str, tuple[str, str]]) -> tuple[str, list[str]]:
+def _draw_setups(axes: Axes, found: EngineFindings, marks: dict[str, tuple[str, str]]) -> tuple[str, list[str]]:
     varied = varied_settings(found.meta.simulation, found.rivals)
     cases = [text.one_line(", ".join(show(row) for show in varied.values())) for row in found.rivals]
     rows = [found.rivals, *([each.row for each in found.results[place :: len(marks)]] for place in range(len(marks)))]
@@ -71,9 +72,7 @@ def _draw_setups(axes: Any, found: EngineFindings, marks: dict[str, tuple[str, s
     return ", ".join(varied), cases
 
 
-def _draw_ratios(
-    axes: Any, found: ReplayFindings | EngineFindings, marks: dict[str, tuple[str, str]], cases: list[str]
-) -> None:
+def _draw_ratios(axes: Axes, found: Findings, marks: dict[str, tuple[str, str]], cases: list[str]) -> None:
     def ends(ratio: PairedRatio) -> tuple[float | None, ...]:
         return ratio.ratio, ratio.ratio_low, ratio.ratio_high
 
@@ -99,12 +98,12 @@ def _shifts(count: int) -> np.ndarray:
     return (np.arange(count) - (count - 1) / 2) * min(0.15, 0.7 / count)
 
 
-def _name_the_cases(axes: Any, cases: list[str]) -> None:
+def _name_the_cases(axes: Axes, cases: list[str]) -> None:
     axes.set_xticks(range(len(cases)), cases, rotation=45 if len(cases) > 5 else 0)
     axes.set_xlim(-0.6, len(cases) - 0.4)
 
 
-def _name_the_measure(axes: Any, criterion: Criterion) -> None:
+def _name_the_measure(axes: Axes, criterion: Criterion) -> None:
     axes.set_title(criterion.words)
     if criterion.unit == "share":
         style.percent_axis(axes.yaxis)

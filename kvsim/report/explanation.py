@@ -1,8 +1,8 @@
 """The output of `kvsim explain`."""
 
+from kvsim import text
 from kvsim.analysis.explain import Explanation, Miss
 from kvsim.provenance import Provenance
-from kvsim.report import text
 from kvsim.report.terminal import provenance_line, say
 
 

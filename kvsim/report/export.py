@@ -9,7 +9,7 @@ from pathlib import Path
 import numpy as np
 
 from kvsim.files import atomic_path
-from kvsim.report.text import one_line
+from kvsim.text import one_line
 
 # Some rows of a table, by column. A single value stands for the same in each row; at least one column is an array.
 RowBatch = Mapping[str, np.ndarray | str | float]

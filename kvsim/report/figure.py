@@ -8,14 +8,17 @@ from typing import Any
 
 import matplotlib
 import numpy as np
+from matplotlib.axes import Axes
+from matplotlib.axis import Axis, XAxis, YAxis
 from matplotlib.figure import Figure
 from matplotlib.rcsetup import cycler
 from matplotlib.ticker import FuncFormatter, LogLocator, NullFormatter, PercentFormatter
+from numpy.typing import ArrayLike
 
 from kvsim.analysis.intervals import PairedIntervals
 from kvsim.errors import KvsimError
 from kvsim.files import atomic_path
-from kvsim.report.text import compact, one_line
+from kvsim.text import compact, one_line
 
 # Okabe and Ito's palette, which stays distinct for colour-blind readers.
 BLUE, ORANGE, GREEN, RED, PINK, SKY = "#0072B2", "#E69F00", "#009E73", "#D55E00", "#CC79A7", "#56B4E9"
@@ -39,7 +42,9 @@ _STYLE: Any = {
 
 
 @contextmanager
-def figure(title: str = "", panels: int = 1, size: tuple[float, float] = (6.4, 3.8)) -> Iterator[tuple[Figure, Any]]:
+def figure(
+    title: str = "", panels: int = 1, size: tuple[float, float] = (6.4, 3.8)
+) -> Iterator[tuple[Figure, list[Axes]]]:
     """A figure and its row of axes. Draw and save it inside the block, where the style holds."""
     with matplotlib.rc_context(_STYLE):
         made = Figure((size[0] * panels, size[1]), layout="constrained")
@@ -48,11 +53,16 @@ def figure(title: str = "", panels: int = 1, size: tuple[float, float] = (6.4, 3
         yield made, made.subplots(1, panels, squeeze=False)[0]
 
 
-def short(value: float, _position: Any = None) -> str:
+def series(values: Iterable[float | None]) -> np.ndarray:
+    """What is unknown leaves a gap in the line."""
+    return np.array(list(values), float)
+
+
+def short(value: float, _position: float | None = None) -> str:
     return compact(value)
 
 
-def log_axis(axis: Any) -> None:
+def log_axis(axis: XAxis | YAxis) -> None:
     """Call after plotting: the ticks depend on the range."""
     getattr(axis.axes, f"set_{axis.axis_name}scale")("log")
     low, high = axis.get_view_interval()
@@ -61,11 +71,11 @@ def log_axis(axis: Any) -> None:
     axis.set_minor_formatter(NullFormatter())
 
 
-def percent_axis(axis: Any) -> None:
+def percent_axis(axis: Axis) -> None:
     axis.set_major_formatter(PercentFormatter(1))
 
 
-def seconds_axis(axes: Any) -> None:
+def seconds_axis(axes: Axes) -> None:
     ticks = {0.1: "0.1 s", 1: "1 s", 10: "10 s", 60: "1 min", 600: "10 min", 3600: "1 h", 86400: "1 day"}
     axes.set_xscale("log")
     axes.set_xticks(list(ticks), list(ticks.values()))
@@ -73,7 +83,7 @@ def seconds_axis(axes: Any) -> None:
     axes.set_xlim(0.1, 2 * 86400)
 
 
-def cost_ratios(axes: Any, places: Iterable[float], intervals: list[PairedIntervals], **look: Any) -> None:
+def cost_ratios(axes: Axes, places: ArrayLike, intervals: list[PairedIntervals], **look: Any) -> None:
     ends = [(each.cost_ratio, each.cost_ratio_low, each.cost_ratio_high) for each in intervals]
     middle, low, high = np.array(ends, float).reshape(-1, 3).T
     axes.errorbar(places, middle, np.abs([middle - low, high - middle]), fmt="o", **look)

@@ -4,9 +4,9 @@ import shlex
 from collections.abc import Sequence
 from dataclasses import replace
 
+from kvsim import text
 from kvsim.analysis.fit import AgentFit
 from kvsim.analysis.sizing import EngineFit
-from kvsim.report import text
 from kvsim.report.simulation import hardware_words, latency, load_words
 from kvsim.report.table import Columns, TextTable
 from kvsim.report.terminal import provenance_line, say

@@ -4,8 +4,8 @@ from pathlib import Path
 
 import numpy as np
 
+from kvsim import text
 from kvsim.report import figure as style
-from kvsim.report import text
 from kvsim.report.table import TextTable
 from kvsim.study.hints import POLICIES, USUAL_SIGMA, HintRow
 from kvsim.trace.trace import Trace
@@ -40,7 +40,8 @@ def plot_hints(rows: list[HintRow], trace: Trace, path: Path) -> None:
             by_share = {row.share: row for row in own if row.sigma in (None, USUAL_SIGMA)}
             for axes, points in ((errors, by_error), (shares, by_share)):
                 figures = sorted((place, row.gap_closed, row.gap_closed_margin) for place, row in points.items())
-                axes.errorbar(*np.array(figures).T, fmt="o-", color=colour, capsize=3, markersize=4, label=policy)
+                x, y, error = np.array(figures).T
+                axes.errorbar(x, y, error, fmt="o-", color=colour, capsize=3, markersize=4, label=policy)
         controls = {row.hints: row.gap_closed for row in rows if row.policy == POLICIES[0]}
         lowest = max(min(errors.get_ylim()[0], shares.get_ylim()[0], -0.05), _LOWEST_SHOWN)
         for axes in (errors, shares):

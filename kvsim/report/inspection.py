@@ -1,7 +1,7 @@
 """The output of `kvsim inspect`."""
 
+from kvsim import text
 from kvsim.analysis.inspection import Inspection
-from kvsim.report import text
 from kvsim.report.terminal import say
 
 

@@ -2,8 +2,8 @@
 
 from pathlib import Path
 
+from kvsim import text
 from kvsim.report import figure as style
-from kvsim.report import text
 from kvsim.report.simulation import latency
 from kvsim.report.table import Columns, TextTable
 from kvsim.study.levers import COMPONENT, CONTROL, INTERFACE, NOTHING, LeverRow, Ratio

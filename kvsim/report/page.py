@@ -3,25 +3,26 @@
 import base64
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any
 
 import jinja2
+from matplotlib.axes import Axes
 
+from kvsim import text
 from kvsim.analysis.curve import HitCurve
 from kvsim.analysis.diagnosis.findings import DiagnosisFindings
 from kvsim.files import write_text
-from kvsim.report import bill, service, service_plots, text, wording
+from kvsim.report import bill, service, service_plots, wording
 from kvsim.report import diagnosis_plots as plots
 from kvsim.report import figure as style
 from kvsim.report.terminal import provenance_line
 
 
-def drawings(found: DiagnosisFindings, curve: HitCurve) -> dict[str, Callable[[Any], None]]:
+def drawings(found: DiagnosisFindings, curve: HitCurve) -> dict[str, Callable[[Axes], None]]:
     """The page's plots by name. Each draws on the axes that it is given."""
     marked = (
         ("your cache", found.capacity_blocks, found.measures.block_hit_rate or 0) if found.capacity_blocks else None
     )
-    named: dict[str, Callable[[Any], None]] = {
+    named: dict[str, Callable[[Axes], None]] = {
         "curve": lambda axes: plots.draw_curve(axes, curve, found.meta, marked),
         "ages": lambda axes: plots.draw_ages(axes, found),
         "occupancy": lambda axes: plots.draw_occupancy(axes, found),
@@ -32,7 +33,7 @@ def drawings(found: DiagnosisFindings, curve: HitCurve) -> dict[str, Callable[[A
     return named
 
 
-def _image(draw: Callable[[Any], None]) -> str:
+def _image(draw: Callable[[Axes], None]) -> str:
     """As an image, an SVG can run no script and clash with no id on the page."""
     with style.figure(size=(4.8, 3.2)) as (made, (axes,)):
         draw(axes)

@@ -2,12 +2,12 @@
 
 import shlex
 
+from kvsim import text
 from kvsim.analysis.diagnosis.service.findings import ServiceFindings
-from kvsim.analysis.diagnosis.service.levers import WORTHWHILE, ServingLever
+from kvsim.analysis.diagnosis.service.gains import WORTHWHILE, LeverGain
 from kvsim.analysis.diagnosis.service.limit import AMPLE
 from kvsim.analysis.diagnosis.service.load import LoadPoint
 from kvsim.analysis.diagnosis.service.trials import SLICES
-from kvsim.report import text
 from kvsim.report.simulation import hardware_words, load_words
 from kvsim.report.table import Columns, TextTable
 from kvsim.serving.config import SIZES
@@ -26,14 +26,6 @@ _REASONS = {
     "decode": "because the GPUs are busy writing answers",
     "routing": "because requests are sent to replicas that are busy or lack their conversation",
     "nothing": "and the service keeps up",
-}
-MEANINGS = {
-    "host_memory": "Conversations that leave the GPUs wait in the server's RAM, and are loaded instead of recomputed.",
-    "fp8_kv": "The cache keeps 8-bit numbers, so the same memory holds more conversations.",
-    "admission": "The admission rule picks which waiting request starts next.",
-    "better_policy": "The eviction policy picks what a full cache forgets.",
-    "more_replicas": "A replica is one more copy of the model, on GPUs of its own.",
-    "router": "The router picks a replica for each request.",
 }
 
 
@@ -66,11 +58,11 @@ def set_up(found: ServiceFindings) -> str:
     return f"{found.meta.provenance.trace}, simulated with {hardware_words(found.meta)}{replicas}"
 
 
-def _serves_more(lever: ServingLever) -> bool:
+def _serves_more(lever: LeverGain) -> bool:
     return lever.gain >= WORTHWHILE and lever.gain_low > 0
 
 
-def recommended(found: ServiceFindings) -> ServingLever | None:
+def recommended(found: ServiceFindings) -> LeverGain | None:
     """The best lever that takes no GPU and that real engines have, if any is clearly better than today."""
     free = [each for each in found.levers if not (each.extra_replicas or each.kvsim_only)]
     bar = 0.75 * (found.today.measures.p90_ttft_seconds or 0)
@@ -91,7 +83,7 @@ def answer(found: ServiceFindings) -> list[str]:
         f"{seconds(today.measures.p90_ttft_seconds)} or more for its answer to begin, {_REASONS[found.limit]}."
     )
     if best:
-        second = f"With no more GPUs, {_doing(best)} would {_effect(best)}."
+        second = f"With no more GPUs, {best.words} would {_effect(best)}."
     elif found.limit == "nothing":
         cliff = found.load.cliff
         room = f"up to about {load_name(found, cliff or found.load.points[-1].load)}{'' if cliff else ' and beyond'}"
@@ -104,13 +96,7 @@ def answer(found: ServiceFindings) -> list[str]:
     return [first, second, f"Adding {added}{extra}{' instead' * bool(best)} would {_effect(more)}."]
 
 
-def _doing(lever: ServingLever) -> str:
-    if lever.lever == "host_memory":
-        return f"a cache of {lever.setting} in each replica's host memory"
-    return "an 8-bit (fp8) cache" if lever.lever == "fp8_kv" else change(lever)
-
-
-def _effect(lever: ServingLever) -> str:
+def _effect(lever: LeverGain) -> str:
     amount = f"{1 + lever.gain:.1f} times as many" if lever.gain >= 1 else f"{lever.gain:.0%} more"
     served = f"{amount} requests" if _serves_more(lever) else "no clear gain in throughput"
     return (
@@ -168,18 +154,7 @@ def evidence(found: ServiceFindings) -> str:
     )
 
 
-def change(lever: ServingLever) -> str:
-    return {
-        "host_memory": f"host memory: {lever.setting} a replica" if lever.setting else "host memory",
-        "fp8_kv": "an fp8 cache",
-        "admission": f"{lever.setting} admission",
-        "better_policy": f"the {lever.setting} eviction policy",
-        "more_replicas": lever.setting or "more replicas",
-        "router": f"the {lever.setting} router",
-    }[lever.lever]
-
-
-def takes(found: ServiceFindings, lever: ServingLever) -> str:
+def takes(found: ServiceFindings, lever: LeverGain) -> str:
     if lever.flags == found.flags:
         return "no change"
     if lever.kvsim_only:
@@ -188,25 +163,25 @@ def takes(found: ServiceFindings, lever: ServingLever) -> str:
     needs += [_count(lever.extra_replicas, "replica")] if lever.extra_replicas and not needs else []
     needs += [f"{dollars(lever.extra_dollars_per_hour)} an hour"] if lever.extra_dollars_per_hour else []
     needs += [f"{text.number(lever.extra_host_gib)} GiB of RAM"] if lever.extra_host_gib else []
-    return ", ".join(needs) or ("RAM" if lever.lever == "host_memory" else "a setting")
+    return ", ".join(needs) or ("RAM" if lever.needs_host_memory else "a setting")
 
 
-def gain(lever: ServingLever) -> text.Numeral:
+def gain(lever: LeverGain) -> text.Numeral:
     return text.Numeral(f"{lever.gain:+z,.0%}")
 
 
-def interval(lever: ServingLever) -> text.Numeral:
+def interval(lever: LeverGain) -> text.Numeral:
     return text.Numeral(f"{lever.gain_low:+z,.0%} to {lever.gain_high:+z,.0%}")
 
 
-def also_tried(lever: ServingLever) -> str:
+def also_tried(lever: LeverGain) -> str:
     tried = "; ".join(f"{each.setting} ({text.number(each.requests_per_hour)} an hour)" for each in lever.also_tried)
     return f"Also tried: {tried}." if tried else ""
 
 
 def levers_table(found: ServiceFindings) -> TextTable:
-    columns: Columns[ServingLever] = {
-        "what to change": lambda lever: change(lever).removeprefix("the ") + " (kvsim only)" * lever.kvsim_only,
+    columns: Columns[LeverGain] = {
+        "what to change": lambda lever: lever.words.removeprefix("the ") + " (kvsim only)" * lever.kvsim_only,
         "requests/h": lambda lever: text.number(lever.requests_per_hour),
         "gain": gain,
         "95% interval": interval,

@@ -2,8 +2,10 @@
 
 from collections.abc import Callable, Sequence
 from functools import partial
+from pathlib import Path
 
-from kvsim.report import text
+from kvsim import text
+from kvsim.report.export import write_table
 from kvsim.report.table import TextTable
 from kvsim.report.terminal import say
 from kvsim.serving.config import SIZES, Setup
@@ -59,6 +61,16 @@ def load_words(meta: SimulationSummary, rows: Sequence[SimulationRow]) -> str:
         f"agents play random sessions (seed {meta.provenance.seed}) with pauses of at most {meta.setup.max_gap:g} s, "
         f"for {times('duration_seconds')} after a warm-up of {times('warmup_seconds')}"
     )
+
+
+def write_outputs(simulation: Simulation, per_request: str | Path | None, plot: str | Path | None) -> None:
+    if per_request:
+        label = {"simulated": True} | ({"synthetic": True} if simulation.meta.provenance.synthetic else {})
+        write_table(per_request, [{**simulation.results[0].requests, **label}])
+    if plot:
+        from kvsim.report.simulation_plots import plot_simulation
+
+        plot_simulation(simulation.meta, simulation.rows, plot)
 
 
 def print_simulation(simulation: Simulation) -> None:

@@ -3,10 +3,11 @@
 from collections.abc import Callable, Sequence
 from pathlib import Path
 
+import numpy as np
 from matplotlib.figure import Figure
 
+from kvsim import text
 from kvsim.report import figure as style
-from kvsim.report import text
 from kvsim.report.simulation import hardware_words, latency, varied_settings
 from kvsim.serving.measures import ServingMeasures
 from kvsim.serving.run import SimulationRow
@@ -34,11 +35,15 @@ def plot_simulation(meta: SimulationSummary, rows: Sequence[SimulationRow], path
     with style.figure(title, len(_PANELS), (3.1, 3.5)) as (made, panels):
         for axes, (heading, value_of) in zip(panels, _PANELS.items(), strict=True):
             for index, (label, own) in enumerate(lines.items()):
-                places = [row.agents if across == "agents" else text.one_line(place_of(row)) for row in own]
+                places = np.array([row.agents if across == "agents" else text.one_line(place_of(row)) for row in own])
                 look = _LINES[index // len(style.COLOURS) % len(_LINES)]
                 look = look if isinstance(place_of(own[0]), text.Numeral) else look[0]
                 axes.plot(
-                    places, [value_of(row.measures) for row in own], look, markersize=4, label=text.one_line(label)
+                    places,
+                    style.series(value_of(row.measures) for row in own),
+                    look,
+                    markersize=4,
+                    label=text.one_line(label),
                 )
             axes.set(title=heading, xlabel=across)
             if across != "agents":

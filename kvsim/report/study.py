@@ -4,14 +4,14 @@ import csv
 import subprocess
 from collections.abc import Callable, Sequence
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from kvsim import text
 from kvsim.analysis.intervals import UNDECIDED
 from kvsim.files import write_text
 from kvsim.plain import to_dict
-from kvsim.report import text
 from kvsim.report.export import csv_cell, write_csv
 from kvsim.report.hints import hints_tables
 from kvsim.report.levers import levers_tables
@@ -21,6 +21,9 @@ from kvsim.study.ablation import AblationRow
 from kvsim.study.experiment import ExperimentResult
 from kvsim.study.leaderboard import Standing, mean_gap_closed
 from kvsim.trace.trace import Trace
+
+if TYPE_CHECKING:
+    from _typeshed import DataclassInstance
 
 
 def write_experiment(
@@ -61,12 +64,12 @@ def _committed(path: Path) -> bytes | None:
     return path.read_bytes() if path.is_file() else None
 
 
-def _plain(rows: Sequence[object]) -> list[str]:
-    def shown(column: str, value: Any) -> str:
-        if column == "capacity_blocks":
-            return text.capacity(value)
+def _plain(rows: Sequence["DataclassInstance"]) -> list[str]:
+    def shown(column: str, value: float | str | None) -> str:
         if isinstance(value, str):
             return value
+        if column == "capacity_blocks":
+            return text.capacity(value)
         if column.endswith(("_vs_lru", "_vs_fixed")):
             return text.times(value)
         if column == "gap_closed":

@@ -6,8 +6,8 @@ from typing import Any, TypeVar
 
 import numpy as np
 
+from kvsim import text
 from kvsim.report import figure as style
-from kvsim.report import text
 from kvsim.report.hints import plot_hints
 from kvsim.report.levers import plot_levers
 from kvsim.study.ablation import AblationRow
@@ -32,7 +32,7 @@ def groups(rows: Iterable[Row], key: Callable[[Row], Key]) -> dict[Key, list[Row
 def _validate(rows: list[ValidationRow], trace: Trace, path: Path) -> None:
     *sized, unlimited = rows
     with style.figure(f"{trace.label}: hit rate by cache size") as (made, (axes,)):
-        sizes = [row.capacity_blocks for row in sized]
+        sizes = style.series(row.capacity_blocks for row in sized)
         axes.plot(sizes, [row.lru_block_hit_rate for row in sized], "o-", label="LRU")
         axes.plot(sizes, [row.belady_block_hit_rate for row in sized], "o-", label="Belady")
         for source in unlimited.published:

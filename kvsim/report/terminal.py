@@ -5,16 +5,16 @@ import shutil
 import sys
 import textwrap
 from collections.abc import Iterable
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, TextIO
 
+from kvsim import text
 from kvsim.plain import to_dict
-from kvsim.report import text
 
 if TYPE_CHECKING:
     from kvsim.provenance import Provenance
 
 
-def say(paragraph: str = "", indent: str = "", hanging: str | None = None, file: Any = None) -> None:
+def say(paragraph: str = "", indent: str = "", hanging: str | None = None, file: TextIO | None = None) -> None:
     width = min(shutil.get_terminal_size((100, 24)).columns, 110)
     lines = textwrap.wrap(
         text.one_line(paragraph),

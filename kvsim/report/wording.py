@@ -2,11 +2,10 @@
 
 from collections.abc import Callable
 
+from kvsim import text
 from kvsim.analysis.diagnosis.causes import SessionCost
-from kvsim.analysis.diagnosis.findings import DiagnosisFindings
-from kvsim.analysis.diagnosis.levers import Lever
+from kvsim.analysis.diagnosis.findings import DiagnosisFindings, LeverSaving
 from kvsim.analysis.diagnosis.regime import RegimeRange
-from kvsim.report import text
 from kvsim.report.table import Columns, TextTable
 
 CAUSES = {
@@ -82,27 +81,10 @@ def ranges_table(found: DiagnosisFindings) -> TextTable:
 
 
 def levers_table(found: DiagnosisFindings) -> TextTable:
-    def change(lever: Lever) -> str:
-        setting = lever.setting
-        match lever.lever:
-            case "more_memory":
-                return f"more memory: {text.size(setting, found.meta)}, {setting / found.capacity_blocks:.1f}× as much"
-            case "more_memory_and_longer_ttl":
-                return f"{text.size(setting, found.meta)} and a TTL of {text.duration(lever.ttl_seconds)}, together"
-            case "longer_ttl":
-                return f"a longer TTL: {text.duration(setting)}"
-            case "fewer_sessions":
-                slower = f"(takes {lever.slowdown:.1f}× as long)"
-                return f"fewer sessions at once: {setting:,}, not {lever.live_sessions:,} {slower}"
-            case "better_policy":
-                return f"the {setting} policy"
-            case "stable_prefixes":
-                return "stable prefixes, if no prompt were ever rewritten"
-
-    columns: Columns[Lever] = {
-        "what to change": change,
-        "tokens saved": lambda lever: text.compact(lever.saved_tokens),
-        "of computed": lambda lever: text.percent(lever.saved_share),
+    columns: Columns[LeverSaving] = {
+        "what to change": lambda lever: lever.saving.words,
+        "tokens saved": lambda lever: text.compact(lever.saving.saved_tokens),
+        "of computed": lambda lever: text.percent(lever.saving.saved_share),
     }
     return TextTable.of(found.levers, columns)
 

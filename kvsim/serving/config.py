@@ -4,11 +4,9 @@ Flags, Python's keywords, a sweep's keys, `meta` and `meta.flags` all follow fro
 `lists` is also a column of each row.
 """
 
-from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Literal, Union
 
-from kvsim.errors import KvsimError
 from kvsim.serving.tiers import TIERS
 from kvsim.settings import DEFAULT_POLICY, ModelOptions, option
 
@@ -38,11 +36,11 @@ class Setup(ModelOptions):
         None, "What becomes of a longer request.  [default: compact, or reject with --max-model-len]"
     )
 
-    capacity: int | str | None = option(
+    capacity: float | str | None = option(
         None, "A replica's cache, like 20000 or 400GiB.  [default: from the GPU]", lists=True
     )
-    host_memory: int | str = option(0, "A second cache for each replica, like 1TiB; 0 for none.", lists=True)
-    disk: int | str = option(0, "A third, likewise.", lists=True)
+    host_memory: float | str = option(0, "A second cache for each replica, like 1TiB; 0 for none.", lists=True)
+    disk: float | str = option(0, "A third, likewise.", lists=True)
     host_bandwidth: float | None = option(None, "A replica's loading from it.  [default: from the GPU]", "GB/S")
     disk_bandwidth: float | None = option(None, "Likewise, from disk.", "GB/S")
 
@@ -72,13 +70,3 @@ class Setup(ModelOptions):
     max_gap: float | None = option(None, "Cap an agent's pauses.  [default: 300 with --agents]", "S", least=0)
     duration: float | None = option(None, "Simulated time to measure, with --agents.  [default: enough]", "S")
     warmup_seconds: float | None = option(None, "Time before that.  [default: a quarter of it]", "S", least=0)
-
-
-def only_setup(setups: Sequence[Setup], command: str) -> Setup:
-    """For a command that takes no lists."""
-    for each in Setup.declared():
-        if (count := len({getattr(setup, each.name) for setup in setups})) > 1:
-            raise KvsimError(
-                f"{command} takes one value of {each.flag}, and this lists {count}; `kvsim simulate` compares several"
-            )
-    return setups[0]

@@ -1,16 +1,19 @@
 """In an engine, what moves the result: a better eviction policy, or a change in what it is handed?"""
 
-from dataclasses import dataclass, replace
+from collections.abc import Mapping
+from dataclasses import dataclass
+from functools import cache
 
 import numpy as np
 
 from kvsim.analysis.intervals import margin
+from kvsim.analysis.levers import LEVERS
 from kvsim.policy.loader import builtin
-from kvsim.serving.config import Setup
+from kvsim.serving.config import DEFAULT_ROUTER, Setup
 from kvsim.serving.measures import ServingMeasures
 from kvsim.serving.rules.contracts import PARTS
 from kvsim.serving.run import Simulator
-from kvsim.serving.scenario import DEFAULT_GPU, DEFAULT_GPUS, DEFAULT_MODEL, Scenario
+from kvsim.serving.scenario import DEFAULT_GPU, DEFAULT_GPUS, DEFAULT_MODEL
 from kvsim.serving.workload.workload import Workload
 from kvsim.settings import WorkOptions
 from kvsim.study.experiment import ExperimentResult, StudyTrace
@@ -28,32 +31,38 @@ _SETUP = Setup(
     warmup_seconds=HOURS * 1800,
 )
 NOTHING, COMPONENT, INTERFACE, CONTROL = "nothing", "component", "interface", "control"
+_builtin = cache(builtin)
 
 
 @dataclass(frozen=True)
-class Change:
+class Treatment:
+    """`levers` are some of `LEVERS`, each with its value."""
+
     arm: str
     name: str
+    levers: Mapping[str, int | str]
     against: str = "none"
-    policy: str = "lru"
     hints: str | None = None
-    admission: str = "fcfs"
-    host_memory: str = "0"
-    replicas: int = 1
-    router: str = "round-robin"
 
 
 # Hints need a policy that reads them, and a router needs replicas. So those are set against the same without them.
-CHANGES = (
-    Change(NOTHING, "none"),
-    Change(COMPONENT, "adaptive", policy="adaptive"),
-    Change(INTERFACE, "hints", "adaptive", policy="adaptive", hints="oracle:sigma=1"),
-    Change(INTERFACE, "admission", admission="working-set"),
-    Change(INTERFACE, "host memory", host_memory="1TiB"),
-    Change(NOTHING, "two replicas", "two replicas", replicas=2),
-    Change(INTERFACE, "routing", "two replicas", replicas=2, router="dynamo"),
-    Change(CONTROL, "shuffled hints", "adaptive", policy="adaptive", hints="shuffled:sigma=1"),
+TREATMENTS = (
+    Treatment(NOTHING, "none", {}),
+    Treatment(COMPONENT, "adaptive", {"better_policy": "adaptive"}),
+    Treatment(INTERFACE, "hints", {"better_policy": "adaptive"}, "adaptive", "oracle:sigma=1"),
+    Treatment(INTERFACE, "admission", {"admission": "working-set"}),
+    Treatment(INTERFACE, "host memory", {"host_memory": "1TiB"}),
+    Treatment(NOTHING, "two replicas", {"more_replicas": 2}, "two replicas"),
+    Treatment(INTERFACE, "routing", {"more_replicas": 2, "router": "dynamo"}, "two replicas"),
+    Treatment(CONTROL, "shuffled hints", {"better_policy": "adaptive"}, "adaptive", "shuffled:sigma=1"),
 )
+
+
+def _setup(change: Treatment, agents: int) -> Setup:
+    """`agents` are for each replica. A local policies/ folder must not change the study, so rules are built-ins."""
+    setup = _SETUP.changed({LEVERS[lever].setting: value for lever, value in change.levers.items()})
+    rules = {name: _builtin(getattr(setup, name) or DEFAULT_ROUTER, contract) for name, contract in PARTS.items()}
+    return setup.changed({**rules, "agents": agents * setup.replicas})
 
 
 @dataclass(frozen=True)
@@ -105,31 +114,27 @@ def levers(data: StudyTrace) -> ExperimentResult[LeverRow] | None:
     """Only for a trace of agents' sessions: one of single chat turns has no closed loop to speak of."""
     if not data.trace.origin.own_clock:
         return None
-    workloads = {hints: Workload(with_hints(data.trace, hints)) for hints in {change.hints for change in CHANGES}}
-    builtins = {(name, spec := getattr(each, name)): builtin(spec, PARTS[name]) for each in CHANGES for name in PARTS}
+    workloads = {hints: Workload(with_hints(data.trace, hints)) for hints in {change.hints for change in TREATMENTS}}
     simulator = Simulator(WorkOptions(jobs=data.jobs))
 
-    def scenario(change: Change, agents: int, seed: int) -> Scenario:
-        parts = {name: builtins[name, getattr(change, name)] for name in PARTS}
-        setup = replace(
-            _SETUP, agents=agents * change.replicas, host_memory=change.host_memory, replicas=change.replicas
-        )
-        return simulator.scenario(workloads[change.hints], setup.changed(parts), seed)
-
-    def play_all(changes: tuple[Change, ...], loads: list[int]) -> dict[tuple[str, int], list[ServingMeasures]]:
+    def play_all(changes: tuple[Treatment, ...], loads: list[int]) -> dict[tuple[str, int], list[ServingMeasures]]:
         pairs = [(change, agents) for change in changes for agents in loads]
-        scenarios = [scenario(*pair, seed) for pair in pairs for seed in range(SEEDS)]
+        scenarios = [
+            simulator.scenario(workloads[change.hints], _setup(change, agents), seed)
+            for change, agents in pairs
+            for seed in range(SEEDS)
+        ]
         played = [each.row.measures for each in simulator.run(scenarios)]
         return {(change.name, agents): played[SEEDS * at :][:SEEDS] for at, (change, agents) in enumerate(pairs)}
 
-    scan = play_all(CHANGES[:1], list(_AGENTS_TRIED))
+    scan = play_all(TREATMENTS[:1], list(_AGENTS_TRIED))
     peak = max(_AGENTS_TRIED, key=lambda agents: sum(_rates(scan["none", agents])))
     loads = {name: round(share * peak) for name, share in _LOADS.items()}
-    played = play_all(CHANGES, list(loads.values()))
+    played = play_all(TREATMENTS, list(loads.values()))
     rows = [
         _row(load, agents, change, played[change.name, agents], played[change.against, agents])
         for load, agents in loads.items()
-        for change in CHANGES
+        for change in TREATMENTS
     ]
     findings = [
         f"{load.capitalize()} ({agents} agents a replica), requests an hour: "
@@ -156,8 +161,10 @@ def _ttfts(measures: list[ServingMeasures]) -> list[float]:
     return [each.p90_ttft_seconds or np.nan for each in measures]
 
 
-def _row(load: str, agents: int, change: Change, own: list[ServingMeasures], other: list[ServingMeasures]) -> LeverRow:
+def _row(
+    load: str, agents: int, change: Treatment, own: list[ServingMeasures], other: list[ServingMeasures]
+) -> LeverRow:
     means = (float(np.mean(each)) for each in ([each.token_hit_rate or 0 for each in own], _rates(own), _ttfts(own)))
     ratios = (Ratio.of(values(own), values(other)) for values in (_rates, _ttfts))
     figures = [*means, *(end for ratio in ratios for end in (ratio.middle, ratio.low, ratio.high))]
-    return LeverRow(load, agents * change.replicas, change.arm, change.name, change.against, *figures)
+    return LeverRow(load, agents * _setup(change, agents).replicas, change.arm, change.name, change.against, *figures)

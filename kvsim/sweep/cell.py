@@ -31,7 +31,7 @@ class CellFailure:
 CellOutcome = Figures | CellFailure
 
 
-def digest(*parts: Any) -> str:
+def digest(*parts: object) -> str:
     found = hashlib.sha256()
     for part in parts:
         found.update(part.tobytes() if hasattr(part, "tobytes") else repr(part).encode())

@@ -3,7 +3,6 @@
 import secrets
 from collections.abc import Generator
 from contextlib import ExitStack, suppress
-from typing import Any
 
 from kvsim.errors import KvsimError
 from kvsim.progress import progress
@@ -28,7 +27,7 @@ class _Supply(distributed.WorkerPlugin):
     def __init__(self, runner: CellRunner, source: str) -> None:
         self.runner, self.source = runner, source
 
-    def setup(self, worker: Any) -> None:
+    def setup(self, worker: distributed.Worker) -> None:
         worker.log_event("kvsim", {"supplied": self.source})
 
 
@@ -39,13 +38,16 @@ def _play(supply_name: str, key: str) -> CellOutcome:
     return supply.runner.play(key)
 
 
-def play_on_cluster(runner: CellRunner, client: Any) -> Generator[tuple[str, CellOutcome], None, None]:
+def play_on_cluster(
+    runner: CellRunner, client: distributed.Client | str
+) -> Generator[tuple[str, CellOutcome], None, None]:
     """`client` is a Client, or a scheduler's address."""
     name, cells = f"kvsim-{secrets.token_hex(8)}", list(runner.cells.values())
     with ExitStack() as stack:
         try:
             if isinstance(client, str):
                 client = stack.enter_context(distributed.Client(client, timeout=CONNECT_SECONDS, set_as_default=False))
+            assert not isinstance(client, str)
             client.register_plugin(_Supply(runner, source_digest(cells[0].CODE)), name=name)
         except (OSError, ValueError, ImportError) as error:
             raise KvsimError(f"cannot use the Dask cluster: {error}") from None

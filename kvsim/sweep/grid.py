@@ -4,12 +4,12 @@ import itertools
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
 
 from kvsim.errors import KvsimError, PolicyError
 from kvsim.ingest.load import load_trace
 from kvsim.ingest.parse_cache import arrays_of
 from kvsim.policy.loader import EVICTION, Contract, PolicyFactory, find_policy, policy_path
+from kvsim.policy.snapshot import Snapshot
 from kvsim.settings import LoadOptions
 from kvsim.specs import check_settings, format_spec, parse_spec
 from kvsim.sweep.cell import CellFailure, digest
@@ -18,7 +18,7 @@ from kvsim.trace.trace import Trace
 LOAD_OPTIONS = [each.name for each in LoadOptions.declared() if each.name != "seed"]
 
 
-def listed(value: Any) -> list[Any]:
+def listed(value: object) -> list[object]:
     return list(value) if isinstance(value, list | tuple) else [value]
 
 
@@ -38,7 +38,7 @@ def seeds_of(settings: Mapping[str, object]) -> list[int]:
     seeds = listed(settings.get("seeds", 0))
     if not seeds or not all(type(seed) is int and 0 <= seed < 2**32 for seed in seeds):
         raise KvsimError("seeds is a list of whole numbers, 0 or more")
-    return seeds
+    return [seed for seed in seeds if isinstance(seed, int)]
 
 
 def own_tables(settings: Mapping[str, object]) -> list[dict[str, object]]:
@@ -81,7 +81,7 @@ def factories_of(
         table = dict(entry) if isinstance(entry, Mapping) else {key: entry}
         if not isinstance(table.get(key), str):
             raise KvsimError(f'each {contract.noun} is a name, or a table like {{ {key} = "mine.py", size = [1, 2] }}')
-        name, fixed = parse_spec(table.pop(key))
+        name, fixed = parse_spec(str(table.pop(key)))
         path = policy_path(beside(folder, name) if name.endswith(".py") else name, contract)
         for parameters in combinations(fixed | table):
             spec = format_spec(name, parameters)
@@ -94,6 +94,7 @@ def factories_of(
 
 
 def factory_key(factory: PolicyFactory) -> str:
+    assert isinstance(factory.source, Snapshot)
     return digest(factory.source.digest, sorted(factory.settings.items()))
 
 

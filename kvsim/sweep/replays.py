@@ -4,7 +4,6 @@ import itertools
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import Any
 
 import msgspec
 
@@ -23,6 +22,7 @@ from kvsim.sweep.grid import (
     combinations,
     factories_of,
     factory_key,
+    listed,
     parameter_columns,
     seeded_traces,
     seeds_of,
@@ -57,7 +57,7 @@ class ReplayGrid:
                 raise KvsimError(f"it lists no {axis}")
         grid, seeds = cls(), seeds_of(settings)
         policies, yardsticks = factories_of(settings["policies"], folder), [builtin("lru"), builtin("belady")]
-        sizes: Any = settings["capacities"]
+        sizes = ",".join(map(str, listed(settings["capacities"])))
         for names, table in trace_tables(settings, _OPTIONS):
             for options in combinations(table):
                 rules = ReplayOptions.from_table(options)

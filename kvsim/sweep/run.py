@@ -5,25 +5,31 @@ from collections.abc import Generator, Mapping
 from contextlib import closing
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING
 
+from kvsim.analysis.driver import simulates
 from kvsim.errors import KvsimError
 from kvsim.overwrite import inputs_protected, will_write
 from kvsim.parallel import WorkerDied, as_finished, worker_count
-from kvsim.serving.config import Setup
-from kvsim.settings import ReplayOptions, WorkOptions
+from kvsim.settings import WorkOptions
 from kvsim.sweep import store
 from kvsim.sweep.cell import CellFailure, CellOutcome
 from kvsim.sweep.grid import own_tables
 from kvsim.sweep.replays import ReplayGrid
-from kvsim.sweep.simulations import SimulationGrid
+from kvsim.sweep.simulations import PLURALS, SimulationGrid
 from kvsim.sweep.worker import CellRunner
+
+if TYPE_CHECKING:
+    from distributed import Client
+
+GridSpec = str | Path | Mapping[str, object]
 
 
 @dataclass(frozen=True)
 class SweepResult:
     """`played` and `reused` count cells, which in a grid of `run` include LRU and Belady beside every row."""
 
+    out: Path
     rows: list[dict[str, object]]
     played: int
     reused: int
@@ -41,7 +47,7 @@ class SweepResult:
         return [describe(row) for row in self.rows if row["error"]]
 
 
-def read_grid(spec: str | Path | Mapping[str, object]) -> ReplayGrid | SimulationGrid:
+def read_grid(spec: GridSpec) -> ReplayGrid | SimulationGrid:
     """Paths in a file are relative to that file."""
     name, folder = ("the sweep", Path()) if isinstance(spec, Mapping) else (str(spec), Path(spec).parent)
     try:
@@ -57,17 +63,16 @@ def read_grid(spec: str | Path | Mapping[str, object]) -> ReplayGrid | Simulatio
 
 def _simulates(settings: Mapping[str, object]) -> bool:
     keys = {key for table in (settings, *own_tables(settings)) for key in table}
-    command = settings.get("command", "simulate" if keys & {"gpu", "gpus", "timing", "timings"} else "run")
-    if command not in ("run", "simulate"):
+    if (command := settings.get("command")) not in (None, "run", "simulate"):
         raise KvsimError(f'command is "run" or "simulate", not {command!r}')
-    of_run = {"policy", "capacity", *(each.name for each in ReplayOptions.declared())}
-    for each in Setup.declared():
-        if command == "run" and each.name in keys - of_run:
-            raise KvsimError(f'{each.name} is for a grid of simulations: set gpu, timing or command = "simulate"')
-    return command == "simulate"
+    stated = {command: f'command = "{command}"'}
+    return simulates(sorted(PLURALS.get(key, key) for key in keys), stated.get("simulate"), stated.get("run"))
 
 
-def run_sweep(spec: str | Path | Mapping[str, object], out: Path, work: WorkOptions, client: Any) -> SweepResult:
+def run_sweep(spec: GridSpec, out: str | Path | None, work: WorkOptions, client: "Client | str | None") -> SweepResult:
+    if out is None and isinstance(spec, Mapping):
+        raise KvsimError("a grid that is no file needs `out`, the name of its table")
+    out = Path(out or Path(str(spec)).with_suffix(".parquet"))
     store.check_replaceable(out)
     with inputs_protected([] if isinstance(spec, Mapping) else [spec]):
         will_write(out, store.journal_path(out))
@@ -89,7 +94,7 @@ def run_sweep(spec: str | Path | Mapping[str, object], out: Path, work: WorkOpti
                 save(missing[key], result)
     rows, caveats = grid.table(results)
     store.write_result(out, rows, caveats)
-    return SweepResult(rows, len(missing), len(grid.cells) - len(missing), caveats)
+    return SweepResult(out, rows, len(missing), len(grid.cells) - len(missing), caveats)
 
 
 def _play_here(runner: CellRunner, jobs: int | None) -> Generator[tuple[str, CellOutcome], None, None]:

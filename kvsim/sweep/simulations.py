@@ -31,7 +31,7 @@ from kvsim.sweep.grid import (
 )
 
 _OPTIONS = [*(each.name for each in Setup.declared()), *LOAD_OPTIONS]
-_PLURALS = {
+PLURALS = {
     (name[:-1] + "ies" if name.endswith("y") else name + "s"): name
     for name in ("model", "gpu", "timing", *(each.name for each in Setup.declared() if each.lists))
     if not name.endswith("s")
@@ -54,7 +54,7 @@ class SimulationGrid:
 
     @classmethod
     def of(cls, settings: Mapping[str, object], folder: Path) -> "SimulationGrid":
-        check_settings("top level", settings, ("command", "traces", "seeds", *_OPTIONS, *_PLURALS))
+        check_settings("top level", settings, ("command", "traces", "seeds", *_OPTIONS, *PLURALS))
         settings = _singular(settings) | {"traces": list(map(_singular, own_tables(settings)))}
         grid, seeds, simulator = cls(), seeds_of(settings), Simulator(WorkOptions())
         workloads: dict[str, Workload] = {}
@@ -125,7 +125,7 @@ def _located(setup: Setup, folder: Path) -> Setup:
 
 
 def _singular(table: Mapping[str, object]) -> dict[str, object]:
-    for plural, name in _PLURALS.items():
+    for plural, name in PLURALS.items():
         if plural in table and name in table:
             raise KvsimError(f"{plural} and {name} are one option; keep one of them")
-    return {_PLURALS.get(key, key): value for key, value in table.items()}
+    return {PLURALS.get(key, key): value for key, value in table.items()}

@@ -12,10 +12,10 @@ from slow_model import SlowCache, blocks_of
 
 import kvsim
 from kvsim.analysis.diagnosis.findings import run_diagnosis
-from kvsim.ingest.load import as_trace
+from kvsim.api.load import as_trace
 from kvsim.plain import to_dict
 from kvsim.replay.measures import ReplayScenario
-from kvsim.settings import ReplayOptions
+from kvsim.settings import LoadOptions, ReplayOptions
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
 BASE = "synthetic:sessions=80,requests=30,requests_spread=0.4,rewrite=0,away=0"
@@ -31,7 +31,9 @@ BUILT = {
 
 
 def findings(trace, capacity=None, ttl=None, **rules):
-    return to_dict(run_diagnosis(ReplayScenario.of(as_trace(trace), ReplayOptions(**rules)), capacity, ttl))
+    return to_dict(
+        run_diagnosis(ReplayScenario.of(as_trace(trace, LoadOptions()), ReplayOptions(**rules)), capacity, ttl)
+    )
 
 
 def computed_with(lever, spec, capacity, ttl):
@@ -86,7 +88,7 @@ def test_each_cause_on_a_case_worked_by_hand():
 @given(small_traces(), st.integers(1, 12), st.sampled_from([None, 0, 2, 5]), st.sampled_from([0, 1]))
 def test_causes_are_never_negative_and_sum_exactly(requests, capacity, ttl, warmup):
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr("kvsim.analysis.diagnosis.levers.POLICIES", ["fifo"])
+        patch.setattr("kvsim.analysis.diagnosis.findings.POLICIES", ["fifo"])
         trace = trace_of(requests, 3, session=[len(chain) % 2 for *_, chain in requests])
         found = findings(trace, capacity, ttl, warmup=min(warmup, len(requests) - 1))
     assert min(found["causes"].values()) >= 0

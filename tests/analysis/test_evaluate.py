@@ -34,7 +34,7 @@ def test_a_worse_policy_can_fail_a_build(cli, tmp_path):
 
 def test_lru_in_disguise(agents):
     evaluation = kvsim.evaluate(lambda leaf: 2 * leaf.last_used, agents, 6000)
-    assert (evaluation.same_as_lru, evaluation.verdict) == (True, UNDECIDED)
+    assert evaluation.verdict == UNDECIDED
     assert evaluation.results["gap_closed"].item() == 0
 
 

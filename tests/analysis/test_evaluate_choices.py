@@ -25,7 +25,7 @@ def test_each_of_several_gets_what_it_would_get_alone(agents):
     several = kvsim.evaluate({"frequent": "lfu", "same": lambda leaf: leaf.last_used}, agents, 6000, compile=False)
     alone = kvsim.evaluate({"frequent": "lfu"}, agents, 6000, compile=False)
     assert several.verdicts == {"frequent": "worse", "same": "not distinguishable"}
-    assert (several.verdict, several.same_as_lru) == ("mixed", False)
+    assert several.verdict == "mixed"
     assert several.results.drop(columns=TIMES)[:1].equals(alone.results.drop(columns=TIMES))
     assert [text.get_text() for text in several.plot().legends[0].texts] == ["belady", "lru", "frequent", "same"]
 
@@ -43,7 +43,7 @@ def test_one_that_is_worse_can_fail_a_build_and_a_comma_may_be_in_a_name(cli, tm
 def test_the_verdict_goes_by_the_chosen_measure(agents, measure, own_clock):
     trace = replace(agents, starts=Starts()) if own_clock else agents
     column = "block_hit_rate" if measure == "hit-rate" else measure.replace("-", "_")
-    (row,) = kvsim.evaluate("lru", trace, 6000, baseline="lfu", measure=measure, compile=False).rows
+    (row,) = kvsim.evaluate("lru", trace, 6000, baseline="lfu", measure=measure, compile=False).to_dict()["results"]
     own, baseline = kvsim.run(trace, "lru,lfu", 6000)[column]
     assert (row["value"], row["baseline_value"], row["ratio"]) == (own, baseline, own / baseline)
     assert row["ratio_low"] < row["ratio"] < row["ratio_high"]
@@ -67,7 +67,7 @@ def test_oracle_hints_never_give_a_plain_win(cli):
     assert printed.startswith("With oracle hints") and "is better than" not in printed
     trace = kvsim.load(SMALL, hints="oracle")
     served = kvsim.evaluate("sticky", trace, 20_000, measure="hit-rate", replicas=4, **ENGINE)
-    assert {served.verdict, served.rows[0]["verdict"]} == {"better with oracle hints"}
+    assert {served.verdict, served.to_dict()["results"][0]["verdict"]} == {"better with oracle hints"}
 
 
 SIDE_FILE = """

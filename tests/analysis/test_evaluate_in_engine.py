@@ -13,7 +13,7 @@ import kvsim
 from kvsim.analysis.criteria import OF_AN_ENGINE
 from kvsim.analysis.evaluation.served import draw_values
 from kvsim.analysis.intervals import UNDECIDED, paired_ratio
-from kvsim.api.simulate import setups_of
+from kvsim.serving.config import Setup
 from kvsim.serving.run import Simulator
 from kvsim.serving.workload.workload import Workload
 from kvsim.settings import WorkOptions
@@ -32,7 +32,7 @@ def test_routers_are_judged_on_the_figures_of_simulate(tmp_path):
     simulated = kvsim.simulate(SMALL, router="sticky,round-robin", **settings).set_index(["router", "agents"])
     assert evaluation.verdicts == {"sticky": "better", "round-robin": UNDECIDED}
     assert all(check["passed"] for check in evaluation.checks)
-    for row in evaluation.rows:
+    for row in evaluation.to_dict()["results"]:
         expected = (simulated["token_hit_rate"][name, row["agents"]] for name in (row["candidate"], "round-robin"))
         assert (row["value"], row["baseline_value"]) == tuple(expected)
     assert "simulated" in evaluation.plot(tmp_path / "routers.png").get_suptitle()
@@ -61,7 +61,7 @@ def test_all_are_measured_for_as_long_as_the_baseline(monkeypatch):
     usual, slow = kvsim.simulate(SMALL, admission=["fcfs", choose], **settings)["duration_seconds"]
     evaluation = kvsim.evaluate(choose, SMALL, **settings)
     assert (evaluation.verdict, evaluation.meta["measure"]) == ("worse", "throughput")
-    assert slow > usual == evaluation.rows[0]["duration_seconds"]
+    assert slow > usual == evaluation.to_dict()["results"][0]["duration_seconds"]
 
 
 @pytest.mark.parametrize(
@@ -112,7 +112,7 @@ class Salted(kvsim.Router):
 def called_different(load, measure, traces, rules):
     """For each pair of `rules` equivalent routers, on each of so many generated traces."""
     routers = [Salted(salt) for salt in range(rules)]
-    setups = setups_of({"timing": TIMING, "capacity": 3000, "replicas": 2, "router": routers, **LOADS[load]})
+    setups = Setup.combinations({"timing": TIMING, "capacity": 3000, "replicas": 2, "router": routers, **LOADS[load]})
     criterion = OF_AN_ENGINE[measure]
     for seed in range(traces):
         trace = kvsim.load(f"{SMALL},seed={seed}", stagger=20)

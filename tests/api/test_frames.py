@@ -34,11 +34,11 @@ class Counting(kvsim.Policy):
         self.evicted = True
 
 
-def test_a_run_is_a_plain_frame_even_of_policies_that_cannot_be_pickled(agents):
+def test_a_stored_run_is_a_plain_frame_even_of_policies_that_cannot_be_pickled(agents):
     table = kvsim.run(agents, {"deep first": lambda leaf: -leaf.depth}, [3000, "inf"])
-    assert type(table) is pd.DataFrame
+    assert type(pickle.loads(pickle.dumps(table))) is type(table.head()) is pd.DataFrame
     assert b"kvsim.a" not in pickle.dumps(table)
-    pd.testing.assert_frame_equal(pickle.loads(pickle.dumps(table)), table)
+    pd.testing.assert_frame_equal(pickle.loads(pickle.dumps(table)), table.copy())
     assert pd.concat([table, table]).attrs == table.attrs
 
 

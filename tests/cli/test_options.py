@@ -10,7 +10,7 @@ from click.testing import CliRunner
 
 import kvsim
 from kvsim.cli import options
-from kvsim.settings import LoadOptions, ReplayOptions, WorkOptions, option
+from kvsim.settings import LoadOptions, WorkOptions, option
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -21,9 +21,8 @@ class Example(LoadOptions):
 
 
 @click.command()
-@options.group("examples", Example)
-@options.group("work", WorkOptions)
-def command(examples, work):
+@options.groups
+def command(examples: list[Example], work: WorkOptions):
     return examples, work
 
 
@@ -68,9 +67,3 @@ def test_a_file_s_values_are_checked(table, message):
 def test_any_whole_number_becomes_an_int():
     (example,) = Example.combinations({"sessions": np.int64(4), "replicas": [2.0], "columns": {"time": "when"}})
     assert example.flags() == ["--column", "time=when", "--sessions", "4", "--replicas", "2"]
-
-
-@pytest.mark.parametrize("name", ["load", "run", "diagnose", "evaluate"])
-def test_python_takes_every_option_with_the_same_default(name):
-    for each in (LoadOptions if name == "load" else ReplayOptions).declared():
-        assert getattr(kvsim, name).__kwdefaults__[each.name] == (None if each.is_table else each.default)

@@ -13,6 +13,7 @@ HOSTILE = '<img src=x onerror="window.pwned=1"></td><script>window.pwned=1</scri
 def hostile_log(tmp_path):
     rows = [
         {"time_s": step, "session": f"{HOSTILE}{step % 4}", "prompt_tokens": 900 + step, "latency": 0.5}
+        | {"output_tokens": 2}
         for step in range(200)
     ]
     return write_lines(tmp_path / "<b>$x^$\x1b[2J.jsonl", rows)

@@ -278,9 +278,9 @@ def test_a_cluster_gives_the_same_results_though_a_worker_is_killed(gated, serve
 @pytest.mark.parametrize(
     ("text", "message"),
     [
-        ('policies = ["lru"]\ncapacities = [1]\nagents = [2]', "agents is for a grid of simulations"),
+        ('policies = ["lru"]\ncapacities = [1]\nagents = [2]\ncommand = "run"', "--agents for a simulated service"),
         ('command = "serve"', '"run" or "simulate"'),
-        ('gpu = "h100"\nhold = "none"', "unknown parameter 'hold'"),
+        ('gpu = "h100"\nhold = "none"', "--hold is for a replay"),
         ('gpu = "h100"\nrouters = []', "router is an empty list"),
         ('gpu = "h100"\nrouters = "sticky"\nrouter = "random"', "keep one"),
         ('gpu = "h100"\nagents = [2.5]', "agents must be a whole number"),

@@ -1,16 +1,18 @@
 """`kvsim calibrate`: from files of measured runs to a step time, with its errors."""
 
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path
+
+from msgspec.structs import asdict
 
 from kvsim.analysis.calibration.benchmark import BLOCK_SIZE, Benchmark, workload_of
 from kvsim.analysis.calibration.held_out import CheckedRun, Errors, check_fit, fit_deployment
 from kvsim.analysis.calibration.runs import MeasuredRun, read_runs
 from kvsim.analysis.calibration.selection import KV_DTYPES, select_runs
 from kvsim.errors import KvsimError
-from kvsim.hardware.roofline import Constants, Roofline
-from kvsim.hardware.step_time import StepTime
+from kvsim.hardware.roofline import Roofline
+from kvsim.hardware.step_time import write_timing
 from kvsim.models.config import DTYPE_BYTES, find_dtype
 from kvsim.serving.config import Setup
 from kvsim.serving.scenario import Scenario
@@ -20,21 +22,31 @@ _FEW_RUNS = 5
 
 
 @dataclass(frozen=True)
-class Calibration:
-    """An error is None where no run could be left out, or none gives that time."""
-
+class CalibrationMeta:
     deployment: str
-    step_time: StepTime
-    constants: Constants
-    runs: list[CheckedRun]
-    tpot_error_before: Errors
-    held_out_tpot_error: Errors | None
-    held_out_ttft_error: Errors | None
+    simulated: bool
+    source: str
+    out: str | None
     assumptions: list[str]
     warnings: list[str]
 
 
-def calibrate_files(files: Iterable[str | Path], options: Setup, only: Mapping[str, str]) -> Calibration:
+@dataclass(frozen=True)
+class Calibration:
+    """An error is None where no run could be left out, or none gives that time."""
+
+    meta: CalibrationMeta
+    constants: dict[str, float]
+    runs: list[CheckedRun] = field(repr=False)
+    tpot_error_before: Errors
+    held_out_tpot_error: Errors | None
+    held_out_ttft_error: Errors | None
+
+
+def calibrate_files(
+    files: Iterable[str | Path], options: Setup, only: Mapping[str, str], out: str | Path | None = None
+) -> Calibration:
+    """The step times are written to `out`."""
     runs, warnings = read_runs(files)
     runs, labels, about_selection = select_runs(runs, _labels(options), only)
     scenario = Scenario.of(workload_of(runs[0]), _options(labels, options))
@@ -67,17 +79,11 @@ def calibrate_files(files: Iterable[str | Path], options: Setup, only: Mapping[s
         if tpot
         else "No run could be left out, so their error is unknown."
     )
-    return Calibration(
-        name,
-        Roofline(placement, constants).step_time(source),
-        constants,
-        checked,
-        before,
-        tpot,
-        Errors.of(ttft_ratios) if ttft_ratios else None,
-        scenario.hardware.assumptions,
-        warnings + about_selection + _doubts(runs, tpot),
-    )
+    if out:
+        write_timing(out, Roofline(placement, constants).step_time(source))
+    warnings += about_selection + _doubts(runs, tpot)
+    meta = CalibrationMeta(name, True, source, str(out) if out else None, scenario.hardware.assumptions, warnings)
+    return Calibration(meta, asdict(constants), checked, before, tpot, Errors.of(ttft_ratios) if ttft_ratios else None)
 
 
 def _labels(options: Setup) -> dict[str, str]:

@@ -4,19 +4,20 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import Any
 
 from kvsim.analysis.bill import Bill, ReportedRates, bills, reported_beside
 from kvsim.analysis.compare import overflow_warning
 from kvsim.analysis.diagnosis import doubts, timeline
 from kvsim.analysis.diagnosis.causes import SessionCost, causes_by_request, costliest_sessions, split_causes
 from kvsim.analysis.diagnosis.counterfactuals import Counterfactuals
-from kvsim.analysis.diagnosis.levers import POLICY_MATTERS, Lever, rank_levers
 from kvsim.analysis.diagnosis.lifetimes import LOGGED, Ttl, lifetimes_in_use, replay_expiring
 from kvsim.analysis.diagnosis.regime import RegimeRange, judge, regime_ranges
-from kvsim.analysis.diagnosis.service.changes import BETTER_POLICY
 from kvsim.analysis.diagnosis.service.findings import ServiceFindings, diagnose_service
+from kvsim.analysis.driver import check_hardware_is_named, simulates
 from kvsim.analysis.gaps import by_gap
+from kvsim.analysis.levers import LEVERS
+from kvsim.analysis.levers.in_engine import BETTER_POLICY
+from kvsim.analysis.levers.in_replay import CacheToday, Saving
 from kvsim.analysis.prices import load_prices
 from kvsim.errors import KvsimError
 from kvsim.plain import IF_SET, INLINE
@@ -28,6 +29,15 @@ from kvsim.settings import LoadOptions, PriceOptions, WorkOptions
 from kvsim.sizes import UNLIMITED, blocks_or_none
 from kvsim.stats import total
 from kvsim.trace.trace import UNKNOWN
+
+POLICY_MATTERS = 0.01
+POLICIES = ("adaptive", "arc", "fifo")
+
+
+@dataclass(frozen=True)
+class LeverSaving:
+    lever: str
+    saving: Saving = field(metadata=INLINE)
 
 
 @dataclass(frozen=True)
@@ -51,7 +61,7 @@ class DiagnosisFindings:
     overflow_blocks: int
     causes: dict[str, int]
     policy_could_matter: bool
-    levers: list[Lever]
+    levers: list[LeverSaving]
     gaps: list[GapCost]
     sessions: list[SessionCost]
     age_summary: timeline.AgeSummary = field(metadata=INLINE)
@@ -71,7 +81,6 @@ class DiagnosisFindings:
 
 def diagnose_all(
     scenario: ReplayScenario,
-    capacity: Any,
     ttl: float | None,
     setup: Setup,
     loading: LoadOptions,
@@ -79,12 +88,12 @@ def diagnose_all(
     costs: PriceOptions,
     prices: str | Path | None = None,
 ) -> DiagnosisFindings:
-    """With a GPU or step times in `setup`, the service is simulated too, and the replay takes its caches as one."""
-    service = None
+    """The cache is always replayed. Beside a simulated service, that replay takes all its caches as one."""
+    service, capacity, given = None, setup.capacity, [*setup.given(), *costs.given()]
     if ttl is not None and not ttl >= 0:
         raise KvsimError(f"--ttl is a number of seconds, 0 or more, not {ttl}")
-    if setup.gpu or setup.timing:
-        setup = replace(setup, capacity=capacity)
+    if simulates(given):
+        check_hardware_is_named(setup, given)
         service = diagnose_service(scenario.schedule.trace, setup, loading, work, costs.gpu_price)
         capacity = (service.today.capacity_blocks or UNLIMITED) * service.today.replicas
         if ttl is not None:
@@ -93,10 +102,8 @@ def diagnose_all(
             )
         # A provider's lifetimes do not hold on one's own GPUs.
         ttl = math.inf if ttl is None else ttl
-    else:
-        idle = replace(setup, model=None, kv_dtype=None, kv_bytes_per_token=None).flags()
-        if idle := idle or replace(costs, input_price=None).flags():
-            raise KvsimError(f"{idle[0]} is for a simulated service: add --model and --gpu, or --timing and --capacity")
+    elif "policy" in given:
+        raise KvsimError("--policy is for a simulated service. The cache alone is LRU; `kvsim run` compares policies")
     # Beside a service the replay is an appendix, and the other policies would take longer than all the simulations.
     policies = [BETTER_POLICY] if service else None
     with progress("diagnosing", None):
@@ -106,7 +113,7 @@ def diagnose_all(
 
 def run_diagnosis(
     scenario: ReplayScenario,
-    capacity: Any = None,
+    capacity: float | str | None = None,
     ttl: float | None = None,
     seed: int = 0,
     prices: str | Path | None = None,
@@ -132,6 +139,10 @@ def run_diagnosis(
         warnings += doubts.made_up_starts(replays, size, limit, verdict)
     recomputed = by_gap(schedule.trace, scenario.ceiling_tokens - hit_tokens, scenario.skip)
     billed = bills(scenario, price_list, input_price) if reported or input_price else []
+    policy_could_matter = causes["evicted_avoidable"] >= max(POLICY_MATTERS * measures.computed_tokens, 1)
+    today = CacheToday(replays, size, limit, (policies or POLICIES) if policy_could_matter else (), seed)
+    tried = {name: lever.saving(today) for name, lever in LEVERS.items()}
+    savings = [LeverSaving(name, saving) for name, saving in tried.items() if saving and saving.saved_tokens > 0]
     return DiagnosisFindings(
         regime=verdict.regime,
         parts=verdict.parts,
@@ -143,8 +154,8 @@ def run_diagnosis(
         capacity_blocks=blocks_or_none(size),
         overflow_blocks=overflow_blocks,
         causes=causes,
-        policy_could_matter=causes["evicted_avoidable"] >= max(POLICY_MATTERS * measures.computed_tokens, 1),
-        levers=rank_levers(replays, size, limit, causes["evicted_avoidable"], seed, policies),
+        policy_could_matter=policy_could_matter,
+        levers=sorted(savings, key=lambda each: -each.saving.saved_tokens),
         gaps=[GapCost(label, tokens) for label, tokens in recomputed.items()],
         sessions=costliest_sessions(replays, by_request),
         age_summary=age_summary,

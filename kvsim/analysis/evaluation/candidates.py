@@ -2,10 +2,10 @@
 
 import inspect
 import os
+from collections.abc import Sequence
 from contextlib import redirect_stdout, suppress
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
 from kvsim.analysis.criteria import (
     MEAN_TTFT,
@@ -16,18 +16,19 @@ from kvsim.analysis.criteria import (
     THROUGHPUT,
     Criterion,
 )
+from kvsim.analysis.driver import simulates
 from kvsim.errors import KvsimError
 from kvsim.policy.loader import EVICTION, Contract, PolicyFactory, find_policies, find_policy, named_policies
 from kvsim.policy.snapshot import Snapshot
 from kvsim.serving.config import DEFAULT_ROUTER, Setup
 from kvsim.serving.rules.contracts import PARTS, ROUTING
-from kvsim.settings import DEFAULT_POLICY, ModelOptions, ReplayOptions
+from kvsim.settings import ReplayOptions
 from kvsim.specs import parse_spec, split_list, unknown
 
 
 @dataclass(frozen=True)
 class Candidacy:
-    """`setups` is empty for a replay. Otherwise each holds the baseline as its `part`."""
+    """`part` is the setting that the candidates fill. Of `setups`, a replay takes only the capacities."""
 
     part: str
     candidates: list[PolicyFactory]
@@ -35,47 +36,37 @@ class Candidacy:
     criterion: Criterion
     rules: ReplayOptions
     setups: list[Setup]
+    simulates: bool
 
 
 def find_candidates(
-    candidates: Any, baseline: Any, measure: str | None, rules: ReplayOptions, setups: list[Setup]
+    candidates: object, baseline: object, measure: str | None, rules: ReplayOptions, setups: list[Setup]
 ) -> Candidacy:
-    """A `baseline` of "lru" stands for the default of whichever kind the candidates are."""
+    """With no `baseline`, it is the default of whichever kind the candidates are."""
     if measure not in (None, *MEASURE_NAMES):
         raise KvsimError(unknown("measure", str(measure), MEASURE_NAMES))
-    candidates = _listed(candidates)
-    usual = isinstance(baseline, str) and baseline == DEFAULT_POLICY
-    part = _part_of([*(candidates.values() if isinstance(candidates, dict) else candidates), *[baseline] * (not usual)])
-    contract, defaults = PARTS[part], Setup(**vars(ModelOptions.within(rules)))
-    factories = find_policies(candidates, contract)
-    other = find_policy((getattr(defaults, part) or DEFAULT_ROUTER) if usual else baseline, contract)
+    listed = _listed(candidates)
+    part = _part_of([*(listed.values() if isinstance(listed, dict) else listed), *[baseline] * (baseline is not None)])
+    contract, given = PARTS[part], Setup.given(*setups)
+    factories = find_policies(listed, contract)
+    other = find_policy(getattr(Setup, part) or DEFAULT_ROUTER if baseline is None else baseline, contract)
+    if part in given:
+        raise KvsimError(
+            f"the {contract.noun} is what is judged here: list it among the candidates, or give it as --baseline"
+        )
 
-    setups = [replace(each, **vars(ModelOptions.within(rules))) for each in setups]
-    if contract == EVICTION and setups == [defaults] and measure in (None, *OF_A_REPLAY):
-        return Candidacy(part, factories, other, OF_A_REPLAY[measure or RECOMPUTE_COST.name], rules, [])
-    replay_flags = replace(rules, warmup=0 if rules.warmup == "0" else rules.warmup, **vars(ModelOptions())).flags()
-    for wrong, problem in (
-        (
-            measure not in (None, *OF_AN_ENGINE),
-            f"--measure {measure} is for a replay. In an engine, choose from: {', '.join(OF_AN_ENGINE)}",
-        ),
-        (replay_flags, f"{' '.join(replay_flags)} is for a replay, and means nothing in an engine"),
-        (
-            any(getattr(each, part) != getattr(defaults, part) for each in setups),
-            f"the {contract.noun} is what is judged here: list it among the candidates, or give it as --baseline",
-        ),
-        (
-            contract == ROUTING and max(each.replicas for each in setups) == 1,
-            "a router needs replicas to choose from: add --replicas 4, say",
-        ),
-    ):
-        if wrong:
-            raise KvsimError(problem)
+    for_an_engine = f"--measure {measure}" if measure in OF_AN_ENGINE.keys() - OF_A_REPLAY else None
+    for_a_replay = f"--measure {measure}" if measure in OF_A_REPLAY.keys() - OF_AN_ENGINE else None
+    for_an_engine = for_an_engine if contract == EVICTION else f"the {contract.noun} {factories[0]}"
+    if not simulates([*given, *rules.given()], for_an_engine, for_a_replay):
+        return Candidacy(part, factories, other, OF_A_REPLAY[measure or RECOMPUTE_COST.name], rules, setups, False)
+    if contract == ROUTING and max(each.replicas for each in setups) == 1:
+        raise KvsimError("a router needs replicas to choose from: add --replicas 4, say")
     criterion = OF_AN_ENGINE[measure] if measure else THROUGHPUT if setups[0].agents else MEAN_TTFT
-    return Candidacy(part, factories, other, criterion, rules, [each.changed({part: other}) for each in setups])
+    return Candidacy(part, factories, other, criterion, rules, [each.changed({part: other}) for each in setups], True)
 
 
-def _listed(candidates: Any) -> Any:
+def _listed(candidates: object) -> Sequence[object] | dict[str, object]:
     if not isinstance(candidates, str):
         return candidates if isinstance(candidates, dict | list | tuple) else [candidates]
     name, specs = parse_spec(candidates)[0], split_list(candidates)
@@ -84,7 +75,7 @@ def _listed(candidates: Any) -> Any:
     return [candidates] if has_comma and os.path.isfile(name) else specs
 
 
-def _part_of(entrants: list[Any]) -> str:
+def _part_of(entrants: list[object]) -> str:
     """What cannot be told is taken for a policy, whose loader then says what is wrong with it."""
     told = [(getattr(each, "__name__", str(each)), parts) for each in entrants if (parts := _parts_for(each))]
     shared = [part for part in PARTS if all(part in parts for _, parts in told)]
@@ -96,7 +87,7 @@ def _part_of(entrants: list[Any]) -> str:
     return shared[0]
 
 
-def _parts_for(entrant: Any) -> list[str]:
+def _parts_for(entrant: object) -> list[str]:
     """The kinds that it could be. `random`, for one, names both a policy and a router."""
     if inspect.isfunction(entrant):
         if entrant.__code__.co_argcount - len(entrant.__defaults__ or ()) < 2:

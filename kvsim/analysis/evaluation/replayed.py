@@ -1,7 +1,6 @@
 """Judges eviction policies in a replay, at each size."""
 
 from dataclasses import dataclass, field, replace
-from typing import Any
 
 import numpy as np
 
@@ -60,7 +59,7 @@ class ReplayFindings(EvaluationFindings[EvaluationMeta, EvaluatedSize, PolicyRow
 
 
 def evaluate_in_replay(
-    trace: Trace, candidacy: Candidacy, capacities: Any, work: IntervalOptions, curves: bool = True
+    trace: Trace, candidacy: Candidacy, work: IntervalOptions, curves: bool = True
 ) -> ReplayFindings:
     scenario, criterion, seed, jobs = (
         ReplayScenario.of(trace, candidacy.rules),
@@ -69,7 +68,7 @@ def evaluate_in_replay(
         work.jobs,
     )
     schedule = scenario.schedule
-    if capacities is None:
+    if not (capacities := [each.capacity for each in candidacy.setups if each.capacity is not None]):
         pressures = {size: name for name, size in pressure_capacities(schedule).items()}
     else:
         pressures = dict.fromkeys(scenario.capacities(capacities), "")
@@ -135,7 +134,7 @@ def evaluate_in_replay(
 
 def _between(sizes: list[int]) -> list[int]:
     finite = [size for size in sizes if size < UNLIMITED]
-    spread: Any = np.geomspace(min(finite) / 1.5, max(finite) * 2, _CURVE_POINTS) if finite else []
+    spread = np.geomspace(min(finite) / 1.5, max(finite) * 2, _CURVE_POINTS).tolist() if finite else []
     return sorted({rounded_up(size) for size in spread} - set(sizes))
 
 

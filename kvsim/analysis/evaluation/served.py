@@ -65,11 +65,9 @@ class _Tried(NamedTuple):
     reruns: list[Rerun]
 
 
-def evaluate_in_engine(
-    trace: Trace, candidacy: Candidacy, setups: Sequence[Setup], work: IntervalOptions
-) -> EngineFindings:
+def evaluate_in_engine(trace: Trace, candidacy: Candidacy, work: IntervalOptions) -> EngineFindings:
     workload, criterion, candidates = Workload(trace), candidacy.criterion, candidacy.candidates
-    simulator = Simulator(work)
+    simulator, setups = Simulator(work), candidacy.setups
     given = simulator.scenarios(workload, setups)
     baselines = simulator.run(given, keep_requests=True)
     # A default duration grows where agents are kept waiting. For a paired figure, all must get the same.

@@ -60,7 +60,6 @@ class Verdicts:
     verdicts: dict[str, str]
     checks: list[PolicyCheck]
     unchecked: str
-    same_as_lru: bool
 
     @classmethod
     def of(cls, scorecards: Sequence[Scorecard], unchecked: str) -> Self:
@@ -68,7 +67,7 @@ class Verdicts:
         distinct = set(verdicts.values())
         overall = INVALID if INVALID in distinct else MIXED if len(distinct) > 1 else distinct.pop()
         checks = [check for each in scorecards for check in each.checks]
-        return cls(overall, verdicts, checks, unchecked, all(each.twin == "lru" for each in scorecards))
+        return cls(overall, verdicts, checks, unchecked)
 
 
 @dataclass(frozen=True)

@@ -2,14 +2,16 @@
 
 import math
 from dataclasses import dataclass, field, replace
+from itertools import chain
 
 import numpy as np
 
-from kvsim.analysis.diagnosis.service.changes import changes, with_capacity
-from kvsim.analysis.diagnosis.service.levers import Candidate, ServingLever, choose, describe_lever
+from kvsim.analysis.diagnosis.service.gains import LeverGain, describe_lever
 from kvsim.analysis.diagnosis.service.limit import AMPLE, AnswerSeconds, Limit, find_limit
 from kvsim.analysis.diagnosis.service.load import LoadCurve, load_curve, with_load
 from kvsim.analysis.diagnosis.service.trials import Trial, Trials, timed
+from kvsim.analysis.levers import LEVERS
+from kvsim.analysis.levers.in_engine import with_capacity
 from kvsim.errors import KvsimError
 from kvsim.plain import INLINE
 from kvsim.serving.config import MOST_REPLICAS, Setup
@@ -39,7 +41,7 @@ class ServiceFindings:
     gpu_price: float | None
     dollars_per_hour: float | None
     load: LoadCurve
-    levers: list[ServingLever]
+    levers: list[LeverGain]
     flags: list[str]
     meta: SimulationSummary
 
@@ -55,10 +57,11 @@ def diagnose_service(
         raise KvsimError("--gpu-price needs to know the GPUs: add --model, --gpu and --tensor-parallel-size")
 
     def with_unlimited_cache(setup: Setup) -> Setup:
-        return replace(with_capacity(setup, today, "inf"), policy="lru").changed({kind.setting: 0 for kind in TIERS})
+        return setup.changed({**with_capacity(today, "inf"), "policy": "lru", **{kind.setting: 0 for kind in TIERS}})
 
+    changes = {name: own for name, lever in LEVERS.items() if (own := lever.changes(today))}
     plays = _MOST_PLAYS * max(len(trace), 250)
-    effort = min(_LEVERS_EFFORT / (3 + sum(map(len, changes(setup, today).values()))), plays)
+    effort = min(_LEVERS_EFFORT / (3 + sum(map(len, changes.values()))), plays)
     if setup.agents:
         rate = max(map(trials.effort_a_second, (setup, with_unlimited_cache(setup))))
         setup = timed(setup, effort / rate) if setup.duration is None else setup
@@ -67,35 +70,28 @@ def diagnose_service(
     else:
         effort = len(trace) + trace.input_tokens.sum() / today.engine.step_limits[0]
 
-    levers, unlimited = changes(setup, today), with_unlimited_cache(setup)
+    unlimited = with_unlimited_cache(setup)
     replicas = min(AMPLE * setup.replicas, MOST_REPLICAS)
     ample = Trial(replace(unlimited, replicas=replicas, router="sticky", admission="fcfs"), 1.5 * effort)
-    wanted = [Trial(each.setup) for candidates in levers.values() for each in candidates]
-    distinct = list(dict.fromkeys([*wanted, Trial(setup), Trial(unlimited), ample]))
+    wanted = {name: [Trial(setup.changed(each.settings)) for each in own] for name, own in changes.items()}
+    distinct = list(dict.fromkeys([*chain(*wanted.values()), Trial(setup), Trial(unlimited), ample]))
     results = dict(zip(distinct, trials.run(distinct, "simulating the levers"), strict=True))
     base = results[Trial(setup)]
     if not base.requests_per_hour:
         raise KvsimError("no request finished in the measured time; give a longer --duration")
 
-    def flags(setup: Setup) -> list[str]:
-        return [*loading.flags(), *setup.flags()]
-
     meta = summarise([today], [base.row])
-    meta = replace(meta, assumptions=assumed + meta.assumptions, flags=flags(setup))
-    ranked = []
-    for lever, candidates in levers.items():
-        own = [results[Trial(each.setup)] for each in candidates]
-        others = [
-            Candidate(each.setting, result.requests_per_hour) for each, result in zip(candidates, own, strict=True)
-        ]
-        del others[index := choose(base, own)]
-        change = candidates[index]
-        ranked.append(describe_lever(lever, change, own[index], base, meta, gpu_price, others, flags(change.setup)))
+    meta = replace(meta, assumptions=assumed + meta.assumptions, flags=[*loading.flags(), *meta.flags])
+    by_lever = {name: [results[trial] for trial in own] for name, own in wanted.items()}
+    ranked = [
+        describe_lever(LEVERS[name], own, by_lever[name], base, today, gpu_price, loading.flags())
+        for name, own in changes.items()
+    ]
     # Where the log fixes the requests, set-ups that keep up differ in throughput only by when the last one ends.
     digits = 9 if setup.agents else 2
     ranked.sort(key=lambda each: (-round(each.gain, digits), each.p90_ttft_seconds or math.inf))
 
-    routed = [results[Trial(each.setup)] for each in levers.get("router", [])]
+    routed = by_lever.get("router", [])
     output_tokens = float(np.maximum(trace.output_tokens, 1).mean())
     limit, answer_seconds = find_limit(base, results[Trial(unlimited)], routed, results[ample], output_tokens)
     gpus = today.gpus

@@ -1,7 +1,7 @@
 """Numbers and names as they are shown."""
 
 import math
-from typing import Any, Protocol
+from typing import Protocol, TypeGuard
 
 
 class Numeral(str):
@@ -29,30 +29,30 @@ def one_line(text: str) -> str:
     return printable(text).replace("\n", "\\n")
 
 
-def _missing(value: float | None) -> bool:
-    return value is None or math.isnan(value)
+def _known(value: float | None) -> TypeGuard[float]:
+    return value is not None and not math.isnan(value)
 
 
-def percent(value: Any, digits: int = 1) -> Numeral:
-    return NULL if _missing(value) else Numeral(f"{value:.{digits}%}")
+def percent(value: float | None, digits: int = 1) -> Numeral:
+    return Numeral(f"{value:.{digits}%}") if _known(value) else NULL
 
 
-def times(value: Any) -> Numeral:
-    return NULL if _missing(value) else Numeral(f"{value:,.{3 if value < 10 else 1}f}×")
+def times(value: float | None) -> Numeral:
+    return Numeral(f"{value:,.{3 if value < 10 else 1}f}×") if _known(value) else NULL
 
 
-def decimal(value: Any) -> Numeral:
-    return NULL if _missing(value) else Numeral(f"{value:z.3f}")
+def decimal(value: float | None) -> Numeral:
+    return Numeral(f"{value:z.3f}") if _known(value) else NULL
 
 
-def number(value: Any) -> Numeral:
-    if _missing(value):
+def number(value: float | None) -> Numeral:
+    if not _known(value):
         return NULL
     return Numeral(f"{value:,.0f}" if abs(value) >= 100 or value == int(value) else f"{value:.3g}")
 
 
-def duration(seconds: Any) -> Numeral:
-    if _missing(seconds):
+def duration(seconds: float | None) -> Numeral:
+    if not _known(seconds):
         return NULL
     for unit, size, least in (("days", 86400, 2), ("h", 3600, 1), ("min", 60, 2)):
         if seconds >= least * size:
@@ -60,8 +60,8 @@ def duration(seconds: Any) -> Numeral:
     return Numeral(f"{seconds:.3g} s")
 
 
-def capacity(blocks: Any) -> Numeral:
-    return Numeral("unlimited" if _missing(blocks) or blocks == math.inf else f"{blocks:,.0f}")
+def capacity(blocks: float | None) -> Numeral:
+    return Numeral("unlimited" if not _known(blocks) or blocks == math.inf else f"{blocks:,.0f}")
 
 
 def compact(value: float) -> Numeral:
@@ -71,9 +71,9 @@ def compact(value: float) -> Numeral:
     return Numeral(f"{value:.3g}")
 
 
-def memory(blocks: Any, meta: BlockUnits) -> Numeral:
+def memory(blocks: float | None, meta: BlockUnits) -> Numeral:
     """A size in the operator's units: bytes where the model is known, and else tokens."""
-    if _missing(blocks):
+    if not _known(blocks):
         return Numeral("unlimited")
     tokens = blocks * meta.block_size
     if not meta.bytes_per_token:
@@ -83,5 +83,5 @@ def memory(blocks: Any, meta: BlockUnits) -> Numeral:
     return Numeral(f"{number(amount / 1024**power)} {'MGT'[power - 2]}iB")
 
 
-def size(blocks: Any, meta: BlockUnits) -> str:
-    return "unlimited room" if _missing(blocks) else f"{blocks:,} blocks ({memory(blocks, meta)})"
+def size(blocks: float | None, meta: BlockUnits) -> str:
+    return "unlimited room" if not _known(blocks) else f"{blocks:,} blocks ({memory(blocks, meta)})"

@@ -2,11 +2,13 @@
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
-from kvsim.analysis.diagnosis.service.changes import GIB, ServingLeverKind, SetupChange
 from kvsim.analysis.diagnosis.service.trials import SLICES, TrialResult
-from kvsim.serving.summary import SimulationSummary
+from kvsim.analysis.levers import Lever
+from kvsim.analysis.levers.in_engine import GIB, Change
+from kvsim.plain import UNLISTED
+from kvsim.serving.scenario import Scenario
 
 # Student's t at 97.5%, with SLICES - 1 degrees of freedom. Importing scipy.stats for it would take a second.
 _T = {8: 2.365}[SLICES]
@@ -21,11 +23,13 @@ class Candidate:
 
 
 @dataclass(frozen=True)
-class ServingLever:
+class LeverGain:
     """`gain` is the share by which throughput rises. What is `extra_` is over today's, for all replicas together."""
 
-    lever: ServingLeverKind
+    lever: str
     setting: str | None
+    words: str = field(metadata=UNLISTED)
+    meaning: str = field(metadata=UNLISTED)
     requests_per_hour: float
     gain: float
     gain_low: float
@@ -33,6 +37,7 @@ class ServingLever:
     p90_ttft_seconds: float | None
     extra_replicas: int
     extra_gpus: int | None
+    needs_host_memory: bool = field(metadata=UNLISTED)
     extra_host_gib: float | None
     extra_dollars_per_hour: float | None
     engine_flags: dict[str, str]
@@ -61,35 +66,38 @@ def choose(base: TrialResult, results: Sequence[TrialResult]) -> int:
 
 
 def describe_lever(
-    lever: ServingLeverKind,
-    change: SetupChange,
-    result: TrialResult,
+    lever: Lever,
+    changes: Sequence[Change],
+    results: Sequence[TrialResult],
     base: TrialResult,
-    meta: SimulationSummary,
+    today: Scenario,
     gpu_price: float | None,
-    also_tried: list[Candidate],
-    flags: list[str],
-) -> ServingLever:
-    now, then, provenance = base.row, result.row, meta.provenance
-    replicas = then.replicas - now.replicas
-    gpus = replicas * meta.setup.tensor_parallel_size if meta.setup.tensor_parallel_size else None
-    host_blocks = (then.settings["host_blocks"] or 0) * then.replicas - (
-        now.settings["host_blocks"] or 0
-    ) * now.replicas
-    host_tokens = 0 if lever == "fp8_kv" else host_blocks * provenance.block_size
-    return ServingLever(
-        lever,
-        change.setting,
+    loading_flags: list[str],
+) -> LeverGain:
+    """By the candidate that it chooses. Each has its result."""
+    tried = [Candidate(each.value, result.requests_per_hour) for each, result in zip(changes, results, strict=True)]
+    del tried[index := choose(base, results)]
+    change, result = changes[index], results[index]
+    replicas, model = result.row.replicas - base.row.replicas, today.hardware.model
+    gpus = today.gpus and replicas * today.gpus // base.row.replicas
+    host_blocks = change.extra_host_blocks * base.row.replicas + (base.row.settings["host_blocks"] or 0) * replicas
+    host_bytes = host_blocks * today.workload.trace.block_size * model.bytes_per_token if model else None
+    return LeverGain(
+        lever.name,
+        change.value,
+        change.words,
+        lever.meaning,
         result.requests_per_hour,
         *paired_gain(base, result),
-        p90_ttft_seconds=then.measures.p90_ttft_seconds,
+        p90_ttft_seconds=result.row.measures.p90_ttft_seconds,
         extra_replicas=replicas,
         extra_gpus=gpus,
-        extra_host_gib=round(host_tokens * provenance.bytes_per_token / GIB, 1) if provenance.bytes_per_token else None,
+        needs_host_memory=host_blocks > 0,
+        extra_host_gib=host_bytes and round(host_bytes / GIB, 1),
         extra_dollars_per_hour=gpus * gpu_price if gpus is not None and gpu_price else None,
-        engine_flags=change.engine_flags or {},
-        kvsim_only=change.engine_flags == {},
+        engine_flags=change.engine_flags,
+        kvsim_only=change.kvsim_only,
         note=change.note,
-        also_tried=also_tried,
-        flags=flags,
+        also_tried=tried,
+        flags=[*loading_flags, *today.setup.changed(change.settings).flags()],
     )

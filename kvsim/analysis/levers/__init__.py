@@ -1,0 +1,72 @@
+"""The one list of what an operator could change. A new lever is an entry here, and its function beside this file."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+
+from kvsim.analysis.levers import in_engine, in_replay
+from kvsim.analysis.levers.in_engine import Change
+from kvsim.analysis.levers.in_replay import CacheToday, Saving
+from kvsim.serving.scenario import Scenario
+
+
+@dataclass(frozen=True)
+class Lever:
+    """In an engine it moves the field `setting` of `Setup`, and `candidates` lists the values worth trying, the
+    cheapest or most widely available first. In a replay, `saving` tries it. Either may find nothing to try.
+    """
+
+    name: str
+    meaning: str = ""
+    setting: str = ""
+    candidates: Callable[[Scenario], list[Change]] = lambda today: []
+    saving: Callable[[CacheToday], Saving | None] = lambda today: None
+
+    def changes(self, today: Scenario) -> list[Change]:
+        """A candidate that is in use stays in the list, and changes nothing."""
+
+        def in_use(change: Change) -> bool:
+            return change.settings == {self.setting: getattr(today.engine.setup, self.setting)}
+
+        return [
+            replace(each, settings={}, note="Already in use.") if in_use(each) else each
+            for each in self.candidates(today)
+        ]
+
+
+_LEVERS = (
+    Lever(
+        "better_policy",
+        "The eviction policy picks what a full cache forgets.",
+        "policy",
+        in_engine.policies,
+        in_replay.better_policy,
+    ),
+    Lever(
+        "admission", "The admission rule picks which waiting request starts next.", "admission", in_engine.admissions
+    ),
+    Lever(
+        "host_memory",
+        "Conversations that leave the GPUs wait in the server's RAM, and are loaded instead of recomputed.",
+        "host_memory",
+        in_engine.host_memories,
+    ),
+    Lever(
+        "fp8_kv",
+        "The cache keeps 8-bit numbers, so the same memory holds more conversations.",
+        "kv_dtype",
+        in_engine.fp8_cache,
+    ),
+    Lever(
+        "more_replicas",
+        "A replica is one more copy of the model, on GPUs of its own.",
+        "replicas",
+        in_engine.more_replicas,
+    ),
+    Lever("router", "The router picks a replica for each request.", "router", in_engine.routers),
+    Lever("more_memory", saving=in_replay.more_memory),
+    Lever("longer_ttl", saving=in_replay.longer_ttl),
+    Lever("more_memory_and_longer_ttl", saving=in_replay.more_memory_and_longer_ttl),
+    Lever("fewer_sessions", saving=in_replay.fewer_sessions),
+    Lever("stable_prefixes", saving=in_replay.stable_prefixes),
+)
+LEVERS = {lever.name: lever for lever in _LEVERS}

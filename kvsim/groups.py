@@ -1,0 +1,117 @@
+"""How a command takes its options, on the command line and in Python alike.
+
+A parameter that is annotated with a group of options stands for all of that group's flags, or keywords. As
+`list[Setup]` it gets every combination of their lists, and as `Setup` it refuses a list.
+"""
+
+from collections.abc import Callable, Collection, Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Annotated, NamedTuple, get_args, get_origin
+
+from kvsim.errors import KvsimError
+from kvsim.overwrite import will_write
+from kvsim.serving.config import Setup
+from kvsim.settings import Option, Options, PriceOptions, ReplayOptions, WorkOptions
+
+
+@dataclass(frozen=True, eq=False)
+class Taking:
+    """A part of a group. `helps` are for flags that mean more to this command."""
+
+    without: Collection[str] = ()
+    only: Collection[str] = ()
+    helps: Mapping[str, str] = field(default_factory=dict)
+
+
+CalibratedSetup = Annotated[
+    Setup,
+    Taking(
+        only=(
+            *("model", "kv_dtype", "kv_bytes_per_token", "gpu", "tensor_parallel_size", "weight_dtype"),
+            *("gpu_memory_utilization", "capacity", "max_num_batched_tokens", "max_num_seqs"),
+        )
+    ),
+]
+DiagnosedSetup = Annotated[
+    Setup, Taking(helps={"capacity": "Like 50000, 2M-tokens or 80GiB.  [default: the GPU's, or every size]"})
+]
+EvaluatedSetups = Annotated[
+    list[Setup],
+    Taking(
+        helps={
+            "capacity": "Sizes.  [default: heavy, medium and light pressure, or the GPU's]",
+            "policy": "The engine's eviction policy, while a rule is judged.",
+        }
+    ),
+]
+FittedSetup = Annotated[
+    Setup,
+    Taking(
+        without=("arrivals", "speedup"),
+        helps={
+            "agents": "Find the replicas that this many agents need.",
+            "router": "A name or a file.  [default: round-robin, and a cache-aware one]",
+            "max_gap": "Cap an agent's pauses.  [default: 300]",
+        },
+    ),
+]
+CurveRules = Annotated[ReplayOptions, Taking(without=["hold"])]
+GpuPrice = Annotated[PriceOptions, Taking(only=["gpu_price"])]
+InputPrice = Annotated[PriceOptions, Taking(only=["input_price"])]
+OneJob = Annotated[WorkOptions, Taking(without=["jobs"])]
+UnseededWork = Annotated[WorkOptions, Taking(without=["seed"])]
+
+
+class Group(NamedTuple):
+    """One such parameter."""
+
+    parameter: str
+    kind: type[Options]
+    takes_lists: bool
+    declared: list[Option]
+
+    def build(self, given: Mapping[str, object], command: str) -> Options | list[Options]:
+        found = self.kind.combinations({each.name: given.get(each.name) for each in self.declared})
+        if self.takes_lists:
+            return found
+        for each in (each for each in self.declared if each.lists):
+            if (count := len({getattr(options, each.name) for options in found})) > 1:
+                advice = "`kvsim simulate` compares several"
+                raise KvsimError(f"{command} takes one value of {each.flag}, and this lists {count}; {advice}")
+        return found[0]
+
+
+def groups_of(function: Callable[..., object]) -> list[Group]:
+    groups = []
+    for parameter, kind in function.__annotations__.items():
+        kind, part = get_args(kind) if get_origin(kind) is Annotated else (kind, Taking())
+        takes_lists = get_origin(kind) is list
+        kind = get_args(kind)[0] if takes_lists else kind
+        if isinstance(kind, type) and issubclass(kind, Options):
+            names = set(part.only or (each.name for each in kind.declared())) - set(part.without)
+            declared = [each._replace(help=part.helps.get(each.name, each.help)) for each in kind.declared()]
+            groups.append(Group(parameter, kind, takes_lists, [each for each in declared if each.name in names]))
+    return groups
+
+
+def options_of(groups: Collection[Group]) -> dict[str, Option]:
+    """Groups may share an option, such as the seed or the model. Each of them then gets its value."""
+    return {each.name: each for group in groups for each in group.declared}
+
+
+def gathered(groups: Collection[Group], given: Mapping[str, object], command: str) -> dict[str, object]:
+    """The arguments for the command's function."""
+    options = options_of(groups)
+    own = {name: value for name, value in given.items() if name not in options}
+    return own | {group.parameter: group.build(given, command) for group in groups}
+
+
+def declare_output(option: str, path: str | Path | None) -> None:
+    """Before any work, so that a name which cannot be written wastes none."""
+    will_write(path)
+    # A file that is there may turn out to be an input, which is the graver mistake to name.
+    if path and option == "plot" and not Path(path).resolve().is_file():
+        from kvsim.report.figure import plot_format
+
+        plot_format(path)
