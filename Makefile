@@ -5,7 +5,7 @@ AISIMULATE := ai-dynamo==1.7.0.dev20261026 ai-dynamo-runtime==1.7.0.dev20261026 
 CYTHON := $(shell find kvsim -name '*.pyx' -o -name '*.pxd')
 BUILD_INPUTS := pyproject.toml setup.py $(CYTHON)
 
-.PHONY: setup data repro $(EXPERIMENTS) test lint bench fit-step-time clusters clean
+.PHONY: setup data repro $(EXPERIMENTS) test lint bench fit-step-time fit-reserve clusters clean
 # `make -j setup data repro` must still get the data first.
 .NOTPARALLEL:
 
@@ -50,13 +50,16 @@ lint: setup
 bench: .venv/.bench $(if $(KVSIM_AISIMULATE),,.venv/aisimulate)
 	$(BIN)/pytest bench --exitfirst --benchmark-columns=min,median,rounds
 
-# Both take MEASURED=FOLDER, the measurements that docs/hardware.md lists.
+# These take MEASURED=FOLDER, the measurements that docs/hardware.md lists.
 fit-step-time: setup
 	$(BIN)/python scripts/fit_step_time.py --write $(MEASURED)
-	$(BIN)/python scripts/fit_step_time.py --calibrate $(MEASURED)
+	$(BIN)/python scripts/fit_step_time.py --write --calibrate $(MEASURED)
+
+fit-reserve: setup
+	$(BIN)/python scripts/fit_reserve.py --write $(MEASURED)
 
 clusters: setup
-	$(BIN)/python scripts/real_clusters.py $(MEASURED)
+	$(BIN)/python scripts/real_clusters.py --write $(MEASURED)
 
 clean:
 	rm -rf .venv build *.egg-info

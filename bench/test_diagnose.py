@@ -18,7 +18,7 @@ PEER_MODELS = models_by_id(load_models_data())
 @pytest.mark.parametrize("name", sorted(set(presets()) & set(PEER_MODELS)))
 def test_same_bytes_a_token_as_kvcache_simulator(name):
     theirs = calculate_cache_size(PEER_MODELS[name], tokens=1024, precision="bf16_fp16")
-    assert find_model(name).bytes_per_token == theirs.bytes_per_token
+    assert find_model(name, "bf16").written_bytes_per_token == theirs.bytes_per_token
 
 
 @pytest.mark.usefixtures("one_core")

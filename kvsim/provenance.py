@@ -34,6 +34,9 @@ class Provenance:
     model: str | None
     kv_dtype: str | None
     bytes_per_token: float | None
+    """In all layers that attend."""
+    slot_bytes_per_token: float | None
+    """In those that keep every token, by which sizes are counted."""
     warmup_requests: int = 0
     seed: int
     warnings: list[str]
@@ -58,7 +61,8 @@ class Provenance:
             attention_length=(model and model.attention_length) or DEFAULT_ATTENTION_LENGTH,
             model=model.name if model else None,
             kv_dtype=model.kv_dtype if model else None,
-            bytes_per_token=model.bytes_per_token if model else None,
+            bytes_per_token=model.written_bytes_per_token if model else None,
+            slot_bytes_per_token=model.bytes_per_token if model else None,
             seed=seed,
             warnings=[*trace.origin.warnings, *(model.warnings if model else []), *warnings],
         )

@@ -220,7 +220,7 @@ class LoadOptions(SeedOptions, ReadOptions):
 @dataclass(frozen=True, kw_only=True)
 class ModelOptions(Options):
     model: str | None = option(None, "Sets bytes a token and the cost model: llama-3.1-70b.", "NAME|config.json")
-    kv_dtype: str | None = option(None, "bf16 (default), fp16, fp32, fp8, int8, fp4 or int4.", "TYPE")
+    kv_dtype: str | None = option(None, "bf16, fp16, fp32, fp8, int8, fp4, int4.  [default: the model's own]", "TYPE")
     kv_bytes_per_token: float | None = option(None, "Bytes of KV data a token, whatever --model says.", "N")
 
 

@@ -14,7 +14,7 @@ class BlockUnits(Protocol):
     @property
     def block_size(self) -> int: ...
     @property
-    def bytes_per_token(self) -> float | None: ...
+    def slot_bytes_per_token(self) -> float | None: ...
 
 
 NULL = Numeral("–")
@@ -76,9 +76,9 @@ def memory(blocks: float | None, meta: BlockUnits) -> Numeral:
     if not _known(blocks):
         return Numeral("unlimited")
     tokens = blocks * meta.block_size
-    if not meta.bytes_per_token:
+    if not meta.slot_bytes_per_token:
         return Numeral(f"{compact(tokens)} tokens")
-    amount = tokens * meta.bytes_per_token
+    amount = tokens * meta.slot_bytes_per_token
     power = min(max((int(amount * 1.001).bit_length() - 1) // 10, 2), 4)
     return Numeral(f"{number(amount / 1024**power)} {'MGT'[power - 2]}iB")
 

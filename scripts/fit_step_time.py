@@ -11,15 +11,15 @@ import measurements
 import msgspec
 import numpy as np
 
-import kvsim.hardware
 from kvsim.analysis.calibration.benchmark import Benchmark
 from kvsim.analysis.calibration.fitting import Observation, fit_constants
 from kvsim.analysis.calibration.held_out import Errors, check_fit
 from kvsim.analysis.calibration.runs import LABELS
-from kvsim.files import write_text
-from kvsim.hardware.roofline import Constants, Placement
+from kvsim.hardware.placement import Placement
+from kvsim.hardware.roofline import Constants
 from kvsim.parallel import parallel_map
 from kvsim.report.table import TextTable
+from kvsim.report.text import Numeral
 
 # Round guesses, which the data are free to move: by a factor of e at little cost.
 START = Constants(
@@ -41,6 +41,10 @@ START = Constants(
 )
 NOISE = 0.1
 FEWEST_RUNS_TO_CALIBRATE = 8
+ABOUT_LONG_CONTEXTS = (
+    "The long prompts ran on eight H200s. GLM-5 drafted one token, and MiniMax and DeepSeek R1 had expert parallelism, "
+    "neither of which is simulated here. Qwen3.5's measured TTFT is over 4 s even for 1,024 tokens."
+)
 
 HeldOut = Callable[[Placement], Constants]
 
@@ -65,9 +69,8 @@ def error_table(heading: str, ratios: dict[str, list[float]]) -> str:
     rows = []
     for name, found in ratios.items():
         errors = Errors.of(found)
-        rows.append(
-            [name, f"{len(found):,}", f"{errors.median:.1%}", f"{errors.p90:.0%}", f"{np.median(found) - 1:+.0%}"]
-        )
+        figures = f"{len(found):,}", f"{errors.median:.1%}", f"{errors.p90:.0%}", f"{np.median(found) - 1:+z.0%}"
+        rows.append([name, *map(Numeral, figures)])
     return TextTable([heading, "rows", "median error", "90th percentile", "bias"], rows).markdown()
 
 
@@ -95,13 +98,11 @@ def request_log_table(folder: Path, held_out: HeldOut) -> str:
     for log in measurements.request_logs(folder):
         pairs = zip(*map(measurements.summary, (log.simulated(held_out(log.placement)), log.rows)), strict=True)
         cells = (
-            f"{ours:,.{digits}f} / {theirs:,.{digits}f} ({ours / theirs - 1:+.0%})"
+            f"{ours:,.{digits}f} ({ours / theirs - 1:+.0%})"
             for (ours, theirs), digits in zip(pairs, (1, 1, 0), strict=True)
         )
         rows.append([log.name, *cells])
-    return TextTable(
-        ["simulated / measured", "mean TPOT, ms", "mean TTFT, s", "output tokens a second"], rows
-    ).markdown()
+    return TextTable(["simulated (error)", "mean TPOT, ms", "mean TTFT, s", "output tokens a second"], rows).markdown()
 
 
 def deployments(benchmarks: list[Benchmark]) -> list[list[Benchmark]]:
@@ -125,29 +126,53 @@ def calibration_table(benchmarks: list[Benchmark]) -> str:
     return "\n".join([error_table("calibrated, on runs left out", dict(sorted(ratios.items()))), verdict, *misses])
 
 
+def servers_table(folder: Path, constants: Constants) -> str:
+    ratios = defaultdict(list)
+    for each in measurements.plain_servers(folder):
+        pair = f"{each.run.labels['model']}, {each.placement.gpu.name}"
+        ratios[pair].append(each.simulate(constants).tpot_ms / each.run.tpot_ms)
+    return error_table("TPOT", ratios)
+
+
+def long_context_table(folder: Path, constants: Constants) -> str:
+    ratios = defaultdict(list)
+    for each in measurements.long_prompts(folder):
+        run, simulated = each.run, each.simulate(constants)
+        ours, theirs = (times.ttft_ms + (run.output.mean - 1) * times.tpot_ms for times in (simulated, run))
+        ratios[f"long prompts, {run.labels['model']}, TPOT"].append(simulated.tpot_ms / run.tpot_ms)
+        ratios[f"long prompts, {run.labels['model']}, TTFT"].append(simulated.ttft_ms / run.ttft_ms)
+        ratios[f"long prompts, {run.labels['model']}, whole request"].append(ours / theirs)
+    for probe in measurements.long_decodes(folder):
+        ratios[probe.kind].append(probe.simulated_seconds(constants) / probe.observation.seconds)
+    return error_table("time", ratios)
+
+
 @click.command(help=__doc__)
 @click.argument("folder", type=click.Path(exists=True, file_okay=False, path_type=Path))
-@click.option("--write", is_flag=True, help="Replace kvsim/hardware/constants.toml.")
+@click.option("--write", is_flag=True, help="Replace kvsim/hardware/constants.toml, and the page in results/hardware/.")
 @click.option("--calibrate", is_flag=True, help="Instead, check `kvsim calibrate` on each deployment.")
 def main(folder: Path, write: bool, calibrate: bool) -> None:
     benchmarks = measurements.closed_loops(folder)
     if calibrate:
-        print(calibration_table(benchmarks))
+        about = f"Each deployment of `tpot.csv` with {FEWEST_RUNS_TO_CALIBRATE} or more runs, calibrated by itself."
+        paragraphs = [about, calibration_table(benchmarks)]
+        measurements.report("calibration", "Errors after calibrating", "fit-step-time", paragraphs, write)
         return
     probes = measurements.prefills_and_decodes(folder) + measurements.attention_kernels(folder)
     observations = [found for each in benchmarks for found in each.observations(START)]
     observations += [probe.observation for probe in probes]
-    lines = [f"{name} = {value:g}" for name, value in msgspec.structs.asdict(fit(observations)).items()]
-    constants = "\n".join(
-        ["# Written by scripts/fit_step_time.py. `Constants` in roofline.py explains each.", *lines, ""]
-    )
+    constants = fit(observations)
+    print(constants, end="\n\n", flush=True)
     if write:
-        write_text(Path(kvsim.hardware.__file__).with_name("constants.toml"), constants)
-    print(constants, flush=True)
-    for heading, shares in (("The model and the GPU left out", any), ("Only the pair left out", all)):
+        measurements.write_constants("constants.toml", constants, "fit_step_time.py. `Constants` in roofline.py")
+    paragraphs = ["TPOT, TTFT and prefills come from full simulations. Bias is the median signed error."]
+    for heading, shares in (("Both the model and the GPU left out", any), ("Only the pair left out", all)):
         held_out = leaving_out(observations, shares)
         tables = *held_out_tables(benchmarks, probes, held_out), request_log_table(folder, held_out)
-        print(f"## {heading}", *tables, sep="\n\n", end="\n\n", flush=True)
+        paragraphs += [f"## {heading}", *tables]
+    paragraphs += ["## Tensor-parallel servers, never fitted", servers_table(folder, constants)]
+    paragraphs += ["## Long contexts, never fitted", ABOUT_LONG_CONTEXTS, long_context_table(folder, constants)]
+    measurements.report("step-time", "Errors of the step time", "fit-step-time", paragraphs, write)
 
 
 if __name__ == "__main__":

@@ -147,13 +147,13 @@ def wrong_orders(rows: pd.DataFrame, measure: str) -> tuple[int, list[str]]:
 
 def report(title: str, rows: pd.DataFrame) -> str:
     cells = [
-        f"{row.simulated_throughput / 1000:.1f} / {row.throughput / 1000:.1f}; "
-        f"{row.simulated_ttft:.2f} / {row.ttft:.2f}"
+        f"{row.simulated_throughput / 1000:.1f} ({row.simulated_throughput / row.throughput - 1:+z.0%}); "
+        f"{row.simulated_ttft:.2f} ({row.simulated_ttft / row.ttft - 1:+z.0%})"
         for row in rows.itertuples()
     ]
     grid = rows.assign(cell=cells).pivot(index="qps", columns="set_up", values="cell")[rows.set_up.unique()]
     lines = [
-        f"{title}. Simulated / measured: thousands of tokens a second; mean TTFT in seconds.\n",
+        f"## {title}\n\nSimulated, with the error: thousands of tokens a second; mean TTFT in seconds.\n",
         TextTable(["requests a second", *grid], [[f"{qps:g}", *row] for qps, *row in grid.itertuples()]).markdown(),
         f"\nThroughput error: {throughput_errors(rows).median():.1%} at the median, "
         f"{throughput_errors(rows).max():.0%} at most.",
@@ -161,7 +161,7 @@ def report(title: str, rows: pd.DataFrame) -> str:
     for measure in ("throughput", "ttft"):
         clear, wrong = wrong_orders(rows, measure)
         lines.append(f"Order by {measure}: {clear - len(wrong)} of {clear} right. Wrong: {'; '.join(wrong) or 'none'}.")
-    return "\n".join([*lines, ""])
+    return "\n".join(lines)
 
 
 @click.command(help=__doc__)
@@ -169,12 +169,19 @@ def report(title: str, rows: pd.DataFrame) -> str:
 @click.option("--seeds", type=click.IntRange(1), default=3, show_default=True)
 @click.option("--offload-router", default=ROUTERS["estimated"], show_default=True)
 @click.option("--stale", is_flag=True, help="Let the router `load` see its figures late.")
-def main(folder: Path, seeds: int, offload_router: str, stale: bool) -> None:
+@click.option("--write", is_flag=True, help="Replace results/hardware/clusters.md.")
+def main(folder: Path, seeds: int, offload_router: str, stale: bool, write: bool) -> None:
     routers: dict[str, object] = {**ROUTERS, "load": StaleLoad if stale else ROUTERS["load"]}
-    print(report("Routers, counting output tokens", routing(folder, seeds, routers)))
+    about = (
+        "Qwen3-32B on 8 replicas of 2 H100s, with Poisson arrivals of prompts that share prefixes in groups. The "
+        f"caches have their reported sizes, nothing is fitted, and figures are means of {seeds} seeds. The routers are "
+        f"{', '.join(f'{name} (`{spec}`)' for name, spec in ROUTERS.items())}; with host memory, `{offload_router}`."
+    )
+    paragraphs = [about, report("Routers, counting output tokens", routing(folder, seeds, routers))]
     for engine in GPU_TOKENS:
         rows = offloading(folder, seeds, engine, offload_router)
-        print(report(f"Host memory under {engine}, counting all tokens", rows))
+        paragraphs.append(report(f"Host memory under {engine}, counting all tokens", rows))
+    measurements.report("clusters", "Real clusters", "clusters", paragraphs, write)
 
 
 if __name__ == "__main__":

@@ -1,125 +1,181 @@
 """What a model on some GPUs gives an engine: room for the cache, and the time of a step."""
 
+from bisect import bisect_left
 from dataclasses import dataclass, replace
 from functools import cached_property
 
 from kvsim.errors import KvsimError
+from kvsim.hardware.evidence import step_time_source
 from kvsim.hardware.gpus import Gpu, find_gpu, gpu_presets
-from kvsim.hardware.roofline import Placement, Roofline, fitted_constants
+from kvsim.hardware.placement import Placement
+from kvsim.hardware.reserve import fitted_reserve
+from kvsim.hardware.roofline import Roofline, fitted_constants
 from kvsim.hardware.step_time import StepTime
-from kvsim.models.config import DTYPE_BYTES, Model, find_dtype
+from kvsim.models.config import DTYPE_BYTES, Model
+from kvsim.models.layers import KvFormat
+from kvsim.models.layout import CacheLayout
+from kvsim.models.shape import Shape
+from kvsim.models.weights import BF16, Use
 
 __all__ = ["Deployment", "deploy", "find_gpu"]
 
+VLLM_BLOCK_SIZE = 64
 _GIB = 1 << 30
 _UTILIZATION = 0.92
 _SIZES = (1, 2, 4, 8, 16, 32, 64)
 _MOST_GPUS = 1024
-_GPUS_IN_A_NODE = 8
-# A suggested context is a multiple of this, and so of any usual block.
+# A suggested context is a multiple of this.
 _CONTEXT_STEP = 1024
-_LONGEST_SHORT_WINDOW = 1024
-_MEASURED_GPUS = ("a100", "h100", "h200", "b200", "rtx-4090", "rtx-pro-6000")
 
 
 @dataclass(frozen=True)
 class Deployment:
-    model_name: str
-    placement: Placement
+    model: Model
+    """As this replica holds it: with the cache's type on this GPU, and sizes over all of its GPUs."""
+    gpu: Gpu
     gpu_memory_utilization: float
     context_length: int | None
     """The longest request, which the cache must hold."""
     max_num_batched_tokens: int
+    max_num_seqs: int
     assumptions: list[str]
     """Each default that was taken."""
-    warnings: list[str]
-    """Beyond the model's own."""
 
     @property
-    def max_num_seqs(self) -> int:
-        return self.placement.gpu.batch_limits[1]
+    def model_name(self) -> str:
+        return str(self.model.name)
 
-    @property
-    def bytes_per_token(self) -> float:
-        """Over all GPUs of the replica, with the copies of KV heads or of a latent cache."""
-        return self.placement.kv_bytes_on_one_gpu * self.placement.tensor_parallel_size
+    @cached_property
+    def placement(self) -> Placement:
+        assert self.model.shape
+        return Placement(self.model.shape, self.gpu, self.model.kv)
 
     @property
     def weight_bytes_per_gpu(self) -> int:
-        return round(self.placement.weight_bytes / self.placement.tensor_parallel_size)
+        return round(self.placement.weight_bytes)
 
     @property
     def cache_bytes_per_gpu(self) -> int:
-        return max(int(self._usable_bytes) - self.weight_bytes_per_gpu, 0)
+        return max(self._usable_bytes - self.weight_bytes_per_gpu, 0)
 
-    @property
-    def kv_tokens(self) -> int:
+    def layout(self, usual_block_size: int) -> CacheLayout:
+        return self.model.layout(usual_block_size)
+
+    def kv_slots(self, usual_block_size: int) -> int:
         """The capacity. It raises unless that holds one context, so leave it alone where the user states one."""
-        if not self._holds_a_context:
-            raise KvsimError(self._does_not_fit())
-        return self._tokens
+        if not self.holds_a_context(usual_block_size):
+            raise KvsimError(self._does_not_fit(usual_block_size))
+        return self._slots(usual_block_size)
+
+    def holds_a_context(self, usual_block_size: int) -> bool:
+        needed = self.layout(usual_block_size).slots_to_run(self.context_length or 1, self.max_num_batched_tokens)
+        return self._slots(usual_block_size) >= needed
 
     @cached_property
     def step_time(self) -> StepTime:
-        # The errors are those that scripts/fit_step_time.py prints.
-        sparse = self.placement.shape.expert_weights
-        kind, typical, worst = ("mixtures of experts", 17, 45) if sparse else ("dense models", 11, 34)
-        return Roofline(self.placement, fitted_constants()).step_time(
-            f"Step times come from the model's shape and the GPU's data sheet. On {kind}, with both the model and "
-            f"the GPU left out of the fit, TPOT was off by {typical}% at the median, and by over {worst}% in a tenth "
-            "of the runs; TTFT by about 30%. `kvsim calibrate` fits your own deployment."
-        )
+        return Roofline(self.placement, fitted_constants()).step_time(step_time_source(self.placement))
 
     @property
-    def _usable_bytes(self) -> float:
-        """Less the engine's activations and buffers, which are smaller on small GPUs, as its default batches are."""
-        memory = self.placement.gpu.memory_gib * _GIB
-        return memory * self.gpu_memory_utilization - min(6 * _GIB, memory / 13)
+    def _usable_bytes(self) -> int:
+        reserve = fitted_reserve().total(self.placement.shape, self.max_num_batched_tokens, self.max_num_seqs)
+        return int(self.gpu.memory_gib * _GIB * self.gpu_memory_utilization - reserve)
 
-    @property
-    def _tokens(self) -> int:
-        return int(self.cache_bytes_per_gpu / self.placement.kv_bytes_on_one_gpu)
+    def _slots(self, usual_block_size: int) -> int:
+        return int(self.cache_bytes_per_gpu * self.model.kv.gpus / self.layout(usual_block_size).slot_bytes)
 
-    @property
-    def _holds_a_context(self) -> bool:
-        return self._tokens >= (self.context_length or 1)
+    def _tokens(self, usual_block_size: int) -> int:
+        return self._slots(usual_block_size) * self.layout(usual_block_size).block_size
 
-    def _on_fewest_gpus(self) -> "Deployment":
+    def _keeping(self, kv: KvFormat) -> "Deployment":
+        return replace(self, model=self.model.kept_as(kv))
+
+    def _on_fewest_gpus(self, usual_block_size: int) -> "Deployment":
         """That hold a context, or as it is if none do."""
-        sizes = (gpus for gpus in _SIZES if _splits_evenly(self.placement, gpus))
-        sized = (replace(self, placement=replace(self.placement, tensor_parallel_size=gpus)) for gpus in sizes)
-        return next((each for each in sized if each._holds_a_context), self)
+        sizes = _even_sizes(self.placement.shape)
+        sized = (self._keeping(replace(self.model.kv, gpus=gpus)) for gpus in sizes)
+        return next((each for each in sized if each.holds_a_context(usual_block_size)), self)
 
-    def _remedies(self) -> list[str]:
+    def _remedies(self, block: int) -> list[str]:
         """Single changes, each of which leaves room for a context."""
-        placement, larger = self.placement, self._on_fewest_gpus().placement
-        changes = {f"--tensor-parallel-size {larger.tensor_parallel_size}": larger}
-        if DTYPE_BYTES[placement.kv_dtype] > 1:
-            changes["--kv-dtype fp8"] = replace(placement, kv_dtype="fp8")
+        kv, shape, larger = self.model.kv, self.placement.shape, self._on_fewest_gpus(block)
+        changes = {f"--tensor-parallel-size {larger.model.kv.gpus}": larger}
+        if DTYPE_BYTES[kv.dtype] > 1:
+            changes["--kv-dtype fp8"] = self._keeping(replace(kv, dtype="fp8"))
         for dtype in ("fp8", "int4"):
-            if DTYPE_BYTES[dtype] < DTYPE_BYTES[placement.weight_dtype]:
-                changes[f"--weight-dtype {dtype}"] = replace(placement, weight_dtype=dtype)
-        changes |= {f"--gpu {name}": replace(placement, gpu=gpu) for name, gpu in gpu_presets().items()}
-        changed = {option: replace(self, placement=each) for option, each in changes.items()}
-        found = [f"{option} ({each._tokens:,} tokens)" for option, each in changed.items() if each._holds_a_context]
-        shorter = self._tokens // _CONTEXT_STEP * _CONTEXT_STEP
-        return found[:4] + [f"--max-model-len {shorter}"] * (shorter > 0)
+            narrower = replace(self.model, shape=shape.with_weights_in(dtype))
+            changes[f"--weight-dtype {dtype}"] = replace(self, model=narrower)
+        for name, gpu in gpu_presets().items():
+            # Another GPU brings its own defaults, so it must fit under the less favourable.
+            budget, sequences = map(max, gpu.batch_limits, (self.max_num_batched_tokens, self.max_num_seqs))
+            moved = replace(self, gpu=gpu, max_num_batched_tokens=budget, max_num_seqs=sequences)
+            dtype = "bf16" if _takes_fp8(self.model, self.gpu) else kv.dtype
+            changes[f"--gpu {name}"] = moved._keeping(_kv_format(gpu, kv.gpus, dtype))
+        found = [option for option, each in changes.items() if each.holds_a_context(block)]
 
-    def _does_not_fit(self) -> str:
-        placement, remedies = self.placement, self._remedies()
-        gpus = placement.tensor_parallel_size
-        left = f", which leaves {self._tokens:,} tokens of cache for a context of {self.context_length or 1:,}"
+        def too_long(tokens: int) -> bool:
+            return not replace(self, context_length=tokens).holds_a_context(block)
+
+        lengths = range(_CONTEXT_STEP, self.context_length or 0, _CONTEXT_STEP)
+        fitting = bisect_left(lengths, True, key=too_long)
+        return found[:4] + ([f"--max-model-len {lengths[fitting - 1]}"] if fitting else [])
+
+    def _does_not_fit(self, block: int) -> str:
+        gpus, remedies, tokens = self.model.kv.gpus, self._remedies(block), self._tokens(block)
+        left = f", which leaves {tokens:,} tokens of cache for a context of {self.context_length or 1:,}"
+        left += " and its side blocks" * (self.layout(block).side_slots > 0)
         return (
-            f"{self.model_name} does not fit on {gpus} × {placement.gpu.name}: its {placement.weight_dtype} weights "
-            f"take {placement.weight_bytes / _GIB:,.0f} GiB, and at --gpu-memory-utilization "
+            f"{self.model_name} does not fit on {gpus} × {self.gpu.name}: its {self.placement.weight_dtype} weights "
+            f"take {gpus * self.weight_bytes_per_gpu / _GIB:,.0f} GiB, and at --gpu-memory-utilization "
             f"{self.gpu_memory_utilization:g} there are {max(gpus * self._usable_bytes, 0) / _GIB:,.0f} GiB for "
-            f"weights and cache{left if self._tokens else ''}. "
+            f"weights and cache{left if tokens else ''}. "
             + (f"It would fit with {', or '.join(remedies)}" if remedies else "Raise that, or give --capacity")
         )
 
 
-def _splits_evenly(placement: Placement, gpus: int) -> bool:
-    return all(layers.heads % gpus == 0 for layers in placement.shape.attention)
+def _splits_evenly(shape: Shape, gpus: int) -> bool:
+    """As vLLM demands: each GPU has as many heads, and as many KV heads or a copy of one."""
+    return all(
+        layers.heads % gpus == 0 and (layers.kv_heads % gpus == 0 or gpus % layers.kv_heads == 0)
+        for layers in shape.attention
+        if layers.kind != "index"
+    )
+
+
+def _even_sizes(shape: Shape) -> list[int]:
+    return [gpus for gpus in _SIZES if _splits_evenly(shape, gpus)]
+
+
+def _takes_fp8(model: Model, gpu: Gpu) -> bool:
+    wanted = bool(model.shape and model.shape.fp8_cache_on_blackwell)
+    return wanted and gpu.architecture == "blackwell" and not model.kv_dtype_given
+
+
+def _kv_format(gpu: Gpu, gpus: int, dtype: str) -> KvFormat:
+    scaled = gpu.architecture in ("hopper", "blackwell-rtx")
+    return KvFormat(dtype, gpus, scaled_sparse_entries=scaled, host_keeps_copies=gpu.architecture == "cdna")
+
+
+def _checked_shape(model: Model, gpus: int | None, weight_dtype: str | None) -> Shape:
+    if model.gaps:
+        raise KvsimError(
+            f"--gpu cannot work out the weights and step times of {model.name}: {'; '.join(model.gaps)}. "
+            "Mend its config, or give --timing and --capacity"
+        )
+    if model.shape is None:
+        raise KvsimError("--gpu needs a --model whose shape is known. Without one, give --timing and --capacity")
+    if gpus is not None and not (isinstance(gpus, int) and 1 <= gpus <= _MOST_GPUS):
+        raise KvsimError(f"--tensor-parallel-size must be a whole number from 1 to {_MOST_GPUS:,}, not {gpus}")
+    if gpus and not _splits_evenly(model.shape, gpus):
+        first = model.shape.attention[0]
+        raise KvsimError(
+            f"--tensor-parallel-size {gpus} does not split the {first.heads} heads and {first.kv_heads} KV heads of "
+            f"{model.name} evenly, so an engine would refuse it. Choose from {_even_sizes(model.shape)}"
+        )
+    if weight_dtype:
+        return model.shape.with_weights_in(weight_dtype)
+    if model.shape.weight_dtype is None:
+        raise KvsimError(f"the quantization_config of {model.name} is not understood: give --weight-dtype")
+    return model.shape
 
 
 def deploy(
@@ -130,54 +186,36 @@ def deploy(
     gpu_memory_utilization: float | None = None,
     max_model_len: int | None = None,
     max_num_batched_tokens: int | None = None,
+    max_num_seqs: int | None = None,
+    usual_block_size: int = VLLM_BLOCK_SIZE,
 ) -> Deployment:
-    """Pass None for what the user left out: its default is then listed in `assumptions`."""
-    shape, name, gpus, share = model.shape, str(model.name), tensor_parallel_size, gpu_memory_utilization
-    if shape is None:
-        raise KvsimError("--gpu needs a --model whose shape is known. Without one, give --timing and --capacity")
-    if shape.expert_share is None:
-        raise KvsimError(f"{name} does not say how many experts it has, and so how large it is: add num_experts")
-    if gpus is not None and not (isinstance(gpus, int) and 1 <= gpus <= _MOST_GPUS):
-        raise KvsimError(f"--tensor-parallel-size must be a whole number from 1 to {_MOST_GPUS:,}, not {gpus}")
+    """Pass None for what the user left out. Of types, memory and GPUs, each default is listed in `assumptions`."""
+    shape, share = _checked_shape(model, tensor_parallel_size, weight_dtype), gpu_memory_utilization
     if share is not None and not 0 < share <= 1:
         raise KvsimError(f"--gpu-memory-utilization must be above 0 and at most 1, like 0.9, not {share}")
-    dtype = find_dtype("--weight-dtype", weight_dtype) if weight_dtype else shape.weight_dtype
-    if dtype is None:
-        raise KvsimError(f"the quantization_config of {name} is not understood: give --weight-dtype")
-    assumptions = [] if weight_dtype else [f"--weight-dtype {dtype}, as the model's config has it"]
+    kv = _kv_format(gpu, tensor_parallel_size or 1, "fp8" if _takes_fp8(model, gpu) else model.kv_dtype)
+    deployment = Deployment(
+        replace(model, shape=shape).kept_as(kv),
+        gpu,
+        share or _UTILIZATION,
+        max_model_len or model.context_length,
+        max_num_batched_tokens or gpu.batch_limits[0],
+        max_num_seqs or gpu.batch_limits[1],
+        [],
+    )
+    assumptions = []
+    if not model.kv_dtype_given:
+        assumptions.append(f"--kv-dtype {kv.dtype}" + ", as vLLM takes it for this model" * (kv.dtype != "bf16"))
+    if not weight_dtype:
+        assumptions.append(f"--weight-dtype {shape.weight_dtype}, as the model's config has it")
+    elif shape.weight_dtype != BF16.dtype and all(
+        each.format == BF16 for each in shape.weights if each.use is Use.DENSE
+    ):
+        assumptions.append(f"only the experts are {shape.weight_dtype}, and the other weights bf16")
     if share is None:
-        share = _UTILIZATION
-        assumptions.append(f"--gpu-memory-utilization {share}")
-    scale = model.bytes_per_token / (shape.cached_per_token * DTYPE_BYTES[model.kv_dtype])
-    placement = Placement(shape, gpu, gpus or 1, dtype, model.kv_dtype, scale)
-    context, budget = max_model_len or model.context_length, max_num_batched_tokens or gpu.batch_limits[0]
-    deployment = Deployment(name, placement, share, context, budget, [], [])
-    if gpus is None:
-        placement = deployment._on_fewest_gpus().placement
-        assumptions.append(
-            f"--tensor-parallel-size {placement.tensor_parallel_size}, the fewest GPUs that hold it and one context"
-        )
-    if placement.dense_dtype != dtype:
-        assumptions.append(f"only the experts are {dtype}, and the other weights bf16")
-    return replace(deployment, placement=placement, assumptions=assumptions, warnings=_warnings(name, placement))
-
-
-def _warnings(name: str, placement: Placement) -> list[str]:
-    gpu, gpus, attention = placement.gpu, placement.tensor_parallel_size, placement.shape.attention
-    warnings = []
-    presets = gpu_presets()
-    if gpu not in (presets[key] for key in _MEASURED_GPUS):
-        warnings.append(f"Step times on {gpu.name} were never checked against a measurement.")
-    if not _splits_evenly(placement, gpus):
-        warnings.append(f"{gpus} GPUs do not divide the {attention[0].heads} heads of {name}; vLLM would refuse that.")
-    if gpus > _GPUS_IN_A_NODE:
-        warnings.append(f"{gpus} GPUs usually span machines. Their network is not modelled, so times are too short.")
-    if gpus > 1 and not gpu.gpu_link_gb_per_second:
-        warnings.append("These GPUs talk over PCIe. In two such runs, simulated TPOT was 13% and 22% too short.")
-    if any(layers.latent_rank for layers in attention):
-        copies = f" Each of the {gpus} GPUs holds a copy of it." if gpus > 1 else ""
-        warnings.append(f"Step times with a latent (MLA) cache were never checked against a measurement.{copies}")
-    if window := max((layers.window or 0 for layers in attention), default=0):
-        longer = f", also where a context is shorter than their {window:,} tokens" * (window > _LONGEST_SHORT_WINDOW)
-        warnings.append(f"Step times do allow for sliding windows: those layers attend to one full window{longer}.")
-    return warnings
+        assumptions.append(f"--gpu-memory-utilization {_UTILIZATION}")
+    if tensor_parallel_size is None:
+        deployment = deployment._on_fewest_gpus(usual_block_size)
+        gpus = deployment.model.kv.gpus
+        assumptions.append(f"--tensor-parallel-size {gpus}, the fewest GPUs that hold it and one context")
+    return replace(deployment, assumptions=assumptions)

@@ -1,9 +1,10 @@
 """A GPU's figures, from a preset or a user's TOML file."""
 
 import re
+from functools import cache
 from importlib.resources import files
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Literal
 
 import msgspec
 
@@ -20,6 +21,8 @@ _Teraflops = Annotated[float, msgspec.Meta(ge=1, le=1_000_000)]
 
 class Gpu(msgspec.Struct, frozen=True, kw_only=True):
     name: str = ""
+    architecture: Literal["ampere", "ada", "hopper", "blackwell", "blackwell-rtx", "cdna"] | None = None
+    """It picks the engine's kernels, and so how a latent or sparse cache is kept."""
     memory_gib: _Gibibytes
     memory_gb_per_second: _MemorySpeed
     bf16_tflops: _Teraflops
@@ -28,6 +31,8 @@ class Gpu(msgspec.Struct, frozen=True, kw_only=True):
     fp4_tflops: _Teraflops | None = None
     gpu_link_gb_per_second: _LinkSpeed | None = None
     """To the other GPUs. Without a link of their own, they talk over the host's."""
+    linked_gpus: Annotated[int, msgspec.Meta(ge=1)] = 8
+    """That this link joins. More talk over the network."""
     host_link_gb_per_second: _LinkSpeed = 32
     disk_gb_per_second: _LinkSpeed = 7
     """For a whole replica. The default is one NVMe drive on four lanes of PCIe 4."""
@@ -45,6 +50,7 @@ class Gpu(msgspec.Struct, frozen=True, kw_only=True):
         return 1e12 * (self.bf16_tflops / 2 if dtype == "fp32" else native.get(dtype) or self.bf16_tflops)
 
 
+@cache
 def gpu_presets() -> dict[str, Gpu]:
     return msgspec.toml.decode((files("kvsim.hardware") / "gpus.toml").read_bytes(), type=dict[str, Gpu])
 

@@ -43,6 +43,12 @@ class StepTime:
     disk_token_ps: int | None = None
     source: str = ""
     """Where these times came from, and how far off they may be. Every output prints it."""
+    span: int = 0
+    """The most tokens that some layers attend to: a window, or the top k of sparse attention."""
+    span_read_ps: int = 0
+    """Times min(c + 1, span), where n = 1."""
+    span_pair_ps: int = 0
+    """Times the sum of min(c + i, span) for i from 1 to n, where n > 1."""
 
 
 # The limits are far past any real engine. They catch a wrong unit, and keep the engine's sums inside 64 bits.
@@ -53,7 +59,7 @@ _Points = list[tuple[Annotated[int, msgspec.Meta(ge=0, le=_LONGEST_TABLE)], _Per
 
 
 class _TimingFile(msgspec.Struct, kw_only=True):
-    version: Literal[1] = 1
+    version: Literal[1, 2] = 1
     source: str = ""
     kv_read_ps: _PerPair
     attention_pair_ps: _PerPair
@@ -61,6 +67,9 @@ class _TimingFile(msgspec.Struct, kw_only=True):
     prefix_read_ps: _PerPair = 0
     host_token_ps: _PerToken | None = None
     disk_token_ps: _PerToken | None = None
+    span: Annotated[int, msgspec.Meta(ge=0, le=1 << 30)] = 0
+    span_read_ps: _PerPair = 0
+    span_pair_ps: _PerPair = 0
 
 
 class _LinearTiming(_TimingFile, kw_only=True):
@@ -82,8 +91,8 @@ def read_toml(path: str | Path, *kinds: type[_Struct]) -> _Struct:
     try:
         table = tomllib.loads(Path(path).read_text(encoding="utf-8-sig"))
         kind = max(kinds, key=lambda kind: len(table.keys() & kind.__struct_fields__))
-        if "version" in kind.__struct_fields__ and table.get("version", 1) != 1:
-            raise KvsimError(f"{path} is of version {table['version']!r}, and this kvsim reads version 1")
+        if "version" in kind.__struct_fields__ and table.get("version", 1) not in (1, 2):
+            raise KvsimError(f"{path} is of version {table['version']!r}, and this kvsim reads versions 1 and 2")
         for key in table:
             if key not in kind.__struct_fields__:
                 raise KvsimError(f"{path}: {unknown('key', key, kind.__struct_fields__)}")
@@ -100,6 +109,10 @@ def read_toml(path: str | Path, *kinds: type[_Struct]) -> _Struct:
 def read_timing(path: str | Path) -> StepTime:
     """A `--timing` file: with `step_ps` and `token_ps`, or with the two curves that `kvsim calibrate` writes."""
     found = read_toml(path, _LinearTiming, _CurvedTiming)
+    if (found.span_read_ps or found.span_pair_ps) and not found.span:
+        raise KvsimError(f"{path}: span_read_ps and span_pair_ps need a span, in tokens")
+    if found.span and found.version < 2:
+        raise KvsimError(f"{path}: span needs version = 2")
     if isinstance(found, _CurvedTiming):
         decode = _table(found.decode_step_ps, f"{path}: decode_step_ps")
         prefill = _table(found.prefill_step_ps, f"{path}: prefill_step_ps")
@@ -118,6 +131,9 @@ def read_timing(path: str | Path) -> StepTime:
         found.host_token_ps,
         found.disk_token_ps,
         found.source or f"Step times are those of {path}, and only as true as its figures.",
+        span=found.span,
+        span_read_ps=found.span_read_ps,
+        span_pair_ps=found.span_pair_ps,
     )
 
 
@@ -131,11 +147,12 @@ def _table(points: list[tuple[int, int]], where: str) -> NDArray[np.int64]:
 def write_timing(path: str | Path, step_time: StepTime) -> None:
     lines = [
         "# Step times for `kvsim simulate --timing`, in picoseconds.",
-        "version = 1",
+        f"version = {2 if step_time.span else 1}",
         f"source = {msgspec.json.encode(step_time.source).decode()}",
     ]
     for key in _TimingFile.__struct_fields__:
-        if key.endswith("_ps") and (value := getattr(step_time, key)) is not None:
+        wanted = step_time.span if key.startswith("span") else key.endswith("_ps")
+        if wanted and (value := getattr(step_time, key)) is not None:
             lines.append(f"{key} = {value:_}")
     for key, size in (("decode_step_ps", "requests"), ("prefill_step_ps", "tokens")):
         table = getattr(step_time, key)

@@ -1,142 +1,149 @@
-"""What a token costs a model: bytes of KV cache, and the position at which attention doubles its compute."""
+"""A model as commands use it, from a preset or a config.json: what a token costs it, and how its cache is laid out."""
 
 import json
-import re
-import tomllib
-from dataclasses import dataclass
-from difflib import get_close_matches
-from importlib.resources import files
+from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import Any
 
 from kvsim.errors import KvsimError
-from kvsim.models.fields import ConfigFields
-from kvsim.models.layers import read_shape
+from kvsim.models.dtypes import DTYPE_BYTES, find_dtype
+from kvsim.models.layers import CompressedLayers, KvFormat
+from kvsim.models.layout import CacheLayout, cache_layout, token_bytes, windows_kept_whole
+from kvsim.models.presets import find_preset, preset_name, presets
+from kvsim.models.reading.fields import ConfigFields
+from kvsim.models.reading.quantization import read_quantization
+from kvsim.models.reading.whole import read_context_length, read_shape
 from kvsim.models.shape import Shape
 from kvsim.overwrite import will_read
-from kvsim.specs import unknown
 
-DTYPE_BYTES = {"bf16": 2, "fp16": 2, "fp32": 4, "fp8": 1, "int8": 1, "fp4": 0.5, "int4": 0.5}
-_DTYPE_NAMES = {
-    "bfloat16": "bf16",
-    "float16": "fp16",
-    "float32": "fp32",
-    "fp8_e4m3": "fp8",
-    "fp8_e5m2": "fp8",
-    "nvfp4": "fp4",
-    "mxfp4": "fp4",
-}
-_SAME_SHAPE = {
-    "llama-8b": "llama-3.1-8b",
-    "llama-70b": "llama-3.1-70b",
-    "llama-3.3-70b": "llama-3.1-70b",
-    "llama2-70b": "llama-2-70b",
-    "qwen3-235b": "qwen3-235b-a22b",
-    "deepseek-r1": "deepseek-v3",
-}
+__all__ = ["DTYPE_BYTES", "Model", "find_dtype", "find_model", "preset_name", "presets"]
+
 _MOST_BYTES_PER_TOKEN = 1e9
+# Without these a replay still has the right cache.
+_ONLY_OF_WEIGHTS = ("vocab_size", "intermediate_size", "moe_intermediate_size", "num_experts", "o_")
 
 
 @dataclass(frozen=True)
 class Model:
+    """Its sizes are over the GPUs of `kv`: one, unless it is a deployment's."""
+
     name: str | None
     """None where the user gave only the bytes a token."""
-    kv_dtype: str
-    bytes_per_token: float
-    attention_length: float | None
-    warnings: list[str]
-    context_length: int | None = None
+    kv: KvFormat
     shape: Shape | None = None
+    context_length: int | None = None
+    stated_bytes_per_token: float | None = None
+    kv_dtype_given: bool = False
+    gaps: tuple[str, ...] = ()
+    """What keeps its weights or its step time from being worked out."""
+    warnings: list[str] = field(default_factory=list)
+
+    @property
+    def kv_dtype(self) -> str:
+        return self.kv.dtype
+
+    @property
+    def attention_length(self) -> int | None:
+        return self.shape.attention_length if self.shape else None
+
+    @property
+    def bytes_per_token(self) -> float:
+        """In a slot, so of the layers that keep every token."""
+        layout = self.layout(1)
+        return _whole_if_it_is(layout.slot_bytes / layout.block_size)
+
+    @property
+    def written_bytes_per_token(self) -> float:
+        """With what the layers with a window keep of it for a while."""
+        if self.shape is None or self.stated_bytes_per_token:
+            return self.bytes_per_token
+        return _whole_if_it_is(token_bytes(self.shape.attention, self.kv))
+
+    def layout(self, usual_block_size: int) -> CacheLayout:
+        if self.shape:
+            return cache_layout(self.shape, self.kv, usual_block_size)
+        assert self.stated_bytes_per_token
+        slot = usual_block_size * self.stated_bytes_per_token
+        return CacheLayout(usual_block_size, slot, slot)
+
+    def kept_as(self, kv: KvFormat) -> "Model":
+        """A stated size holds on one GPU, whatever the format."""
+        if self.shape and self.stated_bytes_per_token:
+            unscaled = replace(self, kv=replace(kv, gpus=1, scale=1))
+            kv = replace(kv, scale=self.stated_bytes_per_token / unscaled.bytes_per_token)
+        return replace(self, kv=kv)
 
 
-def presets() -> dict[str, dict[str, Any]]:
-    return tomllib.loads((files("kvsim.models") / "presets.toml").read_text(encoding="utf-8"))
-
-
-def find_dtype(option: str, name: str) -> str:
-    dtype = _DTYPE_NAMES.get(name.lower(), name.lower())
-    if dtype not in DTYPE_BYTES:
-        raise KvsimError(unknown(option, dtype, DTYPE_BYTES))
-    return dtype
-
-
-def preset_name(name: str) -> str:
-    """As the presets would spell a name such as meta-llama/Meta-Llama-3.1-8B-Instruct."""
-    short = name.strip().lower().rsplit("/", 1)[-1].removeprefix("meta-").removesuffix("-instruct")
-    return _SAME_SHAPE.get(short, short)
+def _whole_if_it_is(size: float) -> float:
+    size = round(size, 6)
+    return int(size) if size % 1 == 0 else size
 
 
 def find_model(
     name: str | Path | None, kv_dtype: str | None = None, kv_bytes_per_token: float | None = None
 ) -> Model | None:
-    """`kv_bytes_per_token` outranks what the model's shape gives, and needs no model."""
+    """`kv_dtype` outranks what a checkpoint declares. `kv_bytes_per_token` outranks the shape, and needs no model."""
     stated = kv_bytes_per_token
     if stated is not None and not (isinstance(stated, int | float) and 1 <= stated <= _MOST_BYTES_PER_TOKEN):
         raise KvsimError(f"--kv-bytes-per-token must be a number from 1 to {_MOST_BYTES_PER_TOKEN:,.0f}, not {stated}")
-    stated = int(stated) if stated and stated % 1 == 0 else stated
-    dtype = find_dtype("--kv-dtype", kv_dtype or "bf16")
+    kv = KvFormat(find_dtype("--kv-dtype", kv_dtype or "bf16"))
+    bare = Model(None if name is None else str(name), kv, stated_bytes_per_token=stated, kv_dtype_given=bool(kv_dtype))
     if name is None:
         if kv_dtype:
             raise KvsimError("--kv-dtype needs --model" + ("; --kv-bytes-per-token is final" if stated else ""))
-        return Model(None, dtype, stated, None, []) if stated else None
+        return bare if stated else None
     config = _read(name)
-    name = str(name)
     try:
-        shape, warnings, strange = read_shape(name, config)
-        context = _context_length(config)
+        quantization = read_quantization(config)
+        shape, context = read_shape(config, quantization), read_context_length(config)
     except (ValueError, TypeError, ArithmeticError) as error:
         if stated:
-            return Model(name, dtype, stated, None, [f"{name} is not understood ({error}), and sets no cost model."])
+            warning = f"{name} is not understood ({error}), and sets no cost model."
+            return replace(bare, gaps=(str(error),), warnings=[warning])
         raise KvsimError(
             f"{name}: not a model's config.json that kvsim understands ({error}); give --kv-bytes-per-token"
         ) from None
-    size = stated or shape.cached_per_token * DTYPE_BYTES[dtype]
-    if strange and not stated:
+    # Engines keep compressed attention in fp8 unless they are told otherwise.
+    compressed = any(isinstance(layers, CompressedLayers) for layers in shape.attention)
+    if not kv_dtype:
+        kv = KvFormat(quantization.kv_dtype or ("fp8" if compressed else kv.dtype))
+    model = replace(bare, shape=shape, context_length=context, gaps=tuple(config.gaps)).kept_as(kv)
+    return model if stated else replace(model, warnings=_warnings(model, config))
+
+
+def _warnings(model: Model, config: ConfigFields) -> list[str]:
+    assert model.shape
+    warnings = []
+    doubts = [gap for gap in model.gaps if not gap.startswith(_ONLY_OF_WEIGHTS)]
+    doubts += [f"kvsim does not understand {key}" for key in config.not_understood()]
+    if doubts:
         warnings.append(
-            f"In {name}, kvsim does not understand {', '.join(strange)}, so {size:,.0f} bytes a token may be wrong. "
+            f"In {model.name}, {'; '.join(doubts)}. So {model.bytes_per_token:,.0f} bytes a token may be wrong. "
             "--kv-bytes-per-token sets the true size."
         )
-    return Model(name, dtype, size, shape.attention_length, warnings, context, shape)
+    if windows_kept_whole(model.shape):
+        warnings.append(
+            f"{model.name} has sliding windows {'beside recurrent layers' if model.shape.recurrent else 'alone'}. "
+            "They are counted as keeping every token, so an engine may have more room than this."
+        )
+    return warnings
 
 
 def _read(name: str | Path) -> ConfigFields:
     path = Path(name, "config.json") if Path(name).is_dir() else Path(name)
     if not path.is_file():
-        known = presets()
-        if (preset := preset_name(str(name))) in known:
-            return ConfigFields.of(known[preset])
         if path.suffix == ".json":
             raise KvsimError(f"cannot read the model's {path}: no such file")
-        hint = "".join(f" Did you mean {each}?" for each in _related(preset, list(known)))
-        raise KvsimError(
-            f"unknown model {str(name)!r}.{hint} Choose from: {', '.join(known)}; or give the path of a config.json, "
-            "or --kv-bytes-per-token"
-        )
+        return ConfigFields.of(find_preset(str(name)))
+    config = _read_json(path)
+    beside = path.with_name("hf_quant_config.json")
+    if not config.get("quantization_config") and beside.is_file():
+        return config.at(0, quantization_config=_read_json(beside).values)
+    return config
+
+
+def _read_json(path: Path) -> ConfigFields:
     will_read(path)
     try:
         return ConfigFields.of(json.loads(path.read_bytes()))
     except (ValueError, RecursionError) as error:
-        raise KvsimError(f"{path}: not a model's config.json ({error})") from None
-
-
-def _related(name: str, known: list[str]) -> list[str]:
-    """The nearest preset of the same family, and of the same size if the name has one."""
-
-    def family(name: str) -> str:
-        return re.split(r"[^a-z]", name)[0]
-
-    def size(name: str) -> list[str]:
-        return re.findall(r"(\d+)b", name)[:1]
-
-    families = get_close_matches(family(name), {family(each) for each in known}, 1, 0.75)
-    kin = [each for each in known if family(each) in families and (not size(name) or size(name) == size(each))]
-    return get_close_matches(name, kin, 1)
-
-
-def _context_length(config: ConfigFields) -> int | None:
-    """YaRN stretches the context, and some configs leave the stated length as it was before."""
-    scaling = config.section("rope_scaling" if config.get("rope_scaling") else "rope_parameters")
-    stated, factor = config.number("max_position_embeddings", 0), scaling.get("factor")
-    if "yarn" in (scaling.get("rope_type"), scaling.get("type")) and isinstance(factor, int | float):
-        return max(stated, int(factor * scaling.number("original_max_position_embeddings", stated))) or None
-    return stated or None
+        raise KvsimError(f"{path}: not a model's JSON file ({error})") from None

@@ -1,29 +1,11 @@
 """A model's dimensions: all that its memory and its arithmetic follow from."""
 
-from dataclasses import dataclass
+from collections import Counter
+from dataclasses import dataclass, replace
 
-
-@dataclass(frozen=True)
-class AttentionLayers:
-    """Layers that attend alike."""
-
-    count: int
-    heads: int
-    kv_heads: int
-    """1 for a latent (MLA) cache, which all heads share."""
-    cached_width: int
-    """Numbers that a KV head keeps for a token."""
-    pair_width: int
-    """Multiply-adds of a head for a token and an earlier one: the key's width and the value's."""
-    window: int | None = None
-    """How many tokens back these layers look, if not all."""
-    latent_rank: int = 0
-    shares_cache: bool = False
-    """Whether they read an earlier layer's cache, and keep none."""
-
-    def read_on_one_gpu(self, tensor_parallel_size: int) -> int:
-        """Numbers for a token. A KV head is never split, so GPUs beyond the heads hold copies."""
-        return self.count * -(-self.kv_heads // tensor_parallel_size) * self.cached_width
+from kvsim.models.dtypes import DTYPE_BYTES, find_dtype
+from kvsim.models.layers import AttentionLayers, RecurrentLayers
+from kvsim.models.weights import BF16, MXFP4, NVFP4, Use, WeightFormat, Weights
 
 
 @dataclass(frozen=True)
@@ -31,27 +13,62 @@ class Shape:
     layers: int
     hidden_size: int
     attention: tuple[AttentionLayers, ...]
-    dense_weights: int
-    """Weights of the layers that every token passes through, without the embeddings."""
-    expert_weights: int = 0
-    """Weights of the routed experts that one token passes through."""
-    expert_share: float | None = 1.0
-    """Those experts as a share of all. None where the config does not say how many there are."""
-    vocabulary: int = 0
-    tied_embeddings: bool = False
-    weight_dtype: str | None = "bf16"
-    """As published. None for a quantization that is not understood."""
-    only_experts_quantized: bool = False
-
-    def cached_on_one_gpu(self, tensor_parallel_size: int) -> int:
-        return sum(each.read_on_one_gpu(tensor_parallel_size) for each in self.attention if not each.shares_cache)
+    recurrent: tuple[RecurrentLayers, ...]
+    weights: tuple[Weights, ...]
+    """Without the drafting layers', which an engine loads only to speculate."""
+    weight_dtype: str | None
+    """That of most quantized weights. None for a quantization that is not understood."""
+    expert_share: float
+    """Of the routed experts, those that one token passes through."""
+    vocabulary: int
+    residual_streams: int = 1
+    """Hidden states that a token carries from layer to layer."""
+    draft_layers: int = 0
+    """For multi-token prediction."""
+    fp8_cache_on_blackwell: bool = False
+    """Whether vLLM makes that the default."""
 
     @property
-    def cached_per_token(self) -> int:
-        return self.cached_on_one_gpu(1)
+    def dense_weights(self) -> int:
+        """Those that every token passes through, without embeddings and routers."""
+        return sum(each.numbers for each in self.weights if each.use is Use.DENSE)
+
+    @property
+    def expert_weights(self) -> int:
+        """Those of the routed experts that one token passes through."""
+        return round(self.expert_share * sum(each.numbers for each in self.weights if each.use is Use.EXPERT))
+
+    @property
+    def span(self) -> int:
+        """The longest of any layer, or 0."""
+        return max(layers.span for layers in self.attention)
+
+    @property
+    def layer_kinds(self) -> dict[str, int]:
+        """A layer that attends in several ways counts for each."""
+        kinds: Counter[str] = Counter()
+        for layers in self.attention:
+            kinds[layers.kind] += layers.count
+        return dict(kinds + Counter(recurrent=sum(layers.count for layers in self.recurrent)))
 
     @property
     def attention_length(self) -> int:
-        """A token costs a multiply-add for each active weight, and some for each earlier token: where they meet."""
-        pair = sum(layers.count * layers.heads * layers.pair_width for layers in self.attention)
-        return round((self.dense_weights + self.expert_weights) / pair)
+        """A token costs some multiply-adds anywhere, and some for each earlier token: where the two meet."""
+        growing = [layers for layers in self.attention if not layers.span] or self.attention
+        bounded = sum(layers.span * layers.work(1).pair for layers in self.attention if layers not in growing)
+        fixed = self.dense_weights + self.expert_weights + bounded + sum(layers.work(1) for layers in self.recurrent)
+        return max(round(fixed / sum(layers.work(1).pair for layers in growing)), 1)
+
+    def with_weights_in(self, name: str) -> "Shape":
+        """For `--weight-dtype`. Mixtures of experts are published in 4 bits with all but their experts in bf16."""
+        dtype = find_dtype("--weight-dtype", name)
+        if dtype == self.weight_dtype:
+            return self
+        bits = 8 * DTYPE_BYTES[dtype]
+        stated = WeightFormat(dtype, NVFP4.bits if name.lower() == "nvfp4" else MXFP4.bits if bits == 4 else bits)
+        if bits > BF16.bits:
+            changed = set(Use)
+        else:
+            changed = {Use.EXPERT} if bits == 4 and self.expert_weights else {Use.EXPERT, Use.DENSE}
+        weights = (replace(each, format=stated if each.use in changed else BF16, padding=1) for each in self.weights)
+        return replace(self, weights=tuple(weights), weight_dtype=dtype)

@@ -19,7 +19,7 @@ def _legend(axes: Axes, columns: int = 3) -> None:
 
 def _size_unit(meta: Provenance) -> tuple[float, str]:
     """A block's size in the unit to plot in, and its name."""
-    return (meta.block_size * meta.bytes_per_token / 2**30, "GiB") if meta.bytes_per_token else (1, "blocks")
+    return (meta.block_size * meta.slot_bytes_per_token / 2**30, "GiB") if meta.slot_bytes_per_token else (1, "blocks")
 
 
 def draw_curve(axes: Axes, curve: HitCurve, meta: Provenance, marked: tuple[str, int, float] | None) -> None:

@@ -26,7 +26,7 @@ def _settings(meta: SimulationSummary) -> dict[str, Show]:
         value = row.settings[SIZES.get(name, name)]
         if name not in SIZES:
             return value if isinstance(value, str) else text.number(value)
-        if name == "capacity" and not meta.provenance.bytes_per_token:
+        if name == "capacity" and not meta.provenance.slot_bytes_per_token:
             return text.capacity(value)
         return text.Numeral("none" if value == 0 else text.memory(value, meta.provenance))
 

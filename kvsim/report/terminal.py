@@ -45,8 +45,8 @@ def provenance_line(meta: "Provenance") -> str:
         meta.session_starts,
         f"hold {meta.hold}",
         f"part-filled blocks {'kept' if meta.partial_block == 'keep' else 'dropped'}",
-        *([f"{meta.model} in {meta.kv_dtype} ({meta.bytes_per_token:,.0f} bytes a token)"] if meta.model else []),
-        *([f"{meta.bytes_per_token:,.0f} bytes a token"] if meta.bytes_per_token and not meta.model else []),
+        *([f"{meta.model} in {meta.kv_dtype} ({meta.slot_bytes_per_token:,.0f} bytes a token)"] if meta.model else []),
+        *([f"{meta.slot_bytes_per_token:,.0f} bytes a token"] if meta.slot_bytes_per_token and not meta.model else []),
         *([f"the first {meta.warmup_requests:,} requests left out"] if meta.warmup_requests else []),
     ]
     return f"{meta.trace}: {', '.join(parts)}"

@@ -23,7 +23,7 @@ SIZES = {"capacity": "capacity_blocks", **{kind.setting: f"{kind.name}_blocks" f
 class Setup(ModelOptions):
     """A service and its load. None leaves a setting to `Scenario`, which works it out from the others."""
 
-    gpu: str | None = option(None, "a100, h100, h200, b200, l40s, rtx-4090, rtx-pro-6000, mi300x.", "NAME|FILE.toml")
+    gpu: str | None = option(None, "h100, h200, b200 and others, which `kvsim models` lists.", "NAME|FILE.toml")
     tensor_parallel_size: int | None = option(None, "GPUs in a replica.  [default: the fewest that hold it]", "N")
     weight_dtype: str | None = option(None, "bf16, fp8, fp4, int4 and so on.  [default: the model's own]", "TYPE")
     gpu_memory_utilization: float | None = option(None, "The share for weights and cache.  [default: 0.92]", "SHARE")

@@ -85,7 +85,11 @@ class Scenario:
         def blocks(size: object) -> int:
             return parse_capacity(size, workload.trace.block_size, model.bytes_per_token if model else None)
 
-        capacity = blocks(f"{deployment.kv_tokens}-tokens" if deployment and setup.capacity is None else setup.capacity)
+        if deployment and setup.capacity is None:
+            usual = workload.trace.block_size
+            capacity = deployment.kv_slots(usual) * deployment.layout(usual).block_size // usual
+        else:
+            capacity = blocks(setup.capacity)
         sizes = {kind: 0 if _is_zero(size := getattr(setup, kind.setting)) else blocks(size) for kind in TIERS}
         tiers = tuple(_tier(kind, size, hardware) for kind, size in sizes.items() if size)
         filled = {
@@ -172,9 +176,9 @@ def _hardware(setup: Setup) -> Hardware:
         assumed.append(f"--gpu {(gpu := DEFAULT_GPU)}")
     model = find_model(name, setup.kv_dtype, setup.kv_bytes_per_token)
     assert model
-    assumed += [] if setup.kv_dtype else [f"--kv-dtype {model.kv_dtype}"]
-    deployment = deploy(model, find_gpu(gpu), gpus, setup.weight_dtype, setup.gpu_memory_utilization)
-    model = replace(model, bytes_per_token=deployment.bytes_per_token)
+    limits = setup.max_model_len, setup.max_num_batched_tokens, setup.max_num_seqs
+    deployment = deploy(model, find_gpu(gpu), gpus, setup.weight_dtype, setup.gpu_memory_utilization, *limits)
+    model = deployment.model
     return Hardware(model, deployment, _step_time(setup, model, deployment), assumed + deployment.assumptions)
 
 

@@ -28,6 +28,8 @@ class SimulationSummary:
     provenance: Provenance = field(metadata=INLINE)
     setup: Setup = field(metadata=UNLISTED)
     settings: Mapping[str, object] = field(metadata=INLINE)
+    weight_bytes_per_gpu: int | None
+    cache_bytes_per_gpu: int | None
     simulated: bool
     timing: str
     assumptions: list[str]
@@ -57,12 +59,14 @@ def run_simulation(
 
 def summarise(scenarios: Sequence[Scenario], rows: Sequence[SimulationRow]) -> SimulationSummary:
     """The scenarios differ only in the settings that take lists."""
-    first = scenarios[0]
+    first, deployment = scenarios[0], scenarios[0].hardware.deployment
     shared = (each.name for each in Setup.declared() if not each.lists and each not in ModelOptions.declared())
     return SimulationSummary(
         provenance_of(scenarios, list(map(to_dict, rows))),
         first.engine.setup,
         {name: getattr(first.engine.setup, name) for name in shared},
+        weight_bytes_per_gpu=deployment.weight_bytes_per_gpu if deployment else None,
+        cache_bytes_per_gpu=deployment.cache_bytes_per_gpu if deployment else None,
         simulated=True,
         timing=first.engine.step_time.source,
         assumptions=[*first.hardware.assumptions, *_about_compaction(first)],
@@ -90,9 +94,7 @@ def _about_compaction(scenario: Scenario) -> list[str]:
 def provenance_of(scenarios: Sequence[Scenario], rows: Sequence[Mapping[str, Any]]) -> Provenance:
     """`rows` are plain, as a sweep's journal keeps them."""
     first = scenarios[0]
-    deployment = None if first.setup.timing else first.hardware.deployment
-    warnings = [*(deployment.warnings if deployment else []), *_warnings(scenarios, rows)]
-    return Provenance.of(first.workload.trace, first.hardware.model, first.seed, warnings)
+    return Provenance.of(first.workload.trace, first.hardware.model, first.seed, _warnings(scenarios, rows))
 
 
 def _warnings(scenarios: Sequence[Scenario], rows: Sequence[Mapping[str, Any]]) -> list[str]:

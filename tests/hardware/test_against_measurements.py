@@ -1,12 +1,16 @@
-"""Samples of the checks in scripts/, which give the figures of docs/hardware.md."""
+"""Samples of the checks in scripts/, which give the figures of results/hardware/."""
 
+import math
+
+import fit_reserve
 import fit_step_time
 import measurements
 import pytest
 import real_clusters
-from helpers import MIRROR
+from helpers import MIRROR, ROOT
 
 from kvsim.analysis.calibration.held_out import Errors, check_fit
+from kvsim.hardware.reserve import fitted_reserve
 from kvsim.hardware.roofline import fitted_constants
 
 MEASURED = MIRROR.parent / "measured"
@@ -53,6 +57,17 @@ def test_calibrating_one_deployment(benchmarks):
     wanted = {"model": "llama-70b", "gpu": "h100_sxm", "tp": "4"}.items()
     checked = check_fit([each for each in benchmarks if wanted <= each.run.labels.items()])
     assert Errors.of([each.held_out.tpot_ms / each.run.tpot_ms for each in checked]).median < 0.05
+
+
+def test_weights_and_caches_are_those_that_engines_logged():
+    logs = fit_reserve.start_up_logs(MEASURED)
+    for log in logs:
+        ours = log.deployment
+        if not math.isnan(log.weight_bytes):
+            assert ours.weight_bytes_per_gpu == pytest.approx(log.weight_bytes, rel=0.07), ours.model_name
+        if not math.isnan(log.cache_bytes):
+            assert ours.cache_bytes_per_gpu == pytest.approx(log.cache_bytes, rel=0.1, abs=5 << 30), ours.model_name
+    assert fit_reserve.comparison(logs, fitted_reserve()) in (ROOT / "results/hardware/capacities.md").read_text()
 
 
 def test_clusters():

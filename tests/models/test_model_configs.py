@@ -1,29 +1,12 @@
-import json
-
 import pytest
+from small_model import DELTA, EXPERTS, INDEX, LATENT, model_of
 
 import kvsim
 from kvsim.errors import KvsimError
-from kvsim.models.config import find_model, presets
+from kvsim.hardware.deployment import deploy, find_gpu
 
-BASE = {
-    "num_hidden_layers": 8,
-    "hidden_size": 1024,
-    "num_attention_heads": 16,
-    "num_key_value_heads": 4,
-    "intermediate_size": 4096,
-}
 # Bytes of one KV head of one layer: a key and a value of 64 numbers, in bf16.
 HEAD = 256
-
-
-@pytest.fixture
-def model_of(tmp_path):
-    def read(changes, **options):
-        (tmp_path / "config.json").write_text(json.dumps(BASE | changes))
-        return find_model(tmp_path / "config.json", **options)
-
-    return read
 
 
 def block(group):
@@ -55,9 +38,9 @@ def block(group):
         ({"num_key_value_heads": None, "attn_config": {"kv_n_heads": 2}}, 16),
     ],
 )
-def test_bytes_a_token(model_of, changes, heads):
-    model = model_of(changes)
-    assert model.bytes_per_token == heads * HEAD
+def test_bytes_a_token(tmp_path, changes, heads):
+    model = model_of(tmp_path, changes)
+    assert model.written_bytes_per_token == heads * HEAD
     assert not [warning for warning in model.warnings if "understand" in warning]
 
 
@@ -70,9 +53,11 @@ def test_bytes_a_token(model_of, changes, heads):
         ({"block_configs": [{"width": 3}] * 8}, "block_configs"),
     ],
 )
-def test_what_is_not_understood_is_named(model_of, changes, named):
-    assert [named in warning and "--kv-bytes-per-token" in warning for warning in model_of(changes).warnings] == [True]
-    assert not model_of(changes, kv_bytes_per_token=5000).warnings
+def test_what_is_not_understood_is_named(tmp_path, changes, named):
+    assert [
+        named in warning and "--kv-bytes-per-token" in warning for warning in model_of(tmp_path, changes).warnings
+    ] == [True]
+    assert not model_of(tmp_path, changes, kv_bytes_per_token=5000).warnings
 
 
 @pytest.mark.parametrize(
@@ -81,71 +66,82 @@ def test_what_is_not_understood_is_named(model_of, changes, named):
         {"num_attention_heads": "many"},
         {"num_hidden_layers": 10**8},
         {"layer_types": 5},
+        {"num_key_value_heads": [4, 0]},
         {"layer_types": ["mamba"]},
         {"model_type": "mamba2"},
         {"per_layer_config": {"x": 1}},
         {"block_configs": [1]},
     ],
 )
-def test_a_config_that_cannot_be_read_has_a_way_out(model_of, changes):
+def test_a_config_that_cannot_be_read_has_a_way_out(tmp_path, changes):
     with pytest.raises(KvsimError, match=r"config\.json.*--kv-bytes-per-token"):
-        model_of(changes)
-    assert model_of(changes, kv_bytes_per_token=5000).bytes_per_token == 5000
+        model_of(tmp_path, changes)
+    assert model_of(tmp_path, changes, kv_bytes_per_token=5000).bytes_per_token == 5000
 
 
-def test_only_attention_layers_cost_attention(model_of):
+@pytest.mark.parametrize(
+    ("changes", "named"),
+    [
+        ({"intermediate_size": None}, "intermediate_size"),
+        ({"vocab_size": None}, "vocab_size"),
+        *((EXPERTS | {key: None}, key) for key in EXPERTS),
+        *((LATENT | {key: None}, key) for key in ("kv_lora_rank", "qk_rope_head_dim", "v_head_dim")),
+        *((LATENT | INDEX | {key: None}, key) for key in INDEX),
+        *((DELTA | {"full_attention_interval": 4, key: None}, key) for key in DELTA),
+        ({"layer_types": ["sliding_attention", "full_attention"]}, "sliding_window"),
+        ({"layer_types": ["full_attention", "retention"]}, "layer_types has 'retention'"),
+        ({"layer_types": ["full_attention", "block_sparse_attention"]}, "'block_sparse_attention'"),
+        ({"layer_types": ["full_attention", "linear_attention"]}, "linear_num_value_heads"),
+        (LATENT | {"layer_types": ["deepseek_sparse_attention"]}, "index_topk"),
+        (INDEX, "no kv_lora_rank"),
+        ({"sparse_attention_config": {"topk": 16}}, "sparse_attention_config"),
+        ({"mamba_d_state": 128}, "mamba_d_state"),
+        ({"model_type": "deepseek_v4", "head_dim": 512}, "compress_ratios"),
+    ],
+)
+def test_a_gpu_needs_the_whole_shape_and_a_replay_does_not(tmp_path, changes, named):
+    model = model_of(tmp_path, changes)
+    assert model.layout(64).slot_bytes > 0 and model.attention_length > 0
+    with pytest.raises(KvsimError, match=rf"config\.json: .*{named}"):
+        deploy(model, find_gpu("h100"))
+
+
+@pytest.mark.parametrize(
+    ("changes", "state_bytes"),
+    [
+        (DELTA, 2 * 8 * 64 * 64 + 2 * 3 * 1024),
+        (DELTA | {"mamba_ssm_dtype": "float32"}, 4 * 8 * 64 * 64 + 2 * 3 * 1024),
+        ({"linear_attn_config": {"num_heads": 8, "head_dim": 64, "short_conv_kernel_size": 4}}, 131_072 + 6 * 1536),
+        ({"mamba_d_state": 16, "mamba_expand": 2, "mamba_d_conv": 4}, 2 * 2048 * (16 + 3)),
+        (
+            {"mamba_n_heads": 32, "mamba_d_head": 64, "mamba_d_state": 128, "mamba_n_groups": 1, "mamba_d_conv": 4},
+            2 * 2048 * 128 + 2 * 3 * (2048 + 256),
+        ),
+        ({"conv_L_cache": 3}, 2 * 2 * 1024),
+    ],
+)
+def test_the_state_of_a_recurrent_layer(tmp_path, changes, state_bytes):
+    model = model_of(tmp_path, changes | {"full_attention_interval": 4})
+    assert [layers.state_bytes(1) for layers in model.shape.recurrent] == [6 * state_bytes]
+    assert not model.gaps and not model.warnings
+
+
+def test_a_window_adds_to_a_tokens_fixed_cost(tmp_path):
+    layer, pair = 1024 * 20 * 128 + 3 * 1024 * 4096, 16 * 128
+    model = model_of(tmp_path, {"sliding_window": 128, "sliding_window_pattern": 2})
+    assert model.attention_length == (8 * layer + 4 * 128 * pair) / (4 * pair)
+
+
+def test_only_attention_layers_cost_attention(tmp_path):
     projections, network, pair = 1024 * 20 * 128, 3 * 1024 * 4096, 16 * 128
-    assert model_of({}).attention_length == (projections + network) / pair
-    spared = model_of({"block_configs": [block(4)] * 2 + [block(None)] * 6})
+    assert model_of(tmp_path, {}).attention_length == (projections + network) / pair
+    spared = model_of(tmp_path, {"block_configs": [block(4)] * 2 + [block(None)] * 6})
     assert spared.attention_length == (2 * projections + 8 * network) / (2 * pair)
 
 
-# Billions of weights, as their makers give them.
-@pytest.mark.parametrize(
-    ("name", "billions"),
-    [("llama-3.1-8b", 8), ("qwen3-30b-a3b", 30.5), ("gpt-oss-120b", 117), ("deepseek-v3", 671), ("minimax-m2.5", 229)],
-)
-def test_presets_have_their_published_size(name, billions):
-    shape = find_model(name).shape
-    embeddings = 2 * shape.vocabulary * shape.hidden_size
-    weights = shape.dense_weights + shape.expert_weights / shape.expert_share + embeddings
-    assert weights == pytest.approx(1e9 * billions, rel=0.01)
-
-
-def test_presets_keep_their_released_figures():
-    released = {"gpt-oss-120b": (73_728, 15_390), "kimi-k2": (70_272, 24_291), "qwen3-235b-a22b": (192_512, 13_568)}
-    found = {name: find_model(name) for name in presets()}
-    assert {name: (found[name].bytes_per_token, found[name].attention_length) for name in released} == released
-    assert all(model.context_length for model in found.values())
-
-
-@pytest.mark.parametrize(
-    ("quantization", "dtype"),
-    [
-        ({"quant_method": "fp8"}, "fp8"),
-        ({"quant_method": "awq", "bits": 4}, "int4"),
-        ({"quant_method": "bitsandbytes", "load_in_8bit": True, "bnb_4bit_quant_type": "fp4"}, "int8"),
-        ({"config_groups": {"group_0": {"weights": {"num_bits": 4, "type": "float"}}}}, "fp4"),
-        ({"quant_method": "gptq", "bits": 3}, None),
-    ],
-)
-def test_quantization(model_of, quantization, dtype):
-    assert model_of({"quantization_config": quantization}).shape.weight_dtype == dtype
-
-
-def test_yarn_stretches_the_context(model_of):
+def test_yarn_stretches_the_context(tmp_path):
     scaling = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 32768}
-    assert model_of({"max_position_embeddings": 40960, "rope_scaling": scaling}).context_length == 131_072
-
-
-@pytest.mark.parametrize(
-    ("name", "suggested"),
-    [("lama-3.1-70b", "llama-3.1-70b"), ("qwen-32b", "qwen3-32b"), ("gemma-3-8b", None), ("qwen3-14b", None)],
-)
-def test_a_suggestion_is_related_or_absent(name, suggested):
-    with pytest.raises(KvsimError) as error:
-        find_model(name)
-    assert f"Did you mean {suggested}?" in str(error.value) if suggested else "Did you" not in str(error.value)
+    assert model_of(tmp_path, {"max_position_embeddings": 40960, "rope_scaling": scaling}).context_length == 131_072
 
 
 @pytest.mark.parametrize("model", [None, "llama-3.1-8b"])

@@ -8,7 +8,8 @@ import numpy as np
 from kvsim.analysis.calibration.fitting import Observation, predicted
 from kvsim.analysis.calibration.runs import Lengths, MeasuredRun
 from kvsim.analysis.calibration.step_mix import prompts_alone, steady_tpot
-from kvsim.hardware.roofline import Constants, Placement, Roofline
+from kvsim.hardware.placement import Placement
+from kvsim.hardware.roofline import Constants, Roofline
 from kvsim.hardware.step_time import StepTime
 from kvsim.serving.engine.serve import Engine, serve
 from kvsim.serving.measures import measure
@@ -83,15 +84,15 @@ class Benchmark:
         batch = min(run.concurrency, sequences, max(engine.capacity * BLOCK_SIZE / (prompt + output / 2), 1))
         if run.request_rate:
             batch = min(batch, 1 + run.request_rate * output * run.tpot_ms / 1000)
-        in_waves = not run.request_rate and not run.output.spread
-        tpot = Observation(self.placement, steady_tpot(batch, prompt, output, budget, in_waves), 0)
+        in_waves, span = not run.request_rate and not run.output.spread, self.placement.shape.span
+        tpot = Observation(self.placement, steady_tpot(batch, prompt, output, budget, span, in_waves), 0)
         gain = 1.0
         if run.request_rate:
             # Slower steps make larger batches, which are slower again: a small change to the step time goes far.
-            alone = replace(tpot, mix=steady_tpot(1, prompt, output, budget, False))
+            alone = replace(tpot, mix=steady_tpot(1, prompt, output, budget, span, False))
             gain = predicted(tpot, constants) / predicted(alone, constants)
         found = [replace(tpot, seconds=predicted(tpot, constants) * (run.tpot_ms / simulated.tpot_ms) ** (1 / gain))]
         if ttft_weight and run.ttft_ms:
-            ttft = Observation(self.placement, prompts_alone(1, prompt, budget), 0, ttft_weight)
+            ttft = Observation(self.placement, prompts_alone(1, prompt, budget, span), 0, ttft_weight)
             found.append(replace(ttft, seconds=predicted(ttft, constants) * run.ttft_ms / simulated.ttft_ms))
         return found

@@ -8,7 +8,8 @@ import msgspec
 import numpy as np
 
 from kvsim.analysis.calibration.step_mix import StepMix, seconds
-from kvsim.hardware.roofline import Constants, Floats, Placement, Roofline
+from kvsim.hardware.placement import Placement
+from kvsim.hardware.roofline import Constants, Floats, Roofline
 
 # No fit may beat the data sheet, or spread tokens over experts more than evenly.
 _AT_MOST_ONE = ("_efficiency", "_exponent")

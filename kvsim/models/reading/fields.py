@@ -26,6 +26,28 @@ _OTHER_NAMES = {
     "sliding_window": "sliding_window_size attention_window_size window_size attention_chunk_size",
     "sliding_window_pattern": "_sliding_window_pattern global_attn_every_n_layers no_rope_layer_interval",
     "max_position_embeddings": "n_positions max_seq_len seq_length model_max_length",
+    "num_nextn_predict_layers": "mtp_num_hidden_layers num_mtp_modules",
+    "mamba_num_heads": "mamba_n_heads",
+    "mamba_head_dim": "mamba_d_head",
+    "mamba_d_state": "ssm_state_size mamba_state_dim",
+    "mamba_n_groups": "n_groups mamba_num_groups",
+    "mamba_d_conv": "conv_kernel",
+    "mamba_expand": "expand",
+    "mamba_ssm_dtype": "mamba_ssm_cache_dtype",
+    "quantization_config": "compression_config",
+    "bits": "w_bit",
+    "group_size": "q_group_size",
+}
+# What a model's own class takes for a field that its config leaves out, where that is not what most do.
+_GEMMA = {"head_dim": 256, "tie_word_embeddings": True}
+_DEFAULTS: dict[str, dict[str, int]] = {
+    "gemma": _GEMMA,
+    "gemma2": _GEMMA | {"sliding_window_pattern": 2},
+    "gemma3_text": _GEMMA | {"sliding_window_pattern": 6},
+    "gpt_oss": {"sliding_window_pattern": 2},
+    "llama4_text": {"sliding_window_pattern": 4, "n_shared_experts": 1},
+    "qwen3": {"head_dim": 128},
+    "qwen3_next": {"attn_output_gate": True, "full_attention_interval": 4},
 }
 # Multimodal models keep the language model's fields in a section, and some keep those of attention in another.
 _SECTIONS = ("thinker_config", "text_config", "llm_config", "language_config", "attn_config", "ffn_config")
@@ -47,6 +69,9 @@ class ConfigFields:
     values: dict[str, Any]
     layer: int = 0
     asked: set[str] = field(default_factory=set)
+    gaps: list[str] = field(default_factory=list)
+    """Why the weights or the step time cannot be worked out. A replay needs neither."""
+    _found: dict[str, object] = field(default_factory=dict)
 
     @classmethod
     def of(cls, config: object) -> "ConfigFields":
@@ -56,17 +81,21 @@ class ConfigFields:
         for section in _SECTIONS:
             if isinstance(inner := values.pop(section, None), dict):
                 values |= {key: value for key, value in inner.items() if value is not None}
-        return cls(values)
+        return cls(_DEFAULTS.get(str(values.get("model_type")), {}) | values)
 
     def at(self, layer: int, **overrides: object) -> "ConfigFields":
         """As one layer sees them: a list of numbers has one for each layer."""
-        return ConfigFields(self.values | overrides, layer, self.asked)
+        if overrides:
+            return ConfigFields(self.values | overrides, layer, self.asked, self.gaps)
+        return ConfigFields(self.values, layer, self.asked, self.gaps, self._found)
 
     def get(self, key: str) -> object:
         """None where it is absent, zero or empty."""
-        names = [f"{key}_per_layer", key, *_OTHER_NAMES.get(key, "").split()]
-        self.asked.update(names)
-        return next((self.values[name] for name in names if self.values.get(name)), None)
+        if key not in self._found:
+            names = [f"{key}_per_layer", key, *_OTHER_NAMES.get(key, "").split()]
+            self.asked.update(names)
+            self._found[key] = next(filter(None, map(self.values.get, names)), None)
+        return self._found[key]
 
     def number(self, key: str, default: int | None = None) -> int:
         value = self.get(key) or default
@@ -76,6 +105,16 @@ class ConfigFields:
             raise ValueError(f"{key} is missing, or is not a whole number")
         return int(value)
 
+    def needed(self, key: str, stand_in: int = 0) -> int:
+        """A number whose absence is a gap, and no error."""
+        if self.get(key) is None:
+            self.note_gap(f"{key} is missing")
+        return self.number(key, stand_in)
+
+    def note_gap(self, reason: str) -> None:
+        if reason not in self.gaps:
+            self.gaps.append(reason)
+
     def listed(self, key: str) -> list[object]:
         value = self.get(key) or []
         if not isinstance(value, list | str):
@@ -83,7 +122,9 @@ class ConfigFields:
         return list(value)
 
     def section(self, key: str) -> "ConfigFields":
-        return ConfigFields.of(self.get(key) or {})
+        if not isinstance(inner := self.get(key) or {}, dict):
+            raise ValueError(f"{key} is no JSON object")
+        return ConfigFields(inner, gaps=self.gaps)
 
     def not_understood(self) -> list[str]:
         unread = (key for key, value in self.values.items() if value and key not in self.asked)
