@@ -3,6 +3,8 @@
 from dataclasses import dataclass
 from typing import ClassVar, NamedTuple
 
+import msgspec
+
 from kvsim.models.dtypes import DTYPE_BYTES
 
 
@@ -30,8 +32,7 @@ class AttentionWork(NamedTuple):
     """Once for a chunk."""
 
 
-@dataclass(frozen=True, kw_only=True)
-class AttentionLayers:
+class AttentionLayers(msgspec.Struct, frozen=True, kw_only=True):
     """A key and a value for each KV head, of every token or of those in a window."""
 
     name: ClassVar[str] = "full"
@@ -76,8 +77,7 @@ class AttentionLayers:
         return self.cached_width * DTYPE_BYTES[kv.dtype]
 
 
-@dataclass(frozen=True, kw_only=True)
-class LatentLayers(AttentionLayers):
+class LatentLayers(AttentionLayers, frozen=True, kw_only=True):
     """MLA: all heads share one compressed vector and one position."""
 
     name = "latent"
@@ -92,8 +92,7 @@ class LatentLayers(AttentionLayers):
         return AttentionWork(heads * (self.cached_width + self.rank), pair, self.rank * pair)
 
 
-@dataclass(frozen=True, kw_only=True)
-class SparseLayers(LatentLayers):
+class SparseLayers(LatentLayers, frozen=True, kw_only=True):
     """DeepSeek V3.2's: a latent cache, of which each token reads its own `top_k` entries, and so expands none."""
 
     name = "sparse"
@@ -108,8 +107,7 @@ class SparseLayers(LatentLayers):
         return super()._entry_bytes(kv)
 
 
-@dataclass(frozen=True, kw_only=True)
-class CompressedLayers(AttentionLayers):
+class CompressedLayers(AttentionLayers, frozen=True, kw_only=True):
     """DeepSeek V4's: one vector is both key and value, for all heads and for several tokens."""
 
     name = "compressed"
@@ -124,8 +122,7 @@ class CompressedLayers(AttentionLayers):
         return super()._entry_bytes(kv)
 
 
-@dataclass(frozen=True, kw_only=True)
-class IndexLayers(AttentionLayers):
+class IndexLayers(AttentionLayers, frozen=True, kw_only=True):
     """The small keys that sparse attention scans for its `top_k`. They are in fp8, whatever the cache's type."""
 
     name = "index"
@@ -139,8 +136,7 @@ class IndexLayers(AttentionLayers):
         return _with_scales(self.cached_width)
 
 
-@dataclass(frozen=True, kw_only=True)
-class RecurrentLayers:
+class RecurrentLayers(msgspec.Struct, frozen=True, kw_only=True):
     """Linear attention, Mamba and short convolutions: one state of a fixed size, which GPUs split by heads."""
 
     count: int = 1

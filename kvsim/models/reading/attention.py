@@ -1,6 +1,6 @@
 """One attention layer of a config: the ways in which it attends, and its matrices."""
 
-from dataclasses import replace
+from msgspec.structs import replace
 
 from kvsim.models.layers import AttentionLayers, CompressedLayers, IndexLayers, LatentLayers, SparseLayers
 from kvsim.models.reading.fields import ConfigFields

@@ -1,7 +1,8 @@
 """A model's shape from its config, layer by layer."""
 
 from collections import Counter
-from dataclasses import replace
+
+from msgspec.structs import replace
 
 from kvsim.models.layers import AttentionLayers, RecurrentLayers
 from kvsim.models.reading.attention import read_attention
