@@ -222,6 +222,9 @@ class ModelOptions(Options):
     model: str | None = option(None, "Sets bytes a token and the cost model: llama-3.1-70b.", "NAME|config.json")
     kv_dtype: str | None = option(None, "bf16, fp16, fp32, fp8, int8, fp4, int4.  [default: the model's own]", "TYPE")
     kv_bytes_per_token: float | None = option(None, "Bytes of KV data a token, whatever --model says.", "N")
+    prefix_cache_retention_interval: int = option(
+        0, "With window or recurrent layers, also keep a checkpoint every N tokens.", "N", least=0
+    )
 
 
 @dataclass(frozen=True, kw_only=True)

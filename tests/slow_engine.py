@@ -86,6 +86,9 @@ class PlainLru:
             self.pins[block] += 1
         self.requests[number][1:] = blocks, slots - blocks
         self.spare_slots += slots - blocks - spare
+        self.make_room()
+
+    def make_room(self):
         while len(self.idle) > self.available():
             self.idle.popitem(last=False)
 
@@ -93,10 +96,13 @@ class PlainLru:
         path, held, spare = self.requests[number]
         self.spare_slots -= spare
         for block in reversed(path[:held]):
-            self.pins[block] -= 1
-            if not self.pins[block]:
-                del self.pins[block]
-                self.idle[block] = None
+            self.unpin(block)
+
+    def unpin(self, block):
+        self.pins[block] -= 1
+        if not self.pins[block]:
+            del self.pins[block]
+            self.idle[block] = None
 
 
 class SlowReplica:
@@ -121,27 +127,24 @@ class SlowReplica:
         at = 0
         while at < len(self.running) and budget:
             job = self.running[at]
-            tokens = min(job.prompt + job.sampled - job.computed, budget)
-            slots = self.ceil(job.computed + tokens)
-            while slots > job.slots and at < len(self.running) and slots - job.slots > self.cache.available():
+            tokens = self.chunk(job, min(job.prompt + job.sampled - job.computed, budget))
+            while at < len(self.running) and not self.allocate(job, tokens):
                 self.preempt(self.running[-1])
                 preempted = True
             if at < len(self.running):
-                blocks = max((job.computed + tokens) // self.size, job.blocks)
-                if slots > job.slots or blocks > job.blocks:
-                    job.blocks, job.slots = blocks, slots
-                    self.cache.extend(self.now, job.ticket, blocks, slots)
                 self.given.append((job, tokens))
                 budget, at = budget - tokens, at + 1
 
         while not preempted and self.waiting and budget and len(self.running) < self.seqs:
+            if any(job.computed + tokens < job.prompt + job.sampled for job, tokens in self.given):
+                break
             job = self.waiting[0]
             if self.choose and not job.preemptions:
                 job = self.choose(list(self.waiting), self)
                 if not isinstance(job, Job):
                     ask_again = job or math.inf
                     break
-            if self.ceil(job.prompt + job.sampled) - self.cache.pinned_prefix(job.chain) > self.cache.available():
+            if not self.has_room(job):
                 break
             budget -= self.admit(job, budget, loaded)
 
@@ -155,21 +158,44 @@ class SlowReplica:
             attention = (
                 timing["kv_read_ps"] * (c + 1) if n == 1 else timing["attention_pair_ps"] * (n * c + n * (n + 1) // 2)
             )
-            ps += timing["token_ps"] * n + attention
+            spanned = sum(min(c + each, span) for each in range(1, n + 1)) if (span := timing.get("span")) else 0
+            ps += timing["token_ps"] * n + attention + spanned * timing.get(f"span_{'pair' if n > 1 else 'read'}_ps", 0)
         loading = [
             timing.get(f"{tier}_token_ps", 0) * self.size * blocks
             for tier, blocks in zip(("host", "disk"), loaded, strict=True)
         ]
         self.wake = self.now + sum(each // 10**6 for each in (ps, *loading))
 
+    def could_run(self, job):
+        return self.ceil(job.prompt + job.output - 1) <= self.capacity
+
+    def chunk(self, job, tokens):
+        return tokens
+
+    def has_room(self, job):
+        return self.ceil(job.prompt + job.sampled) - self.cache.pinned_prefix(job.chain) <= self.cache.available()
+
+    def allocate(self, job, tokens):
+        blocks, slots = max((job.computed + tokens) // self.size, job.blocks), self.ceil(job.computed + tokens)
+        if slots > job.slots and slots - job.slots > self.cache.available():
+            return False
+        if slots > job.slots or blocks > job.blocks:
+            job.blocks, job.slots = blocks, slots
+            self.cache.extend(self.now, job.ticket, blocks, slots)
+        return True
+
+    def computing_is_faster(self, n, c, loaded_tokens):
+        timing = self.timing
+        ps = timing["token_ps"] * n + timing["attention_pair_ps"] * (n * c + n * (n + 1) // 2)
+        ps += timing.get("span_pair_ps", 0) * n * min(c + (n + 1) / 2, timing.get("span", 0))
+        return ps < timing.get("disk_token_ps", 0) * loaded_tokens
+
     def admit(self, job, budget, loaded):
         known, size = job.prompt + job.sampled, self.size
         matched = self.cache.match(self.now, job.chain, job.ticket)
         in_host = max(self.host.match(self.now, job.chain) if self.host else 0, matched)
         on_disk = max(self.disk.match(self.now, job.chain) if self.disk else 0, in_host)
-        n, c = size * (on_disk - in_host), size * in_host
-        computing = self.timing["token_ps"] * n + self.timing["attention_pair_ps"] * (n * c + n * (n + 1) // 2)
-        if computing < self.timing.get("disk_token_ps", 0) * n:
+        if self.computing_is_faster(size * (on_disk - in_host), size * in_host, size * (on_disk - in_host)):
             on_disk = in_host
         loaded[0] += in_host - matched
         loaded[1] += on_disk - in_host
@@ -204,8 +230,8 @@ class SlowReplica:
                 self.release(job)
         self.given, self.wake = [], math.inf
 
-    def store(self, tier, job):
-        kept = min(len(job.chain), tier.available() + tier.pinned_prefix(job.chain))
+    def store(self, tier, job, kept=None):
+        kept = min(len(job.chain), tier.available() + tier.pinned_prefix(job.chain)) if kept is None else kept
         return tier.admit(self.now, job.chain, -1, self.told(job), kept, kept, kept)
 
     def preempt(self, job):
@@ -254,7 +280,7 @@ def simulate(jobs, replicas, route=None, max_model_len=math.inf):
             job, first = coming.popleft(), replicas[0]
             arrivals += 1
             tokens = job.prompt + job.output
-            if not job.prompt or first.ceil(tokens - 1) > first.capacity or tokens > max_model_len:
+            if not job.prompt or not first.could_run(job) or tokens > max_model_len:
                 job.done = True
                 let_go(now)
                 continue

@@ -12,7 +12,7 @@ from libcpp.vector cimport vector
 
 from kvsim.cache._heap cimport Heap
 from kvsim.cache._lanes cimport PinnedBlocks, RunIndex
-from kvsim.cache._records cimport Arrival, Chain, DepartureRecord, Details, Holding, Outcome, Pin, Request, Run
+from kvsim.cache._records cimport Arrival, Chain, DepartureRecord, Details, Holding, Outcome, Pin, Request, Run, Side
 
 
 cpdef enum Hook:
@@ -35,6 +35,14 @@ cdef class Hooks:
     cdef double call(self, Hook hook, int32_t a, int32_t b, int32_t c, int32_t d) except? -1
 
 
+# What a hybrid model adds to a cache. `_checkpoints.pxd` has it.
+cdef class SideBlocks:
+    cdef int before_release(self, int32_t request) except -1
+    cdef int after_release(self, int32_t request) except -1
+    cdef int evict(self, int32_t run) except -1
+    cdef int32_t next_use(self, int32_t run) noexcept
+
+
 @cython.final
 cdef class Cache:
     # The four verbs, for any driver, in any order.
@@ -52,7 +60,7 @@ cdef class Cache:
     cdef int reserve(self, size_t runs, size_t requests) except -1
     cdef int admit_planned(self, int64_t now, const Arrival* arrival, int32_t run, int32_t runs,
                            const int32_t* origin, const int32_t* run_end,
-                           const int32_t* earlier, const int32_t* stop, size_t stretches) except -1
+                           const int32_t* earlier, const int32_t* stop, size_t stretches, bint evicts) except -1
     cdef int unpin(self, int64_t now, int32_t request, const Outcome* outcome) except -1
     cdef int drain(self) except -1
 
@@ -100,6 +108,11 @@ cdef class Cache:
     cdef const int64_t[::1] future_offsets, future_arrival
     cdef const int32_t[::1] future_request, future_stop
 
+    cdef SideBlocks side_blocks  # None for a model that has none
+    cdef Side* sides             # by run
+    cdef int32_t hidden
+    cdef int64_t side_releases   # the room that `released` and `holder` have for them
+
     cdef vector[DepartureRecord] records
     cdef int32_t watched_request, watched_depth
 
@@ -110,6 +123,13 @@ cdef class Cache:
     cdef int32_t leaf_size(self, int32_t run) noexcept
     cdef int64_t next_stretch(self, int32_t run) noexcept
     cdef double random(self) noexcept
+
+    # For side blocks.
+    cdef int attach(self, SideBlocks side_blocks) except -1
+    cdef int reserve_side_releases(self, int64_t count) except -1
+    cdef int32_t position(self, int32_t run) noexcept
+    cdef void mark_released(self, int32_t request, int32_t run) noexcept
+    cdef void copy_notes(self, int32_t source, int32_t run) noexcept
 
     cdef bint has(self, Hook hook) noexcept
     cdef int grow(self, void* pointer, size_t size) except -1
@@ -135,6 +155,7 @@ cdef class Cache:
     cdef void withdraw(self, int32_t run) noexcept
     cdef void pass_up(self, int32_t run) noexcept
     cdef int32_t victim(self) except -1
+    cdef int32_t least_recent(self) noexcept
     cdef int make_room(self) except -1
     cdef void drop_oldest(self) noexcept
     cdef int expire(self) except -1

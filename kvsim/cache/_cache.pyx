@@ -33,6 +33,21 @@ cdef class Hooks:
         raise NotImplementedError
 
 
+cdef class SideBlocks:
+    cdef int before_release(self, int32_t request) except -1:
+        raise NotImplementedError
+
+    cdef int after_release(self, int32_t request) except -1:
+        raise NotImplementedError
+
+    cdef int evict(self, int32_t run) except -1:
+        raise NotImplementedError
+
+    cdef int32_t next_use(self, int32_t run) noexcept:
+        """For an offline policy: the next request to resume there, or -1."""
+        return -1
+
+
 @cython.final
 cdef class Cache:
     def __init__(self, int64_t capacity, Hooks hooks, uint64_t seed, double ttl, LaneTable lanes):
@@ -82,17 +97,36 @@ cdef class Cache:
             self.grow(&self.expired_top, count * sizeof(int32_t))
             self.grow(&self.expiry_slots, count * sizeof(int32_t))
             self.grow(&self.deadline, count * sizeof(int64_t))
+        if self.side_blocks is not None:
+            self.grow(&self.sides, count * sizeof(Side))
         self.run_room = count
         return 0
 
     cdef int reserve_requests(self, size_t count) except -1:
         self.grow(&self.pins, count * sizeof(Pin))
-        self.grow(&self.released, (count + 1) * sizeof(int32_t))
-        self.grow(&self.holder, (count + 1) * sizeof(int32_t))
+        self.grow(&self.released, (count + self.side_releases + 1) * sizeof(int32_t))
+        self.grow(&self.holder, (count + self.side_releases + 1) * sizeof(int32_t))
         if self.hooks.overridden:
             self.grow(&self.requests, count * sizeof(Request))
         self.request_room = count
         return 0
+
+    cdef int attach(self, SideBlocks side_blocks) except -1:
+        """Before the first request."""
+        self.side_blocks = side_blocks
+        self.reserve_runs(self.run_room)
+        self.sides[0] = Side(0, 0, 0, False)
+        return 0
+
+    cdef int reserve_side_releases(self, int64_t count) except -1:
+        if count > 2 ** 30:
+            raise MemoryError("too many checkpoints were kept: give a shorter run, or a longer retention interval")
+        self.side_releases = count
+        return self.reserve_requests(self.request_room)
+
+    cdef inline int32_t position(self, int32_t run) noexcept:
+        """Of a side block, and 0 for a run of the tree."""
+        return self.sides[run].position if self.sides else 0
 
     cdef inline bint has(self, Hook hook) noexcept:
         return self.overridden >> hook & 1
@@ -184,11 +218,11 @@ cdef class Cache:
 
     cdef int admit_planned(self, int64_t now, const Arrival* arrival, int32_t run, int32_t runs,
                            const int32_t* origin, const int32_t* run_end,
-                           const int32_t* earlier, const int32_t* stop, size_t stretches) except -1:
+                           const int32_t* earlier, const int32_t* stop, size_t stretches, bint evicts) except -1:
         """Grow the tree to `runs`, and pin all of `run`.
 
         Run n ends at `run_end[n]`. It is new content under run `origin[n]`, or, where that is negative, the upper
-        part of run `-origin[n]`. The last three arguments are for `on_reuse`.
+        part of run `-origin[n]`. `earlier`, `stop` and `stretches` are for `on_reuse`.
         """
         cdef int32_t request = self.arrived
         self.current = request
@@ -204,7 +238,7 @@ cdef class Cache:
         self.pins[request].hit = self.pin(request, run, self.runs[run].end)
         if self.ranked:
             self.announce(request, earlier, stop, stretches)
-        return self.make_room() if self.used > self.capacity else 0
+        return self.make_room() if evicts and self.used > self.capacity else 0
 
     cdef int drain(self) except -1:
         """Record how the blocks that outlast the last release leave, without consulting the policy."""
@@ -363,9 +397,9 @@ cdef class Cache:
         cdef int32_t run = self.pins[request].run
         cdef double seconds
         self.now, self.current = now, request
-        self.releases += 1
-        self.released[self.releases], self.holder[self.releases] = request, run
-        self.runs[run].recency = self.releases
+        if self.sides:
+            self.side_blocks.before_release(request)
+        self.mark_released(request, run)
         if self.requests:
             self.requests[request].outcome, self.requests[request].ended_at = outcome[0], now
             self.requests[request].finished = True
@@ -374,10 +408,17 @@ cdef class Cache:
         if self.deadline:
             seconds = min(self.hooks.call(LIFETIME, request, 0, 0, 0), self.ttl) if self.has(LIFETIME) else self.ttl
             self.deadline[run] = max(self.deadline[run], now + llround(seconds * 1e6) if seconds < 1e12 else NEVER)
+        if self.sides:
+            self.side_blocks.after_release(request)
         self.runs[run].pins -= 1
         if self.overridden and self.evictable(run):
             self.offer(run)
         return 0
+
+    cdef inline void mark_released(self, int32_t request, int32_t run) noexcept:
+        self.releases += 1
+        self.released[self.releases], self.holder[self.releases] = request, run
+        self.runs[run].recency = self.releases
 
     cdef void count_expired(self, int32_t request, int32_t run) noexcept:
         while self.runs[run].top < self.runs[run].end:
@@ -397,11 +438,14 @@ cdef class Cache:
             own = holding.own_run = self.create(parent, depth)
             if self.details and depth > holding.expected:
                 # The policy has not been shown it, so it is filed as the prompt was.
-                self.details[own].tag = self.details[parent].tag
-                self.details[own].value = self.details[parent].value
-                self.details[own].stamp = self.details[parent].stamp
+                self.copy_notes(parent, own)
         self.runs[own].end = max(self.runs[own].end, depth)
         return own
+
+    cdef inline void copy_notes(self, int32_t source, int32_t run) noexcept:
+        self.details[run].tag = self.details[source].tag
+        self.details[run].value = self.details[source].value
+        self.details[run].stamp = self.details[source].stamp
 
     cdef int32_t boundary(self, Chain chain) except -1:
         """The run that ends where a known chain does, split off if there is none."""
@@ -430,6 +474,8 @@ cdef class Cache:
             self.details[run] = Details(0, 0, 0, 0, -1, -1, 0, 0, 0)
         if self.deadline:
             self.deadline[run] = self.expired_top[run] = 0
+        if self.sides:
+            self.sides[run] = Side(0, 0, 0, False)
         return run
 
     cdef int32_t split(self, int32_t lower, int32_t depth) except -1:
@@ -440,6 +486,8 @@ cdef class Cache:
         if offered:
             self.withdraw(lower)
         self.runs[upper] = Run(low.parent, low.start, depth, min(low.top, depth), stays, 0, low.recency)
+        if low.top > low.start and not stays and low.recency and self.holder[low.recency] == lower:
+            self.holder[low.recency] = upper
         low.parent, low.start, low.top = upper, depth, max(low.top, depth)
         if self.details:
             self.details[upper] = self.details[lower]
@@ -518,13 +566,17 @@ cdef class Cache:
     # Eviction
 
     cdef int32_t victim(self) except -1:
-        cdef int32_t queue = 0, run
+        cdef int32_t queue = 0
         if self.has(CHOOSE):
             return <int32_t>self.hooks.call(CHOOSE, 0, 0, 0, 0)
         if self.ranked:
             while self.queues[queue].empty():
                 queue += 1
             return self.queues[queue][0].run
+        return self.least_recent()
+
+    cdef inline int32_t least_recent(self) noexcept:
+        cdef int32_t run
         while True:
             run = self.holder[self.oldest]
             if self.runs[run].recency == self.oldest and self.evictable(run):
@@ -547,7 +599,7 @@ cdef class Cache:
         """For an offline policy, a leaf also ends where the next use changes."""
         cdef int32_t start = self.runs[run].start
         cdef int64_t stretch
-        if self.offline and self.ranked and self.runs[run].top > start:
+        if self.offline and self.ranked and self.runs[run].top > start and not self.position(run):
             stretch = self.next_stretch(run)
             if stretch > self.future_offsets[self.details[run].newest_user]:
                 start = max(start, self.future_stop[stretch - 1])
@@ -555,11 +607,13 @@ cdef class Cache:
 
     cdef inline int make_room(self) except -1:
         cdef int32_t run
-        if not self.overridden and not self.recording:
+        if not self.overridden and not self.recording and not self.sides:
             self.drop_oldest()
             return 0
         while self.used > self.capacity:
-            run = self.victim()
+            run = self.least_recent() if self.hidden else 0
+            if not run or not self.sides[run].hidden:
+                run = self.victim()
             self.trim(run, min(self.leaf_size(run), self.used - self.capacity), EVICTED)
         while self.has(KEEP_EVICTING) and self.leaves and self.hooks.call(KEEP_EVICTING, 0, 0, 0, 0):
             run = self.victim()
@@ -597,6 +651,8 @@ cdef class Cache:
     cdef int trim(self, int32_t run, int32_t blocks, Departure departure) except -1:
         cdef Run* it = &self.runs[run]
         cdef int32_t parent = it.parent
+        if self.position(run):
+            return self.side_blocks.evict(run)
         if self.recording:
             self.record(run, blocks, departure)
         if self.has(ON_EVICT):
@@ -659,7 +715,7 @@ cdef class Cache:
         self.future_arrival, self.offline = arrival, True
 
     def forget_hooks(self):
-        self.hooks = None
+        self.hooks = self.side_blocks = None
 
     def hits_and_expiries(self, Py_ssize_t requests):
         """By request, the blocks that it hit, and those that it missed because they had expired."""

@@ -32,6 +32,14 @@ cdef struct Details:
     double stamp
 
 
+# What only a hybrid model's cache has. `position` is 0 for a run of the tree.
+cdef struct Side:
+    int64_t key
+    int64_t idle_since
+    int32_t position
+    int32_t hidden
+
+
 # What is known of a request when it comes. Sessions, agents and kinds are the driver's own small numbers.
 cdef struct Arrival:
     int32_t session

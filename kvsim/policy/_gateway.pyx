@@ -101,18 +101,19 @@ cdef class Gateway:
         cdef Run* it = &self.cache.runs[run]
         cdef Details* details = &self.cache.details[run]
         cdef int64_t stretch
+        cdef int32_t position = self.cache.position(run), user
         if what == ID:
             return run
         elif what == PARENT:
             return it.parent
         elif what == START:
-            return it.top - self.cache.leaf_size(run)
+            return position - 1 if position else it.top - self.cache.leaf_size(run)
         elif what == DEPTH:
-            return it.top
+            return position or it.top
         elif what == SIZE:
             return self.cache.leaf_size(run)
         elif what == COST:
-            return 1 + (it.top * self.block_size - (self.block_size + 1) / 2) / self.attention_length
+            return 1 + ((position or it.top) * self.block_size - (self.block_size + 1) / 2) / self.attention_length
         elif what == EVICTABLE:
             return details.queue >= 0
         elif what == HITS:
@@ -125,6 +126,8 @@ cdef class Gateway:
             return it.recency
         elif what == IN_QUEUE:
             return details.queue
+        elif what == IS_CHECKPOINT:
+            return position > 0
         elif what == TAG:
             return details.tag
         elif what == VALUE:
@@ -136,12 +139,14 @@ cdef class Gateway:
                 raise ContractError("only a policy with `offline = True` may read the next use")
             if it.top == it.start:
                 raise ContractError(f"run {run} is not in the cache, so it has no next use")
-            stretch = self.cache.next_stretch(run)
-            if stretch == self.cache.future_offsets[details.newest_user + 1]:
-                return INFINITY
-            if what == NEXT_USE:
-                return self.cache.future_request[stretch]
-            return self.cache.future_arrival[self.cache.future_request[stretch]] / 1e6
+            if position:
+                user = self.cache.side_blocks.next_use(run)
+            else:
+                stretch = self.cache.next_stretch(run)
+                user = -1
+                if stretch < self.cache.future_offsets[details.newest_user + 1]:
+                    user = self.cache.future_request[stretch]
+            return INFINITY if user < 0 else user if what == NEXT_USE else self.cache.future_arrival[user] / 1e6
         elif isnan(a) or isnan(b):
             raise ContractError("NaN cannot be stored or ranked")
         elif what == SET_TAG:
@@ -163,10 +168,11 @@ cdef class Gateway:
             raise ContractError(f"run {run} has no finished request on record yet")
         cdef int32_t request = self.cache.released[self.cache.runs[run].recency]
         cdef Request* it = &self.cache.requests[request]
+        cdef int64_t since = self.cache.sides[run].idle_since if self.cache.position(run) else it.ended_at
         if what == LAST_USED:
-            return it.ended_at / 1e6
+            return since / 1e6
         elif what == IDLE:
-            return (self.cache.now - it.ended_at) / 1e6
+            return (self.cache.now - since) / 1e6
         elif what == LAST_SESSION:
             return it.arrival.session
         elif what == LAST_AGENT:

@@ -58,7 +58,8 @@ class Policy:
         """The last `blocks` of a leaf are about to be evicted, or to expire."""
 
     def on_resize(self, leaf: Leaf, blocks: int) -> None:
-        """Only in `simulate`, just before `on_release`: a run holds `blocks` more than `on_arrival` showed.
+        """A run holds `blocks` more than `on_arrival` showed, or fewer.
 
-        That is the request's output, or, where it is negative, what a preemption kept it from computing.
+        In an engine, just before `on_release`, that is the request's output, or what a preemption kept it from
+        computing. With a hybrid model it is also a checkpoint's leaf that is released, or is taken up again.
         """

@@ -50,6 +50,7 @@ class Leaf(View):
     depth = ViewAttribute(Question.DEPTH, int)
     size = ViewAttribute(Question.SIZE, int)
     cost = ViewAttribute(Question.COST, float)
+    is_checkpoint = ViewAttribute(Question.IS_CHECKPOINT, bool)
     evictable = ViewAttribute(Question.EVICTABLE, bool)
     queue = ViewAttribute(Question.IN_QUEUE, int)
     admitted = ViewAttribute(Question.ADMITTED, int)

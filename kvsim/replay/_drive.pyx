@@ -6,6 +6,7 @@ from libc.stdint cimport int32_t, int64_t
 from kvsim.cache._cache cimport Cache, Hook
 from kvsim.cache._records cimport Arrival, Outcome
 from kvsim.policy._facts cimport RequestFacts
+from kvsim.replay._hybrid cimport ReplayCheckpoints
 
 
 cdef class Driver:
@@ -16,6 +17,7 @@ cdef class Driver:
     cdef const int64_t[::1] arrival, end, reuse_offsets
     cdef const int32_t[::1] release_order, released_before, origin, run_end, runs_after, kept_run, earlier, stop
     cdef bint reuses
+    cdef ReplayCheckpoints checkpoints    # None unless the model is a hybrid
 
     def __init__(self, Cache cache, schedule, plan, bint offline):
         cdef Py_ssize_t request
@@ -23,6 +25,7 @@ cdef class Driver:
         self.release_order, self.released_before = schedule.release_order, schedule.released_before
         self.origin, self.run_end, self.runs_after, self.kept_run = plan.growth
         cache.reserve(self.origin.shape[0], self.arrival.shape[0])
+        self.checkpoints = <ReplayCheckpoints>cache.side_blocks
         if not cache.requests:
             return
         self.facts = RequestFacts(schedule.trace, schedule.chains.length)
@@ -51,7 +54,10 @@ cdef class Driver:
                     first = self.reuse_offsets[request]
                     stretches = self.reuse_offsets[request + 1] - first
             cache.admit_planned(self.arrival[request], &arrival, self.kept_run[request], self.runs_after[request],
-                                &self.origin[0], &self.run_end[0], &self.earlier[first], &self.stop[first], stretches)
+                                &self.origin[0], &self.run_end[0], &self.earlier[first], &self.stop[first], stretches,
+                                self.checkpoints is None)
+            if self.checkpoints is not None:
+                self.checkpoints.prefill(request)
             if request & 15 == 15:
                 PyErr_CheckSignals()
             if request & 1023 == 1023:

@@ -10,23 +10,31 @@ import numpy as np
 
 
 def kept_lengths(chains, const int32_t[::1] release_order, const int32_t[::1] released_before,
-                 int64_t capacity):
-    """The prefix of each chain that fits beside the pins of others, and the blocks pinned once it is in."""
+                 int64_t capacity, int64_t checkpoint):
+    """The prefix of each chain that fits beside the pins of others, and the slots pinned once it is in.
+
+    Each request first sets `checkpoint` slots aside, if they fit. The third array says whether they did.
+    """
     cdef PinnedBlocks pinned = PinnedBlocks(LaneTable(chains.lane_parent, chains.lane_start))
     cdef int32_t[::1] lane = chains.lane.copy()
     cdef int32_t[::1] kept = chains.length.copy()
     cdef int64_t[::1] pinned_blocks = np.empty(lane.shape[0], np.int64)
+    cdef unsigned char[::1] reserves = np.zeros(lane.shape[0], np.uint8)
     cdef Py_ssize_t request, released = 0
+    cdef int64_t reserved = 0, room
     cdef Chain chain
     for request in range(lane.shape[0]):
         while released < released_before[request]:
             pinned.remove(Chain(lane[release_order[released]], kept[release_order[released]]))
+            reserved -= checkpoint * reserves[release_order[released]]
             released += 1
-        chain = Chain(lane[request], kept[request])
-        chain = prefix(pinned.table, chain, min(chain.length, capacity - pinned.blocks + pinned.overlap(chain)))
+        reserves[request] = pinned.blocks + reserved + checkpoint <= capacity
+        reserved += checkpoint * reserves[request]
+        chain, room = Chain(lane[request], kept[request]), capacity - reserved - pinned.blocks
+        chain = prefix(pinned.table, chain, min(chain.length, room + pinned.overlap(chain)))
         pinned.add(chain)
-        lane[request], kept[request], pinned_blocks[request] = chain.lane, chain.length, pinned.blocks
-    return kept.base, pinned_blocks.base
+        lane[request], kept[request], pinned_blocks[request] = chain.lane, chain.length, pinned.blocks + reserved
+    return kept.base, pinned_blocks.base, reserves.base
 
 
 def count_releases(const int64_t[::1] arrival, const int64_t[::1] end, const int32_t[::1] release_order):

@@ -1,13 +1,16 @@
 """Small crowded cases for an engine, drawn from a seed."""
 
 import random
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from functools import partial
 
 import numpy as np
 import slow_engine
+import slow_hybrid
 
 from kvsim.hardware.step_time import StepTime
 from kvsim.ingest._ids import Interner
+from kvsim.models.layout import CacheLayout
 from kvsim.policy.loader import find_policy
 from kvsim.serving.config import Setup
 from kvsim.serving.engine.serve import Engine, serve
@@ -51,6 +54,8 @@ class Case:
     max_model_len: int | None = None
     closed: bool = False
     max_gap: int | None = None
+    hybrid: CacheLayout | None = None
+    interval: int = 0
 
     @classmethod
     def drawn(cls, seed, tiers=False, replicas=False):
@@ -78,6 +83,17 @@ class Case:
             max_gap=draw.choice([None, 0, 3]),
         )
 
+    def with_span(self, seed):
+        span = {"span": random.Random(seed).randint(1, 20), "span_read_ps": 10**8 + 1, "span_pair_ps": 10**8 + 3}
+        return replace(self, timing=self.timing | span)
+
+    def with_side_blocks(self, seed):
+        draw, size = random.Random(seed), self.trace.block_size
+        layout = CacheLayout(size, 1, 1, draw.choice([1, 1, 2, 3]), draw.choice([0, 0, 0, 2, 3, 4, 8]))
+        room = draw.choice([2, 3, 6])
+        sizes = {name: room * getattr(self, name) for name in ("capacity", "host", "disk")}
+        return replace(self, hybrid=layout, interval=size * draw.choice([0, 0, 1, 2, 3]), **sizes)
+
     def engine(self, policy="lru", router="round-robin", admission="fcfs"):
         timing = dict(self.timing)
         table = timing.pop("step_ps") + np.array([0, timing.pop("token_ps")])
@@ -85,8 +101,8 @@ class Case:
         limits = {"max_num_batched_tokens": self.budget, "max_num_seqs": self.seqs, "max_model_len": self.max_model_len}
         sizes = zip(TIERS, (self.host, self.disk), strict=True)
         tiers = tuple(Tier(kind, blocks, timing[f"{kind.name}_token_ps"]) for kind, blocks in sizes if blocks)
-        setup = Setup(replicas=self.replicas, **limits)
-        return Engine(setup, StepTime(table, table, **timing), self.capacity, tiers, *rules)
+        setup = Setup(replicas=self.replicas, prefix_cache_retention_interval=self.interval, **limits)
+        return Engine(setup, StepTime(table, table, **timing), self.capacity, tiers, *rules, hybrid=self.hybrid)
 
     def fast(self, seed=0, **rules):
         """The steps, and what became of each served request."""
@@ -102,10 +118,10 @@ class Case:
         if self.closed:
             slow_engine.close_the_loop(jobs, np.inf if self.max_gap is None else self.max_gap * 10**6)
         sizes = self.capacity, self.host, self.disk, self.budget, self.seqs
-        replicas = [
-            slow_engine.SlowReplica(make_cache, self.trace.block_size, self.timing, *sizes, choose)
-            for _ in range(self.replicas)
-        ]
+        make = partial(slow_engine.SlowReplica, make_cache)
+        if self.hybrid:
+            make = partial(slow_hybrid.SlowHybrid, self.hybrid.side_slots, self.hybrid.window, self.interval)
+        replicas = [make(self.trace.block_size, self.timing, *sizes, choose) for _ in range(self.replicas)]
         steps = slow_engine.simulate(jobs, replicas, route, self.max_model_len or np.inf)
         return steps, {
             job.index: (

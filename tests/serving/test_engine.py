@@ -32,6 +32,12 @@ def test_lru(more):
         assert fast(case) == case.slow(), seed
 
 
+def test_attention_that_is_bounded_by_a_span():
+    for seed in range(150):
+        case = Case.drawn(seed, tiers=True).with_span(seed)
+        assert fast(case) == case.slow(), seed
+
+
 def test_the_cases_are_crowded():
     cases = [Case.drawn(seed, tiers=True) for seed in range(100)]
     served = [(case, fast(case)[1]) for case in cases]

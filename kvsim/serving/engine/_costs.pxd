@@ -8,27 +8,32 @@ cdef struct Batch:
     int64_t requests
     int64_t tokens
     int64_t context         # c + 1, of the requests that get one token
+    int64_t spanned         # the same, each at most the span
     int64_t attention_ps    # of the others
 
 
 @cython.final
 cdef class StepCosts:
     cdef const int64_t[::1] decode_step, prefill_step
-    cdef int64_t request, kv_read, attention_pair, prefix_read
+    cdef int64_t request, kv_read, attention_pair, prefix_read, span, span_read, span_pair
 
     cdef inline int64_t chunk_ps(self, int64_t tokens, int64_t computed) noexcept:
-        return self.attention_pair * (tokens * computed + tokens * (tokens + 1) // 2) + self.prefix_read * computed
+        cdef int64_t ps = self.attention_pair * pairs(tokens, computed) + self.prefix_read * computed
+        cdef int64_t within = min(max(self.span - computed, 0), tokens)
+        return ps + self.span_pair * (pairs(within, computed) + (tokens - within) * self.span)
 
     cdef inline void give(self, Batch* batch, int64_t tokens, int64_t computed) noexcept:
         batch.requests += 1
         batch.tokens += tokens
         if tokens == 1:
             batch.context += computed + 1
+            batch.spanned += min(computed + 1, self.span)
         else:
             batch.attention_ps += self.chunk_ps(tokens, computed)
 
     cdef inline int64_t picoseconds(self, const Batch* batch) noexcept:
-        cdef int64_t ps = self.request * batch.requests + self.kv_read * batch.context + batch.attention_ps
+        cdef int64_t ps = (self.request * batch.requests + self.kv_read * batch.context + batch.attention_ps
+                           + self.span_read * batch.spanned)
         if batch.tokens == batch.requests:
             return ps + looked_up(&self.decode_step[0], self.decode_step.shape[0] - 1, batch.tokens)
         return ps + looked_up(&self.prefill_step[0], self.prefill_step.shape[0] - 1, batch.tokens)
@@ -37,7 +42,12 @@ cdef class StepCosts:
         """What each of these tokens adds to a full step."""
         cdef Py_ssize_t last = self.prefill_step.shape[0] - 1
         cdef double each = self.prefill_step[last] - self.prefill_step[last - 1]
-        return each + self.attention_pair * (computed + (tokens + 1) / 2.0)
+        cdef double context = computed + (tokens + 1) / 2.0
+        return each + self.attention_pair * context + self.span_pair * min(context, <double>self.span)
+
+
+cdef inline int64_t pairs(int64_t tokens, int64_t computed) noexcept:
+    return tokens * computed + tokens * (tokens + 1) // 2
 
 
 cdef inline int64_t looked_up(const int64_t* table, int64_t last, int64_t size) noexcept:

@@ -9,3 +9,4 @@ cdef class StepCosts:
         self.decode_step, self.prefill_step = step_time.decode_step_ps, step_time.prefill_step_ps
         self.request, self.kv_read = step_time.request_ps, step_time.kv_read_ps
         self.attention_pair, self.prefix_read = step_time.attention_pair_ps, step_time.prefix_read_ps
+        self.span, self.span_read, self.span_pair = step_time.span, step_time.span_read_ps, step_time.span_pair_ps

@@ -27,7 +27,7 @@ cdef class Listener:
 cdef class Scheduler:
     def __init__(self, setup, KvMemory memory, StepCosts costs):
         self.traffic, self.memory, self.costs = memory.traffic, memory, costs
-        self.decoders = DecodeBatch(memory.traffic, costs, memory.block_size)
+        self.decoders = DecodeBatch(memory.traffic, costs, memory.block_size, memory.passing)
         self.budget = min(setup.max_num_batched_tokens, 2**31 - 1)
         self.most_running = min(setup.max_num_seqs, 2**31 - 1)
         self.last_admitted = self.prefilling = -1

@@ -23,12 +23,12 @@ cdef class VllmScheduler(Scheduler):
         # A request is admitted only while budget is left, so an unfinished prefill is the last admitted.
         if (number := self.prefilling) >= 0:
             job = &self.traffic.jobs[number]
-            tokens = min(job.known - job.computed, self.budget - batch.tokens)
+            tokens = self.memory.chunk(job, min(job.known - job.computed, self.budget - batch.tokens))
             if self.allocate_or_preempt(job, job.computed, tokens):
                 self.give(number, tokens, batch)
 
         while (not self.preempted and not self.waiting.empty() and batch.tokens < self.budget
-               and self.running < self.most_running):
+               and self.running < self.most_running and self.prefilling < 0):
             number = self.next_waiting()
             # Nobody overtakes a request that does not fit.
             if number < 0 or not self.memory.has_room_to_start(&self.traffic.jobs[number]):

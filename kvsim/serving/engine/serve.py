@@ -5,8 +5,11 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from kvsim.cache._cache import Cache
+from kvsim.cache._checkpoints import Checkpoints
 from kvsim.errors import KvsimError
 from kvsim.hardware.step_time import StepTime
+from kvsim.models.layout import CacheLayout
 from kvsim.policy.caches import CacheMaker
 from kvsim.policy.failure import HookFailure
 from kvsim.policy.loader import PolicyFactory
@@ -14,6 +17,7 @@ from kvsim.progress import progress
 from kvsim.serving.config import Setup
 from kvsim.serving.engine._cluster import Cluster
 from kvsim.serving.engine._costs import StepCosts
+from kvsim.serving.engine._hybrid import HybridMemory
 from kvsim.serving.engine._memory import KvMemory
 from kvsim.serving.engine._replica import Replica
 from kvsim.serving.engine._scheduler import Scheduler
@@ -43,6 +47,8 @@ class Engine:
     router: PolicyFactory
     admission: PolicyFactory
     attention_length: float = DEFAULT_ATTENTION_LENGTH
+    hybrid: CacheLayout | None = None
+    """None for a model with neither window nor recurrent layers."""
 
     @property
     def step_limits(self) -> tuple[int, int]:
@@ -50,6 +56,19 @@ class Engine:
         budget, sequences = self.setup.max_num_batched_tokens, self.setup.max_num_seqs
         assert budget and sequences
         return min(budget, 2**31 - 1), min(sequences, 2**31 - 1)
+
+    def rejects(self, workload: Workload) -> np.ndarray:
+        """By request: whether it is empty, is over the context limit, or could not run alone."""
+        size, prompt, tokens = workload.trace.block_size, workload.trace.input_tokens, workload.tokens
+        slots = -(-(tokens - 1) // size)
+        if self.hybrid:
+            side, width, blocks = self.hybrid.side_slots, self.hybrid.checkpoint_blocks, -(-prompt // size)
+            chunk = -(-self.step_limits[0] // size) if self.hybrid.window else 1
+            prefill = blocks + side * np.minimum(blocks, width + chunk)
+            slots = np.maximum(prefill, slots + side * np.minimum(slots, width + 1))
+        longest = min(self.setup.max_model_len or 2**31, 2**31 - 1 - size)
+        rejected: np.ndarray = (prompt == 0) | (tokens > longest) | (slots > self.capacity)
+        return rejected
 
 
 @dataclass(frozen=True)
@@ -67,7 +86,7 @@ class Served:
 
 
 def serve(workload: Workload, engine: Engine, load: Load, seed: int = 0) -> Served:
-    rejected = workload.rejected(engine.capacity, engine.setup.max_model_len)
+    rejected = engine.rejects(workload)
     _refuse_the_impossible(workload, engine, rejected)
 
     def drive(maker: CacheMaker) -> Served:
@@ -122,21 +141,34 @@ def _refuse_the_impossible(workload: Workload, engine: Engine, rejected: np.ndar
     longest = int(workload.tokens[~rejected].max())
     budget, sequences = engine.step_limits
     held = min(sequences * longest, 2**34)
-    per_token = max((tier.token_ps for tier in engine.tiers), default=0) + times.kv_read_ps + times.prefix_read_ps
-    if times.attention_pair_ps * longest * min(budget, held) + per_token * held > _FOR_EVER:
+    per_token = (
+        max((tier.token_ps for tier in engine.tiers), default=0)
+        + times.kv_read_ps
+        + times.prefix_read_ps
+        + times.span_read_ps
+    )
+    if (times.attention_pair_ps + times.span_pair_ps) * longest * min(budget, held) + per_token * held > _FOR_EVER:
         raise KvsimError("a single step could take over 50 days; check the units of the step times")
 
 
 def _scheduler(engine: Engine, number: int, traffic: Traffic, maker: CacheMaker, seed: int) -> Scheduler:
     costs, block_size = StepCosts(engine.step_time), maker.trace.block_size
-    # Each cache draws random numbers of its own.
-    seeds = [seed + ((1 + len(TIERS)) * number + place << 40) for place in range(1 + len(TIERS))]
-    cache = maker.make(engine.capacity, seeds[0], lanes=traffic.lanes)
-    places = {tier: TIERS.index(tier.kind) for tier in engine.tiers}
-    caches = {tier: maker.make(tier.blocks, seeds[1 + place], lanes=traffic.lanes) for tier, place in places.items()}
-    nearest = None
-    for tier in reversed(places):
-        nearest = TierCache(tier, places[tier], caches[tier], nearest, costs, block_size)
+
+    def make(capacity: int, place: int) -> Cache:
+        # Each cache draws random numbers of its own.
+        cache = maker.make(capacity, seed + ((1 + len(TIERS)) * number + place << 40), lanes=traffic.lanes)
+        if engine.hybrid:
+            Checkpoints(cache, traffic.lanes, engine.hybrid, engine.setup.prefix_cache_retention_interval)
+        return cache
+
+    cache, nearest = make(engine.capacity, 0), None
+    caches = {tier: make(tier.blocks, 1 + TIERS.index(tier.kind)) for tier in engine.tiers}
+    for tier in reversed(caches):
+        nearest = TierCache(tier, TIERS.index(tier.kind), caches[tier], nearest, costs, block_size)
+    if engine.hybrid:
+        return VllmScheduler(
+            engine.setup, HybridMemory(traffic, cache, nearest, block_size, engine.step_limits[0]), costs
+        )
     return VllmScheduler(engine.setup, KvMemory(traffic, cache, nearest, block_size), costs)
 
 

@@ -45,6 +45,8 @@ cdef struct Job:
     int32_t[MOST_TIERS] tier_ticket
     int32_t before       # its neighbours among the running, in the order of admission
     int32_t after
+    int32_t copies       # slots for the blocks that it computes again while others pin them
+    int32_t within_span  # whether, as it decodes, its attention still grows
     int32_t running
     int32_t stored       # whether the tiers hold it
 

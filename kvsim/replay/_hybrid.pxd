@@ -1,0 +1,18 @@
+cimport cython
+from libc.stdint cimport int32_t, int64_t
+from libcpp.pair cimport pair
+from libcpp.vector cimport vector
+
+from kvsim.cache._checkpoints cimport Checkpoints, Path
+
+
+@cython.final
+cdef class ReplayCheckpoints(Checkpoints):
+    cdef const int32_t[::1] lane, kept, ideal
+    cdef const int64_t[::1] input_tokens
+    cdef const unsigned char[::1] reserves
+    cdef int32_t[::1] resumed
+    cdef vector[pair[int64_t, int32_t]] uses     # a side block's key and a request that would resume on it, sorted
+
+    cdef Path path_of(self, int32_t request) noexcept
+    cdef int prefill(self, int32_t request) except -1
