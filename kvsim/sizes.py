@@ -13,7 +13,7 @@ _CAPACITY = re.compile(
 )
 
 
-def parse_capacity(capacity: object, block_size: int, bytes_per_token: float | None) -> int:
+def parse_capacity(capacity: object, block_size: int, slot_bytes: float | None) -> int:
     """Blocks, from blocks (`8000`, `50k`), tokens (`2M-tokens`) or bytes (`80GiB`). A part of a block is no use."""
     text = str(capacity).strip().lower()
     if text in ("inf", "none", "unlimited"):
@@ -26,9 +26,9 @@ def parse_capacity(capacity: object, block_size: int, bytes_per_token: float | N
         scale[:1] or " "
     )
     if unit in ("b", "byte"):
-        if not bytes_per_token:
+        if not slot_bytes:
             raise KvsimError(f"a capacity in bytes ({capacity}) needs --model or --kv-bytes-per-token")
-        amount /= Fraction(bytes_per_token)
+        amount *= block_size / Fraction(slot_bytes)
     elif unit == "block" and (amount.denominator > 1 or "i" in scale):
         raise KvsimError(f"a bare capacity is a whole number of blocks, not {capacity!r}")
     elif scale in ("g", "t") and not found["unit"]:

@@ -51,6 +51,8 @@ RECORD = record_type(
         ("times_seen", np.int32),
         ("age", np.int32),
         ("leaf", np.int32),  # the last one that was ranked as its own
+        ("checkpoints_from", np.int64),  # its places in the ring of checkpoints' leaves
+        ("checkpoints", np.int32),
         ("hint", np.int16),
         ("features", np.int16),  # how many of `levels` are filled
         ("levels", np.uint16, len(Features._fields)),
@@ -77,6 +79,7 @@ class Adaptive(Policy):
         self.mask, self.newest, self.releases = slots - 1, -1, 0
         self.records, self.blank = np.empty(slots, RECORD), np.zeros(1, RECORD)
         self.release_order, self.release_time = np.empty(slots, np.int64), np.empty(slots)
+        self.checkpoint_leaves, self.checkpoints_seen = np.empty(slots, np.int64), 0
         self.next_to_age, self.outlived, self.came_back = np.zeros(BINS, np.int64), np.zeros(BINS), np.ones(BINS)
 
     # Ranking
@@ -112,11 +115,16 @@ class Adaptive(Policy):
     def rerank(self, request: int) -> None:
         record = self.records[request & self.mask]
         record.worth[SEEN] = record.worth[NEW] = 0
-        if record.leaf:
-            leaf = self.cache.leaf(record.leaf)
-            record.leaf = 0
-            if leaf.evictable and leaf.last.index == request:
-                leaf.place(0, self.priority(leaf))
+        last, record.leaf = record.leaf, 0
+        for at in range(record.checkpoints_from, record.checkpoints_from + record.checkpoints):
+            self.renew(self.checkpoint_leaves[at & self.mask], request)
+        if last:
+            self.renew(last, request)
+
+    def renew(self, number: int, request: int) -> None:
+        leaf = self.cache.leaf(number)
+        if leaf.evictable and leaf.last.index == request:
+            leaf.place(0, self.priority(leaf))
 
     # Keeping the records
 
@@ -148,6 +156,20 @@ class Adaptive(Policy):
         record.hint = hint_step(request.hint) if self.sees_hints else NO_HINT
         slot, self.releases = self.releases & self.mask, self.releases + 1
         self.release_order[slot], self.release_time[slot] = request.index, request.end
+
+    def on_resize(self, leaf: Leaf, blocks: int) -> None:
+        """A hybrid model's request leaves several leaves, and each must age with it."""
+        if blocks > 0 and leaf.is_checkpoint and self.remembers(leaf.last.index):
+            record, slot = self.records[leaf.last.index & self.mask], self.checkpoints_seen & self.mask
+            if self.checkpoints_seen > self.mask:
+                oldest = self.cache.leaf(self.checkpoint_leaves[slot])
+                # Its number may be in use again, by one that is newer.
+                if oldest.evictable and oldest.tag == self.checkpoints_seen - self.mask - 1:
+                    oldest.place(0, FORGOTTEN)
+            record.checkpoints_from = record.checkpoints_from if record.checkpoints else self.checkpoints_seen
+            record.checkpoints += 1
+            self.checkpoint_leaves[slot], leaf.tag = leaf.id, self.checkpoints_seen
+            self.checkpoints_seen += 1
 
     def remembers(self, request: int) -> bool:
         return request > self.newest - self.memory

@@ -21,6 +21,7 @@ class SlowRun:
         cache.runs.append(self)
         cache.run_of.update(dict.fromkeys(blocks, self))
 
+    is_checkpoint = False
     size = property(lambda self: sum(b in self.cache.resident or b in self.cache.shown for b in self.blocks))
     depth = property(lambda self: self.start + self.size)
     evictable = property(lambda self: self.queue >= 0)

@@ -66,6 +66,8 @@ class SlowHybrid(SlowReplica):
         """The positions in checkpoints that these tokens fill."""
         filled = range(computed // self.size + 1, (computed + tokens) // self.size + 1)
         places = {(job.prompt - 1) // self.size, job.fork}
+        if not self.window:
+            places.add((job.prompt + job.output - 1) // self.size)
         if self.interval:
             reach = range(filled.stop + self.width) if self.window else filled[-1:]
             places |= {each for each in reach if each % self.interval == 0}

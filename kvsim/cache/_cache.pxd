@@ -37,6 +37,7 @@ cdef class Hooks:
 
 # What a hybrid model adds to a cache. `_checkpoints.pxd` has it.
 cdef class SideBlocks:
+    cdef int32_t width     # the side blocks of a checkpoint
     cdef int before_release(self, int32_t request) except -1
     cdef int after_release(self, int32_t request) except -1
     cdef int evict(self, int32_t run) except -1

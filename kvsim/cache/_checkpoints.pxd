@@ -26,6 +26,7 @@ cdef struct Path:
 cdef struct Holder:
     Path path
     int32_t prompt_end, fork       # where it keeps a checkpoint; 0 for none
+    int32_t output_end             # and one more side block
     vector[int32_t] pinned         # runs, by position
     vector[int32_t] passed         # runs that it let go
     vector[int32_t] checkpoints    # the positions of those that it has resumed at or kept
@@ -35,7 +36,7 @@ cdef class Checkpoints(SideBlocks):
     cdef Cache cache
     cdef LaneTable lanes
     cdef int32_t block_size, slots, window   # of a side block; a window of 0 means a recurrent state
-    cdef int32_t width, interval             # in blocks: of a checkpoint, and between those that are kept anyway
+    cdef int32_t interval                    # the blocks between checkpoints that are kept anyway
     cdef map[int64_t, int32_t] resident      # the run at each key
     cdef unordered_map[int32_t, Holder] holders
     cdef vector[int32_t] unused_runs

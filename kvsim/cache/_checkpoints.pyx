@@ -53,6 +53,8 @@ cdef class Checkpoints(SideBlocks):
         """Whether it belongs to a checkpoint. A state is at hand only at `chunk_end`, its chunk's last full block."""
         if 0 <= holder.prompt_end - position < self.width or 0 <= holder.fork - position < self.width:
             return True
+        if position == holder.output_end:
+            return True
         if not self.interval or not (self.window or position == chunk_end):
             return False
         return self.interval - 1 - (position - 1) % self.interval < self.width

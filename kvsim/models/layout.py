@@ -4,6 +4,7 @@ import math
 from collections.abc import Iterable
 from dataclasses import dataclass
 
+from kvsim.errors import KvsimError
 from kvsim.models.layers import AttentionLayers, KvFormat
 from kvsim.models.shape import Shape
 
@@ -42,6 +43,19 @@ class CacheLayout:
             return blocks + self.side_slots * _MOST_STATES_IN_A_CHUNK
         # A chunk need not start on a block's boundary.
         return blocks + self.side_slots * min(self.checkpoint_blocks + -(-chunk // self.block_size) + 1, blocks)
+
+
+def check_retention_interval(tokens: int, layout: CacheLayout | None) -> None:
+    if tokens and not (layout and layout.side_slots):
+        raise KvsimError(
+            "--prefix-cache-retention-interval is for a --model with window or recurrent layers. Any other can "
+            "resume at every block"
+        )
+    if layout and tokens % layout.block_size:
+        raise KvsimError(
+            f"--prefix-cache-retention-interval must be a multiple of this model's {layout.block_size}-token block, "
+            f"such as {-(-tokens // layout.block_size) * layout.block_size}; not {tokens}"
+        )
 
 
 def windows_kept_whole(shape: Shape) -> bool:

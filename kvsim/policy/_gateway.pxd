@@ -10,7 +10,7 @@ from kvsim.cache._cache cimport Cache
 
 cpdef enum Question:
     # about the cache
-    NOW, CAPACITY, USED, BLOCK_SIZE, LEAVES, RANDOM, NTH_LEAF, FIND_LEAF, FIND_REQUEST
+    NOW, CAPACITY, USED, BLOCK_SIZE, CHECKPOINT_BLOCKS, LEAVES, RANDOM, NTH_LEAF, FIND_LEAF, FIND_REQUEST
     # about a queue
     COUNT, FIRST, LAST, SAMPLE
     # about a run

@@ -69,6 +69,8 @@ cdef class Gateway:
             return self.cache.used
         elif what == BLOCK_SIZE:
             return self.block_size
+        elif what == CHECKPOINT_BLOCKS:
+            return self.cache.side_blocks.width if self.cache.sides else 0
         elif what == LEAVES:
             return self.cache.leaves
         elif what == RANDOM:

@@ -99,6 +99,7 @@ class CacheView(View):
     capacity = ViewAttribute(Question.CAPACITY, float)
     used = ViewAttribute(Question.USED, int)
     block_size = ViewAttribute(Question.BLOCK_SIZE, int)
+    checkpoint_blocks = ViewAttribute(Question.CHECKPOINT_BLOCKS, int)
     leaves = ViewAttribute(Question.LEAVES, int)
 
     random = ViewMethod(Question.RANDOM, float, 0)

@@ -81,7 +81,8 @@ class ReplayScenario:
         return replace(found, warmup_requests=self.skip, **vars(self.schedule.rules))
 
     def capacity(self, size: object) -> int:
-        return parse_capacity(size, self.schedule.trace.block_size, self.model.bytes_per_token if self.model else None)
+        block_size = self.schedule.trace.block_size
+        return parse_capacity(size, block_size, self.model.bytes_per_token * block_size if self.model else None)
 
     def capacities(self, sizes: Sizes) -> list[int]:
         if isinstance(sizes, str):

@@ -8,6 +8,7 @@ from kvsim.errors import KvsimError
 from kvsim.hardware.deployment import Deployment, deploy, find_gpu
 from kvsim.hardware.step_time import StepTime, read_timing
 from kvsim.models.config import Model, find_model
+from kvsim.models.layout import check_retention_interval
 from kvsim.policy.loader import PolicyFactory, find_policy
 from kvsim.serving.config import DEFAULT_ROUTER, Setup
 from kvsim.serving.engine.serve import Engine, check_length
@@ -77,20 +78,23 @@ class Scenario:
         model, deployment = hardware.model, hardware.deployment
         limit = setup.max_model_len or (model.context_length if model else None)
         overlong = setup.overlong or ("reject" if setup.max_model_len else "compact")
-        workload = _with_outputs(workload, setup)
+        usual = workload.usual_block_size
+        layout = model.layout(usual) if model else None
+        check_retention_interval(setup.prefix_cache_retention_interval, layout)
+        workload = _with_outputs(workload, setup).in_blocks_of(layout.block_size if layout else usual)
         workload = workload.within(limit) if limit and overlong == "compact" else workload
         load = _load(workload, setup)
         check_length(workload, load)
 
-        def blocks(size: object) -> int:
-            return parse_capacity(size, workload.trace.block_size, model.bytes_per_token if model else None)
+        def blocks(size: object, slot_bytes: float | None) -> int:
+            return parse_capacity(size, workload.trace.block_size, slot_bytes)
 
         if deployment and setup.capacity is None:
-            usual = workload.trace.block_size
-            capacity = deployment.kv_slots(usual) * deployment.layout(usual).block_size // usual
+            capacity = deployment.kv_slots(usual)
         else:
-            capacity = blocks(setup.capacity)
-        sizes = {kind: 0 if _is_zero(size := getattr(setup, kind.setting)) else blocks(size) for kind in TIERS}
+            capacity = blocks(setup.capacity, layout and layout.slot_bytes)
+        given = {kind: size for kind in TIERS if not _is_zero(size := getattr(setup, kind.setting))}
+        sizes = {kind: blocks(given[kind], layout and layout.host_slot_bytes) if kind in given else 0 for kind in TIERS}
         tiers = tuple(_tier(kind, size, hardware) for kind, size in sizes.items() if size)
         filled = {
             "max_num_batched_tokens": setup.max_num_batched_tokens or DEFAULT_BUDGET,
@@ -115,9 +119,8 @@ class Scenario:
                 "gpu_memory_utilization": deployment.gpu_memory_utilization,
             }
         attention_length = (model and model.attention_length) or DEFAULT_ATTENTION_LENGTH
-        engine = Engine(
-            setup.changed(filled), hardware.step_time, capacity, tiers, policy, router, admission, attention_length
-        )
+        hybrid, parts = layout if layout and layout.side_slots else None, (policy, router, admission)
+        engine = Engine(setup.changed(filled), hardware.step_time, capacity, tiers, *parts, attention_length, hybrid)
         return cls(setup, workload, hardware, engine, load, seed)
 
     @property

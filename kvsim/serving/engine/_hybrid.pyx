@@ -29,6 +29,10 @@ cdef class HybridMemory(KvMemory):
         cdef int32_t usable = min(matched, blocks_in(job.known - 1, self.block_size))
         return Prefix(matched, self.side.deepest(self.path_of(job), usable), usable)
 
+    cdef inline int32_t output_end(self, Job* job) noexcept:
+        """vLLM also keeps the last state that an answer leaves on a block's boundary."""
+        return 0 if self.side.window else blocks_in(<int64_t>job.prompt + job.output - 1, self.block_size)
+
     cdef inline int32_t passed(self, int64_t computed) noexcept:
         """The deepest side block that it no longer reads."""
         if self.side.window:
@@ -58,6 +62,7 @@ cdef class HybridMemory(KvMemory):
         cdef int64_t computed = <int64_t>self.block_size * found.resumed, most
         cdef int32_t blocks = blocks_for(job.known, self.block_size)
         holder.prompt_end, holder.fork = blocks_in(job.prompt - 1, self.block_size), found.fork
+        holder.output_end = self.output_end(job)
         most = self.held(&holder, computed, job.known - computed)
         if self.side.window:
             # A chunk need not start where a block does.
@@ -77,6 +82,7 @@ cdef class HybridMemory(KvMemory):
             self.tiers.load(now, job, &found)
         cdef Holder* holder = self.side.begin(request, self.path_of(job), blocks_in(job.prompt - 1, size),
                                               found.fork if found.fork > found.resumed else 0)
+        holder.output_end = self.output_end(job)
         job.computed, job.copies = size * found.resumed, max(pinned - found.resumed, 0)
         tokens = min(job.known - job.computed, budget)
         while tokens > 1 and (self.slots_for(job, holder, found.present, job.computed, tokens)

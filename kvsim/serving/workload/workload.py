@@ -12,6 +12,7 @@ from kvsim.serving.workload._traffic import Traffic
 from kvsim.serving.workload.compaction import compact
 from kvsim.serving.workload.load import DEFAULT_MAX_GAP, Load
 from kvsim.serving.workload.order import SessionOrder
+from kvsim.trace.block_size import coarsen
 from kvsim.trace.chains import Chains
 from kvsim.trace.limits import MAX_SECONDS
 from kvsim.trace.trace import SECOND, TIME_PER_OUTPUT_TOKEN, Trace
@@ -31,6 +32,7 @@ class Workload:
     compacts: np.ndarray | None = None
     """By request, whether it is the first after a compaction."""
     cut_short: np.ndarray | None = None
+    joined_from: int | None = None
     _variants: dict[tuple[str, int], "Workload"] = field(default_factory=dict, init=False, repr=False)
 
     @cached_property
@@ -71,11 +73,26 @@ class Workload:
 
         return self._variant(("outputs", tokens), make)
 
+    @property
+    def usual_block_size(self) -> int:
+        """The trace's own, which a recurrent model's is a multiple of."""
+        return self.joined_from or self.trace.block_size
+
+    def in_blocks_of(self, tokens: int) -> "Workload":
+        if tokens == self.trace.block_size:
+            return self
+        usual = self.usual_block_size
+        return self._variant(
+            ("block", tokens), lambda: replace(self, trace=coarsen(self.trace, tokens), joined_from=usual)
+        )
+
     def within(self, limit: int) -> "Workload":
         """As it would be on a model with that context, where agents compact."""
         if self.tokens.max() <= limit:
             return self
-        return self._variant(("limit", limit), lambda: Workload(*compact(self.trace, self.chains, limit)))
+        return self._variant(
+            ("limit", limit), lambda: Workload(*compact(self.trace, self.chains, limit), self.joined_from)
+        )
 
     def _variant(self, key: tuple[str, int], make: Callable[[], "Workload"]) -> "Workload":
         if key not in self._variants:
