@@ -26,6 +26,7 @@ _SIZES = (1, 2, 4, 8, 16, 32, 64)
 _MOST_GPUS = 1024
 # A suggested context is a multiple of this.
 _CONTEXT_STEP = 1024
+_VAST_CONTEXT = 262_144
 
 
 @dataclass(frozen=True)
@@ -71,6 +72,13 @@ class Deployment:
         needed = self.layout(usual_block_size).slots_to_run(self.context_length or 1, self.max_num_batched_tokens)
         return self._slots(usual_block_size) >= needed
 
+    def with_vast_context_cut(self) -> "Deployment":
+        """As vLLM's `--max-model-len auto`, but only where a context of a million would leave hundreds of thousands."""
+        if self.holds_a_context(VLLM_BLOCK_SIZE) or (longest := self._longest_context(VLLM_BLOCK_SIZE)) < _VAST_CONTEXT:
+            return self
+        note = f"--max-model-len {longest}, since these GPUs do not hold the model's {self.context_length:,}"
+        return replace(self, context_length=longest, assumptions=[*self.assumptions, note])
+
     @cached_property
     def step_time(self) -> StepTime:
         return Roofline(self.placement, fitted_constants()).step_time(step_time_source(self.placement))
@@ -111,13 +119,18 @@ class Deployment:
             dtype = "bf16" if _takes_fp8(self.model, self.gpu) else kv.dtype
             changes[f"--gpu {name}"] = moved._keeping(_kv_format(gpu, kv.gpus, dtype))
         found = [option for option, each in changes.items() if each.holds_a_context(block)]
+        longest = self._longest_context(block)
+        return found[:4] + ([f"--max-model-len {longest}"] if longest else [])
+
+    def _longest_context(self, block: int) -> int:
+        """That is shorter than its own and would fit, or 0."""
 
         def too_long(tokens: int) -> bool:
             return not replace(self, context_length=tokens).holds_a_context(block)
 
-        lengths = range(_CONTEXT_STEP, self.context_length or 0, _CONTEXT_STEP)
-        fitting = bisect_left(lengths, True, key=too_long)
-        return found[:4] + ([f"--max-model-len {lengths[fitting - 1]}"] if fitting else [])
+        return _CONTEXT_STEP * bisect_left(
+            range(_CONTEXT_STEP, self.context_length or 0, _CONTEXT_STEP), True, key=too_long
+        )
 
     def _does_not_fit(self, block: int) -> str:
         gpus, remedies, tokens = self.model.kv.gpus, self._remedies(block), self._tokens(block)

@@ -4,7 +4,7 @@ from kvsim.hardware.catalog import Catalog, ListedModel
 from kvsim.hardware.gpus import Gpu, gpu_presets
 from kvsim.report.table import Columns, TextTable
 from kvsim.report.terminal import say
-from kvsim.report.text import number
+from kvsim.text import number
 
 _MODELS: Columns[ListedModel] = {
     "--model": lambda model: model.name,

@@ -76,8 +76,9 @@ class Scenario:
         router = lookups.part("router", setup.router or DEFAULT_ROUTER)
         hardware = lookups.hardware(setup)
         model, deployment = hardware.model, hardware.deployment
-        limit = setup.max_model_len or (model.context_length if model else None)
-        overlong = setup.overlong or ("reject" if setup.max_model_len else "compact")
+        own_limit = model.context_length if model else None
+        limit = setup.max_model_len or (deployment.context_length if deployment else own_limit)
+        overlong = setup.overlong or ("reject" if setup.max_model_len or limit != own_limit else "compact")
         usual = workload.usual_block_size
         layout = model.layout(usual) if model else None
         check_retention_interval(setup.prefix_cache_retention_interval, layout)
@@ -92,9 +93,10 @@ class Scenario:
         if deployment and setup.capacity is None:
             capacity = deployment.kv_slots(usual)
         else:
-            capacity = blocks(setup.capacity, layout and layout.slot_bytes)
+            capacity = blocks(setup.capacity, layout.slot_bytes if layout else None)
         given = {kind: size for kind in TIERS if not _is_zero(size := getattr(setup, kind.setting))}
-        sizes = {kind: blocks(given[kind], layout and layout.host_slot_bytes) if kind in given else 0 for kind in TIERS}
+        host_slot_bytes = layout.host_slot_bytes if layout else None
+        sizes = {kind: blocks(given[kind], host_slot_bytes) if kind in given else 0 for kind in TIERS}
         tiers = tuple(_tier(kind, size, hardware) for kind, size in sizes.items() if size)
         filled = {
             "max_num_batched_tokens": setup.max_num_batched_tokens or DEFAULT_BUDGET,
@@ -181,6 +183,8 @@ def _hardware(setup: Setup) -> Hardware:
     assert model
     limits = setup.max_model_len, setup.max_num_batched_tokens, setup.max_num_seqs
     deployment = deploy(model, find_gpu(gpu), gpus, setup.weight_dtype, setup.gpu_memory_utilization, *limits)
+    if setup.tensor_parallel_size and not setup.max_model_len and setup.capacity is None:
+        deployment = deployment.with_vast_context_cut()
     model = deployment.model
     return Hardware(model, deployment, _step_time(setup, model, deployment), assumed + deployment.assumptions)
 
@@ -196,7 +200,8 @@ def _step_time(setup: Setup, model: Model | None, deployment: Deployment | None)
             raise KvsimError(f"--{tier}-bandwidth needs --model or --kv-bytes-per-token")
         if not bandwidth >= 0.001:
             raise KvsimError(f"--{tier}-bandwidth is in GB a second, at least 0.001; not {bandwidth:g}")
-        return round(1000 * model.bytes_per_token / bandwidth)
+        layout = model.layout(1)
+        return round(1000 * layout.host_slot_bytes / layout.block_size / bandwidth)
 
     return replace(sources[0], **{f"{kind.name}_token_ps": token_ps(kind.name) for kind in TIERS})  # type: ignore[arg-type]
 

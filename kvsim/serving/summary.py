@@ -99,9 +99,9 @@ def provenance_of(scenarios: Sequence[Scenario], rows: Sequence[Mapping[str, Any
 
 def _warnings(scenarios: Sequence[Scenario], rows: Sequence[Mapping[str, Any]]) -> list[str]:
     first, warnings = scenarios[0], []
-    trace, limit = first.workload.trace, first.engine.setup.max_model_len
+    trace = first.workload.trace
     engines = [each.engine for each in scenarios]
-    if rejected := np.count_nonzero(first.workload.rejected(min(each.capacity for each in engines), limit)):
+    if rejected := np.count_nonzero(min(engines, key=lambda each: each.capacity).rejects(first.workload)):
         warnings.append(
             f"{rejected / len(trace):.1%} of the trace's requests ({rejected:,}) are rejected: they are empty, or "
             "longer than the cache or the context limit. No time or rate counts them."

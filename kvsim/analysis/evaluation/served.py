@@ -169,7 +169,7 @@ def _cut_reruns(scenario: Scenario) -> list[Rerun]:
     if load.agents:
         # Agents play a session many times, so none of its requests lies wholly in the future. In their place,
         # sessions are played once and all at once: twice as many, since they start small and are not replaced.
-        sessions = np.unique(workload.trace.session[~workload.rejected(engine.capacity, engine.setup.max_model_len)])
+        sessions = np.unique(workload.trace.session[~engine.rejects(workload)])
         chosen = select(workload.trace, np.resize(sessions, 2 * load.agents))
         workload, load = Workload(start_sessions(chosen, Starts("stagger", 0))), Load(closed=True, max_gap=load.max_gap)
     trace, jobs = workload.trace, serve(workload, engine, load, seed).jobs

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from kvsim.models.config import DTYPE_BYTES
 from kvsim.serving.config import DEFAULT_ROUTER, MOST_REPLICAS
@@ -127,7 +127,6 @@ def fp8_cache(today: Scenario) -> list[Change]:
 def with_capacity(today: Scenario, capacity: int | str | None) -> dict[str, object]:
     """The settings of a larger cache that rejects what today's rejects, so that both are given the same work."""
     engine, workload = today.engine, today.workload
-    limit = engine.setup.max_model_len
-    if (workload.rejected(engine.capacity, limit) == workload.rejected(UNLIMITED, limit)).all():
+    if (engine.rejects(workload) == replace(engine, capacity=UNLIMITED).rejects(workload)).all():
         return {"capacity": capacity}
     return {"capacity": capacity, "max_model_len": engine.capacity * workload.trace.block_size + 1}

@@ -99,12 +99,6 @@ class Workload:
             self._variants[key] = make()
         return self._variants[key]
 
-    def rejected(self, capacity: int, max_model_len: int | None) -> np.ndarray:
-        longest = min(
-            capacity * self.trace.block_size + 1, max_model_len or math.inf, 2**31 - 1 - self.trace.block_size
-        )
-        return (self.trace.input_tokens == 0) | (self.tokens > longest)
-
     def steady(
         self, agents: int, max_gap: float | None = None, duration: float | None = None, warmup: float | None = None
     ) -> Load:
