@@ -3,8 +3,8 @@ from numpy import ndarray
 from kvsim.trace.chains import Chains
 
 def kept_lengths(
-    chains: Chains, release_order: ndarray, released_before: ndarray, capacity: int
-) -> tuple[ndarray, ndarray]: ...
+    chains: Chains, release_order: ndarray, released_before: ndarray, capacity: int, checkpoint: int
+) -> tuple[ndarray, ndarray, ndarray]: ...
 def count_releases(arrival: ndarray, end: ndarray, release_order: ndarray) -> ndarray: ...
 def grow(
     parent: ndarray, depth: ndarray, chain_end: ndarray, kept_end: ndarray

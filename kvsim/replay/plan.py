@@ -94,7 +94,7 @@ class Schedule:
 
     def pinned_blocks(self, capacity: int = UNLIMITED) -> np.ndarray:
         """Blocks that the requests in flight hold just after each arrival."""
-        return _plan.kept_lengths(self.chains, self.release_order, self.released_before, capacity)[1]
+        return _plan.kept_lengths(self.chains, self.release_order, self.released_before, capacity, 0)[1]
 
     @cached_property
     def distinct_blocks(self) -> int:
@@ -115,7 +115,7 @@ class Schedule:
         if capacity >= self._most_in_flight:
             return self._roomy_plan
         if capacity not in self._recent_plan:
-            kept, _ = _plan.kept_lengths(self.chains, self.release_order, self.released_before, capacity)
+            kept, _, _ = _plan.kept_lengths(self.chains, self.release_order, self.released_before, capacity, 0)
             fits = np.array_equal(kept, self.chains.length)
             self._recent_plan.clear()
             self._recent_plan[capacity] = self._roomy_plan if fits else ReplayPlan(self.chains, self.chains.cut(kept))
