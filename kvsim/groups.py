@@ -29,7 +29,7 @@ CalibratedSetup = Annotated[
     Taking(
         only=(
             *("model", "kv_dtype", "kv_bytes_per_token", "gpu", "tensor_parallel_size", "weight_dtype"),
-            *("gpu_memory_utilization", "capacity", "max_num_batched_tokens", "max_num_seqs"),
+            *("gpu_memory_utilization", "capacity", "max_num_batched_tokens", "max_num_seqs", "max_model_len"),
         )
     ),
 ]
@@ -51,7 +51,7 @@ FittedSetup = Annotated[
         without=("arrivals", "speedup"),
         helps={
             "agents": "Find the replicas that this many agents need.",
-            "router": "A name or a file.  [default: round-robin, and a cache-aware one]",
+            "router": "A name or a file.  [default: the best of those that real services offer]",
             "max_gap": "Cap an agent's pauses.  [default: 300]",
         },
     ),

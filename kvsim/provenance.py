@@ -6,14 +6,14 @@ from typing import Any, Self
 
 from kvsim.models.config import Model
 from kvsim.plain import INLINE
-from kvsim.settings import DEFAULT_ATTENTION_LENGTH
+from kvsim.settings import DEFAULT_ATTENTION_LENGTH, Flags, LoadOptions
 from kvsim.trace.trace import Trace
 from kvsim.version import __version__
 
 
 @dataclass(frozen=True, kw_only=True)
 class Provenance:
-    """The defaults hold in an engine. A replay has options for them."""
+    """The same command with the same arguments and `flags` gives the same result. The defaults hold in an engine."""
 
     kvsim: str = __version__
     trace: str
@@ -39,10 +39,11 @@ class Provenance:
     """In those that keep every token, by which sizes are counted."""
     warmup_requests: int = 0
     seed: int
+    flags: list[str]
     warnings: list[str]
 
     @classmethod
-    def of(cls, trace: Trace, model: Model | None, seed: int, warnings: Sequence[str]) -> Self:
+    def of(cls, trace: Trace, model: Model | None, seed: int, warnings: Sequence[str], flags: Flags) -> Self:
         """`warnings` follow those of the trace and the model."""
         start_rule = {trace.starts.rule: trace.starts.value}
         return cls(
@@ -64,5 +65,15 @@ class Provenance:
             bytes_per_token=model.written_bytes_per_token if model else None,
             slot_bytes_per_token=model.bytes_per_token if model else None,
             seed=seed,
+            flags=repeating_flags(trace, seed, flags),
             warnings=[*trace.origin.warnings, *(model.warnings if model else []), *warnings],
         )
+
+
+def repeating_flags(trace: Trace, seed: int, flags: Flags) -> list[str]:
+    """`flags`, and those that make this trace again from its sources."""
+    loading = LoadOptions.from_table(trace.origin.load_options)
+    # From Python, hints may have been drawn with another seed. Their own setting names it.
+    hints = loading.hints if loading.seed == seed else trace.origin.oracle_hints or loading.hints
+    given = flags | loading.changed({"seed": seed, "hints": hints}).given()
+    return [word for words in given.values() for word in words]

@@ -27,8 +27,11 @@ from kvsim.specs import split_list
 
 DEFAULT_POLICY = "lru"
 DEFAULT_POLICIES = "lru,ttl,lfu,belady"
+MOST_COMBINATIONS = 10_000
 DEFAULT_ATTENTION_LENGTH = 50_000.0
 Sizes = float | str | Iterable[float | str]
+# The command line's words for some options, by their names.
+Flags = dict[str, list[str]]
 TimeUnit = Literal["s", "ms", "us", "ns", "days"]
 Hold = Literal["trace", "none"]
 PartialBlock = Literal["drop", "keep"]
@@ -159,6 +162,8 @@ class Options:
     def combinations(cls, table: Mapping[str, object]) -> list[Self]:
         """What the lists in `table` multiply out to. Later fields vary faster."""
         axes = {each.name: each.listed(table[each.name]) for each in cls.declared() if table.get(each.name) is not None}
+        if (count := math.prod(map(len, axes.values()))) > MOST_COMBINATIONS:
+            raise KvsimError(f"these lists give {count:,} combinations, and the most is {MOST_COMBINATIONS:,}")
         return [cls.from_table(dict(zip(axes, values, strict=True))) for values in itertools.product(*axes.values())]
 
     @classmethod
@@ -169,7 +174,7 @@ class Options:
     def changed(self, settings: Mapping[str, Any]) -> Self:
         return replace(self, **settings)
 
-    def given(self, *others: Self) -> dict[str, list[str]]:
+    def given(self, *others: Self) -> Flags:
         """The command line's words for each option that differs from its default. `others` are further combinations."""
         found = {}
         for each in self.declared():
@@ -182,14 +187,18 @@ class Options:
         return [word for words in self.given(*others).values() for word in words]
 
 
-def check_seed(seed: int) -> None:
-    if not 0 <= seed < 2**63:
-        raise KvsimError(f"--seed must be from 0 to 2^63, not {seed}")
+def flags_for(**values: object) -> Flags:
+    """For a command's own options, which are in no group."""
+
+    def words(value: object) -> str:
+        return ",".join(map(str, value)) if isinstance(value, list) else str(value)
+
+    return {name: [f"--{name.replace('_', '-')}", words(value)] for name, value in values.items() if value is not None}
 
 
 @dataclass(frozen=True, kw_only=True)
 class SeedOptions(Options):
-    seed: int = option(0, "For start times, draws and random policies.")
+    seed: int = option(0, "For start times, draws and random policies.", least=0, most=2**63 - 1)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -252,7 +261,7 @@ class PriceOptions(Options):
 class TargetOptions(Options):
     """The latencies that a service must keep."""
 
-    ttft: float | None = option(None, "The most that p90 time to the first token may be.", "S")
+    ttft: float | None = option(None, "The most that the mean and the p90 time to the first token may be.", "S")
     tpot: float | None = option(None, "The most that p90 time for each later token may be.", "S")
 
     def __post_init__(self) -> None:
@@ -271,9 +280,12 @@ class WorkOptions(SeedOptions):
     """How replays are carried out. Only the seed can change a result."""
 
     compile: bool | None = option(None, "Compile policies with numba.  [default: built-ins, when it pays]")
-    jobs: int | None = option(None, "Processes to use.  [default: all cores]", "N", least=1)
+    jobs: int | None = option(None, "Processes to use.  [default: all cores]", "N", least=1, most=1024)
 
 
 @dataclass(frozen=True, kw_only=True)
 class IntervalOptions(WorkOptions):
-    draws: int = option(20, "Draws for intervals.", least=20)
+    draws: int = option(20, "Draws for intervals.", least=20, most=1000)
+
+    def draws_given(self) -> Flags:
+        return IntervalOptions(draws=self.draws).given()

@@ -43,6 +43,11 @@ def blocks_or_none(capacity: int) -> int | None:
     return None if capacity >= UNLIMITED else capacity
 
 
+def blocks_or_inf(capacity: int) -> int | str:
+    """As an option takes it."""
+    return blocks_or_none(capacity) or "inf"
+
+
 def rounded_up(blocks: float) -> int:
     """To two significant figures."""
     step = 10 ** max(math.floor(math.log10(max(blocks, 1))) - 1, 0)

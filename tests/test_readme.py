@@ -8,7 +8,7 @@ from helpers import ROOT, mirrored
 
 pytestmark = pytest.mark.filterwarnings("ignore")
 README = (ROOT / "README.md").read_text().replace("\\\n", "")
-SMALL = "synthetic:sessions=12,requests=4,requests_spread=0.3"
+SMALL = "synthetic:sessions=12,requests=10,requests_spread=0.3"
 WITH_TABLES = re.findall(r"^    kvsim (.*)\n\n```\n((?s:.*?))```", README, re.MULTILINE)
 
 

@@ -14,8 +14,8 @@ from kvsim.provenance import Provenance
 from kvsim.replay.measures import Measures, ReplayMeasures, ReplayScenario, measured_replay
 from kvsim.replay.plan import Schedule
 from kvsim.replay.prepare import prepare
-from kvsim.settings import Sizes, WorkOptions, check_seed
-from kvsim.sizes import UNLIMITED, blocks_or_none
+from kvsim.settings import Sizes, WorkOptions, flags_for
+from kvsim.sizes import UNLIMITED, blocks_or_inf, blocks_or_none
 from kvsim.stats import ratio, total
 
 # Below this many replayed requests, starting worker processes takes longer than the work.
@@ -91,7 +91,6 @@ def compare(
     scenario: ReplayScenario, lineup: Lineup, capacities: Sequence[int], seed: int = 0, jobs: int | None = 1
 ) -> list[PolicyResult]:
     """A result for each of `lineup.everyone` at each capacity."""
-    check_seed(seed)
     tasks = [(factory, capacity) for capacity in capacities for factory in lineup.everyone]
 
     if jobs is None and len(tasks) * len(scenario.schedule.trace) < _WORTH_FORKING:
@@ -162,6 +161,7 @@ def run_comparison(
     results = [
         each for each in compare(scenario, lineup, sizes, work.seed, work.jobs) if each.factory in lineup.entrants
     ]
-    summary = scenario.provenance(work.seed, overflow_warnings(each.row for each in results))
     names = [factory.name for factory in lineup.entrants]
+    flags = flags_for(policy=names, capacity=None if capacities is None else list(map(blocks_or_inf, sizes)))
+    summary = scenario.provenance(work.seed, overflow_warnings(each.row for each in results), flags)
     return Comparison(ComparisonMeta(summary, names, [blocks_or_none(size) for size in sizes]), results)

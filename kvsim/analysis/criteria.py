@@ -29,6 +29,7 @@ COMPUTED_TOKENS = Criterion("computed-tokens", "computed tokens", "computed_toke
 P99_COMPUTED_TOKENS = Criterion("p99-computed-tokens", "p99 computed tokens", "p99_computed_tokens", "tokens")
 THROUGHPUT = Criterion("throughput", "requests an hour", "requests_per_hour", "an hour", higher_is_better=True)
 MEAN_TTFT = Criterion("ttft", "mean TTFT", "mean_ttft_seconds", "seconds")
+LONGEST_TTFT = Criterion("max-ttft", "longest TTFT", "max_ttft_seconds", "seconds")
 TOKEN_HIT_RATE = Criterion("hit-rate", "token hit rate", "token_hit_rate", "share", higher_is_better=True)
 _TTFT_PERCENTILES = (Criterion(f"p{n}-ttft", f"p{n} TTFT", f"p{n}_ttft_seconds", "seconds") for n in (50, 90, 99))
 

@@ -12,8 +12,8 @@ from kvsim.provenance import Provenance
 from kvsim.replay.measures import ReplayScenario
 from kvsim.replay.plan import Schedule
 from kvsim.replay.replay import replay
-from kvsim.settings import ReplayOptions, Sizes
-from kvsim.sizes import blocks_or_none, rounded_up
+from kvsim.settings import ReplayOptions, Sizes, flags_for
+from kvsim.sizes import blocks_or_inf, blocks_or_none, rounded_up
 from kvsim.stats import ratio, total
 from kvsim.trace.trace import Trace
 
@@ -76,4 +76,6 @@ def run_curve(
         None if target is None else parse_rate(target),
         ReplayScenario.of(trace, replace(rules, hold="none")),
     )
-    return hit_curve(scenario, None if sizes is None else scenario.capacities(sizes), rate), scenario.provenance(seed)
+    blocks = None if sizes is None else scenario.capacities(sizes)
+    flags = flags_for(capacity=blocks and list(map(blocks_or_inf, blocks)), target=target)
+    return hit_curve(scenario, blocks, rate), replace(scenario, options=rules).provenance(seed, flags=flags)

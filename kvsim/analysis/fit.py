@@ -8,6 +8,7 @@ import numpy as np
 
 from kvsim.analysis.curve import parse_rate
 from kvsim.analysis.driver import check_hardware_is_named, simulates
+from kvsim.analysis.evidence import check_evidence
 from kvsim.analysis.intervals import margin
 from kvsim.analysis.search import boundary
 from kvsim.errors import KvsimError
@@ -20,7 +21,7 @@ from kvsim.replay.prepare import prepare
 from kvsim.replay.replay import replay
 from kvsim.serving.config import Setup
 from kvsim.serving.workload.load import DEFAULT_MAX_GAP
-from kvsim.settings import IntervalOptions, PriceOptions, ReplayOptions, TargetOptions
+from kvsim.settings import IntervalOptions, PriceOptions, ReplayOptions, TargetOptions, flags_for
 from kvsim.sizes import blocks_or_none
 from kvsim.stats import ratio, total
 from kvsim.trace.arrange import select
@@ -31,6 +32,8 @@ from kvsim.trace.trace import SECOND, Starts, Trace
 TURNOVER = 4
 MOST_REQUESTS = 1_000_000
 _LEAD_IN = 0.1
+# A repeated session gets new blocks only for those that it alone uses. This share of a trace's may be others.
+_MOST_SHARED = 0.1
 DEFAULT_TARGET = "90%"
 
 
@@ -121,16 +124,25 @@ def fit_simulates(
     return True
 
 
+def _shared_between_sessions(trace: Trace) -> float:
+    nodes = trace.chains.nodes()
+    blocks = np.maximum(nodes.depth - nodes.depth[nodes.parent], 0)
+    return ratio(total(blocks[~nodes.private_to(trace.session)]), total(blocks)) or 0.0
+
+
 def agents_that_fit(
     trace: Trace, setup: Setup, rules: ReplayOptions, rate_to_keep: float | str | None, work: IntervalOptions
 ) -> AgentFit:
     """Of `setup`, a replay has only the capacity, the policy and the longest pause."""
+    check_evidence(trace, "fit", plays_sessions=False)
     target = parse_rate(DEFAULT_TARGET if rate_to_keep is None else rate_to_keep)
     scenario, max_gap = ReplayScenario.of(trace, rules), DEFAULT_MAX_GAP if setup.max_gap is None else setup.max_gap
     capacity, load = scenario.capacity(setup.capacity), LiveSessions.of(scenario, max_gap)
     factory = prepare(find_policy(setup.policy), scenario.schedule, 10 * work.draws * len(trace), work.compile)
     pool, draws, seed = np.unique(trace.session), work.draws, work.seed
     most = max(MOST_REQUESTS * len(pool) // len(trace), len(pool)) // TURNOVER + 1
+    if sessions_overlap := _shared_between_sessions(trace) > _MOST_SHARED:
+        most = min(most, max(len(pool) // TURNOVER, 1))
 
     def search(sessions: np.ndarray, seed: int, guess: int) -> tuple[int, float]:
         rate = cache(lambda live: load.hit_rate(sessions, live, factory, capacity, seed))
@@ -143,14 +155,19 @@ def agents_that_fit(
     agents, rate = search(pool, seed, 1)
     ceiling = ratio(total(scenario.schedule.chains.reuse.seen_blocks), load.scenario.blocks) or 0.0
     spread = 0.0
-    if agents or target <= ceiling:
+    # Where the search ran out of agents to try, so would the draws, and slowly.
+    if agents < most and (agents or target <= ceiling):
         counts = parallel_map(drawn, range(1, draws + 1), work.jobs, "searching")
         spread = margin(np.array(counts), min(draws, len(pool)) - 1)
     warnings = ["--warmup changes nothing here: the load is steady from its start."] if scenario.skip else []
-    if TURNOVER * agents > len(pool):
+    if sessions_overlap and agents == most:
+        warnings.append("More agents would repeat sessions, which share so much that they would hit their own copies.")
+    elif TURNOVER * agents > len(pool):
         warnings.append(f"The trace has only {len(pool):,} sessions, so they were repeated. Real ones would vary more.")
     return AgentFit(
-        replace(scenario, skip=0).provenance(seed, warnings),
+        replace(scenario, skip=0).provenance(
+            seed, warnings, setup.given() | flags_for(target=rate_to_keep) | work.draws_given()
+        ),
         agents,
         agents_low=max(math.floor(agents - spread), 0),
         agents_high=math.ceil(agents + spread),

@@ -1,32 +1,39 @@
 """How many agents do these GPUs serve within a latency, or how many GPUs do these agents need?"""
 
 import math
+from collections.abc import Iterable
 from dataclasses import dataclass, field, replace
-from functools import cache, partial
+from typing import NamedTuple
 
+from kvsim.analysis import targets
+from kvsim.analysis.evidence import check_evidence
+from kvsim.analysis.levers.in_engine import CACHE_AWARE_ROUTERS
 from kvsim.analysis.search import boundary
 from kvsim.errors import KvsimError
 from kvsim.progress import progress
-from kvsim.serving.config import MOST_AGENTS, MOST_REPLICAS, Setup
-from kvsim.serving.engine.serve import MOST_REQUESTS
-from kvsim.serving.measures import ServingMeasures
+from kvsim.provenance import repeating_flags
+from kvsim.serving.config import DEFAULT_ROUTER, MOST_AGENTS, MOST_REPLICAS, Setup
 from kvsim.serving.run import SimulationRow, Simulator
 from kvsim.serving.scenario import Scenario
 from kvsim.serving.summary import SimulationSummary, summarise
 from kvsim.serving.workload.workload import Workload
-from kvsim.settings import LoadOptions, TargetOptions, WorkOptions
+from kvsim.settings import TargetOptions, WorkOptions, flags_for
 from kvsim.trace.trace import Trace
 
-# A first search on runs this much shorter says where to start the one that counts.
+REAL_ROUTERS = (DEFAULT_ROUTER, "least-loaded", *CACHE_AWARE_ROUTERS)
+# Runs this much shorter say where to look, and which routers are too far off to be worth a full one.
 _SHORTER = 8
+_FAR_OFF = 3
 _MOST_REQUESTS_A_RUN = 3_000_000
-CACHE_AWARE_ROUTER = "llm-d"
+# A router looks at each replica for each request.
+_MOST_LOOKS_A_RUN = 100_000_000
+# Once agents spend this share of their time in the queue, more of them only lengthen it. TPOT does not show that, so
+# a search for it alone would never end.
+_SWAMPED, _SWAMPED_WITH_NO_TTFT = 0.9, 0.5
 
 
 @dataclass(frozen=True)
 class RouterFit:
-    """The answer behind another router."""
-
     router: str
     agents: int
     replicas: int
@@ -36,10 +43,11 @@ class RouterFit:
 
 @dataclass(frozen=True)
 class EngineFit:
-    """`result` is the simulation that `flags` repeat, and `tried` has all that were run at full length.
+    """`result` is the simulation that `flags` repeat, and `tried` has all of full length behind its router.
 
     If the targets cannot be met, `result` is the nearest miss, and `agents` is 0 or `replicas` None.
     `limit` names the targets that the nearest miss broke. `gpus` is None where only step times were given.
+    `other_routers` has the run in which each failed to do better, and `cache_aware` the winner if it follows the cache.
     """
 
     meta: SimulationSummary = field(repr=False)
@@ -47,6 +55,7 @@ class EngineFit:
     agents: int
     replicas: int | None
     gpus: int | None
+    router: str
     is_lower_bound: bool
     ttft_seconds: float | None
     tpot_seconds: float | None
@@ -56,151 +65,207 @@ class EngineFit:
     flags: list[str]
     result: SimulationRow = field(repr=False)
     tried: list[SimulationRow] = field(repr=False)
-    cache_aware: RouterFit | None = None
+    other_routers: list[SimulationRow] = field(repr=False)
+    cache_aware: RouterFit | None = field(repr=False)
 
     @property
     def is_met(self) -> bool:
         return bool(self.agents and self.replicas)
 
 
+class _Point(NamedTuple):
+    """A router of None is the set-up's own."""
+
+    agents: int
+    replicas: int
+    router: str | None = None
+    short: bool = False
+
+
 @dataclass
-class _Trials:
-    """Simulates one engine with more or fewer agents and replicas."""
+class _Search:
+    """Simulates one set-up with more or fewer agents and replicas, behind several routers."""
 
     workload: Workload
     setup: Setup
     target: TargetOptions
     simulator: Simulator
-    rows: dict[tuple[int, int], SimulationRow] = field(default_factory=dict)
+    rows: dict[_Point, SimulationRow] = field(default_factory=dict)
 
-    def __post_init__(self) -> None:
-        first = self.scenario(1, 1)
-        self.simulator.compile([first], runs=_MOST_REQUESTS_A_RUN / first.expected_requests)
-
-    def scenario(self, agents: int, replicas: int) -> Scenario:
-        return self.simulator.scenario(self.workload, replace(self.setup, agents=agents, replicas=replicas))
-
-    def row(self, agents: int, replicas: int) -> SimulationRow:
-        if (agents, replicas) not in self.rows:
-            self.rows[agents, replicas] = self._simulate(self.scenario(agents, replicas))
-        return self.rows[agents, replicas]
-
-    def rough_row(self, agents: int, replicas: int) -> SimulationRow:
-        scenario = self.scenario(agents, replicas)
+    def scenario(self, point: _Point) -> Scenario:
+        router = point.router if point.router and point.replicas > 1 else self.setup.router
+        setup = replace(self.setup, agents=point.agents, replicas=point.replicas, router=router)
+        scenario = self.simulator.scenario(self.workload, setup)
+        if not point.short:
+            return scenario
         load = scenario.load
         short = replace(load, duration=load.duration / _SHORTER, warmup=load.warmup / _SHORTER, least_requests=0)
-        return self._simulate(replace(scenario, load=short))
+        return replace(scenario, load=short)
 
-    def _simulate(self, scenario: Scenario) -> SimulationRow:
-        return self.simulator.run([scenario])[0].row
+    def strains(self, points: Iterable[_Point]) -> dict[_Point, float]:
+        points = list(points)
+        new = [point for point in points if point not in self.rows]
+        self.rows |= zip(new, (each.row for each in self.simulator.run(list(map(self.scenario, new)))), strict=True)
+        return {point: targets.strain(self.target, self.rows[point].measures) for point in points}
 
-    def against_targets(self, measures: ServingMeasures) -> dict[str, float]:
-        """Each latency as a multiple of its target. A run that measured no request meets none."""
-        ttft = math.inf if measures.p90_ttft_seconds is None else measures.p90_ttft_seconds
-        tpot = measures.p90_tpot_seconds or (0 if measures.requests_per_hour else math.inf)
-        pairs = {"ttft": (ttft, self.target.ttft), "tpot": (tpot, self.target.tpot)}
-        return {name: found / target for name, (found, target) in pairs.items() if target}
+    def strain(self, point: _Point) -> float:
+        return self.strains([point])[point]
 
-    def strain(self, row: SimulationRow) -> float:
-        return max(self.against_targets(row.measures).values())
+    def is_swamped(self, point: _Point) -> bool:
+        measures, most = self.rows[point].measures, _SWAMPED if self.target.ttft else _SWAMPED_WITH_NO_TTFT
+        return (measures.mean_wait_seconds or 0) * measures.requests_per_hour / 3600 > most * point.agents
 
-    def most_agents(self, replicas: int) -> tuple[int, bool]:
-        """And whether the search stopped there only because more would take too long."""
+    def affordable(self, agents: int, replicas: int) -> bool:
+        requests = self.workload.expected_requests(
+            self.workload.steady(agents, self.setup.max_gap, self.setup.duration, self.setup.warmup_seconds)
+        )
+        looks = 0 if str(self.setup.router) == DEFAULT_ROUTER else requests * replicas
+        return requests <= _MOST_REQUESTS_A_RUN and looks <= _MOST_LOOKS_A_RUN
 
-        def affordable(agents: int) -> bool:
-            return self.workload.expected_requests(self.scenario(agents, replicas).load) <= _MOST_REQUESTS_A_RUN
+    def most_agents(self, start: _Point) -> int:
+        """0 if there are none. A swamped service ends the search, as one that misses the target does."""
 
-        most = max(boundary(affordable, MOST_AGENTS)[0], 1)
-        guess, _ = boundary(lambda agents: self.strain(self.rough_row(agents, replicas)) <= 1, most)
-        agents, _ = boundary(lambda agents: self.strain(self.row(agents, replicas)) <= 1, most, guess)
-        return agents, agents == most
+        def serves(agents: int) -> bool:
+            point = start._replace(agents=agents)
+            return self.strain(point) <= 1 and (agents == 1 or not self.is_swamped(point))
 
-    def fewest_replicas(self, agents: int) -> int | None:
+        most = max(boundary(lambda agents: self.affordable(agents, start.replicas), MOST_AGENTS)[0], 1)
+        return boundary(serves, most, start.agents)[0]
+
+    def fewest_replicas(self, start: _Point) -> int | None:
         """More replicas can be worse, where the router scatters an agent's requests. So the search may give up."""
-        if self.workload.expected_requests(self.scenario(agents, 1).load) > MOST_REQUESTS:
-            raise KvsimError(f"{agents:,} agents would make over {MOST_REQUESTS:,} requests; give a shorter --duration")
-        if self.strain(self.rough_row(1, 1)) > 1 and self.strain(self.row(1, 1)) > 1:
-            return None
-        rough, most, tried = cache(partial(self.rough_row, agents)), min(agents, MOST_REPLICAS), [1]
-        while self.strain(row := rough(tried[-1])) > 1 and tried[-1] < most:
+
+        def strain(replicas: int, short: bool) -> float:
+            return self.strain(start._replace(replicas=replicas, short=short))
+
+        most = max(boundary(lambda count: self.affordable(start.agents, count), min(start.agents, MOST_REPLICAS))[0], 1)
+        tried = [start.replicas]
+        while strain(tried[-1], True) > 1 and tried[-1] < most:
             # Once requests hardly queue and doubling no longer helps, the time is in their own work.
-            queueing = (row.measures.mean_wait_seconds or 0) >= (row.measures.mean_ttft_seconds or 0) / 2
-            if len(tried) > 1 and self.strain(row) >= 0.98 * self.strain(rough(tried[-2])) and not queueing:
+            measures = self.rows[start._replace(replicas=tried[-1], short=True)].measures
+            queueing = (measures.mean_wait_seconds or 0) >= (measures.mean_ttft_seconds or 0) / 2
+            if len(tried) > 1 and strain(tried[-1], True) >= 0.98 * strain(tried[-2], True) and not queueing:
                 break
             tried.append(min(2 * tried[-1], most))
-        guess = min(tried, key=lambda count: self.strain(rough(count)))
-        if self.strain(rough(guess)) <= 1:
-            _, guess = boundary(lambda count: self.strain(rough(count)) > 1, guess, guess * 3 // 4)
+        guess = min(tried, key=lambda count: strain(count, True))
+        if strain(guess, True) <= 1:
+            _, guess = boundary(lambda count: strain(count, True) > 1, guess, guess)
             most = min(most, 4 * guess)
         else:
             most = guess
-        _, enough = boundary(lambda count: self.strain(self.row(agents, count)) > 1, most, guess)
+        _, enough = boundary(lambda count: strain(count, False) > 1, most, guess)
         return enough if enough <= most else None
+
+    def best(self, start: _Point) -> _Point | None:
+        """The answer behind the router of `start`, searched for from there."""
+        if self.setup.agents:
+            replicas = self.fewest_replicas(start)
+            return start._replace(replicas=replicas) if replicas else None
+        guess = max(self.most_agents(start._replace(short=True)), 1)
+        beyond = [each for each in self.rows if each[1:] == start._replace(short=True)[1:] and each.agents > guess]
+        # Where the queue and not the target ended that search, there is no boundary to look for.
+        if beyond and self.strain(min(beyond)) <= 1 and self.strain(start._replace(agents=guess)) <= 1:
+            return start._replace(agents=guess)
+        agents = self.most_agents(start._replace(agents=guess))
+        return start._replace(agents=agents) if agents else None
+
+    def next_better(self, point: _Point) -> _Point | None:
+        if self.setup.agents:
+            return point._replace(replicas=point.replicas - 1) if point.replicas > 2 else None
+        better = point._replace(agents=point.agents + 1 + point.agents // 100)
+        return better if self.affordable(better.agents, better.replicas) else None
+
+    def best_router(self, start: _Point) -> tuple[_Point | None, str | None, list[SimulationRow]]:
+        """The best answer, its router, and the last run of each other router.
+
+        Only a router that beats the best answer so far gets a search, so none is searched twice.
+        """
+        last = {router: start._replace(router=router, short=True) for router in REAL_ROUTERS}
+        strains = self.strains(last.values())
+        leader = min(strains, key=lambda point: strains[point]).router
+        best, rivals = self.best(start._replace(router=leader)), [each for each in REAL_ROUTERS if each != leader]
+        while rivals and (bar := self.next_better(best) if best else self.nearest_miss(leader)):
+            screened = self.strains(bar._replace(router=router, short=True) for router in rivals)
+            full = self.strains(point._replace(short=False) for point, each in screened.items() if each <= _FAR_OFF)
+            last |= {point.router: point for point in (*screened, *full) if point.router}
+            if not (better := sorted((point for point in full if full[point] <= 1), key=lambda point: full[point])):
+                break
+            last[str(leader)] = self.nearest_miss(leader) or last[str(leader)]
+            leader, rivals = better[0].router, [str(point.router) for point in better[1:]]
+            # Latency is not quite monotonic, so a search may end short of where it began.
+            best = max(self.best(better[0]) or better[0], better[0], key=lambda point: point.agents / point.replicas)
+        return best, leader, [self.rows[point] for router, point in last.items() if router != leader]
+
+    def tried(self, router: str | None) -> list[_Point]:
+        return sorted((point for point in self.rows if point.router == router and not point.short), key=lambda p: p[:2])
+
+    def nearest_miss(self, router: str | None) -> _Point | None:
+        return min((point for point in self.tried(router) if self.strain(point) > 1), key=self.strain, default=None)
+
+    def answer(self) -> tuple[_Point | None, str | None, list[SimulationRow]]:
+        """What one replica serves says where to start, so that no run is far past the cliff, where runs are slow."""
+        agents, replicas = self.setup.agents, self.setup.replicas
+        each = self.most_agents(_Point(1, 1, short=True))
+        if not each and self.strain(_Point(1, 1)) > 1:
+            return None, None, []
+        if agents and agents <= 2 * each and self.strain(_Point(agents, 1)) <= 1:
+            return _Point(agents, 1), None, []
+        each = max(each, 1)
+        if agents:
+            start = _Point(agents, min(max(math.ceil(agents / each), 2), agents, MOST_REPLICAS))
+        else:
+            start = _Point(min(each * replicas, MOST_AGENTS), replicas)
+        if start.replicas > 1 and not self.affordable(start.agents, start.replicas):
+            raise KvsimError(
+                f"about {start.agents:,} agents on {start.replicas:,} replicas would take too long to search. Size a "
+                "part of the service and multiply, or give a shorter --duration"
+            )
+        return (self.best(start), None, []) if self.setup.router or start.replicas == 1 else self.best_router(start)
 
 
 def size_engine(
-    trace: Trace, setup: Setup, target: TargetOptions, gpu_price: float | None, loading: LoadOptions, work: WorkOptions
+    trace: Trace, setup: Setup, target: TargetOptions, gpu_price: float | None, work: WorkOptions
 ) -> EngineFit:
-    """`loading` is how the trace was read, for the flags.
-
-    With no router named, the answer is for round-robin, as in `simulate`, unless only the cache-aware one has any.
-    """
-    workload, simulator = Workload(trace), Simulator(work)
-    with progress("searching", None):
-        plain = _size(_Trials(workload, setup, target, simulator), gpu_price, loading)
-        if setup.router or (plain.replicas or plain.result.agents) == 1:
-            return plain
-        routed = replace(setup, router=CACHE_AWARE_ROUTER)
-        aware = _size(_Trials(workload, routed, target, simulator), gpu_price, loading)
-    if not aware.is_met:
-        return plain
-    if not plain.is_met:
-        aware.meta.assumptions.append(f"--router {CACHE_AWARE_ROUTER}, since round-robin cannot keep the target")
-        return aware
-    return replace(
-        plain, cache_aware=RouterFit(CACHE_AWARE_ROUTER, aware.agents, aware.result.replicas, aware.gpus, aware.flags)
-    )
-
-
-def _size(trials: _Trials, gpu_price: float | None, loading: LoadOptions) -> EngineFit:
-    setup, target = trials.setup, trials.target
-    if gpu_price and not trials.scenario(1, 1).gpus:
+    check_evidence(trace, "fit")
+    search = _Search(Workload(trace), setup, target, Simulator(work))
+    first = search.scenario(_Point(setup.agents or 1, 1))
+    if gpu_price and not first.gpus:
         raise KvsimError(
             "--gpu-price needs the GPUs in a replica, which --timing does not say: add --tensor-parallel-size"
         )
-    replicas: int | None
-    if setup.agents:
-        agents, is_lower_bound = setup.agents, False
-        replicas = trials.fewest_replicas(agents)
-    else:
-        replicas = setup.replicas
-        agents, is_lower_bound = trials.most_agents(replicas)
-    tried = [row for _, row in sorted(trials.rows.items())]
-    miss = min((row for row in tried if trials.strain(row) > 1), key=trials.strain, default=None)
-    result = trials.row(agents, replicas) if agents and replicas else miss
-    assert result and result.agents
-    scenario = trials.scenario(result.agents, result.replicas)
-    meta = summarise([scenario], [result])
-    mean = result.measures.mean_ttft_seconds or 0
-    if agents and replicas and target.ttft and mean > 2 * target.ttft:
-        meta.provenance.warnings.append(
-            f"The slowest tenth of the requests, which p90 does not see, wait so long that mean TTFT is {mean:,.1f} s."
-        )
-    gpus = scenario.gpus if replicas else None
+    targets.check_can_keep_a_target(first)
+    search.simulator.compile([first], runs=_MOST_REQUESTS_A_RUN / max(first.expected_requests, 1))
+    with progress("searching", None):
+        best, router, others = search.answer()
+
+    miss = search.nearest_miss(router)
+    shown = best or miss
+    assert shown
+    scenario, result = search.scenario(shown), search.rows[shown]
+    meta = summarise([scenario], [result], setup.given() | target.given() | flags_for(gpu_price=gpu_price))
+    agents = setup.agents or (best.agents if best else 0)
+    replicas = best.replicas if best else None if setup.agents else setup.replicas
+    gpus = replicas * first.gpus if replicas and first.gpus else None
     dollars = gpus * gpu_price if gpus and gpu_price else None
+    flags, name = repeating_flags(trace, work.seed, scenario.setup.given()), scenario.engine.router.name
+    follows_cache = best and others and name in CACHE_AWARE_ROUTERS
+    broken = targets.multiples(target, search.rows[miss].measures) if miss else {}
     return EngineFit(
         meta,
         "replicas" if setup.agents else "agents",
         agents,
         replicas,
         gpus,
-        is_lower_bound,
+        name,
+        not (setup.agents or miss),
         target.ttft,
         target.tpot,
-        limit=[name for name, each in trials.against_targets(miss.measures).items() if each > 1] if miss else [],
+        limit=[latency for latency, multiple in broken.items() if multiple > 1],
         dollars_per_hour=dollars,
         dollars_per_agent_hour=dollars / agents if dollars and agents else None,
-        flags=[*meta.flags, *loading.flags()],
+        flags=flags,
         result=result,
-        tried=tried,
+        tried=[search.rows[point] for point in search.tried(router)],
+        other_routers=others,
+        cache_aware=RouterFit(name, agents, result.replicas, gpus, flags) if follows_cache else None,
     )

@@ -16,7 +16,7 @@ from kvsim.groups import (
 )
 from kvsim.plain import to_dict
 from kvsim.replay.measures import ReplayScenario
-from kvsim.settings import LoadOptions
+from kvsim.settings import LoadOptions, flags_for
 
 _AMOUNTS = ["token_hit_rate", "cost", "dollars", "spent_cost", "spent_dollars", "saved_cost", "saved_dollars"]
 
@@ -46,7 +46,10 @@ def bill(
     Costs are in base-price input tokens; `input_price` replaces the list price. `attrs` has the JSON's `bills`.
     """
     price_list, scenario = load_prices(prices), ReplayScenario.of(as_trace(trace, loading))
-    found, meta = bills(scenario, price_list, price.input_price), scenario.provenance(loading.seed)
+    found, meta = (
+        bills(scenario, price_list, price.input_price),
+        scenario.provenance(loading.seed, flags=price.given() | flags_for(prices=prices)),
+    )
     warn(meta.warnings)
     rows = frame_of((row for each in found for row in _rows(each)), {})
     frame = BillFrame(rows.reindex(columns=["provider", "plan", *_AMOUNTS]))

@@ -13,6 +13,7 @@ from kvsim.overwrite import inputs_protected
 from kvsim.policy.loader import find_policies
 from kvsim.serving.rules.contracts import PARTS
 from kvsim.specs import check_settings
+from kvsim.trace.trace import Trace
 
 if TYPE_CHECKING:
     from kvsim import Admission, Policy, Router
@@ -63,6 +64,9 @@ def command(function: Callable[..., Result]) -> Callable[..., Result]:
             given[name] = (
                 given[name] if isinstance(given[name], str | None) else find_policies(given[name], PARTS[name])
             )
+        if isinstance(trace := given.get("trace"), Trace) and given.get("seed") is None:
+            # As on the command line, one seed then serves the trace and the run.
+            given["seed"] = trace.origin.load_options.get("seed")
         outputs = {name: given[name] for name in _OUTPUTS if given.get(name)}
         with inputs_protected() if outputs else nullcontext():
             for name, path in outputs.items():

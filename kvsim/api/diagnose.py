@@ -1,6 +1,6 @@
 """`kvsim.diagnose`, and its result."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -24,7 +24,6 @@ from kvsim.settings import (
     WorkOptions,
 )
 from kvsim.specs import unknown
-from kvsim.trace.trace import Trace
 
 if TYPE_CHECKING:
     import pandas
@@ -142,19 +141,9 @@ def diagnose(
         kvsim.diagnose("claude-code", model="llama-3.1-70b", gpu="h100", tensor_parallel_size=8, agents=16)
     """
     scenario = ReplayScenario.of(as_trace(trace, loading), rules)
-    if isinstance(trace, Trace):
-        work = replace(work, seed=work.seed or trace.starts.seed)
-        loading = _as_loaded(scenario.schedule.trace, work.seed)
-    found = diagnose_all(scenario, ttl, setup, loading, work, costs, prices)
+    found = diagnose_all(scenario, ttl, setup, work, costs, prices)
     warn(found.warnings)
     diagnosis = Diagnosis(to_dict(found), scenario, found)
     if html:
         diagnosis.to_html(html)
     return diagnosis
-
-
-def _as_loaded(trace: Trace, seed: int) -> LoadOptions:
-    """The options that make this trace again from its sources."""
-    starts = {} if trace.starts.rule == "recorded" else {trace.starts.rule: trace.starts.value}
-    own = {"sessions": trace.sessions, "hints": trace.origin.oracle_hints or None, "seed": seed}
-    return LoadOptions.from_table(trace.origin.inputs.get("read_options", {}) | starts | own)

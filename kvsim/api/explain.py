@@ -19,6 +19,7 @@ from kvsim.settings import (
     DEFAULT_POLICY,
     LoadOptions,
     ReplayOptions,
+    flags_for,
 )
 
 if TYPE_CHECKING:
@@ -46,7 +47,7 @@ def explain(
         raise KvsimError(f"request is a place in replay order, a whole number from 0; not {request!r}")
     factory, scenario = find_policy(policy), ReplayScenario.of(as_trace(trace, loading), rules)
     found = to_dict(run_explanation(scenario, factory, capacity, int(request), work))
-    meta = scenario.provenance(work.seed)
+    meta = scenario.provenance(work.seed, flags=flags_for(request=request, policy=factory, capacity=capacity))
     warn(meta.warnings)
     misses = found.pop("misses")
     return frame_of(misses, to_dict(meta) | found).reindex(columns=_COLUMNS).astype({"priority": float})

@@ -28,7 +28,7 @@ def fit(
     kvsim.fit("claude-code", model="llama-3.1-70b", capacity="1TiB", target=0.9).agents
     """
     if fit_simulates(setup, rules, target, latency, price):
-        sized = size_engine(as_trace(trace, loading), setup, latency, price.gpu_price, loading, work)
+        sized = size_engine(as_trace(trace, loading), setup, latency, price.gpu_price, work)
         warn(sized.meta.provenance.warnings)
         return sized
     found = agents_that_fit(as_trace(trace, loading), setup, rules, target, work)

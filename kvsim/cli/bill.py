@@ -4,7 +4,7 @@ from kvsim.cli import options
 from kvsim.groups import (
     InputPrice,
 )
-from kvsim.settings import LoadOptions
+from kvsim.settings import LoadOptions, flags_for
 
 
 @click.command()
@@ -22,7 +22,10 @@ def bill(price: InputPrice, prices: str | None, as_json: bool, traces: tuple[str
     from kvsim.report.bill import print_bills
 
     price_list, scenario = load_prices(prices), ReplayScenario.of(load_trace(traces, loading))
-    found, meta = bills(scenario, price_list, price.input_price), scenario.provenance(loading.seed)
+    found, meta = (
+        bills(scenario, price_list, price.input_price),
+        scenario.provenance(loading.seed, flags=price.given() | flags_for(prices=prices)),
+    )
     if as_json:
         terminal.print_json({"meta": meta, "bills": found})
     else:

@@ -44,7 +44,7 @@ def diagnose(
     from kvsim.report.diagnosis import print_diagnosis
 
     scenario = ReplayScenario.of(load_trace(traces, loading), rules)
-    found = diagnose_all(scenario, ttl, setup, loading, work, costs, prices)
+    found = diagnose_all(scenario, ttl, setup, work, costs, prices)
     if html:
         from kvsim.analysis.curve import hit_curve
         from kvsim.report.page import write_page

@@ -4,7 +4,7 @@ from kvsim.cli import options
 from kvsim.groups import (
     OneJob,
 )
-from kvsim.settings import DEFAULT_POLICY, LoadOptions, ReplayOptions
+from kvsim.settings import DEFAULT_POLICY, LoadOptions, ReplayOptions, flags_for
 
 
 @click.command()
@@ -37,7 +37,10 @@ def explain(
     from kvsim.report.explanation import print_explanation
 
     factory, scenario = find_policy(policy), ReplayScenario.of(load_trace(traces, loading), rules)
-    found, meta = run_explanation(scenario, factory, capacity or None, request, work), scenario.provenance(work.seed)
+    found, meta = (
+        run_explanation(scenario, factory, capacity or None, request, work),
+        scenario.provenance(work.seed, flags=flags_for(request=request, policy=factory, capacity=capacity)),
+    )
     if as_json:
         terminal.print_json({"meta": meta, **to_dict(found)})
     else:

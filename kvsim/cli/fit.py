@@ -42,7 +42,7 @@ def fit(
     from kvsim.report.fit import print_engine_fit, print_fit
 
     if fit_simulates(setup, rules, target, latency, price):
-        sized = size_engine(load_trace(traces, loading), setup, latency, price.gpu_price, loading, work)
+        sized = size_engine(load_trace(traces, loading), setup, latency, price.gpu_price, work)
         terminal.print_json(sized) if as_json else print_engine_fit(sized, traces)
         terminal.warn(sized.meta.provenance.warnings)
     else:

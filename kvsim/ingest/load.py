@@ -34,6 +34,11 @@ def load_trace(sources: tuple[TraceSource, ...], loading: LoadOptions) -> Trace:
         names = [os.fspath(each) if isinstance(each, str | os.PathLike) else trace.origin.name for each in sources]
         trace = replace(trace, origin=replace(trace.origin, inputs={"sources": names, "read_options": asdict(options)}))
     trace = arrange(trace, loading.sessions, loading.stagger, loading.window, loading.concurrency, loading.seed)
+    # A trace may be loaded again, to arrange it anew. A rule for start times then replaces the earlier one.
+    given, earlier = {name: getattr(loading, name) for name in loading.given()}, trace.origin.load_options
+    starts = {"stagger", "window", "concurrency"}
+    kept = {name: value for name, value in earlier.items() if not (name in starts and starts & given.keys())}
+    trace = replace(trace, origin=replace(trace.origin, load_options=kept | given))
     return with_hints(trace, loading.hints, loading.seed)
 
 

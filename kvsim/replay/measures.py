@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Self
 
@@ -14,7 +14,7 @@ from kvsim.policy.loader import PolicyFactory
 from kvsim.provenance import Provenance
 from kvsim.replay.plan import Rules, Schedule
 from kvsim.replay.replay import replay
-from kvsim.settings import DEFAULT_ATTENTION_LENGTH, ReplayOptions, Sizes
+from kvsim.settings import DEFAULT_ATTENTION_LENGTH, Flags, ReplayOptions, Sizes
 from kvsim.sizes import parse_capacity
 from kvsim.stats import nearest_rank, ratio, total
 from kvsim.trace.trace import Trace
@@ -67,6 +67,7 @@ class ReplayScenario:
     schedule: Schedule
     skip: int = 0
     model: Model | None = None
+    options: ReplayOptions = field(default_factory=ReplayOptions)
 
     @classmethod
     def of(cls, trace: Trace, options: ReplayOptions | None = None) -> Self:
@@ -74,10 +75,11 @@ class ReplayScenario:
         model = find_model(options.model, options.kv_dtype, options.kv_bytes_per_token)
         attention_length = (model and model.attention_length) or DEFAULT_ATTENTION_LENGTH
         rules = Rules(options.hold, options.partial_block, attention_length)
-        return cls(Schedule(trace, rules), warmup_requests(options.warmup, len(trace)), model)
+        return cls(Schedule(trace, rules), warmup_requests(options.warmup, len(trace)), model, options)
 
-    def provenance(self, seed: int = 0, warnings: Sequence[str] = ()) -> Provenance:
-        found = Provenance.of(self.schedule.trace, self.model, seed, warnings)
+    def provenance(self, seed: int = 0, warnings: Sequence[str] = (), flags: Flags | None = None) -> Provenance:
+        """`flags` are the command's own."""
+        found = Provenance.of(self.schedule.trace, self.model, seed, warnings, (flags or {}) | self.options.given())
         return replace(found, warmup_requests=self.skip, **vars(self.schedule.rules))
 
     def capacity(self, size: object) -> int:

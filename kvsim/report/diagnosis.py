@@ -30,7 +30,9 @@ def _print_service(found: ServiceFindings) -> None:
     say()
     for lever in found.levers:
         lines = [f"{engine}: {flags}" for engine, flags in lever.engine_flags.items()]
-        for index, line in enumerate(filter(None, [*lines, lever.note, service.also_tried(lever)])):
+        for index, line in enumerate(
+            filter(None, [service.caution(lever), *lines, lever.note, service.also_tried(lever)])
+        ):
             say(line, ("" if index else lever.lever).ljust(15))
     say()
     say(service.method(found))

@@ -3,7 +3,7 @@
 from collections import defaultdict
 
 from kvsim import text
-from kvsim.analysis.criteria import MEAN_TTFT, RECOMPUTE_COST, THROUGHPUT, TOKEN_HIT_RATE, Criterion
+from kvsim.analysis.criteria import LONGEST_TTFT, MEAN_TTFT, RECOMPUTE_COST, THROUGHPUT, TOKEN_HIT_RATE, Criterion
 from kvsim.analysis.evaluation.replayed import EvaluatedSize, ReplayFindings
 from kvsim.analysis.evaluation.run import Findings
 from kvsim.analysis.evaluation.served import EngineFindings
@@ -21,6 +21,7 @@ _HEADLINES = {
     UNDECIDED: "{policy} is not distinguishable from {baseline}.",
     INVALID: "{policy} failed a check, so it gets no verdict.",
 }
+_STARVING = "{policy} gains on {baseline} only while it starves some requests: see its longest TTFT."
 _OF_ONE_SETUP = _HEADLINES | {BETTER: "{policy} {beats} {baseline}.", WORSE: "{policy} is worse than {baseline}."}
 
 
@@ -56,7 +57,8 @@ def print_evaluation(found: Findings) -> None:
 def _print_headline(scorecard: Scorecard, baseline: str, replayed: bool) -> None:
     helped = scorecard.advantage and scorecard.outcome in (BETTER, MIXED)
     headlines = _HEADLINES if replayed or len(scorecard.ratios) > 1 else _OF_ONE_SETUP
-    headline = headlines[scorecard.outcome].format(
+    starving = scorecard.outcome == MIXED and scorecard.count(MIXED)
+    headline = (_STARVING if starving else headlines[scorecard.outcome]).format(
         policy=scorecard.name,
         beats="does better than" if helped else "is better than",
         baseline=baseline,
@@ -114,7 +116,7 @@ def _several_policies(found: ReplayFindings) -> TextTable:
 def _in_an_engine(found: EngineFindings) -> TextTable:
     """The baseline's row opens each set-up. A gain in one measure may be paid for in another, so several are shown."""
     varied, count = varied_settings(found.meta.simulation, found.rivals), len(found.scorecards)
-    others = [each for each in (THROUGHPUT, MEAN_TTFT, TOKEN_HIT_RATE) if each != found.criterion]
+    others = [each for each in (THROUGHPUT, MEAN_TTFT, LONGEST_TTFT, TOKEN_HIT_RATE) if each != found.criterion]
     rows = []
     for case, baseline in enumerate(found.rivals):
         entries = [(each.candidate, each.row, each.judged) for each in found.results[case * count : (case + 1) * count]]

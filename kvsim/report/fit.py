@@ -7,7 +7,7 @@ from dataclasses import replace
 from kvsim import text
 from kvsim.analysis.fit import AgentFit
 from kvsim.analysis.sizing import EngineFit
-from kvsim.report.simulation import hardware_words, latency, load_words
+from kvsim.report.simulation import hardware_words, latency, print_assumptions
 from kvsim.report.table import Columns, TextTable
 from kvsim.report.terminal import provenance_line, say
 from kvsim.serving.run import SimulationRow
@@ -26,9 +26,10 @@ def fit_answer(found: AgentFit) -> list[str]:
     where = f"{text.size(found.capacity_blocks, found.meta)} at a block hit rate of {target}"
     if found.agents:
         fit = f"{_count(found.agents, 'agent')} fit{'s' * (found.agents == 1)}"
+        interval = f"95% interval: {found.agents_low:,} to {found.agents_high:,} ({found.draws} draws)."
         return [
             f"{'At least ' * found.is_lower_bound}{fit} in {where} ({found.policy}).",
-            f"95% interval: {found.agents_low:,} to {found.agents_high:,} ({found.draws} draws).",
+            "The search stopped there." if found.is_lower_bound else interval,
             f"An agent is a live session, busy or idle. With that many, the hit rate is {rate}.",
         ]
     if found.target > found.ceiling_block_hit_rate:
@@ -50,10 +51,14 @@ def print_fit(found: AgentFit) -> None:
 
 def engine_answer(found: EngineFit) -> list[str]:
     row, hardware = found.result, hardware_words(found.meta)
-    targets = {"TTFT": found.ttft_seconds, "TPOT": found.tpot_seconds}
-    goal = " and ".join(f"p90 {name} within {latency(most)}" for name, most in targets.items() if most)
-    reached = {"ttft": row.measures.p90_ttft_seconds, "tpot": row.measures.p90_tpot_seconds}
-    missed = " and ".join(f"p90 {name.upper()} is {latency(reached[name])}" for name in found.limit)
+    targets = {"mean and p90 TTFT": found.ttft_seconds, "p90 TPOT": found.tpot_seconds}
+    goal = " and ".join(f"{name} within {latency(most)}" for name, most in targets.items() if most)
+    mean, p90 = latency(row.measures.mean_ttft_seconds), latency(row.measures.p90_ttft_seconds)
+    reached = {
+        "ttft": f"TTFT is {mean} on average and {p90} at p90",
+        "tpot": f"p90 TPOT is {latency(row.measures.p90_tpot_seconds)}",
+    }
+    missed = " and ".join(reached[name] for name in found.limit)
     replicas, agents = _replicas(row.replicas, found.gpus), _count(found.agents, "agent")
     if not found.is_met and row.agents == 1:
         sentences = [f"Not even one agent keeps {goal} with {hardware}: alone, its {missed}."]
@@ -69,11 +74,14 @@ def engine_answer(found: EngineFit) -> list[str]:
     if found.dollars_per_agent_hour:
         each = f"{found.dollars_per_agent_hour:,.{2 if found.dollars_per_agent_hour >= 0.1 else 4}f}"
         sentences.append(f"That is ${found.dollars_per_hour:,.2f} an hour, or ${each} an agent-hour.")
-    if other := found.cache_aware:
-        answer = _count(other.agents, "agent") if found.sought == "agents" else _replicas(other.replicas, other.gpus)
-        sentences.append(f"The router is round-robin. With --router {other.router}, which follows the cache: {answer}.")
+    if found.is_met and not found.ttft_seconds:
+        sentences.append(f"Its {reached['ttft']}. A queue does not slow TPOT, so add --ttft to bound that too.")
+    if found.other_routers:
+        sentences.append(
+            f"The router is {found.router}, the best of {len(found.other_routers) + 1} that real services offer."
+        )
     elif row.replicas > 1:
-        sentences.append(f"The router is {row.settings['router']}.")
+        sentences.append(f"The router is {found.router}.")
     return sentences
 
 
@@ -84,7 +92,8 @@ def print_engine_fit(found: EngineFit, traces: Sequence[str]) -> None:
     say()
     columns: Columns[SimulationRow] = {
         found.sought: lambda row: text.number(getattr(row, found.sought)),
-        "TTFT p90": lambda row: latency(row.measures.p90_ttft_seconds),
+        "TTFT mean": lambda row: latency(row.measures.mean_ttft_seconds),
+        "p90": lambda row: latency(row.measures.p90_ttft_seconds),
         "p99": lambda row: latency(row.measures.p99_ttft_seconds),
         "TPOT p90": lambda row: latency(row.measures.p90_tpot_seconds),
         "requests/h": lambda row: text.number(row.measures.requests_per_hour),
@@ -92,10 +101,11 @@ def print_engine_fit(found: EngineFit, traces: Sequence[str]) -> None:
     }
     TextTable.of(found.tried, columns).print()
     say()
+    if found.other_routers:
+        say("The other routers did no better. Those that were far off had only a short run.")
+        TextTable.of(found.other_routers, {"router": lambda row: row.settings["router"], **columns}).print()
+        say()
     say("TTFT is the time to the first token, and TPOT the mean time for each later one.")
-    say(f"All times are simulated. {meta.timing}")
-    say(f"{meta.provenance.trace}; {load_words(meta, found.tried)}.", "Load:    ")
-    if meta.assumptions:
-        say("; ".join(meta.assumptions) + ".", "Assumed: ")
+    print_assumptions(meta, [found.result])
     # On one line, so that it can be copied.
     print("Repeat: ", text.one_line(shlex.join(["kvsim", "simulate", *traces, *found.flags])))

@@ -50,6 +50,8 @@ def load_name(found: ServiceFindings, load: float) -> str:
 
 
 def headline(found: ServiceFindings) -> str:
+    if found.limit == "nothing" and found.rejections:
+        return "This service rejects requests, and keeps up with the rest"
     return _HEADLINES[found.limit]
 
 
@@ -63,8 +65,8 @@ def _serves_more(lever: LeverGain) -> bool:
 
 
 def recommended(found: ServiceFindings) -> LeverGain | None:
-    """The best lever that takes no GPU and that real engines have, if any is clearly better than today."""
-    free = [each for each in found.levers if not (each.extra_replicas or each.kvsim_only)]
+    """The best lever that takes no GPU and that real engines have, if any is clearly better and in no way worse."""
+    free = [each for each in found.levers if not (each.extra_replicas or each.kvsim_only or each.worsens)]
     bar = 0.75 * (found.today.measures.p90_ttft_seconds or 0)
     quicker = [each for each in free if (each.p90_ttft_seconds or bar) < bar and each.gain > -WORTHWHILE]
     quickest = min(quicker, key=lambda each: each.p90_ttft_seconds or 0, default=None)
@@ -72,9 +74,12 @@ def recommended(found: ServiceFindings) -> LeverGain | None:
 
 
 def answer(found: ServiceFindings) -> list[str]:
-    """Three sentences: how it is today, the best change that takes no GPU, and what more GPUs would do."""
+    """Three sentences: how it is today, the best change that takes no GPU, and what more GPUs would do.
+
+    Any rejections come before them.
+    """
     today, best = found.today, recommended(found)
-    hardware = _count(found.gpus, "GPU") if found.gpus else _count(today.replicas, "replica")
+    hardware = _count(today.gpus, "GPU") if today.gpus else _count(today.replicas, "replica")
     cost = f" ({dollars(found.dollars_per_hour)} an hour)" if found.dollars_per_hour else ""
     load = load_name(found, found.load.today)
     load = load if today.agents or (found.load.unit == "speedup" and found.load.today != 1) else "the log's own load"
@@ -84,7 +89,7 @@ def answer(found: ServiceFindings) -> list[str]:
     )
     if best:
         second = f"With no more GPUs, {best.words} would {_effect(best)}."
-    elif found.limit == "nothing":
+    elif found.limit == "nothing" and not found.rejections:
         cliff = found.load.cliff
         room = f"up to about {load_name(found, cliff or found.load.points[-1].load)}{'' if cliff else ' and beyond'}"
         second = f"There is no need to buy anything: throughput grows {room}."
@@ -93,7 +98,9 @@ def answer(found: ServiceFindings) -> list[str]:
     more = next(each for each in found.levers if each.lever == "more_replicas")
     extra = f" ({dollars(more.extra_dollars_per_hour)} more an hour)" if more.extra_dollars_per_hour else ""
     added = _count(more.extra_gpus, "GPU") if more.extra_gpus else _count(more.extra_replicas, "replica")
-    return [first, second, f"Adding {added}{extra}{' instead' * bool(best)} would {_effect(more)}."]
+    effect = f"not help: it worsens {' and '.join(more.worsens)}" if more.harms else _effect(more)
+    third = f"Adding {added}{extra}{' instead' * bool(best)} would {effect}." if more.extra_replicas else more.note
+    return [f"{found.rejections}. The figures below leave them out."] * bool(found.rejections) + [first, second, third]
 
 
 def _effect(lever: LeverGain) -> str:
@@ -174,6 +181,10 @@ def interval(lever: LeverGain) -> text.Numeral:
     return text.Numeral(f"{lever.gain_low:+z,.0%} to {lever.gain_high:+z,.0%}")
 
 
+def caution(lever: LeverGain) -> str:
+    return f"Not recommended: it worsens {' and '.join(lever.worsens)}." if lever.harms else ""
+
+
 def also_tried(lever: LeverGain) -> str:
     tried = "; ".join(f"{each.setting} ({text.number(each.requests_per_hour)} an hour)" for each in lever.also_tried)
     return f"Also tried: {tried}." if tried else ""
@@ -181,11 +192,14 @@ def also_tried(lever: LeverGain) -> str:
 
 def levers_table(found: ServiceFindings) -> TextTable:
     columns: Columns[LeverGain] = {
-        "what to change": lambda lever: lever.words.removeprefix("the ") + " (kvsim only)" * lever.kvsim_only,
+        "what to change": lambda lever: (
+            lever.words.removeprefix("the ") + " (kvsim only)" * lever.kvsim_only + " (slower)" * lever.harms
+        ),
         "requests/h": lambda lever: text.number(lever.requests_per_hour),
         "gain": gain,
         "95% interval": interval,
-        "TTFT p90": lambda lever: seconds(lever.p90_ttft_seconds),
+        "TTFT mean": lambda lever: seconds(lever.mean_ttft_seconds),
+        "p90": lambda lever: seconds(lever.p90_ttft_seconds),
         "takes": lambda lever: takes(found, lever),
     }
     return TextTable.of(found.levers, columns)

@@ -24,13 +24,15 @@ class Setup(ModelOptions):
     """A service and its load. None leaves a setting to `Scenario`, which works it out from the others."""
 
     gpu: str | None = option(None, "h100, h200, b200 and others, which `kvsim models` lists.", "NAME|FILE.toml")
-    tensor_parallel_size: int | None = option(None, "GPUs in a replica.  [default: the fewest that hold it]", "N")
+    tensor_parallel_size: int | None = option(None, "GPUs in a replica.  [default: the fewest for one context]", "N")
     weight_dtype: str | None = option(None, "bf16, fp8, fp4, int4 and so on.  [default: the model's own]", "TYPE")
     gpu_memory_utilization: float | None = option(None, "The share for weights and cache.  [default: 0.92]", "SHARE")
     timing: str | None = option(None, "Step times, as `calibrate` writes them.  [default: from the GPU]", "FILE.toml")
 
-    max_num_batched_tokens: int | None = option(None, "A step's budget of tokens.  [default: 8192]", "N", least=1)
-    max_num_seqs: int | None = option(None, "The most requests that run at once.  [default: 256]", "N", least=1)
+    max_num_batched_tokens: int | None = option(
+        None, "A step's budget of tokens.  [default: vLLM's on the GPU]", "N", least=1
+    )
+    max_num_seqs: int | None = option(None, "The most requests that run at once.  [default: likewise]", "N", least=1)
     max_model_len: int | None = option(None, "The context limit.  [default: the model's]", "TOKENS", least=1)
     overlong: Literal["compact", "reject"] | None = option(
         None, "What becomes of a longer request.  [default: compact, or reject with --max-model-len]"

@@ -18,7 +18,7 @@ from kvsim.serving.rules.contracts import ADMISSION, ROUTING
 from kvsim.serving.scenario import Lookups, Scenario
 from kvsim.serving.workload.load import Load
 from kvsim.serving.workload.workload import Workload
-from kvsim.settings import WorkOptions, check_seed
+from kvsim.settings import WorkOptions
 from kvsim.sizes import blocks_or_none
 
 Result = TypeVar("Result")
@@ -31,6 +31,7 @@ class SimulationRow:
     """`settings` are those of `setting_columns`."""
 
     settings: Mapping[str, Any] = field(metadata=INLINE)
+    gpus: int | None
     measures: ServingMeasures = field(metadata=INLINE)
     duration_seconds: float | None
     warmup_seconds: float | None
@@ -74,6 +75,7 @@ def simulate(scenario: Scenario, keep_requests: bool = False) -> Simulated:
     load = served.load
     row = SimulationRow(
         setting_columns(scenario),
+        scenario.gpus,
         measure(served, scenario.setup.replicas),
         duration_seconds=load.duration if load.agents else None,
         warmup_seconds=load.warmup if load.agents else None,
@@ -90,9 +92,6 @@ class Simulator:
     work: WorkOptions
     _lookups: Lookups = field(default_factory=Lookups)
     _compiled: dict[PolicyFactory, PolicyFactory] = field(default_factory=dict)
-
-    def __post_init__(self) -> None:
-        check_seed(self.work.seed)
 
     def scenario(self, workload: Workload, setup: Setup, seed: int | None = None) -> Scenario:
         return Scenario.of(workload, setup, self.work.seed if seed is None else seed, self._lookups)

@@ -8,7 +8,7 @@ from kvsim.errors import KvsimError
 from kvsim.hardware.deployment import Deployment, deploy, find_gpu
 from kvsim.hardware.step_time import StepTime, read_timing
 from kvsim.models.config import Model, find_model
-from kvsim.models.layout import check_retention_interval
+from kvsim.models.layout import CacheLayout, check_retention_interval
 from kvsim.policy.loader import PolicyFactory, find_policy
 from kvsim.serving.config import DEFAULT_ROUTER, Setup
 from kvsim.serving.engine.serve import Engine, check_length
@@ -33,6 +33,13 @@ class Hardware:
     deployment: Deployment | None
     step_time: StepTime
     assumptions: list[str]
+
+    @property
+    def step_limits(self) -> tuple[int, int]:
+        """The engine's own budget and most sequences, on this GPU."""
+        if self.deployment:
+            return self.deployment.max_num_batched_tokens, self.deployment.max_num_seqs
+        return DEFAULT_BUDGET, DEFAULT_SEQUENCES
 
     def token_ps(self, kind: TierKind) -> int | None:
         """The time to load a token from that tier, if it is known."""
@@ -65,6 +72,7 @@ class Scenario:
     setup: Setup
     workload: Workload
     hardware: Hardware
+    layout: CacheLayout | None
     engine: Engine
     load: Load
     seed: int
@@ -99,8 +107,8 @@ class Scenario:
         sizes = {kind: blocks(given[kind], host_slot_bytes) if kind in given else 0 for kind in TIERS}
         tiers = tuple(_tier(kind, size, hardware) for kind, size in sizes.items() if size)
         filled = {
-            "max_num_batched_tokens": setup.max_num_batched_tokens or DEFAULT_BUDGET,
-            "max_num_seqs": setup.max_num_seqs or DEFAULT_SEQUENCES,
+            "max_num_batched_tokens": setup.max_num_batched_tokens or hardware.step_limits[0],
+            "max_num_seqs": setup.max_num_seqs or hardware.step_limits[1],
             "max_model_len": limit,
             "overlong": overlong,
             "capacity": capacity,
@@ -123,7 +131,7 @@ class Scenario:
         attention_length = (model and model.attention_length) or DEFAULT_ATTENTION_LENGTH
         hybrid, parts = layout if layout and layout.side_slots else None, (policy, router, admission)
         engine = Engine(setup.changed(filled), hardware.step_time, capacity, tiers, *parts, attention_length, hybrid)
-        return cls(setup, workload, hardware, engine, load, seed)
+        return cls(setup, workload, hardware, layout, engine, load, seed)
 
     @property
     def gpus(self) -> int | None:
@@ -134,6 +142,11 @@ class Scenario:
     @property
     def expected_requests(self) -> int:
         return self.workload.expected_requests(self.load)
+
+    @property
+    def rejected(self) -> int:
+        """How many of the trace's requests, also of sessions that no agent would draw."""
+        return int(self.engine.rejects(self.workload).sum())
 
     def with_part(self, setting: str, factory: PolicyFactory) -> Self:
         """With another form of its policy, router or admission rule, such as the compiled one."""
@@ -186,6 +199,11 @@ def _hardware(setup: Setup) -> Hardware:
     if setup.tensor_parallel_size and not setup.max_model_len and setup.capacity is None:
         deployment = deployment.with_vast_context_cut()
     model = deployment.model
+    for flag, given, default in (
+        ("--max-num-batched-tokens", setup.max_num_batched_tokens, deployment.max_num_batched_tokens),
+        ("--max-num-seqs", setup.max_num_seqs, deployment.max_num_seqs),
+    ):
+        assumed += [] if given else [f"{flag} {default}, vLLM's on this GPU"]
     return Hardware(model, deployment, _step_time(setup, model, deployment), assumed + deployment.assumptions)
 
 

@@ -15,15 +15,15 @@ from kvsim.serving.scenario import Scenario
 from kvsim.serving.tiers import TIERS
 from kvsim.serving.workload.compaction import summary_blocks
 from kvsim.serving.workload.workload import Workload
-from kvsim.settings import ModelOptions, WorkOptions
+from kvsim.settings import Flags, ModelOptions, WorkOptions
 from kvsim.trace.trace import SECOND, Trace
 
-_FEWEST_FINISHES_AN_AGENT = 20
+FEWEST_FINISHES_AN_AGENT = 20
 
 
 @dataclass(frozen=True)
 class SimulationSummary:
-    """The `meta` of simulations. `settings` are those that all rows share, and `flags` repeat the rows."""
+    """The `meta` of simulations. `settings` are those that all rows share."""
 
     provenance: Provenance = field(metadata=INLINE)
     setup: Setup = field(metadata=UNLISTED)
@@ -33,7 +33,6 @@ class SimulationSummary:
     simulated: bool
     timing: str
     assumptions: list[str]
-    flags: list[str]
 
 
 @dataclass(frozen=True)
@@ -57,12 +56,15 @@ def run_simulation(
     return Simulation(summarise(scenarios, [each.row for each in results]), results)
 
 
-def summarise(scenarios: Sequence[Scenario], rows: Sequence[SimulationRow]) -> SimulationSummary:
-    """The scenarios differ only in the settings that take lists."""
+def summarise(
+    scenarios: Sequence[Scenario], rows: Sequence[SimulationRow], flags: Flags | None = None
+) -> SimulationSummary:
+    """The scenarios differ only in the settings that take lists. `flags` are for a command other than `simulate`."""
     first, deployment = scenarios[0], scenarios[0].hardware.deployment
+    flags = Setup.given(*(each.setup for each in scenarios)) if flags is None else flags
     shared = (each.name for each in Setup.declared() if not each.lists and each not in ModelOptions.declared())
     return SimulationSummary(
-        provenance_of(scenarios, list(map(to_dict, rows))),
+        provenance_of(scenarios, list(map(to_dict, rows)), flags),
         first.engine.setup,
         {name: getattr(first.engine.setup, name) for name in shared},
         weight_bytes_per_gpu=deployment.weight_bytes_per_gpu if deployment else None,
@@ -70,7 +72,6 @@ def summarise(scenarios: Sequence[Scenario], rows: Sequence[SimulationRow]) -> S
         simulated=True,
         timing=first.engine.step_time.source,
         assumptions=[*first.hardware.assumptions, *_about_compaction(first)],
-        flags=Setup.flags(*(each.setup for each in scenarios)),
     )
 
 
@@ -91,10 +92,10 @@ def _about_compaction(scenario: Scenario) -> list[str]:
     return notes
 
 
-def provenance_of(scenarios: Sequence[Scenario], rows: Sequence[Mapping[str, Any]]) -> Provenance:
+def provenance_of(scenarios: Sequence[Scenario], rows: Sequence[Mapping[str, Any]], flags: Flags) -> Provenance:
     """`rows` are plain, as a sweep's journal keeps them."""
     first = scenarios[0]
-    return Provenance.of(first.workload.trace, first.hardware.model, first.seed, _warnings(scenarios, rows))
+    return Provenance.of(first.workload.trace, first.hardware.model, first.seed, _warnings(scenarios, rows), flags)
 
 
 def _warnings(scenarios: Sequence[Scenario], rows: Sequence[Mapping[str, Any]]) -> list[str]:
@@ -119,6 +120,6 @@ def _warnings(scenarios: Sequence[Scenario], rows: Sequence[Mapping[str, Any]]) 
             "only measures the trace's length. Real agents would wait for their answers: use --agents or "
             "--arrivals closed, or add --replicas."
         )
-    if any(row["agents"] and row["requests"] < _FEWEST_FINISHES_AN_AGENT * row["agents"] for row in rows):
+    if any(row["agents"] and row["requests"] < FEWEST_FINISHES_AN_AGENT * row["agents"] for row in rows):
         warnings.append("Agents made few requests in the measured time, so figures are rough; raise --duration.")
     return warnings

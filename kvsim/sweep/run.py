@@ -1,5 +1,6 @@
 """Runs a sweep: plays the cells that are missing, and assembles the table."""
 
+import math
 import tomllib
 from collections.abc import Generator, Mapping
 from contextlib import closing
@@ -22,6 +23,7 @@ from kvsim.sweep.worker import CellRunner
 if TYPE_CHECKING:
     from distributed import Client
 
+MOST_ROWS = 100_000
 GridSpec = str | Path | Mapping[str, object]
 
 
@@ -52,6 +54,8 @@ def read_grid(spec: GridSpec) -> ReplayGrid | SimulationGrid:
     name, folder = ("the sweep", Path()) if isinstance(spec, Mapping) else (str(spec), Path(spec).parent)
     try:
         settings = dict(spec) if isinstance(spec, Mapping) else tomllib.loads(Path(spec).read_text("utf-8-sig"))
+        if (rows := _rows(settings)) > MOST_ROWS:
+            raise KvsimError(f"its lists give {rows:,} rows, and the most is {MOST_ROWS:,}")
         return SimulationGrid.of(settings, folder) if _simulates(settings) else ReplayGrid.of(settings, folder)
     except OSError as error:
         raise KvsimError(f"{name}: {error.strerror}") from None
@@ -59,6 +63,13 @@ def read_grid(spec: GridSpec) -> ReplayGrid | SimulationGrid:
         raise type(error)(f"{name}: {error}") from None
     except (tomllib.TOMLDecodeError, UnicodeDecodeError) as error:
         raise KvsimError(f"{name}: not valid TOML: {error}") from None
+
+
+def _rows(entry: object) -> int:
+    """Keys multiply, and a list's entries add up."""
+    if isinstance(entry, Mapping):
+        return math.prod(map(_rows, entry.values()))
+    return sum(map(_rows, entry)) if isinstance(entry, list | tuple) else 1
 
 
 def _simulates(settings: Mapping[str, object]) -> bool:

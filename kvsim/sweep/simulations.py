@@ -79,10 +79,12 @@ class SimulationGrid:
             scenario = scenario.with_part(part, factory)
             keys.append(factory_key(factory))
         # A model, a GPU or a timing file reaches a result only through the step times and the other settings.
-        engine, model = scenario.engine, scenario.hardware.model
+        engine = scenario.engine
         times = vars(replace(engine.step_time, source="")).values()
-        settings = *vars(replace(engine.setup, model=None, gpu=None, timing=None)).values(), model and model.shape
-        cell = SimulationCell(digest(trace, *times, settings, scenario.load, scenario.seed, keys), scenario)
+        settings = *vars(replace(engine.setup, model=None, gpu=None, timing=None)).values(), scenario.layout
+        cell = SimulationCell(
+            digest(trace, *times, settings, engine.attention_length, scenario.load, scenario.seed, keys), scenario
+        )
         return self.cells.setdefault(cell.key, cell).key
 
     def table(self, results: Mapping[str, CellOutcome]) -> tuple[list[dict[str, object]], list[str]]:
@@ -96,7 +98,7 @@ class SimulationGrid:
                 # The labels come twice: to stand first, and since a reused cell may have had other names.
                 rows.append({**labels, **figures, **labels, **about, "error": error})
             if done := [each for each in outcomes if not isinstance(each, CellFailure)]:
-                caveats += provenance_of(group.scenarios, done).warnings
+                caveats += provenance_of(group.scenarios, done, {}).warnings
         return rows, list(dict.fromkeys(caveats))
 
 

@@ -76,6 +76,7 @@ class Origin:
 
     `caveats` and `skips` go into every output, `notes` and `rows` into `inspect`. `inputs` say how to read it
     again. Only `caveats` and `rows` go into a converted trace, so they must hold no path or name.
+    `load_options` are those that were given to read and arrange it.
     `oracle_hints` is the setting of `--hints` that made the hints from the future, if one did.
     `stub_output_share` is the share of requests whose output the log counts only as far as its first tokens.
     """
@@ -92,6 +93,7 @@ class Origin:
     notes: list[str] = field(default_factory=list)
     rows: dict[str, int] = field(default_factory=dict)
     inputs: dict[str, Any] = field(default_factory=dict)
+    load_options: dict[str, object] = field(default_factory=dict)
     oracle_hints: str = ""
     stub_output_share: float = 0
 

@@ -71,12 +71,12 @@ def test_all_are_measured_for_as_long_as_the_baseline(monkeypatch):
         ("sticky,lfu", "sticky: router; lfu: policy"),
         ("sticky --replicas 2 --router dynamo", "the router is what is judged"),
         ("lfu --gpu h100 --measure recompute-cost", "is for a replay"),
-        ("lfu --measure ttft --warmup 10", "--warmup 10 is for a replay"),
+        ("lfu --measure ttft --warmup 10", "--warmup is for a replay"),
         ("belady --measure ttft", "offline"),
         ("stiky,dynamo --replicas 2", "Did you mean sticky"),
     ],
 )
-def test_a_contest_that_makes_no_sense_is_refused(cli, words, message):
+def test_a_comparison_that_makes_no_sense_is_refused(cli, words, message):
     assert message in cli.error("evaluate", *words.split(), SMALL, "--no-plot")
 
 
@@ -131,3 +131,11 @@ def test_equivalent_random_routers_are_seldom_called_different(load, measure):
     called = list(called_different(load, measure, traces=4, rules=6))
     print(f"called different in {sum(called)} of {len(called)}")
     assert np.mean(called) <= 0.1
+
+
+def test_a_rule_that_starves_requests_is_not_called_better(cli, tmp_path):
+    (rule := tmp_path / "newest.py").write_text("def choose(waiting, replica):\n    return waiting[-1]\n")
+    crowd = "--agents", 32, "--max-num-seqs", 1, "--duration", 3000, "--measure", "p50-ttft"
+    (row,) = cli.json("evaluate", rule, SMALL, *FLAGS, *crowd)["results"]
+    assert row["ratio_high"] < 1 and row["verdict"] == "mixed"
+    assert "starves" in cli.output("evaluate", rule, SMALL, *FLAGS, *crowd, "--no-plot")

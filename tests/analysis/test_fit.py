@@ -2,13 +2,14 @@
 
 import numpy as np
 import pytest
-from helpers import ROOT
+from helpers import ROOT, trace_of
 from hypothesis import given
 from hypothesis import strategies as st
 
 import kvsim
 from kvsim.analysis.fit import LiveSessions
 from kvsim.analysis.search import boundary
+from kvsim.analysis.sizing import REAL_ROUTERS
 from kvsim.policy.loader import find_policy
 from kvsim.replay.measures import ReplayScenario
 
@@ -72,11 +73,38 @@ def test_simulate_bears_out_the_fewest_replicas_and_their_price():
     assert (found.gpus, found.dollars_per_agent_hour) == (2 * found.replicas, pytest.approx(found.replicas / 10))
 
 
-def test_with_no_router_named_a_cache_aware_one_is_tried_too(cli):
-    strict, loose = (cli.json("fit", *ENGINE, "--agents", 40, "--ttft", most) for most in (1, 8))
-    assert strict["result"]["router"] in strict["flags"]
-    assert (loose["result"]["router"], loose["cache_aware"]["router"]) == ("round-robin", strict["result"]["router"])
-    assert "No number of replicas" in cli.output("fit", *ENGINE, "--agents", 40, "--ttft", 1, "--router", "round-robin")
+def test_with_no_router_named_no_real_one_needs_fewer_replicas(cli):
+    asked = *ENGINE[:-1], 1000, "--agents", 40, "--ttft", 1
+    best = cli.json("fit", *asked)
+    assert best["router"] in best["flags"] and best["cache_aware"]["replicas"] == best["replicas"] > 2
+    assert {best["router"], *(row["router"] for row in best["other_routers"])} == set(REAL_ROUTERS)
+    fewer = "--replicas", best["replicas"] - 1, "--router", ",".join(REAL_ROUTERS)
+    rows = cli.json("simulate", *asked[:-2], *fewer)["results"]
+    assert min(max(row["mean_ttft_seconds"], row["p90_ttft_seconds"]) for row in rows) > 1
+    assert "No number of replicas" in cli.output("fit", *asked, "--router", "round-robin")
+
+
+def test_the_mean_must_keep_the_target_too():
+    def unfair(waiting, replica):
+        served = [each for each in waiting if each.index % 50]
+        return served[0] if served else waiting[0] if replica.now > waiting[0].arrival + 900 else replica.now + 100
+
+    found = kvsim.fit(SMALL, timing=TIMING, capacity=8000, duration=20_000, admission=unfair, ttft=3)
+    assert found.result.measures.p90_ttft_seconds < 3 < found.result.measures.mean_ttft_seconds
+    assert not found.is_met
+
+
+def test_a_search_ends_though_a_queue_keeps_tpot_low_for_ever(cli):
+    asked = *ENGINE, "--max-num-seqs", 1, "--tpot", 1
+    found = cli.json("fit", *asked)
+    assert found["is_lower_bound"] and 1 < found["agents"] < 50
+    assert "add --ttft" in " ".join(cli.output("fit", *asked).split())
+
+
+def test_sessions_that_share_their_blocks_are_not_repeated_to_hit_themselves():
+    chains = [(second, 0, chr(0x100 + second // 2) * 4) for second in range(200)]
+    found = kvsim.fit(trace_of(chains, session=range(200)), capacity="inf", target=0.001, jobs=1)
+    assert found.is_lower_bound and found.block_hit_rate <= 0.6
 
 
 @pytest.mark.parametrize("more", [(), ("--agents", 500)])
@@ -89,10 +117,16 @@ def test_a_target_that_no_agent_meets(cli, more):
 @pytest.mark.parametrize(
     ("arguments", "message"),
     [
+        ((*ENGINE, "--ttft", 1, "--max-model-len", 30_000), "with --overlong compact"),
+        ((*ENGINE[:4], 500, "--ttft", 1), "longer than a replica's cache of 32,000 tokens: give --capacity"),
+        ((*ENGINE, "--ttft", 1, "--sessions", 2), "at least 100 requests in 3 sessions"),
+        ((SMALL, "--capacity", 900, "--sessions", 1), "at least 100 requests"),
+        ((*ENGINE, "--ttft", 1, "--agents", 30_000), "too long to search"),
+        ((SMALL, "--capacity", 900, "--draws", 10**9), "--draws must be at most"),
         ((SMALL,), "give --capacity"),
         (ENGINE, "--ttft 5"),
-        ((SMALL, "--capacity", 9, "--ttft", 1), "--ttft needs --gpu or --timing"),
-        ((*ENGINE, "--ttft", 1, "--target", 0.5), "--target is for a fit without"),
+        ((SMALL, "--capacity", 9, "--ttft", 1), "--ttft is for a simulated service"),
+        ((*ENGINE, "--ttft", 1, "--target", 0.5), "--target is for a replay"),
         ((*ENGINE, "--ttft", "nan"), "above 0"),
         ((*ENGINE, "--ttft", 1, "--policy", "lru,lfu"), "one value of --policy"),
         ((*ENGINE, "--ttft", 1, "--agents", 4, "--replicas", 2), "not both"),

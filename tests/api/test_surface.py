@@ -17,6 +17,7 @@ WITHOUT_FUNCTION = {
     "inspect": "`load` returns the trace itself, with `to_frame()`",
     "convert": "it only writes a file for others, and has no result",
     "repro": "it rewrites the checkout's results",
+    "models": "it prints a table of presets, whose names the functions take",
     **dict.fromkeys(["data", "cache"], "it looks after kvsim's own folders"),
     **dict.fromkeys(["new-policy", "new-router", "new-admission"], "it writes a file to edit"),
 }
@@ -30,7 +31,8 @@ SHOWN = {
     "simulate": (
         lambda: kvsim.simulate(SMALL, **ENGINE),
         """per_request learned figure policy admission router replicas agents capacity_blocks host_blocks disk_blocks
-        requests rejected unfinished input_tokens hit_tokens host_hit_tokens disk_hit_tokens preemptions steps
+        gpus requests rejected compacted unfinished input_tokens hit_tokens host_hit_tokens disk_hit_tokens
+        preemptions steps
         mean_ttft_seconds p50_ttft_seconds p90_ttft_seconds p99_ttft_seconds max_ttft_seconds mean_tpot_seconds
         requests_per_hour output_tokens_per_second simulate_seconds""",
     ),

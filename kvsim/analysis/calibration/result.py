@@ -16,6 +16,7 @@ from kvsim.hardware.step_time import write_timing
 from kvsim.models.config import DTYPE_BYTES, find_dtype
 from kvsim.serving.config import Setup
 from kvsim.serving.scenario import Scenario
+from kvsim.settings import SelectionOptions
 
 _POOR_FIT = 0.05
 _FEW_RUNS = 5
@@ -27,6 +28,7 @@ class CalibrationMeta:
     simulated: bool
     source: str
     out: str | None
+    flags: list[str]
     assumptions: list[str]
     warnings: list[str]
 
@@ -82,7 +84,10 @@ def calibrate_files(
     if out:
         write_timing(out, Roofline(placement, constants).step_time(source))
     warnings += about_selection + _doubts(runs, tpot)
-    meta = CalibrationMeta(name, True, source, str(out) if out else None, scenario.hardware.assumptions, warnings)
+    flags = [*options.flags(), *SelectionOptions(only=dict(only)).flags()]
+    meta = CalibrationMeta(
+        name, True, source, str(out) if out else None, flags, scenario.hardware.assumptions, warnings
+    )
     return Calibration(meta, asdict(constants), checked, before, tpot, Errors.of(ttft_ratios) if ttft_ratios else None)
 
 

@@ -7,10 +7,10 @@ from kvsim.analysis.diagnosis.counterfactuals import Counterfactuals
 from kvsim.analysis.diagnosis.lifetimes import Ttl, lifetimes_in_use
 from kvsim.analysis.diagnosis.regime import Verdict, judge
 from kvsim.analysis.diagnosis.timeline import AgeSummary
+from kvsim.analysis.evidence import FEWEST_REQUESTS
 from kvsim.sizes import UNLIMITED
 from kvsim.trace.arrange import start_sessions
 
-FEWEST_REQUESTS = 100
 FEWEST_LIFETIMES = 5
 
 

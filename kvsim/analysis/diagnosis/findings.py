@@ -25,7 +25,7 @@ from kvsim.progress import progress
 from kvsim.provenance import Provenance
 from kvsim.replay.measures import Measures, ReplayScenario
 from kvsim.serving.config import Setup
-from kvsim.settings import LoadOptions, PriceOptions, WorkOptions
+from kvsim.settings import PriceOptions, WorkOptions, flags_for
 from kvsim.sizes import UNLIMITED, blocks_or_none
 from kvsim.stats import total
 from kvsim.trace.trace import UNKNOWN
@@ -83,18 +83,18 @@ def diagnose_all(
     scenario: ReplayScenario,
     ttl: float | None,
     setup: Setup,
-    loading: LoadOptions,
     work: WorkOptions,
     costs: PriceOptions,
     prices: str | Path | None = None,
 ) -> DiagnosisFindings:
     """The cache is always replayed. Beside a simulated service, that replay takes all its caches as one."""
     service, capacity, given = None, setup.capacity, [*setup.given(), *costs.given()]
+    flags = setup.given() | costs.given() | flags_for(ttl=ttl, prices=prices)
     if ttl is not None and not ttl >= 0:
         raise KvsimError(f"--ttl is a number of seconds, 0 or more, not {ttl}")
     if simulates(given):
         check_hardware_is_named(setup, given)
-        service = diagnose_service(scenario.schedule.trace, setup, loading, work, costs.gpu_price)
+        service = diagnose_service(scenario.schedule.trace, setup, work, costs.gpu_price)
         capacity = (service.today.capacity_blocks or UNLIMITED) * service.today.replicas
         if ttl is not None:
             service.meta.provenance.warnings.append(
@@ -108,7 +108,9 @@ def diagnose_all(
     policies = [BETTER_POLICY] if service else None
     with progress("diagnosing", None):
         found = run_diagnosis(scenario, capacity, ttl, work.seed, prices, costs.input_price, policies)
-    return replace(found, serving=service)
+    return replace(
+        found, serving=service, meta=replace(found.meta, flags=scenario.provenance(work.seed, (), flags).flags)
+    )
 
 
 def run_diagnosis(

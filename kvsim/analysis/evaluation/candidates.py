@@ -22,7 +22,7 @@ from kvsim.policy.loader import EVICTION, Contract, PolicyFactory, find_policies
 from kvsim.policy.snapshot import Snapshot
 from kvsim.serving.config import DEFAULT_ROUTER, Setup
 from kvsim.serving.rules.contracts import PARTS, ROUTING
-from kvsim.settings import ReplayOptions
+from kvsim.settings import Flags, ReplayOptions, flags_for
 from kvsim.specs import parse_spec, split_list, unknown
 
 
@@ -37,6 +37,7 @@ class Candidacy:
     rules: ReplayOptions
     setups: list[Setup]
     simulates: bool
+    flags: Flags
 
 
 def find_candidates(
@@ -55,15 +56,21 @@ def find_candidates(
             f"the {contract.noun} is what is judged here: list it among the candidates, or give it as --baseline"
         )
 
+    flags = given | flags_for(baseline=None if baseline is None else other, measure=measure)
     for_an_engine = f"--measure {measure}" if measure in OF_AN_ENGINE.keys() - OF_A_REPLAY else None
     for_a_replay = f"--measure {measure}" if measure in OF_A_REPLAY.keys() - OF_AN_ENGINE else None
+    flags = given | flags_for(baseline=None if baseline is None else other, measure=measure)
     for_an_engine = for_an_engine if contract == EVICTION else f"the {contract.noun} {factories[0]}"
     if not simulates([*given, *rules.given()], for_an_engine, for_a_replay):
-        return Candidacy(part, factories, other, OF_A_REPLAY[measure or RECOMPUTE_COST.name], rules, setups, False)
+        return Candidacy(
+            part, factories, other, OF_A_REPLAY[measure or RECOMPUTE_COST.name], rules, setups, False, flags
+        )
     if contract == ROUTING and max(each.replicas for each in setups) == 1:
         raise KvsimError("a router needs replicas to choose from: add --replicas 4, say")
     criterion = OF_AN_ENGINE[measure] if measure else THROUGHPUT if setups[0].agents else MEAN_TTFT
-    return Candidacy(part, factories, other, criterion, rules, [each.changed({part: other}) for each in setups], True)
+    return Candidacy(
+        part, factories, other, criterion, rules, [each.changed({part: other}) for each in setups], True, flags
+    )
 
 
 def _listed(candidates: object) -> Sequence[object] | dict[str, object]:

@@ -125,7 +125,13 @@ def evaluate_in_replay(
     if not any(each.row.measures.recomputed_tokens for each in by_size[lineup.lru]):
         warnings.append("LRU recomputes nothing at these sizes, so no policy can beat it on this trace.")
     names = ", ".join(own.name for own in candidates)
-    meta = EvaluationMeta(scenario.provenance(seed, warnings), names, other.name, criterion.name, bootstrap.method)
+    meta = EvaluationMeta(
+        scenario.provenance(seed, warnings, candidacy.flags | work.draws_given()),
+        names,
+        other.name,
+        criterion.name,
+        bootstrap.method,
+    )
     results += compare(scenario, lineup, _between(sizes), seed, jobs) if curves else []
     listed = list(scorecards.values())
     summary = Verdicts.of(listed, unchecked(trace))

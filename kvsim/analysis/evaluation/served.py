@@ -10,8 +10,16 @@ import numpy as np
 from kvsim.analysis.criteria import THROUGHPUT, Criterion
 from kvsim.analysis.evaluation.candidates import Candidacy
 from kvsim.analysis.evaluation.checks import Rerun, checks_of, on_other_traffic, side_files, unchecked
-from kvsim.analysis.evaluation.verdicts import EvaluationFindings, Scorecard, Verdicts
-from kvsim.analysis.intervals import FEWEST_SESSIONS, TIME_BLOCKS, PairedRatio, draws_sessions, paired_ratio, seed_of
+from kvsim.analysis.evaluation.verdicts import MIXED, EvaluationFindings, Scorecard, Verdicts
+from kvsim.analysis.intervals import (
+    BETTER,
+    FEWEST_SESSIONS,
+    TIME_BLOCKS,
+    PairedRatio,
+    draws_sessions,
+    paired_ratio,
+    seed_of,
+)
 from kvsim.parallel import parallel_map
 from kvsim.plain import INLINE
 from kvsim.policy.loader import PolicyFactory
@@ -26,6 +34,9 @@ from kvsim.serving.workload.workload import Workload
 from kvsim.settings import IntervalOptions
 from kvsim.trace.arrange import redraw, select, start_sessions
 from kvsim.trace.trace import Starts, Trace
+
+# A request starves if it waits for this share of the run, and this many times the baseline's longest wait.
+_STARVED_SHARE, _STARVED_MULTIPLE = 0.25, 3
 
 
 @dataclass(frozen=True)
@@ -95,7 +106,9 @@ def evaluate_in_engine(trace: Trace, candidacy: Candidacy, work: IntervalOptions
 
     def ratio(case: int, own: PolicyFactory) -> PairedRatio:
         values = criterion.of(tried[case, own].row.measures), criterion.of(baselines[case].row.measures)
-        return paired_ratio(criterion, *values, drawn_at[case, own], drawn_at[case, candidacy.baseline], draws.freedom)
+        found = paired_ratio(criterion, *values, drawn_at[case, own], drawn_at[case, candidacy.baseline], draws.freedom)
+        starving = found.verdict == BETTER and _starves(tried[case, own].row, baselines[case].row)
+        return replace(found, verdict=MIXED) if starving else found
 
     def scorecard(own: PolicyFactory) -> Scorecard:
         attempts = [tried[case, own] for case in range(len(cases))]
@@ -112,7 +125,7 @@ def evaluate_in_engine(trace: Trace, candidacy: Candidacy, work: IntervalOptions
     scorecards = {own: scorecard(own) for own in candidates}
     results = [EvaluatedSetup(own.name, tried[case, own].row, scorecards[own].ratio(case)) for case, own in entries]
     rivals = [baseline.row for baseline in baselines]
-    simulation = summarise(given, [*rivals, *(each.row for each in results)])
+    simulation = summarise(given, [*rivals, *(each.row for each in results)], candidacy.flags | work.draws_given())
     if criterion == THROUGHPUT and not setups[0].agents:
         simulation.provenance.warnings.append("Without --agents, the trace's own times set most of the throughput.")
     names = [own.name for own in candidates]
@@ -121,6 +134,16 @@ def evaluate_in_engine(trace: Trace, candidacy: Candidacy, work: IntervalOptions
     )
     listed = list(scorecards.values())
     return EngineFindings(meta, Verdicts.of(listed, unchecked(trace)), results, rivals, listed, criterion)
+
+
+def _starves(row: SimulationRow, baseline: SimulationRow) -> bool:
+    """A percentile or a rate does not see a few requests that are left waiting, and even a mean may not.
+
+    What is rejected is the same for both, since no policy or rule has a say in that.
+    """
+    own, longest = row.measures, row.measures.max_ttft_seconds or 0
+    seconds = row.duration_seconds or 3600 * (own.requests - own.rejected) / own.requests_per_hour
+    return longest > max(_STARVED_SHARE * seconds, _STARVED_MULTIPLE * (baseline.measures.max_ttft_seconds or 0))
 
 
 def draw_values(

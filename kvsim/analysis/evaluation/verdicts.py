@@ -33,6 +33,8 @@ class Scorecard:
     def outcome(self) -> str:
         if any(check.passed is False for check in self.checks):
             return INVALID
+        if self.count(MIXED):
+            return MIXED
         if self.count(BETTER):
             return MIXED if self.count(WORSE) else BETTER
         return WORSE if self.count(WORSE) else UNDECIDED

@@ -2,23 +2,26 @@
 
 import math
 from collections.abc import Mapping
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 
+from kvsim.analysis.targets import too_long_for_the_cache
 from kvsim.models.config import DTYPE_BYTES
 from kvsim.serving.config import DEFAULT_ROUTER, MOST_REPLICAS
 from kvsim.serving.scenario import Scenario
 from kvsim.serving.tiers import TIERS
-from kvsim.sizes import UNLIMITED, rounded_up
+from kvsim.sizes import UNLIMITED, blocks_or_inf, rounded_up
 
 BETTER_POLICY = "adaptive"
 GIB = 1 << 30
-_MOST_HOST_GIB_A_GPU = 512
+# A server with eight large GPUs usually has 2 TB, and keeps a quarter for itself. Small cards come with less.
+_MOST_HOST_GIB_A_GPU, _MOST_HOST_TO_GPU_MEMORY, _GPUS_IN_A_SERVER = 192, 3, 8
 # SGLang's are from its server_args.py and HiCache guide; vLLM's from its config/cache.py and its router's guide.
-_ROUTERS = {
+CACHE_AWARE_ROUTERS = {
     "sglang": {"SGLang": "sglang_router.launch_router --policy cache_aware"},
     "sticky": {"vLLM": "vllm-router --policy consistent_hash"},
     "dynamo": {"Dynamo": "dynamo.frontend --router-mode kv"},
     "llm-d": {"llm-d": "its prefix-cache, KV-use and queue scorers"},
+    "llm-d-affinity": {"llm-d": "the set-up of its optimized-baseline guide"},
 }
 _ROUTER_NOTES = {"sticky": "vLLM's router keeps a session on one replica too, but picks it by a hash and not by load."}
 
@@ -53,7 +56,7 @@ def admissions(today: Scenario) -> list[Change]:
 def routers(today: Scenario) -> list[Change]:
     return [
         Change({"router": name}, name, f"the {name} router", flags, _ROUTER_NOTES.get(name, ""))
-        for name, flags in _ROUTERS.items()
+        for name, flags in CACHE_AWARE_ROUTERS.items()
         if today.setup.replicas > 1
     ]
 
@@ -64,7 +67,9 @@ def more_replicas(today: Scenario) -> list[Change]:
         # A second replica needs a first router, and nobody would choose one that scatters sessions.
         named = {name: f"2 replicas and the {name} router" for name in ("sglang", "sticky")}
         return [
-            Change({"replicas": 2, "router": name}, words, words, _ROUTERS[name], _ROUTER_NOTES.get(name, ""))
+            Change(
+                {"replicas": 2, "router": name}, words, words, CACHE_AWARE_ROUTERS[name], _ROUTER_NOTES.get(name, "")
+            )
             for name, words in named.items()
         ]
     counts = {count: f"{count:,} replicas" for count in (math.ceil(1.5 * replicas), 2 * replicas)}
@@ -73,8 +78,11 @@ def more_replicas(today: Scenario) -> list[Change]:
 
 
 def host_memories(today: Scenario) -> list[Change]:
-    """From twice the largest tier, in doublings, up to what would hold every agent's context twice."""
-    engine, trace, model = today.engine, today.workload.trace, today.hardware.model
+    """From twice the largest tier, in doublings, up to what would hold every agent's context twice.
+
+    None is more than such a machine has.
+    """
+    engine, trace = today.engine, today.workload.trace
     least = 2 * max(engine.capacity, host := int(engine.setup.host_memory))
     if least >= UNLIMITED:
         return [Change({}, None, "host memory", note="The cache is already unlimited.")]
@@ -91,15 +99,28 @@ def host_memories(today: Scenario) -> list[Change]:
         return Change({"host_memory": size}, value, words, flags, extra_host_blocks=int(blocks) - host)
 
     most = max(4 * least, 2 * (today.setup.agents or trace.sessions) * today.workload.tokens.mean() / trace.block_size)
-    if not model:
+    if not today.layout:
         sizes = dict.fromkeys(map(rounded_up, (least, math.sqrt(least * most), most)))
         return [change(size, f"{size:,} blocks", size) for size in sizes]
-    block_gib = trace.block_size * model.bytes_per_token / GIB
+    block_gib = today.layout.host_slot_bytes / GIB
     low, high = (max(math.ceil(math.log2(blocks * block_gib)), 0) for blocks in (least, most))
-    if gpus := engine.setup.tensor_parallel_size:
-        high = max(low, min(high, int(math.log2(_MOST_HOST_GIB_A_GPU * gpus))))
-    gibs = dict.fromkeys(2**power for power in (low, (low + high + 1) // 2, high))
+    fits = most_host_gib(today)
+    gibs = dict.fromkeys(min(2**power, fits) for power in (low, (low + high + 1) // 2, high))
+    if fits <= least / 2 * block_gib:
+        note = (
+            f"Not simulated: such a machine can spare about {fits:,} GiB, which is no more than a replica caches now."
+        )
+        return [Change({}, None, "host memory", note=note)]
     return [change(f"{gib}GiB", f"{gib:,} GiB", gib / block_gib, gib) for gib in gibs]
+
+
+def most_host_gib(today: Scenario) -> int:
+    """For one replica. Where only step times are known, it is taken to have a whole server."""
+    if not today.hardware.deployment:
+        return _MOST_HOST_GIB_A_GPU * _GPUS_IN_A_SERVER
+    placement = today.hardware.deployment.placement
+    each = min(_MOST_HOST_GIB_A_GPU, int(_MOST_HOST_TO_GPU_MEMORY * placement.gpu.memory_gib))
+    return each * placement.tensor_parallel_size
 
 
 def fp8_cache(today: Scenario) -> list[Change]:
@@ -110,11 +131,13 @@ def fp8_cache(today: Scenario) -> list[Change]:
         return [Change({}, "fp8", words, flags, "Already in use, or a type as small.")]
 
     def grown(blocks: int) -> int | str:
-        return factor * blocks if blocks < UNLIMITED else "inf"
+        return blocks_or_inf(factor * blocks)
 
     settings = {
         **with_capacity(today, grown(engine.capacity) if setup.capacity else None),
         **{tier.kind.setting: grown(tier.blocks) for tier in engine.tiers},
+        # A smaller cache might otherwise be put on fewer GPUs.
+        "tensor_parallel_size": engine.setup.tensor_parallel_size,
         "kv_dtype": "fp8" if model and model.name else None,
         "kv_bytes_per_token": setup.kv_bytes_per_token and max(setup.kv_bytes_per_token / factor, 1),
     }
@@ -127,6 +150,7 @@ def fp8_cache(today: Scenario) -> list[Change]:
 def with_capacity(today: Scenario, capacity: int | str | None) -> dict[str, object]:
     """The settings of a larger cache that rejects what today's rejects, so that both are given the same work."""
     engine, workload = today.engine, today.workload
-    if (engine.rejects(workload) == replace(engine, capacity=UNLIMITED).rejects(workload)).all():
+    # A shorter context would also undo today's compactions, and so reject more.
+    if workload.compacts is not None or not too_long_for_the_cache(today):
         return {"capacity": capacity}
     return {"capacity": capacity, "max_model_len": engine.capacity * workload.trace.block_size + 1}

@@ -4,22 +4,22 @@ import math
 from dataclasses import dataclass, field, replace
 from itertools import chain
 
-import numpy as np
-
 from kvsim.analysis.diagnosis.service.gains import LeverGain, describe_lever
 from kvsim.analysis.diagnosis.service.limit import AMPLE, AnswerSeconds, Limit, find_limit
 from kvsim.analysis.diagnosis.service.load import LoadCurve, load_curve, with_load
 from kvsim.analysis.diagnosis.service.trials import Trial, Trials, timed
+from kvsim.analysis.evidence import check_evidence
 from kvsim.analysis.levers import LEVERS
 from kvsim.analysis.levers.in_engine import with_capacity
+from kvsim.analysis.targets import rejections, too_long_for_the_cache
 from kvsim.errors import KvsimError
 from kvsim.plain import INLINE
 from kvsim.serving.config import MOST_REPLICAS, Setup
 from kvsim.serving.run import SimulationRow, Simulator
-from kvsim.serving.summary import SimulationSummary, summarise
+from kvsim.serving.summary import FEWEST_FINISHES_AN_AGENT, SimulationSummary, summarise
 from kvsim.serving.tiers import TIERS
 from kvsim.serving.workload.workload import Workload
-from kvsim.settings import LoadOptions, WorkOptions
+from kvsim.settings import WorkOptions
 from kvsim.trace.trace import Trace
 
 # In the units of `Trials.effort_a_second`, for all the levers' simulations together and for one point of the curve.
@@ -27,6 +27,7 @@ _LEVERS_EFFORT = 1_800_000
 _POINT_EFFORT = 40_000
 # A small log has told all that it knows once it has been played this often.
 _MOST_PLAYS = 40
+_MOST_LENGTHENING = 4
 
 
 @dataclass(frozen=True)
@@ -37,7 +38,7 @@ class ServiceFindings:
     today: SimulationRow = field(metadata=INLINE)
     mean_compute_seconds: float | None
     answer_seconds: AnswerSeconds
-    gpus: int | None
+    rejections: str
     gpu_price: float | None
     dollars_per_hour: float | None
     load: LoadCurve
@@ -46,11 +47,9 @@ class ServiceFindings:
     meta: SimulationSummary
 
 
-def diagnose_service(
-    trace: Trace, setup: Setup, loading: LoadOptions, work: WorkOptions, gpu_price: float | None = None
-) -> ServiceFindings:
-    """`loading` is how the trace was read, for the `flags`."""
+def diagnose_service(trace: Trace, setup: Setup, work: WorkOptions, gpu_price: float | None = None) -> ServiceFindings:
     setup, assumed = with_load(trace, setup)
+    check_evidence(trace, "diagnose", plays_sessions=bool(setup.agents))
     trials = Trials(Workload(trace), Simulator(work))
     today = trials.scenario(setup)
     if gpu_price and not today.hardware.deployment:
@@ -64,7 +63,7 @@ def diagnose_service(
     effort = min(_LEVERS_EFFORT / (3 + sum(map(len, changes.values()))), plays)
     if setup.agents:
         rate = max(map(trials.effort_a_second, (setup, with_unlimited_cache(setup))))
-        setup = timed(setup, effort / rate) if setup.duration is None else setup
+        setup = _long_enough(trials, setup, effort / rate) if setup.duration is None else setup
         today = trials.scenario(setup)
         effort = rate * (today.load.duration + today.load.warmup)
     else:
@@ -74,38 +73,50 @@ def diagnose_service(
     replicas = min(AMPLE * setup.replicas, MOST_REPLICAS)
     ample = Trial(replace(unlimited, replicas=replicas, router="sticky", admission="fcfs"), 1.5 * effort)
     wanted = {name: [Trial(setup.changed(each.settings)) for each in own] for name, own in changes.items()}
-    distinct = list(dict.fromkeys([*chain(*wanted.values()), Trial(setup), Trial(unlimited), ample]))
-    results = dict(zip(distinct, trials.run(distinct, "simulating the levers"), strict=True))
+    everything = [*chain(*wanted.values()), Trial(setup), Trial(unlimited), ample]
+    results = dict(zip(everything, trials.run(everything, "simulating the levers"), strict=True))
     base = results[Trial(setup)]
     if not base.requests_per_hour:
         raise KvsimError("no request finished in the measured time; give a longer --duration")
 
     meta = summarise([today], [base.row])
-    meta = replace(meta, assumptions=assumed + meta.assumptions, flags=[*loading.flags(), *meta.flags])
+    meta = replace(meta, assumptions=assumed + meta.assumptions)
     by_lever = {name: [results[trial] for trial in own] for name, own in wanted.items()}
     ranked = [
-        describe_lever(LEVERS[name], own, by_lever[name], base, today, gpu_price, loading.flags())
-        for name, own in changes.items()
+        describe_lever(LEVERS[name], own, by_lever[name], base, today, gpu_price) for name, own in changes.items()
     ]
     # Where the log fixes the requests, set-ups that keep up differ in throughput only by when the last one ends.
+    # Throughput that is paid for in latency does not count.
     digits = 9 if setup.agents else 2
-    ranked.sort(key=lambda each: (-round(each.gain, digits), each.p90_ttft_seconds or math.inf))
+    ranked.sort(
+        key=lambda each: (
+            -round(min(each.gain, 0) if each.harms else each.gain, digits),
+            each.harms,
+            each.p90_ttft_seconds or math.inf,
+        )
+    )
 
     routed = by_lever.get("router", [])
-    output_tokens = float(np.maximum(trace.output_tokens, 1).mean())
-    limit, answer_seconds = find_limit(base, results[Trial(unlimited)], routed, results[ample], output_tokens)
+    limit, answer_seconds = find_limit(base, results[Trial(unlimited)], routed, results[ample])
     gpus = today.gpus
     waiting = base.row.measures.mean_wait_seconds
     return ServiceFindings(
-        limit=limit,
+        limit="cache" if too_long_for_the_cache(today) else limit,
         today=base.row,
         mean_compute_seconds=None if waiting is None else base.ttft_seconds - waiting,
         answer_seconds=answer_seconds,
-        gpus=gpus,
+        rejections=rejections(today),
         gpu_price=gpu_price,
         dollars_per_hour=gpus * gpu_price if gpus and gpu_price else None,
         load=load_curve(trials, setup, base, min(_POINT_EFFORT, effort / 2)),
         levers=ranked,
-        flags=meta.flags,
+        flags=meta.provenance.flags,
         meta=meta,
     )
+
+
+def _long_enough(trials: Trials, setup: Setup, seconds: float) -> Setup:
+    """About that long, or longer if each agent would make too few requests for the service to settle."""
+    (result,) = trials.run([Trial(timed(setup, seconds))], "timing the runs")
+    wanted = 1.25 * FEWEST_FINISHES_AN_AGENT * (setup.agents or 0)
+    return timed(setup, seconds * min(max(wanted / max(result.row.measures.requests, 1), 1), _MOST_LENGTHENING))

@@ -8,6 +8,7 @@ from kvsim.analysis.diagnosis.service.trials import SLICES, TrialResult
 from kvsim.analysis.levers import Lever
 from kvsim.analysis.levers.in_engine import GIB, Change
 from kvsim.plain import UNLISTED
+from kvsim.provenance import repeating_flags
 from kvsim.serving.scenario import Scenario
 
 # Student's t at 97.5%, with SLICES - 1 degrees of freedom. Importing scipy.stats for it would take a second.
@@ -24,7 +25,10 @@ class Candidate:
 
 @dataclass(frozen=True)
 class LeverGain:
-    """`gain` is the share by which throughput rises. What is `extra_` is over today's, for all replicas together."""
+    """`gain` is the share by which throughput rises. What is `extra_` is over today's, for all replicas together.
+
+    One that `worsens` anything is never recommended, and one that `harms` does so clearly.
+    """
 
     lever: str
     setting: str | None
@@ -34,7 +38,11 @@ class LeverGain:
     gain: float
     gain_low: float
     gain_high: float
+    mean_ttft_seconds: float
     p90_ttft_seconds: float | None
+    answer_seconds: float
+    worsens: list[str]
+    harms: bool = field(metadata=UNLISTED)
     extra_replicas: int
     extra_gpus: int | None
     needs_host_memory: bool = field(metadata=UNLISTED)
@@ -57,12 +65,17 @@ def paired_gain(base: TrialResult, other: TrialResult) -> tuple[float, float, fl
 
 
 def choose(base: TrialResult, results: Sequence[TrialResult]) -> int:
-    """The first that gives most of what the best gives: in throughput or, where that hardly moves, in TTFT."""
+    """The first that gives most of what the best gives: in throughput or, where that hardly moves, in TTFT.
+
+    Those that make latency worse come into it only if all do.
+    """
     gains = [each.requests_per_hour - base.requests_per_hour for each in results]
     if max(map(abs, gains)) < WORTHWHILE * base.requests_per_hour:
         gains = [base.ttft_seconds - each.ttft_seconds for each in results]
         gains = [gain if abs(gain) > WORTHWHILE * base.ttft_seconds else 0 for gain in gains]
-    return next(index for index, gain in enumerate(gains) if gain >= min(_ENOUGH * max(gains), max(gains)))
+    harmless = {index: gain for index, gain in enumerate(gains) if not results[index].worse_than(base)}
+    best = max((eligible := harmless or dict(enumerate(gains))).values())
+    return next(index for index, gain in eligible.items() if gain >= min(_ENOUGH * best, best))
 
 
 def describe_lever(
@@ -72,16 +85,15 @@ def describe_lever(
     base: TrialResult,
     today: Scenario,
     gpu_price: float | None,
-    loading_flags: list[str],
 ) -> LeverGain:
     """By the candidate that it chooses. Each has its result."""
     tried = [Candidate(each.value, result.requests_per_hour) for each, result in zip(changes, results, strict=True)]
     del tried[index := choose(base, results)]
     change, result = changes[index], results[index]
-    replicas, model = result.row.replicas - base.row.replicas, today.hardware.model
+    replicas = result.row.replicas - base.row.replicas
     gpus = today.gpus and replicas * today.gpus // base.row.replicas
     host_blocks = change.extra_host_blocks * base.row.replicas + (base.row.settings["host_blocks"] or 0) * replicas
-    host_bytes = host_blocks * today.workload.trace.block_size * model.bytes_per_token if model else None
+    host_bytes = host_blocks * today.layout.host_slot_bytes if today.layout else None
     return LeverGain(
         lever.name,
         change.value,
@@ -89,7 +101,11 @@ def describe_lever(
         lever.meaning,
         result.requests_per_hour,
         *paired_gain(base, result),
+        mean_ttft_seconds=result.ttft_seconds,
         p90_ttft_seconds=result.row.measures.p90_ttft_seconds,
+        answer_seconds=result.answer_seconds,
+        worsens=result.worse_than(base),
+        harms=bool(result.worse_than(base, WORTHWHILE)),
         extra_replicas=replicas,
         extra_gpus=gpus,
         needs_host_memory=host_blocks > 0,
@@ -99,5 +115,5 @@ def describe_lever(
         kvsim_only=change.kvsim_only,
         note=change.note,
         also_tried=tried,
-        flags=[*loading_flags, *today.setup.changed(change.settings).flags()],
+        flags=repeating_flags(today.workload.trace, today.seed, today.setup.changed(change.settings).given()),
     )

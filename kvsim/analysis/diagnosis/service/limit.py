@@ -28,15 +28,10 @@ def find_limit(
     unlimited: TrialResult,
     routed: Sequence[TrialResult],
     ample: TrialResult,
-    output_tokens: float,
 ) -> tuple[Limit, AnswerSeconds]:
     """`ample` has AMPLE times the replicas, each with an unlimited cache."""
-
-    def seconds(result: TrialResult) -> float:
-        # At one length for all, since set-ups of different speeds reach different sessions.
-        return result.ttft_seconds + result.token_seconds * (output_tokens - 1)
-
-    times = AnswerSeconds(seconds(base), seconds(unlimited), min(map(seconds, routed), default=None), seconds(ample))
+    best_router = min((each.answer_seconds for each in routed), default=None)
+    times = AnswerSeconds(base.answer_seconds, unlimited.answer_seconds, best_router, ample.answer_seconds)
     delay, slight = times.today - times.ample_gpus, times.today / 5
     # An agent's requests a second. Comparing throughputs would mostly compare the luck of two runs' pauses.
     pace = base.requests_per_hour / 3600 / base.row.agents if base.row.agents else 0

@@ -1,7 +1,7 @@
 """Simulates variations of one set-up, each for as long as its share of a few seconds allows."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 
 import numpy as np
 
@@ -31,10 +31,15 @@ class Trial:
 
 @dataclass(frozen=True)
 class TrialResult:
-    """`finishes` and `seconds` are those of each of SLICES successive parts of the run."""
+    """`finishes` and `seconds` are those of each of SLICES successive parts of the run.
+
+    `rejected` counts the trace's requests. `answer_seconds` is the mean time to the end of an answer of the trace's
+    mean length: one length for all, since set-ups of different speeds reach different sessions.
+    """
 
     row: SimulationRow
-    token_seconds: float
+    rejected: int
+    answer_seconds: float
     finishes: np.ndarray
     seconds: np.ndarray
 
@@ -46,19 +51,32 @@ class TrialResult:
     def ttft_seconds(self) -> float:
         return self.row.measures.mean_ttft_seconds or 0.0
 
+    def worse_than(self, other: "TrialResult", by: float = 0) -> list[str]:
+        """What is worse here, by more than that share. Work that is rejected takes no time, so it counts too."""
+        pairs = {
+            "mean TTFT": (self.ttft_seconds, other.ttft_seconds),
+            "p90 TTFT": (self.row.measures.p90_ttft_seconds or 0, other.row.measures.p90_ttft_seconds or 0),
+            "an answer's time": (self.answer_seconds, other.answer_seconds),
+        }
+        slower = [name for name, (own, theirs) in pairs.items() if own > (1 + by) * theirs]
+        return slower + ["rejections"] * (self.rejected > other.rejected)
+
 
 @dataclass(eq=False)
 class Trials:
     workload: Workload
     simulator: Simulator
+    _results: dict[Trial, TrialResult] = field(default_factory=dict)
 
     def scenario(self, setup: Setup) -> Scenario:
         return self.simulator.scenario(self.workload, setup)
 
     def run(self, trials: Sequence[Trial], label: str) -> list[TrialResult]:
+        new = [trial for trial in dict.fromkeys(trials) if trial not in self._results]
         # Done here, it is done once for all workers.
-        self.simulator.compile([self.scenario(trial.setup) for trial in trials])
-        return parallel_map(self._run, trials, self.simulator.work.jobs, label)
+        self.simulator.compile([self.scenario(trial.setup) for trial in new if not trial.effort])
+        self._results |= zip(new, parallel_map(self._run, new, self.simulator.work.jobs, label), strict=True)
+        return [self._results[trial] for trial in trials]
 
     def effort_a_second(self, setup: Setup) -> float:
         """From a short pilot. A simulation's cost goes with its requests and the chunks of prompt that it computes."""
@@ -92,7 +110,9 @@ class Trials:
             edges = np.append(start, np.quantile(finish, np.arange(1, SLICES + 1) / SLICES))
         decoding, tokens = finish - requests["first_token_us"], requests["output_tokens"] - 1
         token_seconds = decoding[finish >= start].sum() / max(tokens[finish >= start].sum(), 1) / SECOND
-        return TrialResult(simulated.row, float(token_seconds), finishes, np.diff(edges) / SECOND)
+        later_tokens = np.maximum(scenario.workload.trace.output_tokens, 1).mean() - 1
+        answer = (simulated.row.measures.mean_ttft_seconds or 0) + token_seconds * later_tokens
+        return TrialResult(simulated.row, scenario.rejected, float(answer), finishes, np.diff(edges) / SECOND)
 
 
 def timed(setup: Setup, seconds: float) -> Setup:
