@@ -5,7 +5,7 @@ AISIMULATE := ai-dynamo==1.7.0.dev20261026 ai-dynamo-runtime==1.7.0.dev20261026 
 CYTHON := $(shell find kvsim -name '*.pyx' -o -name '*.pxd')
 BUILD_INPUTS := pyproject.toml setup.py $(CYTHON)
 
-.PHONY: setup data repro $(EXPERIMENTS) test lint bench fit-step-time fit-reserve clusters clean
+.PHONY: setup data repro $(EXPERIMENTS) test lint bench fit-step-time fit-reserve fit-acceptance clusters clean
 # `make -j setup data repro` must still get the data first.
 .NOTPARALLEL:
 
@@ -57,6 +57,9 @@ fit-step-time: setup
 
 fit-reserve: setup
 	$(BIN)/python scripts/fit_reserve.py --write $(MEASURED)
+
+fit-acceptance: setup
+	$(BIN)/python scripts/fit_acceptance.py --write $(MEASURED)
 
 clusters: setup
 	$(BIN)/python scripts/real_clusters.py --write $(MEASURED)

@@ -16,7 +16,7 @@ from kvsim.hardware.deployment import Deployment, deploy, find_gpu
 from kvsim.hardware.reserve import Reserve, fitted_reserve, step_numbers
 from kvsim.models.config import find_model
 from kvsim.report.table import TextTable
-from kvsim.report.text import NULL, Numeral
+from kvsim.text import NULL, Numeral
 
 GIB = 1 << 30
 
@@ -43,19 +43,20 @@ class StartUpLog:
         return self.usable_bytes - weights - self.cache_bytes
 
     def our_cache_bytes(self, reserve: Reserve) -> float:
-        reserved = reserve.total(self.deployment.placement.shape, *self.step)
+        reserved = reserve.total(self.deployment.placement, *self.step)
         return self.usable_bytes - self.deployment.weight_bytes_per_gpu - reserved
 
 
 def start_up_logs(folder: Path) -> list[StartUpLog]:
-    """Of replicas with tensor parallelism alone."""
     found = []
-    for row in pd.read_csv(folder / "capacities.csv").query("dp == 1").itertuples():
+    for row in pd.read_csv(folder / "capacities.csv").itertuples():
         model = find_model(row.model, None if pd.isna(row.kv_dtype) else row.kv_dtype)
         assert model
         share = None if pd.isna(row.gpu_memory_utilization) else row.gpu_memory_utilization
         budget = re.search(r"budget of (\d+)", str(row.note))
-        deployment = deploy(model, find_gpu(row.gpu), row.tp, None, share, None, int(budget[1]) if budget else None)
+        limits = share, None, int(budget[1]) if budget else None
+        layout = {"data_parallel_size": row.dp, "expert_parallel": row.dp > 1, "engine": row.engine.split()[0].lower()}
+        deployment = deploy(model, find_gpu(row.gpu), row.tp, None, *limits, **layout)
         of_its_tokens = row.logged_tokens * deployment.model.bytes_per_token / row.tp
         cache = of_its_tokens if pd.isna(row.cache_gib) else row.cache_gib * GIB
         found.append(StartUpLog(deployment, row.weights_gib * GIB, cache))
@@ -67,8 +68,10 @@ def start_up_logs(folder: Path) -> list[StartUpLog]:
 
 
 def fit(logs: Sequence[StartUpLog]) -> Reserve:
-    known = [log for log in logs if not math.isnan(log.cache_bytes)]
-    terms = np.array([[GIB, *step_numbers(log.deployment.placement.shape, *log.step)] for log in known])
+    """To vLLM with one rank. The single logs of SGLang and of several ranks are kept to check their rules against."""
+    plain = [log for log in logs if log.deployment.engine == "vllm" and log.deployment.data_parallel_size == 1]
+    known = [log for log in plain if not math.isnan(log.cache_bytes)]
+    terms = np.array([[GIB, *step_numbers(log.deployment.placement, *log.step)] for log in known])
     found = nnls(terms, np.array([log.reserved_bytes for log in known]))[0]
     return Reserve(*(float(f"{value:.3g}") for value in found * [GIB, 1, 1]))
 
@@ -86,7 +89,9 @@ def comparison(logs: Sequence[StartUpLog], reserve: Reserve) -> str:
         rows.append(
             [
                 deployment.model_name,
-                f"{deployment.placement.tensor_parallel_size} × {deployment.gpu.name}",
+                f"{deployment.placement.expert_gpus} × {deployment.gpu.name}"
+                + ", data-parallel" * deployment.ranks_step_together
+                + ", SGLang" * (deployment.engine == "sglang"),
                 shown(deployment.gpu_memory_utilization, "g"),
                 shown(deployment.weight_bytes_per_gpu / GIB, ".1f"),
                 shown(deployment.weight_bytes_per_gpu / log.weight_bytes - 1, "+z.1%"),

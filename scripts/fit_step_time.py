@@ -19,7 +19,7 @@ from kvsim.hardware.placement import Placement
 from kvsim.hardware.roofline import Constants
 from kvsim.parallel import parallel_map
 from kvsim.report.table import TextTable
-from kvsim.report.text import Numeral
+from kvsim.text import Numeral
 
 # Round guesses, which the data are free to move: by a factor of e at little cost.
 START = Constants(
@@ -38,6 +38,9 @@ START = Constants(
     all_reduce_us=5,
     launch_us=500,
     request_us=10,
+    exchange_us=60,
+    front_us=15_000,
+    front_token_us=2,
 )
 NOISE = 0.1
 FEWEST_RUNS_TO_CALIBRATE = 8

@@ -5,8 +5,11 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 
 from kvsim.errors import KvsimError
+from kvsim.hardware.acceptance import acceptance_of, default_acceptance_length
+from kvsim.hardware.engines import ENGINES, batch_limits, memory_share, takes_fp8_cache
 from kvsim.hardware.evidence import step_time_source
 from kvsim.hardware.gpus import Gpu, find_gpu, gpu_presets
+from kvsim.hardware.parallelism import check_parallelism, even_sizes
 from kvsim.hardware.placement import Placement
 from kvsim.hardware.reserve import fitted_reserve
 from kvsim.hardware.roofline import Roofline, fitted_constants
@@ -16,14 +19,12 @@ from kvsim.models.layers import KvFormat
 from kvsim.models.layout import CacheLayout
 from kvsim.models.shape import Shape
 from kvsim.models.weights import BF16, Use
+from kvsim.specs import unknown
 
-__all__ = ["Deployment", "deploy", "find_gpu"]
+__all__ = ["Deployment", "default_acceptance_length", "deploy", "find_gpu"]
 
 VLLM_BLOCK_SIZE = 64
 _GIB = 1 << 30
-_UTILIZATION = 0.92
-_SIZES = (1, 2, 4, 8, 16, 32, 64)
-_MOST_GPUS = 1024
 # A suggested context is a multiple of this.
 _CONTEXT_STEP = 1024
 _VAST_CONTEXT = 262_144
@@ -31,16 +32,25 @@ _VAST_CONTEXT = 262_144
 
 @dataclass(frozen=True)
 class Deployment:
+    """One data-parallel rank, which is a whole replica where there is only one."""
+
     model: Model
-    """As this replica holds it: with the cache's type on this GPU, and sizes over all of its GPUs."""
+    """As this rank holds it: with the cache's type on this GPU, and sizes over all of its GPUs."""
     gpu: Gpu
-    gpu_memory_utilization: float
+    stated_memory_share: float | None
     context_length: int | None
     """The longest request, which the cache must hold."""
     max_num_batched_tokens: int
+    """Under SGLang, before it is divided between the ranks."""
     max_num_seqs: int
     assumptions: list[str]
     """Each default that was taken."""
+    data_parallel_size: int = 1
+    expert_parallel: bool = False
+    engine: str = "vllm"
+    speculative_tokens: int = 0
+    acceptance_length: float | None = None
+    """None without drafts."""
 
     @property
     def model_name(self) -> str:
@@ -49,7 +59,16 @@ class Deployment:
     @cached_property
     def placement(self) -> Placement:
         assert self.model.shape
-        return Placement(self.model.shape, self.gpu, self.model.kv)
+        layout = self.data_parallel_size, self.expert_parallel, self.engine, self.speculative_tokens
+        return Placement(self.model.shape, self.gpu, self.model.kv, *layout)
+
+    @property
+    def ranks_step_together(self) -> bool:
+        return self.placement.ranks_step_together
+
+    @property
+    def gpu_memory_utilization(self) -> float:
+        return self.stated_memory_share or memory_share(self.placement, self.max_num_batched_tokens)
 
     @property
     def weight_bytes_per_gpu(self) -> int:
@@ -85,7 +104,7 @@ class Deployment:
 
     @property
     def _usable_bytes(self) -> int:
-        reserve = fitted_reserve().total(self.placement.shape, self.max_num_batched_tokens, self.max_num_seqs)
+        reserve = fitted_reserve().total(self.placement, self.max_num_batched_tokens, self.max_num_seqs)
         return int(self.gpu.memory_gib * _GIB * self.gpu_memory_utilization - reserve)
 
     def _slots(self, usual_block_size: int) -> int:
@@ -99,7 +118,7 @@ class Deployment:
 
     def _on_fewest_gpus(self, usual_block_size: int) -> "Deployment":
         """That hold a context, or as it is if none do."""
-        sizes = _even_sizes(self.placement.shape)
+        sizes = even_sizes(self.placement.shape, self.data_parallel_size, self.expert_parallel)
         sized = (self._keeping(replace(self.model.kv, gpus=gpus)) for gpus in sizes)
         return next((each for each in sized if each.holds_a_context(usual_block_size)), self)
 
@@ -114,10 +133,11 @@ class Deployment:
             changes[f"--weight-dtype {dtype}"] = replace(self, model=narrower)
         for name, gpu in gpu_presets().items():
             # Another GPU brings its own defaults, so it must fit under the less favourable.
-            budget, sequences = map(max, gpu.batch_limits, (self.max_num_batched_tokens, self.max_num_seqs))
+            own = self.max_num_batched_tokens, self.max_num_seqs
+            budget, sequences = map(max, batch_limits(self.engine, gpu), own)
             moved = replace(self, gpu=gpu, max_num_batched_tokens=budget, max_num_seqs=sequences)
-            dtype = "bf16" if _takes_fp8(self.model, self.gpu) else kv.dtype
-            changes[f"--gpu {name}"] = moved._keeping(_kv_format(gpu, kv.gpus, dtype))
+            dtype = "bf16" if takes_fp8_cache(self.engine, self.model, self.gpu) else kv.dtype
+            changes[f"--gpu {name}"] = moved._keeping(_kv_format(self.engine, gpu, kv.gpus, dtype))
         found = [option for option, each in changes.items() if each.holds_a_context(block)]
         longest = self._longest_context(block)
         return found[:4] + ([f"--max-model-len {longest}"] if longest else [])
@@ -133,8 +153,9 @@ class Deployment:
         )
 
     def _does_not_fit(self, block: int) -> str:
-        gpus, remedies, tokens = self.model.kv.gpus, self._remedies(block), self._tokens(block)
-        left = f", which leaves {tokens:,} tokens of cache for a context of {self.context_length or 1:,}"
+        gpus, remedies, tokens = self.placement.expert_gpus, self._remedies(block), self._tokens(block)
+        left = f", which leaves {tokens:,} tokens of cache{' on each rank' * (self.data_parallel_size > 1)}"
+        left += f" for a context of {self.context_length or 1:,}"
         left += " and its side blocks" * (self.layout(block).side_slots > 0)
         return (
             f"{self.model_name} does not fit on {gpus} × {self.gpu.name}: its {self.placement.weight_dtype} weights "
@@ -145,30 +166,13 @@ class Deployment:
         )
 
 
-def _splits_evenly(shape: Shape, gpus: int) -> bool:
-    """As vLLM demands: each GPU has as many heads, and as many KV heads or a copy of one."""
-    return all(
-        layers.heads % gpus == 0 and (layers.kv_heads % gpus == 0 or gpus % layers.kv_heads == 0)
-        for layers in shape.attention
-        if layers.kind != "index"
-    )
-
-
-def _even_sizes(shape: Shape) -> list[int]:
-    return [gpus for gpus in _SIZES if _splits_evenly(shape, gpus)]
-
-
-def _takes_fp8(model: Model, gpu: Gpu) -> bool:
-    wanted = bool(model.shape and model.shape.fp8_cache_on_blackwell)
-    return wanted and gpu.architecture == "blackwell" and not model.kv_dtype_given
-
-
-def _kv_format(gpu: Gpu, gpus: int, dtype: str) -> KvFormat:
+def _kv_format(engine: str, gpu: Gpu, gpus: int, dtype: str) -> KvFormat:
     scaled = gpu.architecture in ("hopper", "blackwell-rtx")
-    return KvFormat(dtype, gpus, scaled_sparse_entries=scaled, host_keeps_copies=gpu.architecture == "cdna")
+    copies = gpu.architecture == "cdna" or engine == "sglang"
+    return KvFormat(dtype, gpus, scaled_sparse_entries=scaled, host_keeps_copies=copies)
 
 
-def _checked_shape(model: Model, gpus: int | None, weight_dtype: str | None) -> Shape:
+def _checked_shape(model: Model, weight_dtype: str | None) -> Shape:
     if model.gaps:
         raise KvsimError(
             f"--gpu cannot work out the weights and step times of {model.name}: {'; '.join(model.gaps)}. "
@@ -176,14 +180,6 @@ def _checked_shape(model: Model, gpus: int | None, weight_dtype: str | None) -> 
         )
     if model.shape is None:
         raise KvsimError("--gpu needs a --model whose shape is known. Without one, give --timing and --capacity")
-    if gpus is not None and not (isinstance(gpus, int) and 1 <= gpus <= _MOST_GPUS):
-        raise KvsimError(f"--tensor-parallel-size must be a whole number from 1 to {_MOST_GPUS:,}, not {gpus}")
-    if gpus and not _splits_evenly(model.shape, gpus):
-        first = model.shape.attention[0]
-        raise KvsimError(
-            f"--tensor-parallel-size {gpus} does not split the {first.heads} heads and {first.kv_heads} KV heads of "
-            f"{model.name} evenly, so an engine would refuse it. Choose from {_even_sizes(model.shape)}"
-        )
     if weight_dtype:
         return model.shape.with_weights_in(weight_dtype)
     if model.shape.weight_dtype is None:
@@ -201,34 +197,53 @@ def deploy(
     max_num_batched_tokens: int | None = None,
     max_num_seqs: int | None = None,
     usual_block_size: int = VLLM_BLOCK_SIZE,
+    *,
+    data_parallel_size: int = 1,
+    expert_parallel: bool = False,
+    engine: str = "vllm",
+    speculative_tokens: int = 0,
+    acceptance_length: float | None = None,
 ) -> Deployment:
     """Pass None for what the user left out. Of types, memory and GPUs, each default is listed in `assumptions`."""
-    shape, share = _checked_shape(model, tensor_parallel_size, weight_dtype), gpu_memory_utilization
+    shape, share = _checked_shape(model, weight_dtype), gpu_memory_utilization
+    if engine not in ENGINES:
+        raise KvsimError(unknown("--engine", engine, ENGINES))
+    check_parallelism(str(model.name), shape, tensor_parallel_size, data_parallel_size, expert_parallel)
+    accepted, about_drafts = acceptance_of(model, speculative_tokens, acceptance_length)
     if share is not None and not 0 < share <= 1:
         raise KvsimError(f"--gpu-memory-utilization must be above 0 and at most 1, like 0.9, not {share}")
-    kv = _kv_format(gpu, tensor_parallel_size or 1, "fp8" if _takes_fp8(model, gpu) else model.kv_dtype)
+    kv_dtype = "fp8" if takes_fp8_cache(engine, model, gpu) else model.kv_dtype
+    kv, (budget, sequences) = _kv_format(engine, gpu, tensor_parallel_size or 1, kv_dtype), batch_limits(engine, gpu)
+    model = replace(model, shape=shape).kept_as(kv)
     deployment = Deployment(
-        replace(model, shape=shape).kept_as(kv),
+        replace(model, shape=shape.with_drafters(speculative_tokens)) if speculative_tokens else model,
         gpu,
-        share or _UTILIZATION,
+        share,
         max_model_len or model.context_length,
-        max_num_batched_tokens or gpu.batch_limits[0],
-        max_num_seqs or gpu.batch_limits[1],
+        max_num_batched_tokens or budget,
+        max_num_seqs or sequences,
         [],
+        data_parallel_size,
+        expert_parallel,
+        engine,
+        speculative_tokens,
+        accepted,
     )
     assumptions = []
     if not model.kv_dtype_given:
-        assumptions.append(f"--kv-dtype {kv.dtype}" + ", as vLLM takes it for this model" * (kv.dtype != "bf16"))
+        reason = f", as {ENGINES[engine]} takes it for this model"
+        assumptions.append(f"--kv-dtype {kv.dtype}" + reason * (kv.dtype != "bf16"))
     if not weight_dtype:
         assumptions.append(f"--weight-dtype {shape.weight_dtype}, as the model's config has it")
     elif shape.weight_dtype != BF16.dtype and all(
         each.format == BF16 for each in shape.weights if each.use is Use.DENSE
     ):
         assumptions.append(f"only the experts are {shape.weight_dtype}, and the other weights bf16")
-    if share is None:
-        assumptions.append(f"--gpu-memory-utilization {_UTILIZATION}")
     if tensor_parallel_size is None:
         deployment = deployment._on_fewest_gpus(usual_block_size)
+    if share is None:
+        assumptions.append(f"--gpu-memory-utilization {deployment.gpu_memory_utilization:g}")
+    if tensor_parallel_size is None:
         gpus = deployment.model.kv.gpus
         assumptions.append(f"--tensor-parallel-size {gpus}, the fewest GPUs that hold it and one context")
-    return replace(deployment, assumptions=assumptions)
+    return replace(deployment, assumptions=assumptions + about_drafts)

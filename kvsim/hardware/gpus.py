@@ -37,13 +37,6 @@ class Gpu(msgspec.Struct, frozen=True, kw_only=True):
     disk_gb_per_second: _LinkSpeed = 7
     """For a whole replica. The default is one NVMe drive on four lanes of PCIe 4."""
 
-    @property
-    def batch_limits(self) -> tuple[int, int]:
-        """The tokens and the sequences of a step under vLLM's server, which goes by memory and singles out the A100."""
-        if self.memory_gib < 70 or "a100" in self.name.lower():
-            return 2048, 256
-        return (8192 if self.memory_gib < 160 else 16384), 1024
-
     def flops(self, dtype: str) -> float:
         """Weights of a type that the GPU cannot multiply are widened to bf16 as they are read."""
         native = {"fp8": self.fp8_tflops, "int8": self.int8_tflops, "fp4": self.fp4_tflops}

@@ -5,7 +5,7 @@ from importlib.resources import files
 
 import msgspec
 
-from kvsim.models.shape import Shape
+from kvsim.hardware.placement import Placement
 
 
 class Reserve(msgspec.Struct, frozen=True):
@@ -18,14 +18,18 @@ class Reserve(msgspec.Struct, frozen=True):
     activation_bytes: float
     """For each number of the hidden state and each token of the budget."""
 
-    def total(self, shape: Shape, budget: int, sequences: int) -> float:
-        logits, activations = step_numbers(shape, budget, sequences)
+    def total(self, placement: Placement, budget: int, sequences: int) -> float:
+        """Out of the engine's share of the memory. SGLang's steps run in the rest."""
+        logits, activations = step_numbers(placement, budget, sequences)
         return self.fixed_bytes + self.logit_bytes * logits + self.activation_bytes * activations
 
 
-def step_numbers(shape: Shape, budget: int, sequences: int) -> tuple[int, int]:
+def step_numbers(placement: Placement, budget: int, sequences: int) -> tuple[float, float]:
     """In the largest step's logits and in its hidden states. Every GPU has all of both."""
-    return min(sequences, budget) * shape.vocabulary, budget * shape.hidden_size * shape.residual_streams
+    if placement.engine == "sglang":
+        return 0, 0
+    shape, tokens = placement.shape, budget * placement.ranks_served
+    return min(sequences, budget) * shape.vocabulary, tokens * shape.hidden_size * shape.residual_streams
 
 
 @cache

@@ -1,7 +1,7 @@
 """The step time of a model on GPUs, from its shape and their data sheet. docs/hardware.md explains the formula."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from functools import cache
 from importlib.resources import files
 
@@ -9,15 +9,14 @@ import msgspec
 import numpy as np
 from numpy.typing import NDArray
 
+from kvsim.hardware.engines import graph_tokens
+from kvsim.hardware.links import CARD_GB_PER_SECOND, load_seconds
 from kvsim.hardware.placement import Placement
 from kvsim.hardware.step_time import PICOSECONDS, StepTime
-from kvsim.models.layout import cache_layout
 
 Floats = NDArray[np.float64]
 
 _ACTIVATION_BYTES = 2
-# Not fitted: the measurements with host memory are kept to check against.
-_HOST_LINK_EFFICIENCY = 0.5
 # Assumed: a machine has eight cards of 400 Gb/s, which a ring uses together, and crossing them delays an all-reduce.
 _NETWORK_GB_PER_SECOND, _NETWORK_ALL_REDUCE_US = 400, 20
 # Past these sizes a step is bound by arithmetic, and its time is a straight line.
@@ -50,6 +49,12 @@ class Constants(msgspec.Struct, frozen=True):
     launch_us: float
     """A layer's least time in a step with a prompt, where the CPU launches kernels one by one."""
     request_us: float
+    exchange_us: float
+    """For each layer, where ranks send their tokens to one another's experts and back."""
+    front_us: float
+    """Outside the engine: reading a request, handing it over, and waiting out the step that is already planned."""
+    front_token_us: float
+    """Tokenizing and hashing."""
 
 
 @cache
@@ -68,12 +73,15 @@ class Roofline:
         self.request = 1e-6 * constants.request_us
         self.kv_read = self.attention_pair = self.prefix_read = self.span_read = self.span_pair = 0.0
         self._prompt_token = 0.0
+        self.front, self.front_token = 1e-6 * constants.front_us, 1e-6 * constants.front_token_us
+        checked = 1 + placement.drafts
         for layers in shape.attention:
             multiply_add = 2 / self._flops(layers.arithmetic_dtype, constants.attention_efficiency)
             read, work = layers.token_bytes(placement.kv) * byte, layers.work(gpus)
-            decode = max(read, work.decode * multiply_add)
+            alone = max(read, work.decode * multiply_add)
             # Tokens of a chunk share their reads, unless each has picked entries of its own.
-            pair = decode if layers.top_k else work.pair * multiply_add
+            pair = alone if layers.top_k else work.pair * multiply_add
+            decode = checked * alone if layers.top_k else max(read, checked * work.decode * multiply_add)
             if not layers.span:
                 self.kv_read += decode
                 self.attention_pair += pair
@@ -85,58 +93,101 @@ class Roofline:
                 self.request += layers.span * decode
                 self._prompt_token += layers.span * pair
         for states in shape.recurrent:
-            # A step reads each request's state and writes it back.
-            self.request += 2 * states.state_bytes(gpus) * byte
+            # A step reads each request's state, and writes one back for each token that might be the last accepted.
+            self.request += (1 + checked) * states.state_bytes(gpus) * byte
             self._prompt_token += 2 * states.work(gpus) / self._flops("bf16", constants.attention_efficiency)
+        self._drafter = Roofline(placement.drafter, constants) if placement.drafts else None
+        if self._drafter:
+            # The first draft's pass is among the model's layers.
+            further = placement.drafts - 1
+            self.request += placement.drafts * self._drafter.request
+            self.kv_read += further * self._drafter.kv_read
+            self.span_read += further * self._drafter.span_read
 
     def decode_step(self, tokens: Floats) -> Floats:
+        return self._forward(tokens) + self._drafting(tokens / (1 + self.placement.drafts))
+
+    def prefill_step(self, tokens: Floats) -> Floats:
+        launching = 1e-6 * self.constants.launch_us * self.placement.shape.layers
+        working = self._forward(tokens) + self._prompt_token * tokens
+        return np.hypot(working, launching) + self._drafting(np.ones(1))
+
+    def expert_step(self, tokens: Floats) -> Floats:
+        """By the tokens of all ranks, where they step together, and else nothing."""
+        placement, constants, shape = self.placement, self.constants, self.placement.shape
+        if not placement.ranks_step_together:
+            return np.zeros_like(tokens)
+        link, exchange_us = self._link_gb_per_second, constants.exchange_us
+        if placement.spans_machines:
+            link, exchange_us = min(link, CARD_GB_PER_SECOND), exchange_us + 2 * _NETWORK_ALL_REDUCE_US
+        # A token's hidden state goes out to the experts, and comes back.
+        sent = 2 * shape.hidden_size * _ACTIVATION_BYTES * placement.ranks_served / placement.ranks
+        exchange = 1e-6 * exchange_us + sent * tokens / (1e9 * link * constants.link_efficiency)
+        return self._experts(tokens) + shape.layers * exchange
+
+    def step_time(self, source: str) -> StepTime:
+        def table(seconds: Callable[[Floats], Floats], most: int) -> NDArray[np.int64]:
+            return (PICOSECONDS * seconds(np.arange(most + 1.0))).astype(np.int64)
+
+        placement, loads = self.placement, load_seconds(self.placement)
+        together = placement.ranks_step_together
+        return StepTime(
+            decode_step_ps=table(self.decode_step, min(_MOST_REQUESTS * (1 + placement.drafts), _MOST_TOKENS)),
+            prefill_step_ps=table(self.prefill_step, _MOST_TOKENS),
+            expert_step_ps=table(self.expert_step, _MOST_TOKENS) if together else None,
+            graph_tokens=graph_tokens(placement) if together else 0,
+            request_ps=round(PICOSECONDS * self.request),
+            kv_read_ps=round(PICOSECONDS * self.kv_read),
+            attention_pair_ps=round(PICOSECONDS * self.attention_pair),
+            prefix_read_ps=round(PICOSECONDS * self.prefix_read),
+            span=placement.shape.span,
+            span_read_ps=round(PICOSECONDS * self.span_read),
+            span_pair_ps=round(PICOSECONDS * self.span_pair),
+            front_ps=round(PICOSECONDS * self.front),
+            front_token_ps=round(PICOSECONDS * self.front_token),
+            host_token_ps=round(PICOSECONDS * loads.host),
+            disk_token_ps=round(PICOSECONDS * loads.disk),
+            transfer_token_ps=round(PICOSECONDS * loads.transfer),
+            pool_token_ps=round(PICOSECONDS * loads.pool),
+            source=source,
+        )
+
+    @property
+    def _link_gb_per_second(self) -> float:
+        return self.placement.gpu.gpu_link_gb_per_second or self.placement.gpu.host_link_gb_per_second
+
+    def _forward(self, tokens: Floats) -> Floats:
+        """A pass through the layers on one rank, without attention."""
         placement, constants, shape = self.placement, self.constants, self.placement.shape
         gpus, reading = placement.tensor_parallel_size, self._bandwidth * constants.weight_read_efficiency
         # Reading weights and multiplying by them overlap, though not fully where they take about as long.
         multiplying = self._multiplying(placement.dense_work, constants.matmul_efficiency)
         seconds = np.hypot(placement.dense_bytes / reading, multiplying * tokens)
-        layer_us = constants.layer_us + 2 * constants.all_reduce_us * math.log2(gpus)
-        if placement.expert_bytes:
-            reached = 1 - (1 - shape.expert_share) ** (tokens**constants.expert_exponent)
-            efficiency = constants.matmul_efficiency * constants.expert_efficiency
-            multiplying = self._multiplying(placement.expert_work, efficiency)
-            seconds += np.hypot(placement.expert_bytes * reached / reading, multiplying * tokens)
-            layer_us += constants.expert_layer_us
-        link = placement.gpu.gpu_link_gb_per_second or placement.gpu.host_link_gb_per_second
-        if placement.spans_machines:
+        if placement.expert_bytes and not placement.ranks_step_together:
+            seconds += self._experts(tokens)
+        link, layer_us = self._link_gb_per_second, constants.layer_us + 2 * constants.all_reduce_us * math.log2(gpus)
+        if gpus > placement.gpu.linked_gpus:
             link, layer_us = min(link, _NETWORK_GB_PER_SECOND), layer_us + 2 * _NETWORK_ALL_REDUCE_US
         # In a ring, each of a layer's two all-reduces sends the hidden state out almost twice.
         sending = 4 * (gpus - 1) / gpus / (1e9 * link * constants.link_efficiency)
         state = shape.hidden_size * _ACTIVATION_BYTES * (constants.activation_passes / self._bandwidth + sending)
         return seconds + shape.layers * (1e-6 * layer_us + state * tokens)
 
-    def prefill_step(self, tokens: Floats) -> Floats:
-        launching = 1e-6 * self.constants.launch_us * self.placement.shape.layers
-        return np.hypot(self.decode_step(tokens) + self._prompt_token * tokens, launching)
-
-    def step_time(self, source: str) -> StepTime:
-        def table(seconds: Floats) -> NDArray[np.int64]:
-            return (PICOSECONDS * seconds).astype(np.int64)
-
-        gpu, layout = self.placement.gpu, cache_layout(self.placement.shape, self.placement.kv, 1)
-        # Each GPU loads its own share over its own link, but all read from one disk.
-        link = 1e9 * gpu.host_link_gb_per_second * _HOST_LINK_EFFICIENCY
-        host = layout.slot_bytes / layout.block_size / self.placement.tensor_parallel_size / link
-        disk = layout.host_slot_bytes / layout.block_size / (1e9 * gpu.disk_gb_per_second)
-        return StepTime(
-            decode_step_ps=table(self.decode_step(np.arange(_MOST_REQUESTS + 1.0))),
-            prefill_step_ps=table(self.prefill_step(np.arange(_MOST_TOKENS + 1.0))),
-            request_ps=round(PICOSECONDS * self.request),
-            kv_read_ps=round(PICOSECONDS * self.kv_read),
-            attention_pair_ps=round(PICOSECONDS * self.attention_pair),
-            prefix_read_ps=round(PICOSECONDS * self.prefix_read),
-            span=self.placement.shape.span,
-            span_read_ps=round(PICOSECONDS * self.span_read),
-            span_pair_ps=round(PICOSECONDS * self.span_pair),
-            host_token_ps=round(PICOSECONDS * host),
-            disk_token_ps=round(PICOSECONDS * max(host, disk)),
-            source=source,
+    def _experts(self, tokens: Floats) -> Floats:
+        placement, constants, shape = self.placement, self.constants, self.placement.shape
+        reached = 1 - (1 - shape.expert_share) ** (tokens**constants.expert_exponent)
+        reading = placement.expert_bytes * reached / (self._bandwidth * constants.weight_read_efficiency)
+        multiplying = self._multiplying(
+            placement.expert_work, constants.matmul_efficiency * constants.expert_efficiency
         )
+        return np.hypot(reading, multiplying * tokens) + 1e-6 * constants.expert_layer_us * shape.layers
+
+    def _drafting(self, requests: Floats) -> Floats:
+        """The passes after the first, one for each further draft. Ranks are taken to draft for equally many."""
+        if not self._drafter:
+            return np.zeros_like(requests)
+        each = self._drafter.decode_step(requests) + self._drafter.expert_step(self.placement.ranks * requests)
+        return (self.placement.drafts - 1) * each
 
     def _multiplying(self, work: Mapping[str, float], efficiency: float) -> float:
         return sum(2 * multiply_adds / self._flops(dtype, efficiency) for dtype, multiply_adds in work.items())

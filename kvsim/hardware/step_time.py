@@ -22,22 +22,22 @@ _LONGEST_TABLE = 1 << 17
 class StepTime:
     """Whole picoseconds, which the engine sums and rounds down to microseconds once a step.
 
-    A request is given n tokens after c computed ones. Both tables have at least two entries, and go on past their
-    ends with their last slope.
+    A request is given n tokens after c computed ones: a decode one, and one more for each draft, and a chunk of a
+    prompt any number. The tables have at least two entries, and go on past their ends with their last slope.
     """
 
     decode_step_ps: NDArray[np.int64]
-    """By the number of requests, for a step in which each gets one token."""
+    """By the step's tokens, for a step of decodes alone."""
     prefill_step_ps: NDArray[np.int64]
     """By the step's tokens, for any other step."""
     request_ps: int = 0
     """For each request in the step."""
     kv_read_ps: int = 0
-    """Times c + 1, where n = 1."""
+    """Times c + n, for a decode."""
     attention_pair_ps: int = 0
-    """Times n × c + n × (n + 1) / 2, where n > 1."""
+    """Times n × c + n × (n + 1) / 2, for a chunk."""
     prefix_read_ps: int = 0
-    """Times c, where n > 1."""
+    """Times c, for a chunk."""
     host_token_ps: int | None = None
     """For each token loaded from host memory. None where that is unknown."""
     disk_token_ps: int | None = None
@@ -46,9 +46,22 @@ class StepTime:
     span: int = 0
     """The most tokens that some layers attend to: a window, or the top k of sparse attention."""
     span_read_ps: int = 0
-    """Times min(c + 1, span), where n = 1."""
+    """Times min(c + n, span), for a decode."""
     span_pair_ps: int = 0
-    """Times the sum of min(c + i, span) for i from 1 to n, where n > 1."""
+    """Times the sum of min(c + i, span) for i from 1 to n, for a chunk."""
+    expert_step_ps: NDArray[np.int64] | None = None
+    """By all ranks' tokens, where ranks step together: the routed experts and their exchange, which the other tables
+    then leave out. It is added to the slowest rank's time."""
+    graph_tokens: int = 0
+    """Ranks that only decode, and at most so many tokens each, all pad their batches to the largest."""
+    front_ps: int = 0
+    """Outside the engine, between a request's arrival and its joining a queue."""
+    front_token_ps: int = 0
+    """Likewise, for each token of its prompt."""
+    transfer_token_ps: int | None = None
+    """For each token that a rank pulls from a prefill worker, while its steps go on."""
+    pool_token_ps: int | None = None
+    """Likewise, from the shared pool."""
 
 
 # The limits are far past any real engine. They catch a wrong unit, and keep the engine's sums inside 64 bits.
@@ -70,6 +83,12 @@ class _TimingFile(msgspec.Struct, kw_only=True):
     span: Annotated[int, msgspec.Meta(ge=0, le=1 << 30)] = 0
     span_read_ps: _PerPair = 0
     span_pair_ps: _PerPair = 0
+    graph_tokens: Annotated[int, msgspec.Meta(ge=0, le=_LONGEST_TABLE)] = 0
+    front_ps: _PerStep = 0
+    front_token_ps: _PerPair = 0
+    transfer_token_ps: _PerToken | None = None
+    pool_token_ps: _PerToken | None = None
+    expert_step_ps: _Points | None = None
 
 
 class _LinearTiming(_TimingFile, kw_only=True):
@@ -82,6 +101,10 @@ class _CurvedTiming(_TimingFile, kw_only=True):
     prefill_step_ps: _Points
 
 
+_TABLES = ("decode_step_ps", "prefill_step_ps", "expert_step_ps")
+_FIGURES = [key for key in _TimingFile.__struct_fields__ if key not in ("version", "source", *_TABLES)]
+_SINCE_VERSION_2 = _TimingFile.__struct_fields__[_TimingFile.__struct_fields__.index("span") :]
+_UNKNOWN_IF_ABSENT = ("transfer_token_ps", "pool_token_ps", "expert_step_ps")
 _Struct = TypeVar("_Struct", bound=msgspec.Struct)
 
 
@@ -111,8 +134,8 @@ def read_timing(path: str | Path) -> StepTime:
     found = read_toml(path, _LinearTiming, _CurvedTiming)
     if (found.span_read_ps or found.span_pair_ps) and not found.span:
         raise KvsimError(f"{path}: span_read_ps and span_pair_ps need a span, in tokens")
-    if found.span and found.version < 2:
-        raise KvsimError(f"{path}: span needs version = 2")
+    if found.version < 2 and (newer := _newer_keys(found)):
+        raise KvsimError(f"{path}: {newer[0]} needs version = 2")
     if isinstance(found, _CurvedTiming):
         decode = _table(found.decode_step_ps, f"{path}: decode_step_ps")
         prefill = _table(found.prefill_step_ps, f"{path}: prefill_step_ps")
@@ -124,17 +147,16 @@ def read_timing(path: str | Path) -> StepTime:
     return StepTime(
         decode,
         prefill,
-        found.request_ps,
-        found.kv_read_ps,
-        found.attention_pair_ps,
-        found.prefix_read_ps,
-        found.host_token_ps,
-        found.disk_token_ps,
-        found.source or f"Step times are those of {path}, and only as true as its figures.",
-        span=found.span,
-        span_read_ps=found.span_read_ps,
-        span_pair_ps=found.span_pair_ps,
+        expert_step_ps=None if (points := found.expert_step_ps) is None else _table(points, f"{path}: expert_step_ps"),
+        source=found.source or f"Step times are those of {path}, and only as true as its figures.",
+        **{key: getattr(found, key) for key in _FIGURES},
     )
+
+
+def _newer_keys(times: StepTime | _TimingFile) -> list[str]:
+    """Those that version 1 lacks, and that are not at their defaults."""
+    values = {key: getattr(times, key) for key in _SINCE_VERSION_2}
+    return [key for key, value in values.items() if value is not None and (key in _UNKNOWN_IF_ABSENT or value)]
 
 
 def _table(points: list[tuple[int, int]], where: str) -> NDArray[np.int64]:
@@ -145,20 +167,21 @@ def _table(points: list[tuple[int, int]], where: str) -> NDArray[np.int64]:
 
 
 def write_timing(path: str | Path, step_time: StepTime) -> None:
+    newer = _newer_keys(step_time)
     lines = [
         "# Step times for `kvsim simulate --timing`, in picoseconds.",
-        f"version = {2 if step_time.span else 1}",
+        f"version = {2 if newer else 1}",
         f"source = {msgspec.json.encode(step_time.source).decode()}",
     ]
-    for key in _TimingFile.__struct_fields__:
-        wanted = step_time.span if key.startswith("span") else key.endswith("_ps")
-        if wanted and (value := getattr(step_time, key)) is not None:
+    for key in _FIGURES:
+        if (key in newer or key not in _SINCE_VERSION_2) and (value := getattr(step_time, key)) is not None:
             lines.append(f"{key} = {value:_}")
-    for key, size in (("decode_step_ps", "requests"), ("prefill_step_ps", "tokens")):
-        table = getattr(step_time, key)
+    for key in _TABLES:
+        if (table := getattr(step_time, key)) is None:
+            continue
         last = len(table) - 1
         # Four points to each doubling follow a smooth curve to well under 1%.
         sizes = sorted({0, last, *(round(2 ** (power / 4)) for power in range(int(4 * np.log2(last))))})
-        lines += ["", f"# [{size} in the step, its time], joined by straight lines", f"{key} = ["]
+        lines += ["", "# [tokens in the step, its time], joined by straight lines", f"{key} = ["]
         lines += [*(f"    [{each}, {table[each]:_}]," for each in sizes), "]"]
     write_text(path, "\n".join(lines) + "\n")

@@ -3,6 +3,8 @@
 from collections import Counter
 from dataclasses import dataclass, replace
 
+import msgspec
+
 from kvsim.models.dtypes import DTYPE_BYTES, find_dtype
 from kvsim.models.layers import AttentionLayers, RecurrentLayers
 from kvsim.models.weights import BF16, MXFP4, NVFP4, Use, WeightFormat, Weights
@@ -25,6 +27,10 @@ class Shape:
     """Hidden states that a token carries from layer to layer."""
     draft_layers: int = 0
     """For multi-token prediction."""
+    drafter: "Shape | None" = None
+    """One drafting layer. Where the checkpoint has none, that of a separate draft model, which is dense."""
+    experts: int = 0
+    """The routed ones of a layer."""
     fp8_cache_on_blackwell: bool = False
     """Whether vLLM makes that the default."""
 
@@ -59,6 +65,20 @@ class Shape:
         fixed = self.dense_weights + self.expert_weights + bounded + sum(layers.work(1) for layers in self.recurrent)
         return max(round(fixed / sum(layers.work(1).pair for layers in growing)), 1)
 
+    def with_drafters(self, drafts: int) -> "Shape":
+        """With the layers that an engine loads to draft so many tokens, which every token passes through."""
+        assert self.drafter
+        added = min(drafts, self.draft_layers or 1)
+        attention: Counter[AttentionLayers] = Counter()
+        for layers in self.attention + added * self.drafter.attention:
+            attention[msgspec.structs.replace(layers, count=1)] += layers.count
+        return replace(
+            self,
+            layers=self.layers + added,
+            attention=tuple(msgspec.structs.replace(layers, count=count) for layers, count in attention.items()),
+            weights=self.weights + added * self.drafter.weights,
+        )
+
     def with_weights_in(self, name: str) -> "Shape":
         """For `--weight-dtype`. Mixtures of experts are published in 4 bits with all but their experts in bf16."""
         dtype = find_dtype("--weight-dtype", name)
@@ -71,4 +91,5 @@ class Shape:
         else:
             changed = {Use.EXPERT} if bits == 4 and self.expert_weights else {Use.EXPERT, Use.DENSE}
         weights = (replace(each, format=stated if each.use in changed else BF16, padding=1) for each in self.weights)
-        return replace(self, weights=tuple(weights), weight_dtype=dtype)
+        drafter = self.drafter.with_weights_in(name) if self.drafter and self.draft_layers else self.drafter
+        return replace(self, weights=tuple(weights), weight_dtype=dtype, drafter=drafter)

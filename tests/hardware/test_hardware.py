@@ -59,7 +59,7 @@ def test_a_written_timing_file_reads_back(tmp_path, model):
     write_timing(tmp_path / "file.toml", timing)
     again = read_timing(tmp_path / "file.toml")
     for name in (field.name for field in fields(timing)):
-        if name.endswith("step_ps"):
+        if isinstance(getattr(timing, name), np.ndarray):
             np.testing.assert_allclose(getattr(again, name), getattr(timing, name), rtol=0.01)
         else:
             assert getattr(again, name) == getattr(timing, name)
@@ -77,16 +77,16 @@ def test_no_step_beats_the_data_sheet(gpu):
 
 # As the engines reported them, in llm-d's and LLMServingSim's benchmarks.
 @pytest.mark.parametrize(
-    ("model", "gpu", "gpus", "reported"),
+    ("model", "gpu", "gpus", "engine", "reported"),
     [
-        *(("qwen3-32b", "h100", 2, tokens) for tokens in (298_000, 307_328, 321_856)),
-        ("llama-3.1-8b", "RTX4090", 1, 2588 * 16),
+        *(("qwen3-32b", "h100", 2, "vllm", tokens) for tokens in (298_000, 307_328)),
+        ("qwen3-32b", "h100", 2, "sglang", 321_856),
+        ("llama-3.1-8b", "RTX4090", 1, "vllm", 2588 * 16),
     ],
 )
-def test_capacity(model, gpu, gpus, reported):
-    assert deployed(model, gpu, gpus, gpu_memory_utilization=0.9, max_model_len=8192).kv_slots(1) == pytest.approx(
-        reported, rel=0.1
-    )
+def test_capacity(model, gpu, gpus, engine, reported):
+    deployment = deployed(model, gpu, gpus, gpu_memory_utilization=0.9, max_model_len=8192, engine=engine)
+    assert deployment.kv_slots(1) == pytest.approx(reported, rel=0.1)
 
 
 @pytest.mark.parametrize(("model", "gpus", "copies"), [("qwen3-32b", 8, 1), ("qwen3-235b", 8, 2), ("kimi-k2", 16, 16)])
@@ -144,7 +144,7 @@ def test_a_users_gpu(tmp_path):
         find_gpu("h100-pcie")
 
 
-def test_a_released_timing_file_still_opens_and_only_a_span_needs_version_2(tmp_path):
+def test_a_released_timing_file_still_opens_and_only_newer_keys_need_version_2(tmp_path):
     released = read_timing(ROOT / "tests" / "stored" / "timing-0.1.0.toml")
     assert (released.kv_read_ps, released.span, len(released.prefill_step_ps)) == (49_733, 0, 16_385)
     for timing, version in ((released, 1), (deployed("gpt-oss-120b", "h200").step_time, 2)):

@@ -1,5 +1,6 @@
 """A model's shape from its config, layer by layer."""
 
+import dataclasses
 from collections import Counter
 
 from msgspec.structs import replace
@@ -23,12 +24,15 @@ def read_shape(config: ConfigFields, quantization: Quantization) -> Shape:
     attention: Counter[AttentionLayers] = Counter()
     recurrent: Counter[RecurrentLayers] = Counter()
     numbers: Counter[tuple[Use, WeightFormat, int, float]] = Counter()
+    last_ways: list[AttentionLayers] = []
+    last_weights: list[Weights] = []
     for index, kind in enumerate(kinds):
         layer = fields_of_layer(config, index, kind)
         matrices: list[Matrix] = []
         if kind in (LayerKind.FULL, LayerKind.SLIDING):
             ways, matrices = read_attention(layer, kind is LayerKind.SLIDING, len(kinds))
             attention.update(ways)
+            last_ways, last_weights = list(ways), []
         elif kind is LayerKind.RECURRENT:
             state, matrices = read_recurrent(layer)
             recurrent[state] += 1
@@ -41,12 +45,14 @@ def read_shape(config: ConfigFields, quantization: Quantization) -> Shape:
             kept_in = quantization.format_of(index, named)
             padding = matrix.mxfp4_padding if kept_in == MXFP4 else 1
             numbers[matrix.use, kept_in, matrix.most_parts, padding] += matrix.numbers
+            if kind in (LayerKind.FULL, LayerKind.SLIDING):
+                last_weights.append(Weights(matrix.numbers, matrix.use, kept_in, matrix.most_parts, padding))
     if all(layers.shares_cache for layers in attention):
         raise ValueError("it has no attention layer, and so no KV cache")
     if not all(layers.heads * layers.kv_heads * layers.pair_width for layers in attention):
         raise ValueError("a layer's num_attention_heads, num_key_value_heads or head_dim is 0")
     weights = [Weights(count, *alike) for alike, count in numbers.items()]
-    return Shape(
+    shape = Shape(
         layers=len(kinds),
         hidden_size=config.number("hidden_size"),
         attention=tuple(replace(layers, count=count) for layers, count in attention.items()),
@@ -57,8 +63,19 @@ def read_shape(config: ConfigFields, quantization: Quantization) -> Shape:
         vocabulary=config.number("vocab_size", 0),
         residual_streams=config.number("hc_mult", 1),
         draft_layers=config.number("num_nextn_predict_layers", 0),
+        experts=config.number("num_experts", 1) if any(each.use is Use.EXPERT for each in weights) else 0,
         fp8_cache_on_blackwell=config.get("model_type") == "glm_moe_dsa",
     )
+    return dataclasses.replace(shape, drafter=_drafter(shape, last_ways, last_weights))
+
+
+def _drafter(shape: Shape, ways: list[AttentionLayers], weights: list[Weights]) -> Shape:
+    """A layer like the last that attends, after a matrix that joins a hidden state to the next token's embedding."""
+    if not shape.draft_layers:
+        used = sum(each.numbers * (shape.expert_share if each.use is Use.EXPERT else 1) for each in weights)
+        shape, weights = dataclasses.replace(shape, experts=0), [Weights(round(used), Use.DENSE)]
+    joining = Weights(2 * shape.hidden_size**2, Use.DENSE)
+    return dataclasses.replace(shape, layers=1, attention=tuple(ways), recurrent=(), weights=(*weights, joining))
 
 
 def _commonest_quantized(weights: list[Weights]) -> str:
