@@ -11,73 +11,41 @@ from typing import TYPE_CHECKING
 from kvsim.version import __version__ as __version__
 
 if TYPE_CHECKING:
-    from kvsim.api.bill import bill
-    from kvsim.api.calibrate import calibrate
-    from kvsim.api.curve import curve
-    from kvsim.api.diagnose import diagnose
-    from kvsim.api.evaluate import evaluate
-    from kvsim.api.explain import explain
-    from kvsim.api.fit import fit
-    from kvsim.api.load import load
-    from kvsim.api.run import run
-    from kvsim.api.simulate import simulate
-    from kvsim.api.sweep import sweep
-    from kvsim.errors import KvsimError
-    from kvsim.policy.contract import Policy
-    from kvsim.policy.views import Leaf, Request
-    from kvsim.serving.rules._views import EngineRequest, PrefixRecord, ReplicaView
-    from kvsim.serving.rules.contracts import Admission, Router
-    from kvsim.trace.trace import Stop, Trace
+    from kvsim.api.bill import bill as bill
+    from kvsim.api.calibrate import calibrate as calibrate
+    from kvsim.api.curve import curve as curve
+    from kvsim.api.diagnose import diagnose as diagnose
+    from kvsim.api.evaluate import evaluate as evaluate
+    from kvsim.api.explain import explain as explain
+    from kvsim.api.fit import fit as fit
+    from kvsim.api.load import load as load
+    from kvsim.api.run import run as run
+    from kvsim.api.simulate import simulate as simulate
+    from kvsim.api.sweep import sweep as sweep
+    from kvsim.errors import KvsimError as KvsimError
+    from kvsim.policy.contract import Policy as Policy
+    from kvsim.policy.views import Leaf as Leaf
+    from kvsim.policy.views import Request as Request
+    from kvsim.serving.rules._views import EngineRequest as EngineRequest
+    from kvsim.serving.rules._views import PrefixRecord as PrefixRecord
+    from kvsim.serving.rules._views import ReplicaView as ReplicaView
+    from kvsim.serving.rules.contracts import Admission as Admission
+    from kvsim.serving.rules.contracts import Router as Router
+    from kvsim.trace.trace import Stop as Stop
+    from kvsim.trace.trace import Trace as Trace
 
-__all__ = [
-    "Admission",
-    "EngineRequest",
-    "KvsimError",
-    "Leaf",
-    "Policy",
-    "PrefixRecord",
-    "ReplicaView",
-    "Request",
-    "Router",
-    "Stop",
-    "Trace",
-    "bill",
-    "calibrate",
-    "curve",
-    "diagnose",
-    "evaluate",
-    "explain",
-    "fit",
-    "load",
-    "run",
-    "simulate",
-    "sweep",
-]
-
-_HOMES = {
-    "Admission": "serving.rules.contracts",
-    "EngineRequest": "serving.rules._views",
-    "KvsimError": "errors",
-    "Leaf": "policy.views",
-    "Policy": "policy.contract",
-    "PrefixRecord": "serving.rules._views",
-    "ReplicaView": "serving.rules._views",
-    "Request": "policy.views",
-    "Router": "serving.rules.contracts",
-    "Stop": "trace.trace",
-    "Trace": "trace.trace",
-    "bill": "api.bill",
-    "calibrate": "api.calibrate",
-    "curve": "api.curve",
-    "diagnose": "api.diagnose",
-    "evaluate": "api.evaluate",
-    "explain": "api.explain",
-    "fit": "api.fit",
-    "load": "api.load",
-    "run": "api.run",
-    "simulate": "api.simulate",
-    "sweep": "api.sweep",
+_FUNCTIONS = "bill calibrate curve diagnose evaluate explain fit load run simulate sweep"
+_CLASSES = {
+    "errors": "KvsimError",
+    "policy.contract": "Policy",
+    "policy.views": "Leaf Request",
+    "serving.rules._views": "EngineRequest PrefixRecord ReplicaView",
+    "serving.rules.contracts": "Admission Router",
+    "trace.trace": "Stop Trace",
 }
+_HOMES = {name: home for home, names in _CLASSES.items() for name in names.split()}
+_HOMES |= {name: f"api.{name}" for name in _FUNCTIONS.split()}
+__all__ = sorted(_HOMES)
 
 
 def __getattr__(name: str) -> object:

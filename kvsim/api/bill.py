@@ -11,9 +11,7 @@ from kvsim.analysis.prices import load_prices
 from kvsim.api.command import command
 from kvsim.api.frames import frame_of, warn
 from kvsim.api.load import Sources, as_trace
-from kvsim.groups import (
-    InputPrice,
-)
+from kvsim.groups import InputPrice
 from kvsim.plain import to_dict
 from kvsim.replay.measures import ReplayScenario
 from kvsim.settings import LoadOptions, flags_for

@@ -9,9 +9,7 @@ from kvsim.analysis.curve import HitCurve, run_curve
 from kvsim.api.command import Output, command
 from kvsim.api.frames import frame_of, warn
 from kvsim.api.load import Sources, as_trace
-from kvsim.groups import (
-    CurveRules,
-)
+from kvsim.groups import CurveRules
 from kvsim.overwrite import inputs_protected
 from kvsim.plain import to_dict
 from kvsim.provenance import Provenance

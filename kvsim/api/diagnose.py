@@ -11,18 +11,11 @@ from kvsim.api.command import Output, command
 from kvsim.api.frames import frame_of, warn
 from kvsim.api.load import Sources, as_trace
 from kvsim.errors import KvsimError
-from kvsim.groups import (
-    DiagnosedSetup,
-)
+from kvsim.groups import DiagnosedSetup
 from kvsim.overwrite import inputs_protected
 from kvsim.plain import to_dict
 from kvsim.replay.measures import ReplayScenario
-from kvsim.settings import (
-    LoadOptions,
-    PriceOptions,
-    ReplayOptions,
-    WorkOptions,
-)
+from kvsim.settings import LoadOptions, PriceOptions, ReplayOptions, WorkOptions
 from kvsim.specs import unknown
 
 if TYPE_CHECKING:

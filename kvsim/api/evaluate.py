@@ -12,18 +12,11 @@ from kvsim.api.command import Output, Part, Parts, command
 from kvsim.api.frames import frame_of, warn
 from kvsim.api.load import Sources, as_trace
 from kvsim.errors import KvsimError
-from kvsim.groups import (
-    EvaluatedSetups,
-)
+from kvsim.groups import EvaluatedSetups
 from kvsim.overwrite import inputs_protected
 from kvsim.plain import to_dict
 from kvsim.report.evaluation import provenance_of
-from kvsim.settings import (
-    IntervalOptions,
-    LoadOptions,
-    ReplayOptions,
-    Sizes,
-)
+from kvsim.settings import IntervalOptions, LoadOptions, ReplayOptions, Sizes
 
 if TYPE_CHECKING:
     import pandas

@@ -9,18 +9,11 @@ from kvsim.api.command import Part, command
 from kvsim.api.frames import frame_of, warn
 from kvsim.api.load import Sources, as_trace
 from kvsim.errors import KvsimError
-from kvsim.groups import (
-    OneJob,
-)
+from kvsim.groups import OneJob
 from kvsim.plain import to_dict
 from kvsim.policy.loader import find_policy
 from kvsim.replay.measures import ReplayScenario
-from kvsim.settings import (
-    DEFAULT_POLICY,
-    LoadOptions,
-    ReplayOptions,
-    flags_for,
-)
+from kvsim.settings import DEFAULT_POLICY, LoadOptions, ReplayOptions, flags_for
 
 if TYPE_CHECKING:
     import pandas

@@ -1,9 +1,7 @@
 import click
 
 from kvsim.cli import options
-from kvsim.groups import (
-    InputPrice,
-)
+from kvsim.groups import InputPrice
 from kvsim.settings import LoadOptions, flags_for
 
 

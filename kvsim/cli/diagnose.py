@@ -1,9 +1,7 @@
 import click
 
 from kvsim.cli import options
-from kvsim.groups import (
-    DiagnosedSetup,
-)
+from kvsim.groups import DiagnosedSetup
 from kvsim.settings import LoadOptions, PriceOptions, ReplayOptions, WorkOptions
 
 

@@ -6,9 +6,7 @@ import click
 
 from kvsim.analysis.criteria import MEASURE_NAMES
 from kvsim.cli import options
-from kvsim.groups import (
-    EvaluatedSetups,
-)
+from kvsim.groups import EvaluatedSetups
 from kvsim.overwrite import will_write
 from kvsim.settings import IntervalOptions, LoadOptions, ReplayOptions
 from kvsim.specs import parse_spec

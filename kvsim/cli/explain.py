@@ -1,9 +1,7 @@
 import click
 
 from kvsim.cli import options
-from kvsim.groups import (
-    OneJob,
-)
+from kvsim.groups import OneJob
 from kvsim.settings import DEFAULT_POLICY, LoadOptions, ReplayOptions, flags_for
 
 

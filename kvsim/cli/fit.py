@@ -1,10 +1,7 @@
 import click
 
 from kvsim.cli import options
-from kvsim.groups import (
-    FittedSetup,
-    GpuPrice,
-)
+from kvsim.groups import FittedSetup, GpuPrice
 from kvsim.settings import IntervalOptions, LoadOptions, ReplayOptions, TargetOptions
 
 

@@ -4,9 +4,7 @@ from typing import Annotated
 import click
 
 from kvsim.cli import options
-from kvsim.groups import (
-    Taking,
-)
+from kvsim.groups import Taking
 from kvsim.settings import WorkOptions
 
 

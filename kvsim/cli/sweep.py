@@ -3,9 +3,7 @@ from pathlib import Path
 import click
 
 from kvsim.cli import options
-from kvsim.groups import (
-    UnseededWork,
-)
+from kvsim.groups import UnseededWork
 
 _FAILURES_SHOWN = 5
 

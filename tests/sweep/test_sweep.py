@@ -187,7 +187,7 @@ def test_a_grid_of_simulations_equals_simulate(served, tmp_path):
     settings = {"capacity": 5000, "replicas": 2, "policy": "ttl:seconds=60", "max_num_seqs": 1, "duration": 600}
     direct = kvsim.simulate(TRACE, agents=[4, 12], seed=1, **files, **settings)
     same = direct.columns.drop(["router", "admission", "simulate_seconds"])
-    assert rows[same].values.tolist() == direct[same].values.tolist()
+    pd.testing.assert_frame_equal(rows[same].reset_index(drop=True), direct[same], check_dtype=False, check_exact=True)
     assert table["simulated"].all() and table["synthetic"].all()
     pd.testing.assert_frame_equal(kvsim.sweep(served, tmp_path / "out.parquet"), table)
 

@@ -98,7 +98,6 @@ def diagnose_service(trace: Trace, setup: Setup, work: WorkOptions, gpu_price: f
 
     routed = by_lever.get("router", [])
     limit, answer_seconds = find_limit(base, results[Trial(unlimited)], routed, results[ample])
-    gpus = today.gpus
     waiting = base.row.measures.mean_wait_seconds
     return ServiceFindings(
         limit="cache" if too_long_for_the_cache(today) else limit,
@@ -107,7 +106,7 @@ def diagnose_service(trace: Trace, setup: Setup, work: WorkOptions, gpu_price: f
         answer_seconds=answer_seconds,
         rejections=rejections(today),
         gpu_price=gpu_price,
-        dollars_per_hour=gpus * gpu_price if gpus and gpu_price else None,
+        dollars_per_hour=today.gpus * gpu_price if today.gpus and gpu_price else None,
         load=load_curve(trials, setup, base, min(_POINT_EFFORT, effort / 2)),
         levers=ranked,
         flags=meta.provenance.flags,
