@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from typing import Any, Self
 
 from kvsim.models.config import Model
-from kvsim.plain import INLINE
+from kvsim.plain import IF_SET, INLINE
 from kvsim.settings import DEFAULT_ATTENTION_LENGTH, Flags, LoadOptions
 from kvsim.trace.trace import Trace
 from kvsim.version import __version__
@@ -37,13 +37,19 @@ class Provenance:
     """In all layers that attend."""
     slot_bytes_per_token: float | None
     """In those that keep every token, by which sizes are counted."""
+    checkpoint_slots: int
+    """The room of a hybrid model's checkpoint, in blocks; 0 for any other."""
+    prefix_cache_retention_interval: int
+    belady_caveat: str | None = field(default=None, metadata=IF_SET)
     warmup_requests: int = 0
     seed: int
     flags: list[str]
     warnings: list[str]
 
     @classmethod
-    def of(cls, trace: Trace, model: Model | None, seed: int, warnings: Sequence[str], flags: Flags) -> Self:
+    def of(
+        cls, trace: Trace, model: Model | None, seed: int, warnings: Sequence[str], flags: Flags, interval: int
+    ) -> Self:
         """`warnings` follow those of the trace and the model."""
         start_rule = {trace.starts.rule: trace.starts.value}
         return cls(
@@ -64,6 +70,8 @@ class Provenance:
             kv_dtype=model.kv_dtype if model else None,
             bytes_per_token=model.written_bytes_per_token if model else None,
             slot_bytes_per_token=model.bytes_per_token if model else None,
+            checkpoint_slots=model.layout(trace.block_size).checkpoint_slots if model else 0,
+            prefix_cache_retention_interval=interval,
             seed=seed,
             flags=repeating_flags(trace, seed, flags),
             warnings=[*trace.origin.warnings, *(model.warnings if model else []), *warnings],

@@ -83,5 +83,9 @@ def memory(blocks: float | None, meta: BlockUnits) -> Numeral:
     return Numeral(f"{number(amount / 1024**power)} {'MGT'[power - 2]}iB")
 
 
+def retention(interval: int) -> str:
+    return f"a checkpoint every {interval:,} tokens" if interval else "checkpoints only at ends and forks"
+
+
 def size(blocks: float | None, meta: BlockUnits) -> str:
     return "unlimited room" if not _known(blocks) else f"{blocks:,} blocks ({memory(blocks, meta)})"

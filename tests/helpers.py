@@ -45,8 +45,9 @@ def one_by_one(chains):
     return [(second, 0, chain) for second, chain in enumerate(chains.split())]
 
 
-def replay_of(trace, policy, capacity, compile=False, hold="trace", **options):
-    schedule = Schedule(trace_of(trace) if isinstance(trace, list) else trace, Rules(hold))
+def replay_of(trace, policy, capacity, compile=False, hold="trace", layout=None, interval=0, **options):
+    rules = Rules(hold, layout=layout, retention_interval=interval)
+    schedule = Schedule(trace_of(trace) if isinstance(trace, list) else trace, rules)
     factory = prepare(find_policy(policy), schedule, 0, compile)
     return replay(schedule, factory, capacity or UNLIMITED, **options)
 

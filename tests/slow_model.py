@@ -86,6 +86,93 @@ class SlowCache:
         return next((index for index in later if block in self.kept[index]), math.inf)
 
 
+class SlowHybridCache:
+    """The rules of docs/hybrid.md for a replay under LRU. A side block is ("side", the block at its position).
+
+    `prompts` are in tokens. `interval` is in blocks.
+    """
+
+    CHUNK_TOKENS = 8192
+
+    def __init__(self, requests, prompts, capacity, layout, interval=0, ttl=math.inf):
+        self.requests, self.prompts, self.capacity, self.layout = requests, prompts, capacity, layout
+        self.interval, self.ttl = interval, ttl
+        self.pins, self.idle = Counter(), {}
+        self.kept, self.sides, self.set_aside = {}, {}, {}
+
+    def run(self):
+        hits, waiting = [], []
+        for index, (now, duration, _) in enumerate(self.requests):
+            for end, other in sorted(each for each in waiting if each[0] <= now):
+                waiting.remove((end, other))
+                self.release(other, end)
+            self.idle = {entry: deadline for entry, deadline in self.idle.items() if deadline >= now}
+            hits.append(self.arrive(index))
+            waiting.append((now + duration, index))
+        return hits
+
+    def checkpoint(self, position):
+        return range(max(position - self.layout.checkpoint_blocks, 0) + 1, position + 1)
+
+    def arrive(self, index):
+        blocks, size = blocks_of(self.requests[index][2]), self.layout.block_size
+        others = {block for kept in self.kept.values() for block in kept}
+        room = self.capacity - sum(self.set_aside.values())
+        self.set_aside[index] = self.layout.checkpoint_slots * (len(others) + self.layout.checkpoint_slots <= room)
+        while len(others | set(blocks)) > room - self.set_aside[index]:
+            blocks.pop()
+        sides = {position: ("side", block) for position, block in enumerate(blocks, 1)}
+        prompt_end = max(self.prompts[index] - 1, 0) // size
+        fork = min(len(list(itertools.takewhile(self.has, blocks))), prompt_end)
+        resumed = max(at for at in range(fork + 1) if all(self.has(sides[each]) for each in self.checkpoint(at)))
+
+        places = {prompt_end, fork}
+        if self.interval and self.layout.window:
+            places |= set(range(0, len(blocks) + self.layout.checkpoint_blocks, self.interval))
+        elif self.interval:
+            chunk_ends = [*range(resumed * size, self.prompts[index], self.CHUNK_TOKENS), self.prompts[index]]
+            places |= {end // size for end in chunk_ends if end // size % self.interval == 0}
+        made = {each for place in places for each in self.checkpoint(place) if resumed < each <= len(blocks)}
+
+        self.kept[index], self.sides[index] = blocks, []
+        for block in blocks:
+            self.pin(block)
+        for position in [*self.checkpoint(resumed), *sorted(made)] if self.set_aside[index] else []:
+            self.let_go(index, lambda side, position=position: len(side[1]) not in self.checkpoint(position))
+            self.pin(sides[position])
+            self.sides[index].append(sides[position])
+        while (
+            sum(self.layout.side_slots if each[0] == "side" else 1 for each in [*+self.pins, *self.idle])
+            > self.capacity
+        ):
+            del self.idle[next(iter(self.idle))]
+        return resumed
+
+    def has(self, entry):
+        return self.pins[entry] > 0 or entry in self.idle
+
+    def pin(self, entry):
+        self.idle.pop(entry, None)
+        self.pins[entry] += 1
+
+    def unpin(self, entry, deadline):
+        self.pins[entry] -= 1
+        if not self.pins[entry]:
+            self.idle[entry] = deadline
+
+    def let_go(self, index, is_passed):
+        """A side block's time to live starts with the release of the request that let it go."""
+        for side in [side for side in reversed(self.sides[index]) if is_passed(side)]:
+            self.sides[index].remove(side)
+            self.unpin(side, sum(self.requests[index][:2]) + self.ttl)
+
+    def release(self, index, end):
+        self.let_go(index, lambda side: True)
+        for block in reversed(self.kept.pop(index)):
+            self.unpin(block, end + self.ttl)
+        del self.set_aside[index]
+
+
 def belady(cache, block):
     return -cache.next_use(block), -len(block)
 

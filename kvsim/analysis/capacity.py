@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from kvsim.analysis.stack import LruCurve
+from kvsim.analysis.stack import lru_curve
 from kvsim.replay.plan import Schedule
 from kvsim.sizes import rounded_up
 
@@ -12,7 +12,7 @@ PRESSURES = {"heavy": 0.5, "medium": 0.2, "light": 0.05}
 
 def pressure_capacities(schedule: Schedule) -> dict[str, int]:
     """Sizes at which LRU misses set shares of what it could hit, kept clear of heavy overflow."""
-    curve = LruCurve.of(schedule)
+    curve = lru_curve(schedule)
     floor = float(np.quantile(schedule.pinned_blocks(), 0.99))
     sizes: dict[str, int] = {}
     for pressure, missed in PRESSURES.items():

@@ -1,4 +1,4 @@
-"""Policies side by side, always checked against Belady before anything is reported."""
+"""Policies side by side, checked against Belady, wherever that is a bound, before anything is reported."""
 
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -100,7 +100,8 @@ def compare(
     for capacity in capacities:
         # Over the whole trace: Belady bounds the total, and not the part after a warm-up.
         totals = {factory: total(played[factory, capacity][0]) for factory in lineup.everyone}
-        check_belady({factory.name: hits for factory, hits in totals.items()}, totals[lineup.belady], capacity)
+        if scenario.schedule.rules.belady_is_a_bound:
+            check_belady({factory.name: hits for factory, hits in totals.items()}, totals[lineup.belady], capacity)
         lru, belady = played[lineup.lru, capacity][1], played[lineup.belady, capacity][1]
         for factory in lineup.everyone:
             hit_blocks, measures = played[factory, capacity]

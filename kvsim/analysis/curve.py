@@ -1,11 +1,11 @@
-"""Hit rate by cache size: LRU from one pass, with Belady and the ceiling beside it."""
+"""Hit rate by cache size: LRU, with Belady and the ceiling beside it."""
 
 from dataclasses import dataclass, field, replace
 
 import numpy as np
 
 from kvsim.analysis.compare import Lineup, check_belady
-from kvsim.analysis.stack import LruCurve
+from kvsim.analysis.stack import LruCurve, ReplayedLruCurve, lru_curve
 from kvsim.errors import KvsimError
 from kvsim.plain import UNLISTED
 from kvsim.provenance import Provenance
@@ -34,7 +34,8 @@ class HitCurve:
     target: float | None
     target_capacity_blocks: int | None
     curve: list[CurvePoint]
-    lru: LruCurve = field(metadata=UNLISTED)
+    lru: LruCurve | None = field(metadata=UNLISTED)
+    """None where a size costs a replay."""
 
 
 def parse_rate(rate: str | float) -> float:
@@ -47,7 +48,7 @@ def parse_rate(rate: str | float) -> float:
     return value
 
 
-def spread_of_sizes(curve: LruCurve, count: int) -> list[int]:
+def spread_of_sizes(curve: LruCurve | ReplayedLruCurve, count: int) -> list[int]:
     """From where LRU starts to hit to where it hits everything, evenly in the logarithm."""
     least = min(curve.size_for(0.02 * curve.reusable_blocks), max(curve.full_size // 8, 1))
     return sorted({rounded_up(size) for size in np.geomspace(least, curve.full_size, count)})
@@ -56,17 +57,19 @@ def spread_of_sizes(curve: LruCurve, count: int) -> list[int]:
 def hit_curve(scenario: ReplayScenario, sizes: list[int] | None = None, target: float | None = None) -> HitCurve:
     """Block hit rates, with no pins whatever the scenario's rules say."""
     schedule = Schedule(scenario.schedule.trace, replace(scenario.schedule.rules, hold="none"))
-    curve, blocks = LruCurve.of(schedule, scenario.skip), scenario.blocks
-    whole = LruCurve.of(schedule) if scenario.skip else curve
+    curve, blocks = lru_curve(schedule, scenario.skip), scenario.blocks
+    whole = lru_curve(schedule) if scenario.skip else curve
     sizes = sizes or spread_of_sizes(curve, 12)
     belady, points = Lineup.of_builtins(["lru"], schedule, len(sizes)).belady, []
     for size in sizes:
         hits = replay(schedule, belady, size).hit_blocks
-        check_belady({"lru": whole.hit_blocks(size)}, total(hits), size)
+        if schedule.rules.belady_is_a_bound:
+            check_belady({"lru": whole.hit_blocks(size)}, total(hits), size)
         lru, bound = curve.hit_blocks(size), total(hits[scenario.skip :])
         points.append(CurvePoint(blocks_or_none(size), lru, ratio(lru, blocks), ratio(bound, blocks)))
     enough = curve.size_for(target * blocks) if target and 0 < target * blocks <= curve.reusable_blocks else None
-    return HitCurve(blocks, ratio(curve.reusable_blocks, blocks), curve.full_size, target, enough, points, curve)
+    exact = curve if isinstance(curve, LruCurve) else None
+    return HitCurve(blocks, ratio(curve.reusable_blocks, blocks), curve.full_size, target, enough, points, exact)
 
 
 def run_curve(

@@ -47,7 +47,7 @@ class VictimRank:
 class Miss:
     start: int
     stop: int
-    cause: Literal["evicted", "expired", "overflow", "new"]
+    cause: Literal["evicted", "expired", "overflow", "new", "lost_checkpoint", "no_checkpoint"]
     removal: Removal | None = field(default=None, metadata=INLINE)
     rank: VictimRank | None = field(default=None, metadata=INLINE)
 
@@ -87,8 +87,10 @@ def explain_request(
     hit, blocks = int(result.hit_blocks[request]), int(plan.chains.length[request])
     once_cached = int(plan.kept.reuse.seen_blocks[request])
 
-    misses: list[Miss] = []
-    depth = hit
+    depth = int(result.matched_blocks[request])
+    resumable = min(max(int(schedule.ceiling_blocks[request]), hit), depth)
+    unusable = Miss(hit, resumable, "lost_checkpoint"), Miss(resumable, depth, "no_checkpoint")
+    misses = [miss for miss in unusable if miss.stop > miss.start]
     # A block leaves no later than its parent, so the latest departures explain the shallowest misses.
     for gone in result.departures[::-1]:
         if depth == once_cached:

@@ -153,7 +153,7 @@ def agents_that_fit(
         return search(np.random.default_rng([seed, draw]).choice(pool, len(pool)), seed + draw, agents)[0]
 
     agents, rate = search(pool, seed, 1)
-    ceiling = ratio(total(scenario.schedule.chains.reuse.seen_blocks), load.scenario.blocks) or 0.0
+    ceiling = ratio(total(scenario.schedule.ceiling_blocks), load.scenario.blocks) or 0.0
     spread = 0.0
     # Where the search ran out of agents to try, so would the draws, and slowly.
     if agents < most and (agents or target <= ceiling):

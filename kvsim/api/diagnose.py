@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from kvsim.analysis.curve import HitCurve, hit_curve
-from kvsim.analysis.diagnosis.findings import DiagnosisFindings, diagnose_all
+from kvsim.analysis.diagnosis.findings import DiagnosisFindings, diagnose_all, diagnosed_scenario
 from kvsim.api.command import Output, command
 from kvsim.api.frames import frame_of, warn
 from kvsim.api.load import Sources, as_trace
@@ -133,7 +133,7 @@ def diagnose(
 
         kvsim.diagnose("claude-code", model="llama-3.1-70b", gpu="h100", tensor_parallel_size=8, agents=16)
     """
-    scenario = ReplayScenario.of(as_trace(trace, loading), rules)
+    scenario = diagnosed_scenario(as_trace(trace, loading), rules, setup)
     found = diagnose_all(scenario, ttl, setup, work, costs, prices)
     warn(found.warnings)
     diagnosis = Diagnosis(to_dict(found), scenario, found)

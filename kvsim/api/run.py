@@ -42,7 +42,7 @@ class ReplayFrame(pandas.DataFrame):
             "hit_blocks": result.hit_blocks.astype(np.int64),
             "hit_tokens": hit_tokens,
             "computed_tokens": whole.input_tokens - hit_tokens,
-            "recomputed_tokens": whole.ceiling_tokens - hit_tokens,
+            "recomputed_tokens": whole.recomputed_tokens(result.hit_blocks),
             "recompute_cost": whole.recompute_costs(result.hit_blocks),
             "measured": request >= scenario.skip,
         }

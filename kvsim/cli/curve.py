@@ -24,6 +24,7 @@ def curve(
     """Give LRU's hit rate at every size, from one pass.
 
     It equals a replay with --hold none. Belady and the ceiling of an unlimited cache stand beside it.
+    A --model with window or recurrent layers is replayed at each size.
     """
     from kvsim.analysis.curve import run_curve
     from kvsim.ingest.load import load_trace

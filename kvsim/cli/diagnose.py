@@ -35,13 +35,12 @@ def diagnose(
     kvsim diagnose claude-code --model llama-3.1-70b --gpu h100 \\
         --tensor-parallel-size 8 --agents 16 --html report.html
     """
-    from kvsim.analysis.diagnosis.findings import diagnose_all
+    from kvsim.analysis.diagnosis.findings import diagnose_all, diagnosed_scenario
     from kvsim.ingest.load import load_trace
-    from kvsim.replay.measures import ReplayScenario
     from kvsim.report import terminal
     from kvsim.report.diagnosis import print_diagnosis
 
-    scenario = ReplayScenario.of(load_trace(traces, loading), rules)
+    scenario = diagnosed_scenario(load_trace(traces, loading), rules, setup)
     found = diagnose_all(scenario, ttl, setup, work, costs, prices)
     if html:
         from kvsim.analysis.curve import hit_curve

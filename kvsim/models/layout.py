@@ -36,6 +36,16 @@ class CacheLayout:
     def checkpoint_slots(self) -> int:
         return self.checkpoint_blocks * self.side_slots
 
+    @property
+    def retention_intervals(self) -> list[int]:
+        """Worth trying, in tokens, the sparsest first. With the densest, a window's checkpoints take as much room
+        as its blocks, or up to twice that. A state is kept only where a chunk ends, so its intervals are short.
+        """
+        if not self.window:
+            return [4 * self.block_size, self.block_size]
+        densest = self.block_size << self.checkpoint_slots.bit_length() - 1
+        return [16 * densest, 4 * densest, densest]
+
     def slots_to_run(self, tokens: int, chunk: int) -> int:
         """The most that a request of this length holds at once, if it is prefilled in chunks of that."""
         blocks = -(-tokens // self.block_size)

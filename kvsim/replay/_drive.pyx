@@ -44,6 +44,7 @@ cdef class Driver:
         cdef Cache cache = self.cache
         cdef Py_ssize_t request, released = 0, first = 0, stretches = 0
         cdef Arrival arrival
+        cdef ReplayCheckpoints side = self.checkpoints
         for request in range(requests):
             while released < self.released_before[request]:
                 release(self, self.release_order[released])
@@ -53,11 +54,16 @@ cdef class Driver:
                 if self.reuses:
                     first = self.reuse_offsets[request]
                     stretches = self.reuse_offsets[request + 1] - first
-            cache.admit_planned(self.arrival[request], &arrival, self.kept_run[request], self.runs_after[request],
-                                &self.origin[0], &self.run_end[0], &self.earlier[first], &self.stop[first], stretches,
-                                self.checkpoints is None)
-            if self.checkpoints is not None:
-                self.checkpoints.prefill(request)
+            if side is None:
+                cache.admit_planned(self.arrival[request], &arrival, self.kept_run[request], self.runs_after[request],
+                                    &self.origin[0], &self.run_end[0], &self.earlier[first], &self.stop[first],
+                                    stretches, True)
+            else:
+                side.renumber(self.runs_after[request])
+                cache.admit_planned(self.arrival[request], &arrival, side.run_of[self.kept_run[request]],
+                                    side.origin.size(), side.origin.data(), side.run_end.data(), &self.earlier[first],
+                                    &self.stop[first], stretches, False)
+                side.prefill(request)
             if request & 15 == 15:
                 PyErr_CheckSignals()
             if request & 1023 == 1023:

@@ -29,6 +29,9 @@ cdef class ReplayCheckpoints(Checkpoints):
         super().__init__(cache, LaneTable(kept.lane_parent, kept.lane_start), rules.layout, rules.retention_interval)
         self.lane, self.kept, self.reserves, self.ideal = kept.lane, kept.length, plan.reserves, ideal
         self.input_tokens, self.resumed = schedule.trace.input_tokens, np.zeros(len(kept.lane), np.int32)
+        self.side_slots = np.zeros(len(kept.lane), np.int64)
+        self.planned_origin, self.planned_end = plan.growth.origin, plan.growth.run_end
+        self.run_of.push_back(0)
         if ideal is not None:
             for request in range(self.ideal.shape[0]):
                 if self.ideal[request] <= self.kept[request]:
@@ -39,8 +42,23 @@ cdef class ReplayCheckpoints(Checkpoints):
     def resumed_blocks(self):
         return self.resumed.base
 
+    def resident_slots(self):
+        """That side blocks take just after each arrival."""
+        return self.side_slots.base
+
     cdef inline Path path_of(self, int32_t request) noexcept:
         return Path(Chain(self.lane[request], self.kept[request]), 0)
+
+    cdef void renumber(self, int32_t planned_runs) noexcept:
+        """Number the runs that the next arrival makes."""
+        cdef int32_t planned, origin
+        self.origin.resize(self.cache.run_count)
+        self.run_end.resize(self.cache.run_count)
+        for planned in range(self.run_of.size(), planned_runs):
+            origin = self.planned_origin[planned]
+            self.run_of.push_back(self.origin.size())
+            self.origin.push_back(-self.run_of[-origin] if origin < 0 else self.run_of[origin])
+            self.run_end.push_back(self.planned_end[planned])
 
     cdef int prefill(self, int32_t request) except -1:
         """Of a request that has just been admitted, before room is made for it."""
@@ -67,7 +85,10 @@ cdef class ReplayCheckpoints(Checkpoints):
                     self.let_go(cache.now, request, position - self.width)
                     self.keep(request, position)
             computed += CHUNK_TOKENS
-        return cache.make_room() if cache.used > cache.capacity else 0
+        if cache.used > cache.capacity:
+            cache.make_room()
+        self.side_slots[request] = self.slots * self.resident.size()
+        return 0
 
     cdef int32_t next_use(self, int32_t run) noexcept:
         cdef pair[int64_t, int32_t] coming = pair[int64_t, int32_t](self.cache.sides[run].key, self.cache.arrived)

@@ -10,6 +10,7 @@ import numpy as np
 
 from kvsim.errors import KvsimError
 from kvsim.models.config import Model, find_model
+from kvsim.models.layout import check_retention_interval
 from kvsim.policy.loader import PolicyFactory
 from kvsim.provenance import Provenance
 from kvsim.replay.plan import Rules, Schedule
@@ -17,7 +18,13 @@ from kvsim.replay.replay import replay
 from kvsim.settings import DEFAULT_ATTENTION_LENGTH, Flags, ReplayOptions, Sizes
 from kvsim.sizes import parse_capacity
 from kvsim.stats import nearest_rank, ratio, total
+from kvsim.trace.block_size import coarsen
 from kvsim.trace.trace import Trace
+
+_BELADY_IS_NO_BOUND = (
+    "This model resumes only at checkpoints, so Belady is no bound: a policy can hit more, and close more than the "
+    "whole gap."
+)
 
 
 def warmup_requests(warmup: float | str, requests: int) -> int:
@@ -68,23 +75,49 @@ class ReplayScenario:
     skip: int = 0
     model: Model | None = None
     options: ReplayOptions = field(default_factory=ReplayOptions)
+    unjoined: Trace | None = None
+    """The trace as it was given, where a recurrent model's blocks are larger."""
 
     @classmethod
-    def of(cls, trace: Trace, options: ReplayOptions | None = None) -> Self:
+    def of(cls, trace: Trace, options: ReplayOptions | None = None, model: Model | None = None) -> Self:
+        """`model` stands in for the one that the options name."""
         options = options or ReplayOptions()
-        model = find_model(options.model, options.kv_dtype, options.kv_bytes_per_token)
+        model = model or find_model(options.model, options.kv_dtype, options.kv_bytes_per_token)
+        layout, interval = model.layout(trace.block_size) if model else None, options.prefix_cache_retention_interval
+        check_retention_interval(interval, layout)
+        hybrid = layout if layout and layout.side_slots else None
         attention_length = (model and model.attention_length) or DEFAULT_ATTENTION_LENGTH
-        rules = Rules(options.hold, options.partial_block, attention_length)
-        return cls(Schedule(trace, rules), warmup_requests(options.warmup, len(trace)), model, options)
+        rules = Rules(options.hold, options.partial_block, attention_length, hybrid, interval)
+        joined = coarsen(trace, hybrid.block_size if hybrid else None)
+        skip = warmup_requests(options.warmup, len(trace))
+        return cls(Schedule(joined, rules), skip, model, options, None if joined is trace else trace)
+
+    @property
+    def given_trace(self) -> Trace:
+        return self.schedule.trace if self.unjoined is None else self.unjoined
+
+    def without_checkpoints(self) -> Self:
+        """As a cache that can resume at any block would see the trace."""
+        if not (rules := self.schedule.rules).layout:
+            return self
+        schedule = Schedule(self.given_trace, replace(rules, layout=None, retention_interval=0))
+        return replace(self, schedule=schedule, unjoined=None)
 
     def provenance(self, seed: int = 0, warnings: Sequence[str] = (), flags: Flags | None = None) -> Provenance:
         """`flags` are the command's own."""
-        found = Provenance.of(self.schedule.trace, self.model, seed, warnings, (flags or {}) | self.options.given())
-        return replace(found, warmup_requests=self.skip, **vars(self.schedule.rules))
+        rules, flags = self.schedule.rules, (flags or {}) | self.options.given()
+        return replace(
+            Provenance.of(self.schedule.trace, self.model, seed, warnings, flags, rules.retention_interval),
+            hold=rules.hold,
+            partial_block=rules.partial_block,
+            attention_length=rules.attention_length,
+            warmup_requests=self.skip,
+            belady_caveat=None if rules.belady_is_a_bound else _BELADY_IS_NO_BOUND,
+        )
 
     def capacity(self, size: object) -> int:
         block_size = self.schedule.trace.block_size
-        return parse_capacity(size, block_size, self.model.bytes_per_token * block_size if self.model else None)
+        return parse_capacity(size, block_size, self.model.layout(block_size).slot_bytes if self.model else None)
 
     def capacities(self, sizes: Sizes) -> list[int]:
         if isinstance(sizes, str):
@@ -97,7 +130,10 @@ class ReplayScenario:
     def on(self, trace: Trace) -> Self:
         """The same rules on another trace, leaving out the same share of it."""
         skip = self.skip * len(trace) // len(self.schedule.trace)
-        return replace(self, schedule=Schedule(trace, self.schedule.rules), skip=skip)
+        return replace(self, schedule=Schedule(trace, self.schedule.rules), skip=skip, unjoined=None)
+
+    def under(self, rules: Rules) -> Self:
+        return replace(self, schedule=Schedule(self.schedule.trace, rules))
 
     @cached_property
     def input_tokens(self) -> np.ndarray:
@@ -106,7 +142,7 @@ class ReplayScenario:
     @cached_property
     def ceiling_tokens(self) -> np.ndarray:
         """What an unlimited cache that never expires would hit."""
-        return self.hit_tokens(self.schedule.chains.reuse.seen_blocks)
+        return self.hit_tokens(self.schedule.ceiling_blocks)
 
     def hit_tokens(self, hit_blocks: np.ndarray) -> np.ndarray:
         tokens = hit_blocks[self.skip :].astype(np.int64) * self.schedule.trace.block_size
@@ -116,8 +152,12 @@ class ReplayScenario:
         """Of the tokens at positions start to stop - 1, where position p costs 1 + p / L."""
         return (stop - start) * (1 + (start + stop - 1) / (2 * self.schedule.rules.attention_length))
 
+    def recomputed_tokens(self, hit_blocks: np.ndarray) -> np.ndarray:
+        """A hybrid's request can pass the ceiling, on a checkpoint that an earlier miss left. That counts as 0."""
+        return np.maximum(self.ceiling_tokens - self.hit_tokens(hit_blocks), 0)
+
     def recompute_costs(self, hit_blocks: np.ndarray) -> np.ndarray:
-        return self.cost(self.hit_tokens(hit_blocks), self.ceiling_tokens)
+        return self.cost(self.ceiling_tokens - self.recomputed_tokens(hit_blocks), self.ceiling_tokens)
 
     @property
     def blocks(self) -> int:
@@ -138,9 +178,9 @@ class ReplayScenario:
             block_hit_rate=ratio(hits, self.blocks),
             token_hit_rate=ratio(total(hit_tokens), total(self.input_tokens)),
             computed_tokens=total(computed),
-            recomputed_tokens=total(self.ceiling_tokens - hit_tokens),
+            recomputed_tokens=max(total(self.ceiling_tokens - hit_tokens), 0),
             prefill_cost=float(self.cost(hit_tokens, self.input_tokens).sum()),
-            recompute_cost=float(self.cost(hit_tokens, self.ceiling_tokens).sum()),
+            recompute_cost=max(float(self.cost(hit_tokens, self.ceiling_tokens).sum()), 0.0),
             p99_computed_tokens=int(nearest_rank(np.sort(computed), 99) or 0),
         )
 

@@ -1,12 +1,17 @@
 """Everything about a replay that no policy can change, worked out once for all of them."""
 
+import math
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import NamedTuple
 
 import numpy as np
 
+from kvsim.cache._cache import Cache, Hooks
+from kvsim.models.layout import CacheLayout
 from kvsim.replay import _plan
+from kvsim.replay._drive import Driver
+from kvsim.replay._hybrid import ReplayCheckpoints
 from kvsim.settings import DEFAULT_ATTENTION_LENGTH
 from kvsim.sizes import UNLIMITED
 from kvsim.trace._chains import grouped
@@ -21,6 +26,18 @@ class Rules:
     hold: str = "trace"
     partial_block: str = "drop"
     attention_length: float = DEFAULT_ATTENTION_LENGTH
+    layout: CacheLayout | None = None
+    """Only of a hybrid model, which resumes at checkpoints: docs/hybrid.md."""
+    retention_interval: int = 0
+
+    @property
+    def checkpoint_slots(self) -> int:
+        return self.layout.checkpoint_slots if self.layout else 0
+
+    @property
+    def belady_is_a_bound(self) -> bool:
+        """What a hybrid's block is worth depends on a checkpoint, and which are made depends on what was evicted."""
+        return self.layout is None
 
 
 class Growth(NamedTuple):
@@ -50,6 +67,8 @@ class ReplayPlan:
 
     chains: Chains
     kept: Chains
+    reserves: np.ndarray
+    """Whether it has room for a hybrid model's checkpoint."""
 
     @cached_property
     def growth(self) -> Growth:
@@ -94,29 +113,50 @@ class Schedule:
 
     def pinned_blocks(self, capacity: int = UNLIMITED) -> np.ndarray:
         """Blocks that the requests in flight hold just after each arrival."""
-        return _plan.kept_lengths(self.chains, self.release_order, self.released_before, capacity, 0)[1]
+        return self._fit(capacity)[1]
+
+    def _fit(self, capacity: int) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+        checkpoint = self.rules.checkpoint_slots
+        return _plan.kept_lengths(self.chains, self.release_order, self.released_before, capacity, checkpoint)
+
+    @property
+    def ceiling_blocks(self) -> np.ndarray:
+        """What each request hits in an unlimited cache that never expires."""
+        return self._unlimited_checkpoints[0] if self.rules.layout else self.chains.reuse.seen_blocks
 
     @cached_property
     def distinct_blocks(self) -> int:
-        return int((self.chains.length - self.chains.reuse.seen_blocks).sum(dtype=np.int64))
+        """The room that such a cache comes to take."""
+        checkpoints = self._unlimited_checkpoints[1] if self.rules.layout else 0
+        return int((self.chains.length - self.chains.reuse.seen_blocks).sum(dtype=np.int64)) + checkpoints
+
+    @cached_property
+    def _unlimited_checkpoints(self) -> tuple[np.ndarray, int]:
+        """Where each request resumes, and the slots of all checkpoints."""
+        cache = Cache(UNLIMITED, Hooks(), 0, math.inf, None)
+        checkpoints = ReplayCheckpoints(cache, self, self._roomy_plan, None)
+        Driver(cache, self, self._roomy_plan, False).run(len(self.trace), lambda requests: None)
+        cache.forget_hooks()
+        return checkpoints.resumed_blocks(), int(checkpoints.resident_slots()[-1])
 
     @cached_property
     def _most_in_flight(self) -> int:
         """An upper bound that ignores sharing, and spares most replays the exact count."""
-        length = self.chains.length.astype(np.int64)
+        length = self.chains.length.astype(np.int64) + self.rules.checkpoint_slots
         released = np.concatenate([[0], np.cumsum(length[self.release_order])])
         return int((np.cumsum(length) - released[self.released_before]).max())
 
     @cached_property
     def _roomy_plan(self) -> ReplayPlan:
-        return ReplayPlan(self.chains, self.chains)
+        return ReplayPlan(self.chains, self.chains, np.ones(len(self.trace), np.uint8))
 
     def plan(self, capacity: int) -> ReplayPlan:
         if capacity >= self._most_in_flight:
             return self._roomy_plan
         if capacity not in self._recent_plan:
-            kept, _, _ = _plan.kept_lengths(self.chains, self.release_order, self.released_before, capacity, 0)
-            fits = np.array_equal(kept, self.chains.length)
+            kept, _, reserves = self._fit(capacity)
+            fits = np.array_equal(kept, self.chains.length) and reserves.all()
             self._recent_plan.clear()
-            self._recent_plan[capacity] = self._roomy_plan if fits else ReplayPlan(self.chains, self.chains.cut(kept))
+            plan = self._roomy_plan if fits else ReplayPlan(self.chains, self.chains.cut(kept), reserves)
+            self._recent_plan[capacity] = plan
         return self._recent_plan[capacity]

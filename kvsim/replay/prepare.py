@@ -17,4 +17,6 @@ def prepare(factory: PolicyFactory, schedule: Schedule, requests: int, compile: 
         found = replay(start(count), factory, pressing_capacity(start(count).chains), record=True).departures
         return np.column_stack([found[column] for column in ("request", "last_user", "start", "stop")])
 
-    return compiled_if_it_pays(factory, requests, compile, departures)
+    # A policy ranks each side block of a checkpoint on its own.
+    leaves = 1 + (schedule.rules.layout.checkpoint_blocks if schedule.rules.layout else 0)
+    return compiled_if_it_pays(factory, requests * leaves, compile, departures)

@@ -10,6 +10,7 @@ from kvsim.policy.caches import CacheMaker
 from kvsim.policy.loader import PolicyFactory
 from kvsim.progress import progress
 from kvsim.replay._drive import Driver
+from kvsim.replay._hybrid import ReplayCheckpoints
 from kvsim.replay.plan import Schedule
 
 
@@ -18,6 +19,8 @@ class Replay:
     """By request, the blocks hit and those missed because they had expired.
 
     `departures` has a record for each stretch of blocks that left the cache, if records were asked for.
+    A hybrid model hits only up to a checkpoint within its `matched_blocks`, and its checkpoints take
+    `checkpoint_slots` just after each arrival.
     """
 
     hit_blocks: np.ndarray
@@ -26,6 +29,8 @@ class Replay:
     prepare_seconds: float
     references_left: int
     departures: np.ndarray
+    matched_blocks: np.ndarray
+    checkpoint_slots: np.ndarray | int
 
 
 def replay(
@@ -48,16 +53,19 @@ def replay(
     count = len(schedule.trace) if requests is None else min(requests, len(schedule.trace))
 
     def drive(maker: CacheMaker) -> Replay:
-        cache = maker.make(capacity, seed, ttl)
-        driver = Driver(cache, schedule, schedule.plan(capacity), factory.offline)
+        cache, plan, checkpoints = maker.make(capacity, seed, ttl), schedule.plan(capacity), None
+        if schedule.rules.layout:
+            checkpoints = ReplayCheckpoints(cache, schedule, plan, schedule.ceiling_blocks if factory.offline else None)
+        driver = Driver(cache, schedule, plan, factory.offline)
         if record:
             cache.keep_records(*watch)
         prepared = time.perf_counter()
         with progress(f"replaying {factory.name}", count) as advance:
             driver.run(count, advance)
         seconds = time.perf_counter() - prepared
-        hits, expired = cache.hits_and_expiries(len(schedule.trace))
+        matched, expired = cache.hits_and_expiries(len(schedule.trace))
+        hits, slots = (checkpoints.resumed_blocks(), checkpoints.resident_slots()) if checkpoints else (matched, 0)
         departures = cache.departures() if record else np.empty(0)
-        return Replay(hits, expired, seconds, prepared - started, cache.references(), departures)
+        return Replay(hits, expired, seconds, prepared - started, cache.references(), departures, matched, slots)
 
     return CacheMaker(factory, schedule.trace, schedule.rules.attention_length).drive(drive, seed)

@@ -9,7 +9,7 @@ from kvsim import text
 from kvsim.analysis.compare import Comparison, PolicyResult, PolicyRow
 from kvsim.report.export import RowBatch, write_table
 from kvsim.report.table import Columns, TextTable
-from kvsim.report.terminal import provenance_line, say
+from kvsim.report.terminal import provenance_line, say, say_belady_caveat
 
 
 def print_comparison(comparison: Comparison) -> None:
@@ -24,6 +24,7 @@ def print_comparison(comparison: Comparison) -> None:
         "gap closed": lambda row: text.decimal(row.gap_closed),
     }
     TextTable.of(comparison.rows, columns, grouped=True).print()
+    say_belady_caveat(comparison.meta.provenance)
 
 
 def write_per_request(comparison: Comparison, path: str | Path) -> None:

@@ -4,7 +4,7 @@ from kvsim import text
 from kvsim.analysis.curve import CurvePoint, HitCurve
 from kvsim.provenance import Provenance
 from kvsim.report.table import Columns, TextTable
-from kvsim.report.terminal import provenance_line, say
+from kvsim.report.terminal import provenance_line, say, say_belady_caveat
 
 
 def print_curve(meta: Provenance, found: HitCurve) -> None:
@@ -27,5 +27,6 @@ def print_curve(meta: Provenance, found: HitCurve) -> None:
         "ceiling": lambda row: ceiling,
     }
     TextTable.of(found.curve, columns).print()
+    say_belady_caveat(meta)
     say()
     say(provenance_line(meta))

@@ -28,12 +28,13 @@ def _print_service(found: ServiceFindings) -> None:
     say()
     service.levers_table(found).print()
     say()
+    width = 2 + max(len(lever.lever) for lever in found.levers)
     for lever in found.levers:
         lines = [f"{engine}: {flags}" for engine, flags in lever.engine_flags.items()]
         for index, line in enumerate(
             filter(None, [service.caution(lever), *lines, lever.note, service.also_tried(lever)])
         ):
-            say(line, ("" if index else lever.lever).ljust(15))
+            say(line, ("" if index else lever.lever).ljust(width))
     say()
     say(service.method(found))
     for name, words in {"Set-up": f"{service.set_up(found)}.", **service.assumptions(found)}.items():

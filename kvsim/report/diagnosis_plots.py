@@ -27,10 +27,16 @@ def draw_curve(axes: Axes, curve: HitCurve, meta: Provenance, marked: tuple[str,
     known = sorted((row.capacity_blocks, row.belady_block_hit_rate or 0) for row in curve.curve if row.capacity_blocks)
     sizes = [size for size, _ in known] + ([marked[1]] if marked else []) or [1]
     unit, size_unit = _size_unit(meta)
-    fine = np.unique(np.geomspace(min(sizes), max(sizes), 200).round()).astype(np.int64)
-    rates = [curve.lru.hit_blocks(size) / max(curve.blocks, 1) for size in fine.tolist()]
-    axes.plot(fine * unit, rates, color=style.BLUE, linewidth=2, label="LRU")
-    if known:
+    if curve.lru:
+        fine = np.unique(np.geomspace(min(sizes), max(sizes), 200).round()).astype(np.int64)
+        rates = [curve.lru.hit_blocks(size) / max(curve.blocks, 1) for size in fine.tolist()]
+    else:
+        replayed = {row.capacity_blocks: row.lru_block_hit_rate or 0 for row in curve.curve}
+        fine, rates = np.array([size for size, _ in known]), [replayed[size] for size, _ in known]
+    axes.plot(fine * unit, rates, color=style.BLUE, linewidth=2, marker=None if curve.lru else ".", label="LRU")
+    if meta.belady_caveat:
+        axes.plot(fine * unit, [rate for _, rate in known], ".--", color=style.INK, label="Belady (no bound)")
+    elif known:
         # Belady is known at a few sizes only, and a straight line between them could dip under LRU.
         belady = np.interp(np.log(fine), np.log([size for size, _ in known]), [rate for _, rate in known], left=np.nan)
         axes.plot(fine * unit, np.maximum(belady, rates), "--", color=style.INK, label="Belady")

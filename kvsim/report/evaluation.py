@@ -12,7 +12,7 @@ from kvsim.analysis.intervals import BETTER, UNDECIDED, WORSE, PairedRatio
 from kvsim.provenance import Provenance
 from kvsim.report.simulation import hardware_words, latency, print_assumptions, varied_settings
 from kvsim.report.table import Columns, TextTable
-from kvsim.report.terminal import provenance_line, say
+from kvsim.report.terminal import provenance_line, say, say_belady_caveat
 
 _HEADLINES = {
     BETTER: "{policy} {beats} {baseline} at {better} of {cases}, and worse at none.",
@@ -44,6 +44,7 @@ def print_evaluation(found: Findings) -> None:
     say()
     if isinstance(found, ReplayFindings):
         (_one_policy if len(found.scorecards) == 1 else _several_policies)(found).print()
+        say_belady_caveat(found.meta.provenance)
         _print_checks(found.summary)
         say(f"{provenance_line(found.meta.provenance)}. Intervals are paired, from {found.meta.intervals}.")
     else:

@@ -51,7 +51,8 @@ def _draw_curves(axes: Axes, found: ReplayFindings, marks: dict[str, tuple[str, 
         own = {point.capacity_blocks: point.measures for point in found.curves if point.policy == name}
         capacities = sorted(filter(None, own))
         heights = [criterion.of(own[blocks]) for blocks in capacities]
-        axes.plot(capacities, heights, "--" if name == "belady" else "-", color=colour, gid=name)
+        label = f"{name} (no bound)" if name == "belady" and found.meta.provenance.belady_caveat else name
+        axes.plot(capacities, heights, "--" if name == "belady" else "-", color=colour, gid=label)
     if any(point.capacity_blocks for point in found.curves):
         style.log_axis(axes.xaxis)
     _name_the_measure(axes, criterion)

@@ -32,6 +32,10 @@ def _cause(miss: Miss) -> str:
     left, rank = miss.removal, miss.rank
     if miss.cause == "new":
         return "were new: no cache could have had them."
+    if miss.cause == "lost_checkpoint":
+        return "were cached, but of no use without a checkpoint that an unlimited cache would still have had."
+    if miss.cause == "no_checkpoint":
+        return "were cached, but no earlier request had kept a checkpoint there to resume from."
     if not left:
         return "were never cached: they overflowed when earlier requests brought them."
     idle = text.duration(left.idle_seconds)

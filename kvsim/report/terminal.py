@@ -37,6 +37,13 @@ def print_json(document: object) -> None:
     print(json.dumps(document, indent=2, allow_nan=False, default=to_dict))
 
 
+def say_belady_caveat(meta: "Provenance") -> None:
+    """Under whatever shows Belady, or the gap to it."""
+    if meta.belady_caveat:
+        say()
+        say(meta.belady_caveat)
+
+
 def provenance_line(meta: "Provenance") -> str:
     parts = [
         f"{meta.requests:,} requests",
@@ -47,6 +54,8 @@ def provenance_line(meta: "Provenance") -> str:
         f"part-filled blocks {'kept' if meta.partial_block == 'keep' else 'dropped'}",
         *([f"{meta.model} in {meta.kv_dtype} ({meta.slot_bytes_per_token:,.0f} bytes a token)"] if meta.model else []),
         *([f"{meta.slot_bytes_per_token:,.0f} bytes a token"] if meta.slot_bytes_per_token and not meta.model else []),
+        *([f"a checkpoint takes {meta.checkpoint_slots:,} blocks"] if meta.checkpoint_slots else []),
+        *([f"retention interval {interval:,}"] if (interval := meta.prefix_cache_retention_interval) else []),
         *([f"the first {meta.warmup_requests:,} requests left out"] if meta.warmup_requests else []),
     ]
     return f"{meta.trace}: {', '.join(parts)}"

@@ -11,6 +11,7 @@ from kvsim.report.table import Columns, TextTable
 CAUSES = {
     "new": "new content",
     "broken_prefix": "broken prefix",
+    "no_checkpoint": "seen before, but no checkpoint was kept there",
     "expired": "expired by the TTL",
     "overflow": "overflow of requests in flight",
     "evicted_avoidable": "evicted, but Belady would keep it",
@@ -58,11 +59,14 @@ def summary(found: DiagnosisFindings) -> str:
 
 
 def policy_remark(found: DiagnosisFindings) -> str:
+    hybrid = bool(found.meta.belady_caveat)
     if not found.policy_could_matter:
-        return "No eviction policy could matter here: even Belady would save under 1%."
-    bound = text.percent(found.causes["evicted_avoidable"] / found.measures.computed_tokens)
+        why = "evictions cost under 1%" if hybrid else "even Belady would save under 1%"
+        return f"No eviction policy could matter here: {why}."
+    saved = text.percent(found.causes["evicted_avoidable"] / found.measures.computed_tokens)
     none = not any(lever.lever == "better_policy" for lever in found.levers)
-    return "No online policy that was tried beats LRU here. " * none + f"Belady, the offline bound, would save {bound}."
+    role = "which knows the future but is no bound for a model with checkpoints" if hybrid else "the offline bound"
+    return "No online policy that was tried beats LRU here. " * none + f"Belady, {role}, would save {saved}."
 
 
 def ranges_table(found: DiagnosisFindings) -> TextTable:
@@ -96,7 +100,8 @@ def _shares_table(heading: str, amounts: dict[str, int]) -> TextTable:
 
 
 def causes_table(found: DiagnosisFindings) -> TextTable:
-    return _shares_table("why tokens were computed", {CAUSES[name]: tokens for name, tokens in found.causes.items()})
+    words = CAUSES | ({"evicted_unavoidable": "evicted under Belady too"} if found.meta.belady_caveat else {})
+    return _shares_table("why tokens were computed", {words[name]: tokens for name, tokens in found.causes.items()})
 
 
 def gaps_table(found: DiagnosisFindings) -> TextTable:

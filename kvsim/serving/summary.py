@@ -94,8 +94,9 @@ def _about_compaction(scenario: Scenario) -> list[str]:
 
 def provenance_of(scenarios: Sequence[Scenario], rows: Sequence[Mapping[str, Any]], flags: Flags) -> Provenance:
     """`rows` are plain, as a sweep's journal keeps them."""
-    first = scenarios[0]
-    return Provenance.of(first.workload.trace, first.hardware.model, first.seed, _warnings(scenarios, rows), flags)
+    first, warnings = scenarios[0], _warnings(scenarios, rows)
+    interval = first.setup.prefix_cache_retention_interval
+    return Provenance.of(first.workload.trace, first.hardware.model, first.seed, warnings, flags, interval)
 
 
 def _warnings(scenarios: Sequence[Scenario], rows: Sequence[Mapping[str, Any]]) -> list[str]:

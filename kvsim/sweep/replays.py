@@ -41,6 +41,7 @@ class _Row:
     capacity: int
     cells: list[str | CellFailure]
     """The keys of its own cell, of LRU's and of Belady's. A policy that does not load has no cell."""
+    belady_is_a_bound: bool
 
 
 @dataclass
@@ -65,12 +66,13 @@ class ReplayGrid:
                 for trace, content, labels in seeded_traces(names, options, seeds, folder):
                     scenario = ReplayScenario.of(trace, rules)
                     key = digest(content, scenario.schedule.rules, scenario.skip)
-                    scenario = grid.scenarios.setdefault(key, scenario)
+                    grid.scenarios.setdefault(key, scenario)
+                    bounded = scenario.schedule.rules.belady_is_a_bound
                     for seed, capacity in itertools.product(labels, scenario.capacities(sizes)):
                         both = [grid._cell(key, each, capacity, seed) for each in yardsticks]
                         for spec, policy in policies.items():
                             cells = [grid._cell(key, policy, capacity, seed), *both]
-                            grid.rows.append(_Row(labels[seed], spec, capacity, cells))
+                            grid.rows.append(_Row(labels[seed], spec, capacity, cells, bounded))
         return grid
 
     def _cell(self, scenario: str, policy: PolicyFactory | CellFailure, capacity: int, seed: int) -> str | CellFailure:
@@ -82,9 +84,8 @@ class ReplayGrid:
     def table(self, results: Mapping[str, CellOutcome]) -> tuple[list[dict[str, object]], list[str]]:
         """The rows, and the warnings."""
         figures = [_figures(row, results) for row in self.rows]
-        caveats = [
-            *dict.fromkeys(text for scenario in self.scenarios.values() for text in scenario.provenance().warnings)
-        ]
+        metas = [scenario.provenance() for scenario in self.scenarios.values()]
+        caveats = [*dict.fromkeys(text for meta in metas for text in (*meta.warnings, meta.belady_caveat) if text)]
         caveats += overflow_warnings(each for each in figures if isinstance(each, PolicyRow))
         return list(map(_columns, self.rows, figures)), caveats
 
@@ -94,7 +95,8 @@ def _figures(row: _Row, results: Mapping[str, CellOutcome]) -> PolicyRow | CellF
     if failures := [each for each in outcomes if isinstance(each, CellFailure)]:
         return failures[0]
     own, _, belady = finished = [each for each in outcomes if not isinstance(each, CellFailure)]
-    check_belady({row.policy: own["all_hit_blocks"]}, belady["all_hit_blocks"], row.capacity)
+    if row.belady_is_a_bound:
+        check_belady({row.policy: own["all_hit_blocks"]}, belady["all_hit_blocks"], row.capacity)
     return PolicyRow.of(row.policy, row.capacity, *(msgspec.convert(each, ReplayMeasures) for each in finished))
 
 

@@ -8,6 +8,7 @@ from hypothesis import strategies as st
 import kvsim
 from kvsim import Policy
 from kvsim.errors import PolicyError
+from kvsim.models.layout import CacheLayout
 from kvsim.policies import ONLINE
 
 
@@ -31,6 +32,14 @@ class Nosy(Policy):
 @given(small_traces(most=30), st.integers(2, 12), st.integers(1, 29))
 def test_small_traces(policy, requests, capacity, cut):
     assert hits_of(requests[:cut], policy, capacity) == hits_of(requests, policy, capacity)[:cut]
+
+
+@pytest.mark.parametrize("policy", [*ONLINE, Nosy])
+@settings(max_examples=10)
+@given(small_traces(most=30), st.integers(4, 24), st.integers(1, 29), st.sampled_from([0, 3]))
+def test_with_checkpoints(policy, requests, capacity, cut, window):
+    rules = {"layout": CacheLayout(1, 1, 1, 2, window), "interval": 3}
+    assert hits_of(requests[:cut], policy, capacity, **rules) == hits_of(requests, policy, capacity, **rules)[:cut]
 
 
 @pytest.mark.parametrize("policy", [*ONLINE, Nosy])

@@ -12,6 +12,7 @@ from kvsim.policy.contract import Policy
 from kvsim.policy.loader import PolicyFactory, builtin
 from kvsim.policy.views import Leaf
 from kvsim.replay.replay import Replay
+from kvsim.sizes import UNLIMITED
 from kvsim.stats import total
 
 
@@ -38,14 +39,26 @@ class _BeladyWithTTL(Policy):
         return -math.inf if expires else -leaf.next_use
 
 
-def causes_by_request(replays: Counterfactuals, capacity: int, actual: Replay) -> dict[str, np.ndarray]:
+def causes_by_request(replays: Counterfactuals, capacity: int, ttl: Ttl, actual: Replay) -> dict[str, np.ndarray]:
     """Tokens. Each level below is at most the one before, so the differences sum to the computed tokens."""
-    scenario = replays.scenario
-    seen = scenario.schedule.chains.reuse.seen_blocks
-    once_cached = scenario.schedule.plan(capacity).kept.reuse.seen_blocks
-    levels = np.maximum(replays.stable_blocks, seen), seen, once_cached, actual.hit_blocks + actual.expired_blocks
-    tokens = [scenario.input_tokens, *map(scenario.hit_tokens, (*levels, actual.hit_blocks))]
-    return dict(zip(("new", "broken_prefix", "overflow", "evicted", "expired"), -np.diff(tokens, axis=0), strict=True))
+    scenario, schedule, hits = replays.scenario, replays.scenario.schedule, actual.hit_blocks
+    seen, resumable = schedule.chains.reuse.seen_blocks, np.maximum(schedule.ceiling_blocks, hits)
+    once_cached = np.minimum(schedule.plan(capacity).kept.reuse.seen_blocks, resumable)
+    expired = actual.expired_blocks
+    if schedule.rules.layout and ttl != math.inf:
+        # Blocks that are still there count as expired if their checkpoint would have expired in any room.
+        lasting = np.clip(replay_expiring(schedule, replays.lru, UNLIMITED, ttl).hit_blocks, hits, once_cached)
+        expired = np.minimum(expired + actual.matched_blocks - hits, once_cached - lasting)
+    levels = {
+        "new": np.maximum(replays.stable_blocks, seen),
+        "broken_prefix": seen,
+        **({"no_checkpoint": resumable} if schedule.rules.layout else {}),
+        "overflow": once_cached,
+        "evicted": hits + expired,
+        "expired": hits,
+    }
+    tokens = [scenario.input_tokens, *map(scenario.hit_tokens, levels.values())]
+    return dict(zip(levels, -np.diff(tokens, axis=0), strict=True))
 
 
 def split_causes(
@@ -60,17 +73,18 @@ def split_causes(
         belady = builtin("belady") if ttl == math.inf else PolicyFactory("belady", _BeladyWithTTL, {"seconds": seconds})
         hits = replay_expiring(schedule, belady, capacity, ttl).hit_blocks
         # Where lifetimes differ, an earlier and longer one may still cover a block, so this is no strict bound.
-        if ttl != LOGGED:
+        if ttl != LOGGED and schedule.rules.belady_is_a_bound:
             check_belady({"lru": total(actual.hit_blocks)}, total(hits), capacity)
         avoidable = min(max(replays.computed_after(actual.hit_blocks) - replays.computed_after(hits), 0), evicted)
-    ordered = {cause: sums[cause] for cause in ("new", "broken_prefix", "expired", "overflow")}
+    order = "new", "broken_prefix", "no_checkpoint", "expired", "overflow"
+    ordered = {cause: sums[cause] for cause in order if cause in sums}
     return {**ordered, "evicted_avoidable": avoidable, "evicted_unavoidable": evicted - avoidable}
 
 
 def costliest_sessions(
     replays: Counterfactuals, by_request: dict[str, np.ndarray], most: int = 10
 ) -> list[SessionCost]:
-    """By the tokens that were not new content."""
+    """By the tokens that were recomputed, or lost to a broken prefix."""
     trace = replays.scenario.schedule.trace
     session = trace.session[replays.scenario.skip :]
     recomputed = by_request["overflow"] + by_request["evicted"] + by_request["expired"]

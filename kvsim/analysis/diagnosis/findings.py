@@ -25,10 +25,11 @@ from kvsim.progress import progress
 from kvsim.provenance import Provenance
 from kvsim.replay.measures import Measures, ReplayScenario
 from kvsim.serving.config import Setup
-from kvsim.settings import PriceOptions, WorkOptions, flags_for
+from kvsim.serving.scenario import Lookups
+from kvsim.settings import PriceOptions, ReplayOptions, WorkOptions, flags_for
 from kvsim.sizes import UNLIMITED, blocks_or_none
 from kvsim.stats import total
-from kvsim.trace.trace import UNKNOWN
+from kvsim.trace.trace import UNKNOWN, Trace
 
 POLICY_MATTERS = 0.01
 POLICIES = ("adaptive", "arc", "fifo")
@@ -79,6 +80,13 @@ class DiagnosisFindings:
         return (self.serving.meta.provenance if self.serving else self.meta).warnings
 
 
+def diagnosed_scenario(trace: Trace, rules: ReplayOptions, setup: Setup) -> ReplayScenario:
+    """Beside a service, a hybrid model's slots are the service's: how it is spread over GPUs changes them."""
+    if setup.gpu and (model := Lookups().hardware(setup).model) and model.layout(trace.block_size).side_slots:
+        return ReplayScenario.of(trace, rules, model)
+    return ReplayScenario.of(trace, rules)
+
+
 def diagnose_all(
     scenario: ReplayScenario,
     ttl: float | None,
@@ -94,7 +102,7 @@ def diagnose_all(
         raise KvsimError(f"--ttl is a number of seconds, 0 or more, not {ttl}")
     if simulates(given):
         check_hardware_is_named(setup, given)
-        service = diagnose_service(scenario.schedule.trace, setup, work, costs.gpu_price)
+        service = diagnose_service(scenario.given_trace, setup, work, costs.gpu_price)
         capacity = (service.today.capacity_blocks or UNLIMITED) * service.today.replicas
         if ttl is not None:
             service.meta.provenance.warnings.append(
@@ -130,7 +138,7 @@ def run_diagnosis(
 
     actual = replay_expiring(schedule, replays.lru, size, limit, record=True)
     measures, hit_tokens = scenario.measure(actual.hit_blocks), scenario.hit_tokens(actual.hit_blocks)
-    by_request = causes_by_request(replays, size, actual)
+    by_request = causes_by_request(replays, size, limit, actual)
     causes = split_causes(replays, size, limit, actual, by_request)
     age_summary, ages = timeline.ages(schedule, actual)
     occupancy, verdict = timeline.occupancy(schedule, size, actual), judge(replays, size, limit)
@@ -139,9 +147,10 @@ def run_diagnosis(
     warnings = overflow_warning({size: verdict.overflow_share}) + doubts.too_short(replays, size, limit, age_summary)
     if capacity is None or size < UNLIMITED:
         warnings += doubts.made_up_starts(replays, size, limit, verdict)
-    recomputed = by_gap(schedule.trace, scenario.ceiling_tokens - hit_tokens, scenario.skip)
-    billed = bills(scenario, price_list, input_price) if reported or input_price else []
-    policy_could_matter = causes["evicted_avoidable"] >= max(POLICY_MATTERS * measures.computed_tokens, 1)
+    recomputed = by_gap(schedule.trace, scenario.recomputed_tokens(actual.hit_blocks), scenario.skip)
+    billed = bills(scenario.without_checkpoints(), price_list, input_price) if reported or input_price else []
+    at_stake = causes["evicted_avoidable"] + (0 if schedule.rules.belady_is_a_bound else causes["evicted_unavoidable"])
+    policy_could_matter = at_stake >= max(POLICY_MATTERS * measures.computed_tokens, 1)
     today = CacheToday(replays, size, limit, (policies or POLICIES) if policy_could_matter else (), seed)
     tried = {name: lever.saving(today) for name, lever in LEVERS.items()}
     savings = [LeverSaving(name, saving) for name, saving in tried.items() if saving and saving.saved_tokens > 0]

@@ -7,7 +7,7 @@ from itertools import groupby, pairwise
 from kvsim.analysis.curve import spread_of_sizes
 from kvsim.analysis.diagnosis.counterfactuals import Counterfactuals
 from kvsim.analysis.diagnosis.lifetimes import Ttl
-from kvsim.analysis.stack import LruCurve
+from kvsim.analysis.stack import lru_curve
 from kvsim.sizes import UNLIMITED, rounded_up
 
 OVERLOADED_SHARE = 0.05
@@ -73,7 +73,7 @@ def judge(replays: Counterfactuals, capacity: int, ttl: Ttl) -> Verdict:
 
 def regime_ranges(replays: Counterfactuals, ttl: Ttl) -> list[RegimeRange]:
     """Each range runs up to the next, and the last has no end. Boundaries are found to within about 10%."""
-    sizes = spread_of_sizes(LruCurve.of(replays.scenario.schedule), _SIZES_TRIED)
+    sizes = spread_of_sizes(lru_curve(replays.scenario.schedule), _SIZES_TRIED)
     verdicts = {
         size: judge(replays, size, ttl) for size in (*sizes, max(replays.scenario.schedule.distinct_blocks, *sizes))
     }

@@ -70,14 +70,15 @@ def ages(schedule: Schedule, actual: Replay) -> tuple[AgeSummary, list[AgeShares
 def occupancy(schedule: Schedule, capacity: int, actual: Replay) -> list[Occupancy]:
     """The peaks in equal slices of time, up to the arrival of 99% of requests: a few sessions can idle for days."""
     arrival, gone = schedule.trace.arrival, actual.departures[actual.departures["departure"] != Departure.TRACE_ENDED]
-    entered = np.cumsum(schedule.plan(capacity).kept.length - actual.hit_blocks, dtype=np.int64)
+    entered = np.cumsum(schedule.plan(capacity).kept.length - actual.matched_blocks, dtype=np.int64)
     blocks = gone["stop"] - gone["start"]
     cached = entered - np.cumsum(np.bincount(gone["request"], blocks, len(arrival) + 1)[:-1])
+    cached += actual.checkpoint_slots
 
     edges = np.linspace(arrival[0], np.quantile(arrival, 0.99, method="higher"), _MOMENTS + 1)
     by_time = np.argsort(gone["time"], kind="stable")
     left = np.concatenate([[0], np.cumsum(blocks[by_time])])[np.searchsorted(gone["time"][by_time], edges)]
-    most_cached = np.concatenate([[0], entered])[np.searchsorted(arrival, edges)] - left
+    most_cached = np.concatenate([[0], entered + actual.checkpoint_slots])[np.searchsorted(arrival, edges)] - left
     most_pinned = np.zeros_like(most_cached)
     shown = arrival <= edges[-1]
     slices = np.searchsorted(edges, arrival[shown], side="right") - 1

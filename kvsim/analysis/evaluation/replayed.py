@@ -89,6 +89,8 @@ def evaluate_in_replay(
     def scorecard(own: PolicyFactory) -> Scorecard:
         # `compare` has already refused to go on otherwise.
         bounded = PolicyCheck("does not beat Belady", True, "at no size does it hit more blocks", own.name)
+        if not schedule.rules.belady_is_a_bound:
+            bounded = replace(bounded, passed=None, detail="Belady is no bound for a model that resumes at checkpoints")
         beside_lru = zip(by_size[own], by_size[lineup.lru], strict=True)
         return Scorecard(
             own.name,

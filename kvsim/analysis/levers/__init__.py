@@ -57,6 +57,13 @@ _LEVERS = (
         in_engine.fp8_cache,
     ),
     Lever(
+        "retention_interval",
+        "This model resumes a prompt only at a checkpoint. Keeping more of them saves work, and takes room.",
+        "prefix_cache_retention_interval",
+        in_engine.retention_intervals,
+        in_replay.retention_interval,
+    ),
+    Lever(
         "more_replicas",
         "A replica is one more copy of the model, on GPUs of its own.",
         "replicas",

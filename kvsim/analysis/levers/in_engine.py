@@ -4,10 +4,11 @@ import math
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 
+from kvsim import text
 from kvsim.analysis.targets import too_long_for_the_cache
 from kvsim.models.config import DTYPE_BYTES
 from kvsim.serving.config import DEFAULT_ROUTER, MOST_REPLICAS
-from kvsim.serving.scenario import Scenario
+from kvsim.serving.scenario import Lookups, Scenario
 from kvsim.serving.tiers import TIERS
 from kvsim.sizes import UNLIMITED, blocks_or_inf, rounded_up
 
@@ -130,20 +131,40 @@ def fp8_cache(today: Scenario) -> list[Change]:
     if (factor := int(DTYPE_BYTES[model.kv_dtype if model else "bf16"])) <= 1:
         return [Change({}, "fp8", words, flags, "Already in use, or a type as small.")]
 
-    def grown(blocks: int) -> int | str:
-        return blocks_or_inf(factor * blocks)
-
-    settings = {
-        **with_capacity(today, grown(engine.capacity) if setup.capacity else None),
-        **{tier.kind.setting: grown(tier.blocks) for tier in engine.tiers},
+    settings: dict[str, object] = {
         # A smaller cache might otherwise be put on fewer GPUs.
         "tensor_parallel_size": engine.setup.tensor_parallel_size,
         "kv_dtype": "fp8" if model and model.name else None,
         "kv_bytes_per_token": setup.kv_bytes_per_token and max(setup.kv_bytes_per_token / factor, 1),
     }
-    timing = f" With --timing, it is {factor} times the tokens at the same step times." if setup.timing else ""
+    on_gpu = in_host = tokens = float(factor)
+    if (layout := today.layout) and (smaller := Lookups().hardware(setup.changed(settings)).model):
+        # Scales, an index and a recurrent state do not shrink, and a state's block grows instead.
+        fp8 = smaller.layout(today.workload.usual_block_size)
+        on_gpu, in_host = layout.slot_bytes / fp8.slot_bytes, layout.host_slot_bytes / fp8.host_slot_bytes
+        tokens = on_gpu * fp8.block_size / layout.block_size
+        if interval := setup.prefix_cache_retention_interval:
+            settings["prefix_cache_retention_interval"] = -(-interval // fp8.block_size) * fp8.block_size
+
+    def grown(blocks: int, by: float) -> int | str:
+        return blocks_or_inf(blocks if blocks >= UNLIMITED else max(int(round(by * blocks, 6)), 1))
+
+    settings |= with_capacity(today, grown(engine.capacity, on_gpu) if setup.capacity else None)
+    settings |= {tier.kind.setting: grown(tier.blocks, in_host) for tier in engine.tiers}
+    timing = f" With --timing, it is {tokens:.2g} times the tokens at the same step times." if setup.timing else ""
     return [
         Change(settings, "fp8", words, flags, f"It can change the model's answers, so check their quality.{timing}")
+    ]
+
+
+def retention_intervals(today: Scenario) -> list[Change]:
+    if not (layout := today.engine.hybrid):
+        return []
+    in_use, flag = today.setup.prefix_cache_retention_interval, "--prefix-cache-retention-interval"
+    return [
+        Change({"prefix_cache_retention_interval": each}, str(each), text.retention(each), {"vLLM": f"{flag} {each}"})
+        for each in (0, *layout.retention_intervals)
+        if each != in_use
     ]
 
 

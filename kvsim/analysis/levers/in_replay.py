@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 import numpy as np
 
@@ -108,10 +108,25 @@ def better_policy(today: CacheToday) -> Saving | None:
         each.name: replay_expiring(schedule, each, capacity, today.ttl, today.seed).hit_blocks
         for each in lineup.entrants
     }
-    bound = total(replay(schedule, lineup.belady, capacity).hit_blocks)
-    check_belady({name: total(each) for name, each in hits.items()}, bound, capacity)
+    if schedule.rules.belady_is_a_bound:
+        bound = total(replay(schedule, lineup.belady, capacity).hit_blocks)
+        check_belady({name: total(each) for name, each in hits.items()}, bound, capacity)
     best = min(hits, key=lambda name: replays.computed_after(hits[name]))
     return today.saving(best, f"the {best} policy", replays.computed_after(hits[best]))
+
+
+def retention_interval(today: CacheToday) -> Saving | None:
+    scenario, rules = today.replays.scenario, today.replays.scenario.schedule.rules
+    if not rules.layout:
+        return None
+
+    def computed_with(interval: int) -> int:
+        changed = scenario.under(replace(rules, retention_interval=interval))
+        return Counterfactuals(changed, today.replays.lru).computed(today.capacity, today.ttl)
+
+    others = (each for each in (0, *rules.layout.retention_intervals) if each != rules.retention_interval)
+    computed, best = min((computed_with(each), each) for each in others)
+    return today.saving(best, f"{text.retention(best)}: --prefix-cache-retention-interval {best}", computed)
 
 
 def fewer_sessions(today: CacheToday) -> Saving | None:
