@@ -2,6 +2,7 @@
 
 import json
 import os
+import statistics
 import time
 from functools import partial
 from pathlib import Path
@@ -16,7 +17,7 @@ import kvsim
 from kvsim.ingest.datasets import manifest
 from kvsim.policy.loader import named_policies
 from kvsim.serving.config import Setup
-from kvsim.serving.rules.contracts import ADMISSION, ROUTING
+from kvsim.serving.rules.contracts import ADMISSION, PARTS, ROUTING
 from kvsim.serving.run import serve_scenario
 from kvsim.serving.scenario import Scenario
 from kvsim.serving.workload.workload import Workload
@@ -125,6 +126,28 @@ def test_routers_and_admission_rules(report):
     usual, *others = taking_turns(plain, *((*plain, *rule) for rule in rules), turns=5)
     for rule, cost in zip(rules, others, strict=True):
         report(f"{' '.join(rule)}, whole process, beside round-robin and fcfs", cost.seconds, usual.seconds, at_most=3)
+
+
+@pytest.mark.parametrize(
+    ("part", "plain", "options", "at_most"),
+    [
+        ("router", "round-robin", {"replicas": 64, "agents": 640, "duration": 3600}, 3),
+        ("admission", "fcfs", {"agents": 200, "duration": 48 * 3600}, 5),
+    ],
+)
+def test_a_rule_s_cost_for_each_request(report, part, plain, options, at_most):
+    """A better rule serves more requests in the same simulated time, so times are divided by the requests."""
+    trace, names = kvsim.load(data_set("claude-code")), named_policies(contract=PARTS[part])
+    runs = {name: simulation(trace, timing=TIMING, capacity=20_800, **options, **{part: name}) for name in names}
+    seconds = {name: [] for name in names}
+    for _ in range(5):
+        for name, run in runs.items():
+            served = run()
+            seconds[name].append(served.seconds / len(served.jobs))
+    usual = statistics.median(seconds.pop(plain))
+    for name, each in seconds.items():
+        work = f"--{part} {name}, a request, beside {plain}: {options['agents']} agents"
+        report(work, 1e6 * statistics.median(each), 1e6 * usual, at_most=at_most, unit="µs")
 
 
 def grows(in_turns, report, tmp_path, work, small, large, at_most=12):

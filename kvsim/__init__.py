@@ -26,8 +26,10 @@ if TYPE_CHECKING:
     from kvsim.policy.contract import Policy as Policy
     from kvsim.policy.views import Leaf as Leaf
     from kvsim.policy.views import Request as Request
+    from kvsim.serving.rules._per_replica import PerReplica as PerReplica
     from kvsim.serving.rules._views import EngineRequest as EngineRequest
     from kvsim.serving.rules._views import PrefixRecord as PrefixRecord
+    from kvsim.serving.rules._views import Replicas as Replicas
     from kvsim.serving.rules._views import ReplicaView as ReplicaView
     from kvsim.serving.rules.contracts import Admission as Admission
     from kvsim.serving.rules.contracts import Router as Router
@@ -39,7 +41,8 @@ _CLASSES = {
     "errors": "KvsimError",
     "policy.contract": "Policy",
     "policy.views": "Leaf Request",
-    "serving.rules._views": "EngineRequest PrefixRecord ReplicaView",
+    "serving.rules._per_replica": "PerReplica",
+    "serving.rules._views": "EngineRequest PrefixRecord Replicas ReplicaView",
     "serving.rules.contracts": "Admission Router",
     "trace.trace": "Stop Trace",
 }

@@ -258,8 +258,12 @@ def close_the_loop(jobs, max_gap=math.inf):
         job.wait = min(max(job.arrival - latest, 0), max_gap)
 
 
-def simulate(jobs, replicas, route=None, max_model_len=math.inf):
-    """`route(job, replicas)` gives a replica. Fills in the jobs, and returns the number of steps."""
+def simulate(jobs, replicas, route=None, max_model_len=math.inf, release=None):
+    """`route(job, replicas)` gives a replica. Fills in the jobs, and returns the number of steps.
+
+    With `release(held, replicas)` every arrival is held, until that gives it with a replica in place of a time.
+    """
+    held, ask_again = [], math.inf
     coming = deque(job for job in jobs if not job.predecessors)
     held_back, arrivals = [job for job in jobs if job.predecessors], 0
 
@@ -270,7 +274,14 @@ def simulate(jobs, replicas, route=None, max_model_len=math.inf):
             job.arrival = now + job.wait
             coming = deque(sorted([*coming, job], key=lambda job: (job.arrival, job.index)))
 
-    while (now := min([coming[0].arrival if coming else math.inf, *(each.wake for each in replicas)])) < math.inf:
+    def send(job, replica):
+        job.replica = replicas.index(replica)
+        if route:
+            job.routed_blocks = len(job.chain) - replica.cache.match(now, job.chain)
+        replica.waiting.append(job)
+        replica.sent.append(job)
+
+    while (now := min(coming[0].arrival if coming else math.inf, ask_again, *(e.wake for e in replicas))) < math.inf:
         for replica in replicas:
             replica.now = now
             if replica.wake == now:
@@ -284,12 +295,13 @@ def simulate(jobs, replicas, route=None, max_model_len=math.inf):
                 job.done = True
                 let_go(now)
                 continue
-            replica = route(job, replicas) if route else replicas[(arrivals - 1) % len(replicas)]
-            job.replica = replicas.index(replica)
-            if route:
-                job.routed_blocks = len(job.chain) - replica.cache.match(now, job.chain)
-            replica.waiting.append(job)
-            replica.sent.append(job)
+            if release:
+                held.append(job)
+            else:
+                send(job, route(job, replicas) if route else replicas[(arrivals - 1) % len(replicas)])
+        while isinstance(ask_again := release(held, replicas) if held else math.inf, tuple):
+            held.remove(ask_again[0])
+            send(*ask_again)
         for replica in replicas:
             if not replica.given:
                 replica.start_step()

@@ -10,12 +10,13 @@ from kvsim.cache._cache cimport Cache
 
 cpdef enum Question:
     # about the cache
-    NOW, CAPACITY, USED, BLOCK_SIZE, CHECKPOINT_BLOCKS, LEAVES, RANDOM, NTH_LEAF, FIND_LEAF, FIND_REQUEST
+    NOW, CAPACITY, USED, BLOCK_SIZE, CHECKPOINT_BLOCKS, LEAVES, WAITING, RANDOM, NTH_LEAF, FIND_LEAF, FIND_REQUEST
     # about a queue
     COUNT, FIRST, LAST, SAMPLE
     # about a run
     ID, PARENT, START, DEPTH, SIZE, COST, EVICTABLE, HITS, USES, ADMITTED, RECENCY, IN_QUEUE, IS_CHECKPOINT
     TAG, VALUE, STAMP, SET_TAG, SET_VALUE, SET_STAMP, PLACE, NEXT_USE, NEXT_USE_TIME
+    NEEDED_AFTER, NEEDED_BLOCKS
     # about a run's last finished request
     LAST_REQUEST, LAST_USED, IDLE, LAST_SESSION, LAST_AGENT, LAST_TURN, LAST_STOP
     # about a request
@@ -25,9 +26,17 @@ cpdef enum Question:
     END, DURATION, OUTPUT_TOKENS, STOP, TOOL
 
 
+# What the requests that wait in an engine need of a run. A replay has no queue.
+cdef class Needs:
+    cdef int64_t waiting(self) noexcept
+    cdef double requests_ahead(self, int32_t run) noexcept
+    cdef int32_t blocks(self, int32_t run) noexcept
+
+
 @cython.final
 cdef class Gateway:
     cdef Cache cache
+    cdef public Needs needs
     cdef double block_size, attention_length
     cdef dict columns
     cdef vector[double] column_keys

@@ -10,8 +10,10 @@ _T = TypeVar("_T")
 Question: Any
 
 class ContractError(Exception): ...
+class Needs: ...
 
 class Gateway:
+    needs: Needs
     def __init__(
         self, cache: Cache, block_size: float, attention_length: float, columns: dict[str, ndarray]
     ) -> None: ...

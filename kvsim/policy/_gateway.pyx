@@ -40,12 +40,24 @@ cdef int32_t checked_queue(double number) except -1:
     return <int32_t>number
 
 
+cdef class Needs:
+    cdef int64_t waiting(self) noexcept:
+        return 0
+
+    cdef double requests_ahead(self, int32_t run) noexcept:
+        return INFINITY
+
+    cdef int32_t blocks(self, int32_t run) noexcept:
+        return 0
+
+
 @cython.final
 cdef class Gateway:
     def __init__(self, Cache cache, double block_size, double attention_length, dict columns):
         """`columns` are the user's own. A request's record has its row of them."""
         cdef const double[::1] values
         self.cache, self.block_size, self.attention_length, self.columns = cache, block_size, attention_length, columns
+        self.needs = Needs()
         for name, values in columns.items():
             self.column_keys.push_back(column_key(name))
             self.column_values.push_back(&values[0])
@@ -73,6 +85,8 @@ cdef class Gateway:
             return self.cache.side_blocks.width if self.cache.sides else 0
         elif what == LEAVES:
             return self.cache.leaves
+        elif what == WAITING:
+            return self.needs.waiting()
         elif what == RANDOM:
             return self.cache.random()
         elif what == NTH_LEAF:
@@ -136,6 +150,10 @@ cdef class Gateway:
             return details.value
         elif what == STAMP:
             return details.stamp
+        elif what == NEEDED_AFTER:
+            return self.needs.requests_ahead(run)
+        elif what == NEEDED_BLOCKS:
+            return self.needs.blocks(run)
         elif what == NEXT_USE or what == NEXT_USE_TIME:
             if not self.cache.offline:
                 raise ContractError("only a policy with `offline = True` may read the next use")

@@ -13,7 +13,7 @@ import numpy as np
 from kvsim.cache._cache import Cache, Hook, Hooks
 from kvsim.cache._lanes import LaneTable
 from kvsim.errors import PolicyError
-from kvsim.policy._gateway import Gateway, cache_view
+from kvsim.policy._gateway import Gateway, Needs, cache_view
 from kvsim.policy._hooks import PolicyHooks, PythonHooks
 from kvsim.policy.contract import Policy
 from kvsim.policy.failure import HookFailure
@@ -67,6 +67,12 @@ class CacheMaker:
             object.__setattr__(policy, "cache", cache_view(CacheView, hooks.gateway))
         self.made.append((cache, policy, hooks))
         return cache
+
+    def show_queues(self, needs: list[Callable[[Cache], Needs]]) -> None:
+        """`needs` has an entry for each cache, in the order in which they were made."""
+        for needs_of, (cache, _, hooks) in zip(needs, self.made, strict=True):
+            if isinstance(hooks, PolicyHooks):
+                hooks.gateway.needs = needs_of(cache)
 
     def _hooks(self, policy: Policy) -> Hooks:
         overridden = sum(1 << hook for hook in overridden_hooks(policy))

@@ -83,8 +83,12 @@ class PolicyFactory:
         return bool(self._template.offline)
 
     @cached_property
+    def overridden(self) -> list[str]:
+        return self.contract.overridden(self._template)
+
+    @cached_property
     def runs_python(self) -> bool:
-        return not self.compiled and bool(self.contract.overridden(self._template))
+        return not self.compiled and bool(self.overridden)
 
     def make(self) -> Any:
         who = f"{self.contract.noun} {self.name}"

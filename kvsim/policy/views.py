@@ -69,6 +69,9 @@ class Leaf(View):
     tag = ViewAttribute(Question.TAG, int, Question.SET_TAG)
     value = ViewAttribute(Question.VALUE, float, Question.SET_VALUE)
     stamp = ViewAttribute(Question.STAMP, float, Question.SET_STAMP)
+    # In an engine: how many wait ahead of the first request that needs it (or infinity), and its blocks that any does.
+    needed_after = ViewAttribute(Question.NEEDED_AFTER, float)
+    needed_blocks = ViewAttribute(Question.NEEDED_BLOCKS, int)
     # For offline policies.
     next_use = ViewAttribute(Question.NEXT_USE, float)
     next_use_time = ViewAttribute(Question.NEXT_USE_TIME, float)
@@ -101,6 +104,7 @@ class CacheView(View):
     block_size = ViewAttribute(Question.BLOCK_SIZE, int)
     checkpoint_blocks = ViewAttribute(Question.CHECKPOINT_BLOCKS, int)
     leaves = ViewAttribute(Question.LEAVES, int)
+    waiting = ViewAttribute(Question.WAITING, int)
 
     random = ViewMethod(Question.RANDOM, float, 0)
     count = ViewMethod(Question.COUNT, int)

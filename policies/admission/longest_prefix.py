@@ -3,5 +3,6 @@
 from kvsim import EngineRequest, ReplicaView
 
 
-def choose(waiting: list[EngineRequest], replica: ReplicaView) -> EngineRequest:
-    return max(waiting, key=replica.matched)
+def choose(waiting: list[EngineRequest], replica: ReplicaView) -> EngineRequest | None:
+    # That is `max(waiting, key=replica.matched)`, without the scan.
+    return replica.best_matched()

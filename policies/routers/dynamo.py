@@ -6,9 +6,8 @@ requests with this one. A matched block is credited once, by the fastest tier th
 """
 
 import random
-from collections.abc import Sequence
 
-from kvsim import EngineRequest, ReplicaView, Router
+from kvsim import EngineRequest, Replicas, ReplicaView, Router
 
 
 class DynamoRouter(Router):
@@ -16,18 +15,11 @@ class DynamoRouter(Router):
         self.host_credit, self.disk_credit = host_credit, disk_credit
         self.most_credit = max(1, host_credit, disk_credit)
 
-    def route(self, request: EngineRequest, replicas: Sequence[ReplicaView]) -> ReplicaView:
-        # The load is most of the cost and the cheapest part to ask for, so it rules most replicas out.
-        loads = [replica.blocks_to_compute + replica.active_blocks_with(request) for replica in replicas]
-        lightest = loads.index(min(loads))
-        within_reach = loads[lightest] - self.credit(request, replicas[lightest]) + self.most_credit * request.blocks
-        costs = {
-            replica: load - self.credit(request, replica)
-            for replica, load in zip(replicas, loads, strict=True)
-            if load <= within_reach
-        }
-        least = min(costs.values())
-        return random.choice([replica for replica, cost in costs.items() if cost == least])
+    def route(self, request: EngineRequest, replicas: Replicas) -> ReplicaView:
+        loads = replicas.blocks_to_compute + replicas.active_blocks_with(request)
+        # A replica holds no more than it was sent, which rules most of them out without a look at their caches.
+        at_best = loads - self.most_credit * replicas.ever_sent(request)
+        return replicas[random.choice(at_best.least(lambda at: loads[at] - self.credit(request, replicas[at])))]
 
     def credit(self, request: EngineRequest, replica: ReplicaView) -> float:
         credit: float

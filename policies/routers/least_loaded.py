@@ -1,9 +1,7 @@
 """The replica with the fewest waiting and running requests, and the first of them on ties."""
 
-from collections.abc import Sequence
-
-from kvsim import EngineRequest, ReplicaView
+from kvsim import EngineRequest, Replicas, ReplicaView
 
 
-def route(request: EngineRequest, replicas: Sequence[ReplicaView]) -> ReplicaView:
-    return min(replicas, key=lambda replica: replica.load)
+def route(request: EngineRequest, replicas: Replicas) -> ReplicaView:
+    return replicas[replicas.load.argmin()]

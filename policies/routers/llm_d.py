@@ -7,9 +7,8 @@ is that which was once sent there, as in llm-d's profile of that name.
 """
 
 import random
-from collections.abc import Sequence
 
-from kvsim import EngineRequest, ReplicaView, Router
+from kvsim import EngineRequest, Replicas, ReplicaView, Router
 
 
 class LlmdRouter(Router):
@@ -17,15 +16,15 @@ class LlmdRouter(Router):
         self.prefix, self.room, self.queue = prefix, room, queue
         self.match = ReplicaView.ever_sent if estimated else ReplicaView.matched
 
-    def route(self, request: EngineRequest, replicas: Sequence[ReplicaView]) -> ReplicaView:
-        queues = [replica.waiting for replica in replicas]
-        longest, spread = max(queues), max(queues) - min(queues)
-        blocks, capacity = max(request.blocks, 1), replicas[0].capacity
-        scores = [
-            self.prefix * self.match(replica, request) / blocks
-            + self.room * replica.available / capacity
-            + self.queue * ((longest - waiting) / spread if spread else 1)
-            for replica, waiting in zip(replicas, queues, strict=True)
-        ]
-        best = max(scores)
-        return random.choice([replica for replica, score in zip(replicas, scores, strict=True) if score == best])
+    def route(self, request: EngineRequest, replicas: Replicas) -> ReplicaView:
+        queues, blocks = replicas.waiting, max(request.blocks, 1)
+        longest, spread = queues.max(), queues.max() - queues.min()
+        room = self.room * replicas.available / replicas[0].capacity
+        queue = self.queue * ((longest - queues) / spread if spread else queues * 0 + 1)
+
+        def cost(at: int) -> float:
+            return -(self.prefix * self.match(replicas[at], request) / blocks + room[at] + queue[at])
+
+        # A replica holds no more than it was sent, which rules most of them out without a look at their caches.
+        at_best = -max(self.prefix, 0) / blocks * replicas.ever_sent(request) - room - queue
+        return replicas[random.choice(at_best.least(cost))]

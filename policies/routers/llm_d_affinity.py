@@ -8,9 +8,8 @@ others'. The least backlog with this prompt wins. Ties are random.
 """
 
 import random
-from collections.abc import Sequence
 
-from kvsim import EngineRequest, PrefixRecord, ReplicaView, Router
+from kvsim import EngineRequest, PerReplica, PrefixRecord, Replicas, ReplicaView, Router
 
 
 class LlmdAffinityRouter(Router):
@@ -24,24 +23,29 @@ class LlmdAffinityRouter(Router):
         self.threshold, self.prefix_tokens = threshold, prefix_tokens
         self.most_penalty = penalty_seconds * tokens_per_second
         self.records: list[PrefixRecord] = []
-        self.backlogs: list[int] = []
+        self.backlogs: PerReplica
         self.uncached: dict[int, int] = {}
 
-    def route(self, request: EngineRequest, replicas: Sequence[ReplicaView]) -> int:
+    def route(self, request: EngineRequest, replicas: Replicas) -> int:
         if not self.records:
             self.records = [replica.new_record(self.prefix_tokens) for replica in replicas]
-            self.backlogs = [0] * len(replicas)
-        size, backlogs = replicas[0].block_size, self.backlogs
-        matches = [record.matched(request) for record in self.records]
-        enough = self.threshold * min(request.blocks, self.prefix_tokens // size)
-        candidates = [index for index, blocks in enumerate(matches) if blocks >= enough]
-        if not candidates or min(backlogs[index] for index in candidates) - min(backlogs) > self.most_penalty:
-            candidates = list(range(len(replicas)))
-        costs = {index: backlogs[index] - size * matches[index] for index in candidates}
-        least = min(costs.values())
-        chosen = random.choice([index for index, cost in costs.items() if cost == least])
-        self.records[chosen].add(request)
-        self.uncached[request.index] = request.input_tokens - size * matches[chosen]
+            self.backlogs = 0 * replicas.load
+        size, backlogs, records = replicas[0].block_size, self.backlogs, self.records
+
+        def cost(at: int) -> float:
+            return backlogs[at] - size * records[at].matched(request)
+
+        # A record holds no more than was sent there, which rules most replicas out.
+        sent, enough = replicas.ever_sent(request), self.threshold * min(request.blocks, self.prefix_tokens // size)
+        near = [at for at in sent.at_least(enough) if records[at].matched(request) >= enough]
+        if not near or min([backlogs[at] for at in near]) - backlogs.min() > self.most_penalty:
+            near = (backlogs - size * sent).least(cost)
+        elif len(near) > 1:
+            least = min(map(cost, near))
+            near = [at for at in near if cost(at) == least]
+        chosen = random.choice(near)
+        self.uncached[request.index] = request.input_tokens - size * records[chosen].matched(request)
+        records[chosen].add(request)
         backlogs[chosen] += self.uncached[request.index]
         return chosen
 

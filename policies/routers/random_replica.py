@@ -1,10 +1,9 @@
 """A replica at random, by `--seed`. Its name is `random`; the file has another so that it shadows no module."""
 
 import random
-from collections.abc import Sequence
 
-from kvsim import EngineRequest, ReplicaView
+from kvsim import EngineRequest, Replicas, ReplicaView
 
 
-def route(request: EngineRequest, replicas: Sequence[ReplicaView]) -> ReplicaView:
+def route(request: EngineRequest, replicas: Replicas) -> ReplicaView:
     return random.choice(replicas)

@@ -6,22 +6,21 @@ if that is over `threshold` of the prompt, and the least loaded of several. Else
 record, so it never learns of evictions.
 """
 
-from collections.abc import Sequence
-
-from kvsim import EngineRequest, ReplicaView, Router
+from kvsim import EngineRequest, Replicas, ReplicaView, Router
 
 
 class SGLangRouter(Router):
     def __init__(self, threshold: float = 0.3, balance_absolute: int = 64, balance_relative: float = 1.5) -> None:
         self.threshold, self.balance_absolute, self.balance_relative = threshold, balance_absolute, balance_relative
 
-    def route(self, request: EngineRequest, replicas: Sequence[ReplicaView]) -> ReplicaView:
-        loads = [replica.load for replica in replicas]
-        least, most = min(loads), max(loads)
-        if not (most - least > self.balance_absolute and most > self.balance_relative * least):
-            sent = [replica.ever_sent(request) for replica in replicas]
-            longest = max(sent)
-            if longest * replicas[0].block_size > self.threshold * request.input_tokens:
-                owners = [replica for replica, blocks in zip(replicas, sent, strict=True) if blocks == longest]
-                return min(owners, key=lambda replica: replica.load)
-        return replicas[loads.index(least)]
+    def route(self, request: EngineRequest, replicas: Replicas) -> ReplicaView:
+        loads = replicas.load
+        lightest = replicas[loads.argmin()]
+        least, most = lightest.load, replicas[loads.argmax()].load
+        if most - least > self.balance_absolute and most > self.balance_relative * least:
+            return lightest
+        # The longest prefix, and then the least load.
+        owner = replicas[(replicas.ever_sent(request) * (most + 1) - loads).argmax()]
+        return (
+            owner if owner.ever_sent(request) * owner.block_size > self.threshold * request.input_tokens else lightest
+        )

@@ -1,15 +1,13 @@
 """The replica that was least loaded at the session's first request. Subagents follow their session."""
 
-from collections.abc import Sequence
-
-from kvsim import EngineRequest, ReplicaView, Router
+from kvsim import EngineRequest, Replicas, ReplicaView, Router
 
 
 class Sticky(Router):
     def __init__(self) -> None:
         self.home: dict[int, ReplicaView] = {}
 
-    def route(self, request: EngineRequest, replicas: Sequence[ReplicaView]) -> ReplicaView:
+    def route(self, request: EngineRequest, replicas: Replicas) -> ReplicaView:
         if request.session not in self.home:
-            self.home[request.session] = min(replicas, key=lambda replica: replica.load)
+            self.home[request.session] = replicas[replicas.load.argmin()]
         return self.home[request.session]

@@ -11,7 +11,10 @@ from kvsim.cli import main
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
 SMALL = "synthetic:sessions=12,requests=12,requests_spread=0.3"
 ENGINE = {"timing": TIMING, "capacity": 6000, "agents": 4, "duration": 600, "jobs": 1}
-NAMES = "Admission EngineRequest KvsimError Leaf Policy PrefixRecord ReplicaView Request Router Stop Trace load"
+NAMES = (
+    "Admission EngineRequest KvsimError Leaf PerReplica Policy PrefixRecord Replicas ReplicaView Request Router Stop "
+    "Trace load"
+)
 FUNCTIONS = "bill calibrate curve diagnose evaluate explain fit run simulate sweep"
 WITHOUT_FUNCTION = {
     "inspect": "`load` returns the trace itself, with `to_frame()`",

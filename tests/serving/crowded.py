@@ -113,7 +113,7 @@ class Case:
             int(job["row"]): (*(int(job[name]) for name in names), *job["tier_hit_tokens"][:2].tolist()) for job in jobs
         }
 
-    def slow(self, make_cache=slow_engine.PlainLru, route=None, choose=None):
+    def slow(self, make_cache=slow_engine.PlainLru, route=None, choose=None, release=None):
         jobs = slow_engine.jobs_of(self.trace)
         if self.closed:
             slow_engine.close_the_loop(jobs, np.inf if self.max_gap is None else self.max_gap * 10**6)
@@ -122,7 +122,7 @@ class Case:
         if self.hybrid:
             make = partial(slow_hybrid.SlowHybrid, self.hybrid.side_slots, self.hybrid.window, self.interval)
         replicas = [make(self.trace.block_size, self.timing, *sizes, choose) for _ in range(self.replicas)]
-        steps = slow_engine.simulate(jobs, replicas, route, self.max_model_len or np.inf)
+        steps = slow_engine.simulate(jobs, replicas, route, self.max_model_len or np.inf, release)
         return steps, {
             job.index: (
                 job.replica,

@@ -2,6 +2,7 @@
 
 import time
 from dataclasses import dataclass
+from functools import partial
 
 import numpy as np
 
@@ -23,7 +24,8 @@ from kvsim.serving.engine._replica import Replica
 from kvsim.serving.engine._scheduler import Scheduler
 from kvsim.serving.engine._tiers import TierCache
 from kvsim.serving.engine._vllm import VllmScheduler
-from kvsim.serving.rules._views import AdmissionCaller, ReplicaListener, RequestViews, RouterCaller, RuleCaller
+from kvsim.serving.rules._needs import QueueNeeds
+from kvsim.serving.rules._views import HELD, AdmissionCaller, ReplicaListener, RequestViews, RouterCaller, RuleCaller
 from kvsim.serving.rules.contracts import stopping_endless_calls
 from kvsim.serving.tiers import TIERS, Tier
 from kvsim.serving.workload._traffic import Traffic
@@ -49,6 +51,10 @@ class Engine:
     attention_length: float = DEFAULT_ATTENTION_LENGTH
     hybrid: CacheLayout | None = None
     """None for a model with neither window nor recurrent layers."""
+
+    @property
+    def holds_requests(self) -> bool:
+        return self.admission.runs_python or "route_held" in self.router.overridden
 
     @property
     def step_limits(self) -> tuple[int, int]:
@@ -84,6 +90,17 @@ class Served:
     seconds: float
     compacts: np.ndarray | None
 
+    @property
+    def measured_us(self) -> tuple[int, int]:
+        if self.load.agents:
+            return self.load.measured_us
+        return int(self.jobs["arrival"][0]), int(self.jobs["finish"].max())
+
+    @property
+    def taken(self) -> np.ndarray:
+        """By arrival, whether it was not rejected. A router may still hold it."""
+        return (self.jobs["replica"] >= 0) | (self.jobs["replica"] == HELD)
+
 
 def serve(workload: Workload, engine: Engine, load: Load, seed: int = 0) -> Served:
     rejected = engine.rejects(workload)
@@ -93,6 +110,7 @@ def serve(workload: Workload, engine: Engine, load: Load, seed: int = 0) -> Serv
         traffic = workload.traffic(load, rejected, seed)
         started = time.perf_counter()
         schedulers = [_scheduler(engine, number, traffic, maker, seed) for number in range(engine.setup.replicas)]
+        maker.show_queues([partial(QueueNeeds, each) for each in schedulers for _ in range(1 + len(engine.tiers))])
         replicas = [Replica(number, each) for number, each in enumerate(schedulers)]
         router, rules = _rules(engine, schedulers, RequestViews(traffic, workload.trace.extra_columns))
         try:
@@ -179,15 +197,20 @@ def _rules(
     if not (engine.router.runs_python or engine.admission.runs_python):
         return None, {}
     admissions = [
-        AdmissionCaller(engine.admission.make()) if engine.admission.runs_python else None for _ in schedulers
+        AdmissionCaller(*_made(engine.admission)) if engine.admission.runs_python else None for _ in schedulers
     ]
     listeners = [ReplicaListener(number, each, views, admissions[number]) for number, each in enumerate(schedulers)]
     rules: dict[RuleCaller, PolicyFactory] = {rule: engine.admission for rule in admissions if rule}
     if not engine.router.runs_python:
         return None, rules
-    rule = engine.router.make()
-    router = RouterCaller(rule, views, listeners, "on_first_token" in engine.router.contract.overridden(rule))
+    router = RouterCaller(*_made(engine.router), views, listeners)
     return router, rules | {router: engine.router}
+
+
+def _made(factory: PolicyFactory) -> tuple[object, list[str]]:
+    """A fresh rule, and the hooks that it overrides. Its `__init__` may have set some."""
+    rule = factory.make()
+    return rule, factory.contract.overridden(rule)
 
 
 def _run(cluster: Cluster, load: Load, requests: int) -> tuple[Load, np.ndarray]:

@@ -1,7 +1,12 @@
+from collections.abc import Iterable
+
 from numpy import ndarray
 
 from kvsim.serving.engine._scheduler import Scheduler
+from kvsim.serving.rules._per_replica import PerReplica
 from kvsim.serving.workload._traffic import Traffic
+
+HELD: int
 
 class EngineRequest:
     index: int
@@ -39,7 +44,18 @@ class ReplicaView:
     def pinned(self, request: EngineRequest) -> int: ...
     def ever_sent(self, request: EngineRequest) -> int: ...
     def active_blocks_with(self, request: EngineRequest) -> int: ...
+    def best_matched(self) -> EngineRequest | None: ...
+    def cached_waiting(self, share: float) -> list[EngineRequest]: ...
     def new_record(self, tokens: float = ...) -> PrefixRecord: ...
+
+class Replicas(tuple[ReplicaView, ...]):
+    available: PerReplica
+    waiting: PerReplica
+    running: PerReplica
+    load: PerReplica
+    blocks_to_compute: PerReplica
+    def ever_sent(self, request: EngineRequest) -> PerReplica: ...
+    def active_blocks_with(self, request: EngineRequest) -> PerReplica: ...
 
 class PrefixRecord:
     def matched(self, request: EngineRequest) -> int: ...
@@ -55,7 +71,7 @@ class RuleCaller:
     request: int
 
 class AdmissionCaller(RuleCaller):
-    def __init__(self, rule: object) -> None: ...
+    def __init__(self, rule: object, hooks: Iterable[str]) -> None: ...
 
 class ReplicaListener:
     def __init__(
@@ -64,5 +80,5 @@ class ReplicaListener:
 
 class RouterCaller(RuleCaller):
     def __init__(
-        self, rule: object, views: RequestViews, listeners: list[ReplicaListener], hears_first_tokens: bool
+        self, rule: object, hooks: Iterable[str], views: RequestViews, listeners: list[ReplicaListener]
     ) -> None: ...

@@ -4,26 +4,44 @@ Views are live and read-only. Times are seconds, and sizes are blocks unless the
 """
 
 cimport cython
+from cpython.object cimport PyObject
+from cpython.ref cimport _Py_REFCNT
+from cpython.sequence cimport PySequence_Fast_ITEMS
+from cpython.tuple cimport PyTuple_GetItem
 from libc.math cimport INFINITY, ceil, isnan
 from libc.stdint cimport int32_t, int64_t
+from libc.string cimport memcmp
+from libcpp.algorithm cimport find
+from libcpp.vector cimport vector
 
 from kvsim.cache._cache cimport Cache, Hooks
 from kvsim.cache._lanes cimport LaneTable, PinnedBlocks, RunIndex, above, prefix
 from kvsim.cache._records cimport Arrival, Chain, Outcome
 from kvsim.serving.engine._scheduler cimport Listener, Scheduler
 from kvsim.serving.engine._tiers cimport TierCache
+from kvsim.serving.rules._matches cimport WaitingMatches
+from kvsim.serving.rules._per_replica cimport PerReplica, zeros
 from kvsim.serving.workload._traffic cimport NEVER, Job, Traffic
 
+import sys
 from numbers import Integral, Real
 
 from kvsim.policy._gateway import ContractError, no_such_column
 from kvsim.serving.tiers import TIERS
+
+# A job's `replica` while a router holds it. One that is rejected keeps -1.
+HELD = -2
 
 cdef dict TIER_NUMBERS = {kind.name: number for number, kind in enumerate(TIERS)}
 cdef int MOST_IDLE_REFUSALS = 100_000
 cdef double LONGEST_WAIT = 1e9
 cdef enum:
     LANE_CLASSES = 256
+
+# What can be asked of a replica. The later ones are about a request.
+cdef enum Reading:
+    AVAILABLE, WAITING, RUNNING, LOAD, BLOCKS_TO_COMPUTE
+    MATCHED, MATCHED_IN_HOST, MATCHED_ON_DISK, PINNED, EVER_SENT, ACTIVE_BLOCKS_WITH
 
 
 @cython.final
@@ -164,15 +182,27 @@ cdef class ReplicaView:
             raise ContractError(f"that is no request of this simulation: {request!r}")
         return request.job().chain
 
-    cdef Cache tier(self, str name):
-        cdef TierCache tier = self.seen().scheduler.memory.tiers
-        while tier is not None and tier.number != TIER_NUMBERS[name]:
-            tier = tier.below
-        return None if tier is None else tier.cache
-
-    cdef int32_t match(self, Cache tier, EngineRequest request) except -1:
+    cdef int64_t read(self, Reading what, EngineRequest request=None) except -1:
+        cdef ReplicaListener it = self.seen()
+        if what == AVAILABLE:
+            return it.cache.available()
+        elif what == WAITING:
+            return it.scheduler.waiting.size()
+        elif what == RUNNING:
+            return it.scheduler.running
+        elif what == LOAD:
+            return it.scheduler.waiting.size() + it.scheduler.running
+        elif what == BLOCKS_TO_COMPUTE:
+            return it.scheduler.to_compute
         cdef Chain chain = self.chain_of(request)
-        return 0 if tier is None else tier.match(self.listener.views.traffic.now, chain, -1)
+        if what == PINNED:
+            return it.cache.pinned_prefix(chain)
+        elif what == EVER_SENT:
+            return it.sent.known(chain).length
+        elif what == ACTIVE_BLOCKS_WITH:
+            return it.active.blocks + chain.length - it.active_prefix(chain)
+        cdef Cache tier = it.cache if what == MATCHED else it.host if what == MATCHED_IN_HOST else it.disk
+        return 0 if tier is None else tier.match(it.views.traffic.now, chain, -1)
 
     @property
     def index(self):
@@ -192,50 +222,95 @@ cdef class ReplicaView:
 
     @property
     def host_capacity(self):
-        cdef Cache host = self.tier("host")
-        return 0 if host is None else host.capacity
+        return 0 if self.seen().host is None else self.listener.host.capacity
 
     @property
     def available(self):
-        return self.seen().cache.available()
+        return self.read(AVAILABLE)
 
     @property
     def waiting(self):
-        return self.seen().scheduler.waiting.size()
+        return self.read(WAITING)
 
     @property
     def running(self):
-        return self.seen().scheduler.running
+        return self.read(RUNNING)
 
     @property
     def load(self):
-        return self.seen().scheduler.waiting.size() + self.listener.scheduler.running
+        return self.read(LOAD)
 
     @property
     def blocks_to_compute(self):
-        return self.seen().scheduler.to_compute
+        return self.read(BLOCKS_TO_COMPUTE)
 
     def matched(self, EngineRequest request):
-        return self.match(self.seen().cache, request)
+        return self.read(MATCHED, request)
 
     def matched_in_host(self, EngineRequest request):
-        return self.match(self.tier("host"), request)
+        return self.read(MATCHED_IN_HOST, request)
 
     def matched_on_disk(self, EngineRequest request):
-        return self.match(self.tier("disk"), request)
+        return self.read(MATCHED_ON_DISK, request)
 
     def pinned(self, EngineRequest request):
-        return self.seen().cache.pinned_prefix(self.chain_of(request))
+        return self.read(PINNED, request)
 
     def ever_sent(self, EngineRequest request):
-        return self.seen().sent.known(self.chain_of(request)).length
+        return self.read(EVER_SENT, request)
 
     def active_blocks_with(self, EngineRequest request):
-        cdef Chain chain = self.chain_of(request)
-        return self.listener.active.blocks + chain.length - self.listener.active_prefix(chain)
+        return self.read(ACTIVE_BLOCKS_WITH, request)
+
+    def best_matched(self):
+        cdef int32_t job = self.seen().matches(self.listener.cache).longest(self.listener.views.traffic.now)
+        return self.listener.unstarted.get(job)
+
+    def cached_waiting(self, double share):
+        cdef ReplicaListener it = self.seen()
+        cdef vector[int32_t] jobs
+        it.matches(it.cache).collect(it.views.traffic.now, share, &jobs)
+        if it.host is not None:
+            it.matches(it.host).collect(it.views.traffic.now, share, &jobs)
+            # A router that holds requests may send them in any order.
+            either = set(jobs)
+            return [request for number, request in it.unstarted.items() if number in either]
+        return [it.unstarted[job] for job in jobs]
 
     def new_record(self, tokens=INFINITY):
         return PrefixRecord(self, tokens)
+
+
+class Replicas(tuple):
+    """All the replicas. It answers some of a replica's questions for all of them at once."""
+
+    __slots__ = ()
+
+    available = property(lambda self: read_all(self, AVAILABLE, None))
+    waiting = property(lambda self: read_all(self, WAITING, None))
+    running = property(lambda self: read_all(self, RUNNING, None))
+    load = property(lambda self: read_all(self, LOAD, None))
+    blocks_to_compute = property(lambda self: read_all(self, BLOCKS_TO_COMPUTE, None))
+
+    def active_blocks_with(self, request):
+        return read_all(self, ACTIVE_BLOCKS_WITH, request)
+
+    def ever_sent(self, request):
+        cdef ReplicaView first = self[0]
+        cdef RouterCaller router = first.seen().router
+        if router is None or router.replicas is not self:
+            raise TypeError("views come from the engine")
+        cdef PerReplica blocks = zeros(len(self))
+        router.sent.fill(first.chain_of(request), &blocks.values)
+        return blocks
+
+
+cdef PerReplica read_all(replicas, Reading what, EngineRequest request):
+    cdef PerReplica found = zeros(len(replicas))
+    cdef size_t at
+    for at in range(found.values.size()):
+        found.values[at] = (<ReplicaView?>PyTuple_GetItem(replicas, at)).read(what, request)
+    return found
 
 
 @cython.final
@@ -267,37 +342,118 @@ cdef class PrefixRecord:
 cdef class RuleCaller:
     """Calls a user's rule. `running` names the hook until its answer has been checked, and `calls` is then odd."""
 
-    cdef object call(self, str hook, int32_t request, tuple arguments):
+    def __init__(self, rule, hooks):
+        self.rule, self.hooks = rule, {sys.intern(hook): getattr(rule, hook) for hook in hooks}
+
+    cdef object call(self, str hook, int32_t request, first, second):
+        if (method := self.hooks.get(hook)) is None:
+            return None
         self.running, self.request = hook, request
         self.calls += 1
-        answer = getattr(self.rule, hook)(*arguments)
+        answer = method(first, second)
         self.calls += 1
         self.running = None
         return answer
 
+    cdef int64_t time_named(self, str hook, answer, int64_t now, bint idle, str wanted) except -1:
+        """When to ask again, after an answer that lets nobody go."""
+        cdef int64_t time = NEVER
+        cdef double seconds = 0
+        self.running = hook
+        if answer is not None:
+            if not (type(answer) is float or is_number(answer, Real)) or isnan(seconds := answer):
+                raise ContractError(f"it must return {wanted}, a time to be asked again, or None; not {answer!r:.60}")
+            if seconds < now / 1e6 + LONGEST_WAIT:
+                time = max(<int64_t>ceil(max(seconds, 0) * 1e6), now + 1)
+        self.idle_refusals += idle
+        if idle and time == NEVER:
+            raise ContractError("it admitted nobody to an idle engine, and named no time to be asked again")
+        if self.idle_refusals > MOST_IDLE_REFUSALS:
+            raise ContractError(f"it has admitted nobody to an idle engine {MOST_IDLE_REFUSALS:,} times in a row")
+        self.running = None
+        return time
+
+
+cdef inline bint is_number(answer, kind):
+    return isinstance(answer, kind) and not isinstance(answer, bool)
+
 
 cdef class RouterCaller(RuleCaller):
-    def __init__(self, rule, RequestViews views, list listeners, bint hears_first_tokens):
+    def __init__(self, rule, hooks, RequestViews views, list listeners):
         cdef ReplicaListener listener
-        self.rule, self.views, self.hears_first_tokens = rule, views, hears_first_tokens
-        self.replicas = tuple([listener.view for listener in listeners])
+        super().__init__(rule, {"route", *hooks})
+        self.views, self.held, self.ask_again, self.sent = views, {}, NEVER, SentPrefixes(views.traffic.lanes)
+        self.replicas = Replicas([listener.view for listener in listeners])
         for listener in listeners:
             listener.router = self
 
-    cdef int32_t route(self, int32_t job) except -1:
-        answer = self.call("route", job, ((<RequestViews>self.views).view(job), self.replicas))
-        if type(answer) is ReplicaView and (<ReplicaView>answer).seen().views is self.views:
-            return (<ReplicaView>answer).listener.number
-        if isinstance(answer, Integral) and not isinstance(answer, bool) and 0 <= answer < len(self.replicas):
-            return answer
-        self.running = "route"
-        raise ContractError(f"it must return one of the {len(self.replicas)} replicas or its index, not {answer!r:.60}")
+    cdef int32_t route(self, int32_t job) except -2:
+        """The replica for an arrival, or -1 where it is held."""
+        cdef RequestViews views = <RequestViews>self.views
+        request = views.view(job)
+        answer = self.call("route", job, request, self.replicas)
+        if answer is not None or "route_held" not in self.hooks:
+            return self.place("route", job, answer)
+        self.held[job], self.ask_again = request, views.traffic.now
+        views.traffic.jobs[job].replica = HELD
+        return -1
+
+    cdef int32_t route_held(self) except -2:
+        """A held job that now has its `replica`, or -1 for none."""
+        cdef Traffic traffic = (<RequestViews>self.views).traffic
+        cdef int32_t job
+        answer = self.call("route_held", self.request, self.held.values(), self.replicas)
+        if type(answer) is tuple and len(answer) == 2 and type(answer[0]) is EngineRequest:
+            job = (<EngineRequest>answer[0]).index
+            if self.held.get(job) is answer[0]:
+                self.place("route_held", job, answer[1])
+                del self.held[job]
+                self.ask_again = traffic.now if self.held else NEVER
+                return job
+        self.ask_again = self.time_named(
+            "route_held", answer, traffic.now, not self.placed, "a held request and its replica")
+        return -1
+
+    cdef int32_t place(self, str hook, int32_t job, replica) except -1:
+        cdef int32_t number
+        if type(replica) is ReplicaView and (<ReplicaView>replica).seen().views is self.views:
+            number = (<ReplicaView>replica).listener.number
+        elif (type(replica) is int or is_number(replica, Integral)) and 0 <= replica < len(self.replicas):
+            number = replica
+        else:
+            self.running = hook
+            raise ContractError(
+                f"it must return one of the {len(self.replicas)} replicas or its index, not {replica!r:.60}"
+                + (". A router that holds requests needs route_held()" if replica is None and hook == "route" else ""))
+        cdef Job* it = &(<RequestViews>self.views).traffic.jobs[job]
+        it.replica = number
+        self.sent.add(it.chain, number)
+        self.placed, self.idle_refusals = self.placed + 1, 0
+        return number
+
+    cdef int tell(self, str hook, int32_t job, request, replica) except -1:
+        """News that may let a held request go."""
+        self.call(hook, job, request, replica)
+        if self.held:
+            self.ask_again = (<RequestViews>self.views).traffic.now
+        return 0
 
 
 @cython.final
 cdef class AdmissionCaller(RuleCaller):
-    def __init__(self, rule):
-        self.rule = rule
+    cdef bint watches_slots
+    cdef int32_t chosen          # its last answer: a job, or -1 for none until `ask_again`
+    cdef int64_t ask_again
+    cdef bint stands
+
+    def __init__(self, rule, hooks):
+        super().__init__(rule, {"choose", *hooks})
+        self.watches_slots = rule.watches_slots
+
+    cdef int tell(self, str hook, EngineRequest request, ReplicaView replica) except -1:
+        self.stands = False
+        self.call(hook, request.index, request, replica)
+        return 0
 
 
 @cython.final
@@ -305,7 +461,7 @@ cdef class ReplicaListener(Listener):
     """Keeps what rules may ask about one replica, and passes its news on to them."""
 
     cdef Scheduler scheduler
-    cdef Cache cache
+    cdef Cache cache, host, disk
     cdef int32_t number
     cdef RequestViews views
     cdef ReplicaView view
@@ -316,16 +472,35 @@ cdef class ReplicaListener(Listener):
     # How many of those cross the lanes of each class. A router asks every replica about a lane that few are
     # serving, and this table, unlike the two above, stays in the processor's cache.
     cdef int32_t crossing[LANE_CLASSES]
-    cdef dict unstarted
-    cdef int idle_refusals
+    cdef dict unstarted          # by job
+    cdef vector[PyObject*] queue  # the same, in order
+    cdef list shown              # and as `choose` gets them
+    cdef dict waiting_matches    # by cache, from the first question about it
 
     def __init__(self, int32_t number, Scheduler scheduler, RequestViews views, AdmissionCaller admission):
         self.number, self.scheduler, self.cache, self.views = number, scheduler, scheduler.memory.cache, views
         self.admission, self.chooses = admission, admission is not None
-        self.sent, self.unstarted, self.ask_again = RunIndex(views.traffic.lanes), {}, NEVER
+        self.host, self.disk = self.tier("host"), self.tier("disk")
+        self.sent, self.ask_again = RunIndex(views.traffic.lanes), NEVER
+        self.unstarted, self.shown, self.waiting_matches = {}, [], {}
         self.active = PinnedBlocks(self.sent.table)
         self.view = ReplicaView.__new__(ReplicaView)
         self.view.listener, scheduler.listener = self, self
+
+    cdef Cache tier(self, str name):
+        cdef TierCache tier = self.scheduler.memory.tiers
+        while tier is not None and tier.number != TIER_NUMBERS[name]:
+            tier = tier.below
+        return None if tier is None else tier.cache
+
+    cdef WaitingMatches matches(self, Cache cache):
+        cdef WaitingMatches matches = self.waiting_matches.get(cache)
+        cdef EngineRequest request
+        if matches is None:
+            matches = self.waiting_matches[cache] = WaitingMatches(cache)
+            for request in self.unstarted.values():
+                matches.add(request.index, request.job().chain)
+        return matches
 
     cdef void count_crossings(self, Chain chain, int32_t change) noexcept:
         while chain.lane >= 0:
@@ -346,49 +521,59 @@ cdef class ReplicaListener(Listener):
         self.count_crossings(job.chain, 1)
         job.to_compute = job.chain.length - self.cache.match(self.views.traffic.now, job.chain, -1)
         self.scheduler.to_compute += job.to_compute
-        if self.chooses:
-            self.unstarted[number] = self.views.view(number)
-            self.admission.call("on_arrival", number, (self.unstarted[number], self.view))
-        return 0
+        cdef EngineRequest request = self.views.view(number)
+        self.unstarted[number] = request
+        self.queue.push_back(<PyObject*>request)
+        self.shown.append(request)
+        for matches in self.waiting_matches.values():
+            (<WaitingMatches>matches).add(number, job.chain)
+        return self.admission.tell("on_arrival", request, self.view) if self.chooses else 0
 
     cdef int started(self, int32_t job) except -1:
-        self.idle_refusals = 0
+        cdef EngineRequest request = self.unstarted.pop(job)
+        cdef size_t at = find(self.queue.begin(), self.queue.end(), <PyObject*>request) - self.queue.begin()
+        self.queue.erase(self.queue.begin() + at)
+        del self.shown[at]
+        for matches in self.waiting_matches.values():
+            (<WaitingMatches>matches).remove(job)
         if self.chooses:
-            self.admission.call("on_start", job, (self.unstarted.pop(job), self.view))
+            self.admission.idle_refusals = 0
+            self.admission.tell("on_start", request, self.view)
         return 0
 
     cdef int answering(self, int32_t job) except -1:
-        if self.router is not None and self.router.hears_first_tokens:
-            self.router.call("on_first_token", job, (self.views.view(job), self.view))
+        if self.router is not None and "on_first_token" in self.router.hooks:
+            self.router.tell("on_first_token", job, self.views.view(job), self.view)
         return 0
 
     cdef int finished(self, int32_t job) except -1:
         self.active.remove(self.sent.known(self.views.traffic.jobs[job].chain))
         self.count_crossings(self.views.traffic.jobs[job].chain, -1)
-        arguments = self.views.requests.pop(job, None), self.view
+        request = self.views.requests.pop(job)
         if self.chooses:
-            self.admission.call("on_finish", job, arguments)
+            self.admission.tell("on_finish", request, self.view)
         if self.router is not None:
-            self.router.call("on_finish", job, arguments)
+            self.router.placed -= 1
+            self.router.tell("on_finish", job, request, self.view)
         return 0
 
+    cdef bint shown_is_intact(self) noexcept:
+        """Copying a long list is most of a short call, so it serves again unless the rule changed or kept it."""
+        cdef size_t count = len(self.shown)
+        return (count == self.queue.size() and _Py_REFCNT(<PyObject*>self.shown) == 1
+                and not memcmp(PySequence_Fast_ITEMS(self.shown), self.queue.data(), count * sizeof(PyObject*)))
+
     cdef int32_t choose(self, bint idle) except -2:
+        cdef AdmissionCaller rule = self.admission
         cdef int64_t now = self.views.traffic.now
-        arguments = list(self.unstarted.values()), self.view
-        answer = self.admission.call("choose", self.scheduler.waiting.front(), arguments)
-        if type(answer) is EngineRequest and self.unstarted.get((<EngineRequest>answer).index) is answer:
-            return (<EngineRequest>answer).index
-        self.admission.running = "choose"
-        if answer is not None:
-            if not isinstance(answer, Real) or isinstance(answer, bool) or isnan(answer):
-                raise ContractError(
-                    f"it must return a waiting request, a time to be asked again, or None; not {answer!r:.60}")
-            if answer < now / 1e6 + LONGEST_WAIT:
-                self.ask_again = max(<int64_t>ceil(max(answer, 0) * 1e6), now + 1)
-        self.idle_refusals += idle
-        if idle and self.ask_again == NEVER:
-            raise ContractError("it admitted nobody to an idle engine, and named no time to be asked again")
-        if self.idle_refusals > MOST_IDLE_REFUSALS:
-            raise ContractError(f"it has admitted nobody to an idle engine {MOST_IDLE_REFUSALS:,} times in a row")
-        self.admission.running = None
-        return -1
+        if not rule.stands or now >= rule.ask_again:
+            answer = rule.call("choose", self.scheduler.waiting.front(), self.shown, self.view)
+            if not self.shown_is_intact():
+                self.shown = list(self.unstarted.values())
+            if type(answer) is EngineRequest and self.unstarted.get((<EngineRequest>answer).index) is answer:
+                rule.chosen, rule.ask_again = (<EngineRequest>answer).index, NEVER
+            else:
+                rule.chosen, rule.ask_again = -1, rule.time_named("choose", answer, now, idle, "a waiting request")
+            rule.stands = not rule.watches_slots
+        self.ask_again = rule.ask_again
+        return rule.chosen

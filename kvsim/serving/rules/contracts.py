@@ -3,12 +3,13 @@
 import ctypes
 import threading
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from contextlib import contextmanager
+from typing import ClassVar
 
 from kvsim.policy._gateway import ContractError
 from kvsim.policy.loader import EVICTION, Contract
-from kvsim.serving.rules._views import EngineRequest, ReplicaView, RuleCaller
+from kvsim.serving.rules._views import EngineRequest, Replicas, ReplicaView, RuleCaller
 
 MOST_SECONDS_A_CALL = 10.0
 
@@ -19,9 +20,18 @@ class Router:
     Each simulation works on a fresh copy. Keywords of `__init__` are the parameters in `name:key=value`.
     """
 
-    def route(self, request: EngineRequest, replicas: Sequence[ReplicaView]) -> ReplicaView | int:
-        """One of `replicas`, or its index. A rejected request is never shown."""
+    def route(self, request: EngineRequest, replicas: Replicas) -> ReplicaView | int | None:
+        """One of `replicas`, or its index; or None, to hold it for `route_held`. A rejected request is never shown."""
         return request.index % len(replicas)
+
+    def route_held(
+        self, held: Collection[EngineRequest], replicas: Replicas
+    ) -> tuple[EngineRequest, ReplicaView | int] | float | None:
+        """One of `held`, which is in order of arrival, and its replica; or, to send nobody, a time to be asked again.
+
+        It is also asked again after it has sent one, and whenever a request is held or finishes. None waits for just
+        that, so it is no answer while every replica is empty.
+        """
 
     def on_first_token(self, request: EngineRequest, replica: ReplicaView) -> None:
         """A request's answer has begun."""
@@ -35,6 +45,9 @@ class Admission:
 
     Each replica works on a fresh copy. Preempted requests go first, without asking.
     """
+
+    watches_slots: ClassVar[bool] = True
+    """If not, an answer stands until a request arrives, starts or finishes, or until its time. That is quicker."""
 
     def choose(self, waiting: list[EngineRequest], replica: ReplicaView) -> EngineRequest | float | None:
         """One of `waiting`, which is in order of arrival; or, to start nobody, a time to be asked again.
