@@ -49,11 +49,12 @@ class Setup(ModelOptions):
     replicas: int = option(1, "Engines behind the router.", least=1, most=MOST_REPLICAS, lists=True)
     policy: Union[str, "PolicyFactory"] = option(DEFAULT_POLICY, "Eviction policies: names or files.", lists=True)
     admission: Union[str, "PolicyFactory"] = option(
-        "fcfs", "fcfs, longest-prefix, thunderagent, working-set or files.", lists=True
+        "fcfs", "fcfs, longest-prefix, thunderagent, working-set, session-cap, session-gate or files.", lists=True
     )
     router: Union[str, "PolicyFactory", None] = option(
         None,
-        "round-robin (default), random, least-loaded, sticky, sglang, dynamo, llm-d, llm-d-affinity or files.",
+        "round-robin (default), random, least-loaded, sticky, sglang, dynamo, llm-d, llm-d-affinity, "
+        "session-gate or files.",
         lists=True,
     )
 

@@ -1,0 +1,99 @@
+"""What `session-gate` knows and decides about one replica, whether it runs there or in the router.
+
+It uses what a gateway has: each request's session, agent and length, when it came and finished, the size of the
+cache, and whether a prompt is mostly cached. It is never told that a session has ended.
+"""
+
+import math
+from collections import deque
+
+from kvsim import EngineRequest, ReplicaView
+
+OVERBOOKING = 1.2  # live contexts may add up to this many caches: they share prefixes, and some have left unseen
+LONGEST_HOLD = 100.0  # seconds for which a turn may be held
+PROTECTED = 60.0  # seconds of silence during which no held turn may push an agent's context out
+LONGEST_SILENCE = 310.0  # an agent that is silent for over five minutes is taken to have left
+SILENCES_KEPT, SILENCES_A_LESSON = 2000, 200
+
+
+class Silences:
+    """Learns `patience`: how long a silent agent is more likely to come back than not."""
+
+    def __init__(self) -> None:
+        self.patience = LONGEST_SILENCE
+        self.lengths: deque[float] = deque(maxlen=SILENCES_KEPT)  # infinite where the agent left
+        self.count = 0
+
+    def learn(self, seconds: float) -> None:
+        self.lengths.append(seconds)
+        self.count += 1
+        if self.count % SILENCES_A_LESSON == 0:
+            lengths = sorted(self.lengths)
+            # Past this one, fewer came back than left.
+            last = len(lengths) - 2 * lengths.count(math.inf) - 1
+            self.patience = min(lengths[last] + 1, LONGEST_SILENCE) if last >= 0 else 0.0
+
+
+class Gate:
+    """Sizes are blocks. The cache is the larger of the GPU's and the host's."""
+
+    def __init__(self, replica: ReplicaView) -> None:
+        self.replica, self.capacity = replica, max(replica.capacity, replica.host_capacity)
+        self.turns: list[EngineRequest] = []  # those of its sessions that have not been let go, in order
+        self.running = self.running_blocks = 0
+        self.silent: dict[int, tuple[float, int]] = {}  # by agent, in order: since when, and its context
+        self.silences = Silences()
+
+    def add_turn(self, request: EngineRequest) -> None:
+        self.turns.append(request)
+        if last := self.silent.pop(request.agent, None):
+            self.silences.learn(request.arrival - last[0])
+
+    def start(self, request: EngineRequest) -> None:
+        self.turns.remove(request)
+        self.running, self.running_blocks = self.running + 1, self.running_blocks + request.blocks
+
+    def finish(self, request: EngineRequest) -> None:
+        silent, now, blocks = self.silent, request.end, request.blocks
+        self.running, self.running_blocks = self.running - 1, self.running_blocks - blocks
+        silent.pop(request.agent, None)
+        silent[request.agent] = now, blocks
+        while silent[oldest := next(iter(silent))][0] + LONGEST_SILENCE < now:
+            del silent[oldest]
+            self.silences.learn(math.inf)
+
+    def silent_for_under(self, seconds: float) -> tuple[int, float]:
+        """The blocks of those agents, and when the first of them stops counting."""
+        total, lapses, now = 0, math.inf, self.replica.now
+        for since, blocks in reversed(self.silent.values()):
+            if since + seconds <= now:
+                break
+            total, lapses = total + blocks, since + seconds
+        return total, lapses
+
+    def room(self) -> tuple[float, float]:
+        """For a new session's first prompt, and when that may next grow of itself. An unused replica takes any."""
+        if self.turns:
+            return -math.inf, math.inf
+        blocks, lapses = self.silent_for_under(self.silences.patience)
+        live = blocks + self.running_blocks
+        return OVERBOOKING * self.capacity - live if live else math.inf, lapses
+
+    def is_cached(self, request: EngineRequest) -> bool:
+        half = request.blocks / 2
+        return self.replica.matched(request) >= half or self.replica.matched_in_host(request) >= half
+
+    def next_turn(self) -> EngineRequest | float:
+        """The turn to let go, or when to ask again."""
+        for request in self.turns:
+            if self.is_cached(request):
+                return request
+        if self.replica.now >= (due := self.turns[0].arrival + LONGEST_HOLD):
+            return self.turns[0]
+        # Each miss would push out a context that is about to be used, and so cause the next miss.
+        protected, lapses = self.silent_for_under(min(PROTECTED, self.silences.patience))
+        taken = protected + self.running_blocks
+        for request in self.turns:
+            if not taken or taken + request.blocks <= self.capacity:
+                return request
+        return min(due, lapses)
