@@ -12,7 +12,7 @@ from typing import Annotated, NamedTuple, get_args, get_origin
 from kvsim.errors import KvsimError
 from kvsim.overwrite import will_write
 from kvsim.serving.config import Setup
-from kvsim.settings import Option, Options, PriceOptions, ReplayOptions, WorkOptions
+from kvsim.settings import Option, Options, PriceOptions, ReplayOptions, TargetOptions, WorkOptions
 
 
 @dataclass(frozen=True, eq=False)
@@ -54,6 +54,15 @@ FittedSetup = Annotated[
             "router": "A name or a file.  [default: the best of those that real services offer]",
             "max_gap": "Cap an agent's pauses.  [default: 300]",
         },
+    ),
+]
+GoodputTarget = Annotated[
+    TargetOptions,
+    Taking(
+        helps={
+            "ttft": "Count as goodput the requests whose first token came within this.",
+            "tpot": "And whose later tokens took at most this each.",
+        }
     ),
 ]
 CurveRules = Annotated[ReplayOptions, Taking(without=["hold"])]

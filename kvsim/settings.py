@@ -271,6 +271,14 @@ class TargetOptions(Options):
 
 
 @dataclass(frozen=True, kw_only=True)
+class RowOptions(Options):
+    """What `simulate` reports of each set-up."""
+
+    seeds: int = option(1, "Average this many seeds, from --seed on, with 95% intervals.", "N", least=1, most=1000)
+    unfinished: bool = option(False, "Let --per-request also list the requests that are unfinished at the end.")
+
+
+@dataclass(frozen=True, kw_only=True)
 class SelectionOptions(Options):
     only: dict[str, str] = option({}, "Take only the runs with these labels: engine=vllm.", "COLUMN=VALUE")
 

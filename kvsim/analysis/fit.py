@@ -9,7 +9,6 @@ import numpy as np
 from kvsim.analysis.curve import parse_rate
 from kvsim.analysis.driver import check_hardware_is_named, simulates
 from kvsim.analysis.evidence import check_evidence
-from kvsim.analysis.intervals import margin
 from kvsim.analysis.search import boundary
 from kvsim.errors import KvsimError
 from kvsim.parallel import parallel_map
@@ -23,7 +22,7 @@ from kvsim.serving.config import Setup
 from kvsim.serving.workload.load import DEFAULT_MAX_GAP
 from kvsim.settings import IntervalOptions, PriceOptions, ReplayOptions, TargetOptions, flags_for
 from kvsim.sizes import blocks_or_none
-from kvsim.stats import ratio, total
+from kvsim.stats import margin, ratio, total
 from kvsim.trace.arrange import select
 from kvsim.trace.limits import MAX_SECONDS
 from kvsim.trace.trace import SECOND, Starts, Trace

@@ -16,6 +16,7 @@ from kvsim.parallel import parallel_map
 from kvsim.policy.loader import PolicyFactory
 from kvsim.replay.measures import ReplayScenario
 from kvsim.settings import IntervalOptions
+from kvsim.stats import margin
 from kvsim.trace.arrange import redraw
 from kvsim.trace.trace import Trace
 
@@ -24,12 +25,6 @@ _TIME_DRAWS = 1000
 FEWEST_SESSIONS = 10
 _NEXT_TO_NOTHING = 1e-6
 BETTER, WORSE, UNDECIDED = "better", "worse", "not distinguishable"
-
-
-def margin(draws: np.ndarray, freedom: int) -> float:
-    from scipy.special import stdtrit
-
-    return float(stdtrit(max(freedom, 1), 0.975) * np.std(draws, ddof=1))
 
 
 def seed_of(seed: int, draw: int) -> int:
@@ -61,7 +56,7 @@ def paired_ratio(
 ) -> PairedRatio:
     """`smoothing` is added to both sides, so that a draw in which the baseline comes to 0 still has a ratio."""
     # Ratios above 1 have a long tail, which the logarithm tames. Below 1, those that may reach 0 stay linear.
-    linear_below = 0 if criterion.unit in ("seconds", "an hour") else 1
+    linear_below = 0 if criterion.unit in ("seconds", "an hour", "times") else 1
 
     def straightened(ratio: float | np.ndarray) -> np.ndarray:
         return np.where(ratio > linear_below, np.log(np.maximum(ratio, 1e-300)), ratio - 1)

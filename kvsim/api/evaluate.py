@@ -12,7 +12,7 @@ from kvsim.api.command import Output, Part, Parts, command
 from kvsim.api.frames import frame_of, warn
 from kvsim.api.load import Sources, as_trace
 from kvsim.errors import KvsimError
-from kvsim.groups import EvaluatedSetups
+from kvsim.groups import EvaluatedSetups, GoodputTarget
 from kvsim.overwrite import inputs_protected
 from kvsim.plain import to_dict
 from kvsim.report.evaluation import provenance_of
@@ -89,6 +89,7 @@ def evaluate(
     no_plot: bool = False,
     fail_on_worse: bool = False,
     setups: EvaluatedSetups,
+    target: GoodputTarget,
     rules: ReplayOptions,
     loading: LoadOptions,
     work: IntervalOptions,
@@ -102,7 +103,7 @@ def evaluate(
 
         kvsim.evaluate(["sticky", "dynamo"], "claude-code", gpu="h100", replicas=4, agents=48)
     """
-    candidacy = find_candidates(candidates, baseline, measure, rules, setups)
+    candidacy = find_candidates(candidates, baseline, measure, rules, setups, target)
     trace = as_trace(trace, loading)
     evaluation = Evaluation(found := run_evaluation(trace, candidacy, work))
     warn(provenance_of(found).warnings + [found.summary.unchecked] * bool(own_columns(trace)))

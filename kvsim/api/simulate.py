@@ -10,16 +10,18 @@ from kvsim.api.command import Output, Part, command
 from kvsim.api.frames import frame_of, row_of, warn
 from kvsim.api.load import Sources, as_trace
 from kvsim.errors import KvsimError
+from kvsim.groups import GoodputTarget
 from kvsim.overwrite import inputs_protected
 from kvsim.plain import to_dict
 from kvsim.policy.caches import KeepingFactory
 from kvsim.report.simulation import write_outputs
 from kvsim.serving.config import SIZES, Setup
+from kvsim.serving.measures import listed
 from kvsim.serving.rules.contracts import PARTS
 from kvsim.serving.run import Simulator
 from kvsim.serving.summary import Simulation, run_simulation
 from kvsim.serving.workload.workload import Workload
-from kvsim.settings import LoadOptions, WorkOptions
+from kvsim.settings import LoadOptions, RowOptions, WorkOptions
 from kvsim.specs import unknown
 from kvsim.trace.trace import Trace
 
@@ -35,9 +37,12 @@ class SimulationFrame(pandas.DataFrame):
     # Left out of a pickle, which a user's own policy could not enter.
     _inputs: tuple[Trace, list[Setup]] | None = None
 
-    def per_request(self, row: int = 0) -> pandas.DataFrame:
-        """Each finished request of that row's simulation, with its simulated times."""
-        frame = pandas.DataFrame(row_of(self._simulation.results, row).requests)
+    def per_request(self, row: int = 0, unfinished: bool = False) -> pandas.DataFrame:
+        """Each finished request of that row's simulation, or of its first seed's, with its simulated times.
+
+        `unfinished` adds those that were still there at the end.
+        """
+        frame = pandas.DataFrame(listed(row_of(self._simulation.results, row).arrivals, unfinished))
         frame.attrs.update(self.attrs)
         return frame
 
@@ -81,6 +86,8 @@ def simulate(
     per_request: Output = None,
     plot: Output = None,
     setups: list[Setup],
+    target: GoodputTarget,
+    rows: RowOptions,
     loading: LoadOptions,
     work: WorkOptions,
 ) -> SimulationFrame:
@@ -93,8 +100,8 @@ def simulate(
     A policy, a router or an admission rule is a name, a path, a class, an instance or a function.
     """
     trace = as_trace(trace, loading)
-    simulation = run_simulation(trace, setups, work, keep_requests=True, single=bool(per_request))
-    write_outputs(simulation, per_request, plot)
+    simulation = run_simulation(trace, setups, work, target, rows, keep_requests=True, single=bool(per_request))
+    write_outputs(simulation, per_request, plot, rows.unfinished)
     warn(simulation.meta.provenance.warnings)
     frame = SimulationFrame(frame_of(map(to_dict, simulation.rows), {}))
     frame[list(SIZES.values())] = frame[list(SIZES.values())].fillna(float("inf"))

@@ -6,7 +6,7 @@ import click
 
 from kvsim.analysis.criteria import MEASURE_NAMES
 from kvsim.cli import options
-from kvsim.groups import EvaluatedSetups
+from kvsim.groups import EvaluatedSetups, GoodputTarget
 from kvsim.overwrite import will_write
 from kvsim.settings import IntervalOptions, LoadOptions, ReplayOptions
 from kvsim.specs import parse_spec
@@ -38,6 +38,7 @@ def evaluate(
     measure: str | None,
     as_json: bool,
     setups: EvaluatedSetups,
+    target: GoodputTarget,
     rules: ReplayOptions,
     traces: tuple[str, ...],
     loading: LoadOptions,
@@ -58,7 +59,7 @@ def evaluate(
     from kvsim.report import terminal
     from kvsim.report.evaluation import print_evaluation, provenance_of
 
-    candidacy = find_candidates(candidates, baseline, measure, rules, setups)
+    candidacy = find_candidates(candidates, baseline, measure, rules, setups, target)
     if not (plot or as_json):
         stems = dict.fromkeys(Path(parse_spec(each.name)[0]).stem for each in candidacy.candidates)
         plot = re.sub(r"[^\w.-]", "_", "-".join(stems))[:200] + "-evaluation.png"

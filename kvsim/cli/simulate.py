@@ -1,8 +1,9 @@
 import click
 
 from kvsim.cli import options
+from kvsim.groups import GoodputTarget
 from kvsim.serving.config import Setup
-from kvsim.settings import LoadOptions, WorkOptions
+from kvsim.settings import LoadOptions, RowOptions, WorkOptions
 
 _AGENTS_TO_SHOW = (4, 8, 16, 32)
 
@@ -18,6 +19,8 @@ def simulate(
     plot: str | None,
     as_json: bool,
     setups: list[Setup],
+    target: GoodputTarget,
+    rows: RowOptions,
     traces: tuple[str, ...],
     loading: LoadOptions,
     work: WorkOptions,
@@ -38,8 +41,9 @@ def simulate(
 
     if not (traces or per_request or Setup.flags(*setups) or loading.flags()):
         setups = [Setup(agents=agents) for agents in _AGENTS_TO_SHOW]
-    simulation = run_simulation(load_trace(traces, loading), setups, work, bool(per_request), bool(per_request))
-    write_outputs(simulation, per_request, plot)
+    listing = bool(per_request)
+    simulation = run_simulation(load_trace(traces, loading), setups, work, target, rows, listing, listing)
+    write_outputs(simulation, per_request, plot, rows.unfinished)
     if as_json:
         terminal.print_json({"meta": simulation.meta, "results": simulation.rows})
     else:

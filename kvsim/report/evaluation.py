@@ -3,14 +3,22 @@
 from collections import defaultdict
 
 from kvsim import text
-from kvsim.analysis.criteria import LONGEST_TTFT, MEAN_TTFT, RECOMPUTE_COST, THROUGHPUT, TOKEN_HIT_RATE, Criterion
+from kvsim.analysis.criteria import (
+    LONGEST_TTFT,
+    MEAN_TTFT,
+    OF_AN_ENGINE,
+    RECOMPUTE_COST,
+    THROUGHPUT,
+    TOKEN_HIT_RATE,
+    Criterion,
+)
 from kvsim.analysis.evaluation.replayed import EvaluatedSize, ReplayFindings
 from kvsim.analysis.evaluation.run import Findings
-from kvsim.analysis.evaluation.served import EngineFindings
+from kvsim.analysis.evaluation.served import EngineFindings, Sacrifice
 from kvsim.analysis.evaluation.verdicts import INVALID, MIXED, Scorecard, Verdicts
 from kvsim.analysis.intervals import BETTER, UNDECIDED, WORSE, PairedRatio
 from kvsim.provenance import Provenance
-from kvsim.report.simulation import hardware_words, latency, print_assumptions, varied_settings
+from kvsim.report.simulation import hardware_words, latency, print_assumptions, target_words, varied_settings
 from kvsim.report.table import Columns, TextTable
 from kvsim.report.terminal import provenance_line, say, say_belady_caveat
 
@@ -32,6 +40,8 @@ def provenance_of(found: Findings) -> Provenance:
 def shown(criterion: Criterion, value: float | None) -> text.Numeral:
     if criterion.unit == "share":
         return text.percent(value, 2)
+    if criterion.unit == "times":
+        return text.times(value)
     return latency(value) if criterion.unit == "seconds" else text.number(value)
 
 
@@ -41,6 +51,8 @@ def print_evaluation(found: Findings) -> None:
         say(f"By {'' if replayed else 'simulated '}{found.criterion.words}:")
     for scorecard in found.scorecards:
         _print_headline(scorecard, found.meta.baseline, replayed)
+        if isinstance(found, EngineFindings) and scorecard.outcome != INVALID:
+            _print_reservations(found, scorecard.name)
     say()
     if isinstance(found, ReplayFindings):
         (_one_policy if len(found.scorecards) == 1 else _several_policies)(found).print()
@@ -52,6 +64,8 @@ def print_evaluation(found: Findings) -> None:
         _print_checks(found.summary)
         meta = found.meta.simulation
         say(f"{meta.provenance.trace}, with {hardware_words(meta)}. Intervals are paired, from {found.meta.intervals}.")
+        if meta.target.given():
+            say(f"Goodput is the requests an hour with {target_words(meta.target)}.")
         print_assumptions(meta, [*found.rivals, *(each.row for each in found.results)])
 
 
@@ -73,6 +87,24 @@ def _print_headline(scorecard: Scorecard, baseline: str, replayed: bool) -> None
         say("It is LRU in disguise here: every request hits exactly what it hits under LRU.")
     elif scorecard.twin:
         say(f"It is {scorecard.twin} in disguise here: every request is served at exactly the same times.")
+
+
+def _print_reservations(found: EngineFindings, candidate: str) -> None:
+    """What a win cost, and whether a constant cap would have done as well."""
+    varied = varied_settings(found.meta.simulation, found.rivals)
+    for each in (each for each in found.results if each.candidate == candidate):
+        where = "".join(f"{name} {show(each.row)}: " for name, show in varied.items())
+        if each.gave_up:
+            say(f"{where}It gave up {'; '.join(map(_loss, each.gave_up))}.", "  ")
+        if ratio := each.against_best_cap:
+            figures = f"{text.times(ratio.ratio)} ({_interval(ratio)})"
+            say(f"{where}Against {each.best_cap}, the best cap on other seeds: {ratio.verdict}, {figures}.", "  ")
+
+
+def _loss(loss: Sacrifice) -> str:
+    criterion = OF_AN_ENGINE[loss.measure]
+    own, other = (shown(criterion, value) for value in (loss.judged.value, loss.judged.baseline_value))
+    return f"{criterion.words}, {own} against {other}"
 
 
 def _interval(ratio: PairedRatio) -> text.Numeral:

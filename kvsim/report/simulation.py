@@ -9,9 +9,12 @@ from kvsim.report.export import write_table
 from kvsim.report.table import TextTable
 from kvsim.report.terminal import say
 from kvsim.serving.config import SIZES, Setup
+from kvsim.serving.measures import listed
 from kvsim.serving.run import SimulationRow
+from kvsim.serving.sessions import STALL_SECONDS
 from kvsim.serving.summary import Simulation, SimulationSummary
 from kvsim.serving.tiers import TIERS
+from kvsim.settings import TargetOptions
 
 Show = Callable[[SimulationRow], str]
 
@@ -57,16 +60,20 @@ def load_words(meta: SimulationSummary, rows: Sequence[SimulationRow]) -> str:
         seconds = [getattr(row, name) for row in rows]
         return " to ".join(dict.fromkeys(text.duration(each) for each in (min(seconds), max(seconds))))
 
+    seed, count = meta.provenance.seed, rows[0].intervals.get("seeds")
+    seeds = f"seeds {seed} to {seed + count - 1}" if count else f"seed {seed}"
     return (
-        f"agents play random sessions (seed {meta.provenance.seed}) with pauses of at most {meta.setup.max_gap:g} s, "
+        f"agents play random sessions ({seeds}) with pauses of at most {meta.setup.max_gap:g} s, "
         f"for {times('duration_seconds')} after a warm-up of {times('warmup_seconds')}"
     )
 
 
-def write_outputs(simulation: Simulation, per_request: str | Path | None, plot: str | Path | None) -> None:
+def write_outputs(
+    simulation: Simulation, per_request: str | Path | None, plot: str | Path | None, unfinished: bool
+) -> None:
     if per_request:
         label = {"simulated": True} | ({"synthetic": True} if simulation.meta.provenance.synthetic else {})
-        write_table(per_request, [{**simulation.results[0].requests, **label}])
+        write_table(per_request, [{**listed(simulation.results[0].arrivals, unfinished), **label}])
     if plot:
         from kvsim.report.simulation_plots import plot_simulation
 
@@ -80,13 +87,14 @@ def print_simulation(simulation: Simulation) -> None:
     say()
     columns: dict[str, Show] = {
         **({"agents": _settings(meta)["agents"]} if first.agents and not varied else varied),
-        "requests/h": lambda row: text.number(row.measures.requests_per_hour),
-        "output tok/s": lambda row: text.number(row.measures.output_tokens_per_second),
-        "TTFT p50": lambda row: latency(row.measures.p50_ttft_seconds),
-        "p90": lambda row: latency(row.measures.p90_ttft_seconds),
-        "p99": lambda row: latency(row.measures.p99_ttft_seconds),
-        "TPOT": lambda row: latency(row.measures.mean_tpot_seconds),
-        "token hits": lambda row: text.percent(row.measures.token_hit_rate),
+        "requests/h": _figure("requests_per_hour", text.number),
+        **({} if first.measures.goodput_per_hour is None else {"goodput": _figure("goodput_per_hour", text.number)}),
+        "output tok/s": _figure("output_tokens_per_second", text.number),
+        "TTFT p50": _figure("p50_ttft_seconds", latency),
+        "p90": _figure("p90_ttft_seconds", latency),
+        "p99": _figure("p99_ttft_seconds", latency),
+        "TPOT": _figure("mean_tpot_seconds", latency),
+        "token hits": _figure("token_hit_rate", text.percent),
     }
     if any(row.measures.rejected for row in rows):
         columns["rejected"] = lambda row: text.percent(row.measures.rejected / max(row.measures.requests, 1))
@@ -94,8 +102,44 @@ def print_simulation(simulation: Simulation) -> None:
         columns["compacted"] = lambda row: text.percent(row.measures.compacted / max(row.measures.requests, 1))
     TextTable.of(rows, columns, grouped=len(varied) > 1).print()
     say()
+    if meta.holds_requests:
+        _sessions_table(rows, varied).print()
+        say()
+        say(
+            "A session starts with its first admission, and its later requests are turns. It has stalled if one waited "
+            f"for over {STALL_SECONDS} s. Its slowdown is against an idle engine."
+        )
     say("TTFT is the time to the first token, and TPOT the mean time for each later one.")
+    if first.measures.goodput_per_hour is not None:
+        say(f"Goodput is the requests an hour with {target_words(meta.target)}.")
+    if first.intervals:
+        say(f"Figures are means over {first.intervals['seeds']} seeds, ± their 95% interval.")
     print_assumptions(meta, rows)
+
+
+def target_words(target: TargetOptions) -> str:
+    limits = {"TTFT": target.ttft, "TPOT": target.tpot}
+    return " and ".join(f"a {name} of at most {latency(seconds)}" for name, seconds in limits.items() if seconds)
+
+
+def _sessions_table(rows: Sequence[SimulationRow], varied: dict[str, Show]) -> TextTable:
+    columns = varied | {
+        "start wait mean": _figure("mean_start_wait_seconds", latency),
+        "turn wait mean": _figure("mean_turn_wait_seconds", latency),
+        "p99": _figure("p99_turn_wait_seconds", latency),
+        "longest": _figure("max_turn_wait_seconds", latency),
+        "stalled": _figure("stalled_session_share", text.percent),
+        "slowdown mean": _figure("mean_session_slowdown", text.times),
+    }
+    return TextTable.of(rows, columns, grouped=len(varied) > 1)
+
+
+def _figure(name: str, show: Callable[[float | None], str]) -> Show:
+    def cell(row: SimulationRow) -> str:
+        value, reach = row.figure(name)
+        return show(value) if reach is None else text.Numeral(f"{show(value)} ± {show(reach)}")
+
+    return cell
 
 
 def print_assumptions(meta: SimulationSummary, rows: Sequence[SimulationRow]) -> None:
@@ -114,5 +158,9 @@ def print_assumptions(meta: SimulationSummary, rows: Sequence[SimulationRow]) ->
         f"{meta.provenance.requests:,} requests in {meta.provenance.sessions:,} sessions; {load_words(meta, rows)}.",
         "Load:    ",
     )
+    if meta.idle_share_cut:
+        person = " So an agent is a session at work, not a person with one open." if first.agents else ""
+        cut = text.percent(meta.idle_share_cut, 0 if meta.idle_share_cut > 0.01 else 2)
+        say(f"--max-gap {meta.setup.max_gap:g} takes away {cut} of the trace's idle time.{person}", " " * 9)
     if meta.assumptions:
         say("; ".join(meta.assumptions) + ".", "Assumed: ")

@@ -1,13 +1,18 @@
 """The measures of docs/simulate.md, from each request's times."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import numpy as np
 
+from kvsim.plain import INLINE
 from kvsim.serving.engine.serve import Served
+from kvsim.serving.sessions import SessionMeasures, measure_sessions
 from kvsim.serving.tiers import TIERS
+from kvsim.settings import TargetOptions
 from kvsim.stats import nearest_rank, ratio, total
 from kvsim.trace.trace import SECOND
+
+NO_TARGET = TargetOptions()
 
 
 @dataclass(frozen=True)
@@ -32,10 +37,12 @@ class ServingMeasures:
     max_ttft_seconds: float | None
     mean_wait_seconds: float | None
     p90_wait_seconds: float | None
+    sessions: SessionMeasures = field(metadata=INLINE)
     mean_tpot_seconds: float | None
     p50_tpot_seconds: float | None
     p90_tpot_seconds: float | None
     requests_per_hour: float
+    goodput_per_hour: float | None
     output_tokens_per_second: float
     busy_share: float
     prefill_share: float
@@ -43,16 +50,19 @@ class ServingMeasures:
     simulate_seconds: float
 
 
-def measure(served: Served, replicas: int) -> ServingMeasures:
-    jobs, load = served.jobs, served.load
-    start, end = load.measured_us if load.agents else (int(jobs["arrival"][0]), int(jobs["finish"].max()))
-    arrived = jobs[np.searchsorted(jobs["arrival"], start) :]
-    taken, answered, finished = arrived["replica"] >= 0, arrived["first_token"] >= 0, jobs["finish"] >= start
+def measure(
+    served: Served, replicas: int, target: TargetOptions = NO_TARGET, idle: np.ndarray | None = None
+) -> ServingMeasures:
+    """Goodput needs a `target`, and slowdowns what `on_an_idle_engine` gives."""
+    jobs, (start, end), ever_taken = served.jobs, served.measured_us, served.taken
+    first = np.searchsorted(jobs["arrival"], start)
+    arrived, taken = jobs[first:], ever_taken[first:]
+    answered, finished = arrived["first_token"] >= 0, jobs["finish"] >= start
 
     def seconds_until(moment: str) -> np.ndarray:
         # Starving a request must never look good. So one that is left over from the warm-up counts too, and one
         # that has not got there counts at its wait so far.
-        counted = (jobs["replica"] >= 0) & ~((jobs["first_token"] >= 0) & (jobs["first_token"] < start))
+        counted = ever_taken & ~((jobs["first_token"] >= 0) & (jobs["first_token"] < start))
         return np.sort((np.where(jobs[moment] >= 0, jobs[moment], end) - jobs["arrival"])[counted]) / SECOND
 
     ttft, wait, output = seconds_until("first_token"), seconds_until("scheduled"), jobs["output"][finished]
@@ -77,10 +87,12 @@ def measure(served: Served, replicas: int) -> ServingMeasures:
         max_ttft_seconds=nearest_rank(ttft, 100),
         mean_wait_seconds=ratio(float(wait.sum()), len(wait)),
         p90_wait_seconds=nearest_rank(wait, 90),
+        sessions=measure_sessions(served, idle),
         mean_tpot_seconds=ratio(float(tpot.sum()), len(tpot)),
         p50_tpot_seconds=nearest_rank(tpot, 50),
         p90_tpot_seconds=nearest_rank(tpot, 90),
         requests_per_hour=len(output) * 3600 * SECOND / span,
+        goodput_per_hour=None if target == NO_TARGET else total(_met(jobs, target)[finished]) * 3600 * SECOND / span,
         output_tokens_per_second=total(output) * SECOND / span,
         busy_share=served.busy_us / (span * replicas),
         prefill_share=served.prefill_us / (span * replicas),
@@ -89,14 +101,24 @@ def measure(served: Served, replicas: int) -> ServingMeasures:
     )
 
 
+def _met(jobs: np.ndarray, target: TargetOptions) -> np.ndarray:
+    """By finished request. An answer of one token has no TPOT to miss."""
+    ttft = (jobs["first_token"] - jobs["arrival"]) / SECOND
+    tpot = (jobs["finish"] - jobs["first_token"]) / np.maximum(jobs["output"] - 1, 1) / SECOND
+    return (ttft <= (target.ttft or np.inf)) & (tpot <= (target.tpot or np.inf))
+
+
 def tier_hits(jobs: np.ndarray) -> dict[str, np.ndarray]:
     return {f"{kind.name}_hit_tokens": jobs["tier_hit_tokens"][:, place] for place, kind in enumerate(TIERS)}
 
 
 def per_request(served: Served) -> dict[str, np.ndarray]:
-    """A column each, for the finished requests: in replay order, or under `agents` as they arrived."""
+    """A column each, for the requests that were not rejected: in replay order, or under `agents` as they arrived.
+
+    What had not happened by the end is negative. `listed` makes a table of it.
+    """
     jobs, load = served.jobs, served.load
-    done = jobs[jobs["finish"] >= 0]
+    done = jobs[served.taken]
     if not load.agents:
         done = done[np.argsort(done["row"], kind="stable")]
     columns = {"request": done["row"], "replica": done["replica"]}
@@ -106,3 +128,16 @@ def per_request(served: Served) -> dict[str, np.ndarray]:
     if load.agents:
         columns |= {"seat": done["play"], "play": done["session"], "measured": done["arrival"] >= load.measured_us[0]}
     return columns
+
+
+def listed(requests: dict[str, np.ndarray], unfinished: bool = False) -> dict[str, np.ndarray]:
+    """The finished requests; or all, with NaN for what had not happened by the end."""
+    finished = requests["finish_us"] >= 0
+    if not unfinished:
+        return {name: values[finished] for name, values in requests.items()}
+    # Whole microseconds are exact as floats.
+    unknown = {name: values < 0 for name, values in requests.items() if name == "replica" or name.endswith("_us")}
+    unknown |= {name: unknown["scheduled_us"] for name in requests if name.endswith("hit_tokens")}
+    return (
+        requests | {name: np.where(unknown[name], np.nan, requests[name]) for name in unknown} | {"finished": finished}
+    )

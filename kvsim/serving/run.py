@@ -8,17 +8,18 @@ from typing import Any, TypeVar
 import numpy as np
 
 from kvsim.parallel import parallel_map
-from kvsim.plain import INLINE
+from kvsim.plain import INLINE, to_dict
 from kvsim.policy.loader import PolicyFactory, builtin
 from kvsim.policy.prepare import compiled_if_it_pays, pressing_capacity
 from kvsim.serving.config import DEFAULT_ROUTER, SIZES, Setup
 from kvsim.serving.engine.serve import Engine, Served, serve
-from kvsim.serving.measures import ServingMeasures, measure, per_request
+from kvsim.serving.measures import NO_TARGET, ServingMeasures, listed, measure, per_request
 from kvsim.serving.rules.contracts import ADMISSION, ROUTING
 from kvsim.serving.scenario import Lookups, Scenario
+from kvsim.serving.sessions import on_an_idle_engine
 from kvsim.serving.workload.load import Load
 from kvsim.serving.workload.workload import Workload
-from kvsim.settings import WorkOptions
+from kvsim.settings import TargetOptions, WorkOptions
 from kvsim.sizes import blocks_or_none
 
 Result = TypeVar("Result")
@@ -28,7 +29,7 @@ _CALLS_A_REQUEST = 3
 
 @dataclass(frozen=True)
 class SimulationRow:
-    """`settings` are those of `setting_columns`."""
+    """`settings` are those of `setting_columns`. A row of several seeds has `intervals`, as `over_seeds` gives them."""
 
     settings: Mapping[str, Any] = field(metadata=INLINE)
     gpus: int | None
@@ -37,6 +38,7 @@ class SimulationRow:
     warmup_seconds: float | None
     compiled: bool
     synthetic: bool
+    intervals: Mapping[str, float | None] = field(default_factory=dict, metadata=INLINE)
 
     @property
     def replicas(self) -> int:
@@ -50,13 +52,27 @@ class SimulationRow:
     def capacity_blocks(self) -> int | None:
         return self.settings["capacity_blocks"]
 
+    def figure(self, name: str) -> tuple[float | None, float | None]:
+        """A measure, and half the width of its interval over several seeds."""
+        value, low, high = (
+            to_dict(self.measures)[name],
+            *(self.intervals.get(f"{name}_{end}") for end in ("low", "high")),
+        )
+        # One end may have been cut off at what is possible.
+        return value, None if low is None or high is None else max(high - value, value - low)
+
 
 @dataclass(frozen=True)
 class Simulated:
-    """`requests` has the columns of `--per-request`, where they were asked for."""
+    """`arrivals` is what `per_request` gives, where that was asked for."""
 
     row: SimulationRow
-    requests: dict[str, np.ndarray]
+    arrivals: dict[str, np.ndarray]
+
+    @property
+    def requests(self) -> dict[str, np.ndarray]:
+        """Those that finished."""
+        return listed(self.arrivals)
 
 
 def setting_columns(scenario: Scenario) -> dict[str, object]:
@@ -70,13 +86,16 @@ def serve_scenario(scenario: Scenario) -> Served:
     return serve(scenario.workload, scenario.engine, scenario.load, scenario.seed)
 
 
-def simulate(scenario: Scenario, keep_requests: bool = False) -> Simulated:
+def simulate(
+    scenario: Scenario, keep_requests: bool = False, target: TargetOptions = NO_TARGET, slowdowns: bool = False
+) -> Simulated:
+    """`slowdowns` take a second simulation, of each session alone."""
     served = serve_scenario(scenario)
     load = served.load
     row = SimulationRow(
         setting_columns(scenario),
         scenario.gpus,
-        measure(served, scenario.setup.replicas),
+        measure(served, scenario.setup.replicas, target, on_an_idle_engine(scenario, served) if slowdowns else None),
         duration_seconds=load.duration if load.agents else None,
         warmup_seconds=load.warmup if load.agents else None,
         compiled=bool(scenario.engine.policy.compiled),
@@ -90,6 +109,8 @@ class Simulator:
     """For the simulations of one command. It reads each file once, and compiles each policy once."""
 
     work: WorkOptions
+    target: TargetOptions = NO_TARGET
+    slowdowns: bool = False
     _lookups: Lookups = field(default_factory=Lookups)
     _compiled: dict[PolicyFactory, PolicyFactory] = field(default_factory=dict)
 
@@ -122,7 +143,10 @@ class Simulator:
         return [job(ready[0])] if len(ready) == 1 else parallel_map(job, ready, self.work.jobs, label)
 
     def run(self, scenarios: Sequence[Scenario], keep_requests: bool = False) -> list[Simulated]:
-        return self.map(lambda scenario: simulate(scenario, keep_requests), scenarios, "simulating")
+        return self.map(lambda scenario: self.simulate(scenario, keep_requests), scenarios, "simulating")
+
+    def simulate(self, scenario: Scenario, keep_requests: bool = False) -> Simulated:
+        return simulate(scenario, keep_requests, self.target, self.slowdowns)
 
 
 def prepared_policy(scenario: Scenario, requests: int, compile: bool | None) -> PolicyFactory:

@@ -1,7 +1,7 @@
 """What is said beside the rows of simulations: their settings, what was assumed, and what to be wary of."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
@@ -10,12 +10,14 @@ from kvsim.errors import KvsimError
 from kvsim.plain import INLINE, UNLISTED, to_dict
 from kvsim.provenance import Provenance
 from kvsim.serving.config import Setup
+from kvsim.serving.measures import NO_TARGET
 from kvsim.serving.run import Simulated, SimulationRow, Simulator
 from kvsim.serving.scenario import Scenario
+from kvsim.serving.seeds import over_seeds
 from kvsim.serving.tiers import TIERS
 from kvsim.serving.workload.compaction import summary_blocks
 from kvsim.serving.workload.workload import Workload
-from kvsim.settings import Flags, ModelOptions, WorkOptions
+from kvsim.settings import Flags, ModelOptions, RowOptions, TargetOptions, WorkOptions
 from kvsim.trace.trace import SECOND, Trace
 
 FEWEST_FINISHES_AN_AGENT = 20
@@ -33,6 +35,11 @@ class SimulationSummary:
     simulated: bool
     timing: str
     assumptions: list[str]
+    idle_share_cut: float | None
+    """The share of the trace's pauses that `max_gap` takes away."""
+    target: TargetOptions = field(metadata=UNLISTED)
+    holds_requests: bool = field(metadata=UNLISTED)
+    """Whether a rule may make some wait for the sake of others, which TTFT alone would hide."""
 
 
 @dataclass(frozen=True)
@@ -46,18 +53,44 @@ class Simulation:
 
 
 def run_simulation(
-    trace: Trace, setups: Sequence[Setup], work: WorkOptions, keep_requests: bool = False, single: bool = False
+    trace: Trace,
+    setups: Sequence[Setup],
+    work: WorkOptions,
+    target: TargetOptions,
+    rows: RowOptions,
+    keep_requests: bool = False,
+    single: bool = False,
 ) -> Simulation:
-    simulator = Simulator(work)
+    """`single` is for `--per-request`. With several seeds, the requests that are kept are the first's."""
+    simulator = Simulator(work, target, slowdowns=True)
     scenarios = simulator.scenarios(Workload(trace), setups)
     if single and len(scenarios) > 1:
         raise KvsimError(f"--per-request needs a single combination, and these lists give {len(scenarios)}")
-    results = simulator.run(scenarios, keep_requests)
-    return Simulation(summarise(scenarios, [each.row for each in results]), results)
+    if single and rows.seeds > 1:
+        raise KvsimError(f"--per-request lists the requests of one seed, not of {rows.seeds}; pick it with --seed")
+    if rows.unfinished and not single:
+        raise KvsimError("--unfinished adds to the table of --per-request, so it needs that")
+    seeded = [replace(each, seed=work.seed + number) for each in scenarios for number in range(rows.seeds)]
+    played = simulator.map(
+        lambda each: simulator.simulate(each, keep_requests and each.seed == work.seed), seeded, "simulating"
+    )
+    groups = [played[at : at + rows.seeds] for at in range(0, len(played), rows.seeds)]
+    results = [Simulated(over_seeds([each.row for each in group]), group[0].arrivals) for group in groups]
+    flags = Setup.given(*(each.setup for each in scenarios)) | target.given() | RowOptions(seeds=rows.seeds).given()
+    meta = summarise(scenarios, [each.row for each in played], flags, target)
+    if rows.seeds > 1 and not scenarios[0].load.agents:
+        meta.provenance.warnings.append(
+            "Without --agents every seed gets the same requests, so the intervals cover only the random choices of "
+            "policies and rules. `kvsim evaluate` also redraws the trace."
+        )
+    return Simulation(meta, results)
 
 
 def summarise(
-    scenarios: Sequence[Scenario], rows: Sequence[SimulationRow], flags: Flags | None = None
+    scenarios: Sequence[Scenario],
+    rows: Sequence[SimulationRow],
+    flags: Flags | None = None,
+    target: TargetOptions = NO_TARGET,
 ) -> SimulationSummary:
     """The scenarios differ only in the settings that take lists. `flags` are for a command other than `simulate`."""
     first, deployment = scenarios[0], scenarios[0].hardware.deployment
@@ -72,6 +105,9 @@ def summarise(
         simulated=True,
         timing=first.engine.step_time.source,
         assumptions=[*first.hardware.assumptions, *_about_compaction(first)],
+        idle_share_cut=None if first.load.max_gap is None else first.workload.idle_share_cut(first.load.max_gap),
+        target=target,
+        holds_requests=any(each.engine.holds_requests for each in scenarios),
     )
 
 

@@ -5,11 +5,12 @@ from dataclasses import dataclass
 import numpy as np
 
 from kvsim.analysis.compare import Lineup
-from kvsim.analysis.intervals import TIME_BLOCKS, draws_sessions, margin
+from kvsim.analysis.intervals import TIME_BLOCKS, draws_sessions
 from kvsim.parallel import parallel_map
 from kvsim.policy.loader import PolicyFactory
 from kvsim.replay.measures import ReplayScenario
 from kvsim.replay.replay import replay
+from kvsim.stats import margin
 from kvsim.study.experiment import ExperimentResult, StudyTrace
 from kvsim.study.leaderboard import held_out_third, leaderboard_sizes
 from kvsim.trace.arrange import redraw

@@ -116,7 +116,9 @@ class SimulationCell:
         return prepared_policy(self.scenario, requests, compile)
 
     def play(self, shared: Workload, policy: PolicyFactory) -> Figures:
-        return to_dict(simulate(replace(self.scenario, workload=shared).with_part("policy", policy)).row)
+        return to_dict(
+            simulate(replace(self.scenario, workload=shared).with_part("policy", policy), slowdowns=True).row
+        )
 
 
 Cell = ReplayCell | SimulationCell

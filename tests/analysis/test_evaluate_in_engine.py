@@ -10,9 +10,10 @@ import pytest
 from helpers import TIMING
 
 import kvsim
+from kvsim.analysis.best_cap import best_cap
 from kvsim.analysis.criteria import OF_AN_ENGINE
-from kvsim.analysis.evaluation.served import draw_values
-from kvsim.analysis.intervals import UNDECIDED, paired_ratio
+from kvsim.analysis.evaluation.served import draw_measures
+from kvsim.analysis.intervals import UNDECIDED, paired_ratio, seed_of
 from kvsim.serving.config import Setup
 from kvsim.serving.run import Simulator
 from kvsim.serving.workload.workload import Workload
@@ -72,12 +73,50 @@ def test_all_are_measured_for_as_long_as_the_baseline(monkeypatch):
         ("sticky --replicas 2 --router dynamo", "the router is what is judged"),
         ("lfu --gpu h100 --measure recompute-cost", "is for a replay"),
         ("lfu --measure ttft --warmup 10", "--warmup is for a replay"),
+        ("session-gate --measure goodput", "add --ttft or --tpot"),
+        ("session-gate --measure slowdown", "add --agents"),
         ("belady --measure ttft", "offline"),
         ("stiky,dynamo --replicas 2", "Did you mean sticky"),
     ],
 )
 def test_a_comparison_that_makes_no_sense_is_refused(cli, words, message):
     assert message in cli.error("evaluate", *words.split(), SMALL, "--no-plot")
+
+
+LONG = "synthetic:sessions=12,requests=40,requests_spread=0.3,first_prompt=60000,system_prompt=2000"
+CROWDED = ENGINE | {"replicas": 1, "agents": 16, "duration": 3000}
+
+
+def test_a_winner_is_told_what_it_gave_up_and_is_set_against_the_best_cap(cli):
+    flags = [word for name, value in CROWDED.items() for word in (f"--{name}", value)]
+    printed = cli.output("evaluate", "session-gate", LONG, *flags, "--ttft", 5, "--no-plot")
+    words = " ".join(printed.split())
+    assert "It gave up" in words
+    assert "mean start wait" in words and "p99 turn wait" not in words
+    assert "Against session-cap:sessions=" in words
+
+
+def test_the_best_cap_is_the_best_of_all_on_seeds_that_judge_nothing(monkeypatch):
+    simulator, workload, seeds = Simulator(WorkOptions(jobs=1)), Workload(kvsim.load(LONG)), set()
+    setup, run = Setup.from_table(CROWDED), simulator.run
+    monkeypatch.setattr(simulator, "run", lambda many: seeds.update(each.seed for each in many) or run(many))
+    found = best_cap(simulator, workload, setup, OF_AN_ENGINE["throughput"])
+
+    def rate(cap):
+        scenarios = [simulator.scenario(workload, replace(setup, admission=cap), seed) for seed in seeds]
+        return sum(each.row.measures.requests_per_hour for each in run(scenarios))
+
+    assert rate(found) >= 0.98 * max(rate(f"session-cap:sessions={cap}") for cap in range(1, 13))
+    assert rate(found) > 1.2 * rate("fcfs")
+    assert len(seeds) == 3 and not seeds & {0, *(seed_of(0, draw) for draw in range(1000))}
+
+
+def test_a_router_that_holds_requests_passes_the_checks():
+    evaluation = kvsim.evaluate(
+        "session-gate", SMALL, baseline="sticky", measure="slowdown", **CROWDED | {"replicas": 2, "duration": 200}
+    )
+    assert evaluation.meta["part"] == "router" and all(check["passed"] for check in evaluation.checks)
+    assert evaluation.results["value"][0] > 1
 
 
 def test_a_rule_that_does_not_repeat_gets_no_verdict():
@@ -121,9 +160,10 @@ def called_different(load, measure, traces, rules):
         results = simulator.run(simulator.scenarios(workload, setups))
         values = [criterion.of(each.row.measures) for each in results]
         assert len(set(values)) > 1
-        drawn, freedom, _ = draw_values(simulator, workload, setups, criterion, 20)
+        draws = draw_measures(simulator, workload, setups, 20)
+        drawn = [draws.values(criterion, each) for each in range(rules)]
         for a, b in combinations(range(rules), 2):
-            yield paired_ratio(criterion, values[a], values[b], drawn[:, a], drawn[:, b], freedom).verdict != UNDECIDED
+            yield paired_ratio(criterion, values[a], values[b], drawn[a], drawn[b], draws.freedom).verdict != UNDECIDED
 
 
 @pytest.mark.parametrize(("load", "measure"), [("recorded", "ttft"), ("closed", "p90-ttft"), ("agents", "throughput")])

@@ -1,14 +1,19 @@
 """The built-in admission rules, on cases worked by hand and on real sessions."""
 
 from dataclasses import replace
+from functools import partial
 
 import pytest
+import slow_rules
 from crowded import ROUND, Case, trace_of
 from helpers import TIMING, mirrored
 
 import kvsim
+from kvsim.policies.admission.session_cap import SessionCap
 from kvsim.policies.admission.thunderagent import ThunderAgent
-from kvsim.policies.admission.working_set import DEADLINE, WorkingSet
+from kvsim.policies.admission.working_set import DEADLINE
+from kvsim.policy.loader import find_policy
+from kvsim.serving.rules.contracts import PARTS
 
 pytestmark = pytest.mark.filterwarnings("ignore")
 
@@ -87,11 +92,60 @@ def test_an_agent_that_never_rests_starves_nobody(rule, bound):
     assert bound / 2 < first_token - 21 <= bound + 7
 
 
-@pytest.mark.parametrize("rule", ["working-set", "thunderagent"])
-def test_every_request_of_a_crowded_engine_is_served(rule):
+@pytest.mark.parametrize(("sessions", "silence"), [(1, 0), (2, 6)])
+def test_session_cap(sessions, silence):
+    for seed in range(40):
+        case = replace(Case.drawn(seed, replicas=seed % 2), timing=ROUND)
+        expected = case.slow(choose=partial(slow_rules.session_cap, sessions=sessions, silence=silence))
+        assert case.fast(admission=f"session-cap:sessions={sessions},silence={silence}") == expected, seed
+
+
+GATES = [pytest.param({part: "session-gate"}, id=part) for part in ("admission", "router")]
+
+
+def gated(case, gate):
+    return [job[2] / 1e6 for job in case.fast(**gate)[1].values()]
+
+
+def about(seconds, gate):
+    """The router looks at silent agents only every 5 s."""
+    return pytest.approx(seconds, abs=5 * ("router" in gate))
+
+
+@pytest.mark.parametrize("gate", GATES)
+def test_session_gate_starts_sessions_in_order_once_there_is_room(gate):
+    # The third would fit at once. The first is silent from 1 s, and is taken to have left 310 s later.
+    newcomers = (0, 0, "abcdefg"), (1, 1, "uvwxyz"), (2, 2, "m")
+    assert gated(case_of(*newcomers), gate) == about([0, 311, 311], gate)
+    assert gated(case_of(*newcomers, host=12), gate) == [0, 1, 2]
+
+
+@pytest.mark.parametrize("gate", GATES)
+def test_session_gate_holds_a_turn_that_would_push_out_a_busy_agent_but_not_for_long(gate):
+    # Both fit in 1.2 caches, but the second pushes out most of the first, whose next prompt is also new.
+    both = (0, 0, "abcdef"), (5, 1, "uvwxyz"), (10, 0, "ghijkl")
+    assert gated(case_of(*both), gate)[2] == about(66, gate)
+    busy = [(second, 1, "uvwxyz") for second in range(25, 200, 20)]
+    assert gated(case_of(*both, *busy), gate)[2:5] == about([110, 25, 45], gate)
+
+
+@pytest.mark.parametrize("gate", GATES)
+def test_session_gate_learns_that_nobody_comes_back(gate):
+    lone = [(400 * agent, agent, "abcdefg") for agent in range(202)]
+    assert gated(case_of(*lone, (80_405, 202, "tuvwxyz")), gate)[-1] == 80_405
+
+
+def test_session_gate_as_a_router_keeps_a_session_where_there_was_most_room():
+    case = case_of((0, 0, "abcde"), (1, 1, "vw"), (2, 2, "mn"), (9, 0, "q"), (9, 1, "r"), replicas=2)
+    assert [job[0] for job in case.fast(router="session-gate")[1].values()] == [0, 1, 1, 0, 1]
+
+
+@pytest.mark.parametrize("rules", [{"admission": "working-set"}, {"admission": "thunderagent"}, *GATES], ids=str)
+def test_every_request_of_a_crowded_engine_is_served(rules):
+    rules = {part: find_policy(name, PARTS[part]) for part, name in rules.items()}
     for seed in range(40):
         case = replace(Case.drawn(seed, tiers=True), closed=True)
-        served = case.fast(admission=rule)[1]
+        served = case.fast(**rules)[1]
         assert served.keys() == case.fast()[1].keys() and all(job[4] >= 0 for job in served.values())
 
 
@@ -105,9 +159,11 @@ def simulated(trace, rule, agents, hours, seeds=(11, 12, 13)):
     return [kvsim.simulate(trace, admission=rule, agents=agents, seed=seed, **settings).iloc[0] for seed in seeds]
 
 
-@pytest.mark.parametrize("rule", [WorkingSet, ThunderAgent])
+@pytest.mark.parametrize("rule", [SessionCap, ThunderAgent])
 def test_the_answers_do_not_depend_on_how_often_a_rule_is_asked(sessions, rule):
     class Pestered(rule):
+        watches_slots = True
+
         def choose(self, waiting, replica):
             answer = super().choose(waiting, replica)
             return min(answer, replica.now + 0.5) if isinstance(answer, float) else answer
@@ -129,3 +185,9 @@ def test_working_set_removes_the_cliff(sessions):
     # Several of the longest sessions at once take over 15 minutes just to prefill, in whatever order.
     for row, plain in zip(ours[24], fcfs, strict=True):
         assert row.max_ttft_seconds <= max(900, 1.15 * plain.max_ttft_seconds)
+
+
+def test_session_gate_keeps_the_hits_and_bounds_the_waits(sessions):
+    (gate,), (fcfs,) = (simulated(sessions, rule, 24, 24, [0]) for rule in ("session-gate", "fcfs"))
+    assert gate.requests_per_hour > 2.5 * fcfs.requests_per_hour
+    assert gate.p99_turn_wait_seconds <= 120 < fcfs.p99_turn_wait_seconds

@@ -8,11 +8,13 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from kvsim.analysis.criteria import (
+    GOODPUT,
     MEAN_TTFT,
     MEASURE_NAMES,
     OF_A_REPLAY,
     OF_AN_ENGINE,
     RECOMPUTE_COST,
+    SLOWDOWN,
     THROUGHPUT,
     Criterion,
 )
@@ -22,7 +24,7 @@ from kvsim.policy.loader import EVICTION, Contract, PolicyFactory, find_policies
 from kvsim.policy.snapshot import Snapshot
 from kvsim.serving.config import DEFAULT_ROUTER, Setup
 from kvsim.serving.rules.contracts import PARTS, ROUTING
-from kvsim.settings import Flags, ReplayOptions, flags_for
+from kvsim.settings import Flags, ReplayOptions, TargetOptions, flags_for
 from kvsim.specs import parse_spec, split_list, unknown
 
 
@@ -38,17 +40,23 @@ class Candidacy:
     setups: list[Setup]
     simulates: bool
     flags: Flags
+    target: TargetOptions
 
 
 def find_candidates(
-    candidates: object, baseline: object, measure: str | None, rules: ReplayOptions, setups: list[Setup]
+    candidates: object,
+    baseline: object,
+    measure: str | None,
+    rules: ReplayOptions,
+    setups: list[Setup],
+    target: TargetOptions,
 ) -> Candidacy:
     """With no `baseline`, it is the default of whichever kind the candidates are."""
     if measure not in (None, *MEASURE_NAMES):
         raise KvsimError(unknown("measure", str(measure), MEASURE_NAMES))
     listed = _listed(candidates)
     part = _part_of([*(listed.values() if isinstance(listed, dict) else listed), *[baseline] * (baseline is not None)])
-    contract, given = PARTS[part], Setup.given(*setups)
+    contract, given = PARTS[part], Setup.given(*setups) | target.given()
     factories = find_policies(listed, contract)
     other = find_policy(getattr(Setup, part) or DEFAULT_ROUTER if baseline is None else baseline, contract)
     if part in given:
@@ -59,17 +67,20 @@ def find_candidates(
     flags = given | flags_for(baseline=None if baseline is None else other, measure=measure)
     for_an_engine = f"--measure {measure}" if measure in OF_AN_ENGINE.keys() - OF_A_REPLAY else None
     for_a_replay = f"--measure {measure}" if measure in OF_A_REPLAY.keys() - OF_AN_ENGINE else None
-    flags = given | flags_for(baseline=None if baseline is None else other, measure=measure)
     for_an_engine = for_an_engine if contract == EVICTION else f"the {contract.noun} {factories[0]}"
     if not simulates([*given, *rules.given()], for_an_engine, for_a_replay):
         return Candidacy(
-            part, factories, other, OF_A_REPLAY[measure or RECOMPUTE_COST.name], rules, setups, False, flags
+            part, factories, other, OF_A_REPLAY[measure or RECOMPUTE_COST.name], rules, setups, False, flags, target
         )
     if contract == ROUTING and max(each.replicas for each in setups) == 1:
         raise KvsimError("a router needs replicas to choose from: add --replicas 4, say")
     criterion = OF_AN_ENGINE[measure] if measure else THROUGHPUT if setups[0].agents else MEAN_TTFT
+    if criterion == GOODPUT and not target.given():
+        raise KvsimError("--measure goodput counts the requests that meet a target: add --ttft or --tpot")
+    if criterion == SLOWDOWN and not (setups[0].agents or setups[0].arrivals == "closed"):
+        raise KvsimError("at recorded times no session can be slowed down: add --agents or --arrivals closed")
     return Candidacy(
-        part, factories, other, criterion, rules, [each.changed({part: other}) for each in setups], True, flags
+        part, factories, other, criterion, rules, [each.changed({part: other}) for each in setups], True, flags, target
     )
 
 
@@ -90,6 +101,9 @@ def _part_of(entrants: list[object]) -> str:
         kinds = "; ".join(f"{name}: {' or '.join(PARTS[part].noun for part in parts)}" for name, parts in told)
         raise KvsimError(f"only things of one kind can be compared ({kinds})")
     if shared == ["router", "admission"]:
+        # A name that both have, such as session-gate, is the router only beside another router.
+        if not any(map(inspect.isfunction, entrants)):
+            return "admission"
         raise KvsimError(f"{told[0][0]} could be a router or an admission rule: make the baseline round-robin or fcfs")
     return shared[0]
 

@@ -7,27 +7,39 @@ from typing import NamedTuple
 
 import numpy as np
 
-from kvsim.analysis.criteria import THROUGHPUT, Criterion
+from kvsim.analysis.best_cap import best_cap
+from kvsim.analysis.criteria import (
+    GOODPUT,
+    MEAN_TPOT,
+    MEAN_TTFT,
+    P99_TURN_WAIT,
+    SLOWDOWN,
+    START_WAIT,
+    THROUGHPUT,
+    Criterion,
+)
 from kvsim.analysis.evaluation.candidates import Candidacy
 from kvsim.analysis.evaluation.checks import Rerun, checks_of, on_other_traffic, side_files, unchecked
-from kvsim.analysis.evaluation.verdicts import MIXED, EvaluationFindings, Scorecard, Verdicts
+from kvsim.analysis.evaluation.verdicts import INVALID, MIXED, EvaluationFindings, Scorecard, Verdicts
 from kvsim.analysis.intervals import (
     BETTER,
     FEWEST_SESSIONS,
     TIME_BLOCKS,
+    WORSE,
     PairedRatio,
     draws_sessions,
     paired_ratio,
     seed_of,
 )
 from kvsim.parallel import parallel_map
-from kvsim.plain import INLINE
+from kvsim.plain import IF_SET, INLINE
 from kvsim.policy.loader import PolicyFactory
 from kvsim.serving.config import Setup
 from kvsim.serving.engine.serve import serve
-from kvsim.serving.measures import measure
-from kvsim.serving.run import Simulated, SimulationRow, Simulator, serve_scenario, simulate
+from kvsim.serving.measures import ServingMeasures, measure
+from kvsim.serving.run import Simulated, SimulationRow, Simulator, serve_scenario
 from kvsim.serving.scenario import Scenario
+from kvsim.serving.sessions import on_an_idle_engine
 from kvsim.serving.summary import SimulationSummary, summarise
 from kvsim.serving.workload.load import Load
 from kvsim.serving.workload.workload import Workload
@@ -37,13 +49,27 @@ from kvsim.trace.trace import Starts, Trace
 
 # A request starves if it waits for this share of the run, and this many times the baseline's longest wait.
 _STARVED_SHARE, _STARVED_MULTIPLE = 0.25, 3
+# What a winner may have given up. A loss is named if it is beyond doubt, and of at least this share.
+_AT_STAKE = THROUGHPUT, GOODPUT, MEAN_TTFT, MEAN_TPOT, START_WAIT, P99_TURN_WAIT, SLOWDOWN
+_LEAST_LOSS = 0.05
+
+
+@dataclass(frozen=True)
+class Sacrifice:
+    measure: str
+    judged: PairedRatio = field(metadata=INLINE)
 
 
 @dataclass(frozen=True)
 class EvaluatedSetup:
+    """An admission rule is also judged against `best_cap`. What it `gave_up` is against the baseline."""
+
     candidate: str
     row: SimulationRow = field(metadata=INLINE)
     judged: PairedRatio = field(metadata=INLINE)
+    gave_up: list[Sacrifice]
+    best_cap: str | None = field(metadata=IF_SET)
+    against_best_cap: PairedRatio | None = field(metadata=IF_SET)
 
 
 @dataclass(frozen=True)
@@ -63,11 +89,14 @@ class EngineFindings(EvaluationFindings[EngineEvaluationMeta, EvaluatedSetup, Si
 
 
 class EngineDraws(NamedTuple):
-    """`values` goes by draw, and then by set-up."""
+    """`measures` go by draw, and then by set-up."""
 
-    values: np.ndarray
+    measures: list[list[ServingMeasures]]
     freedom: int
     method: str
+
+    def values(self, criterion: Criterion, setup: int) -> np.ndarray:
+        return np.array([criterion.of(draw[setup]) for draw in self.measures])
 
 
 class _Tried(NamedTuple):
@@ -78,7 +107,7 @@ class _Tried(NamedTuple):
 
 def evaluate_in_engine(trace: Trace, candidacy: Candidacy, work: IntervalOptions) -> EngineFindings:
     workload, criterion, candidates = Workload(trace), candidacy.criterion, candidacy.candidates
-    simulator, setups = Simulator(work), candidacy.setups
+    simulator, setups = Simulator(work, candidacy.target, slowdowns=True), candidacy.setups
     given = simulator.scenarios(workload, setups)
     baselines = simulator.run(given, keep_requests=True)
     # A default duration grows where agents are kept waiting. For a paired figure, all must get the same.
@@ -87,27 +116,38 @@ def evaluate_in_engine(trace: Trace, candidacy: Candidacy, work: IntervalOptions
         for each, baseline in zip(given, baselines, strict=True)
     ]
     places = list(product(range(len(cases)), [*candidates, candidacy.baseline]))
+    # A slowdown takes a second simulation, so it is left out wherever it cannot matter.
+    sparing = replace(simulator, slowdowns=criterion == SLOWDOWN)
+    judges_admission = candidacy.part == "admission"
+    caps = {case: best_cap(sparing, workload, setup, criterion) for case, setup in enumerate(cases) if judges_admission}
+    places += caps.items()
     scenarios = [simulator.scenario(workload, cases[case].changed({candidacy.part: own})) for case, own in places]
     simulator.compile(scenarios, runs=work.draws + 2)
     scenario_at = dict(zip(places, map(simulator.ready, scenarios), strict=True))
 
     def attempt(place: tuple[int, PolicyFactory]) -> _Tried:
         scenario = scenario_at[place]
-        first = simulate(scenario, keep_requests=True)
-        again = Rerun.watched(place[1], lambda: _difference(first, simulate(scenario, keep_requests=True)))
+        first = simulator.simulate(scenario, keep_requests=True)
+        again = Rerun.watched(place[1], lambda: _difference(first, sparing.simulate(scenario, keep_requests=True)))
         same = not _difference(first, baselines[place[0]])
         return _Tried(first.row, same, [again, *_cut_reruns(scenario)])
 
     entries = list(product(range(len(cases)), candidates))
     tried = dict(zip(entries, parallel_map(attempt, entries, work.jobs, "checking"), strict=True))
     with on_other_traffic(side_files(rerun for each in tried.values() for rerun in each.reruns)):
-        draws = draw_values(simulator, workload, [each.setup for each in scenarios], criterion, work.draws)
-    drawn_at = dict(zip(places, draws.values.T, strict=True))
+        draws = draw_measures(simulator, workload, [each.setup for each in scenarios], work.draws)
+    rows = {place: each.row for place, each in tried.items()}
+    rows |= {(case, candidacy.baseline): each.row for case, each in enumerate(baselines)}
+    rows |= {place: sparing.simulate(scenario_at[place]).row for place in caps.items()}
 
-    def ratio(case: int, own: PolicyFactory) -> PairedRatio:
-        values = criterion.of(tried[case, own].row.measures), criterion.of(baselines[case].row.measures)
-        found = paired_ratio(criterion, *values, drawn_at[case, own], drawn_at[case, candidacy.baseline], draws.freedom)
-        starving = found.verdict == BETTER and _starves(tried[case, own].row, baselines[case].row)
+    def paired(case: int, own: PolicyFactory, other: PolicyFactory, by: Criterion) -> PairedRatio:
+        value, baseline = (by.of(rows[case, each].measures) for each in (own, other))
+        drawn, baseline_drawn = (draws.values(by, places.index((case, each))) for each in (own, other))
+        return paired_ratio(by, value, baseline, drawn, baseline_drawn, draws.freedom)
+
+    def ratio(case: int, own: PolicyFactory, other: PolicyFactory) -> PairedRatio:
+        found = paired(case, own, other, criterion)
+        starving = found.verdict == BETTER and _starves(rows[case, own], rows[case, other])
         return replace(found, verdict=MIXED) if starving else found
 
     def scorecard(own: PolicyFactory) -> Scorecard:
@@ -116,16 +156,29 @@ def evaluate_in_engine(trace: Trace, candidacy: Candidacy, work: IntervalOptions
         return Scorecard(
             own.name,
             checks_of(own, reruns, "simulation", "request's timing"),
-            [ratio(case, own) for case in range(len(cases))],
+            [ratio(case, own, candidacy.baseline) for case in range(len(cases))],
             candidacy.baseline.name if all(each.same_as_baseline for each in attempts) else None,
             bool(trace.origin.oracle_hints),
             side_files(reruns),
         )
 
     scorecards = {own: scorecard(own) for own in candidates}
-    results = [EvaluatedSetup(own.name, tried[case, own].row, scorecards[own].ratio(case)) for case, own in entries]
+
+    def result(case: int, own: PolicyFactory) -> EvaluatedSetup:
+        card, cap, to_cap = scorecards[own], caps.get(case), None
+        if cap:
+            to_cap = ratio(case, own, cap)
+            to_cap = replace(to_cap, verdict=card.worded(to_cap.verdict))
+        won = card.outcome != INVALID and card.ratios[case].verdict in (BETTER, MIXED)
+        others = [Sacrifice(each.name, paired(case, own, candidacy.baseline, each)) for each in _AT_STAKE if won]
+        gave_up = [each for each in others if _is_a_loss(each.judged)]
+        return EvaluatedSetup(own.name, rows[case, own], card.ratio(case), gave_up, cap.name if cap else None, to_cap)
+
+    results = [result(*entry) for entry in entries]
     rivals = [baseline.row for baseline in baselines]
-    simulation = summarise(given, [*rivals, *(each.row for each in results)], candidacy.flags | work.draws_given())
+    simulation = summarise(
+        given, [*rivals, *(each.row for each in results)], candidacy.flags | work.draws_given(), candidacy.target
+    )
     if criterion == THROUGHPUT and not setups[0].agents:
         simulation.provenance.warnings.append("Without --agents, the trace's own times set most of the throughput.")
     names = [own.name for own in candidates]
@@ -134,6 +187,10 @@ def evaluate_in_engine(trace: Trace, candidacy: Candidacy, work: IntervalOptions
     )
     listed = list(scorecards.values())
     return EngineFindings(meta, Verdicts.of(listed, unchecked(trace)), results, rivals, listed, criterion)
+
+
+def _is_a_loss(ratio: PairedRatio) -> bool:
+    return ratio.verdict == WORSE and (ratio.ratio is None or abs(ratio.ratio - 1) >= _LEAST_LOSS)
 
 
 def _starves(row: SimulationRow, baseline: SimulationRow) -> bool:
@@ -146,15 +203,13 @@ def _starves(row: SimulationRow, baseline: SimulationRow) -> bool:
     return longest > max(_STARVED_SHARE * seconds, _STARVED_MULTIPLE * (baseline.measures.max_ttft_seconds or 0))
 
 
-def draw_values(
-    simulator: Simulator, workload: Workload, setups: Sequence[Setup], criterion: Criterion, draws: int
-) -> EngineDraws:
+def draw_measures(simulator: Simulator, workload: Workload, setups: Sequence[Setup], draws: int) -> EngineDraws:
     """In one draw, every set-up gets the same sessions and the same seed."""
     trace, seated, work = workload.trace, bool(setups[0].agents), simulator.work
     by_session = trace.sessions >= FEWEST_SESSIONS if seated else draws_sessions(trace)
     blocks = 1 if seated or by_session else min(TIME_BLOCKS, len(trace))
 
-    def play(draw: int) -> list[float]:
+    def play(draw: int) -> list[ServingMeasures]:
         seed, own = seed_of(work.seed, draw), workload
         random = np.random.default_rng(seed)
         if by_session and seated:
@@ -163,16 +218,17 @@ def draw_values(
             own = Workload(redraw(trace, seed))
         weights = random.multinomial(blocks, np.full(blocks, 1 / blocks))
 
-        def value(setup: Setup) -> float:
-            served = serve_scenario(simulator.ready(simulator.scenario(own, setup, seed)))
+        def measured(setup: Setup) -> ServingMeasures:
+            served = serve_scenario(scenario := simulator.ready(simulator.scenario(own, setup, seed)))
+            idle = on_an_idle_engine(scenario, served) if simulator.slowdowns else None
             if blocks > 1:
                 block = served.jobs["row"].astype(np.int64) * blocks // len(trace)
                 served = replace(served, jobs=np.repeat(served.jobs, weights[block]))
-            return criterion.of(measure(served, setup.replicas))
+            return measure(served, setup.replicas, simulator.target, idle)
 
-        return list(map(value, setups))
+        return list(map(measured, setups))
 
-    values = np.array(parallel_map(play, range(draws), work.jobs, "drawing"))
+    values = parallel_map(play, range(draws), work.jobs, "drawing")
     if by_session:
         method = f"{draws} draws of {trace.sessions:,} sessions and {'a seed' if seated else 'their start times'}"
         return EngineDraws(values, min(draws, trace.sessions) - 1, method)
@@ -198,17 +254,21 @@ def _cut_reruns(scenario: Scenario) -> list[Rerun]:
     trace, jobs = workload.trace, serve(workload, engine, load, seed).jobs
     taken = jobs["arrival"][jobs["replica"] >= 0]
 
+    holds = "route_held" in engine.router.overridden
+
     def rerun(moment: int) -> Rerun:
         early = jobs[jobs["arrival"] <= moment]
         rows = np.sort(early["row"])
         start = trace.take(rows, chains=trace.chains.take(rows).balanced())
         again = serve(Workload(start), engine, load, seed).jobs
-        changed = (_known_by(early, moment) != _known_by(again, moment)).any(axis=0)
+        changed = (_known_by(early, moment, holds) != _known_by(again, moment, holds)).any(axis=0)
         return Rerun(False, f"arrival {np.argmax(changed)} was served differently" if changed.any() else None)
 
     return [rerun(taken[len(taken) * quarters // 4]) for quarters in (1, 2, 3)]
 
 
-def _known_by(jobs: np.ndarray, moment: int) -> np.ndarray:
+def _known_by(jobs: np.ndarray, moment: int, holds: bool) -> np.ndarray:
     times = [jobs[name] for name in ("arrival", "scheduled", "first_token", "finish")]
-    return np.array([jobs["replica"], *(np.where(each <= moment, each, -1) for each in times)])
+    # A router may have held a request past the moment, so its replica is known only once it has been admitted.
+    replica = np.where(jobs["scheduled"] <= moment, jobs["replica"], -1) if holds else jobs["replica"]
+    return np.array([replica, *(np.where(each <= moment, each, -1) for each in times)])

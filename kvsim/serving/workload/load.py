@@ -1,6 +1,9 @@
 """When requests come: at recorded times, in a closed loop, or from a steady number of agents."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
+from typing import ClassVar
+
+import numpy as np
 
 from kvsim.trace.trace import SECOND
 
@@ -24,6 +27,10 @@ class Load:
     warmup: float = 0.0
     least_requests: int = 0
     warmup_grows: bool = True
+    arrivals: np.ndarray | None = field(default=None, compare=False)
+    """In place of the trace's, for the requests of a closed loop that wait for no other. None comes from `NEVER` on."""
+
+    NEVER: ClassVar[int] = 2**62
 
     @property
     def measured_us(self) -> tuple[int, int]:

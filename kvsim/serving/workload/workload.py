@@ -117,13 +117,18 @@ class Workload:
         answer = 1 + self.trace.output_tokens.mean() * TIME_PER_OUTPUT_TOKEN / SECOND
         return float(np.minimum(self.order.wait / SECOND, max_gap).mean() + answer)
 
+    def idle_share_cut(self, max_gap: float) -> float:
+        """How much of the pauses between requests `max_gap` takes away."""
+        pauses = self.order.wait / SECOND
+        return float(np.maximum(pauses - max_gap, 0).sum() / max(pauses.sum(), 1e-9))
+
     def expected_requests(self, load: Load) -> int:
         if not load.agents:
             return len(self.trace)
         return round(load.agents * (load.warmup + load.duration) / self._cycle(load.max_gap or 0))
 
     def traffic(self, load: Load, rejected: np.ndarray, seed: int) -> Traffic:
-        arrival = self.trace.arrival
+        arrival = self.trace.arrival if load.arrivals is None else load.arrivals
         if load.speedup != 1:
             if arrival[-1] / load.speedup > 100 * MAX_SECONDS * SECOND:
                 raise KvsimError(f"--speedup {load.speedup:g} spreads the trace over too long a time")
