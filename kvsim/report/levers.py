@@ -26,7 +26,10 @@ def levers_tables(rows: list[LeverRow]) -> list[str]:
         "agents": lambda row: text.number(row.agents),
         "token hits": lambda row: text.percent(row.token_hit_rate),
         "requests an hour": lambda row: text.number(row.simulated_requests_per_hour),
+        "goodput": lambda row: text.number(row.simulated_goodput_per_hour),
         "p90 TTFT": lambda row: latency(row.simulated_p90_ttft_seconds),
+        "mean start wait": lambda row: latency(row.simulated_mean_start_wait_seconds),
+        "p99 turn wait": lambda row: latency(row.simulated_p99_turn_wait_seconds),
         "against": lambda row: "" if row.arm == NOTHING else row.against,
         "throughput": lambda row: compared(row, row.throughput),
         "TTFT": lambda row: compared(row, row.ttft),
@@ -38,7 +41,7 @@ def levers_tables(rows: list[LeverRow]) -> list[str]:
 def plot_levers(rows: list[LeverRow], trace: Trace, path: Path) -> None:
     loads = _by_load(rows)
     title = f"{trace.label}: simulated requests an hour with one change, as a multiple, with 95% intervals"
-    with style.figure(title, len(loads), (3.7, 3.6)) as (made, panels):
+    with style.figure(title, len(loads), (3.9, 5.6)) as (made, panels):
         for axes, (load, own) in zip(panels, loads.items(), strict=True):
             changed = [row for row in own if row.arm != NOTHING][::-1]
             for row in changed:
