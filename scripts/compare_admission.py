@@ -1,107 +1,182 @@
-"""Prints the tables of docs/admission.md. Every time in them is simulated."""
+"""Writes the tables of results/admission/. Every time in them is simulated."""
 
-from dataclasses import dataclass, field
+import math
+from collections.abc import Callable
+from dataclasses import dataclass, field, replace
+from functools import cache
 from pathlib import Path
 
 import click
 import numpy as np
-import pandas as pd
 
 import kvsim
+from kvsim import text
+from kvsim.analysis.best_cap import best_cap
+from kvsim.analysis.criteria import THROUGHPUT
+from kvsim.policies.admission.thunderagent import ThunderAgent
+from kvsim.policy.loader import find_policy
+from kvsim.report.table import Columns, TextTable
+from kvsim.serving.config import Setup
+from kvsim.serving.rules.contracts import ADMISSION
+from kvsim.serving.run import SimulationRow, Simulator
+from kvsim.serving.seeds import over_seeds
+from kvsim.serving.workload.workload import Workload
+from kvsim.settings import TargetOptions, WorkOptions
 
-TIMING = str(Path(__file__).parents[1] / "tests" / "golden_timing.toml")
-RULES = ("fcfs", "thunderagent", "working-set")
-VERSIONS = ("thunderagent:half_life=1", "thunderagent:pause_above=0.95:pause_to=0.8:restore_to=0.85")
-HOUR = 3600
-HEADER = (
-    "| set-up | rule | requests an hour | by seed | token hit rate | mean prompt | TTFT p50, s | p90 | p99 | longest "
-    "| seats' shares |\n|---|---|--:|--:|--:|--:|--:|--:|--:|--:|--:|"
+ROOT, HOUR = Path(__file__).parents[1], 3600
+SEEDS, TTFT, SHORT_SESSION = (11, 12, 13), 5, 3
+USUAL = Setup(timing=str(ROOT / "tests" / "golden_timing.toml"), capacity=20_800, agents=24)
+BEST_CAP, GATE_IN_THE_ROUTER = "the best cap", "session-gate, as the router"
+TOLD = "thunderagent, told of each end"
+RULES = "fcfs", BEST_CAP, "thunderagent", "working-set", "session-gate"
+METHOD = (
+    "Written by `python scripts/compare_admission.py {table}`. All times are simulated. Unless a heading says "
+    "otherwise: claude-code, 24 agents, one replica of 20,800 blocks, LRU and `tests/golden_timing.toml`. Figures are "
+    f"means over seeds {SEEDS[0]} to {SEEDS[-1]}, on which no rule was designed. The cap is the best for requests an "
+    f"hour on three other seeds. Goodput counts a TTFT of at most {TTFT} s. A session has *stalled* if a turn of it "
+    "waited for over five minutes. A rule that served only cheap sessions would show a short mean prompt."
 )
 
 
+def whole(trace: kvsim.Trace) -> kvsim.Trace:
+    return trace
+
+
+def first_requests(trace: kvsim.Trace) -> kvsim.Trace:
+    rows = np.flatnonzero(Workload(trace).order.place_of < SHORT_SESSION)
+    return trace.take(rows, chains=trace.chains.take(rows).balanced())
+
+
+def with_last_requests_marked(trace: kvsim.Trace) -> kvsim.Trace:
+    return trace.with_columns(last=~np.isin(np.arange(len(trace)), trace.turns[0]) * 1.0)
+
+
+class ToldThunderAgent(ThunderAgent):
+    """As its authors run it: the client says when a program has ended. No other rule here is given that."""
+
+    def on_finish(self, request: kvsim.EngineRequest, replica: kvsim.ReplicaView) -> None:
+        super().on_finish(request, replica)
+        if request.column("last") and (program := self.programs.get(request.agent)) in self.acting:
+            program.since = -math.inf
+            self.acting.move_to_end(program, last=False)
+            self.release(replica.now)
+
+
 @dataclass(frozen=True)
-class SetUp:
-    """`changes` are to 24 agents for 12 hours, on one replica of 20,800 blocks with the golden timing."""
+class Case:
+    """Without `hours`, it runs for `simulate`'s default time, which is about 1,500 sessions."""
 
     label: str
+    hours: float | None = None
     changes: dict[str, object] = field(default_factory=dict)
+    part: Callable[[kvsim.Trace], kvsim.Trace] = whole
     trace: str = "claude-code"
-    part: int | None = None
     rules: tuple[str, ...] = RULES
 
 
-RECORDED = {"agents": None, "duration": None, "capacity": 2600, "replicas": 4, "router": "dynamo"}
+HYBRID = {"timing": None, "capacity": None, "model": "gpt-oss-120b", "gpu": "h100", "tensor_parallel_size": 2}
+VERSIONS = "thunderagent:half_life=1", "thunderagent:pause_above=0.95:pause_to=0.8:restore_to=0.85"
 TABLES = {
-    "long": [SetUp(f"{agents} agents", {"agents": agents, "duration": None}) for agents in (6, 12, 24, 32, 48)],
-    "agents": [SetUp(f"{agents} agents", {"agents": agents}) for agents in (6, 12, 24, 32, 48)],
+    "loads": [Case(f"{agents} agents", changes={"agents": agents}) for agents in (6, 24, 48)],
     "sessions": [
-        SetUp("design sessions", part=0),
-        SetUp("held-out sessions", part=1),
-        SetUp("4 hours", {"duration": 4 * HOUR}),
-        SetUp("other rules", rules=("longest-prefix", *VERSIONS)),
-    ],
-    "elsewhere": [
-        SetUp(
-            "Llama 70B on 4 H200s",
-            {
-                "timing": None,
-                "capacity": None,
-                "model": "llama-3.1-70b",
-                "gpu": "h200",
-                "tensor_parallel_size": 4,
-                "duration": 4 * HOUR,
-            },
+        Case("The two thirds of the sessions that the rules were designed on", 72, part=lambda each: each.split()[0]),
+        Case("The held-out third", 72, part=lambda each: each.split()[1]),
+        Case(
+            f"Short sessions: the first {SHORT_SESSION} requests of each",
+            24,
+            part=first_requests,
+            rules=(*RULES, "thunderagent:release_after=30", "thunderagent:half_life=1"),
         ),
-        SetUp("host of 4 times the GPU", {"host_memory": 83_200, "duration": 4 * HOUR}),
-        SetUp("4 replicas, 96 agents", {"replicas": 4, "router": "sticky", "agents": 96, "duration": 2 * HOUR}),
-        SetUp("Mooncake, recorded", RECORDED, "mooncake-conversation"),
-        SetUp("Mooncake, 200 agents", {"agents": 200, "capacity": 2600, "duration": HOUR}, "mooncake-conversation"),
+        Case(
+            "Chat: mooncake-conversation, 200 agents, 2,600 blocks",
+            1,
+            {"agents": 200, "capacity": 2600},
+            trace="mooncake-conversation",
+        ),
     ],
+    "short": [
+        Case(
+            "Short sessions with short prompts: `synthetic:sessions=300,requests=3,requests_spread=0.3`, 144 agents",
+            2,
+            {"agents": 144},
+            with_last_requests_marked,
+            "synthetic:sessions=300,requests=3,requests_spread=0.3",
+            (*RULES, TOLD, "thunderagent:release_after=30", "thunderagent:half_life=1"),
+        ),
+        Case(
+            "Cheap misses: `synthetic:sessions=12,requests=12,requests_spread=0.3`, 16 agents, 4,000 blocks",
+            4,
+            {"agents": 16, "capacity": 4000},
+            trace="synthetic:sessions=12,requests=12,requests_spread=0.3",
+        ),
+    ],
+    "engines": [
+        Case("A host of 4 times the GPU's cache, 96 agents", 24, {"host_memory": 83_200, "agents": 96}),
+        Case(
+            "4 replicas behind `sticky`, 96 agents",
+            18,
+            {"replicas": 4, "router": "sticky", "agents": 96},
+            rules=(*RULES, GATE_IN_THE_ROUTER),
+        ),
+    ],
+    "hybrid": [Case("gpt-oss-120b on 2 H100s, 96 agents", 12, HYBRID | {"agents": 96})],
+    "versions": [Case("Other rules", 24, rules=("fcfs", "longest-prefix", "thunderagent", *VERSIONS))],
 }
 
 
-def seat_shares(requests: pd.DataFrame, agents: int) -> np.ndarray:
-    """Of the output tokens, where 1 is an even share."""
-    measured = requests[requests["measured"]]
-    tokens = np.bincount(measured["seat"], measured["output_tokens"], agents)
-    return tokens / tokens.mean()
+def mean_prompt(row: SimulationRow) -> float:
+    return row.measures.input_tokens / (row.measures.requests - row.measures.rejected - row.measures.unfinished)
 
 
-def row_of(trace: kvsim.Trace, set_up: SetUp, rule: str, seeds: tuple[int, ...]) -> str:
-    settings = {"timing": TIMING, "capacity": 20_800, "agents": 24, "duration": 12 * HOUR} | set_up.changes
-    runs = [kvsim.simulate(trace, admission=rule, seed=seed, jobs=1, **settings) for seed in seeds]
-    rows, shares = pd.concat(runs), ""
-    if settings["agents"]:
-        each = np.concatenate([seat_shares(run.per_request(), run["agents"].item()) for run in runs])
-        shares = f"{each.min():.2f} to {each.max():.2f}"
-    cells = [
-        set_up.label,
-        f"`{rule}`",
-        f"{rows['requests_per_hour'].mean():,.0f}",
-        " ".join(f"{rate:.0f}" for rate in rows["requests_per_hour"]),
-        f"{rows['token_hit_rate'].mean():.0%}",
-        f"{rows['input_tokens'].sum() / (rows['requests'] - rows['rejected']).sum() / 1000:.0f}k",
-        f"{rows['p50_ttft_seconds'].mean():,.1f}",
-        *(f"{rows[f'p{percent}_ttft_seconds'].mean():,.0f}" for percent in (90, 99)),
-        f"{rows['max_ttft_seconds'].max():,.0f}",
-        shares,
-    ]
-    return f"| {' | '.join(cells)} |"
+def table_of(case: Case, simulator: Simulator) -> str:
+    workload, setup = Workload(case.part(loaded(case.trace))), USUAL.changed(case.changes)
+    setup = replace(setup, duration=case.hours and case.hours * HOUR)
+
+    def play(rule: str) -> list[SimulationRow]:
+        own = replace(setup, admission=rule)
+        if rule == BEST_CAP:
+            timed = replace(setup, duration=setup.duration or 72 * HOUR)
+            own = replace(setup, admission=best_cap(replace(simulator, slowdowns=False), workload, timed, THROUGHPUT))
+        elif rule == TOLD:
+            own = replace(setup, admission=find_policy(ToldThunderAgent, ADMISSION))
+        elif rule == GATE_IN_THE_ROUTER:
+            own = replace(setup, router="session-gate")
+        return [each.row for each in simulator.run([simulator.scenario(workload, own, seed) for seed in SEEDS])]
+
+    played = {rule: play(rule) for rule in case.rules}
+    mean = {rule: over_seeds(rows) for rule, rows in played.items()}
+    columns: Columns[str] = {
+        "rule": lambda rule: mean[rule].settings["admission"] if rule == BEST_CAP else rule,
+        "requests an hour": lambda rule: text.number(mean[rule].measures.requests_per_hour),
+        "by seed": lambda rule: " ".join(f"{row.measures.requests_per_hour:.0f}" for row in played[rule]),
+        "goodput": lambda rule: text.number(mean[rule].measures.goodput_per_hour),
+        "token hits": lambda rule: text.percent(mean[rule].measures.token_hit_rate),
+        "mean prompt": lambda rule: text.number(mean_prompt(mean[rule])),
+        "mean start wait, s": lambda rule: text.number(mean[rule].measures.sessions.mean_start_wait_seconds),
+        "p99 turn wait, s": lambda rule: text.number(mean[rule].measures.sessions.p99_turn_wait_seconds),
+        "longest": lambda rule: text.number(mean[rule].measures.sessions.max_turn_wait_seconds),
+        "stalled": lambda rule: text.percent(mean[rule].measures.sessions.stalled_session_share),
+        "mean slowdown": lambda rule: text.times(mean[rule].measures.sessions.mean_session_slowdown),
+    }
+    heading = case.label + (f", for {case.hours} h" if case.hours else "")
+    return f"## {heading}\n\n{TextTable.of(case.rules, columns).markdown()}"
+
+
+loaded = cache(kvsim.load)
 
 
 @click.command(help=__doc__)
 @click.argument("tables", nargs=-1, type=click.Choice(list(TABLES)))
-@click.option("--seed", "seeds", type=int, multiple=True, default=(11, 12, 13), show_default=True)
-def main(tables: tuple[str, ...], seeds: tuple[int, ...]) -> None:
-    traces: dict[str, kvsim.Trace] = {}
+@click.option("--jobs", type=int, help="Processes to use.  [default: all cores]")
+def main(tables: tuple[str, ...], jobs: int | None) -> None:
+    simulator = Simulator(WorkOptions(jobs=jobs), TargetOptions(ttft=TTFT), slowdowns=True)
+    (folder := ROOT / "results" / "admission").mkdir(exist_ok=True)
     for table in tables or TABLES:
-        click.echo(f"\n{HEADER}")
-        for set_up in TABLES[table]:
-            if set_up.trace not in traces:
-                traces[set_up.trace] = kvsim.load(set_up.trace)
-            trace = traces[set_up.trace] if set_up.part is None else traces[set_up.trace].split()[set_up.part]
-            for rule in set_up.rules:
-                click.echo(row_of(trace, set_up, rule, seeds))
+        parts = [f"# Admission rules: {table}", METHOD.format(table=table)]
+        for case in TABLES[table]:
+            parts.append(table_of(case, simulator))
+            click.echo(parts[-1] + "\n")
+        (folder / f"{table}.md").write_text("\n\n".join(parts) + "\n", encoding="utf-8")
 
 
 if __name__ == "__main__":
