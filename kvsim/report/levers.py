@@ -47,7 +47,8 @@ def plot_levers(rows: list[LeverRow], trace: Trace, path: Path) -> None:
             for row in changed:
                 ratio = row.throughput
                 reach = [[ratio.middle - ratio.low], [ratio.high - ratio.middle]]
-                label = row.change + ("" if row.against == "none" else f"\n(against {row.against})")
+                said = row.against == "none" or row.against in row.change
+                label = row.change + ("" if said else f"\n(against {row.against})")
                 axes.barh(label, ratio.middle, xerr=reach, color=_COLOURS[row.arm], label=row.arm)
                 axes.annotate(f"{ratio.middle:.2f}×", (ratio.high, label), (4, -3), textcoords="offset points")
             axes.axvline(1, color=style.INK, linewidth=0.8)
