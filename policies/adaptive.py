@@ -91,7 +91,8 @@ class Adaptive(Policy):
         record, depth = self.records[request & self.mask], leaf.depth
         record.leaf, part = leaf.id, NEW if depth > record.new_from else SEEN
         if record.worth[part] == 0:
-            state = ABANDONED if record.left and depth > record.taken else part
+            # The next turn has pinned the checkpoint that it wanted, so it has passed over any other.
+            state = ABANDONED if record.left and (depth > record.taken or leaf.is_checkpoint) else part
             record.worth[part] = self.best_case(self.case(record, state), record.age)
         return record.worth[part]
 
