@@ -10,6 +10,8 @@ from kvsim.models.shape import Shape
 
 # The one that a chunk reads and the one that it writes, and between them a fork's and that of the prompt's end.
 _MOST_STATES_IN_A_CHUNK = 4
+# Denser checkpoints save less than a short turn's tokens, and crowd out blocks.
+_LEAST_INTERVAL_TOKENS = 1024
 
 
 @dataclass(frozen=True)
@@ -38,13 +40,11 @@ class CacheLayout:
 
     @property
     def retention_intervals(self) -> list[int]:
-        """Worth trying, in tokens, the sparsest first. With the densest, a window's checkpoints take as much room
-        as its blocks, or up to twice that. A state is kept only where a chunk ends, so its intervals are short.
-        """
+        """Worth trying, in tokens, the sparser first. A state is kept only where a chunk ends, so its are short."""
         if not self.window:
             return [4 * self.block_size, self.block_size]
-        densest = self.block_size << self.checkpoint_slots.bit_length() - 1
-        return [16 * densest, 4 * densest, densest]
+        blocks = max(1 << (2 * self.checkpoint_slots).bit_length(), _LEAST_INTERVAL_TOKENS // self.block_size)
+        return [4 * blocks * self.block_size, blocks * self.block_size]
 
     def slots_to_run(self, tokens: int, chunk: int) -> int:
         """The most that a request of this length holds at once, if it is prefilled in chunks of that."""

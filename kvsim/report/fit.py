@@ -36,7 +36,7 @@ def fit_answer(found: AgentFit) -> list[str]:
         ceiling = text.percent(found.ceiling_block_hit_rate, 2)
         return [
             f"No cache hits {target} of blocks: even unlimited room hits only {ceiling}, since the rest is new "
-            "content. Choose a lower --target."
+            f"content{' or has no checkpoint' * bool(found.meta.checkpoint_slots)}. Choose a lower --target."
         ]
     return [f"Not even one agent fits in {where}: alone, it hits {rate}."]
 

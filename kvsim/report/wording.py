@@ -36,7 +36,8 @@ def headline(found: DiagnosisFindings) -> str:
 
 
 def summary(found: DiagnosisFindings) -> str:
-    meaning = "; ".join(_MEANINGS[part] for part in found.parts) or "most of what is computed is new content"
+    unavoidable = "new content" + ", or has no checkpoint to resume from" * bool(found.causes.get("no_checkpoint"))
+    meaning = "; ".join(_MEANINGS[part] for part in found.parts) or f"most of what is computed is {unavoidable}"
     ttl = "no TTL" if found.ttl_seconds is None else f"a TTL of {text.duration(found.ttl_seconds)}"
     if found.logged_lifetimes_seconds:
         ttl = f"the log's own lifetimes ({' or '.join(map(text.duration, found.logged_lifetimes_seconds[:4]))})"

@@ -104,17 +104,18 @@ def test_explain_accounts_for_every_missed_block(trace):
     assert {"no_checkpoint", "lost_checkpoint", "evicted"} <= causes
 
 
-def test_a_sweep_tells_intervals_and_types_of_cache_apart(trace, tmp_path):
+def test_a_sweep_tells_intervals_and_types_of_cache_apart(tmp_path):
+    source = "synthetic:sessions=4,requests=10"
     grid = {"model": "gpt-oss-120b", "kv_dtype": ["bf16", "fp8"], "prefix_cache_retention_interval": [0, 512]}
     for model, interval in (("gpt-oss-120b", [0, 512]), ("llama-3.1-8b", [0])):
         grid |= {"model": model, "prefix_cache_retention_interval": interval}
         rows = kvsim.sweep(
-            {"sessions": 3, "policies": ["lru"], "capacities": ["8GiB"], **grid},
+            {"traces": [source], "policies": ["lru"], "capacities": ["8GiB"], **grid},
             out=tmp_path / f"{model}.parquet",
             jobs=1,
         )
         for row in rows.to_dict("records"):
-            alone = kvsim.run(None, "lru", "8GiB", sessions=3, **{name: row[name] for name in grid}).iloc[0]
+            alone = kvsim.run(source, "lru", "8GiB", **{name: row[name] for name in grid}).iloc[0]
             assert (row["capacity_blocks"], row["hit_blocks"]) == (alone["capacity_blocks"], alone["hit_blocks"])
 
 
