@@ -9,3 +9,5 @@ ONLINE = (
     *("s3fifo", "session", "slru", "tlru", "trust-hint", "ttl", "workload-aware"),
 )
 BUILT_IN = tuple(sorted((*ONLINE, "belady")))
+# It differs from LRU, and so is ranked, only on a model with window or recurrent layers.
+FOR_CHECKPOINTS = "supersede"

@@ -9,7 +9,7 @@ import kvsim
 from kvsim import Policy
 from kvsim.errors import PolicyError
 from kvsim.models.layout import CacheLayout
-from kvsim.policies import ONLINE
+from kvsim.policies import FOR_CHECKPOINTS, ONLINE
 
 
 class Nosy(Policy):
@@ -34,7 +34,7 @@ def test_small_traces(policy, requests, capacity, cut):
     assert hits_of(requests[:cut], policy, capacity) == hits_of(requests, policy, capacity)[:cut]
 
 
-@pytest.mark.parametrize("policy", [*ONLINE, Nosy])
+@pytest.mark.parametrize("policy", [*ONLINE, FOR_CHECKPOINTS, Nosy])
 @settings(max_examples=10)
 @given(small_traces(most=30), st.integers(4, 24), st.integers(1, 29), st.sampled_from([0, 3]))
 def test_with_checkpoints(policy, requests, capacity, cut, window):

@@ -12,7 +12,7 @@ from kvsim.analysis.evaluation.verdicts import EvaluationFindings, Scorecard, Ve
 from kvsim.analysis.intervals import Bootstrap, PairedIntervals, PairedRatio, replay_count
 from kvsim.parallel import parallel_map
 from kvsim.plain import INLINE, UNLISTED
-from kvsim.policies import ONLINE
+from kvsim.policies import FOR_CHECKPOINTS, ONLINE
 from kvsim.policy.loader import PolicyFactory
 from kvsim.provenance import Provenance
 from kvsim.replay.measures import ReplayScenario
@@ -84,7 +84,8 @@ def evaluate_in_replay(
     reruns = {own: _reruns(schedule, by_size[own], seed, jobs) for own in candidates}
     with on_other_traffic(side_files(rerun for own in candidates for rerun in reruns[own])):
         bootstrap = Bootstrap.of(scenario, lineup, results, work.draws, seed, jobs, criterion=criterion)
-    rivals = entrants_rows(scenario, Lineup.of_builtins(ONLINE, schedule, len(sizes)), sizes, seed, jobs)
+    online = (*ONLINE, FOR_CHECKPOINTS) if schedule.rules.layout else ONLINE
+    rivals = entrants_rows(scenario, Lineup.of_builtins(online, schedule, len(sizes)), sizes, seed, jobs)
 
     def scorecard(own: PolicyFactory) -> Scorecard:
         # `compare` has already refused to go on otherwise.
@@ -117,7 +118,7 @@ def evaluate_in_replay(
             baseline_p99_computed_tokens=against.row.measures.p99_computed_tokens,
             policy_microseconds_per_request=1e6 * own_seconds / len(trace),
             rank=1 + sum(badness(peer) < badness(result.row) for peer in peers),
-            ranked=len(peers) + (own.name not in ONLINE),
+            ranked=len(peers) + (own.name not in online),
             best_builtin=min(peers, key=badness).policy,
         )
 

@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 from kvsim import text
 from kvsim.analysis.targets import too_long_for_the_cache
 from kvsim.models.config import DTYPE_BYTES
+from kvsim.policies import FOR_CHECKPOINTS
 from kvsim.serving.config import DEFAULT_ROUTER, MOST_REPLICAS
 from kvsim.serving.scenario import Lookups, Scenario
 from kvsim.serving.tiers import TIERS
@@ -44,7 +45,8 @@ class Change:
 
 
 def policies(today: Scenario) -> list[Change]:
-    return [Change({"policy": BETTER_POLICY}, BETTER_POLICY, f"the {BETTER_POLICY} eviction policy", kvsim_only=True)]
+    names = [FOR_CHECKPOINTS, BETTER_POLICY] if today.engine.hybrid else [BETTER_POLICY]
+    return [Change({"policy": name}, name, f"the {name} eviction policy", kvsim_only=True) for name in names]
 
 
 def admissions(today: Scenario) -> list[Change]:

@@ -12,6 +12,7 @@ from kvsim.analysis.diagnosis.counterfactuals import Counterfactuals
 from kvsim.analysis.diagnosis.lifetimes import Ttl, lifetimes_in_use, replay_expiring
 from kvsim.analysis.diagnosis.regime import hide_each_other
 from kvsim.plain import INLINE, UNLISTED
+from kvsim.policies import FOR_CHECKPOINTS
 from kvsim.replay.replay import replay
 from kvsim.sizes import UNLIMITED, rounded_up
 from kvsim.stats import total
@@ -103,7 +104,8 @@ def better_policy(today: CacheToday) -> Saving | None:
     if not today.policies:
         return None
     replays, schedule, capacity = today.replays, today.replays.scenario.schedule, today.capacity
-    lineup = Lineup.of_builtins(today.policies, schedule, 1)
+    names = [FOR_CHECKPOINTS, *today.policies] if schedule.rules.layout else today.policies
+    lineup = Lineup.of_builtins(names, schedule, 1)
     hits = {
         each.name: replay_expiring(schedule, each, capacity, today.ttl, today.seed).hit_blocks
         for each in lineup.entrants
