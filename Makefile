@@ -1,6 +1,6 @@
 PYTHON ?= python3
 BIN := .venv/bin
-EXPERIMENTS := validate characterize gap ablation hints levers lifetimes leaderboard
+EXPERIMENTS := validate characterize gap ablation hints levers lifetimes checkpoints leaderboard
 AISIMULATE := ai-dynamo==1.7.0.dev20261026 ai-dynamo-runtime==1.7.0.dev20261026 aisimulate==0.13.0.dev202610160000000073
 CYTHON := $(shell find kvsim -name '*.pyx' -o -name '*.pxd')
 BUILD_INPUTS := pyproject.toml setup.py $(CYTHON)

@@ -23,7 +23,8 @@ def repro(
 ) -> None:
     """Re-run the eviction study on every data set at hand.
 
-    The experiments are validate, characterize, gap, ablation, hints, levers, lifetimes and leaderboard; all by default.
+    The experiments are validate, characterize, gap, ablation, hints, levers, lifetimes, checkpoints and leaderboard;
+    all by default.
     """
     from kvsim.errors import KvsimError
     from kvsim.ingest.datasets import manifest

@@ -12,6 +12,7 @@ from kvsim.report.hints import plot_hints
 from kvsim.report.levers import plot_levers
 from kvsim.study.ablation import AblationRow
 from kvsim.study.characterize import TrafficFigure
+from kvsim.study.checkpoints import CheckpointRow
 from kvsim.study.gap import GapRow
 from kvsim.study.leaderboard import Standing, mean_gap_closed
 from kvsim.study.lifetimes import FIXED, LifetimeRow
@@ -117,6 +118,27 @@ def _lifetimes(rows: list[LifetimeRow], trace: Trace, path: Path) -> None:
         style.save(made, path)
 
 
+def _checkpoints(rows: list[CheckpointRow], trace: Trace, path: Path) -> None:
+    models = groups(rows, lambda row: row.model)
+    title = f"{trace.label}: tokens computed, against the room that checkpoints take"
+    with style.figure(title, len(models), (4.8, 3.8)) as (made, panels):
+        for axes, (model, own) in zip(panels, models.items(), strict=True):
+            for colour, (*lru, other) in zip(
+                style.COLOURS, groups(own, lambda row: row.pressure).values(), strict=False
+            ):
+                shares, ratios = [row.checkpoints_share for row in lru], [row.computed_vs_lru for row in lru]
+                axes.plot(shares, ratios, "o-", color=colour, markersize=4, label=f"LRU, {other.gib:,} GiB")
+                axes.plot(other.checkpoints_share, other.computed_vs_lru, "*", color=colour, markersize=11)
+            axes.plot([], [], "*", color=style.GREY, markersize=11, label=other.policy)
+            intervals = " → ".join(f"{row.retention_interval:,}" for row in lru[1:])
+            axes.axhline(1, color=style.INK, linewidth=0.8)
+            axes.set(title=f"{model}, interval: none → {intervals}", xlabel="checkpoints' share of the cache")
+            style.percent_axis(axes.xaxis)
+            axes.legend()
+        panels[0].set_ylabel("computed tokens vs LRU with no interval")
+        style.save(made, path)
+
+
 def _leaderboard(rows: list[Standing], trace: Trace, path: Path) -> None:
     means = {name: mean_gap_closed(own) for name, own in groups(rows, lambda row: row.policy).items()}
     names = sorted(means, key=means.__getitem__)
@@ -137,5 +159,6 @@ PLOTS: dict[str, Callable[[Any, Trace, Path], None]] = {
     "hints": plot_hints,
     "levers": plot_levers,
     "lifetimes": _lifetimes,
+    "checkpoints": _checkpoints,
     "leaderboard": _leaderboard,
 }

@@ -1,9 +1,10 @@
-"""The experiments of "LRU is harder to beat than the KV-cache papers suggest" and four more, a file each."""
+"""The experiments of "LRU is harder to beat than the KV-cache papers suggest" and five more, a file each."""
 
 from collections.abc import Callable
 
 from kvsim.study.ablation import ablation
 from kvsim.study.characterize import characterize
+from kvsim.study.checkpoints import checkpoints
 from kvsim.study.experiment import ExperimentResult, StudyTrace
 from kvsim.study.gap import gap
 from kvsim.study.hints import hints
@@ -20,5 +21,6 @@ EXPERIMENTS: dict[str, Callable[[StudyTrace], ExperimentResult | None]] = {
     "hints": hints,
     "levers": levers,
     "lifetimes": lifetimes,
+    "checkpoints": checkpoints,
     "leaderboard": leaderboard,
 }

@@ -21,6 +21,15 @@ def test_gap_shares_sum_to_one_and_keep_first_time_tokens_apart():
     assert sum(row.recomputed_tokens + row.first_time_tokens for row in rows) == lru["computed_tokens"]
 
 
+def test_more_checkpoints_take_more_room_and_superseded_ones_less():
+    trace = kvsim.load("synthetic:sessions=24,requests=10", stagger=2)
+    rows = [row for row in EXPERIMENTS["checkpoints"](StudyTrace("s", trace)).rows if row.pressure == "heavy"]
+    for model in {row.model for row in rows}:
+        plain, *_, densest, superseding = (row for row in rows if row.model == model)
+        assert superseding.checkpoints_share < plain.checkpoints_share <= densest.checkpoints_share
+        assert plain.computed_vs_lru == 1
+
+
 def test_an_interval_does_not_shrink_with_more_draws(agents):
     setup = ReplayScenario.of(agents)
     lineup = Lineup.of(["lfu"], setup.schedule, 1)
