@@ -20,7 +20,8 @@ from kvsim.hardware.roofline import Constants
 from kvsim.models.config import find_model
 from kvsim.policy.loader import builtin
 from kvsim.serving.config import Setup
-from kvsim.serving.engine.serve import Engine, serve
+from kvsim.serving.engine.serve import serve
+from kvsim.serving.engine.spec import Engine
 from kvsim.serving.rules.contracts import ADMISSION, ROUTING
 from kvsim.serving.workload.load import Load
 from kvsim.serving.workload.workload import Workload

@@ -15,7 +15,8 @@ from kvsim import EngineRequest, ReplicaView, Router
 from kvsim.parallel import parallel_map
 from kvsim.policy.loader import builtin, find_policy
 from kvsim.report.table import TextTable
-from kvsim.serving.engine.serve import Engine, serve
+from kvsim.serving.engine.serve import serve
+from kvsim.serving.engine.spec import Engine
 from kvsim.serving.rules.contracts import ROUTING
 from kvsim.serving.tiers import TIERS, Tier
 from kvsim.serving.workload.load import Load

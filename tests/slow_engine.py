@@ -150,7 +150,8 @@ class SlowReplica:
 
         if not self.given:
             self.wake = ask_again
-            return
+            # A step that would only have preempted takes no time.
+            return self.start_step() if preempted else None
         timing = self.timing
         ps = timing["step_ps"]
         for job, n in self.given:

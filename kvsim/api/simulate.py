@@ -58,18 +58,19 @@ class SimulationFrame(pandas.DataFrame):
             raise KvsimError("a pickled table has lost its trace and policies; call kvsim.simulate again")
         if part not in PARTS:
             raise KvsimError(unknown("part", part, PARTS))
-        if replica not in range(first.row.replicas):
-            raise KvsimError(f"replica must be from 0 to {first.row.replicas - 1}, not {replica!r}")
         simulator = Simulator(WorkOptions(seed=self._simulation.meta.provenance.seed, compile=first.row.compiled))
         scenario = simulator.scenarios(Workload(self._inputs[0]), self._inputs[1])[row]
+        entry = scenario.engine.entry
+        if replica not in range(ranks := entry.setup.replicas * entry.ranks):
+            raise KvsimError(f"replica must be from 0 to {ranks - 1}, not {replica!r}")
         factory = KeepingFactory.of(getattr(scenario.engine, part))
         (again,) = simulator.run([scenario.with_part(part, factory)], keep_requests=True)
         factory.check_repeated(all(map(np.array_equal, again.requests.values(), first.requests.values())))
         if part == "router" or not factory.made:
             # The engine makes no copy of a rule that overrides nothing.
             return factory.made[-1] if factory.made else factory.make()
-        tiers = 1 + len(scenario.engine.tiers) if part == "policy" else 1
-        return factory.made[(replica - first.row.replicas) * tiers]
+        caches = 1 + sum(not tier.kind.shared for tier in entry.tiers) if part == "policy" else 1
+        return factory.made[(replica - ranks) * caches]
 
     def figure(self, path: str | Path | None = None) -> "Figure":
         """Throughput, latency and hits against the last setting that varies. It is saved if there is a path."""

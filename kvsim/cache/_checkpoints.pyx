@@ -9,7 +9,7 @@ from kvsim.cache._records cimport Details, Run, Side
 
 
 cdef inline int64_t key_of(int64_t lane, int32_t position) noexcept:
-    return lane * 2 ** 32 + position
+    return lane * (<int64_t>1 << 32) + position
 
 
 cdef class Checkpoints(SideBlocks):

@@ -24,13 +24,18 @@ class Setup(ModelOptions):
     """A service and its load. None leaves a setting to `Scenario`, which works it out from the others."""
 
     gpu: str | None = option(None, "h100, h200, b200 and others, which `kvsim models` lists.", "NAME|FILE.toml")
-    tensor_parallel_size: int | None = option(None, "GPUs in a replica.  [default: the fewest for one context]", "N")
+    tensor_parallel_size: int | None = option(None, "GPUs in a rank.  [default: the fewest for one context]", "N")
+    data_parallel_size: int = option(1, "Ranks in a replica, each with a cache and a queue.", "N", least=1, most=1024)
+    enable_expert_parallel: bool = option(False, "Give each GPU whole experts.")
     weight_dtype: str | None = option(None, "bf16, fp8, fp4, int4 and so on.  [default: the model's own]", "TYPE")
     gpu_memory_utilization: float | None = option(None, "The share for weights and cache.  [default: 0.92]", "SHARE")
     timing: str | None = option(None, "Step times, as `calibrate` writes them.  [default: from the GPU]", "FILE.toml")
 
+    engine: Literal["vllm", "sglang"] = option("vllm", "Whose scheduler and defaults.")
+    speculative_tokens: int = option(0, "Drafts to check in each step.", "K", least=0, most=64)
+    acceptance_length: float | None = option(None, "The mean tokens that a step gains.  [default: as measured]", "A")
     max_num_batched_tokens: int | None = option(
-        None, "A step's budget of tokens.  [default: vLLM's on the GPU]", "N", least=1
+        None, "A step's budget of tokens.  [default: the engine's on the GPU]", "N", least=1
     )
     max_num_seqs: int | None = option(None, "The most requests that run at once.  [default: likewise]", "N", least=1)
     max_model_len: int | None = option(None, "The context limit.  [default: the model's]", "TOKENS", least=1)
@@ -43,8 +48,19 @@ class Setup(ModelOptions):
     )
     host_memory: float | str = option(0, "A second cache for each replica, like 1TiB; 0 for none.", lists=True)
     disk: float | str = option(0, "A third, likewise.", lists=True)
-    host_bandwidth: float | None = option(None, "A replica's loading from it.  [default: from the GPU]", "GB/S")
+    shared_pool: float | str = option(0, "A cache that all replicas write and hit, like 4TiB.", lists=True)
+    host_bandwidth: float | None = option(
+        None, "A replica's loading from host memory.  [default: from the GPU]", "GB/S"
+    )
     disk_bandwidth: float | None = option(None, "Likewise, from disk.", "GB/S")
+    pool_bandwidth: float | None = option(None, "Likewise, from the shared pool.", "GB/S")
+
+    prefill_replicas: int = option(
+        0, "Separate prefill workers. --replicas then only decode.", least=0, most=MOST_REPLICAS, lists=True
+    )
+    prefill_tensor_parallel_size: int | None = option(None, "Theirs.  [default: as the decode workers']", "N", least=1)
+    prefill_data_parallel_size: int | None = option(None, "Likewise.", "N", least=1, most=1024)
+    transfer_bandwidth: float | None = option(None, "A decode worker's loading from them.", "GB/S")
 
     replicas: int = option(1, "Engines behind the router.", least=1, most=MOST_REPLICAS, lists=True)
     policy: Union[str, "PolicyFactory"] = option(DEFAULT_POLICY, "Eviction policies: names or files.", lists=True)
@@ -59,6 +75,9 @@ class Setup(ModelOptions):
     )
 
     output_tokens: int | None = option(None, "An answer's length, where the log has none.", "N", least=1, most=10**6)
+    max_output_tokens: int = option(
+        32_000, "The clients' limit, which SGLang keeps room for; 0 for exact.", "N", least=0
+    )
     arrivals: Literal["recorded", "closed"] | None = option(
         None, "Closed: an agent waits for each answer.  [default: recorded]"
     )

@@ -27,7 +27,9 @@ class ServingMeasures:
     hit_tokens: int
     host_hit_tokens: int
     disk_hit_tokens: int
+    pool_hit_tokens: int
     token_hit_rate: float | None
+    transferred_tokens: int
     preemptions: int
     steps: int
     mean_ttft_seconds: float | None
@@ -50,9 +52,7 @@ class ServingMeasures:
     simulate_seconds: float
 
 
-def measure(
-    served: Served, replicas: int, target: TargetOptions = NO_TARGET, idle: np.ndarray | None = None
-) -> ServingMeasures:
+def measure(served: Served, target: TargetOptions = NO_TARGET, idle: np.ndarray | None = None) -> ServingMeasures:
     """Goodput needs a `target`, and slowdowns what `on_an_idle_engine` gives."""
     jobs, (start, end), ever_taken = served.jobs, served.measured_us, served.taken
     first = np.searchsorted(jobs["arrival"], start)
@@ -78,6 +78,7 @@ def measure(
         hit_tokens=hit,
         **{name: total(tokens[answered]) for name, tokens in tier_hits(arrived).items()},
         token_hit_rate=ratio(hit, prompt),
+        transferred_tokens=total(arrived["transferred"]),
         preemptions=total(arrived["preemptions"]),
         steps=served.steps,
         mean_ttft_seconds=ratio(float(ttft.sum()), len(ttft)),
@@ -94,9 +95,9 @@ def measure(
         requests_per_hour=len(output) * 3600 * SECOND / span,
         goodput_per_hour=None if target == NO_TARGET else total(_met(jobs, target)[finished]) * 3600 * SECOND / span,
         output_tokens_per_second=total(output) * SECOND / span,
-        busy_share=served.busy_us / (span * replicas),
-        prefill_share=served.prefill_us / (span * replicas),
-        loading_share=served.loading_us / (span * replicas),
+        busy_share=served.busy_us / span,
+        prefill_share=served.prefill_us / span,
+        loading_share=served.loading_us / span,
         simulate_seconds=served.seconds,
     )
 
@@ -121,7 +122,18 @@ def per_request(served: Served) -> dict[str, np.ndarray]:
     done = jobs[served.taken]
     if not load.agents:
         done = done[np.argsort(done["row"], kind="stable")]
-    columns = {"request": done["row"], "replica": done["replica"]}
+    engine, rank = served.engine, done["replica"]
+    if engine.prefill:
+        # Until it has a decode worker, it has only its prefill worker's number.
+        rank = np.where((done["other_ticket"] >= 0), rank, -1)
+    columns = {"request": done["row"], "replica": rank // engine.ranks}
+    if engine.ranks > 1:
+        columns["rank"] = rank % engine.ranks
+    if engine.prefill:
+        columns |= {
+            "prefill_replica": done["prefill_rank"] // engine.entry.ranks,
+            "transferred_tokens": done["transferred"],
+        }
     columns |= {f"{moment}_us": done[moment] for moment in ("arrival", "scheduled", "first_token", "finish")}
     columns |= {name: done[name] for name in ("hit_tokens", "preemptions")} | tier_hits(done)
     columns |= {"input_tokens": done["prompt"], "output_tokens": done["output"]}

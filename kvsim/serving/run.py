@@ -12,7 +12,8 @@ from kvsim.plain import INLINE, to_dict
 from kvsim.policy.loader import PolicyFactory, builtin
 from kvsim.policy.prepare import compiled_if_it_pays, pressing_capacity
 from kvsim.serving.config import DEFAULT_ROUTER, SIZES, Setup
-from kvsim.serving.engine.serve import Engine, Served, serve
+from kvsim.serving.engine.serve import Served, serve
+from kvsim.serving.engine.spec import Engine
 from kvsim.serving.measures import NO_TARGET, ServingMeasures, listed, measure, per_request
 from kvsim.serving.rules.contracts import ADMISSION, ROUTING
 from kvsim.serving.scenario import Lookups, Scenario
@@ -95,7 +96,7 @@ def simulate(
     row = SimulationRow(
         setting_columns(scenario),
         scenario.gpus,
-        measure(served, scenario.setup.replicas, target, on_an_idle_engine(scenario, served) if slowdowns else None),
+        measure(served, target, on_an_idle_engine(scenario, served) if slowdowns else None),
         duration_seconds=load.duration if load.agents else None,
         warmup_seconds=load.warmup if load.agents else None,
         compiled=bool(scenario.engine.policy.compiled),

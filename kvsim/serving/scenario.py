@@ -5,45 +5,21 @@ from dataclasses import dataclass, field, replace
 from typing import Self
 
 from kvsim.errors import KvsimError
-from kvsim.hardware.deployment import Deployment, deploy, find_gpu
-from kvsim.hardware.step_time import StepTime, read_timing
-from kvsim.models.config import Model, find_model
 from kvsim.models.layout import CacheLayout, check_retention_interval
 from kvsim.policy.loader import PolicyFactory, find_policy
-from kvsim.serving.config import DEFAULT_ROUTER, Setup
-from kvsim.serving.engine.serve import Engine, check_length
+from kvsim.serving.config import DEFAULT_ROUTER, MOST_REPLICAS, Setup
+from kvsim.serving.engine.serve import check_length
+from kvsim.serving.engine.spec import Engine
+from kvsim.serving.provision import Hardware
 from kvsim.serving.rules.contracts import PARTS
-from kvsim.serving.tiers import TIERS, Tier, TierKind
+from kvsim.serving.tiers import TIERS
 from kvsim.serving.workload.load import Load
 from kvsim.serving.workload.workload import Workload
 from kvsim.settings import DEFAULT_ATTENTION_LENGTH
-from kvsim.sizes import parse_capacity
 from kvsim.trace.limits import MAX_SECONDS
 
-DEFAULT_MODEL, DEFAULT_GPU, DEFAULT_GPUS = "llama-3.1-70b", "h100", 8
-DEFAULT_BUDGET, DEFAULT_SEQUENCES = 8192, 256
 _FEW_REQUESTS = 20
-
-
-@dataclass(frozen=True)
-class Hardware:
-    """The model's bytes a token include the copies on a replica's GPUs. With `--timing`, neither need be known."""
-
-    model: Model | None
-    deployment: Deployment | None
-    step_time: StepTime
-    assumptions: list[str]
-
-    @property
-    def step_limits(self) -> tuple[int, int]:
-        """The engine's own budget and most sequences, on this GPU."""
-        if self.deployment:
-            return self.deployment.max_num_batched_tokens, self.deployment.max_num_seqs
-        return DEFAULT_BUDGET, DEFAULT_SEQUENCES
-
-    def token_ps(self, kind: TierKind) -> int | None:
-        """The time to load a token from that tier, if it is known."""
-        return getattr(self.step_time, f"{kind.name}_token_ps")
+_OF_EACH_SIDE = ("tensor_parallel_size", "data_parallel_size")
 
 
 @dataclass(eq=False)
@@ -59,9 +35,19 @@ class Lookups:
         return self._parts[setting, given]
 
     def hardware(self, setup: Setup) -> Hardware:
-        setup = replace(setup, policy="", admission="", router="", replicas=1, agents=None, speedup=None, duration=None)
+        setup = replace(
+            setup,
+            policy="",
+            admission="",
+            router="",
+            replicas=1,
+            prefill_replicas=min(setup.prefill_replicas, 1),
+            agents=None,
+            speedup=None,
+            duration=None,
+        )
         if setup not in self._hardware:
-            self._hardware[setup] = _hardware(setup)
+            self._hardware[setup] = Hardware.of(setup)
         return self._hardware[setup]
 
 
@@ -82,8 +68,11 @@ class Scenario:
         lookups = lookups or Lookups()
         policy, admission = lookups.part("policy", setup.policy), lookups.part("admission", setup.admission)
         router = lookups.part("router", setup.router or DEFAULT_ROUTER)
+        _check_layout(setup)
         hardware = lookups.hardware(setup)
         model, deployment = hardware.model, hardware.deployment
+        of_prefill_workers = _of_prefill_workers(setup, hardware)
+        prefilling = lookups.hardware(of_prefill_workers) if setup.prefill_replicas else None
         own_limit = model.context_length if model else None
         limit = setup.max_model_len or (deployment.context_length if deployment else own_limit)
         overlong = setup.overlong or ("reject" if setup.max_model_len or limit != own_limit else "compact")
@@ -95,49 +84,44 @@ class Scenario:
         load = _load(workload, setup)
         check_length(workload, load)
 
-        def blocks(size: object, slot_bytes: float | None) -> int:
-            return parse_capacity(size, workload.trace.block_size, slot_bytes)
-
-        if deployment and setup.capacity is None:
-            capacity = deployment.kv_slots(usual)
-        else:
-            capacity = blocks(setup.capacity, layout.slot_bytes if layout else None)
-        given = {kind: size for kind in TIERS if not _is_zero(size := getattr(setup, kind.setting))}
-        host_slot_bytes = layout.host_slot_bytes if layout else None
-        sizes = {kind: blocks(given[kind], host_slot_bytes) if kind in given else 0 for kind in TIERS}
-        tiers = tuple(_tier(kind, size, hardware) for kind, size in sizes.items() if size)
+        rules = {"policy": policy, "admission": admission, "router": router}
         filled = {
-            "max_num_batched_tokens": setup.max_num_batched_tokens or hardware.step_limits[0],
-            "max_num_seqs": setup.max_num_seqs or hardware.step_limits[1],
             "max_model_len": limit,
             "overlong": overlong,
-            "capacity": capacity,
-            **{kind.setting: size for kind, size in sizes.items()},
-            "policy": policy.name,
-            "admission": admission.name,
-            "router": router.name,
+            **{name: part.name for name, part in rules.items()},
             "arrivals": "closed" if load.closed else "recorded",
             "speedup": load.speedup,
             # JSON has no infinity, and no pause is longer than this.
             "max_gap": load.max_gap and min(load.max_gap, MAX_SECONDS),
         }
-        if deployment:
-            filled |= {
-                "gpu": deployment.placement.gpu.name,
-                "tensor_parallel_size": deployment.placement.tensor_parallel_size,
-                "weight_dtype": deployment.placement.weight_dtype,
-                "gpu_memory_utilization": deployment.gpu_memory_utilization,
-            }
-        attention_length = (model and model.attention_length) or DEFAULT_ATTENTION_LENGTH
-        hybrid, parts = layout if layout and layout.side_slots else None, (policy, router, admission)
-        engine = Engine(setup.changed(filled), hardware.step_time, capacity, tiers, *parts, attention_length, hybrid)
+        side = hardware.side(setup.changed(filled), usual)
+        prefill = prefilling.side(of_prefill_workers.changed(filled), usual) if prefilling else None
+        if prefill and prefilling:
+            _check_sides(hardware, prefilling, usual)
+        tiers = (prefilling or hardware).tiers(setup, usual)
+        sizes = {kind.setting: 0 for kind in TIERS} | {tier.kind.setting: tier.blocks for tier in tiers}
+        if prefill:
+            sizes |= {f"prefill_{name}": getattr(prefill.setup, name) for name in _OF_EACH_SIDE}
+        engine = Engine(
+            side.setup.changed(sizes),
+            side.step_time,
+            side.capacity,
+            tiers,
+            policy,
+            router,
+            admission,
+            (model and model.attention_length) or DEFAULT_ATTENTION_LENGTH,
+            side.hybrid,
+            side.ranks_step_together,
+            prefill,
+        )
         return cls(setup, workload, hardware, layout, engine, load, seed)
 
     @property
     def gpus(self) -> int | None:
-        """Of all replicas. None where only step times were given."""
-        each = self.engine.setup.tensor_parallel_size
-        return each and each * self.setup.replicas
+        """Of all replicas and prefill workers. None where only step times were given."""
+        sides = [side.setup for side in (self.engine, self.engine.prefill) if side]
+        return sum(each.replicas * each.data_parallel_size * (each.tensor_parallel_size or 0) for each in sides) or None
 
     @property
     def expected_requests(self) -> int:
@@ -166,62 +150,35 @@ def _with_outputs(workload: Workload, setup: Setup) -> Workload:
     return workload
 
 
-def _is_zero(size: object) -> bool:
-    text = str(size).strip().lower()
-    return text == "none" or (text[:1] == "0" and not any(digit in text for digit in "123456789"))
-
-
-def _tier(kind: TierKind, blocks: int, hardware: Hardware) -> Tier:
-    if (token_ps := hardware.token_ps(kind)) is None:
+def _check_layout(setup: Setup) -> None:
+    of_prefill = ("prefill_tensor_parallel_size", "prefill_data_parallel_size", "transfer_bandwidth")
+    if not setup.prefill_replicas and (given := [name for name in of_prefill if getattr(setup, name)]):
+        raise KvsimError(f"--{given[0].replace('_', '-')} needs --prefill-replicas")
+    ranks = setup.replicas * setup.data_parallel_size
+    ranks += setup.prefill_replicas * (setup.prefill_data_parallel_size or setup.data_parallel_size)
+    if ranks > MOST_REPLICAS:
         raise KvsimError(
-            f"the {kind.name} tier has no speed: add {kind.name}_token_ps to the --timing file, "
-            f"or give --model with --gpu or --{kind.name}-bandwidth"
+            f"that is {ranks:,} replicas and data-parallel ranks in all, and the limit is {MOST_REPLICAS:,}"
         )
-    return Tier(kind, blocks, token_ps)
 
 
-def _hardware(setup: Setup) -> Hardware:
-    name, gpu, gpus, assumed = setup.model, setup.gpu, setup.tensor_parallel_size, []
-    about_gpus = gpu, gpus, setup.weight_dtype, setup.gpu_memory_utilization
-    if setup.timing and setup.capacity is not None and all(each is None for each in about_gpus):
-        model = find_model(name, setup.kv_dtype, setup.kv_bytes_per_token)
-        return Hardware(model, None, _step_time(setup, model, None), [])
-    if name is None:
-        assumed.append(f"--model {(name := DEFAULT_MODEL)}")
-        if gpu is None and gpus is None:
-            assumed.append(f"--tensor-parallel-size {(gpus := DEFAULT_GPUS)}")
-    if gpu is None:
-        assumed.append(f"--gpu {(gpu := DEFAULT_GPU)}")
-    model = find_model(name, setup.kv_dtype, setup.kv_bytes_per_token)
-    assert model
-    limits = setup.max_model_len, setup.max_num_batched_tokens, setup.max_num_seqs
-    deployment = deploy(model, find_gpu(gpu), gpus, setup.weight_dtype, setup.gpu_memory_utilization, *limits)
-    if setup.tensor_parallel_size and not setup.max_model_len and setup.capacity is None:
-        deployment = deployment.with_vast_context_cut()
-    model = deployment.model
-    for flag, given, default in (
-        ("--max-num-batched-tokens", setup.max_num_batched_tokens, deployment.max_num_batched_tokens),
-        ("--max-num-seqs", setup.max_num_seqs, deployment.max_num_seqs),
-    ):
-        assumed += [] if given else [f"{flag} {default}, vLLM's on this GPU"]
-    return Hardware(model, deployment, _step_time(setup, model, deployment), assumed + deployment.assumptions)
+def _of_prefill_workers(setup: Setup, decoding: Hardware) -> Setup:
+    gpus = decoding.deployment.placement.tensor_parallel_size if decoding.deployment else None
+    return replace(
+        setup,
+        replicas=max(setup.prefill_replicas, 1),
+        tensor_parallel_size=setup.prefill_tensor_parallel_size or gpus,
+        data_parallel_size=setup.prefill_data_parallel_size or setup.data_parallel_size,
+    )
 
 
-def _step_time(setup: Setup, model: Model | None, deployment: Deployment | None) -> StepTime:
-    """A tier's speed is the first that is known of its flag, the `--timing` file and the GPU's links."""
-    sources = ([read_timing(setup.timing)] if setup.timing else []) + ([deployment.step_time] if deployment else [])
-
-    def token_ps(tier: str) -> int | None:
-        if (bandwidth := getattr(setup, f"{tier}_bandwidth")) is None:
-            return next((ps for each in sources if (ps := getattr(each, f"{tier}_token_ps")) is not None), None)
-        if not model:
-            raise KvsimError(f"--{tier}-bandwidth needs --model or --kv-bytes-per-token")
-        if not bandwidth >= 0.001:
-            raise KvsimError(f"--{tier}-bandwidth is in GB a second, at least 0.001; not {bandwidth:g}")
-        layout = model.layout(1)
-        return round(1000 * layout.host_slot_bytes / layout.block_size / bandwidth)
-
-    return replace(sources[0], **{f"{kind.name}_token_ps": token_ps(kind.name) for kind in TIERS})  # type: ignore[arg-type]
+def _check_sides(decoding: Hardware, prefilling: Hardware, usual_block_size: int) -> None:
+    sizes = {each.model.layout(usual_block_size).block_size for each in (decoding, prefilling) if each.model}
+    if len(sizes) > 1:
+        raise KvsimError(
+            f"these layouts give the two sides blocks of {min(sizes)} and {max(sizes)} tokens, and a recurrent state "
+            "cannot pass between them: give both the same tensor-parallel size"
+        )
 
 
 def _load(workload: Workload, setup: Setup) -> Load:

@@ -12,6 +12,8 @@ class TierKind:
     """The field of `Setup` that gives its size."""
     skipped_if_slower: bool = False
     """Whether a load is skipped where computing the same tokens would be faster."""
+    shared: bool = False
+    """Whether all replicas have one between them. It is reached over the network, while their steps go on."""
 
     @property
     def words(self) -> str:
@@ -19,12 +21,16 @@ class TierKind:
 
 
 # Nearest first. Each supplies the blocks past those of the tiers before it.
-TIERS = (TierKind("host", "host_memory"), TierKind("disk", "disk", skipped_if_slower=True))
+TIERS = (
+    TierKind("host", "host_memory"),
+    TierKind("disk", "disk", skipped_if_slower=True),
+    TierKind("pool", "shared_pool", skipped_if_slower=True, shared=True),
+)
 
 
 @dataclass(frozen=True)
 class Tier:
-    """One that a set-up has: its size for one replica, and the picoseconds that loading a token takes."""
+    """One that a set-up has: its size for one replica or for all, and the picoseconds that loading a token takes."""
 
     kind: TierKind
     blocks: int

@@ -13,9 +13,9 @@ from kvsim.analysis.levers import LEVERS
 from kvsim.policy.loader import builtin
 from kvsim.serving.config import DEFAULT_ROUTER, Setup
 from kvsim.serving.measures import ServingMeasures
+from kvsim.serving.provision import DEFAULT_GPU, DEFAULT_GPUS, DEFAULT_MODEL
 from kvsim.serving.rules.contracts import PARTS
 from kvsim.serving.run import Simulator
-from kvsim.serving.scenario import DEFAULT_GPU, DEFAULT_GPUS, DEFAULT_MODEL
 from kvsim.serving.workload.workload import Workload
 from kvsim.settings import TargetOptions, WorkOptions
 from kvsim.stats import margin

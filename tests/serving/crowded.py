@@ -13,7 +13,8 @@ from kvsim.ingest._ids import Interner
 from kvsim.models.layout import CacheLayout
 from kvsim.policy.loader import find_policy
 from kvsim.serving.config import Setup
-from kvsim.serving.engine.serve import Engine, serve
+from kvsim.serving.engine.serve import serve
+from kvsim.serving.engine.spec import Engine
 from kvsim.serving.rules.contracts import ADMISSION, ROUTING
 from kvsim.serving.tiers import TIERS, Tier
 from kvsim.serving.workload.load import Load
@@ -56,6 +57,7 @@ class Case:
     max_gap: int | None = None
     hybrid: CacheLayout | None = None
     interval: int = 0
+    pool: int = 0
 
     @classmethod
     def drawn(cls, seed, tiers=False, replicas=False):
@@ -99,7 +101,7 @@ class Case:
         table = timing.pop("step_ps") + np.array([0, timing.pop("token_ps")])
         rules = find_policy(policy), find_policy(router, ROUTING), find_policy(admission, ADMISSION)
         limits = {"max_num_batched_tokens": self.budget, "max_num_seqs": self.seqs, "max_model_len": self.max_model_len}
-        sizes = zip(TIERS, (self.host, self.disk), strict=True)
+        sizes = zip(TIERS, (self.host, self.disk, self.pool), strict=True)
         tiers = tuple(Tier(kind, blocks, timing[f"{kind.name}_token_ps"]) for kind, blocks in sizes if blocks)
         setup = Setup(replicas=self.replicas, prefix_cache_retention_interval=self.interval, **limits)
         return Engine(setup, StepTime(table, table, **timing), self.capacity, tiers, *rules, hybrid=self.hybrid)

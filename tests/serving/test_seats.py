@@ -17,7 +17,7 @@ SECOND = 1_000_000
 def seated(case, agents, duration, max_gap=300, warmup=0, seed=0, **rules):
     load = Load(True, 1, max_gap, agents, duration, warmup)
     served = serve(Workload(case.trace), case.engine(**rules), load, seed)
-    return served.jobs, measure(served, case.replicas)
+    return served.jobs, measure(served)
 
 
 def copy_of(chain, play, session, owner, latest, own_copies):
@@ -156,6 +156,6 @@ def test_measures_cover_only_the_time_after_the_warm_up():
 def test_doubling_the_time_gives_what_the_longer_time_would_have():
     case = Case.drawn(5)
     doubled = serve(Workload(case.trace), case.engine(), Load(True, 1, 300, 4, 100, 25, least_requests=150))
-    assert doubled.load.duration > 100 and measure(doubled, 1).requests >= 150
+    assert doubled.load.duration > 100 and measure(doubled).requests >= 150
     _, plain = seated(case, 4, doubled.load.duration, warmup=doubled.load.duration / 4)
-    assert vars(measure(doubled, 1)) | {"simulate_seconds": 0} == vars(plain) | {"simulate_seconds": 0}
+    assert vars(measure(doubled)) | {"simulate_seconds": 0} == vars(plain) | {"simulate_seconds": 0}

@@ -11,7 +11,8 @@ from kvsim.analysis.calibration.step_mix import prompts_alone, steady_tpot
 from kvsim.hardware.placement import Placement
 from kvsim.hardware.roofline import Constants, Roofline
 from kvsim.hardware.step_time import StepTime
-from kvsim.serving.engine.serve import Engine, serve
+from kvsim.serving.engine.serve import serve
+from kvsim.serving.engine.spec import Engine
 from kvsim.serving.measures import measure
 from kvsim.serving.workload.load import Load
 from kvsim.serving.workload.workload import Workload
@@ -73,7 +74,7 @@ class Benchmark:
         running, load = min(self.engine.step_limits[1], self.run.concurrency), Load(closed=not self.run.request_rate)
         setup = replace(self.engine.setup, max_num_seqs=running)
         engine = replace(self.engine, setup=setup, step_time=step_time_of(self.placement, constants))
-        found = measure(serve(self.workload, engine, load), 1)
+        found = measure(serve(self.workload, engine, load))
         assert found.mean_tpot_seconds and found.mean_ttft_seconds
         return Latency(1000 * found.mean_tpot_seconds, 1000 * found.mean_ttft_seconds)
 

@@ -224,7 +224,7 @@ def draw_measures(simulator: Simulator, workload: Workload, setups: Sequence[Set
             if blocks > 1:
                 block = served.jobs["row"].astype(np.int64) * blocks // len(trace)
                 served = replace(served, jobs=np.repeat(served.jobs, weights[block]))
-            return measure(served, setup.replicas, simulator.target, idle)
+            return measure(served, simulator.target, idle)
 
         return list(map(measured, setups))
 

@@ -1,68 +1,56 @@
 """The clock: ends steps, routes arrivals and starts steps, in that order at each instant."""
 
+cimport cython
 from cpython.exc cimport PyErr_CheckSignals
 from libc.stdint cimport int32_t, int64_t
 from libcpp.algorithm cimport sort
 from libcpp.vector cimport vector
 
-from kvsim.serving.engine._replica cimport Replica
+from kvsim.serving.engine._replica cimport Replica, Timetable
+from kvsim.serving.engine._workers cimport Workers
 from kvsim.serving.rules._views cimport RouterCaller
-from kvsim.serving.workload._traffic cimport NEVER, Agenda, Due, Traffic
+from kvsim.serving.workload._traffic cimport NEVER, UNPLACED, Agenda, Due, Job, Traffic
 
 import numpy as np
 
 
+cdef inline int64_t earliest(const Agenda& agenda) noexcept:
+    return NEVER if agenda.empty() else -agenda.top().first
+
+
+@cython.final
 cdef class Cluster:
     cdef Traffic traffic
     cdef list replicas
-    cdef RouterCaller router     # None for round-robin
+    cdef Timetable timetable
+    cdef Workers entry           # those that arrivals go to
+    cdef RouterCaller router     # theirs, or None
     cdef const unsigned char[::1] rejected
-    cdef Agenda agenda
+    cdef int64_t front_ps, front_token_ps
+    cdef Agenda in_front         # the arrivals that have yet to reach the router
     cdef vector[int32_t] ready   # the replicas that start a step at this instant
 
-    def __init__(self, Traffic traffic, list replicas, RouterCaller router, rejected):
-        self.traffic, self.replicas, self.router, self.rejected = traffic, replicas, router, rejected
+    def __init__(self, list replicas, Timetable timetable, Workers entry, rejected, step_time):
+        self.traffic, self.replicas, self.timetable, self.rejected = entry.traffic, replicas, timetable, rejected
+        self.entry, self.router = entry, entry.router
+        self.front_ps, self.front_token_ps = step_time.front_ps, step_time.front_token_ps
 
     def run(self, int64_t until, size_t most_jobs, report):
         """Up to and including `until`, or until there are more than `most_jobs`. `report` gets the time and jobs."""
         cdef Traffic traffic = self.traffic
-        cdef Replica replica
-        cdef int32_t number, job
         cdef int64_t now, rounds = 0
         while traffic.jobs.size() <= most_jobs:
-            now = min(traffic.next_arrival(), NEVER if self.agenda.empty() else -self.agenda.top().first)
+            now = min(traffic.next_arrival(), earliest(self.timetable.ends), earliest(self.in_front))
             if self.router is not None:
                 now = min(now, self.router.ask_again)
             if now > until or now == NEVER:
                 return True
             traffic.now = now
-            while not self.agenda.empty() and -self.agenda.top().first == now:
-                replica = <Replica>self.replicas[-self.agenda.top().second]
-                self.agenda.pop()
-                # An arrival that cuts a stretch short leaves its entry behind.
-                if replica.wake == now:
-                    replica.end()
-                    self.ready.push_back(replica.number)
-            while traffic.next_arrival() == now and traffic.jobs.size() <= most_jobs:
-                job = traffic.arrive()
-                if self.rejected[traffic.jobs[job].row]:
-                    traffic.leave(job)
-                    continue
-                number = job % len(self.replicas) if self.router is None else self.router.route(job)
-                if number >= 0:
-                    self.send(job, number)
-            while self.router is not None and self.router.ask_again == now and (job := self.router.route_held()) >= 0:
-                self.send(job, traffic.jobs[job].replica)
-            if self.ready.size() > 1:
-                sort(self.ready.begin(), self.ready.end())
-            job = -1
-            for number in self.ready:
-                if number != job:
-                    replica, job = <Replica>self.replicas[number], number
-                    replica.start(now)
-                    if replica.wake < NEVER:
-                        self.agenda.push(Due(-replica.wake, -number))
-            self.ready.clear()
+            self.end_steps(now)
+            self.route_arrivals(now, most_jobs)
+            # An arrival may have cut a stretch short, or woken an idle replica.
+            self.end_steps(now)
+            self.start_steps(now)
             rounds += 1
             if not rounds & 63:
                 PyErr_CheckSignals()
@@ -73,16 +61,51 @@ cdef class Cluster:
                     pass
         return False
 
-    cdef inline int send(self, int32_t job, int32_t number) except -1:
-        cdef Replica replica = <Replica>self.replicas[number]
-        cdef int64_t wake = replica.wake
-        self.traffic.jobs[job].replica = number
-        replica.enqueue(job, self.traffic.now)
-        if replica.wake == self.traffic.now:
-            replica.end()
-            self.ready.push_back(number)
-        elif replica.wake < wake:
-            self.agenda.push(Due(-replica.wake, -number))
+    cdef inline int end_steps(self, int64_t now) except -1:
+        cdef Replica replica
+        while earliest(self.timetable.ends) == now:
+            replica = <Replica>self.replicas[-self.timetable.ends.top().second]
+            self.timetable.ends.pop()
+            if replica.wake == now:
+                replica.end()
+                self.ready.push_back(replica.number)
+        return 0
+
+    cdef inline int route_arrivals(self, int64_t now, size_t most_jobs) except -1:
+        cdef int32_t number
+        cdef int64_t delay
+        cdef Job* job
+        while earliest(self.in_front) == now:
+            number = -self.in_front.top().second
+            self.in_front.pop()
+            self.route(number)
+        while self.traffic.next_arrival() == now and self.traffic.jobs.size() <= most_jobs:
+            number = self.traffic.arrive()
+            job = &self.traffic.jobs[number]
+            if self.rejected[job.row]:
+                self.traffic.leave(number)
+            elif delay := (self.front_ps + self.front_token_ps * job.prompt) // 1000000:
+                job.replica = UNPLACED
+                self.in_front.push(Due(-now - delay, -number))
+            else:
+                self.route(number)
+        while self.router is not None and self.router.ask_again == now and (number := self.router.route_held()) >= 0:
+            self.entry.send(number, self.traffic.jobs[number].replica)
+        return 0
+
+    cdef inline int route(self, int32_t job) except -1:
+        cdef int32_t rank = self.entry.pick(job)
+        return self.entry.send(job, rank) if rank >= 0 else 0
+
+    cdef inline int start_steps(self, int64_t now) except -1:
+        cdef int32_t number, last = -1
+        if self.ready.size() > 1:
+            sort(self.ready.begin(), self.ready.end())
+        for number in self.ready:
+            if number != last:
+                (<Replica>self.replicas[number]).start(now)
+            last = number
+        self.ready.clear()
         return 0
 
     def totals(self, int64_t now):

@@ -7,34 +7,45 @@ from libc.stdint cimport int64_t
 cdef struct Batch:
     int64_t requests
     int64_t tokens
-    int64_t context         # c + 1, of the requests that get one token
+    int64_t chunks          # the requests that get several tokens of a prefill
+    int64_t context         # c + n, of the others
     int64_t spanned         # the same, each at most the span
-    int64_t attention_ps    # of the others
+    int64_t attention_ps    # of the chunks
 
 
 @cython.final
 cdef class StepCosts:
-    cdef const int64_t[::1] decode_step, prefill_step
+    cdef const int64_t[::1] decode_step, prefill_step, expert_step
     cdef int64_t request, kv_read, attention_pair, prefix_read, span, span_read, span_pair
+    cdef int64_t graph_tokens, transfer_token
 
     cdef inline int64_t chunk_ps(self, int64_t tokens, int64_t computed) noexcept:
         cdef int64_t ps = self.attention_pair * pairs(tokens, computed) + self.prefix_read * computed
         cdef int64_t within = min(max(self.span - computed, 0), tokens)
         return ps + self.span_pair * (pairs(within, computed) + (tokens - within) * self.span)
 
-    cdef inline void give(self, Batch* batch, int64_t tokens, int64_t computed) noexcept:
-        batch.requests += 1
-        batch.tokens += tokens
+    cdef inline void add_decode(self, Batch* batch, int64_t tokens, int64_t computed) noexcept:
+        batch.requests, batch.tokens = batch.requests + 1, batch.tokens + tokens
+        batch.context += computed + tokens
+        batch.spanned += min(computed + tokens, self.span)
+
+    cdef inline void add_prefill(self, Batch* batch, int64_t tokens, int64_t computed) noexcept:
         if tokens == 1:
-            batch.context += computed + 1
-            batch.spanned += min(computed + 1, self.span)
+            self.add_decode(batch, tokens, computed)
         else:
+            batch.requests, batch.tokens, batch.chunks = batch.requests + 1, batch.tokens + tokens, batch.chunks + 1
             batch.attention_ps += self.chunk_ps(tokens, computed)
+
+    cdef inline int64_t experts_ps(self, int64_t tokens) noexcept:
+        """Of ranks that step together, for the tokens of them all."""
+        if self.expert_step is None:
+            return 0
+        return looked_up(&self.expert_step[0], self.expert_step.shape[0] - 1, tokens)
 
     cdef inline int64_t picoseconds(self, const Batch* batch) noexcept:
         cdef int64_t ps = (self.request * batch.requests + self.kv_read * batch.context + batch.attention_ps
                            + self.span_read * batch.spanned)
-        if batch.tokens == batch.requests:
+        if not batch.chunks:
             return ps + looked_up(&self.decode_step[0], self.decode_step.shape[0] - 1, batch.tokens)
         return ps + looked_up(&self.prefill_step[0], self.prefill_step.shape[0] - 1, batch.tokens)
 

@@ -1,5 +1,6 @@
 from kvsim.serving.engine._costs import StepCosts
 from kvsim.serving.engine._memory import KvMemory
+from kvsim.serving.engine.spec import Engine
 
 class Scheduler:
-    def __init__(self, setup: object, memory: KvMemory, costs: StepCosts) -> None: ...
+    def __init__(self, memory: KvMemory, costs: StepCosts, engine: Engine) -> None: ...

@@ -14,6 +14,7 @@ cdef struct Prefix:
     int32_t present     # on the GPU, once the loads are done
     int32_t resumed
     int32_t fork        # the deepest match anywhere
+    int64_t wait_us     # for the loads that run beside the steps
 
 
 @cython.final
@@ -24,7 +25,7 @@ cdef class TierCache:
     cdef StepCosts costs
     cdef int32_t number, block_size
     cdef int64_t token_ps
-    cdef bint skipped_if_slower
+    cdef bint skipped_if_slower, beside_steps
     cdef int64_t loaded      # slots, in the step that is being formed
 
     cdef int load(self, int64_t now, Job* job, Prefix* found) except -1

@@ -15,6 +15,7 @@ cdef class TierCache:
             raise ValueError("a job has no room for another tier: raise MOST_TIERS")
         self.number, self.cache, self.below, self.costs, self.block_size = number, cache, below, costs, block_size
         self.side = <Checkpoints>cache.side_blocks
+        self.beside_steps = tier.kind.shared
         self.token_ps, self.skipped_if_slower = tier.token_ps, tier.kind.skipped_if_slower
 
     cdef int load(self, int64_t now, Job* job, Prefix* found) except -1:
@@ -25,16 +26,21 @@ cdef class TierCache:
             found.fork = max(found.fork, min(reach, usable))
             reach = self.side.deepest(Path(job.chain, 0), min(reach, usable))
             side = self.side.slots * min(self.side.width, reach)
-        cdef int32_t blocks = max(reach - found.present, 0)
+        cdef int32_t blocks = max(reach - found.present, 0), loaded = 0
         if reach > before and not (self.skipped_if_slower and (reach - before) * self.costs.computing_ps(
                 size * (reach - before), size * before) < <double>self.token_ps * (blocks + side)):
-            found.present, found.resumed, self.loaded = found.present + blocks, reach, self.loaded + blocks
+            found.present, found.resumed, loaded = found.present + blocks, reach, blocks
             if job.scheduled < 0:
                 job.tier_hit_tokens[self.number] = size * (min(reach, usable) - min(before, usable))
         if self.below is not None:
             self.below.load(now, job, found)
         # Only the checkpoint at which it resumes is loaded.
-        self.loaded += side if found.resumed == reach > before else 0
+        loaded += side if found.resumed == reach > before else 0
+        # A request that must wait for one load takes its others meanwhile.
+        if self.beside_steps or found.wait_us:
+            found.wait_us += self.token_ps * size * loaded // 1000000
+        else:
+            self.loaded += loaded
         return 0
 
     cdef int64_t loading_us(self) noexcept:

@@ -1,92 +1,38 @@
 """Runs one simulation: one set-up of the engine under one load."""
 
 import time
-from dataclasses import dataclass
-from functools import partial
+from dataclasses import KW_ONLY, dataclass
 
 import numpy as np
 
-from kvsim.cache._cache import Cache
-from kvsim.cache._checkpoints import Checkpoints
 from kvsim.errors import KvsimError
-from kvsim.hardware.step_time import StepTime
-from kvsim.models.layout import CacheLayout
 from kvsim.policy.caches import CacheMaker
 from kvsim.policy.failure import HookFailure
-from kvsim.policy.loader import PolicyFactory
 from kvsim.progress import progress
-from kvsim.serving.config import Setup
 from kvsim.serving.engine._cluster import Cluster
-from kvsim.serving.engine._costs import StepCosts
-from kvsim.serving.engine._hybrid import HybridMemory
-from kvsim.serving.engine._memory import KvMemory
-from kvsim.serving.engine._replica import Replica
-from kvsim.serving.engine._scheduler import Scheduler
-from kvsim.serving.engine._tiers import TierCache
-from kvsim.serving.engine._vllm import VllmScheduler
-from kvsim.serving.rules._needs import QueueNeeds
-from kvsim.serving.rules._views import HELD, AdmissionCaller, ReplicaListener, RequestViews, RouterCaller, RuleCaller
+from kvsim.serving.engine.assembly import Assembly
+from kvsim.serving.engine.spec import Engine
+from kvsim.serving.rules._views import HELD
 from kvsim.serving.rules.contracts import stopping_endless_calls
-from kvsim.serving.tiers import TIERS, Tier
-from kvsim.serving.workload._traffic import Traffic
 from kvsim.serving.workload.load import Load
 from kvsim.serving.workload.workload import Workload
-from kvsim.settings import DEFAULT_ATTENTION_LENGTH
 
 MOST_REQUESTS = 10_000_000
 _FOR_EVER = 2**62
 
 
 @dataclass(frozen=True)
-class Engine:
-    """What each replica is made from. `setup` has every default filled in, and sizes are blocks for one replica."""
-
-    setup: Setup
-    step_time: StepTime
-    capacity: int
-    tiers: tuple[Tier, ...]
-    policy: PolicyFactory
-    router: PolicyFactory
-    admission: PolicyFactory
-    attention_length: float = DEFAULT_ATTENTION_LENGTH
-    hybrid: CacheLayout | None = None
-    """None for a model with neither window nor recurrent layers."""
-
-    @property
-    def holds_requests(self) -> bool:
-        return self.admission.runs_python or "route_held" in self.router.overridden
-
-    @property
-    def step_limits(self) -> tuple[int, int]:
-        """The most tokens and requests in a step."""
-        budget, sequences = self.setup.max_num_batched_tokens, self.setup.max_num_seqs
-        assert budget and sequences
-        return min(budget, 2**31 - 1), min(sequences, 2**31 - 1)
-
-    def rejects(self, workload: Workload) -> np.ndarray:
-        """By request: whether it is empty, is over the context limit, or could not run alone."""
-        size, prompt, tokens = workload.trace.block_size, workload.trace.input_tokens, workload.tokens
-        slots = -(-(tokens - 1) // size)
-        if self.hybrid:
-            side, width, blocks = self.hybrid.side_slots, self.hybrid.checkpoint_blocks, -(-prompt // size)
-            chunk = -(-self.step_limits[0] // size) if self.hybrid.window else 1
-            prefill = blocks + side * np.minimum(blocks, width + chunk)
-            slots = np.maximum(prefill, slots + side * np.minimum(slots, width + 1))
-        longest = min(self.setup.max_model_len or 2**31, 2**31 - 1 - size)
-        rejected: np.ndarray = (prompt == 0) | (tokens > longest) | (slots > self.capacity)
-        return rejected
-
-
-@dataclass(frozen=True)
 class Served:
-    """`jobs` has a record for each arrival: the `Job` of `_traffic.pxd`. The rest covers the measured time."""
+    """`jobs` has a `Job` of `_traffic.pxd` for each arrival. Times are a replica's mean, over the measured time."""
 
     jobs: np.ndarray
+    engine: Engine
     load: Load
     steps: int
-    busy_us: int
-    prefill_us: int
-    loading_us: int
+    busy_us: float
+    prefill_us: float
+    loading_us: float
+    _: KW_ONLY
     seconds: float
     compacts: np.ndarray | None
 
@@ -109,23 +55,19 @@ def serve(workload: Workload, engine: Engine, load: Load, seed: int = 0) -> Serv
     def drive(maker: CacheMaker) -> Served:
         traffic = workload.traffic(load, rejected, seed)
         started = time.perf_counter()
-        schedulers = [_scheduler(engine, number, traffic, maker, seed) for number in range(engine.setup.replicas)]
-        maker.show_queues([partial(QueueNeeds, each) for each in schedulers for _ in range(1 + len(engine.tiers))])
-        replicas = [Replica(number, each) for number, each in enumerate(schedulers)]
-        router, rules = _rules(engine, schedulers, RequestViews(traffic, workload.trace.extra_columns))
+        assembly = Assembly(traffic, maker, seed, workload.trace.extra_columns)
+        cluster, rules = assembly.cluster(engine, rejected), assembly.rules
         try:
             with stopping_endless_calls(list(rules)):
-                measured, totals = _run(
-                    Cluster(traffic, replicas, router, rejected.view(np.uint8)), load, len(workload.trace)
-                )
+                measured, totals = _run(cluster, load, len(workload.trace))
         except (Exception, SystemExit) as error:
             for rule, factory in rules.items():
                 if rule.running:
                     raise HookFailure(error, factory, rule.rule, rule.running, rule.request) from None
             raise
         seconds = time.perf_counter() - started
-        _, steps, busy, prefill, loading = totals.tolist()
-        return Served(traffic.records(), measured, steps, busy, prefill, loading, seconds, workload.compacts)
+        steps, shares = int(totals[1]), (totals[2:] / len(assembly.replicas)).tolist()
+        return Served(traffic.records(), engine, measured, steps, *shares, seconds=seconds, compacts=workload.compacts)
 
     maker = CacheMaker(engine.policy, workload.trace, engine.attention_length)
     return maker.drive(drive, seed, engine.router.runs_python or engine.admission.runs_python)
@@ -151,7 +93,7 @@ def _refuse_the_impossible(workload: Workload, engine: Engine, rejected: np.ndar
             "depends on the policy, so no future is known beforehand. `kvsim run` takes it"
         )
     if rejected.all():
-        limits = f"{engine.capacity * trace.block_size:,} tokens of cache"
+        limits = f"{engine.rank_capacity * trace.block_size:,} tokens of cache"
         limits += f" and --max-model-len {engine.setup.max_model_len:,}" if engine.setup.max_model_len else ""
         needs = workload.tokens[trace.input_tokens > 0]
         reason = f"the shortest has {needs.min():,} tokens, against {limits}" if len(needs) else "no prompt has a token"
@@ -167,50 +109,6 @@ def _refuse_the_impossible(workload: Workload, engine: Engine, rejected: np.ndar
     )
     if (times.attention_pair_ps + times.span_pair_ps) * longest * min(budget, held) + per_token * held > _FOR_EVER:
         raise KvsimError("a single step could take over 50 days; check the units of the step times")
-
-
-def _scheduler(engine: Engine, number: int, traffic: Traffic, maker: CacheMaker, seed: int) -> Scheduler:
-    costs, block_size = StepCosts(engine.step_time), maker.trace.block_size
-
-    def make(capacity: int, place: int) -> Cache:
-        # Each cache draws random numbers of its own.
-        cache = maker.make(capacity, seed + ((1 + len(TIERS)) * number + place << 40), lanes=traffic.lanes)
-        if engine.hybrid:
-            Checkpoints(cache, traffic.lanes, engine.hybrid, engine.setup.prefix_cache_retention_interval)
-        return cache
-
-    cache, nearest = make(engine.capacity, 0), None
-    caches = {tier: make(tier.blocks, 1 + TIERS.index(tier.kind)) for tier in engine.tiers}
-    for tier in reversed(caches):
-        nearest = TierCache(tier, TIERS.index(tier.kind), caches[tier], nearest, costs, block_size)
-    if engine.hybrid:
-        return VllmScheduler(
-            engine.setup, HybridMemory(traffic, cache, nearest, block_size, engine.step_limits[0]), costs
-        )
-    return VllmScheduler(engine.setup, KvMemory(traffic, cache, nearest, block_size), costs)
-
-
-def _rules(
-    engine: Engine, schedulers: list[Scheduler], views: RequestViews
-) -> tuple[RouterCaller | None, dict[RuleCaller, PolicyFactory]]:
-    """Round-robin and first come, first served override nothing, so they are never called."""
-    if not (engine.router.runs_python or engine.admission.runs_python):
-        return None, {}
-    admissions = [
-        AdmissionCaller(*_made(engine.admission)) if engine.admission.runs_python else None for _ in schedulers
-    ]
-    listeners = [ReplicaListener(number, each, views, admissions[number]) for number, each in enumerate(schedulers)]
-    rules: dict[RuleCaller, PolicyFactory] = {rule: engine.admission for rule in admissions if rule}
-    if not engine.router.runs_python:
-        return None, rules
-    router = RouterCaller(*_made(engine.router), views, listeners)
-    return router, rules | {router: engine.router}
-
-
-def _made(factory: PolicyFactory) -> tuple[object, list[str]]:
-    """A fresh rule, and the hooks that it overrides. Its `__init__` may have set some."""
-    rule = factory.make()
-    return rule, factory.contract.overridden(rule)
 
 
 def _run(cluster: Cluster, load: Load, requests: int) -> tuple[Load, np.ndarray]:

@@ -21,7 +21,7 @@ from kvsim.serving.engine._scheduler cimport Listener, Scheduler
 from kvsim.serving.engine._tiers cimport TierCache
 from kvsim.serving.rules._matches cimport WaitingMatches
 from kvsim.serving.rules._per_replica cimport PerReplica, zeros
-from kvsim.serving.workload._traffic cimport NEVER, Job, Traffic
+from kvsim.serving.workload._traffic cimport NEVER, UNPLACED, Job, Traffic
 
 import sys
 from numbers import Integral, Real
@@ -30,7 +30,7 @@ from kvsim.policy._gateway import ContractError, no_such_column
 from kvsim.serving.tiers import TIERS
 
 # A job's `replica` while a router holds it. One that is rejected keeps -1.
-HELD = -2
+HELD = UNPLACED
 
 cdef dict TIER_NUMBERS = {kind.name: number for number, kind in enumerate(TIERS)}
 cdef int MOST_IDLE_REFUSALS = 100_000
@@ -479,7 +479,7 @@ cdef class ReplicaListener(Listener):
 
     def __init__(self, int32_t number, Scheduler scheduler, RequestViews views, AdmissionCaller admission):
         self.number, self.scheduler, self.cache, self.views = number, scheduler, scheduler.memory.cache, views
-        self.admission, self.chooses = admission, admission is not None
+        self.admission, self.chooses, self.forgets = admission, admission is not None, True
         self.host, self.disk = self.tier("host"), self.tier("disk")
         self.sent, self.ask_again = RunIndex(views.traffic.lanes), NEVER
         self.unstarted, self.shown, self.waiting_matches = {}, [], {}
@@ -549,7 +549,7 @@ cdef class ReplicaListener(Listener):
     cdef int finished(self, int32_t job) except -1:
         self.active.remove(self.sent.known(self.views.traffic.jobs[job].chain))
         self.count_crossings(self.views.traffic.jobs[job].chain, -1)
-        request = self.views.requests.pop(job)
+        request = self.views.requests.pop(job) if self.forgets else self.views.view(job)
         if self.chooses:
             self.admission.tell("on_finish", request, self.view)
         if self.router is not None:

@@ -1,5 +1,5 @@
 cimport cython
-from libc.stdint cimport int32_t, int64_t, uint32_t, uint64_t
+from libc.stdint cimport int8_t, int32_t, int64_t, uint32_t, uint64_t
 from libcpp.pair cimport pair
 from libcpp.queue cimport priority_queue
 from libcpp.unordered_map cimport unordered_map
@@ -18,6 +18,7 @@ cdef extern from *:
 
 cdef enum:
     MOST_TIERS = 3
+    UNPLACED = -2    # the `replica` of a request that was not rejected, and has none yet
 
 
 # One request on its way through an engine. Times and `replica` are -1 until they are known.
@@ -26,7 +27,9 @@ cdef struct Job:
     int64_t scheduled
     int64_t first_token
     int64_t finish
-    int64_t computed     # while it decodes, less the decode batch's count of steps
+    int64_t computed     # the decode batch counts it from its own step 0
+    int64_t decode_steps  # over its whole life, under speculation
+    int64_t due          # its entry in the decode batch's agenda
     Chain chain
     int32_t row          # in the trace
     int32_t play         # its seat, or under closed arrivals its session
@@ -35,10 +38,14 @@ cdef struct Job:
     int32_t turn
     int32_t prompt
     int32_t output
-    int32_t known        # as of its last admission or preemption
-    int32_t replica
+    int32_t known        # as of when it was last touched
+    int32_t replica      # its rank, counted over all replicas
+    int32_t prefill_rank  # likewise, among the prefill workers
+    int32_t other_ticket  # on the other side, while it is on one and holds slots on both
+    int32_t place        # among the members of the decode batch's drafts
     int32_t hit_tokens
     int32_t[MOST_TIERS] tier_hit_tokens
+    int32_t transferred  # tokens, to its decode worker
     int32_t preemptions
     int32_t to_compute   # prompt blocks, as a router is told
     int32_t ticket       # its number in the GPU's cache, from its latest admission
@@ -46,9 +53,11 @@ cdef struct Job:
     int32_t before       # its neighbours among the running, in the order of admission
     int32_t after
     int32_t copies       # slots for the blocks that it computes again while others pin them
-    int32_t within_span  # whether, as it decodes, its attention still grows
-    int32_t running
-    int32_t stored       # whether the tiers hold it
+    int8_t within_span   # whether, as it decodes, its attention still grows
+    int8_t running
+    int8_t decoding
+    int8_t in_transit    # from the end of its prefill until it has landed on a decode worker
+    int8_t stored        # whether the tiers hold it
 
 
 cdef inline int32_t blocks_for(int64_t tokens, int32_t block_size) noexcept:

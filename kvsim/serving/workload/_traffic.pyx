@@ -67,7 +67,7 @@ cdef class Traffic:
         job.prompt = job.known = self.facts.input_tokens[row]
         job.output = max(self.facts.output_tokens[row], 1)
         job.arrival, job.scheduled, job.first_token, job.finish = self.now, -1, -1, -1
-        job.replica = job.ticket = -1
+        job.replica = job.prefill_rank = job.ticket = job.other_ticket = -1
         if not self.closed:
             job.session, job.agent, job.turn = self.facts.session[row], self.facts.agent[row], self.turn[row]
             return number

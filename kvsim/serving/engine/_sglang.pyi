@@ -1,0 +1,3 @@
+from kvsim.serving.engine._scheduler import Scheduler
+
+class SglangScheduler(Scheduler): ...

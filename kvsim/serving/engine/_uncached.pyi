@@ -1,0 +1,3 @@
+from kvsim.serving.engine._memory import KvMemory
+
+class UncachedMemory(KvMemory): ...

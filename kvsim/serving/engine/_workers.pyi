@@ -1,0 +1,15 @@
+from kvsim.serving.engine._replica import Replica
+from kvsim.serving.engine._scheduler import Scheduler
+from kvsim.serving.engine.spec import Engine
+from kvsim.serving.rules._views import RouterCaller
+from kvsim.serving.workload._traffic import Traffic
+
+class Workers:
+    def __init__(
+        self,
+        traffic: Traffic,
+        ranks: list[Scheduler],
+        timed_by: list[Replica],
+        router: RouterCaller | None,
+        engine: Engine,
+    ) -> None: ...
