@@ -44,9 +44,21 @@ def latency(seconds: float | None) -> text.Numeral:
 
 
 def hardware_words(meta: SimulationSummary) -> str:
-    if not meta.setup.gpu:
-        return meta.provenance.model or "the given step times"
-    return f"{meta.provenance.model} on {meta.setup.tensor_parallel_size} × {meta.setup.gpu}"
+    """One replica, and the prefill workers."""
+    setup, model = meta.setup, meta.provenance.model
+
+    def layout(gpus: int | None, ranks: int | None) -> str:
+        of_gpus = f"{(gpus or 1) * (ranks or 1)} × {setup.gpu}" if setup.gpu else "the given step times"
+        return of_gpus + (f" in {ranks} ranks" if ranks and ranks > 1 else "")
+
+    replica = layout(setup.tensor_parallel_size, setup.data_parallel_size)
+    words = [f"{model} on {replica}" if model else replica]
+    words += ["expert parallelism"] * setup.enable_expert_parallel + ["SGLang"] * (setup.engine == "sglang")
+    words += [f"{setup.speculative_tokens} drafts"] * (setup.speculative_tokens > 0)
+    if setup.prefill_replicas:
+        theirs = layout(setup.prefill_tensor_parallel_size, setup.prefill_data_parallel_size)
+        words.append("prefill workers" + (f" on {theirs}" if theirs != replica else ""))
+    return ", ".join(words)
 
 
 def load_words(meta: SimulationSummary, rows: Sequence[SimulationRow]) -> str:
@@ -146,12 +158,15 @@ def print_assumptions(meta: SimulationSummary, rows: Sequence[SimulationRow]) ->
     varied, first = varied_settings(meta, rows), rows[0]
     say(f"All times are simulated. {meta.timing}")
     unsaid = {*varied, "agents", "cache", *(["router", "replicas"] if max(row.replicas for row in rows) == 1 else [])}
+    unsaid -= {"router"} if meta.setup.data_parallel_size > 1 else set()
+    unsaid |= {"prefill replicas"} if not first.settings["prefill_replicas"] else set()
     unsaid |= {kind.words for kind in TIERS if first.settings[SIZES[kind.setting]] == 0}
     engine = [
         *([] if "cache" in varied else [f"a cache of {text.size(first.capacity_blocks, meta.provenance)}"]),
         f"{meta.provenance.block_size}-token blocks",
         *(f"{name} {show(first)}" for name, show in _settings(meta).items() if name not in unsaid),
-        f"at most {meta.setup.max_num_batched_tokens:,} tokens and {meta.setup.max_num_seqs:,} requests a step",
+        f"at most {meta.setup.max_num_batched_tokens:,} tokens and {meta.setup.max_num_seqs:,} requests a step"
+        + " on each rank" * (meta.setup.data_parallel_size > 1 and meta.setup.engine == "vllm"),
     ]
     say(", ".join(engine) + ".", "Engine:  ")
     say(

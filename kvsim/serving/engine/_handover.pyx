@@ -34,12 +34,13 @@ cdef class Transfers(Handover):
 
     cdef int finished(self, int32_t number) except -1:
         """Rules on the prefill side follow sessions, so they hear of the end as a gateway would."""
-        cdef int32_t source = self.traffic.jobs[number].prefill_rank
-        self.prefill.rank(source).handed_over -= 1
-        if self.prefill.rank(source).listener is None:
+        cdef int32_t rank = self.traffic.jobs[number].prefill_rank
+        cdef Scheduler source = self.prefill.rank(rank)
+        source.handed_over -= 1
+        if source.listener is None:
             return 0
-        self.prefill.rank(source).listener.finished(number)
-        return self.prefill.replica_of(source).wake_by(self.traffic.now)
+        source.listener.finished(number)
+        return self.prefill.replica_of(rank).wake_by(self.traffic.now)
 
 
 @cython.final
