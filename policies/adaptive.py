@@ -10,8 +10,16 @@ or not. Blocks that are still idle thus count as censored. A leaf's priority is 
 expected seconds held, and is renewed as it ages. Before any evidence that falls with age, which is LRU. At ages
 where almost nothing comes back, only a sample of the requests is learned from and renewed.
 
-Memory is fixed: the model, and a record for each of the last `memory` requests. Older leaves go first.
-`without=stop+hints` switches signals off. docs/adaptive.md has results, and what an engine must know to run it.
+Memory is fixed, at about 18 MB: the model, and a record for each of the last `memory` requests. Older leaves go first.
+It learns how far to trust hints, starting from not at all, so they may be biased, missing, zero or infinite.
+
+`without=stop+hints` switches signals off. They are `stop` (stop reason, request type and tool calls), `gaps` (the
+agent's recent ones), `abandoned`, `output` (length and duration), `size` (of the prompt and its new part), `seen` (how
+often these blocks were), `tools` and `hints`. docs/study.md has results.
+
+To run it, an engine needs each request's stop reason, output length, end and agent; the block hashes of recent
+requests, even evicted ones, at 8 bytes a block; and a heap of leaves, each re-ranked three times for each fourfold of
+its age.
 """
 
 import numpy as np

@@ -1,4 +1,4 @@
-"""The rules of docs/simulate.md, a step and a request at a time, sharing no code with the engine.
+"""The rules of docs/engine.md, a step and a request at a time, sharing no code with the engine.
 
 A cache is `PlainLru`, which stands alone, or a `SlowCache`, on which any policy runs. Times are microseconds.
 """

@@ -1,4 +1,4 @@
-"""The rules of docs/model.md, a block at a time, sharing no code or idea with the engine.
+"""The rules of docs/replay.md, a block at a time, sharing no code or idea with the engine.
 
 A request is (arrival, duration, chain). A block is the tuple of ids from the root to it.
 """

@@ -1,4 +1,4 @@
-"""The measures of docs/model.md, from each request's hit blocks."""
+"""The measures of docs/replay.md, from each request's hit blocks."""
 
 import math
 from collections.abc import Iterable, Sequence

@@ -21,7 +21,7 @@ from kvsim.trace.trace import Trace
 
 @dataclass(frozen=True)
 class Rules:
-    """The options of docs/model.md that change what is hit, or what a miss costs."""
+    """The options of docs/replay.md that change what is hit, or what a miss costs."""
 
     hold: str = "trace"
     partial_block: str = "drop"

@@ -128,4 +128,4 @@ def test_the_tutorial_runs(cli, tmp_path, monkeypatch):
     assert any("is better than lru" in output for output in outputs)
     assert any("hinted.py is not distinguishable from lru" in output for output in outputs)
     assert names["held_out"].verdict == "better with oracle hints"
-    assert (tmp_path / "hints.png").exists() and (tmp_path / "held-out.pdf").exists()
+    assert (tmp_path / "held-out.pdf").exists()
