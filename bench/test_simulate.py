@@ -46,6 +46,15 @@ def timed(job):
     return time.perf_counter() - started
 
 
+def microseconds_a_request(runs):
+    costs = {name: [] for name in runs}
+    for _ in range(5):
+        for name, run in runs.items():
+            served = run()
+            costs[name].append(1e6 * served.seconds / len(served.jobs))
+    return {name: statistics.median(each) for name, each in costs.items()}
+
+
 def test_the_simulation_alone(in_turns, report):
     trace = kvsim.load(data_set("mooncake-conversation"))
     ours = simulation(trace, timing=TIMING, capacity=2600)
@@ -69,15 +78,16 @@ def test_step_times_from_a_gpu(in_turns, report):
 
 
 @pytest.mark.parametrize(
-    ("name", "replicas", "router"),
+    ("name", "replicas", "router", "prefill_replicas"),
     [
-        ("mooncake-conversation", 1, "round-robin"),
-        ("claude-code", 1, "round-robin"),
-        ("mooncake-conversation", 4, "round-robin"),
-        ("mooncake-conversation", 4, "dynamo"),
+        ("mooncake-conversation", 1, "round-robin", 0),
+        ("claude-code", 1, "round-robin", 0),
+        ("mooncake-conversation", 4, "round-robin", 0),
+        ("mooncake-conversation", 4, "dynamo", 0),
+        ("mooncake-conversation", 2, "round-robin", 2),
     ],
 )
-def test_beside_aisimulate(report, tmp_path, monkeypatch, name, replicas, router):
+def test_beside_aisimulate(report, tmp_path, monkeypatch, name, replicas, router, prefill_replicas):
     if not AISIMULATE.exists():
         pytest.skip("AISimulate could not be installed")
     monkeypatch.setenv("HF_HUB_OFFLINE", "1")
@@ -90,30 +100,36 @@ def test_beside_aisimulate(report, tmp_path, monkeypatch, name, replicas, router
         "parallelism": {"replicas": replicas, "tensor": 8},
         "kv_cache": {"block_size": trace.block_size, "capacity": {"type": "fixed", "blocks": capacity}},
     }
+    workers = {"aggregated": worker}
+    if prefill_replicas:
+        workers = {"decode": worker, "prefill": worker | {"parallelism": {"replicas": prefill_replicas, "tensor": 8}}}
+    longest = int((trace.input_tokens + trace.output_tokens).max()) + 1
     config = {
         "traffic": {
             "source": {"type": "trace", "paths": [str(file)], "block_size": trace.block_size},
             "load": {"type": "trace_timestamps"},
         },
         "engine": {
-            "mode": "aggregated",
+            "mode": "disaggregated" if prefill_replicas else "aggregated",
             "model": "meta-llama/Meta-Llama-3.1-70B",
-            "context_length": int((trace.input_tokens + trace.output_tokens).max()) + 1,
+            "context_length": longest,
             "hardware": "h100_sxm",
             "backend": "vllm",
-            "workers": {"aggregated": worker},
+            "workers": workers,
         },
     } | ({"router": {"policy": "kv_router"}} if routed else {})
     (tmp_path / "config.yaml").write_text(json.dumps(config))
     peer = AISIMULATE / "aisimulate", "predict", "--config", tmp_path / "config.yaml", "--overwrite"
     peer += "--output-dir", tmp_path / "out", "--stack", "dynamo" if routed else "engine"
-    flags = Setup(**GPU, capacity=capacity, replicas=replicas, router=router).flags()
+    sizes = {"capacity": capacity, "max_model_len": longest, "prefill_replicas": prefill_replicas}
+    flags = Setup(**GPU, **sizes, replicas=replicas, router=router).flags()
     beside = partial(taking_turns, (*SIMULATE, file, "--no-cache", *flags), turns=5, rounds=(3, 1))
     ours, theirs = beside(peer)
     work = f"simulate, whole process, cold: {name}, {replicas} replicas, {router} (AISimulate)"
+    work += f", {prefill_replicas} prefill workers" * (prefill_replicas > 0)
     report(work, ours.seconds, theirs.seconds, at_least=20)
     report("its peak memory", ours.megabytes, theirs.megabytes, unit="MB")
-    if replicas > 1 and not routed:
+    if replicas > 1 and not (routed or prefill_replicas):
         bare = AISIMULATE / "python", ROOT / "bench" / "aisimulate_bare.py", file, trace.block_size, capacity, replicas
         ours, theirs = beside(bare)
         report("the same, beside its replay function alone, with no model of a GPU", ours.seconds, theirs.seconds)
@@ -139,15 +155,33 @@ def test_a_rule_s_cost_for_each_request(report, part, plain, options, at_most):
     """A better rule serves more requests in the same simulated time, so times are divided by the requests."""
     trace, names = kvsim.load(data_set("claude-code")), named_policies(contract=PARTS[part])
     runs = {name: simulation(trace, timing=TIMING, capacity=20_800, **options, **{part: name}) for name in names}
-    seconds = {name: [] for name in names}
-    for _ in range(5):
-        for name, run in runs.items():
-            served = run()
-            seconds[name].append(served.seconds / len(served.jobs))
-    usual = statistics.median(seconds.pop(plain))
-    for name, each in seconds.items():
+    costs = microseconds_a_request(runs)
+    usual = costs.pop(plain)
+    for name, cost in costs.items():
         work = f"--{part} {name}, a request, beside {plain}: {options['agents']} agents"
-        report(work, 1e6 * statistics.median(each), 1e6 * usual, at_most=at_most, unit="µs")
+        report(work, cost, usual, at_most=at_most, unit="µs")
+
+
+RANKS = {"tensor_parallel_size": 1, "data_parallel_size": 8, "enable_expert_parallel": True}
+LAYOUTS = {
+    "plain": {},
+    "eight ranks": RANKS,
+    "prefill workers": {"replicas": 2, "prefill_replicas": 1},
+    "three drafts": {"speculative_tokens": 3},
+    "SGLang": {"engine": "sglang"},
+    "a shared pool": {"shared_pool": "4TiB"},
+}
+LAYOUTS["all of them"] = {name: value for layout in LAYOUTS.values() for name, value in layout.items()}
+
+
+def test_a_layout_s_cost_for_each_request(report):
+    trace = kvsim.load(data_set("claude-code"))
+    plain = {"model": "deepseek-v3.2", "gpu": "b200", "tensor_parallel_size": 8, "replicas": 3, "agents": 64}
+    runs = {name: simulation(trace, **plain | layout, duration=4 * 3600) for name, layout in LAYOUTS.items()}
+    costs = microseconds_a_request(runs)
+    usual = costs.pop("plain")
+    for name, cost in costs.items():
+        report(f"{name}, a request, beside plain replicas on the same 24 GPUs", cost, usual, at_most=3, unit="µs")
 
 
 def grows(in_turns, report, tmp_path, work, small, large, at_most=12):
