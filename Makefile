@@ -5,7 +5,7 @@ AISIMULATE := ai-dynamo==1.7.0.dev20261026 ai-dynamo-runtime==1.7.0.dev20261026 
 CYTHON := $(shell find kvsim -name '*.pyx' -o -name '*.pxd')
 BUILD_INPUTS := pyproject.toml setup.py $(CYTHON)
 
-.PHONY: setup data repro $(EXPERIMENTS) test lint bench fit-step-time fit-reserve fit-acceptance clusters clean
+.PHONY: setup data repro $(EXPERIMENTS) test lint bench fit-step-time fit-reserve fit-acceptance clusters agents clean
 # `make -j setup data repro` must still get the data first.
 .NOTPARALLEL:
 
@@ -63,6 +63,9 @@ fit-acceptance: setup
 
 clusters: setup
 	$(BIN)/python scripts/real_clusters.py --write $(MEASURED)
+
+agents: setup
+	$(BIN)/python scripts/real_agents.py --write $(MEASURED)
 
 clean:
 	rm -rf .venv build *.egg-info

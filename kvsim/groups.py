@@ -30,6 +30,8 @@ CalibratedSetup = Annotated[
         only=(
             *("model", "kv_dtype", "kv_bytes_per_token", "gpu", "tensor_parallel_size", "weight_dtype"),
             *("gpu_memory_utilization", "capacity", "max_num_batched_tokens", "max_num_seqs", "max_model_len"),
+            *("engine", "data_parallel_size", "enable_expert_parallel", "speculative_tokens", "acceptance_length"),
+            *("replicas", "prefill_replicas", "prefill_tensor_parallel_size", "prefill_data_parallel_size"),
         )
     ),
 ]

@@ -61,9 +61,8 @@ def start_up_logs(folder: Path) -> list[StartUpLog]:
         cache = of_its_tokens if pd.isna(row.cache_gib) else row.cache_gib * GIB
         found.append(StartUpLog(deployment, row.weights_gib * GIB, cache))
     # The one small GPU, with its small steps, is that of a run in vllm-requests.csv.
-    model, gpu, gpus, _, _, blocks = measurements.REQUEST_LOG_SET_UPS["RTX4090/Llama-3.1-8B"]
-    small = measurements.deployment_of(model, gpu, gpus)
-    assert blocks
+    setup = measurements.REQUEST_LOG_SET_UPS["RTX4090/Llama-3.1-8B"]
+    small, blocks = measurements.deployment_of(setup.model, setup.gpu, 1), setup.capacity
     return [*found, StartUpLog(small, math.nan, blocks * small.layout(measurements.BLOCK_SIZE).slot_bytes)]
 
 

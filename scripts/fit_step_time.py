@@ -2,6 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Sequence
+from dataclasses import replace
 from functools import cache
 from operator import eq
 from pathlib import Path
@@ -15,8 +16,9 @@ from kvsim.analysis.calibration.benchmark import Benchmark
 from kvsim.analysis.calibration.fitting import Observation, fit_constants
 from kvsim.analysis.calibration.held_out import Errors, check_fit
 from kvsim.analysis.calibration.runs import LABELS
+from kvsim.hardware.constants import Constants
+from kvsim.hardware.engines import ENGINES
 from kvsim.hardware.placement import Placement
-from kvsim.hardware.roofline import Constants
 from kvsim.parallel import parallel_map
 from kvsim.report.table import TextTable
 from kvsim.text import Numeral
@@ -29,40 +31,69 @@ START = Constants(
     attention_efficiency=0.55,
     peak_exponent=0.1,
     idle_queries=100,
+    latent_heads=64,
     expert_efficiency=0.6,
     expert_exponent=0.9,
+    expert_idle_tokens=16,
+    expert_idle_width=256,
     link_efficiency=0.6,
     activation_passes=20,
     layer_us=40,
-    expert_layer_us=20,
+    routing_us=0.1,
+    quantizing_us=10,
     all_reduce_us=5,
     launch_us=500,
     request_us=10,
     exchange_us=60,
+    network_us=20,
     front_us=15_000,
-    front_token_us=2,
+    sglang_front_us=100_000,
+    blackwell_overhead=1,
+    hopper_fp8_slowdown=1,
+    cdna_slowdown=1,
 )
 NOISE = 0.1
 FEWEST_RUNS_TO_CALIBRATE = 8
-ABOUT_LONG_CONTEXTS = (
-    "The long prompts ran on eight H200s. GLM-5 drafted one token, and MiniMax and DeepSeek R1 had expert parallelism, "
-    "neither of which is simulated here. Qwen3.5's measured TTFT is over 4 s even for 1,024 tokens."
+# Beside a TPOT's. The older runs' clients and limits are less well known.
+TTFT_WEIGHTS = {"tpot.csv": 0.15, "servers.csv": 0.7}
+ABOUT = (
+    "TPOT and TTFT come from full simulations. Bias is the median signed error. Where all requests have one length, "
+    "they finish in waves, and the time outside the engine is added to their TTFT afterwards. `kvsim simulate` delays "
+    "each arrival instead, which merges such waves more than real servers do: see the rows *with waves delayed*."
+)
+ABOUT_SERVERS = (
+    "Every row of `servers.csv`, with its engine's defaults. Speculation is taken as two drafts at the default "
+    "acceptance length. On B200s and B300s without prefill workers, SGLang was started to poll for new requests every "
+    "10 or 30 steps. `kvsim simulate` has no such setting, so half that time is added to each arrival here. The last "
+    "row of the second table leaves it out."
+)
+ABOUT_LONG_DECODES = (
+    "These are the only measurements of a latent cache at agents' contexts, so the tables above, which leave them "
+    "out, lack most of what settles its cost. The shipped constants have seen them."
+)
+ABOUT_LONG_PROMPTS = (
+    "Medians over requests, on eight H200s. Two of these servers were held up by something that kvsim does not "
+    "model. MiniMax's TTFT grows with clients × tokens while its TPOT stays flat, as if prompts queued outside the "
+    "engine. Qwen3.5's TTFT is over 4 s for four prompts of 1,024 tokens."
 )
 
 HeldOut = Callable[[Placement], Constants]
 
 
-def fit(observations: Sequence[Observation]) -> Constants:
-    found = fit_constants(observations, START, dict.fromkeys(START.__struct_fields__, 1.0), NOISE)
+def fit(observations: Sequence[Observation], near: Constants = START) -> Constants:
+    found = fit_constants(observations, START, dict.fromkeys(START.__struct_fields__, 1.0), NOISE, near)
     return Constants(*(float(f"{value:.3g}") for value in msgspec.structs.astuple(found)))
 
 
-def leaving_out(observations: Sequence[Observation], shares: Callable[[Iterable[bool]], bool]) -> HeldOut:
+def leaving_out(
+    observations: Sequence[Observation], shares: Callable[[Iterable[bool]], bool], near: Constants
+) -> HeldOut:
     """With `all`, a fit does not see this model on this GPU. With `any`, it sees neither of them anywhere."""
 
     @cache
-    def without(pair: tuple[int, str]) -> Constants:
-        return fit([each for each in observations if not shares(map(eq, measurements.pair_of(each.placement), pair))])
+    def without(pair: tuple[tuple[int, int], str]) -> Constants:
+        seen = [each for each in observations if not shares(map(eq, measurements.pair_of(each.placement), pair))]
+        return fit(seen, near)
 
     return lambda placement: without(measurements.pair_of(placement))
 
@@ -87,7 +118,9 @@ def held_out_tables(benchmarks: list[Benchmark], probes: list[measurements.Probe
         run, simulated = each.run, each.simulate(held_out(each.placement))
         overall[f"TPOT, {kind_of(each)}"].append(simulated.tpot_ms / run.tpot_ms)
         if run.ttft_ms:
+            delayed = replace(each, delays_waves=True) if run.comes_in_waves else each
             overall["TTFT of the same runs"].append(simulated.ttft_ms / run.ttft_ms)
+            overall["TTFT, with waves delayed"].append(delayed.simulate(held_out(each.placement)).ttft_ms / run.ttft_ms)
         by_pair[f"{run.labels['model']}, {each.placement.gpu.name}"].append(simulated.tpot_ms / run.tpot_ms)
     overall = defaultdict(list, sorted(overall.items()))
     for probe in sorted(probes, key=lambda probe: probe.kind, reverse=True):
@@ -129,25 +162,65 @@ def calibration_table(benchmarks: list[Benchmark]) -> str:
     return "\n".join([error_table("calibrated, on runs left out", dict(sorted(ratios.items()))), verdict, *misses])
 
 
-def servers_table(folder: Path, constants: Constants) -> str:
-    ratios = defaultdict(list)
-    for each in measurements.plain_servers(folder):
-        pair = f"{each.run.labels['model']}, {each.placement.gpu.name}"
-        ratios[pair].append(each.simulate(constants).tpot_ms / each.run.tpot_ms)
-    return error_table("TPOT", ratios)
+def groups_of(server: Benchmark) -> list[str]:
+    setup = server.engine.setup
+    features = {
+        "prefill workers": setup.prefill_replicas,
+        "data-parallel ranks": setup.data_parallel_size > 1,
+        "speculation": setup.speculative_tokens,
+        ENGINES[setup.engine]: True,
+    }
+    model = server.run.labels["model"]
+    return ["all", model, *(f"with {name}" for name, has in features.items() if has), f"{model}, {setup.gpu}"]
 
 
-def long_context_table(folder: Path, constants: Constants) -> str:
+def server_tables(servers: list[Benchmark], held_out: HeldOut) -> list[str]:
+    tpot, ttft, unpolled = defaultdict(list), defaultdict(list), []
+    for each in servers:
+        run, constants = each.run, held_out(each.placement)
+        for group in groups_of(each):
+            tpot[group].append(each.simulate(constants).tpot_ms / run.tpot_ms)
+            ttft[group].append(each.simulate(constants).ttft_ms / run.ttft_ms)
+        plain = Benchmark(run, each.scenario) if isinstance(each, measurements.PollingBenchmark) else each
+        unpolled.append(plain.simulate(constants).ttft_ms / run.ttft_ms)
+    order = sorted(tpot, key=lambda group: (", " in group, group))
+    return [
+        error_table("TPOT", {group: tpot[group] for group in order}),
+        error_table("TTFT", {group: ttft[group] for group in order} | {"all, without the wait for a poll": unpolled}),
+    ]
+
+
+def long_prompt_table(folder: Path, constants: Constants) -> str:
     ratios = defaultdict(list)
     for each in measurements.long_prompts(folder):
         run, simulated = each.run, each.simulate(constants)
+        name = run.labels["model"] + ", data-parallel" * (each.placement.ranks > 1)
         ours, theirs = (times.ttft_ms + (run.output.mean - 1) * times.tpot_ms for times in (simulated, run))
-        ratios[f"long prompts, {run.labels['model']}, TPOT"].append(simulated.tpot_ms / run.tpot_ms)
-        ratios[f"long prompts, {run.labels['model']}, TTFT"].append(simulated.ttft_ms / run.ttft_ms)
-        ratios[f"long prompts, {run.labels['model']}, whole request"].append(ours / theirs)
-    for probe in measurements.long_decodes(folder):
-        ratios[probe.kind].append(probe.simulated_seconds(constants) / probe.observation.seconds)
+        ratios[f"{name}, TPOT"].append(simulated.tpot_ms / run.tpot_ms)
+        ratios[f"{name}, TTFT"].append(simulated.ttft_ms / run.ttft_ms)
+        ratios[f"{name}, whole request"].append(ours / theirs)
     return error_table("time", ratios)
+
+
+def long_decode_table(probes: list[measurements.Probe], constants: Constants) -> str:
+    ratios = defaultdict(list)
+    for probe in probes:
+        ratios[probe.kind].append(probe.simulated_seconds(constants) / probe.observation.seconds)
+    return error_table("fitted on these rows", ratios)
+
+
+def fit_all(
+    benchmarks: list[Benchmark], servers: list[Benchmark], probes: list[measurements.Probe]
+) -> tuple[list[Observation], Constants]:
+    """Servers' queues make their mixes of steps rough, so those are corrected a second time, near the answer."""
+    settled = [found for each in benchmarks for found in each.observations(START, TTFT_WEIGHTS["tpot.csv"])]
+    settled += [probe.observation for probe in probes]
+    constants = START
+    for _ in range(2):
+        of_servers = (each.observations(constants, TTFT_WEIGHTS["servers.csv"]) for each in servers)
+        observations = settled + [found for each in of_servers for found in each]
+        constants = fit(observations, constants)
+    return observations, constants
 
 
 @click.command(help=__doc__)
@@ -161,20 +234,21 @@ def main(folder: Path, write: bool, calibrate: bool) -> None:
         paragraphs = [about, calibration_table(benchmarks)]
         measurements.report("calibration", "Errors after calibrating", "fit-step-time", paragraphs, write)
         return
-    probes = measurements.prefills_and_decodes(folder) + measurements.attention_kernels(folder)
-    observations = [found for each in benchmarks for found in each.observations(START)]
-    observations += [probe.observation for probe in probes]
-    constants = fit(observations)
+    servers, long_decodes = measurements.servers(folder), measurements.long_decodes(folder)
+    probes = measurements.prefills_and_decodes(folder) + measurements.attention_kernels(folder) + long_decodes
+    observations, constants = fit_all(benchmarks, servers, probes)
     print(constants, end="\n\n", flush=True)
     if write:
-        measurements.write_constants("constants.toml", constants, "fit_step_time.py. `Constants` in roofline.py")
-    paragraphs = ["TPOT, TTFT and prefills come from full simulations. Bias is the median signed error."]
-    for heading, shares in (("Both the model and the GPU left out", any), ("Only the pair left out", all)):
-        held_out = leaving_out(observations, shares)
+        measurements.write_constants("constants.toml", constants, "fit_step_time.py. `Constants` in constants.py")
+    pair_left_out, both_left_out = (leaving_out(observations, shares, constants) for shares in (all, any))
+    paragraphs = [ABOUT]
+    paragraphs += ["## Servers, with each pair of model and GPU left out", ABOUT_SERVERS]
+    paragraphs += server_tables(servers, pair_left_out)
+    for heading, held_out in (("both the model and the GPU", both_left_out), ("only the pair", pair_left_out)):
         tables = *held_out_tables(benchmarks, probes, held_out), request_log_table(folder, held_out)
-        paragraphs += [f"## {heading}", *tables]
-    paragraphs += ["## Tensor-parallel servers, never fitted", servers_table(folder, constants)]
-    paragraphs += ["## Long contexts, never fitted", ABOUT_LONG_CONTEXTS, long_context_table(folder, constants)]
+        paragraphs += [f"## The other runs, with {heading} left out", *tables]
+    paragraphs += ["## Long decodes", ABOUT_LONG_DECODES, long_decode_table(long_decodes, constants)]
+    paragraphs += ["## Long prompts, never fitted", ABOUT_LONG_PROMPTS, long_prompt_table(folder, constants)]
     measurements.report("step-time", "Errors of the step time", "fit-step-time", paragraphs, write)
 
 

@@ -1,5 +1,6 @@
 """Other people's measurements on real GPUs, as kvsim's types. NOTICE credits them, and docs/hardware.md lists them."""
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import cache
@@ -14,15 +15,14 @@ from kvsim.analysis.calibration.fitting import Observation, predicted
 from kvsim.analysis.calibration.runs import Lengths, MeasuredRun, read_runs
 from kvsim.analysis.calibration.step_mix import StepMix, prompts_alone
 from kvsim.files import write_text
+from kvsim.hardware.constants import Constants
 from kvsim.hardware.deployment import Deployment, deploy, find_gpu
 from kvsim.hardware.placement import Placement
-from kvsim.hardware.roofline import Constants
 from kvsim.models.config import find_model
-from kvsim.policy.loader import builtin
 from kvsim.serving.config import Setup
 from kvsim.serving.engine.serve import serve
 from kvsim.serving.engine.spec import Engine
-from kvsim.serving.rules.contracts import ADMISSION, ROUTING
+from kvsim.serving.scenario import Lookups, Scenario
 from kvsim.serving.workload.load import Load
 from kvsim.serving.workload.workload import Workload
 from kvsim.trace.builder import EMPTY_CHAIN, Builder, ChainBuilder
@@ -30,71 +30,123 @@ from kvsim.trace.trace import SECOND, Origin
 
 LONG_PREFIX = 4096
 ROOT = Path(__file__).parents[1]
-# Model, GPU, GPUs, sequences, budget and blocks. Two data-parallel engines that split the experts between them
-# step together, so they are taken as one of twice the size.
+LOOKUPS = Lookups()
+_LOGGED = Setup(gpu="rtx-pro-6000", max_num_batched_tokens=2048, max_num_seqs=128, max_model_len=32_768)
 REQUEST_LOG_SET_UPS = {
-    "RTX4090/Llama-3.1-8B": ("llama-3.1-8b", "rtx-4090", 1, 256, 2048, 2588),
-    "RTXPRO6000/Llama-3.1-8B": ("llama-3.1-8b", "rtx-pro-6000", 1, 128, 2048, None),
-    "RTXPRO6000/Qwen3-32B": ("qwen3-32b", "rtx-pro-6000", 2, 128, 2048, None),
-    "RTXPRO6000/Qwen3-30B-A3B-Instruct-2507": ("qwen3-30b-a3b", "rtx-pro-6000", 2, 256, 4096, None),
+    "RTX4090/Llama-3.1-8B": replace(_LOGGED, model="llama-3.1-8b", gpu="rtx-4090", max_num_seqs=256, capacity=2588),
+    "RTXPRO6000/Llama-3.1-8B": replace(_LOGGED, model="llama-3.1-8b"),
+    "RTXPRO6000/Qwen3-32B": replace(_LOGGED, model="qwen3-32b", tensor_parallel_size=2),
+    "RTXPRO6000/Qwen3-30B-A3B-Instruct-2507": replace(
+        _LOGGED, model="qwen3-30b-a3b", data_parallel_size=2, enable_expert_parallel=True
+    ),
 }
+KV_DTYPES = {1: "fp8", 2: "bf16"}
+# servers.csv does not record it. This is the count in InferenceX's launch scripts for DeepSeek R1 on SGLang.
+SERVER_DRAFTS = 2
 
 
 @cache
 def deployment_of(model: str, gpu: str, gpus: int, weights: str = "bf16", kv_bytes: int = 2) -> Deployment:
-    found = find_model(model, {1: "fp8", 2: "bf16"}[kv_bytes])
+    found = find_model(model, KV_DTYPES[kv_bytes])
     assert found
     # The runs had the memory share of their day, and a context only as long as their prompts needed.
     return deploy(found, find_gpu(gpu), gpus, weights, 0.9, max_model_len=1)
 
 
-@cache
-def engine_of(deployment_key: tuple[str, str, int, str, int], budget: int = 8192, sequences: int = 256) -> Engine:
-    deployment = deployment_of(*deployment_key)
-    rules = builtin("lru"), builtin("round-robin", ROUTING), builtin("fcfs", ADMISSION)
-    setup = Setup(max_num_batched_tokens=budget, max_num_seqs=sequences)
-    blocks = deployment.kv_slots(BLOCK_SIZE) * deployment.layout(BLOCK_SIZE).block_size // BLOCK_SIZE
-    return Engine(setup, deployment.step_time, blocks, (), *rules)
-
-
-def pair_of(placement: Placement) -> tuple[int, str]:
+def pair_of(placement: Placement) -> tuple[tuple[int, int], str]:
     """A model and a GPU. Llama 2 70B counts as Llama 3.1 70B, whose layers it has."""
-    return placement.shape.dense_weights + placement.shape.expert_weights, placement.gpu.name
+    return (placement.shape.hidden_size, placement.shape.experts), placement.gpu.name
 
 
-def closed_loops(folder: Path) -> list[Benchmark]:
+def context_for(run: MeasuredRun) -> int:
+    """Servers were started with a context just long enough. Rounding lets runs share a deployment."""
+    return 4096 * math.ceil((run.prompt.mean + run.prompt.spread + run.output.mean + run.output.spread + 2) / 4096)
+
+
+def closed_loop(run: MeasuredRun) -> Benchmark:
+    """TensorRT-LLM is simulated as vLLM, and all with the limits of their day."""
+    labels = run.labels
+    setup = Setup(
+        model=labels["model"],
+        gpu=labels["gpu"],
+        tensor_parallel_size=int(labels["tp"]),
+        enable_expert_parallel=int(labels["ep"]) > 1,
+        engine="sglang" if labels["engine"] == "sglang" else "vllm",
+        weight_dtype=labels["weights"],
+        kv_dtype=KV_DTYPES[int(labels["kv_bytes"])],
+        gpu_memory_utilization=0.9,
+        max_num_batched_tokens=8192,
+        max_num_seqs=256,
+        max_model_len=context_for(run),
+    )
+    return Benchmark.of(run, setup, LOOKUPS)
+
+
+def closed_loops(folder: Path, every: int = 1) -> list[Benchmark]:
+    return [closed_loop(run) for run in read_runs([folder / "tpot.csv"])[0][::every]]
+
+
+class PollingBenchmark(Benchmark):
+    """InferenceX starts SGLang on B200s so that it looks for new requests every 10 steps, or 30 from 16 clients.
+
+    That is `--scheduler-recv-interval`, which is 1 by default. The B300s are taken to be started alike.
+    """
+
+    def timed_engine(self, constants: Constants) -> Engine:
+        engine, clients = super().timed_engine(constants), self.run.concurrency
+        times, steps = engine.step_time, 30 if clients >= 16 else 10
+        step_ps = times.decode_step_ps[min(clients * (1 + engine.drafts), len(times.decode_step_ps) - 1)]
+        return replace(engine, step_time=replace(times, front_ps=times.front_ps + steps * int(step_ps) // 2))
+
+
+def servers(folder: Path, every: int = 1) -> list[Benchmark]:
+    """With each engine's defaults. Lengths are from 0.8 to 1 times the stated ones."""
     found = []
-    for run in read_runs([folder / "tpot.csv"])[0]:
-        labels = run.labels
-        key = labels["model"], labels["gpu"], int(labels["tp"]), labels["weights"], int(labels["kv_bytes"])
-        found.append(Benchmark(run, deployment_of(*key).placement, engine_of(key)))
-    return found
-
-
-def plain_servers(folder: Path) -> list[Benchmark]:
-    """Those with no drafts, data parallelism or prefill workers. Lengths are from 0.8 to 1 times the stated ones."""
-    table = pd.read_csv(folder / "servers.csv").fillna({"prefill_replicas": 0})
-    found = []
-    for row in table.query("mtp == 0 and dp == 1 and replicas == 1 and prefill_replicas == 0").itertuples():
-        model = row.model + "-nvfp4" * (row.weights == "fp4")
-        key = model, row.gpu, row.tp, row.weights, 2 if row.weights == "bf16" else 1
-        if not deployment_of(*key).holds_a_context(BLOCK_SIZE):
-            continue  # One run needs more than the usual share of memory, and does not say how much it had.
+    for row in pd.read_csv(folder / "servers.csv").fillna(0)[::every].itertuples():
         lengths = (Lengths(0.9 * longest, 0.1 * longest) for longest in (row.isl, row.osl))
         load = 10 * row.concurrency, row.concurrency
         run = MeasuredRun("servers.csv", {"model": row.model}, *lengths, *load, row.tpot_ms, row.ttft_ms)
-        found.append(Benchmark(run, deployment_of(*key).placement, engine_of(key)))
+        setup = Setup(
+            model=row.model + "-nvfp4" * (row.weights == "fp4"),
+            gpu=row.gpu,
+            engine=row.engine,
+            weight_dtype=row.weights,
+            kv_dtype="bf16" if row.weights == "bf16" else "fp8",
+            replicas=row.replicas,
+            tensor_parallel_size=row.tp,
+            data_parallel_size=row.dp,
+            enable_expert_parallel=row.ep > 1,
+            prefill_replicas=row.prefill_replicas,
+            prefill_tensor_parallel_size=int(row.prefill_tp) or None,
+            prefill_data_parallel_size=int(row.prefill_dp) or None,
+            speculative_tokens=SERVER_DRAFTS * row.mtp,
+            max_model_len=context_for(run),
+        )
+        if not LOOKUPS.hardware(setup).deployment.holds_a_context(BLOCK_SIZE):
+            # One run needs more than the usual share of memory, and does not say how much it had.
+            setup = replace(setup, gpu_memory_utilization=0.95)
+        polls = row.engine == "sglang" and row.gpu in ("b200", "b300") and not row.prefill_replicas
+        found.append((PollingBenchmark if polls and row.concurrency > 1 else Benchmark).of(run, setup, LOOKUPS))
     return found
 
 
 def long_prompts(folder: Path) -> list[Benchmark]:
-    """On eight H200s. Expert parallelism is taken as tensor parallelism, and data-parallel runs are left out."""
+    """On eight H200s. GLM-5 drafted one token."""
     found = []
-    for row in pd.read_csv(folder / "long-prompts.csv").query("layout != 'dep8'").itertuples():
-        key = row.model, "h200", 8, "bf16" if row.model.startswith("qwen") else "fp8", 2
-        lengths, load = (Lengths(row.isl), Lengths(row.osl)), (row.requests, row.concurrency)
-        run = MeasuredRun("long-prompts.csv", {"model": row.model}, *lengths, *load, row.tpot_ms, row.ttft_ms)
-        found.append(Benchmark(run, deployment_of(*key).placement, engine_of(key)))
+    for row in pd.read_csv(folder / "long-prompts.csv").itertuples():
+        load = Lengths(row.isl), Lengths(row.osl), row.requests, row.concurrency
+        run = MeasuredRun("long-prompts.csv", {"model": row.model}, *load, row.tpot_ms, row.ttft_ms, has_medians=True)
+        ranks = 8 if row.layout == "dep8" else 1
+        setup = Setup(
+            model=row.model,
+            gpu="h200",
+            tensor_parallel_size=8 // ranks,
+            data_parallel_size=ranks,
+            enable_expert_parallel=row.layout != "tp8",
+            speculative_tokens=int(row.model.startswith("glm")),
+            gpu_memory_utilization=0.9,
+        )
+        found.append(Benchmark.of(run, setup, LOOKUPS))
     return found
 
 
@@ -104,11 +156,8 @@ class Probe:
 
     kind: str
     observation: Observation
-    prompts: Benchmark | None = None
 
     def simulated_seconds(self, constants: Constants) -> float:
-        if self.prompts:
-            return self.prompts.simulate(constants).ttft_ms / 1000
         return predicted(self.observation, constants)
 
 
@@ -125,21 +174,22 @@ def prefills_and_decodes(folder: Path) -> list[Probe]:
         older = row.source == "splitwise"
         budget = row.batch * row.tokens if older else 8192
         mix = prompts_alone(row.batch, row.tokens, budget, placement.shape.span)
+        # It was timed inside the engine, too.
+        mix = mix._replace(fronts=0, front_tokens=0) if older else mix
         observation = Observation(placement, mix, seconds, 0.5 if older else 2)
-        run = MeasuredRun(row.source, {}, Lengths(row.tokens), Lengths(2), row.batch, row.batch, 0, row.ms)
-        prompts = Benchmark(run, placement, engine_of(("llama-3.1-8b", "h200", 1, "bf16", 2), budget))
-        found.append(Probe("prefill, Splitwise" if older else "prefill, vLLM", observation, prompts))
+        found.append(Probe("prefill, Splitwise" if older else "prefill, vLLM", observation))
     return found
 
 
 def long_decodes(folder: Path) -> list[Probe]:
-    """DeepSeek R1 on B200s, replaying agents."""
+    """DeepSeek R1 on B200s, replaying agents. These are samples of a few runs, so each weighs little."""
     found = []
     for row in pd.read_csv(folder / "long-decode.csv").itertuples():
         placement = deployment_of("deepseek-r1-nvfp4", "b200", row.tp, "fp4", 1).placement
+        placement = replace(placement, expert_parallel=True)
         mix = StepMix(1, row.running, requests=row.running, kv_reads=row.kv_tokens_in_use)
         found.append(
-            Probe(f"long decode, deepseek-r1 on {row.tp} B200s", Observation(placement, mix, row.step_ms / 1000))
+            Probe(f"long decode, deepseek-r1 on {row.tp} B200s", Observation(placement, mix, row.step_ms / 1000, 0.04))
         )
     return found
 
@@ -167,8 +217,11 @@ class RequestLog:
 
     name: str
     rows: pd.DataFrame
-    placement: Placement
-    engine: Engine
+    setup: Setup
+
+    @property
+    def placement(self) -> Placement:
+        return LOOKUPS.hardware(self.setup).deployment.placement
 
     def simulated(self, constants: Constants) -> pd.DataFrame:
         builder, chains = Builder(), ChainBuilder()
@@ -178,7 +231,10 @@ class RequestLog:
             chain = chains.extend(common, row.shared_prefix_tokens // BLOCK_SIZE, row.input_tokens // BLOCK_SIZE)
             builder.add(round(row.queued_s * SECOND), chain, row.input_tokens, row.output_tokens, session=builder.line)
         workload = Workload(builder.finish(chains, BLOCK_SIZE, Origin(self.name, "benchmark")))
-        jobs = serve(workload, replace(self.engine, step_time=step_time_of(self.placement, constants)), Load()).jobs
+        # The log's times start inside the engine.
+        step_time = replace(step_time_of(self.placement, constants), front_ps=0, front_token_ps=0)
+        engine = Scenario.of(workload, self.setup, lookups=LOOKUPS).engine
+        jobs = serve(workload, replace(engine, step_time=step_time), Load()).jobs
         times = {"queued_s": "arrival", "first_token_s": "first_token", "last_token_s": "finish"}
         return pd.DataFrame(
             {name: jobs[job] / SECOND for name, job in times.items()} | {"output_tokens": jobs["output"]}
@@ -186,13 +242,8 @@ class RequestLog:
 
 
 def request_logs(folder: Path) -> list[RequestLog]:
-    found = []
-    for name, rows in pd.read_csv(folder / "vllm-requests.csv").groupby("run", sort=False):
-        model, gpu, gpus, sequences, budget, blocks = REQUEST_LOG_SET_UPS[name]
-        engine = engine_of((model, gpu, gpus, "bf16", 2), budget, sequences)
-        engine = replace(engine, capacity=blocks or engine.capacity)
-        found.append(RequestLog(f"{model}, {gpus} × {gpu}", rows, deployment_of(model, gpu, gpus).placement, engine))
-    return found
+    runs = pd.read_csv(folder / "vllm-requests.csv").groupby("run", sort=False)
+    return [RequestLog(name, rows, REQUEST_LOG_SET_UPS[name]) for name, rows in runs]
 
 
 def summary(requests: pd.DataFrame) -> np.ndarray:

@@ -3,7 +3,7 @@
 import itertools
 import math
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from pathlib import Path
 
 import click
@@ -13,13 +13,12 @@ import pandas as pd
 
 from kvsim import EngineRequest, ReplicaView, Router
 from kvsim.parallel import parallel_map
-from kvsim.policy.loader import builtin, find_policy
+from kvsim.policy.loader import builtin
 from kvsim.report.table import TextTable
-from kvsim.serving.engine.serve import serve
-from kvsim.serving.engine.spec import Engine
+from kvsim.serving.config import Setup
 from kvsim.serving.rules.contracts import ROUTING
-from kvsim.serving.tiers import TIERS, Tier
-from kvsim.serving.workload.load import Load
+from kvsim.serving.run import serve_scenario
+from kvsim.serving.scenario import Scenario
 from kvsim.serving.workload.workload import Workload
 from kvsim.trace.builder import EMPTY_CHAIN, Builder, ChainBuilder
 from kvsim.trace.trace import SECOND, Origin
@@ -77,12 +76,12 @@ class SharedPrefixes:
 
 
 def simulated_stages(
-    workload: SharedPrefixes, stages: Sequence[tuple[float, float]], engine: Engine, seeds: int
+    workload: SharedPrefixes, stages: Sequence[tuple[float, float]], setup: Setup, seeds: int
 ) -> pd.DataFrame:
     """Requests a second, with the time to drain, and the mean TTFT: a row for each stage, averaged over seeds."""
     rows = []
     for seed in range(seeds):
-        jobs = serve(workload.workload(stages, seed), engine, Load(), seed).jobs
+        jobs = serve_scenario(Scenario.of(workload.workload(stages, seed), setup, seed)).jobs
         for stage in range(len(stages)):
             own = jobs[jobs["arrival"] // (STAGE_SECONDS * SECOND) == stage]
             rate = len(own) * SECOND / (own["finish"].max() - own["arrival"].min())
@@ -90,15 +89,17 @@ def simulated_stages(
     return pd.DataFrame(rows, columns=["stage", "rate", "ttft"]).groupby("stage").mean()
 
 
-def cluster(router: object, gpu_tokens: int, host_tokens: int = 0) -> Engine:
-    engine = measurements.engine_of(("qwen3-32b", "h100", 2, "bf16", 2))
-    host = Tier(TIERS[0], host_tokens // BLOCK_SIZE, engine.step_time.host_token_ps)
-    return replace(
-        engine,
-        setup=replace(engine.setup, replicas=REPLICAS),
-        router=find_policy(router, ROUTING),
+def cluster(router: object, gpu_tokens: int, host_tokens: int = 0, engine: str = "vllm") -> Setup:
+    return Setup(
+        model="qwen3-32b",
+        gpu="h100",
+        tensor_parallel_size=2,
+        engine=engine,
+        replicas=REPLICAS,
+        router=router,
         capacity=gpu_tokens // BLOCK_SIZE,
-        tiers=(host,) if host_tokens else (),
+        host_memory=host_tokens // BLOCK_SIZE,
+        max_output_tokens=0,
     )
 
 
@@ -128,7 +129,7 @@ def offloading(folder: Path, seeds: int, engine: str, router: str = ROUTERS["est
     tokens = workload.prefix_tokens + workload.question_tokens + workload.output_tokens
     found = []
     for host, rows in table[table.engine == engine].groupby("host_gib_per_replica"):
-        set_up = cluster(router, GPU_TOKENS[engine], HOST_TOKENS if host else 0)
+        set_up = cluster(router, GPU_TOKENS[engine], HOST_TOKENS if host else 0, engine)
         stages = simulated_stages(workload, [(rate, 60) for rate in rows.qps], set_up, seeds)
         found.append(beside(rows, "host memory" if host else "none", "total_tok_s", stages, tokens))
     return pd.concat(found)

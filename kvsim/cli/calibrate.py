@@ -16,8 +16,8 @@ def calibrate(
     """Fit step times to your own benchmarks.
 
     A FILE is a result of `vllm bench serve --save-result`, SGLang's benchmark, GuideLLM or AIPerf, a folder of them,
-    or a table with the columns isl, osl, concurrency and tpot_ms. All must be of one replica. A bare --capacity is in
-    blocks of 16 tokens.
+    or a table with the columns isl, osl, concurrency and tpot_ms. All must be of one deployment. A bare --capacity is
+    in blocks of 16 tokens.
 
     \b
     kvsim calibrate results/ --model qwen3-32b --gpu h100 \\

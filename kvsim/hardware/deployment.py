@@ -6,13 +6,14 @@ from functools import cached_property
 
 from kvsim.errors import KvsimError
 from kvsim.hardware.acceptance import acceptance_of, default_acceptance_length
+from kvsim.hardware.constants import fitted_constants
 from kvsim.hardware.engines import ENGINES, batch_limits, memory_share, takes_fp8_cache
 from kvsim.hardware.evidence import step_time_source
 from kvsim.hardware.gpus import Gpu, find_gpu, gpu_presets
 from kvsim.hardware.parallelism import check_parallelism, even_sizes
 from kvsim.hardware.placement import Placement
 from kvsim.hardware.reserve import fitted_reserve
-from kvsim.hardware.roofline import Roofline, fitted_constants
+from kvsim.hardware.roofline import Roofline
 from kvsim.hardware.step_time import StepTime
 from kvsim.models.config import DTYPE_BYTES, Model
 from kvsim.models.layers import KvFormat
@@ -168,7 +169,7 @@ class Deployment:
 
 def _kv_format(engine: str, gpu: Gpu, gpus: int, dtype: str) -> KvFormat:
     scaled = gpu.architecture in ("hopper", "blackwell-rtx")
-    copies = gpu.architecture == "cdna" or engine == "sglang"
+    copies = gpu.architecture in ("cdna", "cdna4") or engine == "sglang"
     return KvFormat(dtype, gpus, scaled_sparse_entries=scaled, host_keeps_copies=copies)
 
 

@@ -3,32 +3,35 @@
 from kvsim.hardware.gpus import Gpu, gpu_presets
 from kvsim.hardware.placement import Placement
 
-_FITTED_GPUS = ("a100", "h100", "h200", "b200", "rtx-pro-6000", "rtx-4090")
-_CHECKED_GPUS = {
-    "b300": "off by 7%",
-    "mi300x": "48% too short",
-    "mi325x": "50% too short",
-    "mi355x": "19% too short",
-}
-_KINDS_NOT_FITTED = {
-    "latent": "Latent attention was not fitted: on B200s its TPOT was off by 5% to 10%, and 20% to 37% too short at "
-    "agents' contexts.",
-    "sparse": "Sparse attention was not fitted: GLM-5's TPOT on H200s was 20% too short.",
-    "recurrent": "Recurrent layers were not fitted: Qwen3.5's TPOT was 14% too short on B200s, and 62% on H200s.",
+_OTHER_FITTED_GPUS = ("a100", "h100", "h200", "b200", "gb200", "rtx-pro-6000", "rtx-4090")
+# The error of its TPOT, with that pair left out of the fit.
+_GPUS_WITH_ONLY_DEEPSEEK = {"b300": 12, "gb300": 20, "mi300x": 21, "mi325x": 13, "mi355x": 7}
+_KINDS = {
+    "latent": "Latent attention at agents' contexts is fitted to one engine on B200s, and was up to 39% too fast "
+    "without it.",
+    "sparse": "Sparse attention was not fitted: GLM-5's TPOT on H200s was off by 21%.",
+    "recurrent": "With recurrent layers, Qwen3.5's TPOT was off by 12% on B200s, and 36% too short on H200s.",
     "compressed": "Compressed attention follows from its shape alone, with no measurement.",
 }
 
 
 def step_time_source(placement: Placement) -> str:
     shape = placement.shape
-    family, typical, worst = ("mixtures of experts", 17, 45) if shape.expert_weights else ("dense models", 11, 35)
+    family, typical, worst = ("mixtures of experts", 16, 39) if shape.expert_weights else ("dense models", 10, 27)
+    layout = {
+        "With data-parallel ranks, TPOT was off by 26% and TTFT by 54%.": placement.ranks_step_together,
+        "With speculation on random prompts, TPOT was 26% too short.": placement.drafts > 0,
+        "SGLang's TTFT includes 0.2 s outside the engine, typical of the servers measured; the quickest had under a "
+        "third of that.": placement.engine == "sglang",
+        "The network between machines is fitted to one cluster of H100s.": placement.spans_machines,
+    }
     sentences = [
         f"Step times come from the model's shape and the GPU's data sheet. On {family}, with both the model and the "
         f"GPU left out of the fit, TPOT was off by {typical}% at the median, and by over {worst}% in a tenth of the "
         "runs; TTFT by about 30%.",
-        *(sentence for kind, sentence in _KINDS_NOT_FITTED.items() if kind in shape.layer_kinds),
+        *(sentence for kind, sentence in _KINDS.items() if kind in shape.layer_kinds),
         _about(placement.gpu),
-        "The network between machines is assumed, and was not measured." * placement.spans_machines,
+        *(sentence for sentence, applies in layout.items() if applies),
         "`kvsim calibrate` fits your own deployment.",
     ]
     return " ".join(filter(None, sentences))
@@ -36,6 +39,7 @@ def step_time_source(placement: Placement) -> str:
 
 def _about(gpu: Gpu) -> str:
     key = next((key for key, preset in gpu_presets().items() if preset == gpu), None)
-    if key in _CHECKED_GPUS:
-        return f"The {gpu.name} was not fitted: DeepSeek R1's TPOT on it was {_CHECKED_GPUS[key]}."
-    return "" if key in _FITTED_GPUS else f"No run on {gpu.name} was fitted or checked."
+    if key in _GPUS_WITH_ONLY_DEEPSEEK:
+        error = _GPUS_WITH_ONLY_DEEPSEEK[key]
+        return f"On the {gpu.name} only DeepSeek R1 was measured: left out of the fit, its TPOT was off by {error}%."
+    return "" if key in _OTHER_FITTED_GPUS else f"No run on {gpu.name} was fitted or checked."

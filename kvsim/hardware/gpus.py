@@ -21,8 +21,8 @@ _Teraflops = Annotated[float, msgspec.Meta(ge=1, le=1_000_000)]
 
 class Gpu(msgspec.Struct, frozen=True, kw_only=True):
     name: str = ""
-    architecture: Literal["ampere", "ada", "hopper", "blackwell", "blackwell-rtx", "cdna"] | None = None
-    """It picks the engine's kernels, and so how a latent or sparse cache is kept."""
+    architecture: Literal["ampere", "ada", "hopper", "blackwell", "blackwell-rtx", "cdna", "cdna4"] | None = None
+    """It picks the engine's kernels: their speed, and how a latent or sparse cache is kept."""
     memory_gib: _Gibibytes
     memory_gb_per_second: _MemorySpeed
     bf16_tflops: _Teraflops

@@ -31,6 +31,7 @@ class Shape:
     """One drafting layer. Where the checkpoint has none, that of a separate draft model, which is dense."""
     experts: int = 0
     """The routed ones of a layer."""
+    expert_width: int = 0
     fp8_cache_on_blackwell: bool = False
     """Whether vLLM makes that the default."""
 

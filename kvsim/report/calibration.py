@@ -45,7 +45,7 @@ def print_calibration(calibration: "Calibration") -> None:
     else:
         say(f"No run could be left out, so the TPOT error is unknown. {before}")
     if ttft := calibration.held_out_ttft_error:
-        say(f"TTFT is off by {ttft.median:.0%}: it also depends on how requests bunch, and on time outside the engine.")
+        say(f"TTFT is off by {ttft.median:.0%}: it also depends on how requests bunch.")
     say(
         f"Use it with: kvsim simulate --timing {out}"
         if out

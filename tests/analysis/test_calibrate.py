@@ -2,7 +2,6 @@ import gzip
 import json
 from dataclasses import replace
 
-import measurements
 import msgspec
 import pytest
 from helpers import ROOT, write_lines
@@ -10,20 +9,21 @@ from helpers import ROOT, write_lines
 from kvsim.analysis.calibration.benchmark import Benchmark
 from kvsim.analysis.calibration.runs import Lengths, MeasuredRun, read_runs
 from kvsim.errors import KvsimError
-from kvsim.hardware.roofline import fitted_constants
+from kvsim.hardware.constants import fitted_constants
 from kvsim.hardware.step_time import read_timing
+from kvsim.serving.config import Setup
 
-KEY = ("llama-3.1-8b", "h100", 1, "bf16", 2)
+SETUP = Setup(model="llama-3.1-8b", gpu="h100")
 HARDWARE = ("--model", "llama-3.1-8b", "--gpu", "h100")
 SLOWER = msgspec.structs.replace(fitted_constants(), layer_us=130, matmul_efficiency=0.4, request_us=25)
 TABLE = "isl,osl,concurrency,tpot_ms\n1024,128,4,9.5\n1024,128,16,12.25\n"
 
 
-def result_of(prompt, clients=None, rate=None):
+def result_of(prompt, clients=None, rate=None, setup=SETUP):
     """What `vllm bench serve` would save of an engine that is slower than the general fit."""
     count = 4 * clients if clients else 60
     run = MeasuredRun("", {}, Lengths(prompt), Lengths(100), count, clients or count, 0, None, rate)
-    found = Benchmark(run, measurements.deployment_of(*KEY).placement, measurements.engine_of(KEY)).simulate(SLOWER)
+    found = Benchmark.of(run, setup).simulate(SLOWER)
     return {
         "model_id": "meta-llama/Llama-3.1-8B-Instruct",
         "request_rate": rate or "inf",
@@ -172,8 +172,39 @@ def test_aiperfs_folder_of_artifacts(tmp_path):
 
 def test_sglangs_errors_and_settings_keep_runs_apart(cli, tmp_path):
     plain = result_of(500, 4) | {"server_info": {"tp_size": 1, "quantization": None}}
-    others = [{"errors": ["", "timeout"]}, {"server_info": {"dp_size": 2}}, {"server_info": {"quantization": "fp8"}}]
+    others = [{"errors": ["", "timeout"]}, {"server_info": {"pp_size": 2}}, {"server_info": {"quantization": "fp8"}}]
     path = write_lines(tmp_path / "r.jsonl", [plain | {"errors": [""]}, *(plain | each for each in others)])
     assert "--weight-dtype: auto (1 runs), fp8 (1 runs)" in cli.error("calibrate", path, *HARDWARE)
     (only,) = cli.json("calibrate", path, *HARDWARE, "--weight-dtype", "bf16")["runs"]
     assert only["run"]["where"].endswith("result 1")
+
+
+def test_it_recovers_ranks_that_speculate(cli, tmp_path):
+    layout = {"data_parallel_size": 8, "enable_expert_parallel": True, "speculative_tokens": 2, "engine": "sglang"}
+    setup = Setup(model="deepseek-r1", gpu="b200", acceptance_length=2.2, **layout)
+    server = {"tp_size": 8, "dp_size": 8, "ep_size": 8, "enable_dp_attention": True, "speculative_algorithm": "EAGLE"}
+    labels = {"model_id": "deepseek-r1", "server_info": server, "accept_length": 2.2}
+    runs = [result_of(prompt, clients, setup=setup) | labels for prompt in (500, 2000) for clients in (8, 64)]
+    write_lines(tmp_path / "runs.json", runs)
+    with pytest.raises(KvsimError, match="needs --speculative-tokens"):
+        read_runs([tmp_path / "runs.json"])
+
+    flags = "--gpu", "b200", "--speculative-tokens", 2, "--out", tmp_path / "timing.toml"
+    found = cli.json("calibrate", tmp_path / "runs.json", *flags)
+    assert found["held_out_tpot_error"]["median"] < 0.04 < 0.1 < found["tpot_error_before"]["median"]
+    assert "8 × B200 SXM, with 8 data-parallel ranks, expert parallelism" in found["meta"]["deployment"]
+    assert "--acceptance-length 2.2" in found["meta"]["assumptions"][0]
+    assert read_timing(tmp_path / "timing.toml").expert_step_ps is not None
+
+
+def test_a_table_says_where_prompts_are_computed(cli, tmp_path):
+    rows = [
+        f"{prefill},{prefill},2,1024,128,{clients},{tpot}" for prefill in (1, 2) for clients, tpot in ((4, 7), (16, 8))
+    ]
+    (tmp_path / "t.csv").write_text(
+        "\n".join(["prefill_replicas,prefill_tp,replicas,isl,osl,concurrency,tpot_ms", *rows])
+    )
+    for workers, is_warned in ((1, False), (2, True)):
+        meta = cli.json("calibrate", tmp_path / "t.csv", *HARDWARE, "--prefill-replicas", workers)["meta"]
+        assert "prefill workers" in meta["deployment"] and "2 measured runs" in meta["source"]
+        assert any("whose own layout differs" in each for each in meta["warnings"]) == is_warned

@@ -5,6 +5,7 @@ import pytest
 from helpers import ROOT
 
 from kvsim.errors import KvsimError
+from kvsim.hardware.constants import fitted_constants
 from kvsim.hardware.deployment import deploy, find_gpu
 from kvsim.hardware.gpus import gpu_presets
 from kvsim.hardware.step_time import read_timing, write_timing
@@ -68,7 +69,8 @@ def test_a_written_timing_file_reads_back(tmp_path, model):
 @pytest.mark.parametrize("gpu", gpu_presets())
 def test_no_step_beats_the_data_sheet(gpu):
     sheet, timing = find_gpu(gpu), deployed("llama-3.1-8b", gpu, 1).step_time
-    byte_ps, flop_ps = 1000 / sheet.memory_gb_per_second, 1 / sheet.bf16_tflops
+    slowdown = fitted_constants().cdna_slowdown if sheet.architecture == "cdna" else 1
+    byte_ps, flop_ps = slowdown * 1000 / sheet.memory_gb_per_second, slowdown / sheet.bf16_tflops
     assert 1 < timing.decode_step_ps[1] / (15e9 * byte_ps) < 2.5
     assert 1 < timing.prefill_step_ps[8192] / (8192 * 14e9 * flop_ps) < 2.5
     assert 1 < timing.kv_read_ps / (131_072 * byte_ps) < 1.5
@@ -256,6 +258,38 @@ def test_gpus_in_several_machines_wait_for_the_network():
 
 def test_the_source_says_what_was_not_measured():
     source = deployed("glm-5", "b300").step_time.source
-    assert "B300 SXM was not fitted" in source and "Sparse attention was not fitted" in source
+    assert "B300 SXM only DeepSeek R1 was measured" in source and "Sparse attention was not fitted" in source
     assert "No run on L40S" in deployed("llama-3.1-8b", "l40s").step_time.source
     assert "not fitted" not in deployed("llama-3.1-8b", "h100").step_time.source
+
+
+def test_few_heads_on_a_gpu_do_not_make_a_latent_decode_cheaper():
+    four, eight = (deployed("deepseek-r1-nvfp4", "b200", gpus).step_time for gpus in (4, 8))
+    assert four.kv_read_ps == pytest.approx(eight.kv_read_ps, abs=1)
+    assert eight.kv_read_ps > 2 * 35_136 / 7.7
+
+
+def test_an_fp8_cache_saves_hopper_little_time():
+    def saving(gpu):
+        wide, narrow = (deploy(find_model("qwen3-32b", dtype), find_gpu(gpu), 2) for dtype in ("bf16", "fp8"))
+        return wide.step_time.kv_read_ps / narrow.step_time.kv_read_ps
+
+    assert 1 < saving("h200") < 1.5 and saving("b200") == pytest.approx(2, rel=0.01)
+
+
+@pytest.mark.parametrize(
+    ("model", "gpu", "row"),
+    [
+        ("llama-3.1-8b", "h100", "TPOT, dense"),
+        ("qwen3-30b-a3b", "h100", "TPOT, mixtures of experts"),
+        ("glm-5", "h200", "glm-5-fp8, TPOT"),
+        *(
+            ("qwen3-8b", gpu, f"deepseek-r1, {gpu_presets()[gpu].name}")
+            for gpu in ("b300", "gb300", "mi300x", "mi355x")
+        ),
+    ],
+)
+def test_the_source_quotes_the_measured_errors(model, gpu, row):
+    page = (ROOT / "results/hardware/step-time.md").read_text()
+    error = float(page.partition(f"| {row} |")[2].split("|")[1].strip(" %"))
+    assert f"off by {error:.0f}%" in deployed(model, gpu).step_time.source

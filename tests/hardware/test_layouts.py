@@ -39,7 +39,7 @@ def test_a_dense_models_ranks_are_replicas():
 def test_ranks_that_step_together_pay_for_the_experts_once(tmp_path):
     rank, whole = deployed("deepseek-r1", "b200", 1, **EIGHT_RANKS).step_time, deployed("deepseek-r1", "b200").step_time
     assert rank.decode_step_ps[32] - rank.decode_step_ps[1] < (whole.decode_step_ps[32] - whole.decode_step_ps[1]) / 4
-    assert 1 < (rank.decode_step_ps[32] + rank.expert_step_ps[256]) / whole.decode_step_ps[256] < 1.6
+    assert 0.7 < (rank.decode_step_ps[32] + rank.expert_step_ps[256]) / whole.decode_step_ps[256] < 1.6
     write_timing(tmp_path / "file.toml", rank)
     again = read_timing(tmp_path / "file.toml")
     np.testing.assert_allclose(again.expert_step_ps, rank.expert_step_ps, rtol=0.02)

@@ -8,7 +8,7 @@ import numpy as np
 from kvsim.analysis.calibration.benchmark import Benchmark, Latency
 from kvsim.analysis.calibration.fitting import fit_constants
 from kvsim.analysis.calibration.runs import MeasuredRun
-from kvsim.hardware.roofline import Constants, fitted_constants
+from kvsim.hardware.constants import Constants, fitted_constants
 from kvsim.progress import progress
 
 _FOLDS = 8
@@ -20,6 +20,7 @@ _FREEDOM = {
     "kv_read_efficiency": 0.2,
     "matmul_efficiency": 0.3,
     "attention_efficiency": 0.1,
+    "latent_heads": 0.3,
     "expert_efficiency": 0.5,
     "expert_exponent": 0.15,
     "link_efficiency": 0.3,
@@ -27,6 +28,10 @@ _FREEDOM = {
     "layer_us": 0.5,
     "launch_us": 0.5,
     "request_us": 1.5,
+    "exchange_us": 0.7,
+    "network_us": 0.7,
+    "front_us": 1.0,
+    "sglang_front_us": 1.5,
 }
 
 

@@ -7,11 +7,19 @@ from contextlib import suppress
 from kvsim.errors import KvsimError
 
 # Columns, or `--metadata` keys of a result file, that say what was measured.
-LABELS = ("model", "gpu", "tp", "weights", "kv_bytes", "engine", "version", "ep")
+LAYOUT_LABELS = ("tp", "dp", "replicas", "prefill_replicas", "prefill_tp", "prefill_dp")
+LABELS = ("model", "gpu", *LAYOUT_LABELS, "weights", "kv_bytes", "engine", "version", "ep")
 COUNT_COLUMNS = ("isl", "osl", "concurrency")
 # A label's value where the server went by the checkpoint.
 AUTO = "auto"
-_OTHER_NAMES = {"model_id": "model", "tensor_parallel_size": "tp", "weight_dtype": "weights"}
+_OTHER_NAMES = {
+    "model_id": "model",
+    "tensor_parallel_size": "tp",
+    "data_parallel_size": "dp",
+    "weight_dtype": "weights",
+    "mtp": "speculative",
+    "spec_decode_acceptance_length": "accept_length",
+}
 _MISSING = ("", "na", "n/a", "nan", "none", "null", "-")
 _ONE_MARK = re.compile(r"[1-9]\d{0,2}([.,])\d{3}")
 _GROUPED = re.compile(r"[1-9]\d{0,2}([.,' \u00a0\u202f])\d{3}(\1\d{3})*((?!\1)[.,]\d+)?")
@@ -82,7 +90,7 @@ class RunRecord:
     @property
     def labels(self) -> dict[str, str]:
         texts = {key: str(self.values[key]).strip() for key in LABELS if key in self.values}
-        for key in texts.keys() & {"tp", "ep", "kv_bytes"}:
+        for key in texts.keys() & {*LAYOUT_LABELS, "ep", "kv_bytes"}:
             with suppress(ValueError):
                 texts[key] = f"{float(texts[key].replace(',', '.')):g}"
         return texts

@@ -3,19 +3,22 @@
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field, replace
 from pathlib import Path
+from statistics import fmean
 
 from msgspec.structs import asdict
 
-from kvsim.analysis.calibration.benchmark import BLOCK_SIZE, Benchmark, workload_of
+from kvsim.analysis.calibration.benchmark import Benchmark
 from kvsim.analysis.calibration.held_out import CheckedRun, Errors, check_fit, fit_deployment
+from kvsim.analysis.calibration.record import LAYOUT_LABELS
 from kvsim.analysis.calibration.runs import MeasuredRun, read_runs
-from kvsim.analysis.calibration.selection import KV_DTYPES, select_runs
+from kvsim.analysis.calibration.selection import KV_DTYPES, SETTINGS, has_expert_parallelism, select_runs
 from kvsim.errors import KvsimError
+from kvsim.hardware.engines import ENGINES
 from kvsim.hardware.roofline import Roofline
 from kvsim.hardware.step_time import write_timing
 from kvsim.models.config import DTYPE_BYTES, find_dtype
 from kvsim.serving.config import Setup
-from kvsim.serving.scenario import Scenario
+from kvsim.serving.scenario import Lookups
 from kvsim.settings import SelectionOptions
 
 _POOR_FIT = 0.05
@@ -49,29 +52,22 @@ def calibrate_files(
     files: Iterable[str | Path], options: Setup, only: Mapping[str, str], out: str | Path | None = None
 ) -> Calibration:
     """The step times are written to `out`."""
-    runs, warnings = read_runs(files)
+    runs, warnings = read_runs(files, options.speculative_tokens > 0)
     runs, labels, about_selection = select_runs(runs, _labels(options), only)
-    scenario = Scenario.of(workload_of(runs[0]), _options(labels, options))
-    deployment, engine = scenario.hardware.deployment, scenario.engine
-    assert deployment
-    placement, room = deployment.placement, engine.capacity * BLOCK_SIZE
-    for run in runs:
-        if (longest := run.prompt.mean + run.prompt.spread + run.output.mean + run.output.spread) > room:
-            raise KvsimError(
-                f"{run.where}: its requests reach {longest:,.0f} tokens, and the cache would hold {room:,}. "
-                "Give the engine's own --capacity or --gpu-memory-utilization"
-            )
-    benchmarks = [Benchmark(run, placement, engine) for run in runs]
+    setup, assumptions, lookups = _options(labels, options), [], Lookups()
+    accepted = [run.acceptance_length for run in runs if run.acceptance_length]
+    if accepted and setup.acceptance_length is None:
+        setup = replace(setup, acceptance_length=round(fmean(accepted), 2))
+        assumptions.append(f"--acceptance-length {setup.acceptance_length:g}, the mean that the runs report")
+    benchmarks = [_checked(Benchmark.of(run, setup, lookups)) for run in runs]
+    first = benchmarks[0]
     constants, checked = fit_deployment(benchmarks), check_fit(benchmarks)
     held_out = [(each.held_out, each.run) for each in checked if each.held_out]
     before = Errors.of([each.before.tpot_ms / each.run.tpot_ms for each in checked])
     tpot = Errors.of([ours.tpot_ms / run.tpot_ms for ours, run in held_out]) if held_out else None
     ttft_ratios = [ours.ttft_ms / run.ttft_ms for ours, run in held_out if run.ttft_ms]
 
-    name = (
-        f"{deployment.model_name} ({placement.weight_dtype} weights, {placement.kv_dtype} cache) on "
-        f"{placement.tensor_parallel_size} × {placement.gpu.name}"
-    )
+    name = _name(first)
     longest_prompt = max(run.prompt.mean + run.prompt.spread for run in runs)
     source = (
         f"Step times were fitted to {len(runs):,} measured run{'s' * (len(runs) > 1)} of {name}, with prompts of up "
@@ -82,37 +78,75 @@ def calibrate_files(
         else "No run could be left out, so their error is unknown."
     )
     if out:
-        write_timing(out, Roofline(placement, constants).step_time(source))
+        write_timing(out, Roofline(first.placement, constants).step_time(source))
     warnings += about_selection + _doubts(runs, tpot)
+    if first.entry_placement != first.placement:
+        warnings.append(
+            "A timing file is for one layout, and this one is the decode workers'. `simulate --timing` uses it for the "
+            "prefill workers too, whose own layout differs."
+        )
+    assumptions += first.scenario.hardware.assumptions
     flags = [*options.flags(), *SelectionOptions(only=dict(only)).flags()]
-    meta = CalibrationMeta(
-        name, True, source, str(out) if out else None, flags, scenario.hardware.assumptions, warnings
-    )
+    meta = CalibrationMeta(name, True, source, str(out) if out else None, flags, assumptions, warnings)
     return Calibration(meta, asdict(constants), checked, before, tpot, Errors.of(ttft_ratios) if ttft_ratios else None)
 
 
+def _checked(benchmark: Benchmark) -> Benchmark:
+    run, engine, workload = benchmark.run, benchmark.engine, benchmark.scenario.workload
+    if not engine.rejects(workload).any():
+        return benchmark
+    reach, limit = f"{run.where}: its requests reach {workload.tokens.max():,} tokens", engine.setup.max_model_len
+    if limit and workload.tokens.max() > limit:
+        raise KvsimError(f"{reach}, past the context of {limit:,}. Give the engine's own --max-model-len")
+    room = min(engine.rank_capacity, engine.entry.rank_capacity) * workload.trace.block_size
+    raise KvsimError(
+        f"{reach}, and the cache would hold {room:,}. Give the engine's own --capacity or --gpu-memory-utilization"
+    )
+
+
+def _name(benchmark: Benchmark) -> str:
+    placement, setup = benchmark.placement, benchmark.engine.setup
+    layout = {
+        f"{placement.ranks} data-parallel ranks": placement.ranks > 1,
+        "expert parallelism": placement.expert_parallel,
+        f"--speculative-tokens {placement.drafts}": placement.drafts,
+        "prefill workers": setup.prefill_replicas,
+        ENGINES[setup.engine]: setup.engine != Setup.engine,
+    }
+    listed = ", ".join(part for part, has in layout.items() if has)
+    return (
+        f"{setup.model} ({placement.weight_dtype} weights, {placement.kv_dtype} cache) on "
+        f"{placement.expert_gpus} × {placement.gpu.name}{f', with {listed}' if listed else ''}"
+    )
+
+
 def _labels(options: Setup) -> dict[str, str]:
-    kv_bytes = options.kv_dtype and DTYPE_BYTES[find_dtype("--kv-dtype", options.kv_dtype)]
-    stated = {"model": options.model, "gpu": options.gpu, "tp": options.tensor_parallel_size}
-    stated |= {"weights": options.weight_dtype}
-    return {label: str(value) for label, value in (*stated.items(), ("kv_bytes", kv_bytes)) if value is not None}
+    """Of the settings that are not at their defaults."""
+    given = {label: getattr(options, setting) for label, setting in SETTINGS.items()}
+    labels = {label: str(value) for label, value in given.items() if value != getattr(Setup, SETTINGS[label])}
+    if options.kv_dtype:
+        labels["kv_bytes"] = str(DTYPE_BYTES[find_dtype("--kv-dtype", options.kv_dtype)])
+    return labels | ({"ep": "on"} if options.enable_expert_parallel else {})
 
 
 def _options(labels: Mapping[str, str], options: Setup) -> Setup:
     if missing := [f"--{label}" for label in ("model", "gpu") if label not in labels]:
         raise KvsimError(f"the runs do not say what they measured: give {' and '.join(missing)}")
-    gpus, kv_bytes = labels.get("tp"), labels.get("kv_bytes")
-    if gpus and not gpus.isdecimal():
-        raise KvsimError(f"tp is a number of GPUs, not {gpus!r}")
+    sizes, kv_bytes = {label: labels[label] for label in LAYOUT_LABELS if label in labels}, labels.get("kv_bytes")
+    for label, size in sizes.items():
+        if not size.isdecimal():
+            raise KvsimError(f"{label} is a number of {'GPUs' if 'tp' in label else 'engines'}, not {size!r}")
     if kv_bytes and kv_bytes not in KV_DTYPES:
         raise KvsimError(f"kv_bytes is the size of one cached number, {' or '.join(KV_DTYPES)}; not {kv_bytes!r}")
     return replace(
-        options,
+        options.changed({SETTINGS[label]: int(size) for label, size in sizes.items()}),
         model=labels["model"],
         gpu=labels["gpu"],
-        tensor_parallel_size=int(gpus) if gpus else None,
         weight_dtype=labels.get("weights"),
         kv_dtype=options.kv_dtype or KV_DTYPES.get(kv_bytes or ""),
+        # Other engines schedule much as vLLM does.
+        engine="sglang" if labels.get("engine", "").lower() == "sglang" else "vllm",
+        enable_expert_parallel=has_expert_parallelism(labels),
     )
 
 

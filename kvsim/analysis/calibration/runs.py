@@ -1,4 +1,4 @@
-"""Measured runs of one replica, from a benchmark's result files or a table."""
+"""Measured runs of a server, from a benchmark's result files or a table."""
 
 import csv
 import io
@@ -50,6 +50,13 @@ class MeasuredRun:
     """Of arrivals a second. None for clients that never wait."""
     evenly_spaced: bool = False
     """Whether those arrivals are, in place of Poisson."""
+    has_medians: bool = False
+    """Whether its times are medians over requests, in place of means."""
+    acceptance_length: float | None = None
+
+    @property
+    def comes_in_waves(self) -> bool:
+        return not self.request_rate and not self.output.spread
 
     @property
     def load(self) -> tuple[float, ...]:
@@ -62,7 +69,7 @@ class _NoResult(KvsimError):
     """An error for a file that the user named, and a reason to pass over one in a folder."""
 
 
-def read_runs(paths: Iterable[str | Path]) -> tuple[list[MeasuredRun], list[str]]:
+def read_runs(paths: Iterable[str | Path], speculates: bool = False) -> tuple[list[MeasuredRun], list[str]]:
     """The runs, and a warning for each that is left out. A folder stands for the results anywhere in it."""
     runs: list[MeasuredRun] = []
     warnings, passed_over, paths = [], [], list(paths)
@@ -70,7 +77,7 @@ def read_runs(paths: Iterable[str | Path]) -> tuple[list[MeasuredRun], list[str]
     for source in open_sources(paths):
         try:
             for record in _records(source) if source.named or _RESULT_NAME.search(source.name) else ():
-                if reason := _unusable(record):
+                if reason := _unusable(record, speculates):
                     warnings.append(f"{record.where} is left out: {reason}.")
                 else:
                     runs.append(_from_result(record) if "total_input_tokens" in record.values else _from_row(record))
@@ -150,7 +157,7 @@ def _rows(name: str, text: str) -> Iterator[RunRecord]:
         yield RunRecord(f"{name}, line {line}", dict(zip(header, cells, strict=False)), decimal_mark)
 
 
-def _unusable(record: RunRecord) -> str | None:
+def _unusable(record: RunRecord, speculates: bool) -> str | None:
     values = record.values
     if any(
         re.fullmatch(r"(grand |sub)?total:?|sum|average|mean", str(each).strip().lower()) for each in values.values()
@@ -165,15 +172,22 @@ def _unusable(record: RunRecord) -> str | None:
     is_bursty = record.amount("burstiness", 1) != 1 and record.amount("request_rate", math.inf) < math.inf
     if values.get("ramp_up_strategy") or is_bursty or values.get("arrivals", "poisson") not in ("poisson", "constant"):
         return "its arrivals were neither steady nor Poisson"
-    if any(map(record.amount, ("speculative", "spec_decode_acceptance_rate"))) or record.amount("accept_length") > 1:
-        return "with speculative decoding, its TPOT is not the time of a step"
-    if record.amount("replicas") > 1:
-        return "it measured several replicas, pipeline stages or prefill workers"
+    drafted = any(map(record.amount, ("speculative", "spec_decode_acceptance_rate"))) or _accepted(record)
+    if drafted and not speculates:
+        return "it used speculative decoding, so it needs --speculative-tokens"
+    if speculates and not drafted and "speculative" in values:
+        return "it used no speculative decoding"
+    if record.amount("stages") > 1:
+        return "it measured several pipeline stages"
     if record.amount("cached_percent") > _MOST_CACHED_PERCENT:
         return "its prompts hit the prefix cache"
     if not any(values.get(key) for key in ("tpot_ms", "mean_tpot_ms", "median_tpot_ms")):
         return "it has no TPOT"
     return None
+
+
+def _accepted(record: RunRecord) -> float | None:
+    return length if (length := record.amount("accept_length")) > 1 else None
 
 
 def _from_row(row: RunRecord) -> MeasuredRun:
@@ -184,8 +198,8 @@ def _from_row(row: RunRecord) -> MeasuredRun:
 
     clients = row.count("concurrency", most=_MOST_CLIENTS)
     tpot, ttft = row.milliseconds("tpot_ms"), row.ttft_ms("ttft_ms")
-    requests = _REQUESTS_A_CLIENT * clients
-    return MeasuredRun(row.where, row.labels, lengths("isl", 1), lengths("osl", 2), requests, clients, tpot, ttft)
+    load = lengths("isl", 1), lengths("osl", 2), _REQUESTS_A_CLIENT * clients, clients
+    return MeasuredRun(row.where, row.labels, *load, tpot, ttft, acceptance_length=_accepted(row))
 
 
 def _from_result(result: RunRecord) -> MeasuredRun:
@@ -212,4 +226,6 @@ def _from_result(result: RunRecord) -> MeasuredRun:
         result.ttft_ms("mean_ttft_ms", "median_ttft_ms"),
         rate if rate < math.inf else None,
         result.values.get("arrivals") == "constant",
+        "mean_tpot_ms" not in result.values,
+        _accepted(result),
     )

@@ -13,13 +13,24 @@ from kvsim.models.config import find_dtype, preset_name
 from kvsim.specs import unknown
 
 KV_DTYPES = {"0.5": "fp4", "1": "fp8", "2": "bf16", "4": "fp32"}
-_FLAGS = {
-    "model": "--model",
-    "gpu": "--gpu",
-    "tp": "--tensor-parallel-size",
-    "weights": "--weight-dtype",
-    "kv_bytes": "--kv-dtype",
+# The field of `Setup` that each label stands for.
+SETTINGS = {
+    "model": "model",
+    "gpu": "gpu",
+    "tp": "tensor_parallel_size",
+    "dp": "data_parallel_size",
+    "replicas": "replicas",
+    "prefill_replicas": "prefill_replicas",
+    "prefill_tp": "prefill_tensor_parallel_size",
+    "prefill_dp": "prefill_data_parallel_size",
+    "weights": "weight_dtype",
+    "kv_bytes": "kv_dtype",
+    "engine": "engine",
+    "ep": "enable_expert_parallel",
 }
+_FLAGS = {label: "--" + setting.replace("_", "-") for label, setting in SETTINGS.items()}
+# Their flags have defaults, and a default picks nothing.
+_PICKED_BY_ONLY = ("dp", "replicas", "prefill_replicas", "engine")
 # Runs that differ only in these are near enough to fit together, with a warning.
 _MINOR = ("version", "ep")
 
@@ -54,7 +65,8 @@ def select_runs(
         warnings.append(f"{read - len(runs):,} of the {read:,} runs are of other deployments, and were left out.")
     mixed = {label: found for label in LABELS if len((found := _values(runs, label)).keys() - {""}) > 1}
     if major := [label for label in mixed if label not in _MINOR]:
-        choices = (f"{_FLAGS.get(label, f'--only {label}=NAME')}: {_listed(mixed[label])}" for label in major)
+        flags = _FLAGS | {label: f"--only {label}={'NAME' if label == 'engine' else 'N'}" for label in _PICKED_BY_ONLY}
+        choices = (f"{flags[label]}: {_listed(mixed[label])}" for label in major)
         raise KvsimError(
             f"these runs are of several deployments, and a timing file is for one. Choose {'; '.join(choices)}"
         )
@@ -74,12 +86,18 @@ def select_runs(
 def _plain(label: str, value: str) -> str:
     if label == "kv_bytes" or value == AUTO:
         return KV_DTYPES.get(value, value)
+    if label == "ep" and value.isdecimal():
+        return "on" if int(value) > 1 else "off"
     with suppress(KvsimError):
         if label == "gpu":
             return find_gpu(value).name
         if label == "weights":
             return find_dtype(label, value)
     return preset_name(value) if label == "model" else value.lower()
+
+
+def has_expert_parallelism(labels: Mapping[str, str]) -> bool:
+    return _plain("ep", labels.get("ep", "")) in ("on", "true")
 
 
 def _value(run: MeasuredRun, label: str) -> str:

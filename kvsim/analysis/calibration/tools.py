@@ -1,6 +1,6 @@
 """The results of SGLang's benchmark, GuideLLM and AIPerf, under the names that `vllm bench serve` uses.
 
-Some fields are added: `arrivals`, `input_std`, `output_std`, `speculative`, `replicas` and `cached_percent`.
+Some fields are added: `arrivals`, `input_std`, `output_std`, `speculative`, `stages`, `cached_percent` and labels.
 """
 
 import re
@@ -34,13 +34,20 @@ def _server(result: Row) -> Fields:
     if not info.fields:
         return {}
     weights, cache = info.word("quantization") or AUTO, info.word("kv_cache_dtype") or AUTO
+    # With data-parallel attention its tp_size counts all ranks' GPUs, and without, dp_size counts whole replicas.
+    copies, has_ranks = max(info.count("dp_size", 1), 1), info.word("enable_dp_attention") == "true"
     return {
         "model": info.value("model_path"),
-        "tp": info.value("tp_size"),
+        "engine": "sglang",
+        "tp": (info.count("tp_size", 0) // copies or None) if has_ranks else info.value("tp_size"),
+        "dp": copies if has_ranks else 1,
+        "replicas": None if info.has("prefill") else 1 if has_ranks else copies,
+        "ep": info.value("ep_size"),
         "weights": next((name for name, words in _DTYPES.items() if re.search(words, weights)), weights),
         "kv_bytes": _CACHE_BYTES.get(cache.partition("_")[0], cache),
         "speculative": info.word("speculative_algorithm") != "",
-        "replicas": info.count("dp_size", 1) * info.count("pp_size", 1) + len(info.items("prefill")),
+        "stages": info.count("pp_size", 1),
+        "prefill_replicas": len(info.items("prefill")) or None,
     }
 
 

@@ -37,7 +37,7 @@ def dense_network(layer: ConfigFields) -> list[Matrix]:
 
 
 def expert_network(layer: ConfigFields) -> list[Matrix]:
-    hidden, width, names = layer.number("hidden_size"), _expert_width(layer), _matrix_names(layer)
+    hidden, width, names = layer.number("hidden_size"), expert_width(layer), _matrix_names(layer)
     experts = layer.needed("num_experts", layer.needed("num_experts_per_tok", 1))
     inner = layer.number("moe_latent_size", hidden)
     shared = layer.number("shared_expert_intermediate_size", layer.number("n_shared_experts", 0) * width)
@@ -58,7 +58,7 @@ def expert_share(config: ConfigFields) -> float:
     return min(chosen / config.number("num_experts", chosen), 1)
 
 
-def _expert_width(layer: ConfigFields) -> int:
+def expert_width(layer: ConfigFields) -> int:
     """Mixtral's heirs give it as intermediate_size. For the others that is a dense layer's, and many times as much."""
     family = str(layer.get("model_type"))
     heir = "num_local_experts" in layer.values and not re.match("qwen|deepseek|glm|kimi", family)

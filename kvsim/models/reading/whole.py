@@ -7,7 +7,7 @@ from msgspec.structs import replace
 
 from kvsim.models.layers import AttentionLayers, RecurrentLayers
 from kvsim.models.reading.attention import read_attention
-from kvsim.models.reading.feed_forward import dense_network, expert_network, expert_share, has_experts
+from kvsim.models.reading.feed_forward import dense_network, expert_network, expert_share, expert_width, has_experts
 from kvsim.models.reading.fields import ConfigFields
 from kvsim.models.reading.kinds import LayerKind, fields_of_layer, layer_kinds
 from kvsim.models.reading.quantization import Quantization
@@ -24,6 +24,7 @@ def read_shape(config: ConfigFields, quantization: Quantization) -> Shape:
     attention: Counter[AttentionLayers] = Counter()
     recurrent: Counter[RecurrentLayers] = Counter()
     numbers: Counter[tuple[Use, WeightFormat, int, float]] = Counter()
+    width = 0
     last_ways: list[AttentionLayers] = []
     last_weights: list[Weights] = []
     for index, kind in enumerate(kinds):
@@ -39,6 +40,7 @@ def read_shape(config: ConfigFields, quantization: Quantization) -> Shape:
         if kind in _ONLY_NETWORK or not one_part_a_layer:
             routes = kind is LayerKind.ONLY_EXPERTS if one_part_a_layer else has_experts(layer)
             matrices += expert_network(layer) if routes else dense_network(layer)
+            width = expert_width(layer) if routes else width
         for matrix in matrices:
             # Nemotron calls a layer's one part its mixer, whatever that is.
             named = matrix._replace(name=f"mixer.{matrix.name.partition('.')[2]}") if one_part_a_layer else matrix
@@ -63,7 +65,8 @@ def read_shape(config: ConfigFields, quantization: Quantization) -> Shape:
         vocabulary=config.number("vocab_size", 0),
         residual_streams=config.number("hc_mult", 1),
         draft_layers=config.number("num_nextn_predict_layers", 0),
-        experts=config.number("num_experts", 1) if any(each.use is Use.EXPERT for each in weights) else 0,
+        experts=config.number("num_experts", 1) if width else 0,
+        expert_width=width,
         fp8_cache_on_blackwell=config.get("model_type") == "glm_moe_dsa",
     )
     return dataclasses.replace(shape, drafter=_drafter(shape, last_ways, last_weights))
