@@ -19,6 +19,7 @@ if TYPE_CHECKING:
     from kvsim.api.explain import explain as explain
     from kvsim.api.fit import fit as fit
     from kvsim.api.load import load as load
+    from kvsim.api.plan import plan as plan
     from kvsim.api.run import run as run
     from kvsim.api.simulate import simulate as simulate
     from kvsim.api.sweep import sweep as sweep
@@ -36,7 +37,7 @@ if TYPE_CHECKING:
     from kvsim.trace.trace import Stop as Stop
     from kvsim.trace.trace import Trace as Trace
 
-_FUNCTIONS = "bill calibrate curve diagnose evaluate explain fit load run simulate sweep"
+_FUNCTIONS = "bill calibrate curve diagnose evaluate explain fit load plan run simulate sweep"
 _CLASSES = {
     "errors": "KvsimError",
     "policy.contract": "Policy",

@@ -1,7 +1,8 @@
 """How a command takes its options, on the command line and in Python alike.
 
 A parameter that is annotated with a group of options stands for all of that group's flags, or keywords. As
-`list[Setup]` it gets every combination of their lists, and as `Setup` it refuses a list.
+`list[Setup]` it gets every combination of their lists, and as `Setup` it refuses a list. As `Stated[Setup]` it also
+learns which options were given.
 """
 
 from collections.abc import Callable, Collection, Mapping
@@ -12,7 +13,7 @@ from typing import Annotated, NamedTuple, get_args, get_origin
 from kvsim.errors import KvsimError
 from kvsim.overwrite import will_write
 from kvsim.serving.config import Setup
-from kvsim.settings import Option, Options, PriceOptions, ReplayOptions, TargetOptions, WorkOptions
+from kvsim.settings import Option, Options, PriceOptions, ReplayOptions, Stated, TargetOptions, WorkOptions
 
 
 @dataclass(frozen=True, eq=False)
@@ -67,6 +68,17 @@ GoodputTarget = Annotated[
         }
     ),
 ]
+PinnedSetup = Annotated[
+    Stated[Setup],
+    Taking(
+        without=("model", "gpu"),
+        helps={
+            "agents": "The agents at work at the busy hour.  [default: from --developers, or the log's]",
+            "tensor_parallel_size": "GPUs in a rank.",
+            "router": "A name or a file.",
+        },
+    ),
+]
 CurveRules = Annotated[ReplayOptions, Taking(without=["hold"])]
 GpuPrice = Annotated[PriceOptions, Taking(only=["gpu_price"])]
 InputPrice = Annotated[PriceOptions, Taking(only=["input_price"])]
@@ -79,30 +91,32 @@ class Group(NamedTuple):
 
     parameter: str
     kind: type[Options]
-    takes_lists: bool
+    wrapper: object
+    """`list`, `Stated` or None."""
     declared: list[Option]
 
-    def build(self, given: Mapping[str, object], command: str) -> Options | list[Options]:
+    def build(self, given: Mapping[str, object], command: str) -> Options | list[Options] | Stated[Options]:
         found = self.kind.combinations({each.name: given.get(each.name) for each in self.declared})
-        if self.takes_lists:
+        if self.wrapper is list:
             return found
         for each in (each for each in self.declared if each.lists):
             if (count := len({getattr(options, each.name) for options in found})) > 1:
                 advice = "`kvsim simulate` compares several"
                 raise KvsimError(f"{command} takes one value of {each.flag}, and this lists {count}; {advice}")
-        return found[0]
+        names = frozenset(each.name for each in self.declared if given.get(each.name) is not None)
+        return Stated(found[0], names) if self.wrapper else found[0]
 
 
 def groups_of(function: Callable[..., object]) -> list[Group]:
     groups = []
     for parameter, kind in function.__annotations__.items():
         kind, part = get_args(kind) if get_origin(kind) is Annotated else (kind, Taking())
-        takes_lists = get_origin(kind) is list
-        kind = get_args(kind)[0] if takes_lists else kind
+        wrapper = get_origin(kind)
+        kind = get_args(kind)[0] if wrapper in (list, Stated) else kind
         if isinstance(kind, type) and issubclass(kind, Options):
             names = set(part.only or (each.name for each in kind.declared())) - set(part.without)
             declared = [each._replace(help=part.helps.get(each.name, each.help)) for each in kind.declared()]
-            groups.append(Group(parameter, kind, takes_lists, [each for each in declared if each.name in names]))
+            groups.append(Group(parameter, kind, wrapper, [each for each in declared if each.name in names]))
     return groups
 
 

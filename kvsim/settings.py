@@ -20,7 +20,7 @@ from dataclasses import MISSING, dataclass, field, fields, replace
 from functools import cache
 from numbers import Real
 from types import NoneType, UnionType
-from typing import Any, ForwardRef, Literal, NamedTuple, Self, Union, get_args, get_origin
+from typing import Any, ForwardRef, Generic, Literal, NamedTuple, Self, TypeVar, Union, get_args, get_origin
 
 from kvsim.errors import KvsimError
 from kvsim.specs import split_list
@@ -187,6 +187,25 @@ class Options:
         return [word for words in self.given(*others).values() for word in words]
 
 
+Kind = TypeVar("Kind", bound=Options)
+
+
+@dataclass(frozen=True)
+class Stated(Generic[Kind]):
+    """A group, and the names of the options that were given, even if at their defaults."""
+
+    options: Kind
+    names: frozenset[str]
+
+    def given(self) -> Flags:
+        stated = (each for each in self.options.declared() if each.name in self.names)
+        return {
+            each.name: each.words([value])
+            for each in stated
+            if (value := getattr(self.options, each.name)) is not False
+        }
+
+
 def flags_for(**values: object) -> Flags:
     """For a command's own options, which are in no group."""
 
@@ -276,6 +295,25 @@ class RowOptions(Options):
 
     seeds: int = option(1, "Average this many seeds, from --seed on, with 95% intervals.", "N", least=1, most=1000)
     unfinished: bool = option(False, "Let --per-request also list the requests that are unfinished at the end.")
+
+
+@dataclass(frozen=True, kw_only=True)
+class Shortlist(Options):
+    model: str | None = option(None, "The models to choose between: minimax-m2.5,glm-5.", lists=True)
+    gpu: str | None = option(None, "The GPUs to choose between.  [default: all that have a price]", lists=True)
+
+
+@dataclass(frozen=True, kw_only=True)
+class PlanOptions(Options):
+    developers: int | None = option(None, "The team. The log's pauses turn it into agents.", "N", least=1, most=10**7)
+    working_hours: float | None = option(
+        None, "A day's traffic, in busy hours.  [default: the log's, or 8]", "HOURS", least=1, most=24
+    )
+    headroom: float | str | None = option(None, "Room to grow, to lose a replica, or both.", "25%|replica|25%,replica")
+    host_memory_per_gpu: float | str | None = option(
+        None, "The most RAM to use as a cache.  [default: 3 times the GPU's, up to 192GiB]", "SIZE"
+    )
+    api_model: str | None = option(None, "APIs to compare with.  [default: the models' own, and the log's]", "LIST")
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -51,6 +51,10 @@ def number(value: float | None) -> Numeral:
     return Numeral(f"{value:,.0f}" if abs(value) >= 100 or value == int(value) else f"{value:.3g}")
 
 
+def count(amount: float, noun: str) -> str:
+    return f"{number(amount)} {noun}{'s' * (amount != 1)}"
+
+
 def duration(seconds: float | None) -> Numeral:
     if not _known(seconds):
         return NULL

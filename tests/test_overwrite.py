@@ -24,7 +24,7 @@ def log(tmp_path, monkeypatch):
     assert path.read_bytes() == before
 
 
-@pytest.mark.parametrize(("command", "flag"), [*WRITERS, ("evaluate lru", "--plot")])
+@pytest.mark.parametrize(("command", "flag"), [*WRITERS, ("evaluate lru", "--plot"), ("plan", "--html")])
 @pytest.mark.parametrize(
     ("read", "written"),
     [

@@ -6,6 +6,7 @@ import numpy as np
 
 from kvsim.analysis.misses import missed_tokens
 from kvsim.analysis.prices import PricePlan, Prices
+from kvsim.ingest.formats.calls import provider_of
 from kvsim.plain import INLINE
 from kvsim.policy.contract import Policy
 from kvsim.policy.loader import find_policy
@@ -152,6 +153,17 @@ def bills(scenario: ReplayScenario, prices: Prices, input_price: float | None = 
     provider = np.where(is_listed & (trace.provider == Provider.UNKNOWN), len(Provider), trace.provider)
     parts = {names[each]: trace.take(provider == each) for each in np.unique(provider)}
     return [_bill(scenario.on(part), name, prices, input_price) for name, part in parts.items()]
+
+
+def cost_on_an_api(scenario: ReplayScenario, prices: Prices, model: str) -> tuple[PlanCost, float]:
+    """Had every request gone to that listed model: the input under its cheapest plan, and the output's dollars."""
+    trace, price = scenario.schedule.trace, prices.models[model]
+    columns = {"model": 1, "provider": provider_of(model), "reported_hit_tokens": UNKNOWN}
+    same = {name: np.full_like(getattr(trace, name), value) for name, value in columns.items()}
+    (bill,) = bills(scenario.on(trace.take(slice(None), model_names=("", model), **same)), prices)
+    long = price.long
+    rate = np.where(trace.input_tokens > long.over, long.output, price.output) if long else price.output
+    return min(bill.plans, key=lambda plan: plan.cost), float((trace.output_tokens * rate).sum()) / 1e6
 
 
 def _hit_tokens(scenario: ReplayScenario, plan: PricePlan, seconds: np.ndarray | float) -> np.ndarray:

@@ -1,4 +1,4 @@
-"""Providers' cache plans and models' list prices, from prices.toml and the user's changes to it."""
+"""Providers' cache plans, models' list prices and GPUs' rents, from prices.toml and the user's changes to it."""
 
 import re
 import tomllib
@@ -48,6 +48,9 @@ class ModelPrice(msgspec.Struct, forbid_unknown_fields=True):
 class Prices(msgspec.Struct, forbid_unknown_fields=True):
     as_of: str
     unlisted_read: _Amount
+    gpus_as_of: str
+    gpus: dict[str, _Price]
+    host_gib: _Amount
     plans: dict[str, PricePlan]
     models: dict[str, ModelPrice]
 
@@ -73,6 +76,9 @@ def load_prices(override: str | Path | None = None) -> Prices:
             for table in ("plans", "models"):
                 changed = {name: data[table].get(name, {}) | each for name, each in own.get(table, {}).items()}
                 own[table] = data[table] | changed
+            if "gpus" in own:
+                own["gpus_as_of"] = str(own.get("gpus_as_of", f"{data['gpus_as_of']}, with your changes"))
+                own["gpus"] = data["gpus"] | own["gpus"]
             data |= own
         return msgspec.convert(data, Prices)
     except (OSError, ValueError, TypeError, AttributeError, RecursionError, msgspec.ValidationError) as error:

@@ -3,11 +3,12 @@
 import math
 from collections.abc import Iterable
 from dataclasses import dataclass, field, replace
+from functools import cached_property
 from typing import NamedTuple
 
 from kvsim.analysis import targets
 from kvsim.analysis.evidence import check_evidence
-from kvsim.analysis.levers.in_engine import CACHE_AWARE_ROUTERS
+from kvsim.analysis.levers.in_engine import CACHE_AWARE_ROUTERS, has_ranks_to_choose_from
 from kvsim.analysis.search import boundary
 from kvsim.errors import KvsimError
 from kvsim.progress import progress
@@ -92,8 +93,20 @@ class _Search:
     simulator: Simulator
     rows: dict[_Point, SimulationRow] = field(default_factory=dict)
 
+    @cached_property
+    def fewest_routed(self) -> int:
+        """The fewest replicas that leave a router a choice: one, if it has several ranks or prefill workers."""
+        alone = replace(self.setup, agents=1, replicas=1)
+        return 1 if has_ranks_to_choose_from(self.simulator.scenario(self.workload, alone)) else 2
+
+    @cached_property
+    def most_replicas(self) -> int:
+        setup = self.setup
+        prefill = setup.prefill_replicas * (setup.prefill_data_parallel_size or setup.data_parallel_size)
+        return (MOST_REPLICAS - prefill) // setup.data_parallel_size
+
     def scenario(self, point: _Point) -> Scenario:
-        router = point.router if point.router and point.replicas > 1 else self.setup.router
+        router = point.router if point.router and point.replicas >= self.fewest_routed else self.setup.router
         setup = replace(self.setup, agents=point.agents, replicas=point.replicas, router=router)
         scenario = self.simulator.scenario(self.workload, setup)
         if not point.short:
@@ -119,7 +132,7 @@ class _Search:
         requests = self.workload.expected_requests(
             self.workload.steady(agents, self.setup.max_gap, self.setup.duration, self.setup.warmup_seconds)
         )
-        looks = 0 if str(self.setup.router) == DEFAULT_ROUTER else requests * replicas
+        looks = 0 if str(self.setup.router) == DEFAULT_ROUTER else requests * replicas * self.setup.data_parallel_size
         return requests <= _MOST_REQUESTS_A_RUN and looks <= _MOST_LOOKS_A_RUN
 
     def most_agents(self, start: _Point) -> int:
@@ -138,7 +151,9 @@ class _Search:
         def strain(replicas: int, short: bool) -> float:
             return self.strain(start._replace(replicas=replicas, short=short))
 
-        most = max(boundary(lambda count: self.affordable(start.agents, count), min(start.agents, MOST_REPLICAS))[0], 1)
+        most = max(
+            boundary(lambda count: self.affordable(start.agents, count), min(start.agents, self.most_replicas))[0], 1
+        )
         tried = [start.replicas]
         while strain(tried[-1], True) > 1 and tried[-1] < most:
             # Once requests hardly queue and doubling no longer helps, the time is in their own work.
@@ -171,7 +186,7 @@ class _Search:
 
     def next_better(self, point: _Point) -> _Point | None:
         if self.setup.agents:
-            return point._replace(replicas=point.replicas - 1) if point.replicas > 2 else None
+            return point._replace(replicas=point.replicas - 1) if point.replicas > self.fewest_routed else None
         better = point._replace(agents=point.agents + 1 + point.agents // 100)
         return better if self.affordable(better.agents, better.replicas) else None
 
@@ -205,14 +220,16 @@ class _Search:
     def answer(self) -> tuple[_Point | None, str | None, list[SimulationRow]]:
         """What one replica serves says where to start, so that no run is far past the cliff, where runs are slow."""
         agents, replicas = self.setup.agents, self.setup.replicas
-        each = self.most_agents(_Point(1, 1, short=True))
-        if not each and self.strain(_Point(1, 1)) > 1:
-            return None, None, []
-        if agents and agents <= 2 * each and self.strain(_Point(agents, 1)) <= 1:
-            return _Point(agents, 1), None, []
+        # Round-robin would scatter even one agent over a replica's ranks.
+        router = "sticky" if self.fewest_routed == 1 and not self.setup.router else None
+        each = self.most_agents(_Point(1, 1, router, short=True))
+        if not each and self.strain(_Point(1, 1, router)) > 1:
+            return None, router, []
+        if agents and agents <= 2 * each and self.strain(_Point(agents, 1, router)) <= 1:
+            return _Point(agents, 1, router), router, []
         each = max(each, 1)
         if agents:
-            start = _Point(agents, min(max(math.ceil(agents / each), 2), agents, MOST_REPLICAS))
+            start = _Point(agents, min(max(math.ceil(agents / each), self.fewest_routed), agents, self.most_replicas))
         else:
             start = _Point(min(each * replicas, MOST_AGENTS), replicas)
         if start.replicas > 1 and not self.affordable(start.agents, start.replicas):
@@ -220,7 +237,8 @@ class _Search:
                 f"about {start.agents:,} agents on {start.replicas:,} replicas would take too long to search. Size a "
                 "part of the service and multiply, or give a shorter --duration"
             )
-        return (self.best(start), None, []) if self.setup.router or start.replicas == 1 else self.best_router(start)
+        has_choice = not self.setup.router and start.replicas >= self.fewest_routed
+        return self.best_router(start) if has_choice else (self.best(start), None, [])
 
 
 def size_engine(
@@ -245,7 +263,7 @@ def size_engine(
     meta = summarise([scenario], [result], setup.given() | target.given() | flags_for(gpu_price=gpu_price))
     agents = setup.agents or (best.agents if best else 0)
     replicas = best.replicas if best else None if setup.agents else setup.replicas
-    gpus = replicas * first.gpus if replicas and first.gpus else None
+    gpus = search.scenario(_Point(1, replicas)).gpus if replicas else None
     dollars = gpus * gpu_price if gpus and gpu_price else None
     flags, name = repeating_flags(trace, work.seed, scenario.setup.given()), scenario.engine.router.name
     follows_cache = best and others and name in CACHE_AWARE_ROUTERS

@@ -35,7 +35,10 @@ def check_can_keep_a_target(scenario: Scenario) -> None:
 
 
 def too_long_for_the_cache(scenario: Scenario) -> int:
-    return scenario.rejected - int(replace(scenario.engine, capacity=UNLIMITED).rejects(scenario.workload).sum())
+    prefill = scenario.engine.prefill and scenario.engine.prefill._replace(capacity=UNLIMITED)
+    return scenario.rejected - int(
+        replace(scenario.engine, capacity=UNLIMITED, prefill=prefill).rejects(scenario.workload).sum()
+    )
 
 
 def rejections(scenario: Scenario) -> str:
@@ -43,9 +46,10 @@ def rejections(scenario: Scenario) -> str:
     if not (rejected := scenario.rejected):
         return ""
     workload, limit = scenario.workload, scenario.engine.setup.max_model_len
-    trace, room = workload.trace, scenario.engine.capacity * workload.trace.block_size
+    engine, trace = scenario.engine, workload.trace
+    room = min(engine.rank_capacity, engine.entry.rank_capacity) * trace.block_size
     empty, for_cache = np.count_nonzero(trace.input_tokens == 0), too_long_for_the_cache(scenario)
-    longest = int(workload.tokens.max()) + trace.block_size
+    longest = (int(workload.tokens.max()) + trace.block_size) * max(engine.ranks, engine.entry.ranks)
     remedies = (
         (
             rejected - empty - for_cache,
@@ -53,8 +57,8 @@ def rejections(scenario: Scenario) -> str:
         ),
         (
             for_cache,
-            f"are longer than a replica's cache of {room:,} tokens: give --capacity {longest}-tokens, "
-            f"or --max-model-len {room} --overlong compact",
+            f"are longer than a {'rank' if engine.ranks > 1 else 'replica'}'s cache of {room:,} tokens: "
+            f"give --capacity {longest}-tokens, or --max-model-len {room} --overlong compact",
         ),
         (empty, "have no prompt: take them out of the log"),
     )

@@ -15,7 +15,7 @@ from kvsim.groups import DiagnosedSetup
 from kvsim.overwrite import inputs_protected
 from kvsim.plain import to_dict
 from kvsim.replay.measures import ReplayScenario
-from kvsim.settings import LoadOptions, PriceOptions, ReplayOptions, WorkOptions
+from kvsim.settings import LoadOptions, PriceOptions, ReplayOptions, TargetOptions, WorkOptions
 from kvsim.specs import unknown
 
 if TYPE_CHECKING:
@@ -66,6 +66,12 @@ class Diagnosis:
         """What each change to the service would gain, largest first; empty without `gpu` or `timing`."""
         serving = self.findings.get("serving")
         return frame_of(serving["levers"], serving["meta"]) if serving else frame_of([], {})
+
+    @property
+    def steps(self) -> "pandas.DataFrame":
+        """The changes that together keep `ttft` and `tpot`, in their order; empty without either."""
+        serving = self.findings.get("serving", {})
+        return frame_of(serving["remedy"]["steps"], serving["meta"]) if "remedy" in serving else frame_of([], {})
 
     @property
     def loads(self) -> "pandas.DataFrame":
@@ -120,6 +126,7 @@ def diagnose(
     html: Output = None,
     prices: str | Path | None = None,
     costs: PriceOptions,
+    target: TargetOptions,
     setup: DiagnosedSetup,
     rules: ReplayOptions,
     loading: LoadOptions,
@@ -129,12 +136,12 @@ def diagnose(
 
     It has `regime`, `computed_tokens`, `plot()`, `to_html(path)`, and the DataFrames `causes`, `levers`, `ranges`,
     `gaps`, `sessions`, `ages`, `occupancy` and `curve`. It takes one value of each setting of `kvsim.simulate`.
-    With `gpu` or `timing`, it also has `limit`, `serving_levers`, `loads` and `findings["serving"]`:
+    With `gpu` or `timing`, it also has `limit`, `serving_levers`, `loads`, `steps` and `findings["serving"]`:
 
         kvsim.diagnose("claude-code", model="llama-3.1-70b", gpu="h100", tensor_parallel_size=8, agents=16)
     """
     scenario = diagnosed_scenario(as_trace(trace, loading), rules, setup)
-    found = diagnose_all(scenario, ttl, setup, work, costs, prices)
+    found = diagnose_all(scenario, ttl, setup, work, costs, target, prices)
     warn(found.warnings)
     diagnosis = Diagnosis(to_dict(found), scenario, found)
     if html:

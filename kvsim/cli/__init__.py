@@ -18,7 +18,7 @@ from kvsim.version import __version__
 # Each command, and the module that holds it.
 _MODULES = {
     **{name: name for name in ("simulate", "calibrate", "run", "evaluate", "explain", "diagnose", "curve", "fit")},
-    **{name: name for name in ("bill", "inspect", "convert", "sweep", "repro", "models", "data", "cache")},
+    **{name: name for name in ("plan", "bill", "inspect", "convert", "sweep", "repro", "models", "data", "cache")},
     **{f"new-{kind}": "new" for kind in ("policy", "router", "admission")},
 }
 

@@ -2,7 +2,7 @@ import click
 
 from kvsim.cli import options
 from kvsim.groups import DiagnosedSetup
-from kvsim.settings import LoadOptions, PriceOptions, ReplayOptions, WorkOptions
+from kvsim.settings import LoadOptions, PriceOptions, ReplayOptions, TargetOptions, WorkOptions
 
 
 @click.command()
@@ -20,6 +20,7 @@ def diagnose(
     prices: str | None,
     as_json: bool,
     costs: PriceOptions,
+    target: TargetOptions,
     setup: DiagnosedSetup,
     rules: ReplayOptions,
     traces: tuple[str, ...],
@@ -29,7 +30,8 @@ def diagnose(
     """Say what limits your service or cache, and what to change.
 
     With --gpu or --timing it simulates the service, with one value for each setting of `simulate`, and ranks what
-    to buy or change. Without, it replays the cache alone.
+    to buy or change. --ttft and --tpot add the cheapest combination of changes that keeps them. Without a GPU, it
+    replays the cache alone.
 
     \b
     kvsim diagnose claude-code --model llama-3.1-70b --gpu h100 \\
@@ -41,7 +43,7 @@ def diagnose(
     from kvsim.report.diagnosis import print_diagnosis
 
     scenario = diagnosed_scenario(load_trace(traces, loading), rules, setup)
-    found = diagnose_all(scenario, ttl, setup, work, costs, prices)
+    found = diagnose_all(scenario, ttl, setup, work, costs, target, prices)
     if html:
         from kvsim.analysis.curve import hit_curve
         from kvsim.report.page import write_page

@@ -8,6 +8,18 @@ import time
 STATUS = 130
 _GRACE_SECONDS = 0.7
 _SHOW_CURSOR = b"\x1b[?25h"
+_watching = threading.Event()
+
+
+def finish_after_ctrl_c() -> None:
+    """For a command that reports what it has found so far. A second Ctrl-C ends it at once."""
+
+    def interrupt(*_: object) -> None:
+        signal.signal(signal.SIGINT, signal.SIG_DFL)
+        raise KeyboardInterrupt
+
+    if _watching.is_set():
+        signal.signal(signal.SIGINT, interrupt)
 
 
 def watch_for_ctrl_c() -> None:
@@ -28,3 +40,4 @@ def watch_for_ctrl_c() -> None:
             os._exit(STATUS)
 
     threading.Thread(target=watch, daemon=True).start()
+    _watching.set()

@@ -13,11 +13,24 @@ _KINDS = {
     "recurrent": "With recurrent layers, Qwen3.5's TPOT was off by 12% on B200s, and 36% too short on H200s.",
     "compressed": "Compressed attention follows from its shape alone, with no measurement.",
 }
+# By whether it has experts: the percent by which TPOT was off at the median, and in the worst tenth of the runs.
+_ERRORS = {True: ("mixtures of experts", 16, 39), False: ("dense models", 10, 27)}
+# The most percent by which it was too short, for the kinds of layer above and with speculation.
+_TOO_SHORT = {"latent": 39, "sparse": 21, "recurrent": 36, "drafts": 26}
+# As `step_time_factors`, after `kvsim calibrate`.
+CALIBRATED_ERROR = (1 / 1.07, 1.07)
+
+
+def step_time_factors(placement: Placement) -> tuple[float, float]:
+    """The least and the most that real steps take, as multiples of the formula's, by nine in ten measured runs."""
+    worst = 1 + _ERRORS[placement.shape.expert_weights > 0][2] / 100
+    checked = [*placement.shape.layer_kinds, *["drafts"] * (placement.drafts > 0)]
+    return 1 / worst, max([worst, *(100 / (100 - _TOO_SHORT[each]) for each in checked if each in _TOO_SHORT)])
 
 
 def step_time_source(placement: Placement) -> str:
     shape = placement.shape
-    family, typical, worst = ("mixtures of experts", 16, 39) if shape.expert_weights else ("dense models", 10, 27)
+    family, typical, worst = _ERRORS[shape.expert_weights > 0]
     layout = {
         "With data-parallel ranks, TPOT was off by 26% and TTFT by 54%.": placement.ranks_step_together,
         "With speculation on random prompts, TPOT was 26% too short.": placement.drafts > 0,

@@ -1,7 +1,7 @@
 """How long an engine's step takes, and the `--timing` files that say so."""
 
 import tomllib
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Annotated, Literal, TypeVar
 
@@ -62,6 +62,14 @@ class StepTime:
     """For each token that a rank pulls from a prefill worker, while its steps go on."""
     pool_token_ps: int | None = None
     """Likewise, from the shared pool."""
+
+    def scaled(self, prefill: float, decode: float) -> "StepTime":
+        """With the work of each phase that many times as long. The experts, which serve both, take the mean."""
+        factors = dict.fromkeys(("prefill_step_ps", "attention_pair_ps", "prefix_read_ps", "span_pair_ps"), prefill)
+        factors |= dict.fromkeys(("decode_step_ps", "request_ps", "kv_read_ps", "span_read_ps"), decode)
+        factors |= {} if self.expert_step_ps is None else {"expert_step_ps": (prefill + decode) / 2}
+        times = {name: np.rint(getattr(self, name) * factor).astype(np.int64) for name, factor in factors.items()}
+        return replace(self, **{name: each if each.ndim else int(each) for name, each in times.items()})  # type: ignore[arg-type]
 
 
 # The limits are far past any real engine. They catch a wrong unit, and keep the engine's sums inside 64 bits.

@@ -1,7 +1,9 @@
 """A model as commands use it, from a preset or a config.json: what a token costs it, and how its cache is laid out."""
 
 import json
+import os
 from dataclasses import dataclass, field, replace
+from functools import cache
 from pathlib import Path
 
 from kvsim.errors import KvsimError
@@ -85,12 +87,27 @@ def find_model(
     stated = kv_bytes_per_token
     if stated is not None and not (isinstance(stated, int | float) and 1 <= stated <= _MOST_BYTES_PER_TOKEN):
         raise KvsimError(f"--kv-bytes-per-token must be a number from 1 to {_MOST_BYTES_PER_TOKEN:,.0f}, not {stated}")
-    kv = KvFormat(find_dtype("--kv-dtype", kv_dtype or "bf16"))
-    bare = Model(None if name is None else str(name), kv, stated_bytes_per_token=stated, kv_dtype_given=bool(kv_dtype))
+    bare = _bare(name, kv_dtype, stated)
     if name is None:
         if kv_dtype:
             raise KvsimError("--kv-dtype needs --model" + ("; --kv-bytes-per-token is final" if stated else ""))
         return bare if stated else None
+    return _described(bare) if os.path.exists(name) else _described_preset(name, kv_dtype, stated)
+
+
+@cache
+def _described_preset(name: str | Path, kv_dtype: str | None, stated: float | None) -> Model:
+    """A search asks for one hundreds of times. A file is read afresh, since it may have changed."""
+    return _described(_bare(name, kv_dtype, stated))
+
+
+def _bare(name: str | Path | None, kv_dtype: str | None, stated: float | None) -> Model:
+    kv = KvFormat(find_dtype("--kv-dtype", kv_dtype or "bf16"))
+    return Model(None if name is None else str(name), kv, stated_bytes_per_token=stated, kv_dtype_given=bool(kv_dtype))
+
+
+def _described(bare: Model) -> Model:
+    name, kv, stated = str(bare.name), bare.kv, bare.stated_bytes_per_token
     config = _read(name)
     try:
         quantization = read_quantization(config)
@@ -104,7 +121,7 @@ def find_model(
         ) from None
     # Engines keep compressed attention in fp8 unless they are told otherwise.
     compressed = any(isinstance(layers, CompressedLayers) for layers in shape.attention)
-    if not kv_dtype:
+    if not bare.kv_dtype_given:
         kv = KvFormat(quantization.kv_dtype or ("fp8" if compressed else kv.dtype))
     model = replace(bare, shape=shape, context_length=context, gaps=tuple(config.gaps)).kept_as(kv)
     return model if stated else replace(model, warnings=_warnings(model, config))

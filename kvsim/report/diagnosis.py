@@ -26,6 +26,13 @@ def _print_service(found: ServiceFindings) -> None:
     say(service.cliff_remark(found), "- ")
     say(service.evidence(found), "- ")
     say()
+    if remedy := found.remedy:
+        say(service.remedy_remark(found, remedy))
+        if remedy.steps:
+            service.remedy_table(remedy).print()
+            for line in (*service.remedy_flags(remedy), service.command(remedy.flags)):
+                print(f"  {text.one_line(line)}")
+        say()
     service.levers_table(found).print()
     say()
     width = 2 + max(len(lever.lever) for lever in found.levers)

@@ -7,25 +7,27 @@ from dataclasses import replace
 from kvsim import text
 from kvsim.analysis.fit import AgentFit
 from kvsim.analysis.sizing import EngineFit
-from kvsim.report.simulation import hardware_words, latency, print_assumptions
+from kvsim.report.simulation import goal_words, hardware_words, latency, print_assumptions
 from kvsim.report.table import Columns, TextTable
 from kvsim.report.terminal import provenance_line, say
+from kvsim.serving.config import DEFAULT_ROUTER
 from kvsim.serving.run import SimulationRow
 
 
-def _count(number: int, noun: str) -> str:
-    return f"{number:,} {noun}{'s' * (number != 1)}"
-
-
-def _replicas(replicas: int, gpus: int | None) -> str:
-    return _count(replicas, "replica") + (f" ({_count(gpus, 'GPU')})" if gpus else "")
+def _replicas(replicas: int, prefill: int, gpus: int | None) -> str:
+    workers = (
+        f"{prefill:,} prefill and {text.count(replicas, 'decode worker')}"
+        if prefill
+        else text.count(replicas, "replica")
+    )
+    return workers + (f" ({text.count(gpus, 'GPU')})" if gpus else "")
 
 
 def fit_answer(found: AgentFit) -> list[str]:
     target, rate = text.percent(found.target), text.percent(found.block_hit_rate)
     where = f"{text.size(found.capacity_blocks, found.meta)} at a block hit rate of {target}"
     if found.agents:
-        fit = f"{_count(found.agents, 'agent')} fit{'s' * (found.agents == 1)}"
+        fit = f"{text.count(found.agents, 'agent')} fit{'s' * (found.agents == 1)}"
         interval = f"95% interval: {found.agents_low:,} to {found.agents_high:,} ({found.draws} draws)."
         return [
             f"{'At least ' * found.is_lower_bound}{fit} in {where} ({found.policy}).",
@@ -51,15 +53,17 @@ def print_fit(found: AgentFit) -> None:
 
 def engine_answer(found: EngineFit) -> list[str]:
     row, hardware = found.result, hardware_words(found.meta)
-    targets = {"mean and p90 TTFT": found.ttft_seconds, "p90 TPOT": found.tpot_seconds}
-    goal = " and ".join(f"{name} within {latency(most)}" for name, most in targets.items() if most)
+    goal = goal_words(found.ttft_seconds, found.tpot_seconds)
     mean, p90 = latency(row.measures.mean_ttft_seconds), latency(row.measures.p90_ttft_seconds)
     reached = {
         "ttft": f"TTFT is {mean} on average and {p90} at p90",
         "tpot": f"p90 TPOT is {latency(row.measures.p90_tpot_seconds)}",
     }
     missed = " and ".join(reached[name] for name in found.limit)
-    replicas, agents = _replicas(row.replicas, found.gpus), _count(found.agents, "agent")
+    replicas, agents = (
+        _replicas(row.replicas, found.meta.setup.prefill_replicas, found.gpus),
+        text.count(found.agents, "agent"),
+    )
     if not found.is_met and row.agents == 1:
         sentences = [f"Not even one agent keeps {goal} with {hardware}: alone, its {missed}."]
     elif not found.replicas:
@@ -80,7 +84,7 @@ def engine_answer(found: EngineFit) -> list[str]:
         sentences.append(
             f"The router is {found.router}, the best of {len(found.other_routers) + 1} that real services offer."
         )
-    elif row.replicas > 1:
+    elif row.replicas > 1 or found.router != DEFAULT_ROUTER:
         sentences.append(f"The router is {found.router}.")
     return sentences
 

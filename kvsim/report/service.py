@@ -7,8 +7,9 @@ from kvsim.analysis.diagnosis.service.findings import ServiceFindings
 from kvsim.analysis.diagnosis.service.gains import WORTHWHILE, LeverGain
 from kvsim.analysis.diagnosis.service.limit import AMPLE
 from kvsim.analysis.diagnosis.service.load import LoadPoint
+from kvsim.analysis.diagnosis.service.remedy import Remedy, RemedyStep
 from kvsim.analysis.diagnosis.service.trials import SLICES
-from kvsim.report.simulation import hardware_words, load_words
+from kvsim.report.simulation import goal_words, hardware_words, latency, load_words
 from kvsim.report.table import Columns, TextTable
 from kvsim.serving.config import SIZES
 from kvsim.serving.tiers import TIERS
@@ -41,12 +42,8 @@ def dollars(amount: float) -> str:
     )
 
 
-def _count(number: float, noun: str) -> str:
-    return f"{text.number(number)} {noun}{'s' * (number != 1)}"
-
-
 def load_name(found: ServiceFindings, load: float) -> str:
-    return _count(load, "agent") if found.load.unit == "agents" else f"{load:g}× the recorded rate"
+    return text.count(load, "agent") if found.load.unit == "agents" else f"{load:g}× the recorded rate"
 
 
 def headline(found: ServiceFindings) -> str:
@@ -56,7 +53,9 @@ def headline(found: ServiceFindings) -> str:
 
 
 def set_up(found: ServiceFindings) -> str:
+    prefill = found.meta.setup.prefill_replicas
     replicas = f", {found.today.replicas:,} replicas" * (found.today.replicas > 1)
+    replicas = f", {prefill:,} prefill and {found.today.replicas:,} decode workers" if prefill else replicas
     return f"{found.meta.provenance.trace}, simulated with {hardware_words(found.meta)}{replicas}"
 
 
@@ -79,7 +78,7 @@ def answer(found: ServiceFindings) -> list[str]:
     Any rejections come before them.
     """
     today, best = found.today, recommended(found)
-    hardware = _count(today.gpus, "GPU") if today.gpus else _count(today.replicas, "replica")
+    hardware = text.count(today.gpus, "GPU") if today.gpus else text.count(today.replicas, "replica")
     cost = f" ({dollars(found.dollars_per_hour)} an hour)" if found.dollars_per_hour else ""
     load = load_name(found, found.load.today)
     load = load if today.agents or (found.load.unit == "speedup" and found.load.today != 1) else "the log's own load"
@@ -97,7 +96,7 @@ def answer(found: ServiceFindings) -> list[str]:
         second = "No setting of vLLM or SGLang that was tried clearly helps, and nor does host memory."
     more = next(each for each in found.levers if each.lever == "more_replicas")
     extra = f" ({dollars(more.extra_dollars_per_hour)} more an hour)" if more.extra_dollars_per_hour else ""
-    added = _count(more.extra_gpus, "GPU") if more.extra_gpus else _count(more.extra_replicas, "replica")
+    added = text.count(more.extra_gpus, "GPU") if more.extra_gpus else text.count(more.extra_replicas, "replica")
     effect = f"not help: it worsens {' and '.join(more.worsens)}" if more.harms else _effect(more)
     third = f"Adding {added}{extra}{' instead' * bool(best)} would {effect}." if more.extra_replicas else more.note
     return [f"{found.rejections}. The figures below leave them out."] * bool(found.rejections) + [first, second, third]
@@ -166,8 +165,8 @@ def takes(found: ServiceFindings, lever: LeverGain) -> str:
         return "no change"
     if lever.kvsim_only:
         return "new engine code"
-    needs = [_count(lever.extra_gpus, "GPU")] if lever.extra_gpus else []
-    needs += [_count(lever.extra_replicas, "replica")] if lever.extra_replicas and not needs else []
+    needs = [text.count(lever.extra_gpus, "GPU")] if lever.extra_gpus else []
+    needs += [text.count(lever.extra_replicas, "replica")] if lever.extra_replicas and not needs else []
     needs += [f"{dollars(lever.extra_dollars_per_hour)} an hour"] if lever.extra_dollars_per_hour else []
     needs += [f"{text.number(lever.extra_host_gib)} GiB of RAM"] if lever.extra_host_gib else []
     return ", ".join(needs) or ("RAM" if lever.needs_host_memory else "a setting")
@@ -205,6 +204,43 @@ def levers_table(found: ServiceFindings) -> TextTable:
     return TextTable.of(found.levers, columns)
 
 
+def remedy_remark(found: ServiceFindings, remedy: Remedy) -> str:
+    goal = goal_words(remedy.ttft_seconds, remedy.tpot_seconds)
+    if remedy.is_met_today:
+        return f"Today's set-up keeps {goal}."
+    if found.rejections:
+        return f"No change keeps {goal} while requests are rejected."
+    if not remedy.is_met:
+        nearest = " These steps come nearest." * bool(remedy.steps)
+        return f"Nothing that was tried keeps {goal}; `kvsim plan` also tries other GPUs and layouts.{nearest}"
+    last, steps = remedy.steps[-1], text.count(len(remedy.steps), "step")
+    added = (
+        text.count(last.extra_gpus, "more GPU") if last.extra_gpus else text.count(last.extra_replicas, "more replica")
+    )
+    cost = f" ({dollars(last.extra_gpus * found.gpu_price)} an hour)" if last.extra_gpus and found.gpu_price else ""
+    buys = (
+        f"{added}{cost}, since no combination of settings and host memory is enough"
+        if last.extra_replicas
+        else "no more GPUs"
+    )
+    return f"To keep {goal} takes {steps}, and {buys}. Each row includes those above it."
+
+
+def remedy_table(remedy: Remedy) -> TextTable:
+    columns: Columns[RemedyStep] = {
+        "step": lambda step: step.words.removeprefix("the ") + " (may change quality)" * step.may_change_quality,
+        "TTFT mean": lambda step: seconds(step.mean_ttft_seconds),
+        "p90": lambda step: seconds(step.p90_ttft_seconds),
+        "TPOT p90": lambda step: latency(step.p90_tpot_seconds),
+        "requests/h": lambda step: text.number(step.requests_per_hour),
+    }
+    return TextTable.of(remedy.steps, columns)
+
+
+def remedy_flags(remedy: Remedy) -> list[str]:
+    return [f"{name}: {flags}" for step in remedy.steps for name, flags in step.engine_flags.items()]
+
+
 def load_table(found: ServiceFindings) -> TextTable:
     columns: Columns[LoadPoint] = {
         found.load.unit: lambda point: text.number(point.load),
@@ -232,7 +268,7 @@ def assumptions(found: ServiceFindings) -> dict[str, str]:
         *(f"{name} of {text.size(blocks, provenance)}" for name, blocks in tiers.items() if blocks != 0),
         f"{today.settings['policy']} eviction",
         f"{today.settings['admission']} admission",
-        *([f"the {today.settings['router']} router"] if today.replicas > 1 else []),
+        *([f"the {today.settings['router']} router"] if any(each.lever == "router" for each in found.levers) else []),
     ]
     price = f"{dollars(found.gpu_price)} a GPU-hour, as given; host memory is not priced" if found.gpu_price else ""
     rows = {

@@ -43,6 +43,11 @@ def latency(seconds: float | None) -> text.Numeral:
     return text.duration(seconds)
 
 
+def goal_words(ttft: float | None, tpot: float | None) -> str:
+    limits = {"mean and p90 TTFT": ttft, "p90 TPOT": tpot}
+    return " and ".join(f"{name} within {latency(most)}" for name, most in limits.items() if most)
+
+
 def hardware_words(meta: SimulationSummary) -> str:
     """One replica, and the prefill workers."""
     setup, model = meta.setup, meta.provenance.model

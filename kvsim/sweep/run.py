@@ -2,8 +2,8 @@
 
 import math
 import tomllib
-from collections.abc import Generator, Mapping
-from contextlib import closing
+from collections.abc import Generator, Iterator, Mapping
+from contextlib import ExitStack, closing, contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -22,6 +22,8 @@ from kvsim.sweep.worker import CellRunner
 
 if TYPE_CHECKING:
     from distributed import Client
+
+    from kvsim.analysis.planning.runs import Player
 
 MOST_ROWS = 100_000
 GridSpec = str | Path | Mapping[str, object]
@@ -106,6 +108,18 @@ def run_sweep(spec: GridSpec, out: str | Path | None, work: WorkOptions, client:
     rows, caveats = grid.table(results)
     store.write_result(out, rows, caveats)
     return SweepResult(out, rows, len(missing), len(grid.cells) - len(missing), caveats)
+
+
+@contextmanager
+def player_on(scheduler: "Client | str | None") -> Iterator["Player | None"]:
+    """For a search. With no scheduler it plays on this machine's cores, and Dask is not imported."""
+    if scheduler is None:
+        yield None
+        return
+    from kvsim.sweep.cluster import scenario_player
+
+    with ExitStack() as stack:
+        yield scenario_player(scheduler, stack)
 
 
 def _play_here(runner: CellRunner, jobs: int | None) -> Generator[tuple[str, CellOutcome], None, None]:

@@ -9,7 +9,7 @@ from kvsim.policy.loader import PolicyFactory
 from kvsim.sweep.cell import Cell, CellFailure, CellOutcome
 
 # A replay seeds the global random generators, so a worker's threads must take turns.
-_one_at_a_time = threading.Lock()
+one_at_a_time = threading.Lock()
 
 
 @dataclass
@@ -33,7 +33,7 @@ class CellRunner:
 
     def play(self, key: str) -> CellOutcome:
         cell = self.cells[key]
-        with _one_at_a_time:
+        with one_at_a_time:
             try:
                 if isinstance(policy := self.prepare(key), CellFailure):
                     return policy

@@ -15,7 +15,7 @@ NAMES = (
     "Admission EngineRequest KvsimError Leaf PerReplica Policy PrefixRecord Replicas ReplicaView Request Router Stop "
     "Trace load"
 )
-FUNCTIONS = "bill calibrate curve diagnose evaluate explain fit run simulate sweep"
+FUNCTIONS = "bill calibrate curve diagnose evaluate explain fit plan run simulate sweep"
 WITHOUT_FUNCTION = {
     "inspect": "`load` returns the trace itself, with `to_frame()`",
     "convert": "it only writes a file for others, and has no result",
@@ -51,11 +51,15 @@ SHOWN = {
     "diagnose": (
         lambda: kvsim.diagnose(SMALL, **ENGINE),
         """regime computed_tokens findings to_html plot causes levers ranges gaps sessions ages occupancy curve
-        limit serving_levers loads""",
+        limit serving_levers loads steps""",
     ),
     "fit": (
         lambda: kvsim.fit(SMALL, ttft=5, **ENGINE | {"agents": None}),
         "agents replicas gpus dollars_per_hour dollars_per_agent_hour flags result limit tried is_lower_bound",
+    ),
+    "plan": (
+        lambda: kvsim.plan(SMALL, model="llama-3.1-8b", gpu="h100", agents=2, duration=300, jobs=1),
+        "plans nearest limit load curve api kvsim_only to_frame to_dict to_html",
     ),
     "bill": (lambda: kvsim.bill(SMALL, input_price=3), "misses provider plan"),
 }
@@ -104,7 +108,7 @@ def test_an_output_keyword_never_replaces_an_input(tmp_path, loaded):
         kvsim.run(kvsim.load(log) if loaded else log, per_request=log)
 
 
-@pytest.mark.parametrize("name", ["load", "run", "simulate", "curve", "diagnose", "fit", "bill"])
+@pytest.mark.parametrize("name", ["load", "run", "simulate", "curve", "diagnose", "fit", "plan", "bill"])
 def test_a_list_of_seeds_is_refused_with_the_reason(name):
     with pytest.raises(kvsim.KvsimError, match="seed takes one value"):
         getattr(kvsim, name)(SMALL, seed=[1, 2])

@@ -21,6 +21,7 @@ COMMANDS = [
     ("diagnose", f"{ENGINE} --agents 3"),
     ("fit", "--capacity 2000 --target 80% --max-gap 20 -j 1"),
     ("fit", f"{ENGINE} --ttft 2"),
+    ("plan", "--model llama-3.1-8b --gpu h100 --gpu-price 2 --developers 3 --duration 200 --host-memory 0 -j 1"),
 ]
 OWN_TIME = ("replay_seconds", "prepare_seconds", "simulate_seconds", "policy_microseconds_per_request", "compiled")
 

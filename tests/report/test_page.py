@@ -33,14 +33,22 @@ def browser():
 SERVICE = "--timing", TIMING, "--model", "llama-3.1-8b", "--gpu", "h100", "--agents", 2, "--duration", 100
 
 
+PLAN = "plan", "--model", "llama-3.1-8b", "--gpu", "h100", "--agents", 2, "--duration", 100, "--api-model", "glm-5"
+CACHE = "diagnose", "--capacity", 150
+
+
 @pytest.mark.parametrize("width", [360, 1280], ids=["phone", "laptop"])
 @pytest.mark.parametrize(
-    ("options", "heading", "plots"),
-    [(("--ttl", 60), "Verdict: capacity-bound", 3), (SERVICE, "Nothing limits this service at this load", 5)],
-    ids=["cache", "service"],
+    ("command", "heading", "plots"),
+    [
+        ((*CACHE, "--ttl", 60), "Verdict: capacity-bound", 3),
+        ((*CACHE, *SERVICE), "Nothing limits this service at this load", 5),
+        ((*PLAN, "--gpu-price", 2, "-j", 1), "llama-3.1-8b on 1 × H100, for $1,460 a month", 3),
+    ],
+    ids=["cache", "service", "plan"],
 )
-def test_the_page(cli, browser, hostile_log, tmp_path, width, options, heading, plots):
-    cli.output("diagnose", hostile_log, "--capacity", 150, *options, "--html", tmp_path / "report.html")
+def test_the_page(cli, browser, hostile_log, tmp_path, width, command, heading, plots):
+    cli.output(*command, hostile_log, "--html", tmp_path / "report.html")
     page, requests, errors = browser.new_page(viewport={"width": width, "height": 800}), [], []
     page.on("request", lambda request: requests.append(request.url))
     page.on("console", lambda message: errors.append(message.text))
@@ -50,7 +58,7 @@ def test_the_page(cli, browser, hostile_log, tmp_path, width, options, heading, 
     assert [url for url in requests if not url.startswith("data:")] == [page.url]
     assert errors == []
     assert page.inner_text("h1") == heading
-    assert "<script>window.pwned=1</script>" in page.inner_text("main")
+    assert ("<b>$x^$" if command[0] == "plan" else "<script>window.pwned=1</script>") in page.inner_text("main")
     assert page.evaluate("[window.pwned ?? 0, document.scripts.length, document.querySelectorAll('b').length]") == [
         0,
         0,
@@ -66,6 +74,7 @@ def test_names_stay_text_in_the_terminal(cli, hostile_log, tmp_path):
         ["diagnose", "--capacity", 150, *SERVICE],
         ["explain", "--request", 99, "--capacity", 150],
         ["inspect"],
+        [*PLAN, "-j", 1],
         ["curve", "--plot", tmp_path / "c.png"],
     ):
         result = cli(*command, hostile_log)

@@ -26,7 +26,7 @@ from kvsim.provenance import Provenance
 from kvsim.replay.measures import Measures, ReplayScenario
 from kvsim.serving.config import Setup
 from kvsim.serving.scenario import Lookups
-from kvsim.settings import PriceOptions, ReplayOptions, WorkOptions, flags_for
+from kvsim.settings import PriceOptions, ReplayOptions, TargetOptions, WorkOptions, flags_for
 from kvsim.sizes import UNLIMITED, blocks_or_none
 from kvsim.stats import total
 from kvsim.trace.trace import UNKNOWN, Trace
@@ -93,16 +93,17 @@ def diagnose_all(
     setup: Setup,
     work: WorkOptions,
     costs: PriceOptions,
+    target: TargetOptions,
     prices: str | Path | None = None,
 ) -> DiagnosisFindings:
     """The cache is always replayed. Beside a simulated service, that replay takes all its caches as one."""
-    service, capacity, given = None, setup.capacity, [*setup.given(), *costs.given()]
-    flags = setup.given() | costs.given() | flags_for(ttl=ttl, prices=prices)
+    service, capacity, given = None, setup.capacity, [*setup.given(), *costs.given(), *target.given()]
+    flags = setup.given() | costs.given() | target.given() | flags_for(ttl=ttl, prices=prices)
     if ttl is not None and not ttl >= 0:
         raise KvsimError(f"--ttl is a number of seconds, 0 or more, not {ttl}")
     if simulates(given):
         check_hardware_is_named(setup, given)
-        service = diagnose_service(scenario.given_trace, setup, work, costs.gpu_price)
+        service = diagnose_service(scenario.given_trace, setup, work, costs.gpu_price, target)
         capacity = (service.today.capacity_blocks or UNLIMITED) * service.today.replicas
         if ttl is not None:
             service.meta.provenance.warnings.append(

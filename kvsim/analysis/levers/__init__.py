@@ -13,6 +13,7 @@ from kvsim.serving.scenario import Scenario
 class Lever:
     """In an engine it moves the field `setting` of `Setup`, and `candidates` lists the values worth trying, the
     cheapest or most widely available first. In a replay, `saving` tries it. Either may find nothing to try.
+    One that is `for_a_target` trades one latency for another, so only a search for a target tries it.
     """
 
     name: str
@@ -20,6 +21,7 @@ class Lever:
     setting: str = ""
     candidates: Callable[[Scenario], list[Change]] = lambda today: []
     saving: Callable[[CacheToday], Saving | None] = lambda today: None
+    for_a_target: bool = False
 
     def changes(self, today: Scenario) -> list[Change]:
         """A candidate that is in use stays in the list, and changes nothing."""
@@ -70,6 +72,20 @@ _LEVERS = (
         in_engine.more_replicas,
     ),
     Lever("router", "The router picks a replica for each request.", "router", in_engine.routers),
+    Lever(
+        "shared_pool",
+        "The servers' RAM is one cache, which every replica can load from.",
+        "shared_pool",
+        in_engine.shared_pools,
+    ),
+    Lever(
+        "speculation",
+        "The model drafts several tokens, and checks them in one step.",
+        "speculative_tokens",
+        in_engine.speculation,
+    ),
+    Lever("expert_parallel", "", "enable_expert_parallel", in_engine.expert_parallel, for_a_target=True),
+    Lever("max_num_seqs", "", "max_num_seqs", in_engine.sequence_limits, for_a_target=True),
     Lever("more_memory", saving=in_replay.more_memory),
     Lever("longer_ttl", saving=in_replay.longer_ttl),
     Lever("more_memory_and_longer_ttl", saving=in_replay.more_memory_and_longer_ttl),

@@ -7,19 +7,21 @@ from itertools import chain
 from kvsim.analysis.diagnosis.service.gains import LeverGain, describe_lever
 from kvsim.analysis.diagnosis.service.limit import AMPLE, AnswerSeconds, Limit, find_limit
 from kvsim.analysis.diagnosis.service.load import LoadCurve, load_curve, with_load
+from kvsim.analysis.diagnosis.service.remedy import Remedy, find_remedy
 from kvsim.analysis.diagnosis.service.trials import Trial, Trials, timed
 from kvsim.analysis.evidence import check_evidence
 from kvsim.analysis.levers import LEVERS
 from kvsim.analysis.levers.in_engine import with_capacity
+from kvsim.analysis.planning.runs import Runs
 from kvsim.analysis.targets import rejections, too_long_for_the_cache
 from kvsim.errors import KvsimError
-from kvsim.plain import INLINE
+from kvsim.plain import IF_SET, INLINE
 from kvsim.serving.config import MOST_REPLICAS, Setup
 from kvsim.serving.run import SimulationRow, Simulator
 from kvsim.serving.summary import FEWEST_FINISHES_AN_AGENT, SimulationSummary, summarise
 from kvsim.serving.tiers import TIERS
 from kvsim.serving.workload.workload import Workload
-from kvsim.settings import WorkOptions
+from kvsim.settings import TargetOptions, WorkOptions
 from kvsim.trace.trace import Trace
 
 # In the units of `Trials.effort_a_second`, for all the levers' simulations together and for one point of the curve.
@@ -45,9 +47,12 @@ class ServiceFindings:
     levers: list[LeverGain]
     flags: list[str]
     meta: SimulationSummary
+    remedy: Remedy | None = field(default=None, metadata=IF_SET)
 
 
-def diagnose_service(trace: Trace, setup: Setup, work: WorkOptions, gpu_price: float | None = None) -> ServiceFindings:
+def diagnose_service(
+    trace: Trace, setup: Setup, work: WorkOptions, gpu_price: float | None, target: TargetOptions
+) -> ServiceFindings:
     setup, assumed = with_load(trace, setup)
     check_evidence(trace, "diagnose", plays_sessions=bool(setup.agents))
     trials = Trials(Workload(trace), Simulator(work))
@@ -58,7 +63,7 @@ def diagnose_service(trace: Trace, setup: Setup, work: WorkOptions, gpu_price: f
     def with_unlimited_cache(setup: Setup) -> Setup:
         return setup.changed({**with_capacity(today, "inf"), "policy": "lru", **{kind.setting: 0 for kind in TIERS}})
 
-    changes = {name: own for name, lever in LEVERS.items() if (own := lever.changes(today))}
+    changes = {name: own for name, lever in LEVERS.items() if not lever.for_a_target and (own := lever.changes(today))}
     plays = _MOST_PLAYS * max(len(trace), 250)
     effort = min(_LEVERS_EFFORT / (3 + sum(map(len, changes.values()))), plays)
     if setup.agents:
@@ -70,8 +75,11 @@ def diagnose_service(trace: Trace, setup: Setup, work: WorkOptions, gpu_price: f
         effort = len(trace) + trace.input_tokens.sum() / today.engine.step_limits[0]
 
     unlimited = with_unlimited_cache(setup)
-    replicas = min(AMPLE * setup.replicas, MOST_REPLICAS)
-    ample = Trial(replace(unlimited, replicas=replicas, router="sticky", admission="fcfs"), 1.5 * effort)
+    ranks = setup.replicas * today.engine.ranks + setup.prefill_replicas * today.engine.entry.ranks
+    workers = {
+        name: min(AMPLE, MOST_REPLICAS // ranks) * getattr(setup, name) for name in ("replicas", "prefill_replicas")
+    }
+    ample = Trial(replace(unlimited.changed(workers), router="sticky", admission="fcfs"), 1.5 * effort)
     wanted = {name: [Trial(setup.changed(each.settings)) for each in own] for name, own in changes.items()}
     everything = [*chain(*wanted.values()), Trial(setup), Trial(unlimited), ample]
     results = dict(zip(everything, trials.run(everything, "simulating the levers"), strict=True))
@@ -83,7 +91,8 @@ def diagnose_service(trace: Trace, setup: Setup, work: WorkOptions, gpu_price: f
     meta = replace(meta, assumptions=assumed + meta.assumptions)
     by_lever = {name: [results[trial] for trial in own] for name, own in wanted.items()}
     ranked = [
-        describe_lever(LEVERS[name], own, by_lever[name], base, today, gpu_price) for name, own in changes.items()
+        describe_lever(LEVERS[name], own, by_lever[name], base, trials, setup, gpu_price)
+        for name, own in changes.items()
     ]
     # Where the log fixes the requests, set-ups that keep up differ in throughput only by when the last one ends.
     # Throughput that is paid for in latency does not count.
@@ -111,6 +120,7 @@ def diagnose_service(trace: Trace, setup: Setup, work: WorkOptions, gpu_price: f
         levers=ranked,
         flags=meta.provenance.flags,
         meta=meta,
+        remedy=find_remedy(Runs(trials.workload, trials.simulator, target), setup) if target.given() else None,
     )
 
 

@@ -4,12 +4,12 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
-from kvsim.analysis.diagnosis.service.trials import SLICES, TrialResult
+from kvsim.analysis.diagnosis.service.trials import SLICES, TrialResult, Trials
 from kvsim.analysis.levers import Lever
-from kvsim.analysis.levers.in_engine import GIB, Change
+from kvsim.analysis.levers.in_engine import Change, host_blocks, host_gib
 from kvsim.plain import UNLISTED
 from kvsim.provenance import repeating_flags
-from kvsim.serving.scenario import Scenario
+from kvsim.serving.config import Setup
 
 # Student's t at 97.5%, with SLICES - 1 degrees of freedom. Importing scipy.stats for it would take a second.
 _T = {8: 2.365}[SLICES]
@@ -83,17 +83,20 @@ def describe_lever(
     changes: Sequence[Change],
     results: Sequence[TrialResult],
     base: TrialResult,
-    today: Scenario,
+    trials: Trials,
+    setup: Setup,
     gpu_price: float | None,
 ) -> LeverGain:
     """By the candidate that it chooses. Each has its result."""
     tried = [Candidate(each.value, result.requests_per_hour) for each, result in zip(changes, results, strict=True)]
     del tried[index := choose(base, results)]
     change, result = changes[index], results[index]
-    replicas = result.row.replicas - base.row.replicas
-    gpus = today.gpus and replicas * today.gpus // base.row.replicas
-    host_blocks = change.extra_host_blocks * base.row.replicas + (base.row.settings["host_blocks"] or 0) * replicas
-    host_bytes = host_blocks * today.layout.host_slot_bytes if today.layout else None
+    today, changed = trials.scenario(setup), trials.scenario(setup.changed(change.settings))
+    replicas = sum(getattr(changed.setup, name) - getattr(setup, name) for name in ("replicas", "prefill_replicas"))
+    gpus = today.gpus and changed.gpus and changed.gpus - today.gpus
+    # A smaller type of cache has more blocks in the same memory.
+    adds_memory = lever.name != "fp8_kv" and host_blocks(changed) > host_blocks(today)
+    memory = (host_gib(changed) or 0) - (host_gib(today) or 0) if adds_memory else 0
     return LeverGain(
         lever.name,
         change.value,
@@ -108,12 +111,12 @@ def describe_lever(
         harms=bool(result.worse_than(base, WORTHWHILE)),
         extra_replicas=replicas,
         extra_gpus=gpus,
-        needs_host_memory=host_blocks > 0,
-        extra_host_gib=host_bytes and round(host_bytes / GIB, 1),
+        needs_host_memory=adds_memory,
+        extra_host_gib=round(memory, 1) if today.layout else None,
         extra_dollars_per_hour=gpus * gpu_price if gpus is not None and gpu_price else None,
         engine_flags=change.engine_flags,
         kvsim_only=change.kvsim_only,
         note=change.note,
         also_tried=tried,
-        flags=repeating_flags(today.workload.trace, today.seed, today.setup.changed(change.settings).given()),
+        flags=repeating_flags(today.workload.trace, today.seed, changed.setup.given()),
     )

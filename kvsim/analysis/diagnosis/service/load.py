@@ -9,6 +9,7 @@ import numpy as np
 
 from kvsim.analysis.diagnosis.service.trials import Trial, TrialResult, Trials
 from kvsim.serving.config import MOST_AGENTS, Setup
+from kvsim.serving.run import SimulationRow
 from kvsim.serving.workload.load import DEFAULT_MAX_GAP
 from kvsim.trace.trace import SECOND, Trace
 
@@ -28,6 +29,11 @@ class LoadPoint:
     p50_ttft_seconds: float | None
     p90_ttft_seconds: float | None
     token_hit_rate: float | None
+
+    @classmethod
+    def of(cls, load: float, row: SimulationRow) -> "LoadPoint":
+        found = row.measures
+        return cls(load, found.requests_per_hour, found.p50_ttft_seconds, found.p90_ttft_seconds, found.token_hit_rate)
 
 
 @dataclass(frozen=True)
@@ -70,12 +76,6 @@ def load_curve(trials: Trials, setup: Setup, base: TrialResult, effort: float) -
     recorded = not setup.agents and setup.arrivals != "closed"
     points: dict[float, LoadPoint] = {}
 
-    def add(load: float, result: TrialResult) -> None:
-        found = result.row.measures
-        points[load] = LoadPoint(
-            load, found.requests_per_hour, found.p50_ttft_seconds, found.p90_ttft_seconds, found.token_hit_rate
-        )
-
     def at(load: float) -> Trial:
         if recorded:
             return Trial(replace(setup, speedup=load))
@@ -85,23 +85,24 @@ def load_curve(trials: Trials, setup: Setup, base: TrialResult, effort: float) -
         whole = (float(f"{load:.3g}") if recorded else min(max(round(load), 1), MOST_AGENTS) for load in loads)
         new = sorted(set(whole) - set(points), reverse=True)
         for load, result in zip(new, trials.run(list(map(at, new)), "finding the cliff"), strict=True):
-            add(load, result)
+            points[load] = LoadPoint.of(load, result.row)
         return [points[load] for load in sorted(points)]
 
     if recorded or setup.agents:
-        add(today := setup.agents or setup.speedup or 1.0, base)
+        today = setup.agents or setup.speedup or 1.0
+        points[today] = LoadPoint.of(today, base.row)
     else:
         today = busy_agents(trials.workload.trace, setup.max_gap)
     curve = simulate(today / 4, today / 2, today, today * 2)
     for _ in range(_MOST_WIDENINGS):
         low, high = curve[0].load, curve[-1].load
         below = [] if _rises(curve[0], curve[1]) else [low / 2, low / 4]
-        curve = simulate(*below, *([high * 2, high * 4] if _cliff(curve)[0] is None else []))
+        curve = simulate(*below, *([high * 2, high * 4] if find_cliff(curve)[0] is None else []))
     for _ in range(1 if recorded else _REFINEMENTS):
-        if cliff := _cliff(curve)[0]:
+        if cliff := find_cliff(curve)[0]:
             place = [point.load for point in curve].index(cliff)
             curve = simulate(*(math.sqrt(cliff * point.load) for point in curve[max(place - 1, 0) : place + 2]))
-    return LoadCurve("speedup" if recorded else "agents", today, *_cliff(curve), curve)
+    return LoadCurve("speedup" if recorded else "agents", today, *find_cliff(curve), curve)
 
 
 def _rises(low: LoadPoint, high: LoadPoint) -> bool:
@@ -109,7 +110,7 @@ def _rises(low: LoadPoint, high: LoadPoint) -> bool:
     return high.requests_per_hour > low.requests_per_hour * _STILL_GROWING ** math.log2(high.load / low.load)
 
 
-def _cliff(curve: Sequence[LoadPoint]) -> tuple[float | None, bool]:
+def find_cliff(curve: Sequence[LoadPoint]) -> tuple[float | None, bool]:
     """The last load near the peak if throughput then falls, and the first if it levels off."""
     peak = max(curve, key=lambda point: point.requests_per_hour)
     if peak is curve[-1] and _rises(curve[-2], peak):

@@ -1,0 +1,84 @@
+"""`kvsim plan` beside an exhaustive grid: what each one's answer costs, and the processor time that each takes."""
+
+import itertools
+import time
+from contextlib import suppress
+from dataclasses import replace
+
+import pytest
+
+import kvsim
+from kvsim.analysis.levers.in_engine import CACHE_AWARE_ROUTERS
+from kvsim.analysis.planning.costs import Rent
+from kvsim.analysis.planning.runs import Run, Runs
+from kvsim.analysis.planning.search import holds
+from kvsim.analysis.prices import load_prices
+from kvsim.serving.config import Setup
+from kvsim.serving.run import Simulator
+from kvsim.serving.workload.workload import Workload
+from kvsim.settings import TargetOptions, WorkOptions
+
+pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
+TARGET = {"ttft": 5, "tpot": 0.04}
+HOST_GIB_A_GPU = 192
+# The settings that both are given, and the most GPUs in the grid: twice the answer. A run has about 10,000 requests.
+CASES = {
+    "small": ({"model": "qwen3-coder-30b-a3b-fp8", "gpu": "h100", "agents": 16, "duration": 28_800}, 4),
+    "medium": ({"model": "llama-3.1-70b-fp8", "gpu": "h200", "agents": 24, "duration": 21_600}, 8),
+    "large": (
+        {"model": "minimax-m2.5", "gpu": "h200", "agents": 160, "duration": 5400}
+        | {"data_parallel_size": 1, "prefill_replicas": 0, "speculative_tokens": 0, "enable_expert_parallel": False},
+        32,
+    ),
+}
+
+
+def layouts(pinned, most_gpus):
+    base = Setup(**pinned)
+    for gpus, ranks in itertools.product((1, 2, 4, 8), [1] if "data_parallel_size" in pinned else (1, 2, 4, 8)):
+        workers = most_gpus // (gpus * ranks)
+        for prefill in [0] if "prefill_replicas" in pinned else range(workers):
+            sizes = {"tensor_parallel_size": gpus, "data_parallel_size": ranks, "prefill_replicas": prefill}
+            for replicas in range(1, workers - prefill + 1):
+                yield replace(base, **sizes, replicas=replicas, enable_expert_parallel=ranks > 1)
+
+
+def grid(runs, pinned, most_gpus):
+    """Every layout and size that an engine allows, with each type of cache, amount of memory and router."""
+    for layout in layouts(pinned, most_gpus):
+        gib = HOST_GIB_A_GPU * layout.tensor_parallel_size * layout.data_parallel_size
+        pool = gib * (layout.prefill_replicas or layout.replicas)
+        memories = [{}, *({"host_memory": f"{gib * quarters // 4}GiB"} for quarters in (1, 2, 3, 4))]
+        routers = [None]
+        if layout.replicas * layout.data_parallel_size > 1 or layout.prefill_replicas > 1:
+            memories += [{"shared_pool": f"{pool * halves // 2}GiB"} for halves in (1, 2)]
+            routers = CACHE_AWARE_ROUTERS
+        for dtype, memory, router in itertools.product((None, "fp8"), memories, routers):
+            with suppress(kvsim.KvsimError):
+                setup = replace(layout, kv_dtype=dtype, router=router, **memory)
+                is_new = not dtype or runs.scenario(replace(layout, capacity=10**6)).hardware.model.kv_dtype != dtype
+                if is_new and not runs.scenario(setup).rejected:
+                    yield setup
+
+
+@pytest.mark.parametrize("case", CASES)
+def test_plan_beside_a_grid(peers, report, case):
+    trace, (pinned, most_gpus) = peers("claude-code").trace, CASES[case]
+    # Each limit on sequences would be a whole further grid.
+    pinned = pinned | {"max_num_seqs": 1024}
+    started = time.process_time()
+    found = kvsim.plan(trace, **pinned, **TARGET, jobs=1)
+    planning, started = time.process_time() - started, time.process_time()
+
+    runs = Runs(Workload(trace), Simulator(WorkOptions(jobs=1)), TargetOptions(**TARGET))
+    rent, cells = Rent.of(load_prices(), [pinned["gpu"]], None), list(grid(runs, pinned, most_gpus))
+    kept = [setup for setup, strain in zip(cells, runs.strains(map(Run, cells)), strict=True) if strain <= 1]
+    costs = {setup: rent.monthly(runs.scenario(setup)) for setup in kept}
+    best = next(setup for setup in sorted(costs, key=costs.get) if holds(runs, setup))
+    searching = time.process_time() - started
+
+    cost = found.plans[0].dollars_per_month
+    report(f"plan, {case}: cost, beside the best of {len(cells):,} cells", cost, costs[best], at_most=1.05, unit="$")
+    report(f"plan, {case}: cost, beside the best that one seed lets pass", cost, min(costs.values()), unit="$")
+    report(f"plan, {case}: processor time, beside the grid", planning, searching, at_least=10)
+    assert cost <= 1.05 * costs[best]

@@ -1,0 +1,1 @@
+"""The cheapest deployment that keeps a target. docs/plan.md has the method."""

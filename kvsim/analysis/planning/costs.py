@@ -1,0 +1,117 @@
+"""What GPUs and host memory cost by the month, and what the same traffic would cost on an API."""
+
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from kvsim.analysis.bill import cost_on_an_api
+from kvsim.analysis.levers.in_engine import host_gib
+from kvsim.analysis.planning.demand import HOURS_A_MONTH
+from kvsim.analysis.prices import Prices
+from kvsim.errors import KvsimError
+from kvsim.hardware.gpus import find_gpu, gpu_presets
+from kvsim.models.presets import preset_name
+from kvsim.replay.measures import ReplayScenario
+from kvsim.serving.scenario import Scenario
+from kvsim.specs import split_list, unknown
+from kvsim.trace.trace import Trace
+
+GpuPrices = float | str | Mapping[str, float] | None
+
+
+@dataclass(frozen=True)
+class Rent:
+    """Dollars an hour: for each GPU that is searched, and for a GiB of host memory."""
+
+    gpus: Mapping[str, float]
+    gpus_as_of: str
+    gpus_given: list[str]
+    host_gib: float
+    hours_per_month: int = HOURS_A_MONTH
+
+    @classmethod
+    def of(cls, prices: Prices, gpus: Sequence[str], given: GpuPrices) -> "Rent":
+        """With no `gpus`, of all that have a price."""
+        stated = {_key(name): price for name, price in _stated(given, gpus).items()}
+        known = {_key(name): price for name, price in prices.gpus.items()} | stated
+        names = list(dict.fromkeys(map(_key, gpus))) or list(known)
+        if unpriced := [name for name in names if name not in known]:
+            raise KvsimError(f"{unpriced[0]} has no price: give its dollars an hour as --gpu-price {unpriced[0]}=N")
+        if unused := [name for name in stated if name not in names]:
+            raise KvsimError(f"--gpu-price names {unused[0]}, which --gpu does not list")
+        return cls({name: known[name] for name in names}, prices.gpus_as_of, list(stated), prices.host_gib)
+
+    def monthly(self, scenario: Scenario) -> float:
+        gpus = (scenario.gpus or 0) * self.gpus[str(scenario.setup.gpu)]
+        return self.hours_per_month * (gpus + round(host_gib(scenario) or 0) * self.host_gib)
+
+
+def _key(name: str) -> str:
+    """A preset's own name, however it was spelled."""
+    gpu = find_gpu(name)
+    return next((key for key, preset in gpu_presets().items() if preset == gpu), name)
+
+
+def _stated(given: GpuPrices, gpus: Sequence[str]) -> dict[str, float]:
+    if given is None:
+        return {}
+    if isinstance(given, Mapping):
+        pairs = [(name, str(price)) for name, price in given.items()]
+    else:
+        pairs = [word.strip().rpartition("=")[::2] for word in str(given).split(",")]
+    if not any(name for name, _ in pairs) and len(pairs) == len(gpus):
+        pairs = [(name, price) for name, (_, price) in zip(gpus, pairs, strict=True)]
+    if not all(name for name, _ in pairs):
+        raise KvsimError("--gpu-price needs a price for each of --gpu, or their names: h100=2.5,h200=3.2")
+    try:
+        prices = {name.strip(): float(price) for name, price in pairs}
+        if all(0 < price < math.inf for price in prices.values()):
+            return prices
+    except ValueError:
+        pass
+    raise KvsimError(f"--gpu-price is in dollars an hour, and above 0; not {given}")
+
+
+def price_words(given: GpuPrices) -> str | None:
+    """As the command line takes them."""
+    if isinstance(given, Mapping):
+        return ",".join(f"{name}={price}" for name, price in given.items())
+    return None if given is None else str(given)
+
+
+def api_models(prices: Prices, given: str | None, planned: Sequence[str], trace: Trace) -> list[str]:
+    """Those that were named; else the planned models' own APIs, and the listed model that the log used most."""
+    if given:
+        for name in (name for name in split_list(given) if not prices.listed_name(name)):
+            raise KvsimError(unknown("--api-model", name, prices.models) + "; --prices adds one")
+        return list(dict.fromkeys(map(prices.listed_name, split_list(given))))
+    own = (prices.listed_name(name) or prices.listed_name(preset_name(name)) for name in planned)
+    by_use = np.argsort(-np.bincount(trace.model, minlength=len(trace.model_names)), kind="stable")
+    logged = next(filter(None, (prices.listed_name(trace.model_names[each]) for each in by_use)), "")
+    return list(dict.fromkeys(filter(None, (*own, logged))))
+
+
+@dataclass(frozen=True)
+class ApiCost:
+    """`break_even_developers` is the team from which on the first plan's set-up, resized, costs no more.
+
+    It is None if there is no such team, and for chat, which has no developers.
+    """
+
+    model: str
+    cache_plan: str
+    token_hit_rate: float | None
+    input_dollars_per_month: float
+    output_dollars_per_month: float
+    dollars_per_month: float
+    dollars_per_developer: float | None
+    break_even_developers: int | None = None
+
+    @classmethod
+    def of(cls, trace: Trace, prices: Prices, model: str, requests: float, developers: int | None) -> "ApiCost":
+        plan, output = cost_on_an_api(ReplayScenario.of(trace), prices, model)
+        input_, output = (dollars * requests / len(trace) for dollars in (plan.dollars or 0, output))
+        each = (input_ + output) / developers if developers else None
+        return cls(model, plan.plan, plan.token_hit_rate, input_, output, input_ + output, each)

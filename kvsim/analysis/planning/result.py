@@ -1,0 +1,116 @@
+"""What `kvsim plan --json` prints. All times are simulated."""
+
+from dataclasses import dataclass, field
+
+from kvsim.analysis.planning.costs import ApiCost, Rent
+from kvsim.analysis.planning.demand import Demand
+from kvsim.plain import INLINE, UNLISTED
+from kvsim.provenance import Provenance
+from kvsim.serving.config import Setup
+
+
+@dataclass(frozen=True)
+class Speed:
+    """A user's tokens a second are those of the mean TPOT."""
+
+    mean_ttft_seconds: float
+    p90_ttft_seconds: float
+    mean_tpot_seconds: float | None
+    p90_tpot_seconds: float | None
+    tokens_per_second_per_user: float | None
+    requests_per_hour: float
+    token_hit_rate: float | None
+
+
+@dataclass(frozen=True)
+class GpuRange:
+    """With step times multiplied by each of `step_time_factors`. `gpus_high` is None if four times as many miss."""
+
+    gpus_low: int
+    gpus_high: int | None
+    step_time_factors: list[float]
+    benchmark_phase: str
+    benchmark: list[str]
+
+
+@dataclass(frozen=True)
+class Plan:
+    """`kvsim simulate TRACE` with `flags` runs it. Its speed is the mean of `confirmed_seeds`, if it has any.
+
+    `most_load` keeps the target and `cliff_load` has the most throughput, as multiples of the planned load.
+    """
+
+    title: str
+    model: str
+    gpu: str
+    gpus: int
+    replicas: int
+    prefill_replicas: int
+    host_gib: int
+    dollars_per_month: float
+    dollars_per_developer: float | None
+    speed: Speed = field(metadata=INLINE)
+    confirmed_seeds: list[int]
+    may_change_quality: list[str]
+    flags: list[str]
+    launch: list[str]
+    timing: str
+    assumptions: list[str]
+    setup: Setup = field(metadata=UNLISTED)
+    most_load: float | None = None
+    cliff_load: float | None = None
+    gpu_range: GpuRange | None = None
+
+
+@dataclass(frozen=True)
+class CostPoint:
+    """The set-up of the plan at that place in `plans`, at one size."""
+
+    plan: int
+    gpus: int
+    dollars_per_month: float
+    speed: Speed = field(metadata=INLINE)
+
+
+@dataclass(frozen=True)
+class OwnRule:
+    """The first plan with a rule that no engine has. `latency_ratio` is at the plan's size; `gpus` would then do."""
+
+    words: str
+    flags: list[str]
+    latency_ratio: float
+    gpus: int
+    dollars_per_month: float
+
+
+@dataclass(frozen=True)
+class TeamCost:
+    """The first plan's set-up, resized in proportion."""
+
+    developers: int
+    dollars_per_month: float
+
+
+@dataclass(frozen=True)
+class PlanFindings:
+    """With no `plans`, `nearest` came closest, and `limit` names the targets that it broke."""
+
+    meta: Provenance = field(repr=False)
+    simulated: bool
+    ttft_seconds: float | None
+    tpot_seconds: float | None
+    load: Demand
+    plans: list[Plan]
+    nearest: Plan | None
+    limit: list[str]
+    limited_by: str | None
+    left_out: list[str]
+    interrupted: bool
+    curve: list[CostPoint] = field(repr=False)
+    kvsim_only: list[OwnRule] = field(repr=False)
+    api: list[ApiCost] = field(repr=False)
+    own_by_team: list[TeamCost] = field(repr=False)
+    rent: Rent = field(repr=False)
+    api_prices_as_of: str = field(repr=False)
+    assumptions: list[str] = field(repr=False)
+    simulations: int = field(repr=False)

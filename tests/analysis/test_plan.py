@@ -1,0 +1,231 @@
+"""A plan keeps its target, is the cheapest, leaves pins alone, and says what it assumed."""
+
+import json
+import math
+import shlex
+from dataclasses import replace
+
+import numpy as np
+import pandas
+import pytest
+from helpers import TIMING, trace_of
+
+import kvsim
+from kvsim.analysis.diagnosis.service.remedy import find_remedy
+from kvsim.analysis.levers import LEVERS
+from kvsim.analysis.levers.in_engine import with_capacity
+from kvsim.analysis.planning.costs import ApiCost
+from kvsim.analysis.planning.demand import find_demand
+from kvsim.analysis.planning.launch import launch_lines
+from kvsim.analysis.planning.runs import Runs
+from kvsim.analysis.planning.search import holds
+from kvsim.analysis.prices import load_prices
+from kvsim.serving.config import Setup
+from kvsim.serving.run import Simulator
+from kvsim.serving.scenario import Scenario
+from kvsim.serving.workload.workload import Workload
+from kvsim.settings import PlanOptions, TargetOptions, WorkOptions
+
+pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
+LOG = (
+    "synthetic:sessions=30,requests=12,requests_spread=0.3,rewrite=0,away=0,subagent=0,system_prompt=640,"
+    "first_prompt=30000,output=40,human_gap=20"
+)
+CASE = {
+    "model": "llama-3.1-8b",
+    "gpu": "h100",
+    "agents": 40,
+    "duration": 400,
+    "max_num_seqs": 256,
+    "ttft": 1.5,
+    "jobs": 1,
+}
+LIGHT = CASE | {"agents": 3, "duration": 200, "ttft": 10, "tensor_parallel_size": 1}
+
+
+@pytest.fixture(scope="module")
+def trace():
+    return kvsim.load(LOG)
+
+
+@pytest.fixture(scope="module")
+def found(trace):
+    return kvsim.plan(trace, **CASE, api_model="claude-sonnet-5-5")
+
+
+def test_each_plan_keeps_its_target_on_other_seeds_and_costs_what_it_says(cli, found):
+    assert [plan.dollars_per_month for plan in found.plans] == sorted(plan.dollars_per_month for plan in found.plans)
+    for plan in found.plans:
+        assert plan.dollars_per_month == pytest.approx(730 * (3.25 * plan.gpus + 0.002 * plan.host_gib), abs=0.01)
+        assert plan.gpu_range.gpus_low <= plan.gpus <= (plan.gpu_range.gpus_high or math.inf)
+        assert bool(plan.may_change_quality) == ("fp8" in plan.flags)
+        for seed in (7, 8):
+            (row,) = cli.json("simulate", LOG, *plan.flags, "--seed", seed)["results"]
+            assert (row["gpus"], row["rejected"], row["agents"]) == (plan.gpus, 0, 40)
+            assert max(row["mean_ttft_seconds"], row["p90_ttft_seconds"]) <= 1.5
+    assert not all(plan.may_change_quality for plan in found.plans)
+
+
+def test_nothing_on_fewer_gpus_keeps_it(trace, found):
+    runs, best = Runs(Workload(trace), Simulator(WorkOptions(jobs=1)), TargetOptions(ttft=1.5)), found.plans[0]
+    base = Setup(model="llama-3.1-8b", gpu="h100", agents=40, duration=400, kv_dtype="fp8")
+    fewer = [
+        replace(base, tensor_parallel_size=gpus, replicas=replicas, router=router, host_memory=f"{192 * gpus}GiB")
+        for gpus in (1, 2, 4)
+        for replicas in range(1, (best.gpus - 1) // gpus + 1)
+        for router in ("sticky", "llm-d")
+    ]
+    assert fewer and not any(holds(runs, setup) for setup in fewer)
+
+
+def test_the_api_and_own_gpus_meet_at_the_break_even_team(found):
+    (api,) = found.api
+
+    def own(team):
+        return max(step.dollars_per_month for step in found.own_by_team if step.developers <= team)
+
+    even = api.break_even_developers
+    assert own(found.load.developers) == pytest.approx(found.plans[0].dollars_per_month)
+    assert all(own(team) <= team * api.dollars_per_developer for team in range(even, 10 * even))
+    assert even == 1 or own(even - 1) > (even - 1) * api.dollars_per_developer
+
+
+def test_an_api_s_cost_has_writes_reads_and_output():
+    columns = {"input_tokens": [2000, 3000], "output_tokens": [100, 300]}
+    two = trace_of([(0, 1, "ab"), (10, 1, "abc")], block_size=1000)
+    two = two.take(slice(None), **{name: np.array(values) for name, values in columns.items()})
+    cost = ApiCost.of(two, load_prices(), "claude-sonnet-4-6", requests=2e6, developers=10)
+    assert cost.input_dollars_per_month == pytest.approx(3 * (3000 * 1.25 + 2000 * 0.1))
+    assert cost.output_dollars_per_month == pytest.approx(15 * 400)
+
+
+def test_developers_become_agents_by_the_pauses(trace):
+    # Each session asks every 1,000 s and is answered at once, so it is at work for 300 s of each.
+    rows = [
+        {"time_s": 1000 * turn, "session": name, "prompt_tokens": 999, "output_tokens": 5, "latency": 0}
+        for name in "ab"
+        for turn in range(9)
+    ]
+    workload = Workload(kvsim.load(pandas.DataFrame(rows)))
+    demand, setup, _ = find_demand(workload, Setup(), PlanOptions(developers=200, headroom="25%"))
+    assert (demand.at_work_share, demand.agents, setup.agents) == (pytest.approx(0.3), 60, 75)
+    assert find_demand(workload, Setup(agents=9), PlanOptions(developers=200))[1].agents == 9
+
+
+def test_a_flag_pins_its_setting_even_at_its_default(cli):
+    pins = (
+        "--host-memory 0 --shared-pool 0 --kv-dtype bf16 --tensor-parallel-size 1 --router sticky --prefill-replicas 0"
+    )
+    flags = f"--model llama-3.1-8b --gpu h100 --agents 24 --duration 300 --ttft 3 --gpu-price 2 -j 1 {pins}"
+    (plan,) = cli.json("plan", LOG, *flags.split())["plans"]
+    assert (plan["host_gib"], plan["may_change_quality"], plan["replicas"]) == (0, [], plan["gpus"])
+    assert plan["replicas"] > 1 and "sticky" in plan["flags"] and plan["dollars_per_month"] == 1460 * plan["gpus"]
+
+
+def test_a_spare_replica_is_bought_and_prices_come_from_a_file(trace, tmp_path):
+    (prices := tmp_path / "prices.toml").write_text("[gpus]\nH100 = 1\n")
+    plan = kvsim.plan(trace, **LIGHT, headroom="replica", prices=prices).plans[0]
+    assert (plan.replicas, plan.dollars_per_month) == (2, 1460) and "--router" in plan.flags
+
+
+@pytest.mark.parametrize(("target", "limit"), [({"tpot": 0.001}, "decode"), ({"ttft": 0.02}, "prefill")])
+def test_an_impossible_target_gives_the_nearest_and_its_limit(trace, target, limit):
+    found = kvsim.plan(trace, **LIGHT | target)
+    assert (found.plans, found.limit, found.limited_by) == ([], list(target), limit)
+    assert "Nothing that was tried" in repr(found) and found.nearest.title in found._repr_html_()
+
+
+def test_ctrl_c_gives_the_best_so_far(cli, monkeypatch):
+    play = Runs._play
+
+    def interrupted(runs, scenarios):
+        if scenarios[0].seed:
+            raise KeyboardInterrupt
+        return play(runs, scenarios)
+
+    monkeypatch.setattr(Runs, "_play", interrupted)
+    result = cli("plan", LOG, "--model", "llama-3.1-8b", "--gpu", "h100", "--agents", 3, "--duration", 200, "--json")
+    found = json.loads(result.stdout)
+    assert (result.exit_code, found["interrupted"], found["plans"][0]["confirmed_seeds"]) == (130, True, [])
+
+
+def test_a_cluster_gives_the_same_plans(trace):
+    distributed = pytest.importorskip("distributed")
+    with distributed.Client(processes=False, n_workers=1, threads_per_worker=1, dashboard_address=None) as client:
+        assert kvsim.plan(trace, **LIGHT, scheduler=client).to_dict() == kvsim.plan(trace, **LIGHT).to_dict()
+
+
+@pytest.mark.parametrize(
+    ("flags", "says"),
+    [
+        ("--gpu h100", "give the --model"),
+        ("--model llama-3.1-8b --gpu mi300x", "--gpu-price mi300x=N"),
+        ("--model llama-3.1-8b --gpu h100,h200 --gpu-price 2", "a price for each"),
+        ("--model llama-3.1-8b --gpu h100 --gpu-price nan", "above 0"),
+        ("--model llama-3.1-8b --headroom 20", "like 25%"),
+        ("--model llama-3.1-8b --host-memory-per-gpu 64", "like 128GiB"),
+        ("--model llama-3.1-8b --api-model mine", "--api-model"),
+        (f"--model llama-3.1-8b --timing {TIMING}", "one layout"),
+        ("--model llama-3.1-8b --gpu h100 --router nowhere", "nowhere"),
+        ("--model glm-5 --gpu h100 --tensor-parallel-size 2 --data-parallel-size 1", "does not fit"),
+    ],
+)
+def test_what_cannot_be_planned_is_refused(cli, flags, says):
+    assert says in cli.error("plan", LOG, *flags.split())
+
+
+SPLIT = Setup(
+    **{"model": "qwen3-coder-30b-a3b", "gpu": "h200", "tensor_parallel_size": 2, "data_parallel_size": 2},
+    **{"enable_expert_parallel": True, "prefill_replicas": 1, "host_memory": "1024GiB", "router": "sglang"},
+)
+
+
+def test_launch_lines_count_as_each_engine_does(trace):
+    def commands(setup):
+        return [shlex.split(line) for line in launch_lines(Scenario.of(Workload(trace), setup)) if line[0] != "#"]
+
+    prefill, decode, router = commands(SPLIT)
+    offload = json.loads(prefill[-1])["kv_connector_extra_config"]["connectors"][1]
+    assert offload["kv_connector_extra_config"]["cpu_bytes_to_use"] == 512 << 30
+    assert json.loads(decode[-1])["kv_connector"] == "NixlConnector" and "--vllm-pd-disaggregation" in router
+    prefill, decode, router = map(" ".join, commands(replace(SPLIT, engine="sglang")))
+    assert "--tp-size 4 --dp-size 2 --enable-dp-attention --ep-size 4" in decode and "--dp-aware" in router
+    assert "--hicache-ratio" in prefill and "--hicache-ratio" not in decode
+
+
+def test_levers_count_both_sides_and_see_ranks(trace):
+    settings = {"model": "qwen3-coder-30b-a3b-fp8", "gpu": "h100", "tensor_parallel_size": 1, "duration": 100}
+    found = kvsim.diagnose(trace, **settings, prefill_replicas=2, agents=4, jobs=1).serving_levers.set_index("lever")
+    assert found.loc["more_replicas", "extra_gpus"] in (2, 3)
+    assert found.loc["host_memory", "extra_host_gib"] == pytest.approx(
+        2 * int(found.loc["host_memory", "setting"][:-4]), 0.01
+    )
+    ranks = Scenario.of(Workload(trace), Setup(**settings, data_parallel_size=2, agents=4))
+    assert LEVERS["router"].changes(ranks)
+    fit = kvsim.fit(trace, **settings, data_parallel_size=2, prefill_replicas=1, agents=3, ttft=9, jobs=1)
+    assert (fit.replicas, fit.gpus) == (1, 4) and fit.router != "round-robin"
+
+
+@pytest.mark.parametrize(
+    "settings",
+    [{"capacity": 600, "overlong": "compact"}, {"capacity": 700, "max_model_len": 20_000, "overlong": "compact"}],
+)
+def test_a_larger_cache_serves_and_compacts_the_same_requests(trace, settings):
+    today = Scenario.of(workload := Workload(trace), Setup(timing=TIMING, **settings))
+    larger = Scenario.of(workload, today.setup.changed(with_capacity(today, "inf")))
+    assert (larger.workload, larger.rejected) == (today.workload, today.rejected)
+
+
+def test_diagnose_combines_changes_before_it_buys_gpus(cli, trace):
+    today = {"timing": TIMING, "capacity": 1500, "replicas": 3, "agents": 16, "duration": 300, "ttft": 2.5}
+    serving = kvsim.diagnose(trace, **today, jobs=1, compile=False).findings["serving"]
+    remedy = serving["remedy"]
+    assert remedy["is_met"] and len(remedy["steps"]) > 1
+    assert all(lever["p90_ttft_seconds"] > 2.5 for lever in serving["levers"])
+    assert not any(step["extra_replicas"] for step in remedy["steps"])
+    (row,) = cli.json("simulate", LOG, *remedy["flags"])["results"]
+    assert row["p90_ttft_seconds"] == remedy["steps"][-1]["p90_ttft_seconds"] <= 2.5
+
+    runs = Runs(Workload(trace), Simulator(WorkOptions(jobs=1)), TargetOptions(ttft=4))
+    *free, last = find_remedy(runs, Setup(timing=TIMING, capacity=1500, agents=16, duration=300)).steps
+    assert last.extra_replicas and not any(step.extra_replicas for step in free)
