@@ -9,6 +9,7 @@ from typing import Annotated, Literal
 import msgspec
 
 from kvsim.errors import KvsimError
+from kvsim.hardware.gpus import find_gpu
 from kvsim.overwrite import will_read
 
 _Amount = Annotated[float, msgspec.Meta(ge=0, le=1e12)]
@@ -65,6 +66,14 @@ def _words(name: str) -> str:
     return re.sub(r"[\W_]+", "-", name.lower()).strip("-")
 
 
+def _check_rent(gpu: str, price: object) -> None:
+    try:
+        find_gpu(gpu)
+        msgspec.convert(price, _Price)
+    except (KvsimError, msgspec.ValidationError) as error:
+        raise ValueError(f"gpus.{gpu}: {error}") from None
+
+
 def load_prices(override: str | Path | None = None) -> Prices:
     """The user's file need hold only what differs."""
     data = tomllib.loads((files("kvsim.analysis") / "prices.toml").read_text(encoding="utf-8"))
@@ -78,6 +87,8 @@ def load_prices(override: str | Path | None = None) -> Prices:
                 own[table] = data[table] | changed
             if "gpus" in own:
                 own["gpus_as_of"] = str(own.get("gpus_as_of", f"{data['gpus_as_of']}, with your changes"))
+                for name, price in own["gpus"].items():
+                    _check_rent(name, price)
                 own["gpus"] = data["gpus"] | own["gpus"]
             data |= own
         return msgspec.convert(data, Prices)

@@ -9,6 +9,8 @@ from typing import NamedTuple
 from kvsim.analysis import targets
 from kvsim.analysis.evidence import check_evidence
 from kvsim.analysis.levers.in_engine import CACHE_AWARE_ROUTERS, has_ranks_to_choose_from
+from kvsim.analysis.planning.runs import Runs, with_more_load
+from kvsim.analysis.planning.single_changes import SingleChange, single_changes
 from kvsim.analysis.search import boundary
 from kvsim.errors import KvsimError
 from kvsim.progress import progress
@@ -25,6 +27,7 @@ REAL_ROUTERS = (DEFAULT_ROUTER, "least-loaded", *CACHE_AWARE_ROUTERS)
 # Runs this much shorter say where to look, and which routers are too far off to be worth a full one.
 _SHORTER = 8
 _FAR_OFF = 3
+_MORE_AGENTS = 1.5
 _MOST_REQUESTS_A_RUN = 3_000_000
 # A router looks at each replica for each request.
 _MOST_LOOKS_A_RUN = 100_000_000
@@ -68,6 +71,7 @@ class EngineFit:
     tried: list[SimulationRow] = field(repr=False)
     other_routers: list[SimulationRow] = field(repr=False)
     cache_aware: RouterFit | None = field(repr=False)
+    levers: list[SingleChange] = field(repr=False)
 
     @property
     def is_met(self) -> bool:
@@ -268,6 +272,10 @@ def size_engine(
     flags, name = repeating_flags(trace, work.seed, scenario.setup.given()), scenario.engine.router.name
     follows_cache = best and others and name in CACHE_AWARE_ROUTERS
     broken = targets.multiples(target, search.rows[miss].measures) if miss else {}
+    timed = replace(scenario.setup, duration=scenario.load.duration)
+    harder = with_more_load(timed, _MORE_AGENTS) if best else timed
+    # Without a miss, more agents would only queue or take too long.
+    levers = single_changes(Runs(search.workload, search.simulator, target), harder) if miss else []
     return EngineFit(
         meta,
         "replicas" if setup.agents else "agents",
@@ -286,4 +294,5 @@ def size_engine(
         tried=[search.rows[point] for point in search.tried(router)],
         other_routers=others,
         cache_aware=RouterFit(name, agents, result.replicas, gpus, flags) if follows_cache else None,
+        levers=levers,
     )

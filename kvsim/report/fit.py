@@ -86,6 +86,14 @@ def engine_answer(found: EngineFit) -> list[str]:
         )
     elif row.replicas > 1 or found.router != DEFAULT_ROUTER:
         sentences.append(f"The router is {found.router}.")
+    if enough := [each for each in found.levers if each.strain <= 1]:
+        changes = ", or with ".join(
+            each.words + " (which may change quality)" * each.may_change_quality for each in enough
+        )
+        sentences.append(
+            f"In short runs, the same GPUs kept it for {text.count(enough[0].agents or 0, 'agent')} with {changes}. "
+            "`kvsim plan` combines such changes."
+        )
     return sentences
 
 

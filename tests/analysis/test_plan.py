@@ -126,6 +126,10 @@ def test_a_spare_replica_is_bought_and_prices_come_from_a_file(trace, tmp_path):
     (prices := tmp_path / "prices.toml").write_text("[gpus]\nH100 = 1\n")
     plan = kvsim.plan(trace, **LIGHT, headroom="replica", prices=prices).plans[0]
     assert (plan.replicas, plan.dollars_per_month) == (2, 1460) and "--router" in plan.flags
+    for line in ("h100 = -1", "h1000 = 2"):
+        prices.write_text(f"[gpus]\n{line}\n")
+        with pytest.raises(kvsim.KvsimError, match=f"prices.toml: .* gpus.{line.split()[0]}: "):
+            kvsim.plan(trace, **LIGHT, prices=prices)
 
 
 @pytest.mark.parametrize(("target", "limit"), [({"tpot": 0.001}, "decode"), ({"ttft": 0.02}, "prefill")])
@@ -229,3 +233,17 @@ def test_diagnose_combines_changes_before_it_buys_gpus(cli, trace):
     runs = Runs(Workload(trace), Simulator(WorkOptions(jobs=1)), TargetOptions(ttft=4))
     *free, last = find_remedy(runs, Setup(timing=TIMING, capacity=1500, agents=16, duration=300)).steps
     assert last.extra_replicas and not any(step.extra_replicas for step in free)
+
+
+def test_fit_names_the_levers_that_would_serve_more(cli, trace):
+    found = kvsim.fit(trace, timing=TIMING, capacity=3000, duration=300, ttft=3, jobs=1)
+    memory = next(each for each in found.levers if each.lever == "host_memory")
+    (row,) = cli.json("simulate", LOG, *memory.flags)["results"]
+    assert row["agents"] > found.agents and row["host_blocks"] and row["p90_ttft_seconds"] <= 3
+
+
+def test_chat_is_planned_at_its_recorded_rate():
+    chat = kvsim.load("synthetic:sessions=120,requests=1,requests_spread=0,subagent=0", stagger=1)
+    found = kvsim.plan(chat, model="llama-3.1-8b", gpu="h100", arrivals="recorded", headroom=0.5, jobs=1)
+    assert (found.load.agents, found.plans[0].dollars_per_developer) == (None, None)
+    assert found.plans[0].flags[-4:-2] == ["--speedup", "1.5"] and "own arrivals" in found._repr_html_()

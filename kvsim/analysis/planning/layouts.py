@@ -66,7 +66,7 @@ def _fitting(space: Space, setup: Setup) -> tuple[list[Setup], str]:
     reason = ""
     for layout in sorted(_candidates(space, setup), key=lambda each: (_gpus(each), each.tensor_parallel_size)):
         is_unusual = _gpus(layout) > _USUAL_GPUS or (layout.tensor_parallel_size or 1) > _GPUS_IN_A_MACHINE
-        if found and is_unusual and _gpus(layout) > _gpus(found[0]):
+        if is_unusual and any(each.kv_dtype == setup.kv_dtype and _gpus(each) < _gpus(layout) for each in found):
             continue
         for each in (layout, *([replace(layout, kv_dtype="fp8")] if space.is_free("fp8_kv") else [])):
             try:

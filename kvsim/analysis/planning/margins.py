@@ -112,10 +112,11 @@ class Margins:
         prefill, decode = self.space.runs.strains(Run(self._setup, MEDIUM, 0, *each) for each in ((slow, 1), (1, slow)))
         return SizeRange((quick, slow), low, high, "prefill" if prefill >= decode else "decode")
 
-    def sizes(self) -> dict[Design, SimulationRow]:
+    def sizes(self, smaller: Sequence[Design]) -> dict[Design, SimulationRow]:
         own = self.design.workers
         counts = sorted({own - 1, own + 1, *(math.ceil(own * share) for share in _SIZES)})
         designs = list(dict.fromkeys(filter(None, map(self.resized, counts))))
+        designs = [each for each in smaller if self._gpus(each) < self._gpus(designs[0])] + designs
         return dict(zip(designs, self.space.runs.rows(Run(self.space.setup(d), MEDIUM) for d in designs), strict=True))
 
     def own_rules(self) -> list[RuleGain]:

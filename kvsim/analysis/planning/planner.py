@@ -147,8 +147,8 @@ class _Planner:
 
     def add_margins(self) -> None:
         for place, design in enumerate(sorted(self.plans, key=self.cost)):
-            margins = Margins(self.space, design)
-            room, sizes, plan = margins.room(), margins.size_range(self.smaller_misses(design)), self.plans[design]
+            margins, smaller = Margins(self.space, design), self.smaller_misses(design)
+            room, sizes, plan = margins.room(), margins.size_range(smaller), self.plans[design]
             running = plan.speed.requests_per_hour / 3600 / plan.replicas * (plan.speed.mean_tpot_seconds or 0)
             running *= self.bought(design).workload.trace.output_tokens.mean()
             gpu_range = GpuRange(
@@ -161,7 +161,7 @@ class _Planner:
             self.plans[design] = replace(
                 plan, most_load=room.most_load, cliff_load=room.cliff_load, gpu_range=gpu_range
             )
-            for each, row in margins.sizes().items():
+            for each, row in margins.sizes(smaller).items():
                 speed = plan.speed if each == design else _speed([row])
                 self.curve.append(CostPoint(place, self.bought(each).gpus or 0, self.cost(each), speed))
             for gain in [] if place else margins.own_rules():
