@@ -61,11 +61,12 @@ DIFFERENCES = """## What differs
 - **The sessions.** Theirs are other recordings of Claude Code. Outputs are scaled to their mean.
 - **AgentX's agents pause less** than claude-code's do under the same cap of 300 s, so the cap is lowered until the
   mean pause is theirs. They also run more subagents at once, with up to 1.3 requests in flight an agent. Nothing makes
-  up for that, so their queues form at fewer agents.
+  up for that, which may be why their queues form at fewer agents.
 - **inference-perf's sessions begin shorter.** It starts each at its first request, and an earlier run of that source
   kept those of up to 400 requests and 245,000 tokens. Of these, the ones that begin longest are left out, until the
   mean early prompt is theirs. It reports no TPOT, which is here the running requests over their output rate.
 - **The gate** is `thunderagent`, which here forgets an agent after 30 s. Theirs holds whole sessions, in a router.
+- **Host memory** loads at kvsim's default of 32 GB/s a GPU. Their counters give 21.
 
 ## What was chosen with these runs in view
 

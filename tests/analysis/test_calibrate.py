@@ -208,3 +208,9 @@ def test_a_table_says_where_prompts_are_computed(cli, tmp_path):
         meta = cli.json("calibrate", tmp_path / "t.csv", *HARDWARE, "--prefill-replicas", workers)["meta"]
         assert "prefill workers" in meta["deployment"] and "2 measured runs" in meta["source"]
         assert any("whose own layout differs" in each for each in meta["warnings"]) == is_warned
+
+
+def test_many_runs_left_out_for_one_reason_are_counted(tmp_path):
+    (tmp_path / "t.csv").write_text("isl,osl,concurrency,tpot_ms,mtp\n" + "1024,128,4,9,0\n" * 10 + "1024,128,4,5,1\n")
+    (run,), warnings = read_runs([tmp_path / "t.csv"], speculates=True)
+    assert run.tpot_ms == 5 and len(warnings) == 4 and warnings[-1].startswith("7 more")

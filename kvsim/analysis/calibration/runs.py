@@ -5,6 +5,7 @@ import io
 import json
 import math
 import re
+from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
@@ -22,6 +23,7 @@ _TOOLS = "`vllm bench serve`, SGLang's benchmark, GuideLLM or AIPerf"
 _RESULT_NAME = re.compile(r"(?<!\.pytorch)\.(jsonl?|csv|tsv)(\.(gz|zst|xz|bz2|lz4))?$", re.I)
 _RESULT_KEY = re.compile(r'"(total_?input_?tokens|prompt_token_count|input_config)"', re.I)
 _MOST_CACHED_PERCENT = 10
+_MOST_NAMED = 3
 _MOST_TOKENS, _MOST_CLIENTS = 10**7, 10**4
 # A table does not say how long its runs were. This many turns leave the start and the end little weight.
 _REQUESTS_A_CLIENT = 10
@@ -70,21 +72,26 @@ class _NoResult(KvsimError):
 
 
 def read_runs(paths: Iterable[str | Path], speculates: bool = False) -> tuple[list[MeasuredRun], list[str]]:
-    """The runs, and a warning for each that is left out. A folder stands for the results anywhere in it."""
+    """The runs, and warnings about those that are left out. A folder stands for the results anywhere in it."""
     runs: list[MeasuredRun] = []
-    warnings, passed_over, paths = [], [], list(paths)
+    left_out, passed_over, paths = defaultdict(list), [], list(paths)
     will_read(*paths)
     for source in open_sources(paths):
         try:
             for record in _records(source) if source.named or _RESULT_NAME.search(source.name) else ():
                 if reason := _unusable(record, speculates):
-                    warnings.append(f"{record.where} is left out: {reason}.")
+                    left_out[reason].append(record.where)
                 else:
                     runs.append(_from_result(record) if "total_input_tokens" in record.values else _from_row(record))
         except _NoResult:
             if source.named:
                 raise
             passed_over.append(source.name)
+    warnings = []
+    for reason, places in left_out.items():
+        warnings += [f"{where} is left out: {reason}." for where in places[:_MOST_NAMED]]
+        if len(places) > _MOST_NAMED:
+            warnings.append(f"{len(places) - _MOST_NAMED:,} more are left out for that reason.")
     if passed_over:
         warnings.append(f"Files that hold no run were passed over: {len(passed_over):,}, such as {passed_over[0]}.")
     if not runs:
