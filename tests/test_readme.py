@@ -15,8 +15,9 @@ WITH_TABLES = re.findall(r"^    kvsim (.*)\n\n```\n((?s:.*?))```", README, re.MU
 def test_the_commands_and_the_python_run(cli, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     small = README.replace("claude-code", SMALL).replace("my-logs/", SMALL)
+    small = small.replace("--developers 200", "--developers 8 --duration 600")
     commands = [shlex.split(line) for line in re.findall(r"^    kvsim (.*)", small, re.MULTILINE)]
-    assert {"simulate", "diagnose", "fit", "run", "evaluate"} <= {command[0] for command in commands}
+    assert {"plan", "simulate", "diagnose", "fit", "run", "evaluate"} <= {command[0] for command in commands}
     for command in commands:
         assert cli.output(*command)
     names = {}

@@ -203,8 +203,9 @@ def test_the_guide_s_commands_run(cli, tmp_path, monkeypatch):
     ]
     write_lines(tmp_path / "logs" / "requests.jsonl", rows)
     guide = (ROOT / "docs" / "guide.md").read_text().replace("\\\n", "")
+    guide = guide.replace("--developers 200", "--developers 8 --duration 600")
     commands = [shlex.split(line) for line in re.findall(r"^    kvsim (.*)", guide, re.MULTILINE)]
-    assert {"inspect", "diagnose", "simulate"} <= {command[0] for command in commands}
+    assert {"inspect", "diagnose", "plan", "simulate"} <= {command[0] for command in commands}
     for command in commands:
         assert cli.output(*command)
     assert "an hour)" in (tmp_path / "report.html").read_text()
