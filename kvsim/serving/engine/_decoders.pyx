@@ -3,6 +3,8 @@
 cimport cython
 from libc.stdint cimport int32_t, int64_t, uint32_t
 
+from kvsim.serving.engine._memory cimport KvMemory
+
 
 cdef inline int64_t step_reaching(DecodeBatch self, const Job* job, int64_t computed) noexcept:
     """The first at whose start it has computed that many tokens."""
@@ -37,14 +39,15 @@ cdef inline void count_within(DecodeBatch self, Job* job, bint within_span) noex
 
 @cython.final
 cdef class DecodeBatch:
-    def __init__(self, Traffic traffic, StepCosts costs, int32_t block_size, int32_t passing, int32_t drafts,
-                 acceptance_length):
-        """`passing` is how many tokens its last block has when a request lets a side block go, or -1."""
-        self.traffic, self.costs, self.block_size, self.width = traffic, costs, block_size, 1 + drafts
+    def __init__(self, KvMemory memory, StepCosts costs, acceptance_length):
+        cdef int32_t size = memory.block_size, drafts = memory.drafts
+        self.traffic, self.costs, self.block_size, self.width = memory.traffic, costs, size, 1 + drafts
         self.drafts = Drafts(acceptance_length) if drafts else None
-        needs_a_slot = (block_size - 2 * drafts % block_size) % block_size
-        self.touched_at = [needs_a_slot, 0 if drafts else block_size - 1, needs_a_slot if passing < 0 else passing]
-        self.touches_first_step = drafts or passing >= 0 or costs.span
+        needs_a_slot = (size - 2 * drafts % size) % size
+        # Where it can wait for the next slot, filling a block costs no touch of its own.
+        fills = 0 if drafts or memory.may_lag else size - 1
+        self.touched_at = [needs_a_slot, fills, needs_a_slot if memory.passing < 0 else memory.passing]
+        self.touches_first_step = drafts or memory.passing >= 0 or costs.span
 
     cdef int add(self, int32_t number) except -1:
         cdef Job* job = &self.traffic.jobs[number]

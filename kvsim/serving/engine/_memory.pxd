@@ -13,6 +13,7 @@ cdef class KvMemory:
     cdef int32_t block_size
     cdef int32_t drafts           # tokens past those given that it keeps room for
     cdef bint caches_late         # whether an answer's blocks are cached only once it has finished
+    cdef bint may_lag             # whether nothing could tell that an answer's full block is cached a step late
     cdef int32_t passing          # the tokens in its last block when a decoding request lets a side block go, or -1
     cdef int64_t wait_us          # for what the last request to start loads beside the steps
 
@@ -22,6 +23,7 @@ cdef class KvMemory:
     cdef int64_t chunk(self, Job* job, int64_t tokens) noexcept
     cdef bint allocate(self, Job* job, int64_t computed, int64_t tokens) except -1
     cdef int store(self, Job* job) except -1
+    cdef int catch_up(self, Job* job, int64_t computed) except -1
     cdef int finish(self, Job* job) except -1
     cdef int release(self, Job* job, Outcome outcome) except -1
     cdef Arrival arrival_of(self, Job* job) noexcept

@@ -11,6 +11,7 @@ cdef class KvMemory:
     def __init__(self, Traffic traffic, Cache cache, TierCache tiers, int32_t block_size, engine):
         self.traffic, self.cache, self.tiers, self.passing = traffic, cache, tiers, -1
         self.block_size, self.drafts, self.caches_late = block_size, engine.drafts, engine.caches_late
+        self.may_lag = not (self.drafts or self.caches_late or cache.overridden or cache.sides)
 
     cdef bint has_room_to_start(self, Job* job, int64_t spare) except -1:
         """For all that it knows, less the blocks that others pin, with that many slots to spare."""
@@ -61,12 +62,16 @@ cdef class KvMemory:
         job.stored = self.tiers is not None
         return self.tiers.store(self.traffic.now, job, self.arrival_of(job), vector[int32_t]()) if job.stored else 0
 
-    cdef int finish(self, Job* job) except -1:
+    cdef int catch_up(self, Job* job, int64_t computed) except -1:
+        """Cache the blocks that it has filled."""
         cdef Holding* held = &self.cache.holdings[job.ticket]
+        cdef int32_t blocks = blocks_in(computed, self.block_size)
+        return self.cache.extend(self.traffic.now, job.ticket, blocks, held.slots) if blocks > held.blocks else 0
+
+    cdef int finish(self, Job* job) except -1:
         cdef Outcome outcome
-        if self.caches_late:
-            self.cache.extend(self.traffic.now, job.ticket, max(held.blocks, blocks_in(
-                <int64_t>job.prompt + job.output - 1, self.block_size)), held.slots)
+        if self.caches_late or self.may_lag:
+            self.catch_up(job, <int64_t>job.prompt + job.output - 1)
         if self.cache.requests:
             outcome = self.traffic.facts.outcome(job.row)
         return self.release(job, outcome)

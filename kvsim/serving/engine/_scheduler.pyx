@@ -42,8 +42,7 @@ cdef class Handover:
 cdef class Scheduler:
     def __init__(self, KvMemory memory, StepCosts costs, engine):
         self.traffic, self.memory, self.costs, self.only_prefills = memory.traffic, memory, costs, engine.only_prefills
-        self.decoders = DecodeBatch(memory.traffic, costs, memory.block_size, memory.passing, memory.drafts,
-                                    engine.setup.acceptance_length)
+        self.decoders = DecodeBatch(memory, costs, engine.setup.acceptance_length)
         self.budget, self.most_running = engine.step_limits
         self.last_admitted = self.prefilling = -1
 
@@ -180,6 +179,8 @@ cdef class Scheduler:
         cdef Job* job = &self.traffic.jobs[number]
         if job.decoding:
             self.decoders.remove(job)
+            if self.memory.may_lag:
+                self.memory.catch_up(job, job.computed)
         if number == self.prefilling:
             self.prefilling = -1
         job.preemptions += 1

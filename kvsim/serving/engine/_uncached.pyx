@@ -18,7 +18,7 @@ cdef class UncachedMemory(KvMemory):
 
     def __init__(self, Traffic traffic, Cache cache, tiers, int32_t block_size, engine):
         super().__init__(traffic, cache, None, block_size, engine)
-        self.caches_late = False
+        self.caches_late = self.may_lag = False
         if engine.hybrid:
             self.side_slots, self.side_blocks = engine.hybrid.side_slots, engine.decoding_side_blocks
             self.checkpoint_blocks = engine.hybrid.checkpoint_blocks
