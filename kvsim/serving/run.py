@@ -15,7 +15,7 @@ from kvsim.serving.config import DEFAULT_ROUTER, SIZES, Setup
 from kvsim.serving.engine.serve import Served, serve
 from kvsim.serving.engine.spec import Engine
 from kvsim.serving.measures import NO_TARGET, ServingMeasures, listed, measure, per_request
-from kvsim.serving.rules.contracts import ADMISSION, ROUTING
+from kvsim.serving.rules.contracts import ADMISSION, PARTS, ROUTING
 from kvsim.serving.scenario import Lookups, Scenario
 from kvsim.serving.sessions import on_an_idle_engine
 from kvsim.serving.workload.load import Load
@@ -121,7 +121,9 @@ class Simulator:
     def scenarios(self, workload: Workload, setups: Iterable[Setup]) -> list[Scenario]:
         """One for each set-up that differs once it is worked out."""
         scenarios = [self.scenario(workload, setup) for setup in setups]
-        return list({each.engine.setup: each for each in scenarios}.values())
+        # Two rules of one class have one name.
+        parts = {each: tuple(getattr(each.engine, part) for part in PARTS) for each in scenarios}
+        return list({(each.engine.setup, parts[each]): each for each in scenarios}.values())
 
     def compile(self, scenarios: Sequence[Scenario], runs: float = 1) -> None:
         """Each policy for which that pays, if the work to come is `runs` times these scenarios."""

@@ -88,7 +88,8 @@ def on_an_idle_engine(scenario: Scenario, served: Served) -> np.ndarray | None:
         scenario.engine,
         setup=replace(scenario.engine.setup, replicas=1),
         policy=builtin("lru"),
-        router=builtin(DEFAULT_ROUTER, ROUTING),
+        # Ranks and prefill workers would otherwise scatter the session.
+        router=builtin("sticky" if scenario.engine.ranks > 1 or scenario.engine.prefill else DEFAULT_ROUTER, ROUTING),
         admission=builtin("fcfs", ADMISSION),
     )
     apart = Load(closed=True, max_gap=load.max_gap, arrivals=starts[trace.session] + offset)

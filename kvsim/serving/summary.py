@@ -144,7 +144,7 @@ def _warnings(scenarios: Sequence[Scenario], rows: Sequence[Mapping[str, Any]]) 
             f"{rejected / len(trace):.1%} of the trace's requests ({rejected:,}) are rejected: they are empty, or "
             "longer than the cache or the context limit. No time or rate counts them."
         )
-    if any(tier.kind == TIERS[0] and tier.blocks < 2 * each.capacity for each in engines for tier in each.tiers):
+    if any(tier.kind == TIERS[0] and tier.blocks < 2 * each.entry.capacity for each in engines for tier in each.tiers):
         warnings.append(
             "Host memory is under twice the GPU's cache. There, against vLLM's own offload, these rules gave up to "
             "11% fewer hits and 66% more TTFT."
