@@ -66,6 +66,14 @@ def hardware_words(meta: SimulationSummary) -> str:
     return ", ".join(words)
 
 
+def title_of(meta: SimulationSummary, rows: Sequence[SimulationRow]) -> str:
+    """With the replicas and GPUs, where all rows have as many."""
+    (replicas, gpus), *others = {(row.replicas, row.gpus) for row in rows}
+    many = not others and (replicas > 1 or meta.setup.prefill_replicas)
+    size = f"; {replicas:,} replica{'s' * (replicas > 1)}" + (f", {gpus:,} GPUs in all" if gpus else "") if many else ""
+    return f"{meta.provenance.trace}, simulated with {hardware_words(meta)}{size}"
+
+
 def load_words(meta: SimulationSummary, rows: Sequence[SimulationRow]) -> str:
     if not rows[0].agents:
         gap = "" if meta.setup.max_gap is None else f", with pauses of at most {meta.setup.max_gap:g} s"
@@ -100,7 +108,7 @@ def write_outputs(
 def print_simulation(simulation: Simulation) -> None:
     meta, rows = simulation.meta, simulation.rows
     varied, first = varied_settings(meta, rows), rows[0]
-    say(f"{meta.provenance.trace}, simulated with {hardware_words(meta)}")
+    say(title_of(meta, rows))
     say()
     columns: dict[str, Show] = {
         **({"agents": _settings(meta)["agents"]} if first.agents and not varied else varied),

@@ -9,7 +9,7 @@ from matplotlib.figure import Figure
 
 from kvsim import text
 from kvsim.report import figure as style
-from kvsim.report.simulation import hardware_words, latency, varied_settings
+from kvsim.report.simulation import latency, title_of, varied_settings
 from kvsim.serving.measures import NO_TARGET
 from kvsim.serving.run import SimulationRow
 from kvsim.serving.summary import SimulationSummary
@@ -36,7 +36,7 @@ def plot_simulation(meta: SimulationSummary, rows: Sequence[SimulationRow], path
     for row in sorted(rows, key=lambda row: row.agents or 0):
         lines.setdefault(", ".join(f"{name} {show(row)}" for name, show in series), []).append(row)
 
-    title = f"{meta.provenance.trace}, simulated with {hardware_words(meta)}"
+    title = title_of(meta, rows)
     if seeds := rows[0].intervals.get("seeds"):
         title += f"; means of {seeds} seeds, with 95% intervals"
     hidden = {"goodput_per_hour": meta.target == NO_TARGET, "p99_turn_wait_seconds": not meta.holds_requests}
