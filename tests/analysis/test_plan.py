@@ -50,7 +50,7 @@ def trace():
 
 @pytest.fixture(scope="module")
 def found(trace):
-    return kvsim.plan(trace, **CASE, api_model="claude-sonnet-5-5")
+    return kvsim.plan(trace, **CASE, prefill_replicas=0, api_model="claude-sonnet-5-5")
 
 
 def test_each_plan_keeps_its_target_on_other_seeds_and_costs_what_it_says(cli, found):

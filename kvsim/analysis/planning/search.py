@@ -1,6 +1,6 @@
 """Finds the cheapest design that keeps a target: by branch and bound on short runs, and then on fresh seeds.
 
-Each round asks of every layout only whether it keeps the target for less than the best so far. That takes one or two
+Each round asks of every layout only whether it keeps the target for less than the best so far. That takes a few
 short runs, at the largest size that costs less. Levers are tuned only on the nearest misses.
 """
 
@@ -25,6 +25,7 @@ _MISSES_TUNED, _TUNING_ROUNDS, _CLEAR_GAIN = 2, 2, 0.96
 # More workers do not speed up a request that has one to itself.
 _IDLE = 0.25
 _CHEAPER = 0.999
+_BALANCING_ROUTER = "dynamo"
 
 
 def holds(runs: Runs, setup: Setup) -> bool:
@@ -111,7 +112,7 @@ class Search:
         return hopeful
 
     def _may_grow(self, family: Family, budget: float) -> bool:
-        if not (largest := self._affordable(family, budget)):
+        if not (largest := self._own_probes(family, budget)):
             return bool(self.space.build(self._start(family)))
         if largest[-1].workers == family.most and largest[-1] == self.space.with_memory(largest[-1], MEMORY_STEPS):
             return False
@@ -130,9 +131,9 @@ class Search:
             (each for each in options if each and self.space.build(replace(each, workers=family.fewest))), usual
         )
 
-    def _affordable(self, family: Family, budget: float) -> list[Design]:
+    def _affordable(self, start: Design, budget: float) -> list[Design]:
         """The most workers, with what memory is left to pay for; and the most that have all the memory they hold."""
-        start = self._start(family)
+        family = start.family
 
         def sized(extra: int, memory: int) -> Design:
             return self.space.with_memory(replace(start, workers=family.fewest + extra - 1), memory)
@@ -149,15 +150,28 @@ class Search:
         largest = next(filter(fits, (sized(most, memory) for memory in range(MEMORY_STEPS, -1, -1))))
         return [largest, sized(roomy, MEMORY_STEPS)] if 0 < roomy < most else [largest]
 
+    def _own_probes(self, family: Family, budget: float) -> list[Design]:
+        return self._affordable(self._start(family), budget)
+
+    def _pooled_probes(self, family: Family, budget: float) -> list[Design]:
+        """A pool frees the router to balance the load. Neither gains by itself, so tuning would not find the pair."""
+        if not self.space.is_free("shared_pool"):
+            return []
+        start = replace(self.space.usual(family), memory_lever="shared_pool")
+        start = start.choosing("router", _BALANCING_ROUTER) if self.space.is_free("router") else start
+        return [each for each in self._affordable(start, budget) if each.memory and each.memory_lever == "shared_pool"]
+
     def _under(self, families: Sequence[Family], budget: float) -> Design | None:
         """Any that keeps the target in a short run, within the budget."""
-        probes = (design for family in families for design in self._affordable(family, budget))
-        strains = self._short(design for design in probes if not self._is_ruled_out(design))
-        ranked = sorted(strains, key=strains.__getitem__)
+        strains: dict[Design, float] = {}
+        for probes in (self._own_probes, self._pooled_probes):
+            designs = (design for family in families for design in probes(family, budget))
+            strains |= self._short(design for design in designs if not self._is_ruled_out(design))
+            ranked = sorted(strains, key=strains.__getitem__)
+            if ranked and strains[ranked[0]] <= 1:
+                return ranked[0]
         for design in (each for each in ranked if strains[each] > _FAR_OFF):
             self._misses.setdefault(design.family, []).append(_Miss(design, of_one_router=True))
-        if ranked and strains[ranked[0]] <= 1:
-            return ranked[0]
         # The nearest is tuned however far off it is, since a router that does not suit the traffic spoils them all.
         for design in ranked[:_MISSES_TUNED]:
             if design is ranked[0] or strains[design] <= _FAR_OFF:
