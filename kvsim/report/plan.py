@@ -57,7 +57,7 @@ def answer(found: PlanFindings) -> list[str]:
         return [first, f"The nearest is {what}: nine {feel}.", _LIMITS[str(found.limited_by)]]
     each = f" ({money(best.dollars_per_developer)} a developer)" if found.load.developers_given else ""
     whose = "best deployment so far" if found.interrupted else "cheapest deployment found"
-    span = f"; the simulator's measured error puts it at {gpu_range(best)} GPUs" if best.gpu_range else ""
+    span = f"; within the simulator's measured error it takes {gpu_range(best)} GPUs" if best.gpu_range else ""
     return [f"For {_load(found)}, the {whose} is {what}{each}.", f"Nine {feel}{span}.", _against_an_api(found)]
 
 
