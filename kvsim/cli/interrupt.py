@@ -15,7 +15,9 @@ def finish_after_ctrl_c() -> None:
     """For a command that reports what it has found so far. A second Ctrl-C ends it at once."""
 
     def interrupt(*_: object) -> None:
-        signal.signal(signal.SIGINT, signal.SIG_DFL)
+        # A wrapper such as `timeout` passes one Ctrl-C on twice.
+        until = time.monotonic() + _GRACE_SECONDS
+        signal.signal(signal.SIGINT, lambda *_: time.monotonic() < until or os._exit(STATUS))
         raise KeyboardInterrupt
 
     if _watching.is_set():
