@@ -25,9 +25,7 @@ class ServingMeasures:
     unfinished: int
     input_tokens: int
     hit_tokens: int
-    host_hit_tokens: int
-    disk_hit_tokens: int
-    pool_hit_tokens: int
+    tier_hit_tokens: dict[str, int] = field(metadata=INLINE)
     token_hit_rate: float | None
     transferred_tokens: int
     preemptions: int
@@ -76,7 +74,7 @@ def measure(served: Served, target: TargetOptions = NO_TARGET, idle: np.ndarray 
         unfinished=total(taken & (arrived["finish"] < 0)),
         input_tokens=prompt,
         hit_tokens=hit,
-        **{name: total(tokens[answered]) for name, tokens in tier_hits(arrived).items()},
+        tier_hit_tokens={name: total(tokens[answered]) for name, tokens in tier_hits(arrived).items()},
         token_hit_rate=ratio(hit, prompt),
         transferred_tokens=total(arrived["transferred"]),
         preemptions=total(arrived["preemptions"]),

@@ -26,6 +26,8 @@ class Hardware:
     model: Model | None
     deployment: Deployment | None
     step_time: StepTime
+    link_ps: dict[str, int | None]
+    """The time to load a token from each tier, where it is known."""
     acceptance_length: float | None
     assumptions: list[str]
 
@@ -42,12 +44,11 @@ class Hardware:
         else:
             deployment, assumed = _deployment(setup)
             model, accepted = deployment.model, deployment.acceptance_length
-        step_time, about_links = _step_time(setup, model, deployment)
-        return cls(model, deployment, step_time, accepted, assumed + about_links)
+        step_time, link_ps, about_links = _step_time(setup, model, deployment)
+        return cls(model, deployment, step_time, link_ps, accepted, assumed + about_links)
 
     def token_ps(self, kind: TierKind) -> int | None:
-        """The time to load a token from that tier, if it is known."""
-        return getattr(self.step_time, f"{kind.name}_token_ps")
+        return self.link_ps[kind.name]
 
     def side(self, setup: Setup, usual_block_size: int) -> Side:
         deployment, ranks = self.deployment, setup.data_parallel_size
@@ -155,13 +156,15 @@ def _deployment(setup: Setup) -> tuple[Deployment, list[str]]:
     return deployment, assumed + deployment.assumptions
 
 
-def _step_time(setup: Setup, model: Model | None, deployment: Deployment | None) -> tuple[StepTime, list[str]]:
+def _step_time(
+    setup: Setup, model: Model | None, deployment: Deployment | None
+) -> tuple[StepTime, dict[str, int | None], list[str]]:
     """A link's speed is the first that is known of its flag, the `--timing` file and the GPU's figures."""
     sources = ([read_timing(setup.timing)] if setup.timing else []) + ([deployment.step_time] if deployment else [])
 
     def token_ps(link: str) -> int | None:
         if (bandwidth := getattr(setup, f"{link}_bandwidth")) is None:
-            return next((ps for each in sources if (ps := getattr(each, f"{link}_token_ps")) is not None), None)
+            return next((ps for each in sources if (ps := getattr(each, f"{link}_token_ps", None)) is not None), None)
         if not model:
             raise KvsimError(f"--{link}-bandwidth needs --model or --kv-bytes-per-token")
         if not bandwidth >= 0.001:
@@ -176,4 +179,4 @@ def _step_time(setup: Setup, model: Model | None, deployment: Deployment | None)
             assumed.append(f"{link}_token_ps as host_token_ps, since the --timing file has none")
     if setup.prefill_replicas and speeds["transfer"] is None:
         raise _no_speed("the link from the prefill workers", "transfer")
-    return replace(sources[0], **{f"{link}_token_ps": ps for link, ps in speeds.items()}), assumed  # type: ignore[arg-type]
+    return replace(sources[0], transfer_token_ps=speeds["transfer"]), speeds, assumed

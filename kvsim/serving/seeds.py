@@ -39,7 +39,12 @@ def over_seeds(rows: Sequence[SimulationRow]) -> SimulationRow:
 
 def _merged(measures: Sequence[Measures]) -> Measures:
     columns = {field.name: [getattr(each, field.name) for each in measures] for field in fields(measures[0])}
-    merged = {name: _merged(each) if is_dataclass(each[0]) else _pooled(name, each) for name, each in columns.items()}
+    tiers = columns.pop("tier_hit_tokens", None)
+    merged: dict[str, object] = {
+        name: _merged(each) if is_dataclass(each[0]) else _pooled(name, each) for name, each in columns.items()
+    }
+    if tiers:
+        merged["tier_hit_tokens"] = {name: sum(each[name] for each in tiers) for name in tiers[0]}
     return replace(measures[0], **merged)
 
 

@@ -104,7 +104,7 @@ class Layout:
         names = "replica", "scheduled", "first_token", "finish", "preemptions", "transferred", "hit_tokens"
         jobs = served.jobs[served.taken]
         return served.steps, {
-            int(job["row"]): (*(int(job[name]) for name in names), *job["tier_hit_tokens"].tolist()) for job in jobs
+            int(job["row"]): (*(int(job[name]) for name in names), *job["tier_hit_tokens"][:3].tolist()) for job in jobs
         }
 
     def slow(self, make_cache=slow_engine.PlainLru, route=None, choose=None):

@@ -17,7 +17,7 @@ cdef extern from *:
     const int64_t NEVER "(INT64_C(1) << 62)"
 
 cdef enum:
-    MOST_TIERS = 3
+    MOST_TIERS = 4
     UNPLACED = -2    # the `replica` of a request that was not rejected, and has none yet
 
 
