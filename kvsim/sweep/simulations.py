@@ -80,8 +80,10 @@ class SimulationGrid:
             keys.append(factory_key(factory))
         # A model, a GPU or a timing file reaches a result only through the step times and the other settings.
         engine = scenario.engine
-        times = vars(replace(engine.step_time, source="")).values()
+        sides = engine, engine.entry
+        times = [value for side in sides for value in vars(replace(side.step_time, source="")).values()]
         settings = *vars(replace(engine.setup, model=None, gpu=None, timing=None)).values(), scenario.layout
+        settings += engine.tiers, [(side.capacity, side.hybrid, side.ranks_step_together) for side in sides]
         cell = SimulationCell(
             digest(trace, *times, settings, engine.attention_length, scenario.load, scenario.seed, keys), scenario
         )
