@@ -122,7 +122,7 @@ def test_a_rule_that_names_a_time():
         return ripe[-1] if ripe else waiting[0].arrival + round(4.5 * SECOND)
 
     rule = find_policy(newest_once_it_has_waited, ADMISSION)
-    for seed in range(100):
+    for seed in range(250):
         case = Case.drawn(seed, replicas=seed % 2)
         assert fast(case, admission=rule) == case.slow(choose=slowly), seed
 

@@ -59,6 +59,8 @@ def calibrate_files(
     if accepted and setup.acceptance_length is None:
         setup = replace(setup, acceptance_length=round(fmean(accepted), 2))
         assumptions.append(f"--acceptance-length {setup.acceptance_length:g}, the mean that the runs report")
+    if setup.engine != Setup.engine:
+        assumptions.append(f"--engine {setup.engine}, since the runs are {ENGINES[setup.engine]}'s")
     benchmarks = [_checked(Benchmark.of(run, setup, lookups)) for run in runs]
     first = benchmarks[0]
     constants, checked = fit_deployment(benchmarks), check_fit(benchmarks)
@@ -111,7 +113,6 @@ def _name(benchmark: Benchmark) -> str:
         "expert parallelism": placement.expert_parallel,
         f"--speculative-tokens {placement.drafts}": placement.drafts,
         "prefill workers": setup.prefill_replicas,
-        ENGINES[setup.engine]: setup.engine != Setup.engine,
     }
     listed = ", ".join(part for part, has in layout.items() if has)
     return (

@@ -210,7 +210,8 @@ cdef class ReplicaView:
 
     @property
     def now(self):
-        return self.seen().views.traffic.now / 1e6
+        self.seen().clock_was_read = True
+        return self.listener.views.traffic.now / 1e6
 
     @property
     def block_size(self):
@@ -476,6 +477,7 @@ cdef class ReplicaListener(Listener):
     cdef vector[PyObject*] queue  # the same, in order
     cdef list shown              # and as `choose` gets them
     cdef dict waiting_matches    # by cache, from the first question about it
+    cdef bint clock_was_read
 
     def __init__(self, int32_t number, Scheduler scheduler, RequestViews views, AdmissionCaller admission):
         self.number, self.scheduler, self.cache, self.views = number, scheduler, scheduler.memory.cache, views
@@ -567,11 +569,15 @@ cdef class ReplicaListener(Listener):
         cdef AdmissionCaller rule = self.admission
         cdef int64_t now = self.views.traffic.now
         if not rule.stands or now >= rule.ask_again:
+            self.clock_was_read = False
             answer = rule.call("choose", self.scheduler.waiting.front(), self.shown, self.view)
             if not self.shown_is_intact():
                 self.shown = list(self.unstarted.values())
             if type(answer) is EngineRequest and self.unstarted.get((<EngineRequest>answer).index) is answer:
                 rule.chosen, rule.ask_again = (<EngineRequest>answer).index, NEVER
+                # If that one does not fit, a rule that goes by the clock may want another at the next step.
+                if self.clock_was_read and rule.watches_slots and self.scheduler.decoders.size:
+                    rule.ask_again = now + 1
             else:
                 rule.chosen, rule.ask_again = -1, rule.time_named("choose", answer, now, idle, "a waiting request")
             rule.stands = not rule.watches_slots
