@@ -1,7 +1,7 @@
 """What `session-gate` knows and decides about one replica, whether it runs there or in the router.
 
 It uses what a gateway has: each request's session, agent and length, when it came and finished, the size of the
-cache, and whether a prompt is mostly cached. It is never told that a session has ended.
+cache, and how much of a prompt is cached. It is never told that a session has ended.
 """
 
 import math
@@ -9,11 +9,14 @@ from collections import deque
 
 from kvsim import EngineRequest, ReplicaView
 
-OVERBOOKING = 1.2  # live contexts may add up to this many caches: they share prefixes, and some have left unseen
+OVERBOOKING = 1.15  # live contexts may add up to this many caches: they share prefixes, and some have left unseen
 LONGEST_HOLD = 100.0  # seconds for which a turn may be held
-PROTECTED = 60.0  # seconds of silence during which no held turn may push an agent's context out
+# In refills, which is the time to compute a whole cache. Holding room for longer than that costs more than a miss.
+PROTECTED_REFILLS, LIVE_REFILLS = 1.5, 6.0
+LONGEST_PROTECTION = 120.0  # seconds of silence during which no held turn may push an agent's context out
 LONGEST_SILENCE = 310.0  # an agent that is silent for over five minutes is taken to have left
 SILENCES_KEPT, SILENCES_A_LESSON = 2000, 200
+FINISHES_A_CENSUS = 20
 
 
 class Silences:
@@ -39,10 +42,13 @@ class Gate:
 
     def __init__(self, replica: ReplicaView) -> None:
         self.replica, self.capacity = replica, max(replica.capacity, replica.host_capacity)
+        self.holds = self.capacity  # the contexts that fit, which is more where they share long prefixes
         self.turns: list[EngineRequest] = []  # those of its sessions that have not been let go, in order
-        self.running = self.running_blocks = 0
-        self.silent: dict[int, tuple[float, int]] = {}  # by agent, in order: since when, and its context
+        self.running: dict[EngineRequest, float] = {}  # and since when
+        self.running_blocks = self.finishes = 0
+        self.silent: dict[int, tuple[float, int, EngineRequest]] = {}  # by agent, in order: since when, its context
         self.silences = Silences()
+        self.refill = math.inf  # at the best pace seen, since every request also decodes
 
     def add_turn(self, request: EngineRequest) -> None:
         self.turns.append(request)
@@ -51,37 +57,50 @@ class Gate:
 
     def start(self, request: EngineRequest) -> None:
         self.turns.remove(request)
-        self.running, self.running_blocks = self.running + 1, self.running_blocks + request.blocks
+        self.running[request] = self.replica.now
+        self.running_blocks += request.blocks
 
     def finish(self, request: EngineRequest) -> None:
         silent, now, blocks = self.silent, request.end, request.blocks
-        self.running, self.running_blocks = self.running - 1, self.running_blocks - blocks
+        pace = (now - self.running.pop(request)) / (request.input_tokens - (request.hit_tokens or 0))
+        self.refill = min(self.refill, pace * self.replica.block_size * self.capacity)
+        self.running_blocks -= blocks
         silent.pop(request.agent, None)
-        silent[request.agent] = now, blocks
+        silent[request.agent] = now, blocks, request
         while silent[oldest := next(iter(silent))][0] + LONGEST_SILENCE < now:
             del silent[oldest]
             self.silences.learn(math.inf)
+        self.finishes += 1
+        if self.finishes % FINISHES_A_CENSUS == 0:
+            since = now - self.live_for()
+            live = [*self.running, *(last for end, _, last in silent.values() if end > since)]
+            self.holds = max(self.capacity, sum(map(self.cached, live)))
 
-    def silent_for_under(self, seconds: float) -> tuple[int, float]:
-        """The blocks of those agents, and when the first of them stops counting."""
-        total, lapses, now = 0, math.inf, self.replica.now
-        for since, blocks in reversed(self.silent.values()):
-            if since + seconds <= now:
+    def live_for(self) -> float:
+        """The seconds of silence for which an agent still counts."""
+        return min(self.silences.patience, LIVE_REFILLS * self.refill)
+
+    def taken(self, silent_for_under: float) -> tuple[int, float]:
+        """The blocks of the running requests and of those agents, and when the first of them stops counting."""
+        total, lapses, now = self.running_blocks, math.inf, self.replica.now
+        for since, blocks, _ in reversed(self.silent.values()):
+            if since + silent_for_under <= now:
                 break
-            total, lapses = total + blocks, since + seconds
+            total, lapses = total + blocks, since + silent_for_under
         return total, lapses
 
     def room(self) -> tuple[float, float]:
         """For a new session's first prompt, and when that may next grow of itself. An unused replica takes any."""
         if self.turns:
             return -math.inf, math.inf
-        blocks, lapses = self.silent_for_under(self.silences.patience)
-        live = blocks + self.running_blocks
-        return OVERBOOKING * self.capacity - live if live else math.inf, lapses
+        live, lapses = self.taken(self.live_for())
+        return max(OVERBOOKING * self.capacity, self.holds) - live if live else math.inf, lapses
+
+    def cached(self, request: EngineRequest) -> int:
+        return max(self.replica.matched(request), self.replica.matched_in_host(request))
 
     def is_cached(self, request: EngineRequest) -> bool:
-        half = request.blocks / 2
-        return self.replica.matched(request) >= half or self.replica.matched_in_host(request) >= half
+        return 2 * self.cached(request) >= request.blocks
 
     def next_turn(self) -> EngineRequest | float:
         """The turn to let go, or when to ask again."""
@@ -91,9 +110,8 @@ class Gate:
         if self.replica.now >= (due := self.turns[0].arrival + LONGEST_HOLD):
             return self.turns[0]
         # Each miss would push out a context that is about to be used, and so cause the next miss.
-        protected, lapses = self.silent_for_under(min(PROTECTED, self.silences.patience))
-        taken = protected + self.running_blocks
+        taken, lapses = self.taken(min(LONGEST_PROTECTION, PROTECTED_REFILLS * self.refill, self.silences.patience))
         for request in self.turns:
-            if not taken or taken + request.blocks <= self.capacity:
+            if not taken or taken + request.blocks <= self.holds:
                 return request
         return min(due, lapses)

@@ -3,17 +3,19 @@
 Source: kvsim's own. `_gate.py` has the accounts, which the router of the same name shares.
 
 Rule: sessions begin in their order of arrival, while no turn waits and the live contexts, with the new one, fit in
-1.2 caches. An agent is live while it has a request, and then for as long as most agents that were silent so long came
-back, which is learned: up to 310 s, and not at all on one-off traffic. A turn that is half cached starts at once.
-Any other waits until it fits beside the running requests and the agents that finished in the last minute, for at
-most 100 s. Cached turns and the engine's own queue come on top of that.
+1.15 caches, or in as much as they were last seen to have cached. An agent is live while it has a request, and then
+for as long as most agents that were silent so long came back: up to 310 s or six *refills*, and not at all on one-off
+traffic. A refill is the time to compute a whole cache. Both are learned. A turn that is half cached starts at once.
+Any other waits until it fits beside the running requests and the agents that finished in the last 1.5 refills or two
+minutes, for at most 100 s. Cached turns and the engine's own queue come on top of that.
 
 The constants were chosen on the two thirds of claude-code's sessions that `trace.split()` gives first, with seeds 0
-to 2. There, holding no turn served 13% fewer requests, and forgetting an agent after 100 s served 23% fewer even
-with no overbooking. A reserve for each session's growth did no better than less overbooking.
+to 3, and on synthetic sessions. On the first, holding no turn served 13% fewer requests, and forgetting an agent
+after 100 s served 23% fewer even with no overbooking. These gained at most 1%: a reserve for each session's growth,
+more overbooking while the engine idles, longer protection for longer contexts, and taking held turns by size.
 
-Limits: it does not know what a miss costs, and counts a shared prefix once for each agent. So where misses are cheap it
-gives up throughput for hits that are not worth it. Until it has seen 200 silences it waits the whole 310 s.
+Limits: where misses are cheap it still gives up some throughput for hits. Until it has seen 200 silences it takes
+every agent to come back.
 """
 
 from kvsim import Admission, EngineRequest, ReplicaView

@@ -109,24 +109,46 @@ def gated(case, gate):
 
 def about(seconds, gate):
     """The router looks at silent agents only every 5 s."""
-    return pytest.approx(seconds, abs=5 * ("router" in gate))
+    return pytest.approx(seconds, abs=5 if "router" in gate else 0.001)
+
+
+def dear(case):
+    """A token takes 0.1 s, so a refill takes 100 s."""
+    return replace(case, timing=case.timing | {"step_ps": 10**6, "token_ps": 10**11})
 
 
 @pytest.mark.parametrize("gate", GATES)
 def test_session_gate_starts_sessions_in_order_once_there_is_room(gate):
-    # The third would fit at once. The first is silent from 1 s, and is taken to have left 310 s later.
+    # The third would fit at once. The first is silent from 70.1 s, and is taken to have left 310 s later.
     newcomers = (0, 0, "abcdefg"), (1, 1, "uvwxyz"), (2, 2, "m")
-    assert gated(case_of(*newcomers), gate) == about([0, 311, 311], gate)
-    assert gated(case_of(*newcomers, host=12), gate) == [0, 1, 2]
+    assert gated(dear(case_of(*newcomers)), gate) == about([0, 380.1, 380.1], gate)
+    assert gated(case_of(*newcomers, host=13), gate) == [0, 1, 2]
+
+
+@pytest.mark.parametrize("gate", GATES)
+def test_session_gate_keeps_room_only_briefly_where_a_miss_is_cheap(gate):
+    # 701 tokens took a second, and the cache holds 1,000.
+    assert gated(case_of((0, 0, "abcdefg"), (1, 1, "uvwxyz")), gate) == about([0, 1 + 6 * 1000 / 701], gate)
+
+
+def test_session_gate_finds_the_room_that_shared_prefixes_leave(monkeypatch):
+    def rate():
+        settings = {"timing": TIMING, "capacity": 4000, "agents": 16, "duration": 4 * 3600, "jobs": 1}
+        trace = "synthetic:sessions=12,requests=12,requests_spread=0.3"
+        return kvsim.simulate(trace, admission="session-gate", **settings).requests_per_hour[0]
+
+    found = rate()
+    monkeypatch.setattr("kvsim.policies._gate.FINISHES_A_CENSUS", 10**9)
+    assert found > 1.1 * rate()
 
 
 @pytest.mark.parametrize("gate", GATES)
 def test_session_gate_holds_a_turn_that_would_push_out_a_busy_agent_but_not_for_long(gate):
-    # Both fit in 1.2 caches, but the second pushes out most of the first, whose next prompt is also new.
-    both = (0, 0, "abcdef"), (5, 1, "uvwxyz"), (10, 0, "ghijkl")
-    assert gated(case_of(*both), gate)[2] == about(66, gate)
-    busy = [(second, 1, "uvwxyz") for second in range(25, 200, 20)]
-    assert gated(case_of(*both, *busy), gate)[2:5] == about([110, 25, 45], gate)
+    # Both fit in 1.15 caches, but the second pushes out part of the first, whose next prompt is also new.
+    both = (0, 0, "abcdef"), (70, 1, "uvwxy"), (150, 0, "ghijkl")
+    assert gated(dear(case_of(*both)), gate)[2] == about(70 + 50.1 + 120, gate)
+    busy = [(second, 1, "uvwxy") for second in range(165, 300, 20)]
+    assert gated(dear(case_of(*both, *busy)), gate)[2:5] == about([250, 165, 185], gate)
 
 
 @pytest.mark.parametrize("gate", GATES)
