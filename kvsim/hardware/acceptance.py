@@ -61,6 +61,8 @@ def acceptance_of(model: Model, drafts: int, stated: float | None) -> tuple[floa
                 "nor a measured draft model. For one of your own, give --timing and --capacity"
             )
         assumed.append("a separate draft model of one dense layer")
+    elif not model.shape.ships_drafts:
+        assumed.append("drafting layers as in the model's config, though its published checkpoint lacks them")
     if stated is None:
         stated = default_acceptance_length(model.name, drafts)
         whose = "this model's" if measured else f"the median of {len(fitted_acceptances())} other models"

@@ -41,7 +41,7 @@ def step_time_source(placement: Placement) -> str:
     sentences = [
         f"Step times come from the model's shape and the GPU's data sheet. On {family}, with both the model and the "
         f"GPU left out of the fit, TPOT was off by {typical}% at the median, and by over {worst}% in a tenth of the "
-        "runs; TTFT by about 30%.",
+        "runs; TTFT by 36%.",
         *(sentence for kind, sentence in _KINDS.items() if kind in shape.layer_kinds),
         _about(placement.gpu),
         *(sentence for sentence, applies in layout.items() if applies),

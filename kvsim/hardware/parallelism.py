@@ -14,6 +14,12 @@ def even_sizes(shape: Shape, ranks: int = 1, expert_parallel: bool = False) -> l
     return [gpus for gpus in sizes if not expert_parallel or _splits_experts(shape, ranks * gpus)]
 
 
+def splits_scales(shape: Shape, gpus: int) -> bool:
+    """Whether slicing each expert between so many GPUs cuts through fp8's blocks of scales. vLLM and SGLang then
+    refuse to load the usual checkpoints, such as MiniMax's on eight GPUs, but for expert parallelism."""
+    return shape.weight_dtype == "fp8" and shape.experts > 0 and gpus > 1 and shape.expert_width % (128 * gpus) > 0
+
+
 def check_parallelism(name: str, shape: Shape, gpus: int | None, ranks: int, expert_parallel: bool) -> None:
     for flag, size in (("--tensor-parallel-size", gpus), ("--data-parallel-size", ranks)):
         if size is not None and not (isinstance(size, int) and 1 <= size <= _MOST_GPUS):

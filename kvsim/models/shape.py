@@ -27,6 +27,8 @@ class Shape:
     """Hidden states that a token carries from layer to layer."""
     draft_layers: int = 0
     """For multi-token prediction."""
+    ships_drafts: bool = False
+    """Whether the published checkpoint has those layers' weights."""
     drafter: "Shape | None" = None
     """One drafting layer. Where the checkpoint has none, that of a separate draft model, which is dense."""
     experts: int = 0

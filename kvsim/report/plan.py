@@ -96,10 +96,9 @@ def room(plan: Plan) -> str:
 
 
 def cautions(plan: Plan) -> list[str]:
-    changes, drafts = " and ".join(plan.may_change_quality), plan.setup.speculative_tokens
+    changes = " and ".join(plan.may_change_quality)
     remarks = {
         f"It has {changes}, which may change the answers' quality.": changes,
-        "Drafts need the checkpoint's MTP weights; --speculative-tokens 0 plans without.": drafts,
         "It is not confirmed on fresh seeds.": not plan.confirmed_seeds,
     }
     return [remark for remark, applies in remarks.items() if applies]

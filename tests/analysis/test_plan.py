@@ -184,6 +184,16 @@ SPLIT = Setup(
 )
 
 
+def test_a_plan_has_nothing_that_an_engine_could_not_load(trace):
+    pins = {"model": "minimax-m2.5", "gpu": "h200", "data_parallel_size": 1, "prefill_replicas": 0, "replicas": 1}
+    for gpus in (4, 8):
+        plan = kvsim.plan(trace, **LIGHT | pins | {"tensor_parallel_size": gpus}).plans[0]
+        launch = " ".join(plan.launch)
+        assert "speculative" not in launch and ("--enable-expert-parallel" in launch or gpus == 4)
+    drafting = kvsim.plan(trace, **LIGHT | pins | {"tensor_parallel_size": 4, "speculative_tokens": 2}).plans[0]
+    assert '"model":"DRAFT"' in " ".join(drafting.launch)
+
+
 def test_launch_lines_count_as_each_engine_does(trace):
     def commands(setup):
         return [shlex.split(line) for line in launch_lines(Scenario.of(Workload(trace), setup)) if line[0] != "#"]

@@ -201,7 +201,7 @@ def speculation(today: Scenario) -> list[Change]:
     if (
         today.setup.timing
         or today.setup.speculative_tokens
-        or not (deployment and deployment.placement.shape.draft_layers)
+        or not (deployment and deployment.placement.shape.ships_drafts)
     ):
         return []
 

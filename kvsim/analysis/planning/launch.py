@@ -1,4 +1,4 @@
-"""The shell lines that start a set-up with vLLM or SGLang. MODEL and the URLs are the reader's to fill in."""
+"""The shell lines that start a set-up with vLLM or SGLang. Words in capitals are the reader's to fill in."""
 
 import json
 import shlex
@@ -32,6 +32,8 @@ def launch_lines(scenario: Scenario) -> list[str]:
     )
     if scenario.setup.weight_dtype:
         lines.append(f"# MODEL is a checkpoint with {scenario.setup.weight_dtype} weights")
+    if scenario.setup.speculative_tokens and not _drafts_itself(scenario):
+        lines.append("# DRAFT is a draft model for it")
     if pool := _tier_gib(scenario, "pool"):
         lines += [f"# A Mooncake store, to which the workers give {pool:,} GiB in all (global_segment_size)"]
         lines += ["mooncake_master --port 50051"]
@@ -56,6 +58,11 @@ def _context(scenario: Scenario) -> int | None:
     return None if model and limit == model.context_length else limit
 
 
+def _drafts_itself(scenario: Scenario) -> bool:
+    model = scenario.hardware.model
+    return bool(model and model.shape and model.shape.ships_drafts)
+
+
 def _vllm(scenario: Scenario, side: Engine, role: Role) -> Iterator[object]:
     given = scenario.setup
     yield from ("python", "-m", "dynamo.vllm", "--model") if side.router.name == "dynamo" else ("vllm", "serve")
@@ -66,10 +73,8 @@ def _vllm(scenario: Scenario, side: Engine, role: Role) -> Iterator[object]:
     yield from ("--max-model-len", limit) if (limit := _context(scenario)) else ()
     yield from (word for name, words in given.given().items() if name in _VLLM_FLAGS for word in words)
     if given.speculative_tokens:
-        yield from (
-            "--speculative-config",
-            _json({"method": "mtp", "num_speculative_tokens": given.speculative_tokens}),
-        )
+        method = {"method": "mtp"} if _drafts_itself(scenario) else {"method": "eagle3", "model": "DRAFT"}
+        yield from ("--speculative-config", _json(method | {"num_speculative_tokens": given.speculative_tokens}))
     if side.router.name == "dynamo" and role != "replica":
         yield from ("--disaggregation-mode", role.split()[0])
     connectors: list[dict[str, object]] = [] if role == "replica" else [{"kv_connector": "NixlConnector"}]
@@ -109,7 +114,8 @@ def _sglang(scenario: Scenario, side: Engine, role: Role) -> Iterator[object]:
     }
     yield from (word for flag, value in flags.items() if value for word in (flag, value))
     if drafts := given.speculative_tokens:
-        yield from ("--speculative-algorithm", "EAGLE", "--speculative-num-steps", drafts)
+        method = ["EAGLE"] if _drafts_itself(scenario) else ["EAGLE3", "--speculative-draft-model-path", "DRAFT"]
+        yield from ("--speculative-algorithm", *method, "--speculative-num-steps", drafts)
         yield from ("--speculative-eagle-topk", 1, "--speculative-num-draft-tokens", drafts + 1)
     tiers = {} if role == "decode worker" else {tier.kind.name: tier.blocks for tier in side.tiers}
     if tiers.keys() & {"host", "pool"}:

@@ -9,7 +9,7 @@ import numpy as np
 from kvsim.analysis import targets
 from kvsim.analysis.planning.designs import MEMORY_STEPS, Family, Space
 from kvsim.errors import KvsimError
-from kvsim.hardware.parallelism import even_sizes
+from kvsim.hardware.parallelism import even_sizes, splits_scales
 from kvsim.hardware.step_time import PICOSECONDS
 from kvsim.models.config import find_model
 from kvsim.serving.config import MOST_REPLICAS, Setup
@@ -45,11 +45,13 @@ def _candidates(space: Space, setup: Setup) -> Iterator[Setup]:
     if setup.timing or not (model and model.shape):
         yield setup
         return
+    shape = model.shape.with_weights_in(setup.weight_dtype) if setup.weight_dtype else model.shape
     # The ranks of a dense model are as many replicas.
-    free = "data_parallel_size" not in space.pinned and model.shape.experts
+    free = "data_parallel_size" not in space.pinned and shape.experts
     for ranks in _RANKS if free else [setup.data_parallel_size]:
-        experts = setup.enable_expert_parallel or (bool(free) and ranks > 1 and space.is_free("expert_parallel"))
-        for gpus in [setup.tensor_parallel_size] if setup.tensor_parallel_size else even_sizes(model.shape):
+        for gpus in [setup.tensor_parallel_size] if setup.tensor_parallel_size else even_sizes(shape):
+            wanted = (bool(free) and ranks > 1) or splits_scales(shape, ranks * gpus)
+            experts = setup.enable_expert_parallel or (wanted and space.is_free("expert_parallel"))
             if ranks * gpus <= _MOST_GPUS or ranks == setup.data_parallel_size:
                 yield replace(
                     setup, tensor_parallel_size=gpus, data_parallel_size=ranks, enable_expert_parallel=experts

@@ -64,7 +64,9 @@ def read_shape(config: ConfigFields, quantization: Quantization) -> Shape:
         expert_share=expert_share(config),
         vocabulary=config.number("vocab_size", 0),
         residual_streams=config.number("hc_mult", 1),
-        draft_layers=config.number("num_nextn_predict_layers", 0),
+        draft_layers=(draft_layers := config.number("num_nextn_predict_layers", 0)),
+        # Only MiniMax's configs use this name, and its checkpoints come without those layers.
+        ships_drafts=draft_layers > 0 and not config.get("num_mtp_modules"),
         experts=config.number("num_experts", 1) if width else 0,
         expert_width=width,
         fp8_cache_on_blackwell=config.get("model_type") == "glm_moe_dsa",
