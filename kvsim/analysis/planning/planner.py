@@ -18,7 +18,7 @@ from kvsim.analysis.planning.layouts import Layouts, workers_for_the_contexts
 from kvsim.analysis.planning.margins import Margins
 from kvsim.analysis.planning.result import CostPoint, GpuRange, OwnRule, Plan, PlanFindings, Speed, TeamCost
 from kvsim.analysis.planning.runs import SHORT, Player, Run, Runs
-from kvsim.analysis.planning.search import FRESH_SEEDS, Search, holds
+from kvsim.analysis.planning.search import FAMILIES_AT_ONCE, FRESH_SEEDS, Search, holds
 from kvsim.analysis.prices import load_prices
 from kvsim.errors import KvsimError
 from kvsim.hardware.engines import ENGINES
@@ -99,12 +99,14 @@ class _Planner:
         if not found:
             return
         search, families = found[best := min(found, key=self.cost)]
-        others = [each for each in families if each.layout.gpu != best.family.layout.gpu]
-        self.search(search.within(self.space), others, "searching other GPUs", _STILL_OF_INTEREST * self.cost(best))
+        gpu, most = best.family.layout.gpu, _STILL_OF_INTEREST * self.cost(best)
+        others = search.nearest_first((each for each in families if each.layout.gpu != gpu), most)
+        self.search(search.within(self.space), others[:FAMILIES_AT_ONCE], "searching other GPUs", most)
         if self.plans[best].may_change_quality and self.space.is_free("fp8_kv"):
             exact = search.within(replace(self.space, pinned={*self.space.pinned, "kv_dtype"}))
-            if not self.search(exact, [each for each in families if not each.layout.kv_dtype], "searching without fp8"):
-                self.left_out.append("Nothing that was tried keeps the target with the model's own type of cache")
+            own = [each for each in families if each.layout.gpu == gpu and not each.layout.kv_dtype]
+            if not self.search(exact, own, "searching without fp8"):
+                self.left_out.append(f"Nothing that was tried on {gpu} keeps the target without an fp8 cache")
 
     def describe(self, design: Design, rows: Sequence[SimulationRow] = ()) -> Plan:
         """From `rows`, or else from the fresh seeds."""

@@ -25,6 +25,8 @@ _MISSES_TUNED, _TUNING_ROUNDS, _CLEAR_GAIN = 2, 2, 0.96
 # More workers do not speed up a request that has one to itself.
 _IDLE = 0.25
 _CHEAPER = 0.999
+# Not the number of cores, so that every machine finds the same plans.
+FAMILIES_AT_ONCE = 16
 _BALANCING_ROUTER = "dynamo"
 
 
@@ -50,6 +52,13 @@ class _Miss(NamedTuple):
         return other.workers <= own.workers and other.memory <= own.memory
 
 
+class _Probe(NamedTuple):
+    """The least strain of a layout's short runs within a budget."""
+
+    budget: float
+    strain: float
+
+
 @dataclass(eq=False)
 class Search:
     """`cost` must rise with workers and memory. `hopeful` is the latest best of the short runs."""
@@ -60,6 +69,7 @@ class Search:
     best: Design | None = None
     strains: dict[Design, float] = field(default_factory=dict)
     _misses: dict[Family, list[_Miss]] = field(default_factory=dict)
+    _probes: dict[Family, _Probe] = field(default_factory=dict)
     _tuned: dict[Family, Design] = field(default_factory=dict)
     _lead: Design | None = None
     _short_to_full: list[float] = field(default_factory=list)
@@ -161,17 +171,46 @@ class Search:
         start = start.choosing("router", _BALANCING_ROUTER) if self.space.is_free("router") else start
         return [each for each in self._affordable(start, budget) if each.memory and each.memory_lever == "shared_pool"]
 
+    def nearest_first(self, families: Iterable[Family], budget: float) -> list[Family]:
+        """Those that the budget buys, by their last probes. One that had none counts as a near miss."""
+
+        def is_affordable(family: Family) -> bool:
+            least = replace(self._start(family), workers=family.fewest, memory=0)
+            return bool(self.space.build(least)) and self.cost(least) <= budget
+
+        unknown = _Probe(0, _OUT_OF_REACH)
+        return sorted(filter(is_affordable, families), key=lambda each: self._probes.get(each, unknown).strain)
+
+    def _probe(self, designs: Iterable[Design], budget: float) -> dict[Design, float]:
+        strains = self._short(design for design in designs if not self._is_ruled_out(design))
+        for design, strain in strains.items():
+            last = self._probes.get(family := design.family)
+            if not last or last.budget != budget or strain < last.strain:
+                self._probes[family] = _Probe(budget, strain)
+            if strain > _FAR_OFF:
+                self._misses.setdefault(family, []).append(_Miss(design, of_one_router=True))
+        return strains
+
     def _under(self, families: Sequence[Family], budget: float) -> Design | None:
-        """Any that keeps the target in a short run, within the budget."""
-        strains: dict[Design, float] = {}
-        for probes in (self._own_probes, self._pooled_probes):
-            designs = (design for family in families for design in probes(family, budget))
-            strains |= self._short(design for design in designs if not self._is_ruled_out(design))
-            ranked = sorted(strains, key=strains.__getitem__)
-            if ranked and strains[ranked[0]] <= 1:
-                return ranked[0]
-        for design in (each for each in ranked if strains[each] > _FAR_OFF):
-            self._misses.setdefault(design.family, []).append(_Miss(design, of_one_router=True))
+        """Any that keeps the target in a short run, within the budget.
+
+        That lowers the budget for all the others, so the nearest go first. Only they get another try with no more
+        money after a clear miss, in case the levers that were tuned since then help.
+        """
+
+        def missed_clearly(family: Family) -> bool:
+            last = self._probes.get(family)
+            return last is not None and last.budget >= budget and last.strain > _OUT_OF_REACH
+
+        nearest, strains = self.nearest_first(families, budget), dict[Design, float]()
+        tried = nearest[:FAMILIES_AT_ONCE] + [each for each in nearest[FAMILIES_AT_ONCE:] if not missed_clearly(each)]
+        for first in range(0, len(tried), FAMILIES_AT_ONCE):
+            for probes in (self._own_probes, self._pooled_probes):
+                batch = tried[first : first + FAMILIES_AT_ONCE]
+                strains |= self._probe((design for family in batch for design in probes(family, budget)), budget)
+                if strains and strains[best := min(strains, key=strains.__getitem__)] <= 1:
+                    return best
+        ranked = sorted(strains, key=strains.__getitem__)
         # The nearest is tuned however far off it is, since a router that does not suit the traffic spoils them all.
         for design in ranked[:_MISSES_TUNED]:
             if design is ranked[0] or strains[design] <= _FAR_OFF:
