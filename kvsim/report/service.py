@@ -123,7 +123,7 @@ def figures(found: ServiceFindings) -> list[tuple[str, str, str]]:
         (
             "Time to first token (TTFT)",
             f"{seconds(today.mean_ttft_seconds)} on average",
-            f"That is {wait} waiting in the queue and {compute} computing. "
+            f"That is {wait} waiting to start and {compute} computing. "
             f"Half take under {seconds(today.p50_ttft_seconds)}.",
         ),
         (

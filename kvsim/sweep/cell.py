@@ -14,6 +14,7 @@ from kvsim.replay.prepare import prepare
 from kvsim.serving.run import prepared_policy, simulate
 from kvsim.serving.scenario import Scenario
 from kvsim.serving.workload.workload import Workload
+from kvsim.settings import TargetOptions
 from kvsim.stats import total
 from kvsim.version import __version__
 
@@ -92,6 +93,7 @@ class SimulationCell:
 
     content: str
     scenario: Scenario
+    target: TargetOptions
 
     @cached_property
     def key(self) -> str:
@@ -116,9 +118,8 @@ class SimulationCell:
         return prepared_policy(self.scenario, requests, compile)
 
     def play(self, shared: Workload, policy: PolicyFactory) -> Figures:
-        return to_dict(
-            simulate(replace(self.scenario, workload=shared).with_part("policy", policy), slowdowns=True).row
-        )
+        scenario = replace(self.scenario, workload=shared).with_part("policy", policy)
+        return to_dict(simulate(scenario, target=self.target, slowdowns=True).row)
 
 
 Cell = ReplayCell | SimulationCell

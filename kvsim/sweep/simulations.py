@@ -13,7 +13,7 @@ from kvsim.serving.run import Simulator, setting_columns
 from kvsim.serving.scenario import Scenario
 from kvsim.serving.summary import provenance_of
 from kvsim.serving.workload.workload import Workload
-from kvsim.settings import WorkOptions
+from kvsim.settings import TargetOptions, WorkOptions
 from kvsim.specs import check_settings
 from kvsim.sweep.cell import Cell, CellFailure, CellOutcome, SimulationCell, digest
 from kvsim.sweep.grid import (
@@ -30,7 +30,7 @@ from kvsim.sweep.grid import (
     trace_tables,
 )
 
-_OPTIONS = [*(each.name for each in Setup.declared()), *LOAD_OPTIONS]
+_OPTIONS = [*(each.name for each in (*Setup.declared(), *TargetOptions.declared())), *LOAD_OPTIONS]
 PLURALS = {
     (name[:-1] + "ies" if name.endswith("y") else name + "s"): name
     for name in ("model", "gpu", "timing", *(each.name for each in Setup.declared() if each.lists))
@@ -63,15 +63,16 @@ class SimulationGrid:
             lists = {each.name: table.pop(each.name, None) for each in Setup.declared() if each.lists}
             for options in combinations(table):
                 setups = [_located(each, folder) for each in Setup.combinations({**options, **lists})]
+                target = TargetOptions.from_table(options)
                 for trace, content, labels in seeded_traces(names, options, seeds, folder):
                     group = _Group(simulator.scenarios(workloads.setdefault(content, Workload(trace)), setups))
                     grid.groups.append(group)
                     for choice, scenario, seed in itertools.product(choices, group.scenarios, labels):
-                        cell = grid._cell(content, replace(scenario, seed=seed), choice)
+                        cell = grid._cell(content, replace(scenario, seed=seed), choice, target)
                         group.rows.append((labels[seed] | _columns(scenario, choice), cell))
         return grid
 
-    def _cell(self, trace: str, scenario: Scenario, choice: _Choice) -> str | CellFailure:
+    def _cell(self, trace: str, scenario: Scenario, choice: _Choice, target: TargetOptions) -> str | CellFailure:
         keys = []
         for part, (_, factory) in choice.items():
             if isinstance(factory, CellFailure):
@@ -84,9 +85,8 @@ class SimulationGrid:
         times = [value for side in sides for value in vars(replace(side.step_time, source="")).values()]
         settings = *vars(replace(engine.setup, model=None, gpu=None, timing=None)).values(), scenario.layout
         settings += engine.tiers, [(side.capacity, side.hybrid, side.ranks_step_together) for side in sides]
-        cell = SimulationCell(
-            digest(trace, *times, settings, engine.attention_length, scenario.load, scenario.seed, keys), scenario
-        )
+        content = digest(trace, *times, settings, engine.attention_length, scenario.load, scenario.seed, keys, target)
+        cell = SimulationCell(content, scenario, target)
         return self.cells.setdefault(cell.key, cell).key
 
     def table(self, results: Mapping[str, CellOutcome]) -> tuple[list[dict[str, object]], list[str]]:

@@ -192,6 +192,14 @@ def test_a_grid_of_simulations_equals_simulate(served, tmp_path):
     pd.testing.assert_frame_equal(kvsim.sweep(served, tmp_path / "out.parquet"), table)
 
 
+def test_a_target_is_an_axis_and_gives_goodput(served, tmp_path):
+    served.write_text(f'traces = "{TRACE}"\ntiming = "times.toml"\ncapacity = 5000\nttft = [0.1, 100]')
+    rows = kvsim.sweep(served, jobs=1)
+    alone = kvsim.simulate(TRACE, timing=tmp_path / "times.toml", capacity=5000, ttft=0.1)
+    assert rows["ttft"].tolist() == [0.1, 100]
+    assert alone["goodput_per_hour"][0] == rows["goodput_per_hour"][0] < rows["goodput_per_hour"][1]
+
+
 def test_only_the_simulations_that_changed_are_played_again(served, edit_kvsim, tmp_path):
     def played(file=None, old="", new="# A comment.\n"):
         if file:

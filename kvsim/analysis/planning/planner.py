@@ -18,7 +18,7 @@ from kvsim.analysis.planning.layouts import Layouts, workers_for_the_contexts
 from kvsim.analysis.planning.margins import Margins
 from kvsim.analysis.planning.result import CostPoint, GpuRange, OwnRule, Plan, PlanFindings, Speed, TeamCost
 from kvsim.analysis.planning.runs import SHORT, Player, Run, Runs
-from kvsim.analysis.planning.search import FAMILIES_AT_ONCE, FRESH_SEEDS, Search, holds
+from kvsim.analysis.planning.search import FAMILIES_AT_ONCE, FRESH_SEEDS, IDLE, Search, holds
 from kvsim.analysis.prices import load_prices
 from kvsim.errors import KvsimError
 from kvsim.hardware.engines import ENGINES
@@ -364,4 +364,6 @@ def _limited_by(row: SimulationRow, multiples: dict[str, float]) -> str:
     measures = row.measures
     if max(multiples, key=multiples.__getitem__) == "tpot":
         return "decode"
-    return "queue" if (measures.mean_wait_seconds or 0) > (measures.mean_ttft_seconds or 0) / 2 else "prefill"
+    # On an idle engine, the wait is the time to tokenize a prompt.
+    waits = measures.busy_share > IDLE and (measures.mean_wait_seconds or 0) > (measures.mean_ttft_seconds or 0) / 2
+    return "queue" if waits else "prefill"

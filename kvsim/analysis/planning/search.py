@@ -23,7 +23,7 @@ _STANDARD_DEVIATIONS = 3
 _EASY, _COMFORTABLE, _OUT_OF_REACH, _FAR_OFF = 0.5, 0.7, 1.3, 3
 _MISSES_TUNED, _TUNING_ROUNDS, _CLEAR_GAIN = 2, 2, 0.96
 # More workers do not speed up a request that has one to itself.
-_IDLE = 0.25
+IDLE = 0.25
 _CHEAPER = 0.999
 # Not the number of cores, so that every machine finds the same plans.
 FAMILIES_AT_ONCE = 16
@@ -127,7 +127,7 @@ class Search:
         if largest[-1].workers == family.most and largest[-1] == self.space.with_memory(largest[-1], MEMORY_STEPS):
             return False
         ((design, strain),) = self._short(largest[-1:]).items()
-        return strain <= _OUT_OF_REACH or self._row(design).measures.busy_share > _IDLE
+        return strain <= _OUT_OF_REACH or self._row(design).measures.busy_share > IDLE
 
     def _row(self, design: Design) -> SimulationRow:
         return self.space.runs.rows([Run(self.space.setup(design), SHORT)])[0]
