@@ -1,31 +1,29 @@
 """The whole of `kvsim plan`: the load, the searches, and what stands beside their answers."""
 
 import math
-import statistics
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
-from kvsim import text
 from kvsim.analysis import targets
 from kvsim.analysis.evidence import check_evidence
-from kvsim.analysis.levers.in_engine import host_gib
 from kvsim.analysis.planning.costs import ApiCost, GpuPrices, Rent, api_models, price_words
 from kvsim.analysis.planning.demand import Demand, find_demand
+from kvsim.analysis.planning.description import describe_plan, limited_by, speed_of
 from kvsim.analysis.planning.designs import MEMORY_STEPS, Design, Family, Space
-from kvsim.analysis.planning.launch import benchmark_lines, launch_lines
+from kvsim.analysis.planning.launch import benchmark_lines
 from kvsim.analysis.planning.layouts import Layouts, workers_for_the_contexts
 from kvsim.analysis.planning.margins import Margins
-from kvsim.analysis.planning.result import CostPoint, GpuRange, OwnRule, Plan, PlanFindings, Speed, TeamCost
+from kvsim.analysis.planning.result import CostPoint, GpuRange, OwnRule, Plan, PlanFindings
 from kvsim.analysis.planning.runs import SHORT, Player, Run, Runs
-from kvsim.analysis.planning.search import FAMILIES_AT_ONCE, FRESH_SEEDS, IDLE, Search, holds
+from kvsim.analysis.planning.search import FAMILIES_AT_ONCE, FRESH_SEEDS, Search, holds
+from kvsim.analysis.planning.teams import break_even, team_costs
 from kvsim.analysis.prices import load_prices
 from kvsim.errors import KvsimError
-from kvsim.hardware.engines import ENGINES
 from kvsim.models.config import find_model
 from kvsim.progress import progress
-from kvsim.provenance import Provenance, repeating_flags
-from kvsim.serving.config import DEFAULT_ROUTER, Setup
+from kvsim.provenance import Provenance
+from kvsim.serving.config import Setup
 from kvsim.serving.run import SimulationRow, Simulator
 from kvsim.serving.scenario import Scenario
 from kvsim.serving.summary import summarise
@@ -37,7 +35,6 @@ from kvsim.trace.trace import Trace
 DEFAULT_TTFT = 5.0
 # Another GPU is worth showing up to this multiple of the best plan's cost.
 _STILL_OF_INTEREST = 1.5
-_MOST_TEAM_GROWTH = 100
 _NEAR_MISS = 3
 _OF_PREFILL_WORKERS = {"prefill_tensor_parallel_size", "prefill_data_parallel_size", "transfer_bandwidth"}
 
@@ -110,30 +107,9 @@ class _Planner:
 
     def describe(self, design: Design, rows: Sequence[SimulationRow] = ()) -> Plan:
         """From `rows`, or else from the fresh seeds."""
-        scenario, runs = self.bought(design), self.space.runs
-        setup, seeds = scenario.setup, [] if rows else FRESH_SEEDS
-        rows = rows or runs.rows(Run(setup, seed=seed) for seed in seeds)
-        dollars, developers, trace = self.cost(design), self.demand.developers, runs.workload.trace
-        flags = repeating_flags(trace, scenario.seed, setup.given())
-        return Plan(
-            _title(scenario),
-            str(setup.model),
-            str(setup.gpu),
-            scenario.gpus or 0,
-            setup.replicas,
-            setup.prefill_replicas,
-            round(host_gib(scenario) or 0),
-            round(dollars, 2),
-            round(dollars / developers, 2) if developers else None,
-            _speed(rows),
-            [scenario.seed + seed for seed in seeds],
-            _quality_changes(scenario),
-            flags,
-            launch_lines(scenario),
-            scenario.engine.step_time.source,
-            summarise([scenario], rows).assumptions,
-            setup,
-        )
+        scenario, seeds = self.bought(design), [] if rows else FRESH_SEEDS
+        rows = rows or self.space.runs.rows(Run(scenario.setup, seed=seed) for seed in seeds)
+        return describe_plan(scenario, rows, seeds, self.cost(design), self.demand.developers)
 
     def smaller_misses(self, design: Design) -> list[Design]:
         """Of its model, GPU and type of cache: the nearest miss on each number of GPUs."""
@@ -164,7 +140,7 @@ class _Planner:
                 plan, most_load=room.most_load, cliff_load=room.cliff_load, gpu_range=gpu_range
             )
             for each, row in margins.sizes(smaller).items():
-                speed = plan.speed if each == design else _speed([row])
+                speed = plan.speed if each == design else speed_of([row])
                 self.curve.append(CostPoint(place, self.bought(each).gpus or 0, self.cost(each), speed))
             for gain in [] if place else margins.own_rules():
                 size = self.bought(gain.design).gpus or 0, self.cost(gain.design)
@@ -189,77 +165,6 @@ class _Planner:
         rows = self.space.runs.rows(Run(self.space.setup(design), seed=seed) for seed in FRESH_SEEDS[:2])
         worst = max(rows, key=lambda row: targets.strain(self.space.runs.target, row.measures))
         return self.describe(design, [worst]), worst
-
-    def team_costs(self) -> list[TeamCost]:
-        """The least team that needs each further worker, if a worker carries as many agents as in the first plan."""
-        design, demand = min(self.plans, key=self.cost), self.demand
-        if not (demand.developers and demand.planned_agents):
-            return []
-        spares = (2 if design.sized.prefill_replicas else 1) * demand.spare_replica
-        each, least = self.cost(design) / (design.workers + spares), 2 if design.prefill_share else 1
-        found: list[TeamCost] = []
-        most, team = _MOST_TEAM_GROWTH * demand.developers, 1
-        while team <= most:
-            load = demand.agents_for(team) / demand.planned_agents
-            # Only a larger team is given the plan's room, since the search has refused fewer workers for this one.
-            load = load if load <= 1 else max(load / (self.plans[design].most_load or 1), 1)
-            dollars = each * (max(math.ceil(round(design.workers * load, 6)), least) + spares)
-            found += [] if found and found[-1].dollars_per_month == dollars else [TeamCost(team, dollars)]
-            team += 1 + team // 200
-        return found
-
-
-def _break_even(own: Sequence[TeamCost], api: ApiCost) -> int | None:
-    """Workers come in whole numbers, so the two may meet several times. This is the last."""
-    if not (own and api.dollars_per_developer):
-        return None
-    teams = [(math.ceil(step.dollars_per_month / api.dollars_per_developer), step) for step in own]
-    last = max((place for place, (team, step) in enumerate(teams) if team > step.developers), default=0)
-    return min(teams[last][0], own[last + 1].developers) if own[last + 1 :] else None
-
-
-def _speed(rows: Sequence[SimulationRow]) -> Speed:
-    def mean(name: str) -> float | None:
-        known = [value for row in rows if (value := getattr(row.measures, name)) is not None]
-        return statistics.fmean(known) if known else None
-
-    return Speed(
-        mean("mean_ttft_seconds") or 0,
-        mean("p90_ttft_seconds") or 0,
-        tpot := mean("mean_tpot_seconds"),
-        mean("p90_tpot_seconds"),
-        1 / tpot if tpot else None,
-        mean("requests_per_hour") or 0,
-        mean("token_hit_rate"),
-    )
-
-
-def _quality_changes(scenario: Scenario) -> list[str]:
-    setup, own = scenario.setup, find_model(scenario.setup.model)
-    assert own and own.shape
-    cache = [f"an {setup.kv_dtype} cache"] if setup.kv_dtype not in (None, own.kv_dtype, "bf16", "fp16", "fp32") else []
-    weights = [f"{setup.weight_dtype} weights"] if setup.weight_dtype not in (None, own.shape.weight_dtype) else []
-    return cache + weights + ["a shorter context"] * ((setup.max_model_len or math.inf) < (own.context_length or 0))
-
-
-def _title(scenario: Scenario) -> str:
-    setup, engine = scenario.setup, scenario.engine
-
-    def workers(side: Setup, noun: str) -> str:
-        ranks = f" × DP {side.data_parallel_size}" * (side.data_parallel_size > 1)
-        return f"{text.count(side.replicas, noun)} of TP {side.tensor_parallel_size}{ranks}"
-
-    parts = [workers(engine.entry.setup, "prefill worker")] if engine.prefill else []
-    parts += [workers(engine.setup, "decode worker" if engine.prefill else "replica")]
-    parts += ["expert parallel"] * setup.enable_expert_parallel + [f"{setup.kv_dtype} cache"] * bool(setup.kv_dtype)
-    where = "a shared pool" if engine.setup.shared_pool and not engine.setup.host_memory else "host memory"
-    parts += [f"{gib:,} GiB of {where.removeprefix('a ')}"] if (gib := round(host_gib(scenario) or 0)) else []
-    parts += [text.count(setup.speculative_tokens, "draft token")] * bool(setup.speculative_tokens)
-    parts += [f"at most {setup.max_num_seqs} sequences"] * bool(setup.max_num_seqs)
-    parts += [text.retention(interval)] if (interval := setup.prefix_cache_retention_interval) else []
-    parts += [f"{engine.admission.name} admission"] * (engine.admission.name != "fcfs")
-    parts += [f"{engine.router.name} router"] * (engine.router.name != DEFAULT_ROUTER)
-    return f"{setup.model} on {scenario.gpus} × {engine.setup.gpu}, {ENGINES[setup.engine]}: {', '.join(parts)}"
 
 
 def _host_gib_a_gpu(given: float | str | None) -> float | None:
@@ -326,9 +231,10 @@ def make_plan(
         if not planner.plans:
             raise
 
-    plans = [planner.plans[design] for design in sorted(planner.plans, key=planner.cost)]
+    designs = sorted(planner.plans, key=planner.cost)
+    plans = [planner.plans[design] for design in designs]
     shown = nearest or plans[0]
-    scenario, own = runs.scenario(shown.setup), planner.team_costs() if plans else []
+    scenario, own = runs.scenario(shown.setup), team_costs(designs[0], plans[0], demand) if plans else []
     # As the planned model would get it, so that both sides are priced on the same tokens.
     traffic = answered.within(limit).trace if (limit := scenario.engine.setup.max_model_len) else answered.trace
     costs = [ApiCost.of(traffic, prices, name, demand.requests_per_month, demand.developers) for name in apis]
@@ -346,24 +252,15 @@ def make_plan(
         plans,
         nearest,
         [name for name, multiple in broken.items() if multiple >= min(max(broken.values()), 1)],
-        _limited_by(miss, broken) if miss else None,
+        limited_by(miss, broken) if miss else None,
         planner.left_out,
         interrupted,
         planner.curve,
         planner.own_rules,
-        [replace(each, break_even_developers=_break_even(own, each)) for each in costs],
+        [replace(each, break_even_developers=break_even(own, each)) for each in costs],
         own,
         rent,
         prices.as_of,
         assumed,
         len(runs.played),
     )
-
-
-def _limited_by(row: SimulationRow, multiples: dict[str, float]) -> str:
-    measures = row.measures
-    if max(multiples, key=multiples.__getitem__) == "tpot":
-        return "decode"
-    # On an idle engine, the wait is the time to tokenize a prompt.
-    waits = measures.busy_share > IDLE and (measures.mean_wait_seconds or 0) > (measures.mean_ttft_seconds or 0) / 2
-    return "queue" if waits else "prefill"
