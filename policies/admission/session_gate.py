@@ -14,8 +14,8 @@ to 3, and on synthetic sessions. On the first, holding no turn served 13% fewer 
 after 100 s served 23% fewer even with no overbooking. These gained at most 1%: a reserve for each session's growth,
 more overbooking while the engine idles, longer protection for longer contexts, and taking held turns by size.
 
-Limits: where misses are cheap it still gives up some throughput for hits. Until it has seen 200 silences it takes
-every agent to come back.
+Limits: where misses are cheap it still gives up some throughput for hits, and it does not count a disk or a shared
+pool as room. Until it has seen 200 silences it takes every agent to come back.
 """
 
 from kvsim import Admission, EngineRequest, ReplicaView
