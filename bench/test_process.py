@@ -56,7 +56,7 @@ def test_two_jobs(peers, report, tmp_path, command):
         arguments = {
             "run": ["claude-code", "--policy", "adaptive,cost,arc", "--capacity", ",".join(map(str, sizes))],
             "evaluate": ["adaptive", "claude-code", "--no-plot"],
-            "repro": ["--data", "claude-code", "--out", tmp_path / out],
+            "repro": ["leaderboard", "--data", "claude-code", "--out", tmp_path / out],
             "sweep": [grid, "--out", tmp_path / f"{out}.parquet"],
         }
         return cost_of(KVSIM, command, *arguments[command], "--jobs", jobs).seconds

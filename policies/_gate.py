@@ -43,12 +43,14 @@ class Gate:
     def __init__(self, replica: ReplicaView) -> None:
         self.replica, self.capacity = replica, max(replica.capacity, replica.host_capacity)
         self.holds = self.capacity  # the contexts that fit, which is more where they share long prefixes
+        self.bookable = OVERBOOKING * self.capacity
         self.turns: list[EngineRequest] = []  # those of its sessions that have not been let go, in order
         self.running: dict[EngineRequest, float] = {}  # and since when
         self.running_blocks = self.finishes = 0
         self.silent: dict[int, tuple[float, int, EngineRequest]] = {}  # by agent, in order: since when, its context
         self.silences = Silences()
-        self.refill = math.inf  # at the best pace seen, since every request also decodes
+        # The seconds to compute a token, and the whole cache: the best seen, since every request also decodes.
+        self.pace = self.refill = math.inf
 
     def add_turn(self, request: EngineRequest) -> None:
         self.turns.append(request)
@@ -62,8 +64,8 @@ class Gate:
 
     def finish(self, request: EngineRequest) -> None:
         silent, now, blocks = self.silent, request.end, request.blocks
-        pace = (now - self.running.pop(request)) / (request.input_tokens - (request.hit_tokens or 0))
-        self.refill = min(self.refill, pace * self.replica.block_size * self.capacity)
+        if (pace := (now - self.running.pop(request)) / (request.input_tokens - (request.hit_tokens or 0))) < self.pace:
+            self.pace, self.refill = pace, pace * self.replica.block_size * self.capacity
         self.running_blocks -= blocks
         silent.pop(request.agent, None)
         silent[request.agent] = now, blocks, request
@@ -72,21 +74,29 @@ class Gate:
             self.silences.learn(math.inf)
         self.finishes += 1
         if self.finishes % FINISHES_A_CENSUS == 0:
-            since = now - self.live_for()
-            live = [*self.running, *(last for end, _, last in silent.values() if end > since)]
-            self.holds = max(self.capacity, sum(map(self.cached, live)))
+            self.holds = max(self.capacity, self.live_blocks_cached())
+            self.bookable = max(OVERBOOKING * self.capacity, self.holds)
 
     def live_for(self) -> float:
         """The seconds of silence for which an agent still counts."""
-        return min(self.silences.patience, LIVE_REFILLS * self.refill)
+        patience, most = self.silences.patience, LIVE_REFILLS * self.refill
+        return patience if patience < most else most
+
+    def live_blocks_cached(self) -> int:
+        replica, since = self.replica, self.replica.now - self.live_for()
+        live = [*self.running, *[last for end, _, last in self.silent.values() if end > since]]
+        if not replica.host_capacity:
+            return sum(map(replica.matched, live))
+        return sum(map(max, map(replica.matched, live), map(replica.matched_in_host, live)))
 
     def taken(self, silent_for_under: float) -> tuple[int, float]:
         """The blocks of the running requests and of those agents, and when the first of them stops counting."""
         total, lapses, now = self.running_blocks, math.inf, self.replica.now
         for since, blocks, _ in reversed(self.silent.values()):
-            if since + silent_for_under <= now:
+            if (ends := since + silent_for_under) <= now:
                 break
-            total, lapses = total + blocks, since + silent_for_under
+            total += blocks
+            lapses = ends
         return total, lapses
 
     def room(self) -> tuple[float, float]:
@@ -94,13 +104,11 @@ class Gate:
         if self.turns:
             return -math.inf, math.inf
         live, lapses = self.taken(self.live_for())
-        return max(OVERBOOKING * self.capacity, self.holds) - live if live else math.inf, lapses
-
-    def cached(self, request: EngineRequest) -> int:
-        return max(self.replica.matched(request), self.replica.matched_in_host(request))
+        return self.bookable - live if live else math.inf, lapses
 
     def is_cached(self, request: EngineRequest) -> bool:
-        return 2 * self.cached(request) >= request.blocks
+        half = request.blocks / 2
+        return self.replica.matched(request) >= half or self.replica.matched_in_host(request) >= half
 
     def next_turn(self) -> EngineRequest | float:
         """The turn to let go, or when to ask again."""

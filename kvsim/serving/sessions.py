@@ -66,10 +66,14 @@ def measure_sessions(served: Served, idle: np.ndarray | None) -> SessionMeasures
         mean_turn_wait_seconds=ratio(float(turns.sum()), len(turns)),
         p99_turn_wait_seconds=nearest_rank(turns, 99),
         max_turn_wait_seconds=nearest_rank(turns, 100),
-        stalled_session_share=ratio(len(np.unique(stalled)), int(np.count_nonzero(np.bincount(session[is_turn])))),
+        stalled_session_share=ratio(_distinct(stalled), _distinct(session[is_turn])),
         mean_session_slowdown=ratio(float(slowdowns.sum()), len(slowdowns)),
         p90_session_slowdown=nearest_rank(slowdowns, 90),
     )
+
+
+def _distinct(sessions: np.ndarray) -> int:
+    return int(np.count_nonzero(np.bincount(sessions)))
 
 
 def on_an_idle_engine(scenario: Scenario, served: Served) -> np.ndarray | None:

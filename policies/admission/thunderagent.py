@@ -45,6 +45,8 @@ class Program:
 class ThunderAgent(Admission):
     """Times are seconds, and levels are shares of the GPU's and the host's capacity together."""
 
+    watches_slots = False
+
     def __init__(
         self,
         interval: float = 5.0,
@@ -136,16 +138,24 @@ class ThunderAgent(Admission):
 
     def catch_up(self, replica: ReplicaView) -> None:
         """Make the periodic checks that are due. Programs change only in the hooks, so a late check is the same."""
-        while (now := self.checks * self.interval) <= replica.now and not self.passes_through:
-            capacity = capacity_of(replica)
-            self.release(now)
-            if self.paused:
+        until, capacity = replica.now, capacity_of(replica)
+        while (now := self.checks * self.interval) <= until and not self.passes_through:
+            if self.acting:
+                self.release(now)
+            if self.paused and self.may_restore(now, capacity):
                 self.restore(now, capacity)
             if self.tokens > self.pause_above * capacity:
                 self.pause(capacity)
             self.checks += 1
             if not self.programs:
-                self.checks = max(self.checks, math.floor(replica.now / self.interval))
+                self.checks = max(self.checks, math.floor(until / self.interval))
+
+    def may_restore(self, now: float, capacity: int) -> bool:
+        """Most checks end here: the shortest does not fit, and nobody has waited too long."""
+        room = self.restore_to * capacity - self.tokens - self.marked_tokens
+        if self.paused[0][0] <= room or not self.active or self.half_life < math.inf:
+            return True
+        return bool(self.blocked) and now - next(iter(self.blocked)).since >= self.timeout
 
     def release(self, now: float) -> None:
         while self.acting and now - (each := next(iter(self.acting))).since >= self.release_after:
