@@ -17,8 +17,13 @@ PEER_MODELS = models_by_id(load_models_data())
 
 @pytest.mark.parametrize("name", sorted(set(presets()) & set(PEER_MODELS)))
 def test_same_bytes_a_token_as_kvcache_simulator(name):
+    model = find_model(name, "bf16")
+    if "compressed" in model.shape.layer_kinds:
+        pytest.skip("the peer counts compressed entries alone, without the window that every layer writes")
     theirs = calculate_cache_size(PEER_MODELS[name], tokens=1024, precision="bf16_fp16")
-    assert find_model(name, "bf16").written_bytes_per_token == theirs.bytes_per_token
+    # An engine keeps an index key in 132 B whatever the cache's type, and the peer in 128 numbers of that type.
+    smaller_keys = (2 * 128 - 132) * model.shape.layer_kinds.get("index", 0)
+    assert model.written_bytes_per_token == theirs.bytes_per_token - smaller_keys
 
 
 @pytest.mark.usefixtures("one_core")
