@@ -73,6 +73,7 @@ def measure_sessions(served: Served, idle: np.ndarray | None) -> SessionMeasures
 
 
 def _distinct(sessions: np.ndarray) -> int:
+    """Not by `np.unique`, which would import numpy.ma in every command."""
     return int(np.count_nonzero(np.bincount(sessions)))
 
 

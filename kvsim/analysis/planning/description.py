@@ -79,8 +79,8 @@ def _title(scenario: Scenario) -> str:
     parts = [workers(engine.entry.setup, "prefill worker")] if engine.prefill else []
     parts += [workers(engine.setup, "decode worker" if engine.prefill else "replica")]
     parts += ["expert parallel"] * setup.enable_expert_parallel + [f"{setup.kv_dtype} cache"] * bool(setup.kv_dtype)
-    where = "a shared pool" if engine.setup.shared_pool and not engine.setup.host_memory else "host memory"
-    parts += [f"{gib:,} GiB of {where.removeprefix('a ')}"] if (gib := round(host_gib(scenario) or 0)) else []
+    where = "shared pool" if engine.setup.shared_pool and not engine.setup.host_memory else "host memory"
+    parts += [f"{gib:,} GiB of {where}"] if (gib := round(host_gib(scenario) or 0)) else []
     parts += [text.count(setup.speculative_tokens, "draft token")] * bool(setup.speculative_tokens)
     parts += [f"at most {setup.max_num_seqs} sequences"] * bool(setup.max_num_seqs)
     parts += [text.retention(interval)] if (interval := setup.prefix_cache_retention_interval) else []

@@ -8,6 +8,7 @@ import math
 import statistics
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field, replace
+from functools import partial
 from typing import NamedTuple
 
 from kvsim.analysis.planning.designs import MEMORY_STEPS, Design, Family, Space
@@ -141,6 +142,9 @@ class Search:
             (each for each in options if each and self.space.build(replace(each, workers=family.fewest))), usual
         )
 
+    def _buys(self, budget: float, design: Design) -> bool:
+        return bool(self.space.build(design)) and self.cost(design) <= budget
+
     def _affordable(self, start: Design, budget: float) -> list[Design]:
         """The most workers, with what memory is left to pay for; and the most that have all the memory they hold."""
         family = start.family
@@ -148,9 +152,7 @@ class Search:
         def sized(extra: int, memory: int) -> Design:
             return self.space.with_memory(replace(start, workers=family.fewest + extra - 1), memory)
 
-        def fits(design: Design) -> bool:
-            return bool(self.space.build(design)) and self.cost(design) <= budget
-
+        fits = partial(self._buys, budget)
         if not fits(sized(1, 0)):
             return []
         sizes = family.most - family.fewest + 1
@@ -175,8 +177,7 @@ class Search:
         """Those that the budget buys, by their last probes. One that had none counts as a near miss."""
 
         def is_affordable(family: Family) -> bool:
-            least = replace(self._start(family), workers=family.fewest, memory=0)
-            return bool(self.space.build(least)) and self.cost(least) <= budget
+            return self._buys(budget, replace(self._start(family), workers=family.fewest, memory=0))
 
         unknown = _Probe(0, _OUT_OF_REACH)
         return sorted(filter(is_affordable, families), key=lambda each: self._probes.get(each, unknown).strain)
@@ -205,8 +206,8 @@ class Search:
         nearest, strains = self.nearest_first(families, budget), dict[Design, float]()
         tried = nearest[:FAMILIES_AT_ONCE] + [each for each in nearest[FAMILIES_AT_ONCE:] if not missed_clearly(each)]
         for first in range(0, len(tried), FAMILIES_AT_ONCE):
+            batch = tried[first : first + FAMILIES_AT_ONCE]
             for probes in (self._own_probes, self._pooled_probes):
-                batch = tried[first : first + FAMILIES_AT_ONCE]
                 strains |= self._probe((design for family in batch for design in probes(family, budget)), budget)
                 if strains and strains[best := min(strains, key=strains.__getitem__)] <= 1:
                     return best
@@ -234,8 +235,7 @@ class Search:
                     together = _with_the_move(together, name, best)
             if not gains:
                 break
-            affordable = self.space.build(together) and self.cost(together) <= budget
-            strains = self._short([*gains, together] if affordable else gains)
+            strains = self._short([*gains, together] if self._buys(budget, together) else gains)
             design = min(strains, key=strains.__getitem__)
             # Another round would gain less than this one.
             if strains[design] ** 2 / own > _OUT_OF_REACH:
