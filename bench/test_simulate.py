@@ -227,3 +227,23 @@ def test_sixteen_times_the_cluster(in_turns, report, tmp_path, router):
     work = f"64 replicas with 1,024 agents, beside 4 with 64, {router}"
     cost = grows(in_turns, report, tmp_path, work, *pair, at_most=40)
     report("that, beside 2 GB", cost.megabytes, 2000, at_most=1, unit="MB")
+
+
+FLEET = {"model": "minimax-m2.5", "gpu": "h200"}
+
+
+@pytest.mark.parametrize("tiers", [{}, {"host_memory": "1TiB", "shared_pool": "100TiB"}], ids=["GPU alone", "tiers"])
+def test_a_request_s_cost_from_4_replicas_to_1000(report, tiers):
+    """Round-robin asks nothing of any replica. What it gains is the processor's cache misses, which all routers pay."""
+    trace = kvsim.load(data_set("claude-code"))
+    for router in ("round-robin", "least-loaded", "sticky", "sglang", "dynamo", "llm-d", "llm-d-affinity"):
+        options = FLEET | tiers | {"router": router}
+        runs = {
+            4: simulation(trace, **options, replicas=4, agents=32, duration=25_000),
+            1000: simulation(trace, **options, replicas=1000, agents=8000, duration=300),
+        }
+        costs = microseconds_a_request(runs)
+        work = f"--router {router}, a request on 1,000 replicas, beside one on 4"
+        if tiers:
+            work += ", with host memory and a pool"
+        report(work, costs[1000], costs[4], at_most=7, unit="µs")

@@ -12,6 +12,7 @@ from libcpp.vector cimport vector
 
 from kvsim.cache._heap cimport Heap
 from kvsim.cache._lanes cimport PinnedBlocks, RunIndex
+from kvsim.cache._number_map cimport NumberMap
 from kvsim.cache._records cimport Arrival, Chain, DepartureRecord, Details, Holding, Outcome, Pin, Request, Run, Side
 
 
@@ -23,11 +24,6 @@ cpdef enum Departure:
 
 cpdef enum:
     MAX_QUEUES = 1024
-
-
-cdef struct Numbering:
-    vector[int32_t] number
-    int32_t count
 
 
 cdef class Hooks:
@@ -80,7 +76,7 @@ cdef class Cache:
     cdef Details* details
     cdef Pin* pins              # by request
     cdef Request* requests      # only for a policy with hooks
-    cdef Numbering sessions, agents, kinds
+    cdef NumberMap sessions, agents, kinds
     cdef vector[int32_t] latest_of_agent
     cdef int32_t* released      # by recency: the request
     cdef int32_t* holder        # by recency: the deepest run that still carries it

@@ -8,6 +8,7 @@ from libcpp.algorithm cimport reverse
 
 from kvsim.cache._heap cimport Entry, push, remove, settle
 from kvsim.cache._lanes cimport LaneTable, prefix
+from kvsim.cache._number_map cimport number_of
 from kvsim.cache._random cimport uniform
 
 import numpy as np
@@ -15,15 +16,6 @@ import numpy as np
 cdef int64_t NEVER = 2 ** 62
 # Above the bits of the hooks. Any bit in `overridden` takes the cache off its plain-LRU path.
 cdef int HAS_TTL = 1 << 16
-
-
-cdef inline int32_t renumbered(Numbering* numbering, int32_t key) except -1:
-    if <size_t>key >= numbering.number.size():
-        numbering.number.resize(2 * key + 1, -1)
-    if numbering.number[key] < 0:
-        numbering.number[key] = numbering.count
-        numbering.count += 1
-    return numbering.number[key]
 
 
 cdef class Hooks:
@@ -260,9 +252,9 @@ cdef class Cache:
             return 0
         cdef Request* it = &self.requests[request]
         it.arrival, it.arrived_at, it.kept, it.finished = arrival[0], self.now, kept, False
-        it.arrival.session = renumbered(&self.sessions, arrival.session)
-        it.arrival.agent = renumbered(&self.agents, arrival.agent)
-        it.arrival.kind = renumbered(&self.kinds, arrival.kind)
+        it.arrival.session = number_of(&self.sessions, arrival.session)
+        it.arrival.agent = number_of(&self.agents, arrival.agent)
+        it.arrival.kind = number_of(&self.kinds, arrival.kind)
         if <size_t>it.arrival.agent == self.latest_of_agent.size():
             self.latest_of_agent.push_back(-1)
         it.previous, self.latest_of_agent[it.arrival.agent] = self.latest_of_agent[it.arrival.agent], request

@@ -5,6 +5,7 @@ cimport cython
 from libc.stdint cimport int32_t, int64_t
 from libcpp.vector cimport vector
 
+from kvsim.cache._number_map cimport NumberMap
 from kvsim.cache._records cimport Chain, Run
 
 
@@ -38,7 +39,7 @@ cdef class PinnedBlocks:
 cdef class RunIndex:
     cdef LaneTable named         # the driver's
     cdef LaneTable table         # those of them that this cache has seen, so that its memory follows its own requests
-    cdef vector[int32_t] own_lane
+    cdef NumberMap own_lane      # by the driver's lane
     cdef vector[vector[Piece]] pieces
 
     cdef Chain known(self, Chain named) noexcept

@@ -5,6 +5,8 @@ from libc.stdint cimport int32_t
 from libcpp.algorithm cimport upper_bound
 from libcpp.vector cimport vector
 
+from kvsim.cache._number_map cimport look_up, number_of
+
 
 @cython.final
 cdef class LaneTable:
@@ -69,26 +71,25 @@ cdef class RunIndex:
 
     cdef Chain known(self, Chain named) noexcept:
         """The longest prefix that has been added."""
-        while named.lane >= 0 and (<size_t>named.lane >= self.own_lane.size() or self.own_lane[named.lane] < 0):
+        cdef int32_t lane
+        while named.lane >= 0:
+            lane = look_up(&self.own_lane, named.lane)
+            if lane >= 0:
+                return Chain(lane, min(named.length, self.pieces[lane].back().stop))
             named = above(self.named, named)
-        if named.lane >= 0:
-            named.lane = self.own_lane[named.lane]
-            named.length = min(named.length, self.pieces[named.lane].back().stop)
         return named
 
     cdef int32_t add(self, Chain named, int32_t fork, int32_t run) except -2:
         """Give the blocks past `fork`, where the known prefix ends, to `run`. Returns the index's own lane."""
         if named.length <= fork:
-            return self.own_lane[named.lane] if named.lane >= 0 else -1
+            return look_up(&self.own_lane, named.lane) if named.lane >= 0 else -1
         cdef int32_t parent = self.add(above(self.named, named), fork, run)
-        if <size_t>named.lane >= self.own_lane.size():
-            self.own_lane.resize(self.named.lanes.size(), -1)
-        if self.own_lane[named.lane] < 0:
-            self.own_lane[named.lane] = self.pieces.size()
+        cdef int32_t lane = number_of(&self.own_lane, named.lane)
+        if <size_t>lane == self.pieces.size():
             self.table.lanes.push_back(Lane(parent, self.named.lanes[named.lane].start))
-            self.pieces.resize(self.pieces.size() + 1)
-        self.pieces[self.own_lane[named.lane]].push_back(Piece(named.length, run))
-        return self.own_lane[named.lane]
+            self.pieces.resize(lane + 1)
+        self.pieces[lane].push_back(Piece(named.length, run))
+        return lane
 
     cdef inline size_t piece_at(self, Chain chain) noexcept:
         cdef const Piece* pieces = self.pieces[chain.lane].data()

@@ -18,7 +18,8 @@ class LlmdRouter(Router):
 
     def route(self, request: EngineRequest, replicas: Replicas) -> ReplicaView:
         queues, blocks = replicas.waiting, max(request.blocks, 1)
-        longest, spread = queues.max(), queues.max() - queues.min()
+        longest = queues.max()
+        spread = longest - queues.min()
         room = self.room * replicas.available / replicas[0].capacity
         queue = self.queue * ((longest - queues) / spread if spread else queues * 0 + 1)
 

@@ -30,6 +30,7 @@ cdef class Transfers(Handover):
         # All that a prefill worker sees of the answer is one token.
         source.memory.release(job, Outcome(1, 0, 0, False))
         job.ticket, job.in_transit, source.departures = job.other_ticket, False, source.departures + 1
+        source.publish_load()
         return self.prefill.replica_of(job.prefill_rank).wake_by(self.traffic.now)
 
     cdef int finished(self, int32_t number) except -1:
@@ -85,6 +86,7 @@ cdef class PushedTransfers(Transfers):
             target.listener.queued(number)
             target.listener.started(number)
             target.to_compute, job.to_compute = target.to_compute - job.to_compute, to_compute
+        target.publish_load()
         return True
 
     cdef int prefilled(self, int32_t number) except -1:

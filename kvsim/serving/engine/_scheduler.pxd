@@ -23,6 +23,7 @@ cdef class Listener:
     cdef int started(self, int32_t job) except -1
     cdef int answering(self, int32_t job) except -1
     cdef int finished(self, int32_t job) except -1
+    cdef void publish_load(self) noexcept
 
 
 # What passes between prefill and decode workers. `_handover.pyx` has each engine's.
@@ -83,6 +84,11 @@ cdef class Scheduler:
     cdef int park(self, int32_t number, int64_t until) except -1
     cdef int sample(self, int32_t number) except -1
     cdef void join(self, int32_t number) noexcept
+
+    cdef inline void publish_load(self) noexcept:
+        """Call this after any change to its queue, its running requests or its slots, before a router is asked."""
+        if self.listener is not None:
+            self.listener.publish_load()
 
     cdef int give(self, int32_t number, int64_t tokens) except -1
     cdef void leave(self, Job* job) noexcept

@@ -24,6 +24,9 @@ cdef class Listener:
     cdef int finished(self, int32_t job) except -1:
         raise NotImplementedError
 
+    cdef void publish_load(self) noexcept:
+        pass
+
 
 cdef class Handover:
     cdef bint may_prefill(self, int32_t job) except -1:
@@ -46,11 +49,17 @@ cdef class Scheduler:
         self.budget, self.most_running = engine.step_limits
         self.last_admitted = self.prefilling = -1
 
+    def close(self):
+        """Let go of what refers back to this scheduler, once the simulation is over."""
+        self.listener = None
+        self.handover = None
+
     cdef bint enqueue(self, int32_t number) except -1:
         """Returns whether it could be admitted next, with no other request moving first."""
         self.waiting.push_back(number)
         if self.listener is not None:
             self.listener.queued(number)
+        self.publish_load()
         return self.waiting.size() == 1 or (self.listener is not None and self.listener.chooses)
 
     # A step's start
@@ -65,6 +74,7 @@ cdef class Scheduler:
                 break
         if not self.parked.empty():
             self.ask_again = min(self.ask_again, -self.parked.top().first)
+        self.publish_load()
         return 0
 
     cdef int schedule(self) except -1:
@@ -217,6 +227,7 @@ cdef class Scheduler:
                 self.handover.landed(number)
             else:
                 self.landed.push_back(number)
+        self.publish_load()
         return 0
 
     cdef int end_decodes(self) except -1:

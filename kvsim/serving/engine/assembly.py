@@ -21,7 +21,7 @@ from kvsim.serving.engine._workers import Workers
 from kvsim.serving.engine.schedulers import HANDOVERS, SCHEDULERS, memory_of
 from kvsim.serving.engine.spec import Engine
 from kvsim.serving.rules._needs import QueueNeeds
-from kvsim.serving.rules._views import AdmissionCaller, ReplicaListener, RequestViews, RouterCaller, RuleCaller
+from kvsim.serving.rules._views import AdmissionCaller, Fleet, ReplicaListener, RequestViews, RouterCaller, RuleCaller
 from kvsim.serving.rules.contracts import ADMISSION, ROUTING
 from kvsim.serving.tiers import TIERS, Tier
 from kvsim.serving.workload._traffic import Traffic
@@ -39,7 +39,8 @@ class Assembly:
     def __post_init__(self) -> None:
         self._timetable, self._views = Timetable(), RequestViews(self.traffic, self.columns)
         self._needs: list[Callable[[Cache], Needs]] = []
-        self._ranks = 0
+        self._schedulers: list[Scheduler] = []
+        self._listeners: list[ReplicaListener] = []
 
     def cluster(self, engine: Engine, rejected: np.ndarray) -> Cluster:
         entry = engine.entry
@@ -57,6 +58,16 @@ class Assembly:
             HANDOVERS[engine.setup.engine](workers, decode)
         self.maker.show_queues(self._needs)
         return Cluster(self.replicas, self._timetable, workers, rejected.view(np.uint8), entry.step_time)
+
+    def close(self) -> None:
+        """Break the cluster's reference cycles, so that its memory is freed without a garbage collection."""
+        self._views.close()
+        for listener in self._listeners:
+            listener.close()
+        for scheduler in self._schedulers:
+            scheduler.close()
+        # A policy may outlive the simulation, and would keep all of it alive through its view of the queue.
+        self.maker.show_queues([lambda cache: Needs()] * len(self.maker.made))
 
     def _workers(self, engine: Engine, pools: dict[Tier, Cache]) -> Workers:
         costs = StepCosts(engine.step_time)
@@ -78,12 +89,12 @@ class Assembly:
         memory: KvMemory = memory_of(engine)(self.traffic, cache, nearest, block_size, engine)
         scheduler = SCHEDULERS[engine.setup.engine](memory, costs, engine)
         self._needs += [partial(QueueNeeds, scheduler)] * (1 + len(own))
-        self._ranks += 1
+        self._schedulers.append(scheduler)
         return scheduler
 
     def _cache(self, engine: Engine, capacity: int, tier: Tier | None = None) -> Cache:
         # Each cache draws random numbers of its own.
-        stream = (1 + len(TIERS)) * self._ranks + (1 + TIERS.index(tier.kind) if tier else 0)
+        stream = (1 + len(TIERS)) * len(self._schedulers) + (1 + TIERS.index(tier.kind) if tier else 0)
         cache = self.maker.make(capacity, self.seed + (stream << 40), lanes=self.traffic.lanes)
         if engine.hybrid:
             Checkpoints(cache, self.traffic.lanes, engine.hybrid, engine.setup.prefix_cache_retention_interval)
@@ -93,15 +104,17 @@ class Assembly:
         """Gives the ranks their listeners too. Round-robin and fcfs override nothing, so they are never called."""
         if not (engine.router.runs_python or engine.admission.runs_python):
             return None
+        fleet = Fleet(self.traffic, len(ranks))
         listeners = []
         for number, rank in enumerate(ranks):
             admission = None
             if engine.admission.runs_python:
                 admission = AdmissionCaller(engine.admission.make(), engine.admission.overridden)
                 self.rules[admission] = engine.admission
-            listeners.append(ReplicaListener(number, rank, self._views, admission))
+            listeners.append(ReplicaListener(number, rank, self._views, fleet, admission))
+        self._listeners += listeners
         if not engine.router.runs_python:
             return None
-        router = RouterCaller(engine.router.make(), engine.router.overridden, self._views, listeners)
+        router = RouterCaller(engine.router.make(), engine.router.overridden, self._views, fleet, listeners)
         self.rules[router] = engine.router
         return router

@@ -65,6 +65,8 @@ def serve(workload: Workload, engine: Engine, load: Load, seed: int = 0) -> Serv
                 if rule.running:
                     raise HookFailure(error, factory, rule.rule, rule.running, rule.request) from None
             raise
+        finally:
+            assembly.close()
         seconds = time.perf_counter() - started
         steps, shares = int(totals[1]), (totals[2:] / len(assembly.replicas)).tolist()
         return Served(traffic.records(), engine, measured, steps, *shares, seconds=seconds, compacts=workload.compacts)

@@ -6,7 +6,8 @@ from libcpp.vector cimport vector
 cdef class PerReplica:
     cdef vector[double] values
 
-    cdef size_t extreme(self, double sign) except? 0
+    cdef double extreme(self, bint greatest) except? -1
+    cdef size_t index_of(self, double value) noexcept
     cdef PerReplica combined(self, other, char operation, bint swapped)
 
 

@@ -1,7 +1,5 @@
 from libc.stdint cimport int32_t, int64_t
 
-from kvsim.serving.rules._sent cimport SentPrefixes
-
 
 cdef class RuleCaller:
     cdef readonly object rule, running
@@ -14,8 +12,7 @@ cdef class RuleCaller:
 
 
 cdef class RouterCaller(RuleCaller):
-    cdef object views, replicas
-    cdef SentPrefixes sent
+    cdef object views, replicas, fleet
     cdef dict held           # by job, in order of arrival
     cdef int64_t ask_again   # about those
     cdef int64_t placed      # the requests that are on a replica

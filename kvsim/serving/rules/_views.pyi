@@ -63,6 +63,10 @@ class PrefixRecord:
 
 class RequestViews:
     def __init__(self, traffic: Traffic, columns: dict[str, ndarray]) -> None: ...
+    def close(self) -> None: ...
+
+class Fleet:
+    def __init__(self, traffic: Traffic, replicas: int) -> None: ...
 
 class RuleCaller:
     rule: object
@@ -75,10 +79,11 @@ class AdmissionCaller(RuleCaller):
 
 class ReplicaListener:
     def __init__(
-        self, number: int, scheduler: Scheduler, views: RequestViews, admission: AdmissionCaller | None
+        self, number: int, scheduler: Scheduler, views: RequestViews, fleet: Fleet, admission: AdmissionCaller | None
     ) -> None: ...
+    def close(self) -> None: ...
 
 class RouterCaller(RuleCaller):
     def __init__(
-        self, rule: object, hooks: Iterable[str], views: RequestViews, listeners: list[ReplicaListener]
+        self, rule: object, hooks: Iterable[str], views: RequestViews, fleet: Fleet, listeners: list[ReplicaListener]
     ) -> None: ...

@@ -7,7 +7,6 @@ cimport cython
 from cpython.object cimport PyObject
 from cpython.ref cimport _Py_REFCNT
 from cpython.sequence cimport PySequence_Fast_ITEMS
-from cpython.tuple cimport PyTuple_GetItem
 from libc.math cimport INFINITY, ceil, isnan
 from libc.stdint cimport int32_t, int64_t
 from libc.string cimport memcmp
@@ -15,12 +14,13 @@ from libcpp.algorithm cimport find
 from libcpp.vector cimport vector
 
 from kvsim.cache._cache cimport Cache, Hooks
-from kvsim.cache._lanes cimport LaneTable, PinnedBlocks, RunIndex, above, prefix
+from kvsim.cache._lanes cimport LaneTable, prefix
 from kvsim.cache._records cimport Arrival, Chain, Outcome
 from kvsim.serving.engine._scheduler cimport Listener, Scheduler
 from kvsim.serving.engine._tiers cimport TierCache
 from kvsim.serving.rules._matches cimport WaitingMatches
 from kvsim.serving.rules._per_replica cimport PerReplica, zeros
+from kvsim.serving.rules._prefixes cimport ActivePrefixes, SentPrefixes
 from kvsim.serving.workload._traffic cimport NEVER, UNPLACED, Job, Traffic
 
 import sys
@@ -35,12 +35,11 @@ HELD = UNPLACED
 cdef dict TIER_NUMBERS = {kind.name: number for number, kind in enumerate(TIERS)}
 cdef int MOST_IDLE_REFUSALS = 100_000
 cdef double LONGEST_WAIT = 1e9
-cdef enum:
-    LANE_CLASSES = 256
+cdef str NO_SIMULATION = "views come from the engine, and last as long as their simulation"
 
 # What can be asked of a replica. The later ones are about a request.
 cdef enum Reading:
-    AVAILABLE, WAITING, RUNNING, LOAD, BLOCKS_TO_COMPUTE
+    AVAILABLE, WAITING, RUNNING, LOAD, BLOCKS_TO_COMPUTE, ACTIVE_BLOCKS
     MATCHED, MATCHED_IN_HOST, MATCHED_ON_DISK, PINNED, EVER_SENT, ACTIVE_BLOCKS_WITH
 
 
@@ -54,12 +53,33 @@ cdef class RequestViews:
     def __init__(self, Traffic traffic, dict columns):
         self.traffic, self.columns, self.requests = traffic, columns, {}
 
+    def close(self):
+        """Cut the requests' views off from the simulation, so that a rule that keeps some does not keep it alive."""
+        self.traffic = None
+        self.requests.clear()
+
     cdef EngineRequest view(self, int32_t job):
         cdef EngineRequest request = self.requests.get(job)
         if request is None:
             request = self.requests[job] = EngineRequest.__new__(EngineRequest)
             request.views, request.index = self, job
         return request
+
+
+@cython.final
+cdef class Fleet:
+    """What is known of all the replicas behind one router, laid out so that a question about them all visits none."""
+
+    cdef vector[vector[double]] loads    # by each `Reading` that is not about a request, and then by replica
+    cdef ActivePrefixes active
+    # These differ only on SGLang's decode workers, which are picked some time before they take a request.
+    cdef SentPrefixes routed, queued
+
+    def __init__(self, Traffic traffic, size_t replicas):
+        self.loads.resize(<size_t>ACTIVE_BLOCKS + 1, vector[double](replicas))
+        self.active = ActivePrefixes(traffic.lanes)
+        self.routed = SentPrefixes(traffic.lanes)
+        self.queued = SentPrefixes(traffic.lanes)
 
 
 @cython.final
@@ -76,8 +96,8 @@ cdef class EngineRequest:
         return f"<EngineRequest {self.index}>"
 
     cdef Job* job(self) except NULL:
-        if self.views is None:
-            raise TypeError("views come from the engine")
+        if self.views is None or self.views.traffic is None:
+            raise TypeError(NO_SIMULATION)
         return &self.views.traffic.jobs[self.index]
 
     cdef Job* finished_job(self, str secret) except NULL:
@@ -174,7 +194,7 @@ cdef class ReplicaView:
 
     cdef ReplicaListener seen(self):
         if self.listener is None:
-            raise TypeError("views come from the engine")
+            raise TypeError(NO_SIMULATION)
         return self.listener
 
     cdef Chain chain_of(self, EngineRequest request) except *:
@@ -184,23 +204,15 @@ cdef class ReplicaView:
 
     cdef int64_t read(self, Reading what, EngineRequest request=None) except -1:
         cdef ReplicaListener it = self.seen()
-        if what == AVAILABLE:
-            return it.cache.available()
-        elif what == WAITING:
-            return it.scheduler.waiting.size()
-        elif what == RUNNING:
-            return it.scheduler.running
-        elif what == LOAD:
-            return it.scheduler.waiting.size() + it.scheduler.running
-        elif what == BLOCKS_TO_COMPUTE:
-            return it.scheduler.to_compute
+        if what <= ACTIVE_BLOCKS:
+            return it.load(what)
         cdef Chain chain = self.chain_of(request)
         if what == PINNED:
             return it.cache.pinned_prefix(chain)
         elif what == EVER_SENT:
-            return it.sent.known(chain).length
+            return it.fleet.queued.longest(chain, it.number)
         elif what == ACTIVE_BLOCKS_WITH:
-            return it.active.blocks + chain.length - it.active_prefix(chain)
+            return it.active_blocks + chain.length - it.fleet.active.longest(chain, it.number)
         cdef Cache tier = it.cache if what == MATCHED else it.host if what == MATCHED_IN_HOST else it.disk
         return 0 if tier is None else tier.match(it.views.traffic.now, chain, -1)
 
@@ -287,30 +299,42 @@ class Replicas(tuple):
 
     __slots__ = ()
 
-    available = property(lambda self: read_all(self, AVAILABLE, None))
-    waiting = property(lambda self: read_all(self, WAITING, None))
-    running = property(lambda self: read_all(self, RUNNING, None))
-    load = property(lambda self: read_all(self, LOAD, None))
-    blocks_to_compute = property(lambda self: read_all(self, BLOCKS_TO_COMPUTE, None))
+    available = property(lambda self: read_all(self, AVAILABLE))
+    waiting = property(lambda self: read_all(self, WAITING))
+    running = property(lambda self: read_all(self, RUNNING))
+    load = property(lambda self: read_all(self, LOAD))
+    blocks_to_compute = property(lambda self: read_all(self, BLOCKS_TO_COMPUTE))
 
     def active_blocks_with(self, request):
-        return read_all(self, ACTIVE_BLOCKS_WITH, request)
+        cdef Fleet fleet = fleet_of(self)
+        cdef Chain chain = (<ReplicaView>self[0]).chain_of(request)
+        cdef PerReplica blocks = zeros(len(self))
+        fleet.active.fill(chain, &blocks.values)
+        cdef double* values = blocks.values.data()
+        cdef const double* active = fleet.loads[<size_t>ACTIVE_BLOCKS].data()
+        cdef size_t at
+        for at in range(blocks.values.size()):
+            values[at] = active[at] + chain.length - values[at]
+        return blocks
 
     def ever_sent(self, request):
-        cdef ReplicaView first = self[0]
-        cdef RouterCaller router = first.seen().router
-        if router is None or router.replicas is not self:
-            raise TypeError("views come from the engine")
+        cdef Fleet fleet = fleet_of(self)
         cdef PerReplica blocks = zeros(len(self))
-        router.sent.fill(first.chain_of(request), &blocks.values)
+        fleet.routed.fill((<ReplicaView>self[0]).chain_of(request), &blocks.values)
         return blocks
 
 
-cdef PerReplica read_all(replicas, Reading what, EngineRequest request):
-    cdef PerReplica found = zeros(len(replicas))
-    cdef size_t at
-    for at in range(found.values.size()):
-        found.values[at] = (<ReplicaView?>PyTuple_GetItem(replicas, at)).read(what, request)
+cdef Fleet fleet_of(replicas):
+    cdef ReplicaListener first = (<ReplicaView?>replicas[0]).seen()
+    if first.router is None or first.router.replicas is not replicas:
+        raise TypeError("views come from the engine")
+    return first.fleet
+
+
+cdef PerReplica read_all(replicas, Reading what):
+    cdef Fleet fleet = fleet_of(replicas)
+    cdef PerReplica found = zeros(0)
+    found.values = fleet.loads[<size_t>what]
     return found
 
 
@@ -380,13 +404,17 @@ cdef inline bint is_number(answer, kind):
 
 
 cdef class RouterCaller(RuleCaller):
-    def __init__(self, rule, hooks, RequestViews views, list listeners):
+    def __init__(self, rule, hooks, RequestViews views, Fleet fleet, list listeners):
         cdef ReplicaListener listener
         super().__init__(rule, {"route", *hooks})
-        self.views, self.held, self.ask_again, self.sent = views, {}, NEVER, SentPrefixes(views.traffic.lanes)
+        self.views = views
+        self.fleet = fleet
+        self.held = {}
+        self.ask_again = NEVER
         self.replicas = Replicas([listener.view for listener in listeners])
         for listener in listeners:
             listener.router = self
+            listener.publish_load()
 
     cdef int32_t route(self, int32_t job) except -2:
         """The replica for an arrival, or -1 where it is held."""
@@ -428,7 +456,7 @@ cdef class RouterCaller(RuleCaller):
                 + (". A router that holds requests needs route_held()" if replica is None and hook == "route" else ""))
         cdef Job* it = &(<RequestViews>self.views).traffic.jobs[job]
         it.replica = number
-        self.sent.add(it.chain, number)
+        (<Fleet>self.fleet).routed.add(it.chain, number)
         self.placed, self.idle_refusals = self.placed + 1, 0
         return number
 
@@ -468,26 +496,27 @@ cdef class ReplicaListener(Listener):
     cdef ReplicaView view
     cdef RouterCaller router
     cdef AdmissionCaller admission
-    cdef RunIndex sent           # every chain that was ever routed here
-    cdef PinnedBlocks active     # those of the waiting and running requests
-    # How many of those cross the lanes of each class. A router asks every replica about a lane that few are
-    # serving, and this table, unlike the two above, stays in the processor's cache.
-    cdef int32_t crossing[LANE_CLASSES]
+    cdef Fleet fleet
+    cdef int64_t active_blocks   # the distinct prompt blocks of its waiting and running requests
     cdef dict unstarted          # by job
     cdef vector[PyObject*] queue  # the same, in order
     cdef list shown              # and as `choose` gets them
     cdef dict waiting_matches    # by cache, from the first question about it
     cdef bint clock_was_read
 
-    def __init__(self, int32_t number, Scheduler scheduler, RequestViews views, AdmissionCaller admission):
+    def __init__(self, int32_t number, Scheduler scheduler, RequestViews views, Fleet fleet, AdmissionCaller admission):
         self.number, self.scheduler, self.cache, self.views = number, scheduler, scheduler.memory.cache, views
         self.admission, self.chooses, self.forgets = admission, admission is not None, True
         self.host, self.disk = self.tier("host"), self.tier("disk")
-        self.sent, self.ask_again = RunIndex(views.traffic.lanes), NEVER
+        self.fleet = fleet
+        self.ask_again = NEVER
         self.unstarted, self.shown, self.waiting_matches = {}, [], {}
-        self.active = PinnedBlocks(self.sent.table)
         self.view = ReplicaView.__new__(ReplicaView)
         self.view.listener, scheduler.listener = self, self
+
+    def close(self):
+        """Cut the replica's view off from the simulation, so that a rule that keeps it does not keep that alive."""
+        self.view.listener = None
 
     cdef Cache tier(self, str name):
         cdef TierCache tier = self.scheduler.memory.tiers
@@ -504,23 +533,30 @@ cdef class ReplicaListener(Listener):
                 matches.add(request.index, request.job().chain)
         return matches
 
-    cdef void count_crossings(self, Chain chain, int32_t change) noexcept:
-        while chain.lane >= 0:
-            self.crossing[chain.lane % LANE_CLASSES] += change
-            chain = above(self.sent.named, chain)
+    cdef inline int64_t load(self, Reading what) noexcept:
+        """Return one of the readings that are not about a request."""
+        if what == AVAILABLE:
+            return self.cache.available()
+        elif what == WAITING:
+            return self.scheduler.waiting.size()
+        elif what == RUNNING:
+            return self.scheduler.running
+        elif what == LOAD:
+            return self.scheduler.waiting.size() + self.scheduler.running
+        elif what == BLOCKS_TO_COMPUTE:
+            return self.scheduler.to_compute
+        return self.active_blocks
 
-    cdef int32_t active_prefix(self, Chain chain) noexcept:
-        while chain.lane >= 0 and not self.crossing[chain.lane % LANE_CLASSES]:
-            chain = above(self.sent.named, chain)
-        return self.active.overlap(self.sent.known(chain)) if chain.lane >= 0 else 0
+    cdef void publish_load(self) noexcept:
+        cdef size_t what
+        if self.router is not None:
+            for what in range(<size_t>ACTIVE_BLOCKS + 1):
+                self.fleet.loads[what][self.number] = self.load(<Reading>what)
 
     cdef int queued(self, int32_t number) except -1:
         cdef Job* job = &self.views.traffic.jobs[number]
-        cdef int32_t known = self.sent.known(job.chain).length
-        if known < job.chain.length:
-            self.sent.add(job.chain, known, 0)
-        self.active.add(self.sent.known(job.chain))
-        self.count_crossings(job.chain, 1)
+        self.fleet.queued.add(job.chain, self.number)
+        self.active_blocks += self.fleet.active.add(job.chain, self.number)
         job.to_compute = job.chain.length - self.cache.match(self.views.traffic.now, job.chain, -1)
         self.scheduler.to_compute += job.to_compute
         cdef EngineRequest request = self.views.view(number)
@@ -545,12 +581,13 @@ cdef class ReplicaListener(Listener):
 
     cdef int answering(self, int32_t job) except -1:
         if self.router is not None and "on_first_token" in self.router.hooks:
+            self.publish_load()
             self.router.tell("on_first_token", job, self.views.view(job), self.view)
         return 0
 
     cdef int finished(self, int32_t job) except -1:
-        self.active.remove(self.sent.known(self.views.traffic.jobs[job].chain))
-        self.count_crossings(self.views.traffic.jobs[job].chain, -1)
+        self.active_blocks -= self.fleet.active.remove(self.views.traffic.jobs[job].chain, self.number)
+        self.publish_load()
         request = self.views.requests.pop(job) if self.forgets else self.views.view(job)
         if self.chooses:
             self.admission.tell("on_finish", request, self.view)
