@@ -2,23 +2,23 @@
 
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Sequence
-from dataclasses import replace
 from functools import cache
 from operator import eq
 from pathlib import Path
 
 import click
+import held_out_errors
 import measurements
 import msgspec
 import numpy as np
+from held_out_errors import HeldOut
 
 from kvsim.analysis.calibration.benchmark import Benchmark
 from kvsim.analysis.calibration.fitting import Observation, fit_constants
-from kvsim.analysis.calibration.held_out import Errors, check_fit
+from kvsim.analysis.calibration.held_out import CheckedRun, Errors, check_fit
 from kvsim.analysis.calibration.runs import LABELS
 from kvsim.hardware.constants import Constants
 from kvsim.hardware.engines import ENGINES
-from kvsim.hardware.placement import Placement
 from kvsim.parallel import parallel_map
 from kvsim.report.table import TextTable
 from kvsim.text import Numeral
@@ -77,8 +77,6 @@ ABOUT_LONG_PROMPTS = (
     "engine. Qwen3.5's TTFT is over 4 s for four prompts of 1,024 tokens."
 )
 
-HeldOut = Callable[[Placement], Constants]
-
 
 def fit(observations: Sequence[Observation], near: Constants = START) -> Constants:
     found = fit_constants(observations, START, dict.fromkeys(START.__struct_fields__, 1.0), NOISE, near)
@@ -118,7 +116,7 @@ def held_out_tables(benchmarks: list[Benchmark], probes: list[measurements.Probe
         run, simulated = each.run, each.simulate(held_out(each.placement))
         overall[f"TPOT, {kind_of(each)}"].append(simulated.tpot_ms / run.tpot_ms)
         if run.ttft_ms:
-            delayed = replace(each, delays_waves=True) if run.comes_in_waves else each
+            delayed = measurements.with_waves_delayed(each)
             overall["TTFT of the same runs"].append(simulated.ttft_ms / run.ttft_ms)
             overall["TTFT, with waves delayed"].append(delayed.simulate(held_out(each.placement)).ttft_ms / run.ttft_ms)
         by_pair[f"{run.labels['model']}, {each.placement.gpu.name}"].append(simulated.tpot_ms / run.tpot_ms)
@@ -148,10 +146,10 @@ def deployments(benchmarks: list[Benchmark]) -> list[list[Benchmark]]:
     return [group for group in groups.values() if len(group) >= FEWEST_RUNS_TO_CALIBRATE]
 
 
-def calibration_table(benchmarks: list[Benchmark]) -> str:
-    groups, medians = deployments(benchmarks), []
+def calibration_table(groups: list[list[Benchmark]], checks: list[list[CheckedRun]]) -> str:
+    medians = []
     ratios: dict[str, list[float]] = defaultdict(list)
-    for group, checked in zip(groups, parallel_map(check_fit, groups, None, "Calibrating"), strict=True):
+    for group, checked in zip(groups, checks, strict=True):
         runs = [(each.run, each.held_out) for each in checked if each.held_out]
         tpot = [simulated.tpot_ms / run.tpot_ms for run, simulated in runs]
         ratios[f"TPOT, {kind_of(group[0])}"] += tpot
@@ -223,15 +221,28 @@ def fit_all(
     return observations, constants
 
 
+def write_calibrated_errors(groups: list[list[Benchmark]], checks: list[list[CheckedRun]]) -> None:
+    ratios: list[held_out_errors.Ratio] = []
+    for group, checked_runs in zip(groups, checks, strict=True):
+        for benchmark, checked in zip(group, checked_runs, strict=True):
+            if checked.held_out:
+                ratios += held_out_errors.run_ratios(benchmark, checked.held_out)
+    held_out_errors.write_errors(calibrated=held_out_errors.group_errors(ratios))
+
+
 @click.command(help=__doc__)
 @click.argument("folder", type=click.Path(exists=True, file_okay=False, path_type=Path))
-@click.option("--write", is_flag=True, help="Replace kvsim/hardware/constants.toml, and the page in results/hardware/.")
+@click.option("--write", is_flag=True, help="Replace the files in kvsim/hardware/, and the page in results/hardware/.")
 @click.option("--calibrate", is_flag=True, help="Instead, check `kvsim calibrate` on each deployment.")
 def main(folder: Path, write: bool, calibrate: bool) -> None:
     benchmarks = measurements.closed_loops(folder)
     if calibrate:
         about = f"Each deployment of `tpot.csv` with {FEWEST_RUNS_TO_CALIBRATE} or more runs, calibrated by itself."
-        paragraphs = [about, calibration_table(benchmarks)]
+        groups = deployments(benchmarks)
+        checks = list(parallel_map(check_fit, groups, None, "Calibrating"))
+        if write:
+            write_calibrated_errors(groups, checks)
+        paragraphs = [about, calibration_table(groups, checks)]
         measurements.report("calibration", "Errors after calibrating", "fit-step-time", paragraphs, write)
         return
     servers, long_decodes = measurements.servers(folder), measurements.long_decodes(folder)
@@ -241,6 +252,17 @@ def main(folder: Path, write: bool, calibrate: bool) -> None:
     if write:
         measurements.write_constants("constants.toml", constants, "fit_step_time.py. `Constants` in constants.py")
     pair_left_out, both_left_out = (leaving_out(observations, shares, constants) for shares in (all, any))
+    if write:
+        ratios = held_out_errors.family_ratios(benchmarks, probes, both_left_out)
+        ratios |= held_out_errors.server_ratios(servers, pair_left_out)
+        long_prompts = measurements.long_prompts(folder)
+        ratios |= held_out_errors.long_context_ratios(long_prompts, long_decodes, pair_left_out, constants)
+        measured = [*observations, *measurements.request_logs(folder)]
+        held_out_errors.write_errors(
+            checked_gpus=sorted({measurement.placement.gpu.name for measurement in measured}),
+            formula={group: held_out_errors.group_errors(of_group) for group, of_group in ratios.items()},
+            gpus_with_only_deepseek=held_out_errors.gpus_with_only_deepseek(benchmarks + servers, pair_left_out),
+        )
     paragraphs = [ABOUT]
     paragraphs += ["## Servers, with each pair of model and GPU left out", ABOUT_SERVERS]
     paragraphs += server_tables(servers, pair_left_out)

@@ -82,6 +82,11 @@ def closed_loop(run: MeasuredRun) -> Benchmark:
     return Benchmark.of(run, setup, LOOKUPS)
 
 
+def with_waves_delayed(benchmark: Benchmark) -> Benchmark:
+    """Return the benchmark as `kvsim simulate` would run it, with each arrival delayed outside the engine."""
+    return replace(benchmark, delays_waves=True) if benchmark.run.comes_in_waves else benchmark
+
+
 def closed_loops(folder: Path, every: int = 1) -> list[Benchmark]:
     return [closed_loop(run) for run in read_runs([folder / "tpot.csv"])[0][::every]]
 

@@ -58,6 +58,10 @@ class Placement:
     def spans_machines(self) -> bool:
         return (self.expert_gpus if self.ranks_step_together else self.tensor_parallel_size) > self.gpu.linked_gpus
 
+    def resized(self, tensor_parallel_size: int, ranks: int) -> "Placement":
+        """Return the same model on other numbers of GPUs, as prefill workers may have."""
+        return replace(self, kv=replace(self.kv, gpus=tensor_parallel_size), ranks=ranks)
+
     @cached_property
     def drafter(self) -> "Placement":
         """One pass of a drafting layer and the head."""

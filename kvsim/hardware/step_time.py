@@ -11,6 +11,7 @@ from numpy.typing import NDArray
 
 from kvsim.errors import KvsimError
 from kvsim.files import write_text
+from kvsim.hardware.coverage import Coverage
 from kvsim.overwrite import will_read
 from kvsim.specs import unknown
 
@@ -80,8 +81,9 @@ _Points = list[tuple[Annotated[int, msgspec.Meta(ge=0, le=_LONGEST_TABLE)], _Per
 
 
 class _TimingFile(msgspec.Struct, kw_only=True):
-    version: Literal[1, 2] = 1
+    version: Literal[1, 2, 3] = 1
     source: str = ""
+    measured: Coverage | None = None
     kv_read_ps: _PerPair
     attention_pair_ps: _PerPair
     request_ps: _PerToken = 0
@@ -110,7 +112,7 @@ class _CurvedTiming(_TimingFile, kw_only=True):
 
 
 _TABLES = ("decode_step_ps", "prefill_step_ps", "expert_step_ps")
-_FIGURES = [key for key in _TimingFile.__struct_fields__ if key not in ("version", "source", *_TABLES)]
+_FIGURES = [key for key in _TimingFile.__struct_fields__ if key not in ("version", "source", "measured", *_TABLES)]
 _SINCE_VERSION_2 = _TimingFile.__struct_fields__[_TimingFile.__struct_fields__.index("span") :]
 _UNKNOWN_IF_ABSENT = ("transfer_token_ps", "pool_token_ps", "expert_step_ps")
 _Struct = TypeVar("_Struct", bound=msgspec.Struct)
@@ -122,8 +124,8 @@ def read_toml(path: str | Path, *kinds: type[_Struct]) -> _Struct:
     try:
         table = tomllib.loads(Path(path).read_text(encoding="utf-8-sig"))
         kind = max(kinds, key=lambda kind: len(table.keys() & kind.__struct_fields__))
-        if "version" in kind.__struct_fields__ and table.get("version", 1) not in (1, 2):
-            raise KvsimError(f"{path} is of version {table['version']!r}, and this kvsim reads versions 1 and 2")
+        if "version" in kind.__struct_fields__ and table.get("version", 1) not in (1, 2, 3):
+            raise KvsimError(f"{path} is of version {table['version']!r}, and this kvsim reads versions 1 to 3")
         for key in table:
             if key not in kind.__struct_fields__:
                 raise KvsimError(f"{path}: {unknown('key', key, kind.__struct_fields__)}")
@@ -139,11 +141,18 @@ def read_toml(path: str | Path, *kinds: type[_Struct]) -> _Struct:
 
 def read_timing(path: str | Path) -> StepTime:
     """A `--timing` file: with `step_ps` and `token_ps`, or with the two curves that `kvsim calibrate` writes."""
+    return read_timing_and_coverage(path)[0]
+
+
+def read_timing_and_coverage(path: str | Path) -> tuple[StepTime, Coverage | None]:
+    """Return a `--timing` file's step times, and what its benchmarks measured. Before version 3 it cannot say."""
     found = read_toml(path, _LinearTiming, _CurvedTiming)
     if (found.span_read_ps or found.span_pair_ps) and not found.span:
         raise KvsimError(f"{path}: span_read_ps and span_pair_ps need a span, in tokens")
     if found.version < 2 and (newer := _newer_keys(found)):
         raise KvsimError(f"{path}: {newer[0]} needs version = 2")
+    if found.version < 3 and found.measured:
+        raise KvsimError(f"{path}: measured needs version = 3")
     if isinstance(found, _CurvedTiming):
         decode = _table(found.decode_step_ps, f"{path}: decode_step_ps")
         prefill = _table(found.prefill_step_ps, f"{path}: prefill_step_ps")
@@ -152,13 +161,14 @@ def read_timing(path: str | Path) -> StepTime:
         decode = prefill = np.array([found.step_ps, found.step_ps + found.token_ps], np.int64)
     if min(decode[1], prefill[1]) + found.request_ps < 10**6:
         raise KvsimError(f"{path}: a step would take under a microsecond. Times are in picoseconds: 1 ms is 1e9")
-    return StepTime(
+    step_time = StepTime(
         decode,
         prefill,
         expert_step_ps=None if (points := found.expert_step_ps) is None else _table(points, f"{path}: expert_step_ps"),
         source=found.source or f"Step times are those of {path}, and only as true as its figures.",
         **{key: getattr(found, key) for key in _FIGURES},
     )
+    return step_time, found.measured
 
 
 def _newer_keys(times: StepTime | _TimingFile) -> list[str]:
@@ -174,11 +184,15 @@ def _table(points: list[tuple[int, int]], where: str) -> NDArray[np.int64]:
     return np.interp(np.arange(sizes[-1] + 1), sizes, times).round().astype(np.int64)
 
 
-def write_timing(path: str | Path, step_time: StepTime) -> None:
+def write_timing(path: str | Path, step_time: StepTime, coverage: Coverage | None = None) -> None:
+    """Write a `--timing` file, in the oldest version that can hold it."""
     newer = _newer_keys(step_time)
+    version = 2 if newer else 1
+    if coverage:
+        version = 3
     lines = [
         "# Step times for `kvsim simulate --timing`, in picoseconds.",
-        f"version = {2 if newer else 1}",
+        f"version = {version}",
         f"source = {msgspec.json.encode(step_time.source).decode()}",
     ]
     for key in _FIGURES:
@@ -192,4 +206,16 @@ def write_timing(path: str | Path, step_time: StepTime) -> None:
         sizes = sorted({0, last, *(round(2 ** (power / 4)) for power in range(int(4 * np.log2(last))))})
         lines += ["", "# [tokens in the step, its time], joined by straight lines", f"{key} = ["]
         lines += [*(f"    [{each}, {table[each]:_}]," for each in sizes), "]"]
+    if coverage:
+        lines += _coverage_lines(coverage)
     write_text(path, "\n".join(lines) + "\n")
+
+
+def _coverage_lines(coverage: Coverage) -> list[str]:
+    tables: list[tuple[str, msgspec.Struct]] = [("[measured.layout]", coverage.layout)]
+    tables += [("[[measured.benchmarks]]", benchmark) for benchmark in coverage.benchmarks]
+    lines = ["", "# What the benchmarks measured. `kvsim plan` keeps its wide range of step times for all else."]
+    for heading, table in tables:
+        fields = msgspec.structs.asdict(table)
+        lines += [heading, *(f"{key} = {msgspec.json.encode(value).decode()}" for key, value in fields.items()), ""]
+    return lines[:-1]

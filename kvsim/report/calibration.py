@@ -11,6 +11,11 @@ if TYPE_CHECKING:
     from kvsim.analysis.calibration.result import Calibration
 
 _MOST_ROWS, _WORST_ROWS = 40, 10
+_HOW_TO_MEASURE = {
+    "prefill": "To measure prefill, add a run with one client and prompts as long as yours.",
+    "decode": "To measure decode, add a run at your batch size and contexts, with outputs so long that most of its "
+    "time is not spent on prompts.",
+}
 
 
 def _error(checked: "CheckedRun") -> float:
@@ -46,6 +51,9 @@ def print_calibration(calibration: "Calibration") -> None:
         say(f"No run could be left out, so the TPOT error is unknown. {before}")
     if ttft := calibration.held_out_ttft_error:
         say(f"TTFT is off by {ttft.median:.0%}: it also depends on how requests bunch.")
+    say(" ".join(calibration.coverage))
+    for phase in calibration.unmeasured_phases:
+        say(_HOW_TO_MEASURE[phase])
     say(
         f"Use it with: kvsim simulate --timing {out}"
         if out

@@ -3,10 +3,14 @@
 from dataclasses import dataclass, replace
 from typing import Self
 
+import msgspec
+
 from kvsim.errors import KvsimError
+from kvsim.hardware.coverage import Coverage, Layout
 from kvsim.hardware.deployment import Deployment, default_acceptance_length, deploy, find_gpu
 from kvsim.hardware.engines import ENGINES
-from kvsim.hardware.step_time import StepTime, read_timing
+from kvsim.hardware.evidence import about_layout
+from kvsim.hardware.step_time import StepTime, read_timing_and_coverage
 from kvsim.models.config import Model, find_model
 from kvsim.serving.config import Setup
 from kvsim.serving.engine.spec import Side
@@ -30,6 +34,8 @@ class Hardware:
     """The time to load a token from each tier, where it is known."""
     acceptance_length: float | None
     assumptions: list[str]
+    coverage: Coverage | None
+    """What the `--timing` file's benchmarks measured, if it says so and they were run on this very layout."""
 
     @classmethod
     def of(cls, setup: Setup) -> Self:
@@ -44,8 +50,17 @@ class Hardware:
         else:
             deployment, assumed = _deployment(setup)
             model, accepted = deployment.model, deployment.acceptance_length
-        step_time, link_ps, about_links = _step_time(setup, model, deployment)
-        return cls(model, deployment, step_time, link_ps, accepted, assumed + about_links)
+        step_time, coverage = _step_time(setup, deployment)
+        link_ps, about_links = _link_speeds(setup, model, [step_time, deployment.step_time if deployment else None])
+        return cls(
+            model=model,
+            deployment=deployment,
+            step_time=replace(step_time, transfer_token_ps=link_ps["transfer"]),
+            link_ps=link_ps,
+            acceptance_length=accepted,
+            assumptions=assumed + about_links,
+            coverage=coverage,
+        )
 
     def token_ps(self, kind: TierKind) -> int | None:
         return self.link_ps[kind.name]
@@ -156,11 +171,47 @@ def _deployment(setup: Setup) -> tuple[Deployment, list[str]]:
     return deployment, assumed + deployment.assumptions
 
 
-def _step_time(
-    setup: Setup, model: Model | None, deployment: Deployment | None
-) -> tuple[StepTime, dict[str, int | None], list[str]]:
-    """A link's speed is the first that is known of its flag, the `--timing` file and the GPU's figures."""
-    sources = ([read_timing(setup.timing)] if setup.timing else []) + ([deployment.step_time] if deployment else [])
+def _step_time(setup: Setup, deployment: Deployment | None) -> tuple[StepTime, Coverage | None]:
+    """Return the step times with a statement of their error that fits this set-up, and what was measured of it."""
+    if not setup.timing:
+        assert deployment
+        if setup.prefill_replicas:
+            return _with_remark(deployment.step_time, about_layout("prefill_workers")), None
+        return deployment.step_time, None
+    step_time, coverage = read_timing_and_coverage(setup.timing)
+    if coverage and (differences := _differences(coverage.layout, setup, deployment)):
+        remark = f"The runs were of another deployment ({'; '.join(differences)}), so they do not bound the error here."
+        return _with_remark(step_time, remark), None
+    return step_time, coverage
+
+
+def _with_remark(step_time: StepTime, remark: str) -> StepTime:
+    return replace(step_time, source=f"{step_time.source} {remark}")
+
+
+def _differences(measured: Layout, setup: Setup, deployment: Deployment | None) -> list[str]:
+    """Return, in words, each way in which the set-up is known to differ from the layout that was measured."""
+    prefill_workers = setup.prefill_replicas > 0
+    if deployment:
+        simulated = Layout.of(deployment.placement, prefill_workers)
+    else:
+        simulated = msgspec.structs.replace(
+            measured,
+            data_parallel_size=setup.data_parallel_size,
+            speculative_tokens=setup.speculative_tokens,
+            prefill_workers=prefill_workers,
+        )
+    return [
+        f"{name} {getattr(measured, name)}, not {value}"
+        for name, value in msgspec.structs.asdict(simulated).items()
+        if value != getattr(measured, name)
+    ]
+
+
+def _link_speeds(
+    setup: Setup, model: Model | None, sources: list[StepTime | None]
+) -> tuple[dict[str, int | None], list[str]]:
+    """Return each link's time for a token, from its flag or else the first source that has it, and any assumptions."""
 
     def token_ps(link: str) -> int | None:
         if (bandwidth := getattr(setup, f"{link}_bandwidth")) is None:
@@ -179,4 +230,4 @@ def _step_time(
             assumed.append(f"{link}_token_ps as host_token_ps, since the --timing file has none")
     if setup.prefill_replicas and speeds["transfer"] is None:
         raise _no_speed("the link from the prefill workers", "transfer")
-    return replace(sources[0], transfer_token_ps=speeds["transfer"]), speeds, assumed
+    return speeds, assumed

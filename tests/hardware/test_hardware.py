@@ -41,7 +41,7 @@ def test_a_linear_timing_file(tmp_path):
         (LINEAR.replace("800", "0.5"), "attention_pair_ps"),
         (LINEAR.replace("token_ps = 40_000_000", ""), "missing.*token_ps"),
         (LINEAR.replace("8e9", "8").replace("40_000_000", "0"), "picoseconds"),
-        ("version = 3\n" + LINEAR, "version 3"),
+        ("version = 4\n" + LINEAR, "version 4"),
         (LINEAR + "span = 128", "needs version = 2"),
         ("version = 2\n" + LINEAR + "span_read_ps = 5", "need a span"),
         (CURVED + "decode_step_ps = [[0, 2e9], [8, 1e9]]", "never fall"),

@@ -87,8 +87,7 @@ class Benchmark:
         """Where prompts are computed."""
         setup = self.engine.entry.setup
         assert setup.tensor_parallel_size
-        kv = replace(self.placement.kv, gpus=setup.tensor_parallel_size)
-        return replace(self.placement, kv=kv, ranks=setup.data_parallel_size)
+        return self.placement.resized(setup.tensor_parallel_size, setup.data_parallel_size)
 
     def simulate(self, constants: Constants) -> Latency:
         if constants not in self._simulated:
@@ -119,7 +118,7 @@ class Benchmark:
     def observations(self, constants: Constants, ttft_weight: float = 0) -> list[Observation]:
         """Targets for the mix of steps, scaled by how far it is from the full simulation under `constants`."""
         run, simulated = self.run, self.simulate(constants)
-        tpot = self._mean_step(self._batch)
+        tpot = self._mean_step(self.batch)
         gain = 1.0
         if run.request_rate:
             # Slower steps make larger batches, which are slower again: a small change to the step time goes far.
@@ -133,8 +132,21 @@ class Benchmark:
             found.append(replace(ttft, seconds=unqueued * run.ttft_ms / simulated.ttft_ms, weight=weight))
         return found
 
+    def unqueued_share_of_ttft(self, constants: Constants) -> float:
+        """Return the share of the simulated TTFT that a prompt would also take on an idle engine."""
+        placement = self.entry_placement
+        mix = prompts_alone(1, self.run.prompt.mean, self.engine.entry.step_limits[0], placement.shape.span)
+        return 1000 * predicted(Observation(placement, mix, 0), constants) / self.simulate(constants).ttft_ms
+
+    def decode_share_of_tpot(self, constants: Constants) -> float:
+        """Return the share of the mean step that would remain if no prompt were computed beside the decodes."""
+        run = self.run
+        placement = self.placement
+        mix = decodes_alone(self.batch, run.prompt.mean, run.output.mean, placement.shape.span, placement.drafts)
+        return predicted(Observation(placement, mix, 0), constants) / predicted(self._mean_step(self.batch), constants)
+
     @property
-    def _batch(self) -> float:
+    def batch(self) -> float:
         """The requests that a rank decodes at once."""
         run, engine = self.run, self.engine
         running = float(run.concurrency)

@@ -13,7 +13,9 @@ from kvsim.progress import progress
 
 _FOLDS = 8
 _NOISE = 0.02
+# Beside a TPOT's. With several clients TTFT depends on how requests bunch, but a lone client's is a prefill's time.
 _TTFT_WEIGHT = 0.03
+_LONE_CLIENT_TTFT_WEIGHT = 1
 # Benchmarks are short beside an agent's context, so what rules long contexts is held close to the general fit.
 _FREEDOM = {
     "weight_read_efficiency": 0.3,
@@ -59,11 +61,15 @@ class Errors:
         return cls(*np.quantile(sizes, [0.5, 0.9, 1]).tolist())
 
 
+def _ttft_weight(benchmark: Benchmark) -> float:
+    return _LONE_CLIENT_TTFT_WEIGHT if benchmark.run.concurrency == 1 else _TTFT_WEIGHT
+
+
 def fit_deployment(benchmarks: Sequence[Benchmark]) -> Constants:
     constants = prior = fitted_constants()
     # Clients that never wait make the same steps however long each takes. Poisson arrivals do not.
     for _ in range(4 if any(each.run.request_rate for each in benchmarks) else 1):
-        observations = [found for each in benchmarks for found in each.observations(constants, _TTFT_WEIGHT)]
+        observations = [found for each in benchmarks for found in each.observations(constants, _ttft_weight(each))]
         constants = fit_constants(observations, prior, _FREEDOM, _NOISE)
     return constants
 

@@ -9,11 +9,14 @@ from msgspec.structs import asdict
 
 from kvsim.analysis.calibration.benchmark import Benchmark
 from kvsim.analysis.calibration.held_out import CheckedRun, Errors, check_fit, fit_deployment
+from kvsim.analysis.calibration.phases import phase_measurements
 from kvsim.analysis.calibration.record import LAYOUT_LABELS
 from kvsim.analysis.calibration.runs import MeasuredRun, read_runs
 from kvsim.analysis.calibration.selection import KV_DTYPES, SETTINGS, has_expert_parallelism, select_runs
 from kvsim.errors import KvsimError
+from kvsim.hardware.coverage import Coverage, Layout
 from kvsim.hardware.engines import ENGINES
+from kvsim.hardware.evidence import about_coverage
 from kvsim.hardware.roofline import Roofline
 from kvsim.hardware.step_time import write_timing
 from kvsim.models.config import DTYPE_BYTES, find_dtype
@@ -46,6 +49,10 @@ class Calibration:
     tpot_error_before: Errors
     held_out_tpot_error: Errors | None
     held_out_ttft_error: Errors | None
+    unmeasured_phases: list[str]
+    """Of prefill and decode, those that no run measured at any size."""
+    coverage: list[str]
+    """A sentence for each phase: at what sizes it was measured, or how far off it may still be."""
 
 
 def calibrate_files(
@@ -69,6 +76,11 @@ def calibrate_files(
     tpot = Errors.of([ours.tpot_ms / run.tpot_ms for ours, run in held_out]) if held_out else None
     ttft_ratios = [ours.ttft_ms / run.ttft_ms for ours, run in held_out if run.ttft_ms]
 
+    coverage = Coverage(
+        layout=Layout.of(first.placement, prefill_workers=setup.prefill_replicas > 0),
+        benchmarks=tuple(measured for benchmark in benchmarks for measured in phase_measurements(benchmark, constants)),
+    )
+    about_phases = about_coverage(coverage, first.placement)
     name = _name(first)
     longest_prompt = max(run.prompt.mean + run.prompt.spread for run in runs)
     source = (
@@ -79,8 +91,9 @@ def calibrate_files(
         if tpot
         else "No run could be left out, so their error is unknown."
     )
+    source = " ".join([source, *about_phases])
     if out:
-        write_timing(out, Roofline(first.placement, constants).step_time(source))
+        write_timing(out, Roofline(first.placement, constants).step_time(source), coverage)
     warnings += about_selection + _doubts(runs, tpot)
     if first.entry_placement != first.placement:
         warnings.append(
@@ -90,7 +103,16 @@ def calibrate_files(
     assumptions += first.scenario.hardware.assumptions
     flags = [*options.flags(), *SelectionOptions(only=dict(only)).flags()]
     meta = CalibrationMeta(name, True, source, str(out) if out else None, flags, assumptions, warnings)
-    return Calibration(meta, asdict(constants), checked, before, tpot, Errors.of(ttft_ratios) if ttft_ratios else None)
+    return Calibration(
+        meta=meta,
+        constants=asdict(constants),
+        runs=checked,
+        tpot_error_before=before,
+        held_out_tpot_error=tpot,
+        held_out_ttft_error=Errors.of(ttft_ratios) if ttft_ratios else None,
+        unmeasured_phases=list(coverage.unmeasured_phases),
+        coverage=about_phases,
+    )
 
 
 def _checked(benchmark: Benchmark) -> Benchmark:

@@ -1,0 +1,88 @@
+"""What the benchmarks behind a timing file measured: which deployment, which phases, and at what sizes."""
+
+from typing import TYPE_CHECKING, Annotated, Literal, Self
+
+import msgspec
+
+if TYPE_CHECKING:
+    from kvsim.hardware.placement import Placement
+
+Phase = Literal["prefill", "decode"]
+PHASES: tuple[Phase, ...] = ("prefill", "decode")
+# A benchmark speaks for contexts and batches from half of its own to twice its own.
+NEAR = 2
+
+_Positive = Annotated[float, msgspec.Meta(gt=0, le=1e9)]
+
+
+class Layout(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
+    """What a step's time depends on. A model is known by its sizes, since its name may be any path."""
+
+    layers: int
+    hidden_size: int
+    experts: int
+    weight_dtype: str
+    kv_dtype: str
+    gpu: str
+    engine: str
+    tensor_parallel_size: int
+    data_parallel_size: int
+    expert_parallel: bool
+    speculative_tokens: int
+    prefill_workers: bool
+
+    @classmethod
+    def of(cls, placement: "Placement", prefill_workers: bool) -> Self:
+        return cls(
+            layers=placement.shape.layers,
+            hidden_size=placement.shape.hidden_size,
+            experts=placement.shape.experts,
+            weight_dtype=placement.weight_dtype,
+            kv_dtype=placement.kv_dtype,
+            gpu=placement.gpu.name,
+            engine=placement.engine,
+            tensor_parallel_size=placement.tensor_parallel_size,
+            data_parallel_size=placement.ranks,
+            expert_parallel=placement.expert_parallel,
+            speculative_tokens=placement.drafts,
+            prefill_workers=prefill_workers,
+        )
+
+
+class PhaseMeasurement(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
+    """A benchmark whose TTFT was mostly one prompt's prefill, or whose TPOT was mostly decode steps."""
+
+    phase: Phase
+    context_tokens: _Positive
+    """The prompt's length for a prefill, and the context halfway through the output for a decode."""
+    batch: _Positive
+    """The requests that one replica decoded at once. It is 1 for a prefill."""
+    measured_over_fitted: _Positive
+    """The benchmark's time over the one that the file gives it. The fit may not have been able to follow it."""
+
+
+class Coverage(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
+    """The `measured` table of a timing file."""
+
+    layout: Layout
+    benchmarks: tuple[PhaseMeasurement, ...] = ()
+
+    def of_phase(self, phase: Phase) -> list[PhaseMeasurement]:
+        return [benchmark for benchmark in self.benchmarks if benchmark.phase == phase]
+
+    def near(self, phase: Phase, context_tokens: float, batch: float) -> list[PhaseMeasurement]:
+        """Return the benchmarks that speak for a phase at this context and batch."""
+        return [
+            benchmark
+            for benchmark in self.of_phase(phase)
+            if _is_near(benchmark.context_tokens, context_tokens) and _is_near(benchmark.batch, batch)
+        ]
+
+    @property
+    def unmeasured_phases(self) -> list[Phase]:
+        """The phases that no benchmark measured at any size."""
+        return [phase for phase in PHASES if not self.of_phase(phase)]
+
+
+def _is_near(measured: float, wanted: float) -> bool:
+    return measured / NEAR <= wanted <= measured * NEAR
