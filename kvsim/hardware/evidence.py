@@ -65,7 +65,7 @@ def _family(placement: Placement) -> str:
     return "experts" if placement.shape.expert_weights > 0 else "dense"
 
 
-def step_time_source(placement: Placement) -> str:
+def step_time_source(placement: Placement, prefill_workers: bool = False) -> str:
     """Return the statement of where the formula's step times come from, and how far off they have been."""
     family = _family(placement)
     errors = step_time_errors().formula[family]
@@ -77,7 +77,7 @@ def step_time_source(placement: Placement) -> str:
         f"{errors.decode.p90_error:.0%} in a tenth of the runs; TTFT by {errors.ttft.median_error:.0%}.",
         *_about_layers(placement),
         *_about_gpu(placement.gpu.name),
-        *map(about_layout, layout_groups(placement, prefill_workers=False)),
+        *map(_about_layout, layout_groups(placement, prefill_workers)),
     ]
     if placement.engine == "sglang":
         sentences.append(
@@ -87,7 +87,7 @@ def step_time_source(placement: Placement) -> str:
     return " ".join([*sentences, "`kvsim calibrate` fits your own deployment."])
 
 
-def about_layout(group: str) -> str:
+def _about_layout(group: str) -> str:
     """Return a sentence on the formula's errors with one of `layout_groups`."""
     errors = step_time_errors().formula[group]
     assert errors.ttft

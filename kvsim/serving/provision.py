@@ -9,7 +9,7 @@ from kvsim.errors import KvsimError
 from kvsim.hardware.coverage import Coverage, Layout
 from kvsim.hardware.deployment import Deployment, default_acceptance_length, deploy, find_gpu
 from kvsim.hardware.engines import ENGINES
-from kvsim.hardware.evidence import about_layout
+from kvsim.hardware.evidence import step_time_source
 from kvsim.hardware.step_time import StepTime, read_timing_and_coverage
 from kvsim.models.config import Model, find_model
 from kvsim.serving.config import Setup
@@ -175,14 +175,21 @@ def _step_time(setup: Setup, deployment: Deployment | None) -> tuple[StepTime, C
     """Return the step times with a statement of their error that fits this set-up, and what was measured of it."""
     if not setup.timing:
         assert deployment
-        if setup.prefill_replicas:
-            return _with_remark(deployment.step_time, about_layout("prefill_workers")), None
-        return deployment.step_time, None
+        source = step_time_source(deployment.placement, prefill_workers=setup.prefill_replicas > 0)
+        return replace(deployment.step_time, source=source), None
     step_time, coverage = read_timing_and_coverage(setup.timing)
     if coverage and (differences := _differences(coverage.layout, setup, deployment)):
         remark = f"The runs were of another deployment ({'; '.join(differences)}), so they do not bound the error here."
         return _with_remark(step_time, remark), None
+    if coverage and coverage.of_phase("prefill") and _prefill_workers_differ(setup, coverage.layout):
+        remark = "The prefill workers here are laid out otherwise, so the runs do not bound the error of prefill."
+        return _with_remark(step_time, remark), coverage
     return step_time, coverage
+
+
+def _prefill_workers_differ(setup: Setup, measured: Layout) -> bool:
+    gpus_differ = setup.prefill_tensor_parallel_size not in (None, measured.tensor_parallel_size)
+    return gpus_differ or setup.prefill_data_parallel_size not in (None, measured.data_parallel_size)
 
 
 def _with_remark(step_time: StepTime, remark: str) -> StepTime:

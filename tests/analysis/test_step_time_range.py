@@ -81,6 +81,7 @@ def width(factors):
         (replace(EXPERTS, speculative_tokens=2), 12_000, BATCH),
         (replace(EXPERTS, engine="sglang"), 12_000, BATCH),
         (RANKS, 12_000, BATCH),
+        (replace(RANKS, data_parallel_size=4), 12_000, 1),
     ],
 )
 def test_following_the_lines_narrows_both_phases(follow, setup, prompt, batch):
@@ -150,6 +151,15 @@ def test_layouts_that_the_file_did_not_measure_keep_their_wide_range(follow):
         assert step_time_range(other, BATCH) == step_time_range(scenario_of(EXPERTS, **{name: value}), BATCH)
         assert "another deployment" in other.engine.step_time.source
     assert "another deployment" not in scenario_of(EXPERTS, timing=timing, replicas=4).engine.step_time.source
+
+
+def test_prefill_workers_of_another_size_keep_the_wide_range_for_prefill(follow):
+    measured = replace(DENSE, prefill_replicas=1)
+    timing, _ = follow(benchmark_lines(scenario_of(measured), BOTH, BATCH), measured)
+    other = scenario_of(measured, timing=timing, prefill_tensor_parallel_size=2)
+    assert step_time_range(other, BATCH).unmeasured_phases == ["prefill"]
+    assert "do not bound the error of prefill" in other.engine.step_time.source
+    assert "With prefill workers, TPOT was off by" in scenario_of(measured).engine.step_time.source
 
 
 @pytest.mark.parametrize("layout", [{"prefill_replicas": 1}, {"data_parallel_size": 2}, {"speculative_tokens": 2}])

@@ -38,11 +38,13 @@ def phase_measurements(benchmark: Benchmark, fitted: Constants) -> list[PhaseMea
             )
         )
     if "decode" in phases:
+        # With fewer clients than ranks, some ranks are idle.
+        batch = min(benchmark.batch * benchmark.placement.ranks, run.concurrency)
         measurements.append(
             PhaseMeasurement(
                 phase="decode",
                 context_tokens=round(run.prompt.mean + run.output.mean / 2),
-                batch=round(benchmark.batch * benchmark.placement.ranks, 1),
+                batch=round(batch, 1),
                 measured_over_fitted=_rounded(run.tpot_ms / simulated.tpot_ms),
             )
         )
