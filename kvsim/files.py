@@ -41,6 +41,33 @@ def naming_a_full_disk(target: str | Path) -> Iterator[None]:
         raise
 
 
+def check_writable(target: str | Path) -> None:
+    """Raise the error that writing this file would raise, and leave nothing behind.
+
+    A missing folder is no error if it can be made, since `atomic_path` makes it.
+    """
+    if os.path.isdir(target) or str(target).endswith(os.sep):
+        raise KvsimError(f"cannot write {target}: it is a folder")
+    if os.path.exists(target) and not os.path.isfile(target):
+        # A pipe or a device is written in place, and to open it now could block or end its reader.
+        if not os.access(target, os.W_OK):
+            raise KvsimError(f"cannot write {target}: {os.strerror(errno.EACCES)}")
+        return
+    try:
+        destination = Path(os.path.realpath(target))
+        nearest_folder = next(folder for folder in destination.parents if os.path.lexists(folder))
+        # Only a real attempt knows of read-only mounts, access lists and names that are too long.
+        probe = nearest_folder / _scratch_name(destination)
+        probe.touch()
+        probe.unlink()
+    except OSError as error:
+        raise KvsimError(f"cannot write {target}: {error.strerror}") from error
+
+
+def _scratch_name(destination: Path) -> str:
+    return f".{destination.name}.{os.urandom(4).hex()}.part"
+
+
 @contextmanager
 def atomic_path(target: str | Path) -> Iterator[Path]:
     """Yield a scratch path that replaces `target` only if the block finishes."""
@@ -52,8 +79,8 @@ def atomic_path(target: str | Path) -> Iterator[Path]:
         # A pipe or a device must be written to, never replaced.
         yield target
         return
-    destination = target.resolve()
-    scratch = destination.with_name(f".{destination.name}.{os.urandom(4).hex()}.part")
+    destination = Path(os.path.realpath(target))
+    scratch = destination.with_name(_scratch_name(destination))
     try:
         destination.parent.mkdir(parents=True, exist_ok=True)
         scratch.touch()

@@ -5,12 +5,14 @@ A parameter that is annotated with a group of options stands for all of that gro
 learns which options were given.
 """
 
+import os
 from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Annotated, NamedTuple, get_args, get_origin
 
 from kvsim.errors import KvsimError
+from kvsim.files import check_writable
 from kvsim.overwrite import will_write
 from kvsim.serving.config import Setup
 from kvsim.settings import Option, Options, PriceOptions, ReplayOptions, Stated, TargetOptions, WorkOptions
@@ -65,6 +67,15 @@ GoodputTarget = Annotated[
         helps={
             "ttft": "Count as goodput the requests whose first token came within this.",
             "tpot": "And whose later tokens took at most this each.",
+        }
+    ),
+]
+PlannedTarget = Annotated[
+    TargetOptions,
+    Taking(
+        helps={
+            "ttft": "The most that the mean and the p90 time to the first token may be.  [default: 5]",
+            "tpot": "The most that p90 time for each later token may be.  [default: 0.05]",
         }
     ),
 ]
@@ -133,10 +144,12 @@ def gathered(groups: Collection[Group], given: Mapping[str, object], command: st
 
 
 def declare_output(option: str, path: str | Path | None) -> None:
-    """Before any work, so that a name which cannot be written wastes none."""
+    """Refuse an output that is an input, or that cannot be written. Call it before any work, so that none is wasted."""
     will_write(path)
+    if path:
+        check_writable(path)
     # A file that is there may turn out to be an input, which is the graver mistake to name.
-    if path and option == "plot" and not Path(path).resolve().is_file():
+    if path and option == "plot" and not os.path.isfile(os.path.realpath(path)):
         from kvsim.report.figure import plot_format
 
         plot_format(path)

@@ -1,22 +1,37 @@
-"""Runs independent pieces of work on this machine's cores, with the results of a serial run."""
+"""Runs independent pieces of work on this machine's cores, with the results of a serial run.
 
+Each forked worker is handed one item at a time. The standard library's pools will not do: they cannot say which item a
+dead worker held, and they give up all other items with it.
+"""
+
+import gc
 import os
 import signal
 import sys
+import threading
+import traceback
 import warnings
-from collections.abc import Callable, Iterator, Sequence
-from typing import Any, TypeVar
+from collections import deque
+from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
+from contextlib import closing, contextmanager, suppress
+from textwrap import shorten
+from typing import TYPE_CHECKING, TypeVar
 
 from kvsim.errors import KvsimError
 from kvsim.progress import in_worker, progress
 
+if TYPE_CHECKING:
+    from multiprocessing.connection import Connection
+
 Item = TypeVar("Item")
 Result = TypeVar("Result")
-_work: Callable[[int], object]
+_LONGEST_ITEM_NAME = 200
+_PROGRESS_SECONDS = 0.2
+_PARENT_CHECK_SECONDS = 0.5
 
 
 class WorkerDied(KvsimError):
-    """A worker process ended without an answer."""
+    """An item ended its worker process twice, the second time with no other item running."""
 
 
 def _can_fork() -> bool:
@@ -32,63 +47,181 @@ def worker_count(jobs: int | None) -> int:
 def parallel_map(
     function: Callable[[Item], Result], items: Sequence[Item], jobs: int | None, label: str
 ) -> list[Result]:
-    results = dict(as_finished(function, items, jobs, label))
+    """Return the function's result for each item, in order. Raise WorkerDied for an item that no worker survives."""
+    results = {}
+    with closing(as_finished(function, items, jobs, label)) as finished:
+        for index, result in finished:
+            if isinstance(result, WorkerDied):
+                raise WorkerDied(f"{label}, {_name_of(items, index)}: {result}")
+            results[index] = result
     return [results[index] for index in range(len(items))]
+
+
+def _name_of(items: Sequence[object], index: int) -> str:
+    return f"item {index + 1} of {len(items)} ({shorten(str(items[index]), _LONGEST_ITEM_NAME)})"
 
 
 def as_finished(
     function: Callable[[Item], Result], items: Sequence[Item], jobs: int | None, label: str, isolate: bool = False
-) -> Iterator[tuple[int, Result]]:
-    """Each item's index and result. Workers are forked, so traces and compiled policies are never copied.
+) -> Generator[tuple[int, Result | WorkerDied], None, None]:
+    """Yield each item's index and result. Workers are forked, so traces and compiled policies are never copied.
+
+    An item whose worker dies is tried again at the end, alone, since the system kills a worker for the memory that all
+    of them use. If that worker dies too, the item's result is a WorkerDied.
 
     `isolate` uses a worker even for one job, so that a crash cannot take this process with it.
     """
+
+    def work(index: int) -> Result:
+        result = function(items[index])
+        # Python collects by the count of objects, and a finished simulation is few objects that hold much memory.
+        # The young generations have all that the item left, and take little time to search.
+        gc.collect(1)
+        return result
+
     workers = min(worker_count(jobs), len(items))
     with progress(label, len(items)) as advance:
-        if workers > 1 or (workers and isolate and _can_fork()):
-            yield from _forked(lambda index: function(items[index]), len(items), workers, advance)
+        if workers <= 1 and not (workers and isolate and _can_fork()):
+            for index in range(len(items)):
+                yield index, work(index)
+                advance(1)
             return
-        for index, item in enumerate(items):
-            yield index, function(item)
-            advance(1)
+
+        lost = yield from _run_in_workers(work, range(len(items)), workers, advance)
+        for index in lost:
+            if lost_again := (yield from _run_in_workers(work, [index], 1, advance)):
+                yield index, WorkerDied(f"its process died, and again when it ran alone: {lost_again[index]}")
+                advance(1)
 
 
-def _forked(
-    work: Callable[[int], Result], count: int, workers: int, advance: Callable[[float], None]
-) -> Iterator[tuple[int, Result]]:
-    import multiprocessing
-    from concurrent.futures import FIRST_COMPLETED, ProcessPoolExecutor, wait
-    from concurrent.futures.process import BrokenProcessPool
+def _run_in_workers(
+    work: Callable[[int], Result], indices: Iterable[int], most_workers: int, advance: Callable[[float], None]
+) -> Generator[tuple[int, Result], None, dict[int, str]]:
+    """Yield each index and its result as it comes. Return the indices whose worker died, each with the likely cause.
 
-    pool = ProcessPoolExecutor(workers, multiprocessing.get_context("fork"), _start_worker, (work, os.getpid()))
-    others = set(multiprocessing.active_children())
+    An exception in `work` is raised here. No worker outlives the generator.
+    """
+    # Importing multiprocessing takes longer than many a replay.
+    from multiprocessing.connection import wait
+
+    waiting = deque(indices)
+    lost: dict[int, str] = {}
+    started: list[_Worker] = []
+    busy: dict[Connection, _Worker] = {}
     try:
-        with warnings.catch_warnings():
+        while waiting or busy:
+            while waiting and len(busy) < most_workers:
+                with _ctrl_c_postponed():
+                    worker = _Worker(work)
+                    started.append(worker)
+                worker.begin(waiting.popleft())
+                busy[worker.connection] = worker
+            ready = wait(busy, _PROGRESS_SECONDS)
+            advance(0)
+            for worker in [worker for connection, worker in busy.items() if connection in ready]:
+                index = worker.index
+                try:
+                    result, error = worker.connection.recv()
+                except (EOFError, OSError):
+                    del busy[worker.connection]
+                    with _ctrl_c_postponed():
+                        lost[index] = _cause_of_death(worker.stop())
+                        started.remove(worker)
+                    continue
+                if error is not None:
+                    raise error from RuntimeError(f"in a worker process:\n{result}")
+                if waiting:
+                    worker.begin(waiting.popleft())
+                else:
+                    # Its memory is better left to those that are still at work.
+                    del busy[worker.connection]
+                    worker.process.kill()
+                advance(1)
+                yield index, result
+    finally:
+        with _ctrl_c_postponed():
+            for worker in started:
+                worker.stop()
+    return lost
+
+
+class _Worker:
+    """The parent's hold on one worker process. `index` is the item that it was last given."""
+
+    def __init__(self, work: Callable[[int], object]) -> None:
+        from multiprocessing import get_context
+
+        context = get_context("fork")
+        self.index = -1
+        self.connection, workers_end = context.Pipe()
+        self.process = context.Process(target=_serve, args=(work, workers_end, os.getpid()))
+        with workers_end, warnings.catch_warnings():
             # Python warns of forking beside any thread, such as numpy's idle ones.
             warnings.simplefilter("ignore", DeprecationWarning)
-            index_of = {pool.submit(_do, index): index for index in range(count)}
-        while index_of:
-            done, _ = wait(index_of, timeout=0.2, return_when=FIRST_COMPLETED)
-            advance(len(done))
-            for future in sorted(done, key=lambda each: (each.exception() is not None, index_of[each])):
-                yield index_of.pop(future), future.result()
-    except BrokenProcessPool:
-        raise WorkerDied("a worker process died, perhaps out of memory; --jobs 1 needs the least") from None
+            self.process.start()
+
+    def begin(self, index: int) -> None:
+        self.index = index
+        # If the worker has just died, reading its answer will show that.
+        with suppress(ConnectionError):
+            self.connection.send(index)
+
+    def stop(self) -> int | None:
+        """End the process if it is still there, and return its exit code."""
+        self.process.kill()
+        self.process.join()
+        self.connection.close()
+        exit_code = self.process.exitcode
+        self.process.close()
+        return exit_code
+
+
+def _cause_of_death(exit_code: int | None) -> str:
+    if exit_code == -signal.SIGKILL:
+        return "it was killed, perhaps for lack of memory"
+    if exit_code and exit_code < 0:
+        return f"it crashed ({signal.strsignal(-exit_code)})"
+    return f"it exited with status {exit_code}"
+
+
+@contextmanager
+def _ctrl_c_postponed() -> Iterator[None]:
+    """Hold back a Ctrl-C until the block ends.
+
+    Python drops a KeyboardInterrupt that is raised in a hook of `fork` or in a finalizer, and a new worker would die of
+    one. Blocking the signal is not enough, since another thread may take it.
+    """
+    handler = signal.getsignal(signal.SIGINT)
+    if threading.current_thread() is not threading.main_thread() or not callable(handler):
+        yield
+        return
+    pressed = []
+    signal.signal(signal.SIGINT, lambda number, frame: pressed.append(number))
+    try:
+        yield
     finally:
-        for worker in set(multiprocessing.active_children()) - others:
-            worker.kill()
-        pool.shutdown(cancel_futures=True)
+        signal.signal(signal.SIGINT, handler)
+        if pressed:
+            handler(signal.SIGINT, None)
 
 
-def _start_worker(work: Callable[[int], object], parent: int) -> None:
-    global _work
-    _work = work
+def _serve(work: Callable[[int], object], connection: "Connection", parent: int) -> None:
+    """The life of a worker: answer each index with a result and None, or with a traceback and an exception."""
     # Ctrl-C reaches the whole process group. The parent answers it, and ends its workers.
     signal.signal(signal.SIGINT, signal.SIG_IGN)
     # If the parent is killed outright, nobody else would end them.
     signal.signal(signal.SIGALRM, lambda *_: os.getppid() == parent or os._exit(1))
-    signal.setitimer(signal.ITIMER_REAL, 0.5, 0.5)
-
-
-def _do(index: int) -> Any:
-    return _work(index)
+    signal.setitimer(signal.ITIMER_REAL, _PARENT_CHECK_SECONDS, _PARENT_CHECK_SECONDS)
+    # A collection would otherwise touch the parent's objects, and so copy their pages.
+    gc.freeze()
+    while True:
+        index = connection.recv()
+        try:
+            connection.send((work(index), None))
+        except BaseException as error:
+            # A traceback does not survive pickling, so it travels as text.
+            details = traceback.format_exc()
+            try:
+                connection.send((details, error))
+            except Exception:
+                connection.send((details, RuntimeError(repr(error))))

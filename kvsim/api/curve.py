@@ -7,7 +7,7 @@ import pandas
 
 from kvsim.analysis.curve import HitCurve, run_curve
 from kvsim.api.command import Output, command
-from kvsim.api.frames import frame_of, warn
+from kvsim.api.frames import frame_of, keeping_the_result, warn
 from kvsim.api.load import Sources, as_trace
 from kvsim.groups import CurveRules
 from kvsim.overwrite import inputs_protected
@@ -54,5 +54,6 @@ def curve(
     frame.attrs.update(to_dict(meta) | plain)
     frame._found = found, meta
     if plot:
-        frame.figure(plot)
+        with keeping_the_result():
+            frame.figure(plot)
     return frame

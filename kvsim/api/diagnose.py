@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 from kvsim.analysis.curve import HitCurve, hit_curve
 from kvsim.analysis.diagnosis.findings import DiagnosisFindings, diagnose_all, diagnosed_scenario
 from kvsim.api.command import Output, command
-from kvsim.api.frames import frame_of, warn
+from kvsim.api.frames import frame_of, keeping_the_result, warn
 from kvsim.api.load import Sources, as_trace
 from kvsim.errors import KvsimError
 from kvsim.groups import DiagnosedSetup
@@ -145,5 +145,6 @@ def diagnose(
     warn(found.warnings)
     diagnosis = Diagnosis(to_dict(found), scenario, found)
     if html:
-        diagnosis.to_html(html)
+        with keeping_the_result():
+            diagnosis.to_html(html)
     return diagnosis

@@ -1,7 +1,8 @@
 """How the public functions answer: in DataFrames, and with Python's warnings."""
 
 import warnings
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from numbers import Integral
 from typing import TYPE_CHECKING, TypeVar
 
@@ -38,3 +39,12 @@ def warn(caveats: Iterable[str]) -> None:
     for caveat in caveats:
         if caveat != SYNTHETIC:
             warnings.warn(caveat, stacklevel=4)
+
+
+@contextmanager
+def keeping_the_result() -> Iterator[None]:
+    """Turn a failed write into a warning, since an exception would take the finished result with it."""
+    try:
+        yield
+    except (KvsimError, OSError) as error:
+        warnings.warn(f"A file was not written, but the result is returned: {error}", stacklevel=5)

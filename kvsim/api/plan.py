@@ -8,7 +8,7 @@ from kvsim.analysis.planning.costs import GpuPrices
 from kvsim.analysis.planning.planner import make_plan
 from kvsim.analysis.planning.result import PlanFindings
 from kvsim.api.command import Output, command
-from kvsim.api.frames import frame_of, warn
+from kvsim.api.frames import frame_of, keeping_the_result, warn
 from kvsim.api.load import Sources, as_trace
 from kvsim.groups import PinnedSetup
 from kvsim.overwrite import inputs_protected
@@ -75,5 +75,6 @@ def plan(
     warn(found.meta.warnings)
     report = PlanReport(**vars(found))
     if html:
-        report.to_html(html)
+        with keeping_the_result():
+            report.to_html(html)
     return report

@@ -9,7 +9,7 @@ import pandas
 
 from kvsim.analysis.compare import Comparison, run_comparison
 from kvsim.api.command import Output, Parts, command
-from kvsim.api.frames import frame_of, row_of, warn
+from kvsim.api.frames import frame_of, keeping_the_result, row_of, warn
 from kvsim.api.load import Sources, as_trace
 from kvsim.plain import to_dict
 from kvsim.policy.caches import KeepingFactory
@@ -80,7 +80,8 @@ def run(
     comparison = run_comparison(scenario, policy, capacity, work)
     warn(comparison.meta.provenance.warnings)
     if per_request:
-        write_per_request(comparison, per_request)
+        with keeping_the_result():
+            write_per_request(comparison, per_request)
     frame = ReplayFrame(frame_of(map(to_dict, comparison.rows), {}))
     frame.attrs.update(to_dict(comparison.meta))
     # Without the plans that the replays built, which are large.

@@ -7,7 +7,7 @@ import numpy as np
 import pandas
 
 from kvsim.api.command import Output, Part, command
-from kvsim.api.frames import frame_of, row_of, warn
+from kvsim.api.frames import frame_of, keeping_the_result, row_of, warn
 from kvsim.api.load import Sources, as_trace
 from kvsim.errors import KvsimError
 from kvsim.groups import GoodputTarget
@@ -102,7 +102,10 @@ def simulate(
     """
     trace = as_trace(trace, loading)
     simulation = run_simulation(trace, setups, work, target, rows, keep_requests=True, single=bool(per_request))
-    write_outputs(simulation, per_request, plot, rows.unfinished)
+    with keeping_the_result():
+        write_outputs(simulation, per_request, None, rows.unfinished)
+    with keeping_the_result():
+        write_outputs(simulation, None, plot, rows.unfinished)
     warn(simulation.meta.provenance.warnings)
     frame = SimulationFrame(frame_of(map(to_dict, simulation.rows), {}))
     frame[list(SIZES.values())] = frame[list(SIZES.values())].fillna(float("inf"))

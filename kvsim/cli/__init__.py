@@ -66,6 +66,7 @@ def main() -> None:
 def start() -> None:
     """The program. `main` is the same without its hold on signals, for callers in their own process."""
     # Imports and parsing make many objects and few cycles, so the usual threshold of 700 mostly wastes time.
+    # Finished simulations do not wait for this one: `kvsim.parallel` collects after each.
     gc.set_threshold(100_000)
     interrupt.watch_for_ctrl_c()
     if isinstance(sys.stdout, io.TextIOWrapper):

@@ -1,6 +1,7 @@
 import click
 
 from kvsim.cli import options
+from kvsim.cli.answer import then_writing
 from kvsim.groups import CurveRules
 from kvsim.settings import LoadOptions
 
@@ -33,12 +34,16 @@ def curve(
     from kvsim.report.curve import print_curve
 
     found, meta = run_curve(load_trace(traces, loading), rules, capacity or None, target or None, loading.seed)
-    if plot:
-        from kvsim.report.diagnosis_plots import plot_curve
 
-        plot_curve(found, meta, plot)
-    if as_json:
-        terminal.print_json({"meta": meta, **to_dict(found)})
-    else:
-        print_curve(meta, found)
-    terminal.warn(meta.warnings)
+    def write_plot() -> None:
+        if plot:
+            from kvsim.report.diagnosis_plots import plot_curve
+
+            plot_curve(found, meta, plot)
+
+    with then_writing(write_plot):
+        if as_json:
+            terminal.print_json({"meta": meta, **to_dict(found)})
+        else:
+            print_curve(meta, found)
+        terminal.warn(meta.warnings)

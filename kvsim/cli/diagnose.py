@@ -1,6 +1,7 @@
 import click
 
 from kvsim.cli import options
+from kvsim.cli.answer import then_writing
 from kvsim.groups import DiagnosedSetup
 from kvsim.settings import LoadOptions, PriceOptions, ReplayOptions, TargetOptions, WorkOptions
 
@@ -44,13 +45,17 @@ def diagnose(
 
     scenario = diagnosed_scenario(load_trace(traces, loading), rules, setup)
     found = diagnose_all(scenario, ttl, setup, work, costs, target, prices)
-    if html:
-        from kvsim.analysis.curve import hit_curve
-        from kvsim.report.page import write_page
 
-        write_page(found, hit_curve(scenario), html)
-    if as_json:
-        terminal.print_json(found)
-    else:
-        print_diagnosis(found)
-    terminal.warn(found.warnings)
+    def write_html() -> None:
+        if html:
+            from kvsim.analysis.curve import hit_curve
+            from kvsim.report.page import write_page
+
+            write_page(found, hit_curve(scenario), html)
+
+    with then_writing(write_html):
+        if as_json:
+            terminal.print_json(found)
+        else:
+            print_diagnosis(found)
+        terminal.warn(found.warnings)

@@ -3,8 +3,9 @@ import sys
 import click
 
 from kvsim.cli import interrupt, options
-from kvsim.groups import PinnedSetup
-from kvsim.settings import LoadOptions, PlanOptions, Shortlist, TargetOptions, WorkOptions
+from kvsim.cli.answer import then_writing
+from kvsim.groups import PinnedSetup, PlannedTarget
+from kvsim.settings import LoadOptions, PlanOptions, Shortlist, WorkOptions
 
 
 @click.command()
@@ -22,7 +23,7 @@ def plan(
     html: str | None,
     as_json: bool,
     shortlist: list[Shortlist],
-    target: TargetOptions,
+    target: PlannedTarget,
     wishes: PlanOptions,
     pinned: PinnedSetup,
     traces: tuple[str, ...],
@@ -48,11 +49,18 @@ def plan(
     with player_on(scheduler) as player:
         interrupt.finish_after_ctrl_c()
         found = make_plan(trace, shortlist, pinned, target, wishes, gpu_price, prices, work, player)
-    if html:
-        from kvsim.report.plan_page import write_page
 
-        write_page(found, html)
-    terminal.print_json(found) if as_json else print_plan(found, traces)
-    terminal.warn(found.meta.warnings)
+    def write_html() -> None:
+        if html:
+            from kvsim.report.plan_page import write_page
+
+            write_page(found, html)
+
+    with then_writing(write_html):
+        if as_json:
+            terminal.print_json(found)
+        else:
+            print_plan(found, traces)
+        terminal.warn(found.meta.warnings)
     if found.interrupted:
         sys.exit(interrupt.STATUS)

@@ -27,6 +27,7 @@ def repro(
     all by default.
     """
     from kvsim.errors import KvsimError
+    from kvsim.files import check_writable
     from kvsim.ingest.datasets import manifest
     from kvsim.ingest.load import load_dataset
     from kvsim.report.study import write_experiment, write_leaderboard
@@ -40,6 +41,9 @@ def repro(
         for name in asked:
             if name not in known:
                 raise KvsimError(unknown(kind, name, known))
+
+    for name in filter(at_hand.get, names):
+        check_writable(out / name / f"{(experiments or list(EXPERIMENTS))[0]}.md")
 
     matches: dict[str, bool | None] = {}
     for name in filter(at_hand.get, names):

@@ -1,6 +1,7 @@
 import click
 
 from kvsim.cli import options
+from kvsim.cli.answer import then_writing
 from kvsim.settings import DEFAULT_POLICIES, LoadOptions, ReplayOptions, WorkOptions
 
 
@@ -45,10 +46,14 @@ def run(
     policies = find_policies(",".join(policy) if policy else DEFAULT_POLICIES)
     sizes = ",".join(capacity) if capacity else None
     comparison = run_comparison(ReplayScenario.of(load_trace(traces, loading), rules), policies, sizes, work)
-    if per_request:
-        write_per_request(comparison, per_request)
-    if as_json:
-        terminal.print_json({"meta": comparison.meta, "results": comparison.rows})
-    else:
-        print_comparison(comparison)
-    terminal.warn(comparison.meta.provenance.warnings)
+
+    def write_requests() -> None:
+        if per_request:
+            write_per_request(comparison, per_request)
+
+    with then_writing(write_requests):
+        if as_json:
+            terminal.print_json({"meta": comparison.meta, "results": comparison.rows})
+        else:
+            print_comparison(comparison)
+        terminal.warn(comparison.meta.provenance.warnings)

@@ -1,6 +1,7 @@
 import click
 
 from kvsim.cli import options
+from kvsim.cli.answer import then_writing
 from kvsim.groups import GoodputTarget
 from kvsim.serving.config import Setup
 from kvsim.settings import LoadOptions, RowOptions, WorkOptions
@@ -43,9 +44,12 @@ def simulate(
         setups = [Setup(agents=agents) for agents in _AGENTS_TO_SHOW]
     listing = bool(per_request)
     simulation = run_simulation(load_trace(traces, loading), setups, work, target, rows, listing, listing)
-    write_outputs(simulation, per_request, plot, rows.unfinished)
-    if as_json:
-        terminal.print_json({"meta": simulation.meta, "results": simulation.rows})
-    else:
-        print_simulation(simulation)
-    terminal.warn(simulation.meta.provenance.warnings)
+    with then_writing(
+        lambda: write_outputs(simulation, per_request, None, rows.unfinished),
+        lambda: write_outputs(simulation, None, plot, rows.unfinished),
+    ):
+        if as_json:
+            terminal.print_json({"meta": simulation.meta, "results": simulation.rows})
+        else:
+            print_simulation(simulation)
+        terminal.warn(simulation.meta.provenance.warnings)

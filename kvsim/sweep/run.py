@@ -10,8 +10,9 @@ from typing import TYPE_CHECKING
 
 from kvsim.analysis.driver import simulates
 from kvsim.errors import KvsimError
+from kvsim.files import check_writable
 from kvsim.overwrite import inputs_protected, will_write
-from kvsim.parallel import WorkerDied, as_finished, worker_count
+from kvsim.parallel import WorkerDied, as_finished
 from kvsim.settings import WorkOptions
 from kvsim.sweep import store
 from kvsim.sweep.cell import CellFailure, CellOutcome
@@ -89,6 +90,8 @@ def run_sweep(spec: GridSpec, out: str | Path | None, work: WorkOptions, client:
     store.check_replaceable(out)
     with inputs_protected([] if isinstance(spec, Mapping) else [spec]):
         will_write(out, store.journal_path(out))
+        check_writable(out)
+        check_writable(store.journal_path(out))
         grid = read_grid(spec)
     results: dict[str, CellOutcome] = {**store.read_journal(out)}
     missing = {key: cell for key, cell in grid.cells.items() if key not in results}
@@ -126,18 +129,7 @@ def _play_here(runner: CellRunner, jobs: int | None) -> Generator[tuple[str, Cel
     # Compiled before the workers fork, so that it is done once.
     for key in runner.cells:
         runner.prepare(key)
-    waiting, suspects = dict.fromkeys(runner.cells), 0
-    while waiting:
-        # After a crash, the cells that may have been running go one at a time, to find the one to blame.
-        batch = list(waiting)[: 1 if suspects else None]
-        suspects = max(suspects - 1, 0)
-        try:
-            for index, result in as_finished(runner.play, batch, jobs, "sweeping", isolate=True):
-                del waiting[batch[index]]
-                yield batch[index], result
-        except WorkerDied:
-            if len(batch) > 1:
-                suspects = 2 * worker_count(jobs)
-                continue
-            del waiting[batch[0]]
-            yield batch[0], CellFailure("its process died: the policy crashed it, or it ran out of memory")
+    keys = list(runner.cells)
+    with closing(as_finished(runner.play, keys, jobs, "sweeping", isolate=True)) as finished:
+        for index, result in finished:
+            yield keys[index], CellFailure(str(result)) if isinstance(result, WorkerDied) else result
