@@ -1,6 +1,7 @@
 """The clock: ends steps, routes arrivals and starts steps, in that order at each instant."""
 
 cimport cython
+from cpython.buffer cimport PyBuffer_FillInfo
 from cpython.exc cimport PyErr_CheckSignals
 from libc.stdint cimport int32_t, int64_t
 from libcpp.algorithm cimport sort
@@ -13,9 +14,21 @@ from kvsim.serving.workload._traffic cimport NEVER, UNPLACED, Agenda, Due, Job, 
 
 import numpy as np
 
+from kvsim.serving.workload._traffic import JOB
+
 
 cdef inline int64_t earliest(const Agenda& agenda) noexcept:
     return NEVER if agenda.empty() else -agenda.top().first
+
+
+@cython.final
+cdef class JobMemory:
+    """Owns the jobs of a finished simulation for as long as a numpy array shows them."""
+
+    cdef vector[Job] jobs
+
+    def __getbuffer__(self, Py_buffer* buffer, int flags):
+        PyBuffer_FillInfo(buffer, self, self.jobs.data(), self.jobs.size() * sizeof(Job), False, flags)
 
 
 @cython.final
@@ -34,6 +47,16 @@ cdef class Cluster:
         self.traffic, self.replicas, self.timetable, self.rejected = entry.traffic, replicas, timetable, rejected
         self.entry, self.router = entry, entry.router
         self.front_ps, self.front_token_ps = step_time.front_ps, step_time.front_token_ps
+
+    def reserve_jobs(self, size_t count):
+        """Make room for that many arrivals. Unused room takes no memory, whereas growing holds every job twice."""
+        self.traffic.jobs.reserve(count)
+
+    def take_jobs(self):
+        """Return the jobs as an array, without copying them. The simulation cannot go on afterwards."""
+        cdef JobMemory memory = JobMemory()
+        memory.jobs.swap(self.traffic.jobs)
+        return np.frombuffer(memory, JOB)
 
     def run(self, int64_t until, size_t most_jobs, report):
         """Up to and including `until`, or until there are more than `most_jobs`. `report` gets the time and jobs."""

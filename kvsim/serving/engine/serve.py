@@ -57,6 +57,9 @@ def serve(workload: Workload, engine: Engine, load: Load, seed: int = 0) -> Serv
         started = time.perf_counter()
         assembly = Assembly(traffic, maker, seed, workload.trace.extra_columns)
         cluster, rules = assembly.cluster(engine, rejected), assembly.rules
+        if load.agents:
+            # The estimate is rough, and a quick engine serves more.
+            cluster.reserve_jobs(min(2 * workload.expected_requests(load), MOST_REQUESTS))
         try:
             with stopping_endless_calls(list(rules)):
                 measured, totals = _run(cluster, load, len(workload.trace))
@@ -69,7 +72,8 @@ def serve(workload: Workload, engine: Engine, load: Load, seed: int = 0) -> Serv
             assembly.close()
         seconds = time.perf_counter() - started
         steps, shares = int(totals[1]), (totals[2:] / len(assembly.replicas)).tolist()
-        return Served(traffic.records(), engine, measured, steps, *shares, seconds=seconds, compacts=workload.compacts)
+        jobs = cluster.take_jobs()
+        return Served(jobs, engine, measured, steps, *shares, seconds=seconds, compacts=workload.compacts)
 
     maker = CacheMaker(engine.policy, workload.trace, engine.attention_length)
     return maker.drive(drive, seed, engine.router.runs_python or engine.admission.runs_python)
