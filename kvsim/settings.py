@@ -28,6 +28,11 @@ from kvsim.specs import split_list
 DEFAULT_POLICY = "lru"
 DEFAULT_POLICIES = "lru,ttl,lfu,belady"
 MOST_COMBINATIONS = 10_000
+# Far past any real use, and small enough that no arithmetic on them overflows.
+MOST_TOKENS = 10**9
+MOST_SECONDS = 10**10
+LEAST_DOLLARS = 1e-6
+MOST_DOLLARS = 10**6
 DEFAULT_ATTENTION_LENGTH = 50_000.0
 Sizes = float | str | Iterable[float | str]
 # The command line's words for some options, by their names.
@@ -43,11 +48,14 @@ def option(
     metavar: str | None = None,
     *,
     flag: str | None = None,
-    least: int | None = None,
-    most: int | None = None,
+    least: float | None = None,
+    most: float | None = None,
     lists: bool = False,
 ) -> Any:
-    """Declare a field. `flag` is for one that is not the field's name with dashes."""
+    """Declare a field. `flag` is for one that is not the field's name with dashes.
+
+    Every number has a `least` and a `most`, so that nonsense is refused by the flag's name before any work.
+    """
     about = {"help": help, "metavar": metavar, "flag": flag, "least": least, "most": most, "lists": lists}
     if isinstance(default, dict):
         return field(default_factory=default.copy, metadata=about)
@@ -65,8 +73,8 @@ class Option(NamedTuple):
     help: str
     metavar: str | None
     flag: str
-    least: int | None
-    most: int | None
+    least: float | None
+    most: float | None
     lists: bool
 
     def check_range(self, value: Any) -> None:
@@ -74,8 +82,12 @@ class Option(NamedTuple):
             return
         if self.choices and value not in self.choices:
             raise KvsimError(f"{self.flag} must be one of {', '.join(self.choices)}, not {value!r}")
+        if self.least is not None and 0 < self.least < 1 and not value > 0:
+            raise KvsimError(f"{self.flag} must be above 0, not {value}")
         if self.least is not None and not value >= self.least:
-            raise KvsimError(f"{self.flag} must be at least {self.least}, not {value}")
+            has_limit = self.most is not None and self.most < math.inf
+            allowed = f"from {self.least:,} to {self.most:,}" if has_limit else f"at least {self.least:,}"
+            raise KvsimError(f"{self.flag} must be {allowed}, not {value}")
         if self.most is not None and not value <= self.most:
             raise KvsimError(f"{self.flag} must be at most {self.most:,}, not {value}")
 
@@ -225,7 +237,9 @@ class ReadOptions(Options):
     """The user's word on what a file cannot say for itself. A cached parse depends on all of these."""
 
     format: str | None = option(None, "The trace's format, if it is detected wrongly.", "NAME")
-    block_size: int | None = option(None, "Set the block size, or make it coarser.", "TOKENS")
+    block_size: int | None = option(
+        None, "Set the block size, or make it coarser.", "TOKENS", least=1, most=MOST_TOKENS
+    )
     time_unit: TimeUnit | None = option(None, "The unit of numeric times.")
     duration_unit: TimeUnit | None = option(None, "The unit of a table's durations.")
     tokenizer: str | None = option(None, "A Hugging Face tokenizer for logs with text.", "NAME")
@@ -238,10 +252,14 @@ class LoadOptions(SeedOptions, ReadOptions):
     """How a trace is read, and how its sessions are then arranged."""
 
     cache: bool = option(True, "Reuse an earlier parse of unchanged files.  [default: on]")
-    sessions: int | None = option(None, "Take the first N sessions.", "N")
-    stagger: float | None = option(None, "Start sessions S seconds apart (60 if they have no clock).", "S")
-    window: float | None = option(None, "Start sessions at random within S seconds.", "S")
-    concurrency: int | None = option(None, "Keep N sessions live: start one as another ends.", "N")
+    sessions: int | None = option(None, "Take the first N sessions.", "N", least=1, most=10**10)
+    stagger: float | None = option(
+        None, "Start sessions S seconds apart (60 if they have no clock).", "S", least=0, most=MOST_SECONDS
+    )
+    window: float | None = option(None, "Start sessions at random within S seconds.", "S", least=0, most=MOST_SECONDS)
+    concurrency: int | None = option(
+        None, "Keep N sessions live: start one as another ends.", "N", least=1, most=10**10
+    )
     hints: str | None = option(None, "Make hints from the future: oracle:sigma=1,share=0.5, shuffled or none.", "KIND")
 
 
@@ -249,9 +267,11 @@ class LoadOptions(SeedOptions, ReadOptions):
 class ModelOptions(Options):
     model: str | None = option(None, "Sets bytes a token and the cost model: llama-3.1-70b.", "NAME|config.json")
     kv_dtype: str | None = option(None, "bf16, fp16, fp32, fp8, int8, fp4, int4.  [default: the model's own]", "TYPE")
-    kv_bytes_per_token: float | None = option(None, "Bytes of KV data a token, whatever --model says.", "N")
+    kv_bytes_per_token: float | None = option(
+        None, "Bytes of KV data a token, whatever --model says.", "N", least=1, most=10**9
+    )
     prefix_cache_retention_interval: int = option(
-        0, "With window or recurrent layers, also keep a checkpoint every N tokens.", "N", least=0
+        0, "With window or recurrent layers, also keep a checkpoint every N tokens.", "N", least=0, most=MOST_TOKENS
     )
 
 
@@ -266,27 +286,28 @@ class ReplayOptions(ModelOptions):
 
 @dataclass(frozen=True, kw_only=True)
 class PriceOptions(Options):
-    gpu_price: float | None = option(None, "What one GPU costs for an hour.", "DOLLARS")
-    input_price: float | None = option(None, "A million input tokens' base price, in place of the list's.", "DOLLARS")
-
-    def __post_init__(self) -> None:
-        for each in PriceOptions.declared():
-            if (price := getattr(self, each.name)) is not None and not 0 < price < math.inf:
-                raise KvsimError(f"{each.flag} must be above 0, not {price}")
-        super().__post_init__()
+    gpu_price: float | None = option(
+        None, "What one GPU costs for an hour.", "DOLLARS", least=LEAST_DOLLARS, most=MOST_DOLLARS
+    )
+    input_price: float | None = option(
+        None,
+        "A million input tokens' base price, in place of the list's.",
+        "DOLLARS",
+        least=LEAST_DOLLARS,
+        most=MOST_DOLLARS,
+    )
 
 
 @dataclass(frozen=True, kw_only=True)
 class TargetOptions(Options):
     """The latencies that a service must keep."""
 
-    ttft: float | None = option(None, "The most that the mean and the p90 time to the first token may be.", "S")
-    tpot: float | None = option(None, "The most that p90 time for each later token may be.", "S")
-
-    def __post_init__(self) -> None:
-        for name, seconds in vars(self).items():
-            if seconds is not None and not 0 < seconds < math.inf:
-                raise KvsimError(f"--{name} is in seconds, and above 0; not {seconds}")
+    ttft: float | None = option(
+        None, "The most that the mean and the p90 time to the first token may be.", "S", least=1e-6, most=MOST_SECONDS
+    )
+    tpot: float | None = option(
+        None, "The most that p90 time for each later token may be.", "S", least=1e-6, most=MOST_SECONDS
+    )
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -11,9 +11,11 @@ import msgspec
 from kvsim.errors import KvsimError
 from kvsim.hardware.gpus import find_gpu
 from kvsim.overwrite import will_read
+from kvsim.settings import LEAST_DOLLARS, MOST_DOLLARS, MOST_TOKENS
 
-_Amount = Annotated[float, msgspec.Meta(ge=0, le=1e12)]
-_Price = Annotated[float, msgspec.Meta(gt=0, le=1e12)]
+_Seconds = Annotated[float, msgspec.Meta(ge=0, le=1e12)]
+_Amount = Annotated[float, msgspec.Meta(ge=0, le=MOST_DOLLARS)]
+_Price = Annotated[float, msgspec.Meta(ge=LEAST_DOLLARS, le=MOST_DOLLARS)]
 # What a gateway or a cloud puts after a model's name: a date, a revision, or the size of its context.
 _DECORATIONS = r"(-\d{8}|-\d{4}-\d\d-\d\d|-\d\d-\d\d|-latest|-preview|-v\d(-\d)?|-1m)*"
 
@@ -22,17 +24,17 @@ class PricePlan(msgspec.Struct, forbid_unknown_fields=True):
     """A plan's own `read` outranks every model's."""
 
     provider: Literal["anthropic", "openai", "openai_earlier", "other"]
-    seconds: _Amount
+    seconds: _Seconds
     write: _Amount
     read: _Amount | None = None
-    renewal_seconds: _Amount | None = None
+    renewal_seconds: _Seconds | None = None
     from_start: bool = True
 
 
 class LongPrompts(msgspec.Struct, forbid_unknown_fields=True):
     """The prices of a whole request whose prompt is `over` so many tokens."""
 
-    over: int
+    over: Annotated[int, msgspec.Meta(ge=0, le=MOST_TOKENS)]
     input: _Price
     output: _Amount
 

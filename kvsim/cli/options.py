@@ -59,9 +59,8 @@ def _value_type(option: Option) -> click.ParamType:
         return click.Choice(option.choices)
     if str in option.types:
         return click.STRING
-    if option.least is None:
-        return click.FLOAT if float in option.types else click.INT
-    return (click.FloatRange if float in option.types else click.IntRange)(option.least)
+    # The option checks its own range, in the same words as from Python.
+    return click.FLOAT if float in option.types else click.INT
 
 
 def output(*names: str, **details: Any) -> Decorator:

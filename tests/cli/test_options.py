@@ -42,7 +42,7 @@ def test_flags_become_options_and_options_become_flags():
     assert Example().flags() == []
 
 
-@pytest.mark.parametrize("words", ["--replicas 2,x", "--replicas 0", "--replicas ,", "--column time", "--arrivals x"])
+@pytest.mark.parametrize("words", ["--replicas 2,x", "--replicas ,", "--column time", "--arrivals x"])
 def test_a_bad_value_is_named_with_its_flag(words):
     assert f"Invalid value for '{words.split()[0]}'" in CliRunner().invoke(command, words.split()).stderr
 

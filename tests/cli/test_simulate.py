@@ -85,7 +85,7 @@ def test_a_tier_s_speed_can_be_overridden(cli):
         (["--host-memory", "1GiB"], "needs --model"),
         (["--speedup", 0], "above 0"),
         (["--speedup", "nan"], "above 0"),
-        (["--speedup", 1e-30], "too long"),
+        (["--speedup", 1e-30], "--speedup must be from"),
         (["--agents", 2, "--duration", "inf"], "--duration must be"),
         (["--agents", 2, "--arrivals", "recorded"], "closed loop"),
         (["--agents", 10**9], "--agents must be"),

@@ -152,4 +152,4 @@ def test_stated_bytes_a_token(cli, agents, model):
     command = ["run", "--sessions", 2, "--policy", "lru", "--capacity", "1GiB", *["--model", model] * bool(model)]
     assert cli.json(*command, "--kv-bytes-per-token", 4096)["results"][0]["capacity_blocks"] == blocks
     for wrong in ("0", "-1", "nan", "inf"):
-        assert "must be a number from 1" in cli.error(*command, "--kv-bytes-per-token", wrong)
+        assert "--kv-bytes-per-token must be" in cli.error(*command, "--kv-bytes-per-token", wrong)

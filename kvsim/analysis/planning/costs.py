@@ -1,6 +1,5 @@
 """What GPUs and host memory cost by the month, and what the same traffic would cost on an API."""
 
-import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
@@ -15,6 +14,7 @@ from kvsim.hardware.gpus import find_gpu, gpu_presets
 from kvsim.models.presets import preset_name
 from kvsim.replay.measures import ReplayScenario
 from kvsim.serving.scenario import Scenario
+from kvsim.settings import LEAST_DOLLARS, MOST_DOLLARS
 from kvsim.specs import split_list, unknown
 from kvsim.trace.trace import Trace
 
@@ -67,11 +67,11 @@ def _stated(given: GpuPrices, gpus: Sequence[str]) -> dict[str, float]:
         raise KvsimError("--gpu-price needs a price for each of --gpu, or their names: h100=2.5,h200=3.2")
     try:
         prices = {name.strip(): float(price) for name, price in pairs}
-        if all(0 < price < math.inf for price in prices.values()):
+        if all(LEAST_DOLLARS <= price <= MOST_DOLLARS for price in prices.values()):
             return prices
     except ValueError:
         pass
-    raise KvsimError(f"--gpu-price is in dollars an hour, and above 0; not {given}")
+    raise KvsimError(f"--gpu-price is in dollars an hour, above 0 and at most {MOST_DOLLARS:,}; not {given}")
 
 
 def price_words(given: GpuPrices) -> str | None:

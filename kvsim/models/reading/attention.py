@@ -44,6 +44,11 @@ def _plain(layer: ConfigFields) -> _Attention:
     one_for_all = layer.get("multi_query") or layer.get("attn_type") == "multiquery_attention"
     if one_for_all and not layer.get("new_decoder_architecture"):
         kv_heads = 1
+    if kv_heads and heads % kv_heads:
+        raise ValueError(
+            f"{layer.name_of('num_key_value_heads')} is {kv_heads}, "
+            f"and must divide {layer.name_of('num_attention_heads')}, which is {heads}"
+        )
     layer.asked.update(("multi_query_attention", "num_query_groups"))  # Only ever beside the count of KV heads.
     if _is_sparse(layer):
         layer.note_gap("it has index_topk and no kv_lora_rank: sparse attention of a kind that kvsim does not know")

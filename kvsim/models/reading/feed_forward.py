@@ -39,6 +39,12 @@ def dense_network(layer: ConfigFields) -> list[Matrix]:
 def expert_network(layer: ConfigFields) -> list[Matrix]:
     hidden, width, names = layer.number("hidden_size"), expert_width(layer), _matrix_names(layer)
     experts = layer.needed("num_experts", layer.needed("num_experts_per_tok", 1))
+    layer.refuse_zero("num_experts_per_tok")
+    if (chosen := layer.number("num_experts_per_tok", 1)) > experts:
+        raise ValueError(
+            f"{layer.name_of('num_experts_per_tok')} is {chosen}, "
+            f"which is more than {layer.name_of('num_experts')}, {experts}"
+        )
     inner = layer.number("moe_latent_size", hidden)
     shared = layer.number("shared_expert_intermediate_size", layer.number("n_shared_experts", 0) * width)
     rows, columns = (-(-size // tile) * tile for size, tile in zip((inner, width), _MXFP4_TILE, strict=True))

@@ -38,6 +38,13 @@ _OTHER_NAMES = {
     "bits": "w_bit",
     "group_size": "q_group_size",
 }
+_NEVER_ZERO = frozenset(
+    ("num_hidden_layers", "hidden_size", "num_attention_heads", "num_key_value_heads", "head_dim", "v_head_dim")
+)
+# Contexts and vocabularies run to millions of tokens. No width or count of a real model comes near a million.
+_COUNTS_TOKENS = re.compile("position_embeddings|vocab_size|sliding_window$")
+_MOST_TOKENS = 10**9
+_MOST_OF_A_DIMENSION = 10**6
 # What a model's own class takes for a field that its config leaves out, where that is not what most do.
 _GEMMA = {"head_dim": 256, "tie_word_embeddings": True}
 _DEFAULTS: dict[str, dict[str, int]] = {
@@ -60,6 +67,10 @@ _BEARS_ON_CACHE = re.compile(
 _HARMLESS = re.compile(
     r"mtp|mamba|linear|index|vision|audio|mlp|norm|bias|scale|gate|rope|offset|nope|sparse|^qk_head_dim"
 )
+
+
+def _names_of(key: str) -> list[str]:
+    return [f"{key}_per_layer", key, *_OTHER_NAMES.get(key, "").split()]
 
 
 @dataclass(frozen=True)
@@ -92,18 +103,33 @@ class ConfigFields:
     def get(self, key: str) -> object:
         """None where it is absent, zero or empty."""
         if key not in self._found:
-            names = [f"{key}_per_layer", key, *_OTHER_NAMES.get(key, "").split()]
+            names = _names_of(key)
             self.asked.update(names)
             self._found[key] = next(filter(None, map(self.values.get, names)), None)
         return self._found[key]
 
     def number(self, key: str, default: int | None = None) -> int:
+        """Return a whole number. A 0 stands for a field that is left out, unless no model could have it."""
+        if key in _NEVER_ZERO and default != 0 and self.get(key) is None:
+            self.refuse_zero(key)
         value = self.get(key) or default
         if isinstance(value, list):
             value = value[min(self.layer, len(value) - 1)]
-        if not isinstance(value, int | float) or not 0 <= value < 10**9 or value % 1:
-            raise ValueError(f"{key} is missing, or is not a whole number")
+        if value is None:
+            raise ValueError(f"{key} is missing")
+        most = _MOST_TOKENS if _COUNTS_TOKENS.search(key) else _MOST_OF_A_DIMENSION
+        if not isinstance(value, int | float) or not 0 <= value <= most or value % 1:
+            raise ValueError(f"{self.name_of(key)} is not a whole number from 0 to {most:,}: {value!r:.40}")
         return int(value)
+
+    def refuse_zero(self, key: str) -> None:
+        if self.values.get(name := self.name_of(key)) == 0:
+            raise ValueError(f"{name} is 0")
+
+    def name_of(self, key: str) -> str:
+        """Return the name that this config gives the field."""
+        stated = [name for name in _names_of(key) if self.values.get(name) is not None]
+        return next((name for name in stated if self.values[name]), stated[0] if stated else key)
 
     def needed(self, key: str, stand_in: int = 0) -> int:
         """A number whose absence is a gap, and no error."""

@@ -36,7 +36,7 @@ def layer_kinds(config: ConfigFields) -> list[LayerKind]:
     if config.get("model_type") == "longcat_flash":
         count = 2 * config.number("num_layers", count // 2)  # Each of its layers attends twice.
     if count > _MOST_LAYERS:
-        raise ValueError(f"it has over {_MOST_LAYERS:,} layers")
+        raise ValueError(f"{config.name_of('num_hidden_layers')} says that it has over {_MOST_LAYERS:,} layers")
     # Worked out even where the kinds are named, since the fields that imply them are then no news.
     kinds = [_implied_kind(config.at(index)) for index in range(count)]
     known = {name: kind for name in set(names) for kind, form in _NAMES.items() if re.fullmatch(form, name)}
@@ -72,8 +72,8 @@ def _implied_kind(layer: ConfigFields) -> LayerKind:
         slides = bool(layer.number("hybrid_layer_pattern"))
     elif isinstance(pattern, str):
         slides = pattern[index % len(pattern)] == "L"
-    elif isinstance(pattern, int):
-        slides = (index + 1) % pattern > 0
+    elif isinstance(pattern, int | float):
+        slides = (index + 1) % layer.number("sliding_window_pattern") > 0
     else:
         slides = bool(layer.get("sliding_window")) and index >= layer.number("max_window_layers", 0)
     slides = slides and layer.values.get("use_sliding_window") is not False
@@ -92,15 +92,25 @@ def _note_unplaced_layers(config: ConfigFields, kinds: list[LayerKind], named: b
             config.note_gap(f"it has {key}, and no layer_types to say which layers are recurrent")
 
 
+def _own_figure(config: ConfigFields, key: str) -> object:
+    """Return a figure of one kind of layer, or None. It is checked here, while it still has its own name."""
+    config.refuse_zero(key)
+    config.number(key, 0)
+    return config.get(key)
+
+
 def fields_of_layer(config: ConfigFields, index: int, kind: LayerKind) -> ConfigFields:
     """With the figures that differ for this layer or its kind."""
     if kind is LayerKind.SLIDING:
         keys = ("num_attention_heads", "num_key_value_heads", "head_dim", "v_head_dim")
-        own = {key: config.get(f"swa_{key}") for key in keys}
+        own = {key: _own_figure(config, f"swa_{key}") for key in keys}
         if config.get("model_type") == "mimo_v2_flash" and not own["num_key_value_heads"]:
             own["num_key_value_heads"] = 2 * config.number("num_key_value_heads")  # Fixed in that model's code.
     else:
-        own = {key.replace("global_", ""): config.get(key) for key in ("global_head_dim", "num_global_key_value_heads")}
+        own = {
+            key.replace("global_", ""): _own_figure(config, key)
+            for key in ("global_head_dim", "num_global_key_value_heads")
+        }
     layer = config.at(index, **{key: value for key, value in own.items() if value})
     for place, changes in config.section("per_layer_config").values.items():
         if int(place) == index:

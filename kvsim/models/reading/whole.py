@@ -15,6 +15,7 @@ from kvsim.models.reading.recurrent import read_recurrent
 from kvsim.models.shape import Shape
 from kvsim.models.weights import BF16, MXFP4, Matrix, Use, WeightFormat, Weights
 
+_MOST_YARN_FACTOR = 10_000
 _ONLY_NETWORK = (LayerKind.ONLY_DENSE, LayerKind.ONLY_EXPERTS)
 
 
@@ -111,6 +112,9 @@ def read_context_length(config: ConfigFields) -> int | None:
     """YaRN stretches the context, and some configs leave the stated length as it was before."""
     scaling = config.section("rope_scaling" if config.get("rope_scaling") else "rope_parameters")
     stated, factor = config.number("max_position_embeddings", 0), scaling.get("factor")
+    config.refuse_zero("max_position_embeddings")
     if "yarn" in (scaling.get("rope_type"), scaling.get("type")) and isinstance(factor, int | float):
+        if not 0 < factor <= _MOST_YARN_FACTOR:
+            raise ValueError(f"YaRN's factor must be above 0 and at most {_MOST_YARN_FACTOR:,}, not {factor}")
         return max(stated, int(factor * scaling.number("original_max_position_embeddings", stated))) or None
     return stated or None
