@@ -33,11 +33,15 @@ def check_belady(hit_blocks: Mapping[str, int], belady_hit_blocks: int, capacity
 
 @dataclass(frozen=True)
 class Lineup:
-    """The policies of one job, ready to run. LRU and Belady are always in it, as yardsticks."""
+    """The policies of one job, ready to run. LRU and Belady are always in it, as yardsticks.
+
+    With `isolated`, no policy can carry anything from one replay to another, even outside its instance.
+    """
 
     entrants: list[PolicyFactory]
     lru: PolicyFactory
     belady: PolicyFactory
+    isolated: bool = False
 
     @classmethod
     def of(cls, policies: object, schedule: Schedule, replays: int, compile: bool | None = None) -> "Lineup":
@@ -93,9 +97,20 @@ def compare(
     """A result for each of `lineup.everyone` at each capacity."""
     tasks = [(factory, capacity) for capacity in capacities for factory in lineup.everyone]
 
+    def play(task: tuple[PolicyFactory, int]) -> tuple[np.ndarray, ReplayMeasures]:
+        factory, capacity = task
+        if not lineup.isolated:
+            return measured_replay(scenario, factory, capacity, seed)
+        # Importing multiprocessing takes longer than many a replay.
+        from kvsim.policy.isolation import run_isolated
+
+        # The plan is kept for the other policies only if it is made before the fork.
+        scenario.schedule.plan(capacity)
+        return run_isolated([factory], lambda: measured_replay(scenario, factory, capacity, seed))
+
     if jobs is None and len(tasks) * len(scenario.schedule.trace) < _WORTH_FORKING:
         jobs = 1
-    replays = parallel_map(lambda task: measured_replay(scenario, *task, seed), tasks, jobs, "replaying")
+    replays = parallel_map(play, tasks, jobs, "replaying")
     played, results = dict(zip(tasks, replays, strict=True)), []
     for capacity in capacities:
         # Over the whole trace: Belady bounds the total, and not the part after a warm-up.

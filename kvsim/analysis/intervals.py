@@ -2,6 +2,9 @@
 
 An interval is the figure on the trace as given, plus and minus t times the *spread* of that figure over
 redrawn traces. It is never the standard error of their mean, which more draws would shrink to nothing.
+
+No draw repeats a session, since a policy could learn a repeated one by heart. What other sessions would have changed
+is read from two halves of the trace that share none.
 """
 
 import math
@@ -11,7 +14,16 @@ from dataclasses import dataclass
 import numpy as np
 
 from kvsim.analysis.compare import Lineup, PolicyResult, compare
-from kvsim.analysis.criteria import BLOCK_HIT_RATE, P99_COMPUTED_TOKENS, RECOMPUTE_COST, Criterion
+from kvsim.analysis.criteria import (
+    BLOCK_HIT_RATE,
+    COMPUTED_TOKENS,
+    OF_A_REPLAY,
+    P99_COMPUTED_TOKENS,
+    RECOMPUTE_COST,
+    Criterion,
+)
+from kvsim.analysis.halves import capacity_for_halves, reshuffled
+from kvsim.analysis.stack import LruCurve
 from kvsim.parallel import parallel_map
 from kvsim.policy.loader import PolicyFactory
 from kvsim.replay.measures import ReplayScenario
@@ -54,7 +66,11 @@ def paired_ratio(
     freedom: int,
     smoothing: float = _NEXT_TO_NOTHING,
 ) -> PairedRatio:
-    """`smoothing` is added to both sides, so that a draw in which the baseline comes to 0 still has a ratio."""
+    """Return `value / baseline` with its interval and verdict.
+
+    `drawn` and `baseline_drawn` have a figure for each draw, or a row of three: the whole draw's and its two halves'.
+    `smoothing` is added to both sides, so that a draw in which the baseline comes to 0 still has a ratio.
+    """
     # Ratios above 1 have a long tail, which the logarithm tames. Below 1, those that may reach 0 stay linear.
     linear_below = 0 if criterion.unit in ("seconds", "an hour", "times") else 1
 
@@ -66,8 +82,9 @@ def paired_ratio(
 
     ratio = value / baseline if baseline else 1 + value / smoothing
     centre = float(straightened(ratio if linear_below else max(ratio, smoothing)))
-    spread = margin(straightened((drawn + smoothing) / (baseline_drawn + smoothing)), freedom)
-    gains = (drawn - baseline_drawn) * (1 if criterion.higher_is_better else -1)
+    ratios = (drawn + smoothing) / (baseline_drawn + smoothing)
+    spread = _margin_of_draws(straightened(ratios), freedom)
+    gains = _wholes(drawn - baseline_drawn) * (1 if criterion.higher_is_better else -1)
     verdict = BETTER if (centre > 0) == criterion.higher_is_better else WORSE
     figures = (
         value,
@@ -77,6 +94,24 @@ def paired_ratio(
     own, other, middle, low, high = (None if math.isnan(figure) else figure for figure in figures)
     shares = float(np.mean(gains > 0)), float(np.mean(gains < 0))
     return PairedRatio(own, other, middle, low, high, *shares, verdict if 0 < spread < abs(centre) else UNDECIDED)
+
+
+def _wholes(drawn: np.ndarray) -> np.ndarray:
+    return drawn if drawn.ndim == 1 else drawn[:, 0]
+
+
+def _margin_of_draws(drawn: np.ndarray, freedom: int) -> float:
+    """Return half the width of the interval of a figure, from its values in the draws.
+
+    Two halves that share no session are independent samples, so half their difference varies as much as the figure
+    of a whole new trace would. The wholes differ only by order and seed, which makes their spread a lower limit.
+    """
+    of_wholes = margin(_wholes(drawn), freedom)
+    if drawn.ndim == 1:
+        return of_wholes
+    half_differences = (drawn[:, 1] - drawn[:, 2]) / 2
+    # A half in which nothing was measured gives NaN, which `maximum` passes on, so that there is no verdict.
+    return float(np.maximum(of_wholes, margin(half_differences, freedom)))
 
 
 def draws_sessions(trace: Trace) -> bool:
@@ -105,13 +140,12 @@ class PairedIntervals:
 
 @dataclass(frozen=True)
 class Bootstrap:
-    """`totals[factory, capacity]` has a row for each draw: recompute cost, block hit rate, and `criterion`."""
+    """`drawn[factory, capacity][criterion]` holds a measure's figures in the draws, as `paired_ratio` takes them."""
 
-    totals: dict[tuple[PolicyFactory, int], np.ndarray]
+    drawn: dict[tuple[PolicyFactory, int], dict[Criterion, np.ndarray]]
     freedom: int
     method: str
     block_size: int
-    criterion: Criterion
 
     @classmethod
     def of(
@@ -123,72 +157,66 @@ class Bootstrap:
         seed: int = 0,
         jobs: int | None = 1,
         pool: Trace | None = None,
-        criterion: Criterion = RECOMPUTE_COST,
     ) -> "Bootstrap":
+        """Replay `draws` redrawn traces, or resample blocks of time if the trace's sessions cannot be moved.
+
+        With a `pool`, sessions are drawn from it with replacement. That suits only policies which are known not to
+        recognise a session.
+        """
         trace = scenario.schedule.trace
         if not draws_sessions(trace):
-            return cls._of_time(scenario, results, max(draws, _TIME_DRAWS), seed, criterion)
+            return cls._of_time(scenario, results, max(draws, _TIME_DRAWS), seed)
         capacities = list(dict.fromkeys(result.capacity for result in results))
+        curve = LruCurve.of(scenario.schedule)
 
-        def play(draw: int) -> list[list[float]]:
+        def figures(own: ReplayScenario, sizes: list[int], own_seed: int) -> np.ndarray:
+            """Return a row for each policy at each size, with a column for each measure."""
+            replays = compare(own, lineup, sizes, own_seed)
+            return np.array([[each.of(played.row.measures) for each in OF_A_REPLAY.values()] for played in replays])
+
+        def play(draw: int) -> np.ndarray:
             own_seed = seed_of(seed, draw)
-            own = scenario.on(redraw(trace, own_seed, pool))
-            measures = [result.row.measures for result in compare(own, lineup, capacities, own_seed)]
-            return [[column.of(each) for column in (RECOMPUTE_COST, BLOCK_HIT_RATE, criterion)] for each in measures]
+            if pool is not None:
+                return figures(scenario.on(redraw(trace, own_seed, pool)), capacities, own_seed)
+            halves = [scenario.on(half) for half in reshuffled(trace, own_seed, parts=2)]
+            curves = [LruCurve.of(half.schedule) for half in halves]
+            sizes = [capacity_for_halves(capacity, curve, curves) for capacity in capacities]
+            first, second = (figures(half, sizes, seed_of(own_seed, number)) for number, half in enumerate(halves))
+            return np.stack([(first + second) / 2, first, second], axis=-1)
 
         played = np.array(parallel_map(play, range(draws), jobs, "drawing sessions"))
         keys = [(factory, capacity) for capacity in capacities for factory in lineup.everyone]
-        return cls(
-            {key: played[:, index] for index, key in enumerate(keys)},
-            min(draws, trace.sessions) - 1,
-            f"{draws} draws of {trace.sessions:,} sessions and their start times",
-            trace.block_size,
-            criterion,
-        )
+        drawn = {
+            key: {criterion: played[:, row, column] for column, criterion in enumerate(OF_A_REPLAY.values())}
+            for row, key in enumerate(keys)
+        }
+        method = f"{draws} draws of {trace.sessions:,} sessions and their start times"
+        return cls(drawn, min(draws, trace.sessions) - 1, method, trace.block_size)
 
     @classmethod
-    def _of_time(
-        cls, scenario: ReplayScenario, results: Sequence[PolicyResult], draws: int, seed: int, criterion: Criterion
-    ) -> "Bootstrap":
+    def _of_time(cls, scenario: ReplayScenario, results: Sequence[PolicyResult], draws: int, seed: int) -> "Bootstrap":
         """The replay stays whole, so no block of time starts with a cold cache; its results are resampled."""
         requests = len(scenario.input_tokens)
         count = min(TIME_BLOCKS, requests)
-        edges = np.arange(count) * requests // count
+        block = np.repeat(np.arange(count), np.diff(np.arange(count + 1) * requests // count))
         weights = np.random.default_rng(seed).multinomial(count, np.full(count, 1 / count), draws)
-
-        def drawn(per_request: np.ndarray) -> np.ndarray:
-            sums: np.ndarray = (weights * np.add.reduceat(per_request.astype(float), edges)).sum(axis=1)
-            return sums
-
-        blocks = np.maximum(drawn(scenario.schedule.chains.length[scenario.skip :]), 1)
-
-        def column(measure: Criterion, hit_blocks: np.ndarray) -> np.ndarray:
-            if measure == RECOMPUTE_COST:
-                return drawn(scenario.recompute_costs(hit_blocks))
-            if measure == BLOCK_HIT_RATE:
-                return np.asarray(drawn(hit_blocks[scenario.skip :]) / blocks)
-            computed = scenario.input_tokens - scenario.hit_tokens(hit_blocks)
-            return (
-                drawn_p99(np.split(computed, edges[1:]), weights) if measure == P99_COMPUTED_TOKENS else drawn(computed)
-            )
-
-        totals = {
-            (result.factory, result.capacity): np.column_stack(
-                [column(measure, result.hit_blocks) for measure in (RECOMPUTE_COST, BLOCK_HIT_RATE, criterion)]
-            )
+        drawn = {
+            (result.factory, result.capacity): _weighted_measures(scenario, result.hit_blocks, block, weights)
             for result in results
         }
-        method = f"{draws:,} draws of {count} blocks of time"
-        return cls(totals, count - 1, method, scenario.schedule.trace.block_size, criterion)
+        return cls(drawn, count - 1, f"{draws:,} draws of {count} blocks of time", scenario.schedule.trace.block_size)
 
-    def judged(self, result: PolicyResult, baseline: PolicyResult) -> PairedRatio:
-        return self._ratio(self.criterion, 2, result, baseline)
+    def judged(self, criterion: Criterion, result: PolicyResult, baseline: PolicyResult) -> PairedRatio:
+        values = criterion.of(result.row.measures), criterion.of(baseline.row.measures)
+        drawn = self._figures(criterion, result), self._figures(criterion, baseline)
+        smoothing = self.block_size if criterion.unit == "tokens" else _NEXT_TO_NOTHING
+        return paired_ratio(criterion, *values, *drawn, self.freedom, smoothing)
 
     def against(self, result: PolicyResult, baseline: PolicyResult) -> PairedIntervals:
-        own, other = self.totals[result.factory, result.capacity], self.totals[baseline.factory, baseline.capacity]
-        cost = self._ratio(RECOMPUTE_COST, 0, result, baseline)
+        cost = self.judged(RECOMPUTE_COST, result, baseline)
         gain = BLOCK_HIT_RATE.of(result.row.measures) - BLOCK_HIT_RATE.of(baseline.row.measures)
-        gain_spread = margin(own[:, 1] - other[:, 1], self.freedom)
+        drawn_gains = self._figures(BLOCK_HIT_RATE, result) - self._figures(BLOCK_HIT_RATE, baseline)
+        gain_spread = _margin_of_draws(drawn_gains, self.freedom)
         return PairedIntervals(
             cost_ratio=cost.ratio,
             cost_ratio_low=cost.ratio_low,
@@ -201,18 +229,37 @@ class Bootstrap:
             verdict=cost.verdict,
         )
 
-    def _ratio(self, criterion: Criterion, column: int, *pair: PolicyResult) -> PairedRatio:
-        value, baseline = (criterion.of(each.row.measures) for each in pair)
-        drawn, baseline_drawn = (self.totals[each.factory, each.capacity][:, column] for each in pair)
-        smoothing = self.block_size if criterion.unit == "tokens" else _NEXT_TO_NOTHING
-        return paired_ratio(criterion, value, baseline, drawn, baseline_drawn, self.freedom, smoothing)
+    def _figures(self, criterion: Criterion, result: PolicyResult) -> np.ndarray:
+        return self.drawn[result.factory, result.capacity][criterion]
+
+
+def _weighted_measures(
+    scenario: ReplayScenario, hit_blocks: np.ndarray, group: np.ndarray, weights: np.ndarray
+) -> dict[Criterion, np.ndarray]:
+    """Return every measure of a replay for each row of `weights`, which says how often each group of requests counts.
+
+    `group` has an entry for each request after the warm-up.
+    """
+    groups = weights.shape[1]
+
+    def total(per_request: np.ndarray) -> np.ndarray:
+        return np.asarray(weights @ np.bincount(group, per_request, groups))
+
+    computed = scenario.input_tokens - scenario.hit_tokens(hit_blocks)
+    blocks = np.maximum(total(scenario.schedule.chains.length[scenario.skip :]), 1)
+    return {
+        RECOMPUTE_COST: total(scenario.recompute_costs(hit_blocks)),
+        BLOCK_HIT_RATE: total(hit_blocks[scenario.skip :]) / blocks,
+        COMPUTED_TOKENS: total(computed),
+        P99_COMPUTED_TOKENS: drawn_p99([computed[group == each] for each in range(groups)], weights),
+    }
 
 
 def drawn_p99(blocks: Sequence[np.ndarray], weights: np.ndarray) -> np.ndarray:
     """The nearest rank among whole numbers, for each row of `weights`, which says how often each block is taken."""
     ordered = [np.sort(block) for block in blocks]
     rank = np.ceil(0.99 * (weights @ [len(block) for block in blocks]))
-    low, high = np.zeros(len(weights), np.int64), np.full(len(weights), max(block[-1] for block in ordered))
+    low, high = np.zeros(len(weights), np.int64), np.full(len(weights), max(block.max(initial=0) for block in ordered))
     while (low < high).any():
         middle = (low + high) // 2
         within = np.column_stack([np.searchsorted(block, middle, "right") for block in ordered])

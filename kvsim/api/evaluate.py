@@ -28,7 +28,8 @@ class Evaluation:
     """`verdicts` has one for each candidate: better, worse, mixed, not distinguishable, or invalid if a check failed.
 
     `verdict` is the one that they share, or else mixed; it is invalid if any is. Where the future may have helped,
-    "better" is followed by "with oracle hints" or "with a side file". `meta` and `checks` are
+    "better" is followed by "with oracle hints" or "with a side file", and for an offline policy it is "bound". In
+    `results`, `gave_up` lists the measures in which a winner lost. `meta` and `checks` are
     plain data, as in `kvsim evaluate --json`.
     """
 

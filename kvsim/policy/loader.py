@@ -83,6 +83,13 @@ class PolicyFactory:
         return bool(self._template.offline)
 
     @cached_property
+    def is_builtin(self) -> bool:
+        """Whether its code is a file that ships with kvsim."""
+        if not isinstance(self.source, Snapshot):
+            return False
+        return all(Path(path).parent == _builtin_folder(self.contract) for path, _ in self.source.files.values())
+
+    @cached_property
     def overridden(self) -> list[str]:
         return self.contract.overridden(self._template)
 
@@ -168,8 +175,12 @@ def _from_function(function: Callable[..., object], contract: Contract) -> type:
     return type("FromFunction", (contract.base,), {contract.main_hook: method})
 
 
+def _builtin_folder(contract: Contract) -> Path:
+    return Path(str(files("kvsim." + contract.folder.replace("/", "."))))
+
+
 def named_policies(*extra_folders: Path, contract: Contract = EVICTION) -> dict[str, Path]:
-    folders = [*extra_folders, Path(str(files("kvsim." + contract.folder.replace("/", "."))))]
+    folders = [*extra_folders, _builtin_folder(contract)]
     paths = (file for folder in folders for file in folder.glob("[!_]*.py"))
     found = {_RENAMED.get(file.stem, file.stem.replace("_", "-")): file for file in paths}
     return dict(sorted(found.items()))

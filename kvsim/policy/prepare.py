@@ -23,6 +23,7 @@ def compiled_if_it_pays(factory: PolicyFactory, requests: int, compile: bool | N
     if factory.compiled or not overridden_hooks(policy) or not (compile or requests > policy.compile_above):
         return factory
     from kvsim.policy.compiler import compile_policy
+    from kvsim.policy.isolation import run_isolated
 
     checked = CROSS_CHECK_REQUESTS if compile else AUTOMATIC_CROSS_CHECK_REQUESTS
     try:
@@ -33,7 +34,9 @@ def compiled_if_it_pays(factory: PolicyFactory, requests: int, compile: bool | N
         # A plain bug deserves Python's message, not numba's.
         play(factory, checked)
         raise PolicyError(f"policy {factory.name} cannot be compiled, so run it without --compile: {error}") from None
-    expected, found = play(factory, checked), play(compiled, checked)
+    # Otherwise the policy could remember these requests when the job itself begins.
+    expected = run_isolated([factory], lambda: play(factory, checked))
+    found = run_isolated([factory], lambda: play(compiled, checked))
     if (differs := (expected[: len(found)] != found[: len(expected)]).any(axis=1)).any():
         raise PolicyError(
             f"policy {factory.name} evicts other blocks compiled than in Python, first at request "

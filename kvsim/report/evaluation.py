@@ -6,6 +6,7 @@ from kvsim import text
 from kvsim.analysis.criteria import (
     LONGEST_TTFT,
     MEAN_TTFT,
+    OF_A_REPLAY,
     OF_AN_ENGINE,
     RECOMPUTE_COST,
     THROUGHPUT,
@@ -14,8 +15,8 @@ from kvsim.analysis.criteria import (
 )
 from kvsim.analysis.evaluation.replayed import EvaluatedSize, ReplayFindings
 from kvsim.analysis.evaluation.run import Findings
-from kvsim.analysis.evaluation.served import EngineFindings, Sacrifice
-from kvsim.analysis.evaluation.verdicts import INVALID, MIXED, Scorecard, Verdicts
+from kvsim.analysis.evaluation.served import EngineFindings
+from kvsim.analysis.evaluation.verdicts import INVALID, MIXED, Scorecard, Tradeoff, Verdicts
 from kvsim.analysis.intervals import BETTER, UNDECIDED, WORSE, PairedRatio
 from kvsim.provenance import Provenance
 from kvsim.report.simulation import hardware_words, latency, print_assumptions, target_words, varied_settings
@@ -51,7 +52,9 @@ def print_evaluation(found: Findings) -> None:
         say(f"By {'' if replayed else 'simulated '}{found.criterion.words}:")
     for scorecard in found.scorecards:
         _print_headline(scorecard, found.meta.baseline, replayed)
-        if isinstance(found, EngineFindings) and scorecard.outcome != INVALID:
+        if isinstance(found, ReplayFindings):
+            _print_tradeoffs(found, scorecard.name)
+        elif scorecard.outcome != INVALID:
             _print_reservations(found, scorecard.name)
     say()
     if isinstance(found, ReplayFindings):
@@ -70,7 +73,7 @@ def print_evaluation(found: Findings) -> None:
 
 
 def _print_headline(scorecard: Scorecard, baseline: str, replayed: bool) -> None:
-    helped = scorecard.advantage and scorecard.outcome in (BETTER, MIXED)
+    helped = (scorecard.advantage or scorecard.offline) and scorecard.outcome in (BETTER, MIXED)
     headlines = _HEADLINES if replayed or len(scorecard.ratios) > 1 else _OF_ONE_SETUP
     starving = scorecard.outcome == MIXED and scorecard.count(MIXED)
     headline = (_STARVING if starving else headlines[scorecard.outcome]).format(
@@ -82,11 +85,23 @@ def _print_headline(scorecard: Scorecard, baseline: str, replayed: bool) -> None
         cases=f"{len(scorecard.ratios)} {'sizes' if replayed else 'set-ups'}",
     )
     doubt = "That may be owed to knowing the future, so it is no result for a real cache."
-    say(f"With {scorecard.advantage}, {headline} {doubt}" if helped else headline)
+    if scorecard.offline:
+        say(f"{scorecard.name} reads the future, so it is a bound that no real cache can run. As a bound, {headline}")
+    elif helped:
+        say(f"With {scorecard.advantage}, {headline} {doubt}")
+    else:
+        say(headline)
     if scorecard.twin == "lru":
         say("It is LRU in disguise here: every request hits exactly what it hits under LRU.")
     elif scorecard.twin:
         say(f"It is {scorecard.twin} in disguise here: every request is served at exactly the same times.")
+
+
+def _print_tradeoffs(found: ReplayFindings, candidate: str) -> None:
+    for size in found.results:
+        if size.row.policy == candidate and size.gave_up:
+            losses = "; ".join(_loss(found, each) for each in size.gave_up)
+            say(f"{text.capacity(size.row.capacity_blocks)} blocks: It gave up {losses}.", "  ")
 
 
 def _print_reservations(found: EngineFindings, candidate: str) -> None:
@@ -95,16 +110,22 @@ def _print_reservations(found: EngineFindings, candidate: str) -> None:
     for each in (each for each in found.results if each.candidate == candidate):
         where = "".join(f"{name} {show(each.row)}: " for name, show in varied.items())
         if each.gave_up:
-            say(f"{where}It gave up {'; '.join(map(_loss, each.gave_up))}.", "  ")
+            say(f"{where}It gave up {'; '.join(_loss(found, loss) for loss in each.gave_up)}.", "  ")
         if ratio := each.against_best_cap:
             figures = f"{text.times(ratio.ratio)} ({_interval(ratio)})"
             say(f"{where}Against {each.best_cap}, the best cap on other seeds: {ratio.verdict}, {figures}.", "  ")
 
 
-def _loss(loss: Sacrifice) -> str:
-    criterion = OF_AN_ENGINE[loss.measure]
+def criterion_of(found: Findings, loss: Tradeoff) -> Criterion:
+    """Return the measure in which a winner lost. A replay and an engine each have their own `hit-rate`."""
+    return (OF_A_REPLAY if isinstance(found, ReplayFindings) else OF_AN_ENGINE)[loss.measure]
+
+
+def _loss(found: Findings, loss: Tradeoff) -> str:
+    criterion = criterion_of(found, loss)
     own, other = (shown(criterion, value) for value in (loss.judged.value, loss.judged.baseline_value))
-    return f"{criterion.words}, {own} against {other}"
+    ratio = "" if loss.judged.ratio is None else f" ({text.times(loss.judged.ratio)})"
+    return f"{criterion.words}, {own} against {other}{ratio}"
 
 
 def _interval(ratio: PairedRatio) -> text.Numeral:

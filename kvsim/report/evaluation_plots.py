@@ -15,7 +15,7 @@ from kvsim.analysis.evaluation.run import Findings
 from kvsim.analysis.evaluation.served import EngineFindings
 from kvsim.analysis.intervals import PairedRatio
 from kvsim.report import figure as style
-from kvsim.report.evaluation import provenance_of
+from kvsim.report.evaluation import criterion_of, provenance_of
 from kvsim.report.simulation import hardware_words, varied_settings
 
 # Orange is the baseline's.
@@ -36,7 +36,7 @@ def plot_evaluation(found: Findings, path: str | Path | None = None) -> Figure:
             across, cases = _draw_setups(values, found, marks)
         _draw_ratios(ratios, found, marks, cases)
         values.set_xlabel(across)
-        ratios.set_xlabel(across)
+        ratios.set_xlabel("\n".join([across, *_tradeoff_notes(found)]))
         labels = [text.one_line(line.get_gid() or "") for line in values.lines]
         made.legend(values.lines, labels, loc="outside lower center", ncols=min(len(labels), 5))
         if path:
@@ -44,15 +44,29 @@ def plot_evaluation(found: Findings, path: str | Path | None = None) -> Figure:
     return made
 
 
+def _tradeoff_notes(found: Findings) -> list[str]:
+    """Return a sentence for each candidate that gave something up for a win, at any size or set-up."""
+    notes = []
+    for place, scorecard in enumerate(found.scorecards):
+        results = found.results[place :: len(found.scorecards)]
+        lost = dict.fromkeys(criterion_of(found, loss).words for result in results for loss in result.gave_up)
+        if lost:
+            notes.append(textwrap.fill(text.one_line(f"{scorecard.name} gave up {', '.join(lost)}"), 60))
+    return notes
+
+
 def _draw_curves(axes: Axes, found: ReplayFindings, marks: dict[str, tuple[str, str]]) -> list[str]:
     criterion = BLOCK_HIT_RATE if found.criterion == RECOMPUTE_COST else found.criterion
+    offline = {"belady", *(each.name for each in found.scorecards if each.offline)}
     colours = {"belady": style.INK, "lru": style.GREY, found.meta.baseline: style.ORANGE}
     for name, colour in (colours | {name: colour for name, (_, colour) in marks.items()}).items():
         own = {point.capacity_blocks: point.measures for point in found.curves if point.policy == name}
         capacities = sorted(filter(None, own))
         heights = [criterion.of(own[blocks]) for blocks in capacities]
         label = f"{name} (no bound)" if name == "belady" and found.meta.provenance.belady_caveat else name
-        axes.plot(capacities, heights, "--" if name == "belady" else "-", color=colour, gid=label)
+        if name in offline and name != "belady":
+            label = f"{name} (offline bound)"
+        axes.plot(capacities, heights, "--" if name in offline else "-", color=colour, gid=label)
     if any(point.capacity_blocks for point in found.curves):
         style.log_axis(axes.xaxis)
     _name_the_measure(axes, criterion)

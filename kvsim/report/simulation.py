@@ -93,6 +93,18 @@ def load_words(meta: SimulationSummary, rows: Sequence[SimulationRow]) -> str:
     )
 
 
+def _plays_words(rows: Sequence[SimulationRow]) -> str:
+    most = max(row.max_plays_per_session for row in rows)
+    if most == 1:
+        return "No session was played twice."
+    means = [row.mean_plays_per_session for row in rows]
+    mean = " to ".join(dict.fromkeys(f"{each:,.1f}" for each in (min(means), max(means))))
+    return (
+        f"Each session was played {mean} times on average, and {most:,} at most. A policy that learns can gain from "
+        "that, so judge it with `kvsim evaluate`, which plays each only once."
+    )
+
+
 def write_outputs(
     simulation: Simulation, per_request: str | Path | None, plot: str | Path | None, unfinished: bool
 ) -> None:
@@ -186,6 +198,8 @@ def print_assumptions(meta: SimulationSummary, rows: Sequence[SimulationRow]) ->
         f"{meta.provenance.requests:,} requests in {meta.provenance.sessions:,} sessions; {load_words(meta, rows)}.",
         "Load:    ",
     )
+    if first.agents:
+        say(_plays_words(rows), " " * 9)
     if meta.idle_share_cut:
         person = " So an agent is a session at work, not a person with one open." if first.agents else ""
         cut = text.percent(meta.idle_share_cut, 0 if meta.idle_share_cut > 0.01 else 2)

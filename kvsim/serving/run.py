@@ -37,6 +37,9 @@ class SimulationRow:
     measures: ServingMeasures = field(metadata=INLINE)
     duration_seconds: float | None
     warmup_seconds: float | None
+    mean_plays_per_session: float
+    """How often a session was played, warm-up included, over those that were played at all."""
+    max_plays_per_session: int
     compiled: bool
     synthetic: bool
     intervals: Mapping[str, float | None] = field(default_factory=dict, metadata=INLINE)
@@ -91,18 +94,37 @@ def simulate(
     scenario: Scenario, keep_requests: bool = False, target: TargetOptions = NO_TARGET, slowdowns: bool = False
 ) -> Simulated:
     """`slowdowns` take a second simulation, of each session alone."""
-    served = serve_scenario(scenario)
+    return _measured(scenario, serve_scenario(scenario), keep_requests, target, slowdowns)
+
+
+def _measured(
+    scenario: Scenario, served: Served, keep_requests: bool, target: TargetOptions, slowdowns: bool
+) -> Simulated:
     load = served.load
+    plays = _plays_per_session(scenario, served)
     row = SimulationRow(
         setting_columns(scenario),
         scenario.gpus,
         measure(served, target, on_an_idle_engine(scenario, served) if slowdowns else None),
         duration_seconds=load.duration if load.agents else None,
         warmup_seconds=load.warmup if load.agents else None,
+        mean_plays_per_session=float(plays.mean()),
+        max_plays_per_session=int(plays.max()),
         compiled=bool(scenario.engine.policy.compiled),
         synthetic=scenario.workload.trace.origin.synthetic,
     )
     return Simulated(row, per_request(served) if keep_requests else {})
+
+
+def _plays_per_session(scenario: Scenario, served: Served) -> np.ndarray:
+    """Return how often each of the trace's sessions was played, leaving out those that never were."""
+    if not served.load.agents:
+        return np.ones(1, int)
+    play = served.jobs["session"]
+    session_of_play = np.zeros(play.max() + 1, int)
+    session_of_play[play] = scenario.workload.trace.session[served.jobs["row"]]
+    plays = np.bincount(session_of_play)
+    return plays[plays > 0]
 
 
 @dataclass(eq=False)
@@ -149,7 +171,10 @@ class Simulator:
         return self.map(lambda scenario: self.simulate(scenario, keep_requests), scenarios, "simulating")
 
     def simulate(self, scenario: Scenario, keep_requests: bool = False) -> Simulated:
-        return simulate(scenario, keep_requests, self.target, self.slowdowns)
+        return _measured(scenario, self.serve(scenario), keep_requests, self.target, self.slowdowns)
+
+    def serve(self, scenario: Scenario) -> Served:
+        return serve_scenario(scenario)
 
 
 def prepared_policy(scenario: Scenario, requests: int, compile: bool | None) -> PolicyFactory:

@@ -31,10 +31,9 @@ def over_seeds(rows: Sequence[SimulationRow]) -> SimulationRow:
                 low, high = max(float(values.mean() - reach), 0.0), float(values.mean() + reach)
                 high = min(high, 1.0) if name.endswith(("_share", "_rate")) else high
             intervals |= {f"{name}_low": low, f"{name}_high": high}
-    times = {
-        name: _pooled(name, [getattr(row, name) for row in rows]) for name in ("duration_seconds", "warmup_seconds")
-    }
-    return replace(rows[0], measures=_merged([row.measures for row in rows]), intervals=intervals, **times)  # type: ignore[arg-type]
+    of_the_row = ("duration_seconds", "warmup_seconds", "mean_plays_per_session", "max_plays_per_session")
+    pooled = {name: _pooled(name, [getattr(row, name) for row in rows]) for name in of_the_row}
+    return replace(rows[0], measures=_merged([row.measures for row in rows]), intervals=intervals, **pooled)  # type: ignore[arg-type]
 
 
 def _merged(measures: Sequence[Measures]) -> Measures:

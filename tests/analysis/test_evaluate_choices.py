@@ -12,7 +12,7 @@ from kvsim.trace.trace import Starts
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
 SMALL = "synthetic:sessions=24,requests=30,requests_spread=0.6"
-ENGINE = {"timing": TIMING, "agents": 16, "duration": 900}
+ENGINE = {"timing": TIMING, "agents": 6, "duration": 900}
 TIMES = ["replay_seconds", "prepare_seconds", "policy_microseconds_per_request"]
 
 
@@ -94,8 +94,10 @@ def test_a_policy_that_reads_a_side_file_does_not_pass(agents, tmp_path, compile
 
 
 def test_a_side_file_that_fits_only_this_trace_is_named_when_a_draw_fails(agents, tmp_path):
-    np.save(tmp_path / "future.npy", agents.idle_gaps > 0)
-    (tmp_path / "reads.py").write_text(SIDE_FILE.format(path=str(tmp_path / "future.npy"), wrap=""))
+    np.save(tmp_path / "future.npy", agents.input_tokens)
+    # The index is out of range unless the request is the one that the file has in that place.
+    lookup = "+ 10**9 * int(self.waits[leaf.last.index] != leaf.last.input_tokens)"
+    (tmp_path / "reads.py").write_text(SIDE_FILE.format(path=str(tmp_path / "future.npy"), wrap=lookup))
     with pytest.raises(kvsim.KvsimError, match=r"future\.npy fits only this trace"):
         kvsim.evaluate(tmp_path / "reads.py", agents, 6000)
 

@@ -13,6 +13,7 @@ import kvsim
 from kvsim.analysis.best_cap import best_cap
 from kvsim.analysis.criteria import OF_AN_ENGINE
 from kvsim.analysis.evaluation.served import draw_measures
+from kvsim.analysis.evaluation.unseen import FirstSightSimulator
 from kvsim.analysis.intervals import UNDECIDED, paired_ratio, seed_of
 from kvsim.serving.config import Setup
 from kvsim.serving.run import Simulator
@@ -22,19 +23,21 @@ from kvsim.trace.trace import Starts
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
 SMALL = "synthetic:sessions=12,requests=12,requests_spread=0.3"
+# Agents play each session only once, so they need more.
+MANY = "synthetic:sessions=128,requests=12,requests_spread=0.3"
 ENGINE = {"timing": TIMING, "capacity": 8000, "replicas": 2, "jobs": 1}
 FLAGS = "--timing", TIMING, "--capacity", 8000, "--jobs", 1
 LOADS = {"recorded": {}, "closed": {"arrivals": "closed"}, "agents": {"agents": 16, "duration": 300}}
 
 
 def test_routers_are_judged_on_the_figures_of_simulate(tmp_path):
-    settings = ENGINE | {"replicas": 4, "agents": [4, 8], "duration": 600}
+    settings = ENGINE | {"replicas": [2, 4], "arrivals": "closed"}
     evaluation = kvsim.evaluate(["sticky", "round-robin"], SMALL, measure="hit-rate", **settings)
-    simulated = kvsim.simulate(SMALL, router="sticky,round-robin", **settings).set_index(["router", "agents"])
+    simulated = kvsim.simulate(SMALL, router="sticky,round-robin", **settings).set_index(["router", "replicas"])
     assert evaluation.verdicts == {"sticky": "better", "round-robin": UNDECIDED}
     assert all(check["passed"] for check in evaluation.checks)
     for row in evaluation.to_dict()["results"]:
-        expected = (simulated["token_hit_rate"][name, row["agents"]] for name in (row["candidate"], "round-robin"))
+        expected = (simulated["token_hit_rate"][name, row["replicas"]] for name in (row["candidate"], "round-robin"))
         assert (row["value"], row["baseline_value"]) == tuple(expected)
     assert "simulated" in evaluation.plot(tmp_path / "routers.png").get_suptitle()
 
@@ -59,8 +62,8 @@ def test_all_are_measured_for_as_long_as_the_baseline(monkeypatch):
     def choose(waiting, replica):
         return waiting[0] if replica.now >= (due := waiting[0].arrival + 300) else due
 
-    usual, slow = kvsim.simulate(SMALL, admission=["fcfs", choose], **settings)["duration_seconds"]
-    evaluation = kvsim.evaluate(choose, SMALL, **settings)
+    usual, slow = kvsim.simulate(MANY, admission=["fcfs", choose], **settings)["duration_seconds"]
+    evaluation = kvsim.evaluate(choose, MANY, **settings)
     assert (evaluation.verdict, evaluation.meta["measure"]) == ("worse", "throughput")
     assert slow > usual == evaluation.to_dict()["results"][0]["duration_seconds"]
 
@@ -83,7 +86,7 @@ def test_a_comparison_that_makes_no_sense_is_refused(cli, words, message):
     assert message in cli.error("evaluate", *words.split(), SMALL, "--no-plot")
 
 
-LONG = "synthetic:sessions=12,requests=40,requests_spread=0.3,first_prompt=60000,system_prompt=2000"
+LONG = "synthetic:sessions=64,requests=40,requests_spread=0.3,first_prompt=60000,system_prompt=2000"
 CROWDED = ENGINE | {"replicas": 1, "agents": 16, "duration": 3000}
 
 
@@ -113,7 +116,7 @@ def test_the_best_cap_is_the_best_of_all_on_seeds_that_judge_nothing(monkeypatch
 
 def test_a_router_that_holds_requests_passes_the_checks():
     evaluation = kvsim.evaluate(
-        "session-gate", SMALL, baseline="sticky", measure="slowdown", **CROWDED | {"replicas": 2, "duration": 200}
+        "session-gate", MANY, baseline="sticky", measure="slowdown", **CROWDED | {"replicas": 2, "duration": 200}
     )
     assert evaluation.meta["part"] == "router" and all(check["passed"] for check in evaluation.checks)
     assert evaluation.results["value"][0] > 1
@@ -134,7 +137,7 @@ def test_a_rule_that_peeks_gets_no_verdict(load):
         still_to_come = np.count_nonzero(frame.f_locals["workload"].trace.session == request.session) - request.turn
         return int(still_to_come > 3)
 
-    evaluation = kvsim.evaluate(route, SMALL, **ENGINE | load)
+    evaluation = kvsim.evaluate(route, MANY if "agents" in load else SMALL, **ENGINE | load)
     assert (evaluation.verdict, [check["passed"] for check in evaluation.checks]) == ("invalid", [True, False])
 
 
@@ -154,9 +157,9 @@ def called_different(load, measure, traces, rules):
     setups = Setup.combinations({"timing": TIMING, "capacity": 3000, "replicas": 2, "router": routers, **LOADS[load]})
     criterion = OF_AN_ENGINE[measure]
     for seed in range(traces):
-        trace = kvsim.load(f"{SMALL},seed={seed}", stagger=20)
+        trace = kvsim.load(f"{MANY if load == 'agents' else SMALL},seed={seed}", stagger=20)
         workload = Workload(replace(trace, starts=Starts()) if load == "recorded" else trace)
-        simulator = Simulator(WorkOptions(seed=seed, jobs=1))
+        simulator = FirstSightSimulator(WorkOptions(seed=seed, jobs=1))
         results = simulator.run(simulator.scenarios(workload, setups))
         values = [criterion.of(each.row.measures) for each in results]
         assert len(set(values)) > 1
@@ -176,6 +179,6 @@ def test_equivalent_random_routers_are_seldom_called_different(load, measure):
 def test_a_rule_that_starves_requests_is_not_called_better(cli, tmp_path):
     (rule := tmp_path / "newest.py").write_text("def choose(waiting, replica):\n    return waiting[-1]\n")
     crowd = "--agents", 32, "--max-num-seqs", 1, "--duration", 3000, "--measure", "p50-ttft"
-    (row,) = cli.json("evaluate", rule, SMALL, *FLAGS, *crowd)["results"]
+    (row,) = cli.json("evaluate", rule, MANY, *FLAGS, *crowd)["results"]
     assert row["ratio_high"] < 1 and row["verdict"] == "mixed"
-    assert "starves" in cli.output("evaluate", rule, SMALL, *FLAGS, *crowd, "--no-plot")
+    assert "starves" in cli.output("evaluate", rule, MANY, *FLAGS, *crowd, "--no-plot")

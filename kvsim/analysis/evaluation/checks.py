@@ -13,6 +13,7 @@ from pathlib import Path
 from typing import Any
 
 from kvsim.errors import PolicyError
+from kvsim.policy.isolation import run_isolated
 from kvsim.policy.loader import EVICTION, PolicyFactory
 from kvsim.trace.trace import Trace
 
@@ -38,18 +39,27 @@ class Rerun:
     side_files: list[str] = field(default_factory=list)
 
     @classmethod
-    def watched(cls, factory: PolicyFactory, first_change: Callable[[], str | None]) -> "Rerun":
-        """A second run of the whole, with an eye on the files that the candidate reads as it loads and runs."""
-        _listen()
-        opened: list[str] = []
-        token = _opened.set(opened)
-        try:
-            # A compiled policy is loaded only once, and that is past.
-            replace(factory, compiled=None).make()
-            change = first_change()
-        finally:
-            _opened.reset(token)
-        return cls(True, change, [path for path in dict.fromkeys(opened) if _holds_data(path)])
+    def watched(cls, parts: Sequence[PolicyFactory], first_change: Callable[[], str | None]) -> "Rerun":
+        """Run the whole trace again, and note the files that the candidate, `parts[0]`, reads as it loads and runs.
+
+        It is run twice in one process, to expose state that outlives a run. That can only cost it its verdict.
+        """
+
+        def rerun() -> Rerun:
+            _listen()
+            opened: list[str] = []
+            token = _opened.set(opened)
+            try:
+                # A compiled policy is loaded only once, and that is past.
+                replace(parts[0], compiled=None).make()
+                change = first_change()
+                if not change and not parts[0].is_builtin:
+                    change = first_change()
+            finally:
+                _opened.reset(token)
+            return cls(True, change, [path for path in dict.fromkeys(opened) if _holds_data(path)])
+
+        return run_isolated(parts, rerun)
 
 
 @cache

@@ -6,13 +6,15 @@ import numpy as np
 
 from kvsim.analysis.capacity import pressure_capacities
 from kvsim.analysis.compare import Lineup, PolicyResult, PolicyRow, compare, entrants_rows, overflow_warnings
+from kvsim.analysis.criteria import OF_A_REPLAY
 from kvsim.analysis.evaluation.candidates import Candidacy
 from kvsim.analysis.evaluation.checks import PolicyCheck, Rerun, checks_of, on_other_traffic, side_files, unchecked
-from kvsim.analysis.evaluation.verdicts import EvaluationFindings, Scorecard, Verdicts
+from kvsim.analysis.evaluation.verdicts import EvaluationFindings, Scorecard, Tradeoff, Verdicts, tradeoffs
 from kvsim.analysis.intervals import Bootstrap, PairedIntervals, PairedRatio, replay_count
 from kvsim.parallel import parallel_map
 from kvsim.plain import INLINE, UNLISTED
 from kvsim.policies import FOR_CHECKPOINTS, ONLINE
+from kvsim.policy.isolation import run_isolated
 from kvsim.policy.loader import PolicyFactory
 from kvsim.provenance import Provenance
 from kvsim.replay.measures import ReplayScenario
@@ -34,6 +36,7 @@ class EvaluatedSize:
     row: PolicyRow = field(metadata=INLINE)
     intervals: PairedIntervals = field(metadata=INLINE)
     judged: PairedRatio = field(metadata=INLINE)
+    gave_up: list[Tradeoff]
     baseline_block_hit_rate: float | None
     baseline_p99_computed_tokens: int
     policy_microseconds_per_request: float
@@ -77,13 +80,13 @@ def evaluate_in_replay(
     candidates = [prepare(each, schedule, replays * len(trace), work.compile) for each in candidacy.candidates]
     against_lineup = Lineup.of([candidacy.baseline], schedule, replays, False if work.compile is False else None)
     other = against_lineup.entrants[0]
-    lineup = replace(against_lineup, entrants=[*candidates, other])
+    lineup = replace(against_lineup, entrants=[*candidates, other], isolated=True)
 
     results = compare(scenario, lineup, sizes, seed, jobs)
     by_size = {factory: [each for each in results if each.factory is factory] for factory in lineup.everyone}
     reruns = {own: _reruns(schedule, by_size[own], seed, jobs) for own in candidates}
     with on_other_traffic(side_files(rerun for own in candidates for rerun in reruns[own])):
-        bootstrap = Bootstrap.of(scenario, lineup, results, work.draws, seed, jobs, criterion=criterion)
+        bootstrap = Bootstrap.of(scenario, lineup, results, work.draws, seed, jobs)
     online = (*ONLINE, FOR_CHECKPOINTS) if schedule.rules.layout else ONLINE
     rivals = entrants_rows(scenario, Lineup.of_builtins(online, schedule, len(sizes)), sizes, seed, jobs)
 
@@ -94,12 +97,13 @@ def evaluate_in_replay(
             bounded = replace(bounded, passed=None, detail="Belady is no bound for a model that resumes at checkpoints")
         beside_lru = zip(by_size[own], by_size[lineup.lru], strict=True)
         return Scorecard(
-            own.name,
-            [*checks_of(own, reruns[own], "replay", "hit"), bounded],
-            list(map(bootstrap.judged, by_size[own], by_size[other])),
-            "lru" if all(np.array_equal(one.hit_blocks, lru.hit_blocks) for one, lru in beside_lru) else None,
-            bool(trace.origin.oracle_hints),
-            side_files(reruns[own]),
+            name=own.name,
+            checks=[*checks_of(own, reruns[own], "replay", "hit"), bounded],
+            ratios=[bootstrap.judged(criterion, *pair) for pair in zip(by_size[own], by_size[other], strict=True)],
+            twin="lru" if all(np.array_equal(one.hit_blocks, lru.hit_blocks) for one, lru in beside_lru) else None,
+            oracle_hints=bool(trace.origin.oracle_hints),
+            side_files=side_files(reruns[own]),
+            offline=own.offline,
         )
 
     def badness(row: PolicyRow) -> float:
@@ -109,11 +113,13 @@ def evaluate_in_replay(
         result, against, lru = (by_size[factory][index] for factory in (own, other, lineup.lru))
         peers = [rival for rival in rivals if rival.capacity_blocks == result.row.capacity_blocks]
         own_seconds = max(result.row.measures.replay_seconds - lru.row.measures.replay_seconds, 0)
+        at_stake = OF_A_REPLAY.values() if scorecards[own].won(index) else ()
         return EvaluatedSize(
             pressure=pressures[result.capacity] or None,
             row=result.row,
             intervals=bootstrap.against(result, against),
             judged=scorecards[own].ratio(index),
+            gave_up=tradeoffs({each: bootstrap.judged(each, result, against) for each in at_stake}),
             baseline_block_hit_rate=against.row.measures.block_hit_rate,
             baseline_p99_computed_tokens=against.row.measures.p99_computed_tokens,
             policy_microseconds_per_request=1e6 * own_seconds / len(trace),
@@ -160,7 +166,9 @@ def _reruns(schedule: Schedule, results: list[PolicyResult], seed: int, jobs: in
             where = f"request {np.argmax(changed)} hit differently at {result.capacity:,} blocks"
             return where if changed.any() else None
 
-        return Rerun.watched(factory, first_change) if cut is None else Rerun(False, first_change())
+        if cut is None:
+            return Rerun.watched([factory], first_change)
+        return Rerun(False, run_isolated([factory], first_change))
 
     wholes: list[tuple[PolicyResult, int | None]] = [(result, None) for result in results]
     cuts = [(result, max(count * (index % 3 + 1) // 4, 1)) for index, result in enumerate(results * 2)]

@@ -20,12 +20,12 @@ from kvsim.analysis.criteria import (
 )
 from kvsim.analysis.evaluation.candidates import Candidacy
 from kvsim.analysis.evaluation.checks import Rerun, checks_of, on_other_traffic, side_files, unchecked
-from kvsim.analysis.evaluation.verdicts import INVALID, MIXED, EvaluationFindings, Scorecard, Verdicts
+from kvsim.analysis.evaluation.unseen import FirstSightSimulator, parts_of, playable_sessions, serve_isolated
+from kvsim.analysis.evaluation.verdicts import MIXED, EvaluationFindings, Scorecard, Tradeoff, Verdicts, tradeoffs
+from kvsim.analysis.halves import reshuffled
 from kvsim.analysis.intervals import (
     BETTER,
-    FEWEST_SESSIONS,
     TIME_BLOCKS,
-    WORSE,
     PairedRatio,
     draws_sessions,
     paired_ratio,
@@ -35,29 +35,22 @@ from kvsim.parallel import parallel_map
 from kvsim.plain import IF_SET, INLINE
 from kvsim.policy.loader import PolicyFactory
 from kvsim.serving.config import Setup
-from kvsim.serving.engine.serve import serve
-from kvsim.serving.measures import ServingMeasures, measure
-from kvsim.serving.run import Simulated, SimulationRow, Simulator, serve_scenario
+from kvsim.serving.engine.serve import Served
+from kvsim.serving.measures import ServingMeasures, measure, per_request
+from kvsim.serving.run import SimulationRow, serve_scenario
 from kvsim.serving.scenario import Scenario
 from kvsim.serving.sessions import on_an_idle_engine
 from kvsim.serving.summary import SimulationSummary, summarise
 from kvsim.serving.workload.load import Load
 from kvsim.serving.workload.workload import Workload
 from kvsim.settings import IntervalOptions
-from kvsim.trace.arrange import redraw, select, start_sessions
+from kvsim.trace.arrange import select, start_sessions
 from kvsim.trace.trace import Starts, Trace
 
 # A request starves if it waits for this share of the run, and this many times the baseline's longest wait.
 _STARVED_SHARE, _STARVED_MULTIPLE = 0.25, 3
-# What a winner may have given up. A loss is named if it is beyond doubt, and of at least this share.
+# What a winner may have given up.
 _AT_STAKE = THROUGHPUT, GOODPUT, MEAN_TTFT, MEAN_TPOT, START_WAIT, P99_TURN_WAIT, SLOWDOWN
-_LEAST_LOSS = 0.05
-
-
-@dataclass(frozen=True)
-class Sacrifice:
-    measure: str
-    judged: PairedRatio = field(metadata=INLINE)
 
 
 @dataclass(frozen=True)
@@ -67,7 +60,7 @@ class EvaluatedSetup:
     candidate: str
     row: SimulationRow = field(metadata=INLINE)
     judged: PairedRatio = field(metadata=INLINE)
-    gave_up: list[Sacrifice]
+    gave_up: list[Tradeoff]
     best_cap: str | None = field(metadata=IF_SET)
     against_best_cap: PairedRatio | None = field(metadata=IF_SET)
 
@@ -89,14 +82,16 @@ class EngineFindings(EvaluationFindings[EngineEvaluationMeta, EvaluatedSetup, Si
 
 
 class EngineDraws(NamedTuple):
-    """`measures` go by draw, and then by set-up."""
+    """`measures[draw][setup]` has those of the whole simulation, and then of its halves if the draw has any."""
 
-    measures: list[list[ServingMeasures]]
+    measures: list[list[list[ServingMeasures]]]
     freedom: int
     method: str
 
     def values(self, criterion: Criterion, setup: int) -> np.ndarray:
-        return np.array([criterion.of(draw[setup]) for draw in self.measures])
+        """Return one set-up's figures in the draws, as `paired_ratio` takes them."""
+        figures = np.array([[criterion.of(part) for part in draw[setup]] for draw in self.measures])
+        return figures[:, 0] if figures.shape[1] == 1 else figures
 
 
 class _Tried(NamedTuple):
@@ -107,10 +102,11 @@ class _Tried(NamedTuple):
 
 def evaluate_in_engine(trace: Trace, candidacy: Candidacy, work: IntervalOptions) -> EngineFindings:
     workload, criterion, candidates = Workload(trace), candidacy.criterion, candidacy.candidates
-    simulator, setups = Simulator(work, candidacy.target, slowdowns=True), candidacy.setups
+    simulator, setups = FirstSightSimulator(work, candidacy.target, slowdowns=True), candidacy.setups
     given = simulator.scenarios(workload, setups)
     baselines = simulator.run(given, keep_requests=True)
-    # A default duration grows where agents are kept waiting. For a paired figure, all must get the same.
+    # A default duration grows where agents are kept waiting. For a paired figure, all get the baseline's, and
+    # stop sooner only if they run out of sessions.
     cases = [
         replace(each.setup, duration=baseline.row.duration_seconds, warmup_seconds=baseline.row.warmup_seconds)
         for each, baseline in zip(given, baselines, strict=True)
@@ -128,8 +124,14 @@ def evaluate_in_engine(trace: Trace, candidacy: Candidacy, work: IntervalOptions
     def attempt(place: tuple[int, PolicyFactory]) -> _Tried:
         scenario = scenario_at[place]
         first = simulator.simulate(scenario, keep_requests=True)
-        again = Rerun.watched(place[1], lambda: _difference(first, sparing.simulate(scenario, keep_requests=True)))
-        same = not _difference(first, baselines[place[0]])
+        load = scenario.load
+        if first.row.duration_seconds is not None:
+            load = replace(load, duration=first.row.duration_seconds, warmup=first.row.warmup_seconds or 0.0)
+        as_it_ran = replace(scenario, load=load)
+        again = Rerun.watched(
+            [place[1], *parts_of(scenario)], lambda: _difference(first.arrivals, per_request(serve_scenario(as_it_ran)))
+        )
+        same = not _difference(first.arrivals, baselines[place[0]].arrivals)
         return _Tried(first.row, same, [again, *_cut_reruns(scenario)])
 
     entries = list(product(range(len(cases)), candidates))
@@ -154,12 +156,12 @@ def evaluate_in_engine(trace: Trace, candidacy: Candidacy, work: IntervalOptions
         attempts = [tried[case, own] for case in range(len(cases))]
         reruns = [rerun for each in attempts for rerun in each.reruns]
         return Scorecard(
-            own.name,
-            checks_of(own, reruns, "simulation", "request's timing"),
-            [ratio(case, own, candidacy.baseline) for case in range(len(cases))],
-            candidacy.baseline.name if all(each.same_as_baseline for each in attempts) else None,
-            bool(trace.origin.oracle_hints),
-            side_files(reruns),
+            name=own.name,
+            checks=checks_of(own, reruns, "simulation", "request's timing"),
+            ratios=[ratio(case, own, candidacy.baseline) for case in range(len(cases))],
+            twin=candidacy.baseline.name if all(each.same_as_baseline for each in attempts) else None,
+            oracle_hints=bool(trace.origin.oracle_hints),
+            side_files=side_files(reruns),
         )
 
     scorecards = {own: scorecard(own) for own in candidates}
@@ -169,9 +171,8 @@ def evaluate_in_engine(trace: Trace, candidacy: Candidacy, work: IntervalOptions
         if cap:
             to_cap = ratio(case, own, cap)
             to_cap = replace(to_cap, verdict=card.worded(to_cap.verdict))
-        won = card.outcome != INVALID and card.ratios[case].verdict in (BETTER, MIXED)
-        others = [Sacrifice(each.name, paired(case, own, candidacy.baseline, each)) for each in _AT_STAKE if won]
-        gave_up = [each for each in others if _is_a_loss(each.judged)]
+        at_stake = _AT_STAKE if card.won(case) else ()
+        gave_up = tradeoffs({each: paired(case, own, candidacy.baseline, each) for each in at_stake})
         return EvaluatedSetup(own.name, rows[case, own], card.ratio(case), gave_up, cap.name if cap else None, to_cap)
 
     results = [result(*entry) for entry in entries]
@@ -189,10 +190,6 @@ def evaluate_in_engine(trace: Trace, candidacy: Candidacy, work: IntervalOptions
     return EngineFindings(meta, Verdicts.of(listed, unchecked(trace)), results, rivals, listed, criterion)
 
 
-def _is_a_loss(ratio: PairedRatio) -> bool:
-    return ratio.verdict == WORSE and (ratio.ratio is None or abs(ratio.ratio - 1) >= _LEAST_LOSS)
-
-
 def _starves(row: SimulationRow, baseline: SimulationRow) -> bool:
     """A percentile or a rate does not see a few requests that are left waiting, and even a mean may not.
 
@@ -203,64 +200,80 @@ def _starves(row: SimulationRow, baseline: SimulationRow) -> bool:
     return longest > max(_STARVED_SHARE * seconds, _STARVED_MULTIPLE * (baseline.measures.max_ttft_seconds or 0))
 
 
-def draw_measures(simulator: Simulator, workload: Workload, setups: Sequence[Setup], draws: int) -> EngineDraws:
-    """In one draw, every set-up gets the same sessions and the same seed."""
-    trace, seated, work = workload.trace, bool(setups[0].agents), simulator.work
-    by_session = trace.sessions >= FEWEST_SESSIONS if seated else draws_sessions(trace)
-    blocks = 1 if seated or by_session else min(TIME_BLOCKS, len(trace))
+def draw_measures(
+    simulator: FirstSightSimulator, workload: Workload, setups: Sequence[Setup], draws: int
+) -> EngineDraws:
+    """In one draw, every set-up gets the same sessions in the same order, and the same seed."""
+    trace = workload.trace
+    seated = bool(setups[0].agents)
+    by_session = seated or draws_sessions(trace)
+    blocks = min(TIME_BLOCKS, len(trace))
 
-    def play(draw: int) -> list[ServingMeasures]:
-        seed, own = seed_of(work.seed, draw), workload
-        random = np.random.default_rng(seed)
-        if by_session and seated:
-            own = Workload(select(trace, random.choice(np.unique(trace.session), trace.sessions)))
-        elif by_session:
-            own = Workload(redraw(trace, seed))
-        weights = random.multinomial(blocks, np.full(blocks, 1 / blocks))
+    def play(draw: int) -> list[list[ServingMeasures]]:
+        seed = seed_of(simulator.work.seed, draw)
+        # Agents take their order of sessions from the seed, and their halves come from the one simulation.
+        workloads = [workload]
+        if by_session and not seated:
+            workloads = [Workload(each) for each in (*reshuffled(trace, seed), *reshuffled(trace, seed, parts=2))]
+        weights = np.random.default_rng(seed).multinomial(blocks, np.full(blocks, 1 / blocks))
 
-        def measured(setup: Setup) -> ServingMeasures:
-            served = serve_scenario(scenario := simulator.ready(simulator.scenario(own, setup, seed)))
+        def measured(setup: Setup, own: Workload) -> list[ServingMeasures]:
+            scenario = simulator.ready(simulator.scenario(own, setup, seed))
+            served = simulator.serve(scenario)
             idle = on_an_idle_engine(scenario, served) if simulator.slowdowns else None
-            if blocks > 1:
+            if not by_session:
                 block = served.jobs["row"].astype(np.int64) * blocks // len(trace)
                 served = replace(served, jobs=np.repeat(served.jobs, weights[block]))
-            return measure(served, simulator.target, idle)
+            parts = [served, *_halves_in_time(served)] if seated else [served]
+            return [measure(part, simulator.target, idle) for part in parts]
 
-        return list(map(measured, setups))
+        return [[part for own in workloads for part in measured(setup, own)] for setup in setups]
 
-    values = parallel_map(play, range(draws), work.jobs, "drawing")
+    values = parallel_map(play, range(draws), simulator.work.jobs, "drawing")
     if by_session:
         method = f"{draws} draws of {trace.sessions:,} sessions and {'a seed' if seated else 'their start times'}"
         return EngineDraws(values, min(draws, trace.sessions) - 1, method)
-    if seated:
-        return EngineDraws(values, draws - 1, f"{draws} seeds on these few sessions")
     return EngineDraws(values, blocks - 1, f"{draws} draws of a seed and {blocks} blocks of time")
 
 
-def _difference(first: Simulated, second: Simulated) -> str | None:
-    same = all(map(np.array_equal, first.requests.values(), second.requests.values()))
+def _halves_in_time(served: Served) -> list[Served]:
+    """Return a simulation under agents as if only the first half of its time was measured, and only the second."""
+    jobs = served.jobs
+    load = served.load
+    early_load = replace(load, duration=load.duration / 2)
+    late_load = replace(early_load, warmup=load.warmup + early_load.duration)
+    middle = early_load.measured_us[1]
+    early_jobs = jobs[jobs["arrival"] < middle]
+    for moment in ("scheduled", "first_token", "finish"):
+        early_jobs[moment][early_jobs[moment] >= middle] = -1
+    return [replace(served, jobs=early_jobs, load=early_load), replace(served, load=late_load)]
+
+
+def _difference(first: dict[str, np.ndarray], second: dict[str, np.ndarray]) -> str | None:
+    """Compare two results of `per_request`, and return None if they are the same."""
+    same = all(map(np.array_equal, first.values(), second.values()))
     return None if same else "requests were served differently"
 
 
 def _cut_reruns(scenario: Scenario) -> list[Rerun]:
     """Up to any moment, all must happen as it did if the requests that arrive later are taken out of the trace."""
-    workload, engine, load, seed = scenario.workload, scenario.engine, scenario.load, scenario.seed
-    if load.agents:
-        # Agents play a session many times, so none of its requests lies wholly in the future. In their place,
-        # sessions are played once and all at once: twice as many, since they start small and are not replaced.
-        sessions = np.unique(workload.trace.session[~engine.rejects(workload)])
-        chosen = select(workload.trace, np.resize(sessions, 2 * load.agents))
-        workload, load = Workload(start_sessions(chosen, Starts("stagger", 0))), Load(closed=True, max_gap=load.max_gap)
-    trace, jobs = workload.trace, serve(workload, engine, load, seed).jobs
+    if agents := scenario.load.agents:
+        # What agents play depends on which sessions the trace has, so it cannot be cut. In their place, sessions
+        # are played all at once: twice as many, since they start small and are not replaced.
+        chosen = select(scenario.workload.trace, playable_sessions(scenario)[: 2 * agents])
+        all_at_once = Workload(start_sessions(chosen, Starts("stagger", 0)))
+        scenario = replace(scenario, workload=all_at_once, load=Load(closed=True, max_gap=scenario.load.max_gap))
+    trace = scenario.workload.trace
+    jobs = serve_isolated(scenario).jobs
     taken = jobs["arrival"][jobs["replica"] >= 0]
 
-    holds = "route_held" in engine.router.overridden
+    holds = "route_held" in scenario.engine.router.overridden
 
     def rerun(moment: int) -> Rerun:
         early = jobs[jobs["arrival"] <= moment]
         rows = np.sort(early["row"])
         start = trace.take(rows, chains=trace.chains.take(rows).balanced())
-        again = serve(Workload(start), engine, load, seed).jobs
+        again = serve_isolated(replace(scenario, workload=Workload(start))).jobs
         changed = (_known_by(early, moment, holds) != _known_by(again, moment, holds)).any(axis=0)
         return Rerun(False, f"arrival {np.argmax(changed)} was served differently" if changed.any() else None)
 

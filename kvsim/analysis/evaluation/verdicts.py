@@ -1,6 +1,6 @@
 """From checks and intervals to verdicts."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Generic, Self, TypeVar
 
@@ -10,12 +10,32 @@ from kvsim.analysis.intervals import BETTER, UNDECIDED, WORSE, PairedRatio
 from kvsim.plain import INLINE, UNLISTED
 
 INVALID, MIXED = "invalid", "mixed"
+BOUND = "bound"
+# A winner's loss in another measure is named if it is beyond doubt, and of at least this share.
+_LEAST_LOSS = 0.05
 Meta = TypeVar("Meta")
 Result = TypeVar("Result")
 Rival = TypeVar("Rival")
 
 
 @dataclass(frozen=True)
+class Tradeoff:
+    """A measure in which a winner is worse than the baseline."""
+
+    measure: str
+    judged: PairedRatio = field(metadata=INLINE)
+
+
+def tradeoffs(ratios: Mapping[Criterion, PairedRatio]) -> list[Tradeoff]:
+    """Return the losses among these ratios that are significant, and large enough to name."""
+    return [
+        Tradeoff(measure=criterion.name, judged=judged)
+        for criterion, judged in ratios.items()
+        if judged.verdict == WORSE and (judged.ratio is None or abs(judged.ratio - 1) >= _LEAST_LOSS)
+    ]
+
+
+@dataclass(frozen=True, kw_only=True)
 class Scorecard:
     """One candidate over all sizes or set-ups. `twin` is what it cannot be told from on any request, if anything."""
 
@@ -25,6 +45,11 @@ class Scorecard:
     twin: str | None
     oracle_hints: bool
     side_files: list[str]
+    offline: bool = False
+
+    def won(self, case: int) -> bool:
+        """Whether it passed its checks, and gained on the baseline at this size or set-up."""
+        return self.outcome != INVALID and self.ratios[case].verdict in (BETTER, MIXED)
 
     def count(self, verdict: str) -> int:
         return sum(ratio.verdict == verdict for ratio in self.ratios)
@@ -48,6 +73,8 @@ class Scorecard:
         """A win that may be owed to the future is never called plain "better"."""
         if self.outcome == INVALID:
             return INVALID
+        if verdict == BETTER and self.offline:
+            return BOUND
         return f"{BETTER} with {self.advantage}" if verdict == BETTER and self.advantage else verdict
 
     def ratio(self, case: int) -> PairedRatio:

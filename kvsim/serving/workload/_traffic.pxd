@@ -93,7 +93,8 @@ cdef class Traffic:
     cdef const int64_t[::1] arrival
     cdef const int32_t[::1] lane, turn
 
-    cdef bint closed, seated
+    cdef bint closed, seated, repeats_sessions
+    cdef Py_ssize_t sessions_taken    # from `drawable`, in its order, when sessions do not repeat
     cdef int64_t max_gap
     cdef int32_t sessions, agents
     cdef vector[Play] plays

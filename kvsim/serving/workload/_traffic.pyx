@@ -34,9 +34,14 @@ cdef class Traffic:
         for session in range(<int32_t>self.plays.size()):
             self.begin(session, session, 0)
 
-    def fill_seats(self, const uint64_t[::1] seeds, drawable, owner):
-        """`owner` is the session that first sent each lane."""
+    def fill_seats(self, const uint64_t[::1] seeds, drawable, owner, bint repeats_sessions):
+        """Start a session in each seat. `owner` is the session that first sent each lane.
+
+        With `repeats_sessions`, a seat draws each of its sessions from `drawable` at random. Without it, seats take
+        them in the order given, and stay empty once none is left.
+        """
         cdef int32_t play
+        self.repeats_sessions = repeats_sessions
         self.seated, self.drawable, self.owner = True, drawable, owner
         self.latest_copy = range(len(owner))
         self.plays.resize(seeds.shape[0])
@@ -108,7 +113,14 @@ cdef class Traffic:
 
     cdef int seat(self, int32_t play, bint midway) except -1:
         cdef uint64_t* state = &self.plays[play].random_state
-        cdef int32_t session = self.drawable[<Py_ssize_t>(uniform(state) * self.drawable.shape[0])]
+        cdef int32_t session
+        if self.repeats_sessions:
+            session = self.drawable[<Py_ssize_t>(uniform(state) * self.drawable.shape[0])]
+        elif self.sessions_taken < self.drawable.shape[0]:
+            session = self.drawable[self.sessions_taken]
+            self.sessions_taken += 1
+        else:
+            return 0
         cdef int64_t size = self.offsets[session + 1] - self.offsets[session]
         return self.begin(play, session, <int32_t>(uniform(state) * size) if midway else 0)
 

@@ -29,12 +29,19 @@ class Load:
     warmup_grows: bool = True
     arrivals: np.ndarray | None = field(default=None, compare=False)
     """In place of the trace's, for the requests of a closed loop that wait for no other. None comes from `NEVER` on."""
+    repeats_sessions: bool = True
+    """Whether agents draw sessions with replacement. If not, a seat stays empty once every session has been taken."""
 
     NEVER: ClassVar[int] = 2**62
 
     @property
     def measured_us(self) -> tuple[int, int]:
         return round(self.warmup * SECOND), round((self.warmup + self.duration) * SECOND)
+
+    def ending_at(self, end_us: int) -> "Load":
+        """Return this load with its warm-up and its measured time scaled alike, so that it ends at `end_us`."""
+        scale = end_us / self.measured_us[1]
+        return replace(self, duration=self.duration * scale, warmup=self.warmup * scale, least_requests=0)
 
     def attempts(self) -> list["Load"]:
         factors = [2**doubling for doubling in range(_MOST_DOUBLINGS + 1 if self.least_requests else 1)]

@@ -127,6 +127,14 @@ class Workload:
             return len(self.trace)
         return round(load.agents * (load.warmup + load.duration) / self._cycle(load.max_gap or 0))
 
+    def playable_sessions(self, rejected: np.ndarray) -> np.ndarray:
+        """Return the sessions that agents may play: those with a request that is not `rejected`."""
+        return np.flatnonzero(np.bincount(self.trace.session[~rejected])).astype(np.int32)
+
+    def prepare_for(self, load: Load) -> None:
+        """Work out now what simulations under this load share, so that forked processes need not each do so."""
+        self.traffic(load, np.zeros(len(self.trace), bool), seed=0)
+
     def traffic(self, load: Load, rejected: np.ndarray, seed: int) -> Traffic:
         arrival = self.trace.arrival if load.arrivals is None else load.arrivals
         if load.speedup != 1:
@@ -142,5 +150,8 @@ class Workload:
         else:
             # A longer list of seeds starts with the shorter one, so a seat does the same work however many there are.
             seeds = np.random.SeedSequence(seed).generate_state(load.agents, np.uint64)
-            traffic.fill_seats(seeds, np.unique(self.trace.session[~rejected]).astype(np.int32), self.owned_lanes[1])
+            sessions = self.playable_sessions(rejected)
+            if not load.repeats_sessions:
+                sessions = np.random.default_rng(seed).permutation(sessions)
+            traffic.fill_seats(seeds, sessions, self.owned_lanes[1], load.repeats_sessions)
         return traffic
