@@ -1,4 +1,4 @@
-"""When a service keeps its target. Every command that is given one goes by this.
+"""When one simulation keeps a target. `confirmation.py` says how many must, before a set-up is accepted.
 
 No request may be rejected, those of sessions that no agent draws included. Both the mean and the p90 of TTFT are
 held against `ttft`, since a rule that makes a few requests wait for hours has a fine p90. `tpot` is held against p90.
@@ -16,17 +16,30 @@ from kvsim.settings import TargetOptions
 from kvsim.sizes import UNLIMITED
 
 
-def multiples(target: TargetOptions, measures: ServingMeasures) -> dict[str, float]:
-    """Each latency as a multiple of its target. A run in which no request finished keeps none."""
-    ttft = max(measures.mean_ttft_seconds or 0, measures.p90_ttft_seconds or 0)
-    pairs = {"ttft": (ttft, target.ttft), "tpot": (measures.p90_tpot_seconds or 0, target.tpot)}
-    served = measures.requests_per_hour and not measures.rejected
-    return {name: found / most if served else math.inf for name, (found, most) in pairs.items() if most}
+def latencies_over_target(target: TargetOptions, measures: ServingMeasures) -> dict[str, float]:
+    """Return "ttft" and "tpot", where they have a target, as multiples of it.
+
+    Both are infinite if a request was rejected, or if none finished.
+    """
+    seconds = {
+        "ttft": max(measures.mean_ttft_seconds or 0, measures.p90_ttft_seconds or 0),
+        "tpot": measures.p90_tpot_seconds or 0,
+    }
+    if measures.rejected or not measures.requests_per_hour:
+        seconds = dict.fromkeys(seconds, math.inf)
+    allowed = {"ttft": target.ttft, "tpot": target.tpot}
+    return {name: seconds[name] / most for name, most in allowed.items() if most}
 
 
-def strain(target: TargetOptions, measures: ServingMeasures) -> float:
-    """The target is kept up to 1, by a scenario that has passed `check_can_keep_a_target`."""
-    return max(multiples(target, measures).values())
+def latency_over_target(target: TargetOptions, measures: ServingMeasures) -> float:
+    """Return the worst latency as a multiple of its target. One simulation keeps the target if that is at most 1."""
+    return max(latencies_over_target(target, measures).values())
+
+
+def broken_targets(target: TargetOptions, measures: ServingMeasures) -> list[str]:
+    """Return the names of the latencies that are over their target or, if none is, of the one that is nearest."""
+    latencies = latencies_over_target(target, measures)
+    return [name for name in latencies if latencies[name] > 1] or [max(latencies, key=latencies.__getitem__)]
 
 
 def check_can_keep_a_target(scenario: Scenario) -> None:

@@ -9,7 +9,7 @@ from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import replace
 from typing import Generic, TypeVar
 
-from kvsim.analysis.planning.runs import Player
+from kvsim.analysis.runner import Player
 from kvsim.errors import KvsimError
 from kvsim.progress import progress
 from kvsim.serving.run import SimulationRow, simulate

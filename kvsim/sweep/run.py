@@ -24,7 +24,7 @@ from kvsim.sweep.worker import CellRunner
 if TYPE_CHECKING:
     from distributed import Client
 
-    from kvsim.analysis.planning.runs import Player
+    from kvsim.analysis.runner import Player
 
 MOST_ROWS = 100_000
 GridSpec = str | Path | Mapping[str, object]

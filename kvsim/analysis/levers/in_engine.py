@@ -29,7 +29,8 @@ CACHE_AWARE_ROUTERS = {
     "llm-d-affinity": {"llm-d": "the set-up of its optimized-baseline guide"},
 }
 _ROUTER_NOTES = {"sticky": "Clients must name their session, in the header X-Session-ID."}
-_DRAFTS, _SEQUENCE_LIMITS = (1, 3), (4, 8, 16, 32, 64)
+_DRAFTS = (1, 3)
+SEQUENCE_LIMITS = (4, 8, 16, 32, 64, 128, 256, 512)
 
 
 @dataclass(frozen=True)
@@ -237,18 +238,17 @@ def expert_parallel(today: Scenario) -> list[Change]:
 
 
 def sequence_limits(today: Scenario) -> list[Change]:
-    """The two largest that leave some of a rank's agents waiting."""
+    """A lower limit shortens a step by making requests wait, and frees memory that vLLM keeps for sampling."""
     engine = today.engine
-    agents = (today.setup.agents or _SEQUENCE_LIMITS[-1]) / (engine.setup.replicas * engine.ranks)
-    limits = [each for each in _SEQUENCE_LIMITS if each < min(agents, engine.step_limits[1])]
     return [
         Change(
-            {"max_num_seqs": each},
-            str(each),
-            f"at most {each} sequences at once",
-            {"vLLM": f"--max-num-seqs {each}", "SGLang": f"--max-running-requests {each * engine.ranks}"},
+            {"max_num_seqs": limit},
+            str(limit),
+            f"at most {limit} sequences at once",
+            {"vLLM": f"--max-num-seqs {limit}", "SGLang": f"--max-running-requests {limit * engine.ranks}"},
         )
-        for each in limits[-2:]
+        for limit in SEQUENCE_LIMITS
+        if limit < engine.step_limits[1]
     ]
 
 

@@ -1,4 +1,4 @@
-"""What GPUs and host memory cost by the month, and what the same traffic would cost on an API."""
+"""What GPUs and host memory cost by the month."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -79,39 +79,3 @@ def price_words(given: GpuPrices) -> str | None:
     if isinstance(given, Mapping):
         return ",".join(f"{name}={price}" for name, price in given.items())
     return None if given is None else str(given)
-
-
-def api_models(prices: Prices, given: str | None, planned: Sequence[str], trace: Trace) -> list[str]:
-    """Those that were named; else the planned models' own APIs, and the listed model that the log used most."""
-    if given:
-        for name in (name for name in split_list(given) if not prices.listed_name(name)):
-            raise KvsimError(unknown("--api-model", name, prices.models) + "; --prices adds one")
-        return list(dict.fromkeys(map(prices.listed_name, split_list(given))))
-    own = (prices.listed_name(name) or prices.listed_name(preset_name(name)) for name in planned)
-    by_use = np.argsort(-np.bincount(trace.model, minlength=len(trace.model_names)), kind="stable")
-    logged = next(filter(None, (prices.listed_name(trace.model_names[each]) for each in by_use)), "")
-    return list(dict.fromkeys(filter(None, (*own, logged))))
-
-
-@dataclass(frozen=True)
-class ApiCost:
-    """`break_even_developers` is the team from which on the first plan's set-up, resized, costs no more.
-
-    It is None if there is no such team, and for chat, which has no developers.
-    """
-
-    model: str
-    cache_plan: str
-    token_hit_rate: float | None
-    input_dollars_per_month: float
-    output_dollars_per_month: float
-    dollars_per_month: float
-    dollars_per_developer: float | None
-    break_even_developers: int | None = None
-
-    @classmethod
-    def of(cls, trace: Trace, prices: Prices, model: str, requests: float, developers: int | None) -> "ApiCost":
-        plan, output = cost_on_an_api(ReplayScenario.of(trace), prices, model)
-        input_, output = (dollars * requests / len(trace) for dollars in (plan.dollars or 0, output))
-        each = (input_ + output) / developers if developers else None
-        return cls(model, plan.plan, plan.token_hit_rate, input_, output, input_ + output, each)

@@ -8,7 +8,10 @@ from kvsim import text
 from kvsim.analysis.levers.in_engine import host_gib
 from kvsim.analysis.planning.launch import launch_lines
 from kvsim.analysis.planning.result import Plan, Speed
-from kvsim.analysis.planning.search import IDLE
+from kvsim.analysis.design_search.judge import IDLE_BUSY_SHARE
+from kvsim.analysis import targets
+from kvsim.settings import TargetOptions
+from kvsim.serving.measures import ServingMeasures
 from kvsim.hardware.engines import ENGINES
 from kvsim.models.config import find_model
 from kvsim.provenance import repeating_flags
@@ -19,45 +22,48 @@ from kvsim.serving.summary import summarise
 
 
 def describe_plan(
-    scenario: Scenario, rows: Sequence[SimulationRow], seeds: Sequence[int], dollars: float, developers: int | None
+    scenario: Scenario, rows: Sequence[SimulationRow], seeds: list[int], dollars: float, developers: int | None
 ) -> Plan:
-    """`seeds` are those that confirmed it, less the command's."""
+    """Describe a deployment from its simulations. `seeds` are the fresh seeds that confirmed it, if any did."""
     setup = scenario.setup
-    flags = repeating_flags(scenario.workload.trace, scenario.seed, setup.given())
     return Plan(
-        _title(scenario),
-        str(setup.model),
-        str(setup.gpu),
-        scenario.gpus or 0,
-        setup.replicas,
-        setup.prefill_replicas,
-        round(host_gib(scenario) or 0),
-        round(dollars, 2),
-        round(dollars / developers, 2) if developers else None,
-        speed_of(rows),
-        [scenario.seed + seed for seed in seeds],
-        _quality_changes(scenario),
-        flags,
-        launch_lines(scenario),
-        scenario.engine.step_time.source,
-        summarise([scenario], rows).assumptions,
-        setup,
+        title=_title(scenario),
+        model=str(setup.model),
+        gpu=str(setup.gpu),
+        gpus=scenario.gpus or 0,
+        replicas=setup.replicas,
+        prefill_replicas=setup.prefill_replicas,
+        host_gib=round(host_gib(scenario) or 0),
+        dollars_per_month=round(dollars, 2),
+        dollars_per_developer=round(dollars / developers, 2) if developers else None,
+        speed=speed_of(rows, setup.agents),
+        confirmed_seeds=seeds,
+        may_change_quality=_quality_changes(scenario),
+        flags=repeating_flags(scenario.workload.trace, scenario.seed, setup.given()),
+        launch=launch_lines(scenario),
+        timing=scenario.engine.step_time.source,
+        assumptions=summarise([scenario], rows).assumptions,
+        setup=setup,
     )
 
 
-def speed_of(rows: Sequence[SimulationRow]) -> Speed:
+def speed_of(rows: Sequence[SimulationRow], agents: int | None) -> Speed:
+    """Average the rows of a deployment that has this many agents. They may be the rows of a smaller cell of it."""
+
     def mean(name: str) -> float | None:
         known = [value for row in rows if (value := getattr(row.measures, name)) is not None]
         return statistics.fmean(known) if known else None
 
+    mean_tpot = mean("mean_tpot_seconds")
+    cells = agents / (rows[0].agents or agents) if agents else 1
     return Speed(
-        mean("mean_ttft_seconds") or 0,
-        mean("p90_ttft_seconds") or 0,
-        tpot := mean("mean_tpot_seconds"),
-        mean("p90_tpot_seconds"),
-        1 / tpot if tpot else None,
-        mean("requests_per_hour") or 0,
-        mean("token_hit_rate"),
+        mean_ttft_seconds=mean("mean_ttft_seconds") or 0,
+        p90_ttft_seconds=mean("p90_ttft_seconds") or 0,
+        mean_tpot_seconds=mean_tpot,
+        p90_tpot_seconds=mean("p90_tpot_seconds"),
+        tokens_per_second_per_user=1 / mean_tpot if mean_tpot else None,
+        requests_per_hour=cells * (mean("requests_per_hour") or 0),
+        token_hit_rate=mean("token_hit_rate"),
     )
 
 
@@ -89,10 +95,12 @@ def _title(scenario: Scenario) -> str:
     return f"{setup.model} on {scenario.gpus} × {engine.setup.gpu}, {ENGINES[setup.engine]}: {', '.join(parts)}"
 
 
-def limited_by(row: SimulationRow, multiples: dict[str, float]) -> str:
-    measures = row.measures
-    if max(multiples, key=multiples.__getitem__) == "tpot":
+def limited_by(target: TargetOptions, measures: ServingMeasures) -> str:
+    """Return what keeps a deployment from its target: "decode", "prefill" or "queue"."""
+    latencies = targets.latencies_over_target(target, measures)
+    if max(latencies, key=latencies.__getitem__) == "tpot":
         return "decode"
-    # On an idle engine, the wait is the time to tokenize a prompt.
-    waits = measures.busy_share > IDLE and (measures.mean_wait_seconds or 0) > (measures.mean_ttft_seconds or 0) / 2
-    return "queue" if waits else "prefill"
+    # On an idle engine, the wait is only the time to tokenize a prompt.
+    is_busy = measures.busy_share > IDLE_BUSY_SHARE
+    mostly_waits = (measures.mean_wait_seconds or 0) > (measures.mean_ttft_seconds or 0) / 2
+    return "queue" if is_busy and mostly_waits else "prefill"

@@ -1,139 +1,216 @@
-"""What stands beside a plan: its room, how sure its size is, and what other sizes and rules would give.
+"""What stands beside a plan: how much more load it takes, how sure its size is, and what other choices would give.
 
-These are estimates, from runs a quarter as long. Each is scaled by how such a run of the plan compares with full ones.
+These are estimates, from shortened simulations. Each is judged by how such a simulation of the plan itself compares
+with its full-length ones.
 """
 
 import math
 import statistics
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
-from typing import Literal
 
 from kvsim.analysis import targets
+from kvsim.analysis.confirmation import confirm
+from kvsim.analysis.design_search.design import Design
+from kvsim.analysis.design_search.stages import Estimate
 from kvsim.analysis.diagnosis.service.load import LoadPoint, find_cliff
 from kvsim.analysis.levers import LEVERS
 from kvsim.analysis.levers.in_engine import Change
-from kvsim.analysis.planning.designs import Design, Space
-from kvsim.analysis.planning.runs import MEDIUM, SHORT, Run, with_more_load
-from kvsim.analysis.planning.search import FRESH_SEEDS
+from kvsim.analysis.planning.demand import Demand
+from kvsim.analysis.planning.description import speed_of
+from kvsim.analysis.planning.purchase import Purchaser
+from kvsim.analysis.planning.result import CostPoint, GpuRange, OwnRule, Speed
+from kvsim.analysis.planning.step_time_range import benchmark_lines, step_time_range
+from kvsim.analysis.runner import MEDIUM, SHORT, Runner, Trial, with_scaled_load
 from kvsim.analysis.search import boundary
-from kvsim.hardware.evidence import CALIBRATED_ERROR, step_time_factors
 from kvsim.serving.config import Setup
-from kvsim.serving.run import SimulationRow
 
-_LOADS = (0.5, 1, 1.1, 1.25, 1.5, 2, 3, 4)
-_SIZES = (0.5, 0.75, 1, 1.5, 2)
+# As multiples of the plan's load, and of its workers.
+_LOADS_TO_TRY = (0.5, 1, 1.1, 1.25, 1.5, 2, 3, 4)
+_SIZES_TO_SHOW = (0.5, 0.75, 1, 1.5, 2)
 _MOST_GROWTH = 4
+# Another layout on fewer GPUs is of interest if its latency was within this multiple of the target.
+_NEAR_MISS = 3
 
 
-@dataclass(frozen=True)
-class Room:
-    """As multiples of the planned load: the most that keeps the target, and the cliff, None if it is past 4."""
+@dataclass(frozen=True, kw_only=True)
+class SpareLoad:
+    """As multiples of the planned load."""
 
     most_load: float
+    """The most that keeps the target."""
     cliff_load: float | None
+    """Where throughput stops growing. None if that is past the largest load tried."""
 
 
-@dataclass(frozen=True)
-class SizeRange:
-    """The designs that would do if steps were as much quicker, or slower, as they have been measured to be."""
-
-    factors: tuple[float, float]
-    low: Design
-    high: Design | None
-    weaker_phase: Literal["prefill", "decode"]
-
-
-@dataclass(frozen=True)
-class RuleGain:
-    words: str
-    flags: list[str]
-    strain_ratio: float
-    design: Design
-
-
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class Margins:
-    space: Space
+    """The estimates for one confirmed design. `estimates` has all that the searches tried."""
+
+    purchaser: Purchaser
     design: Design
+    speed: Speed
+    demand: Demand
+    estimates: Mapping[Design, Estimate]
+
+    def spare_load(self) -> SpareLoad:
+        setups = [with_scaled_load(self._cell, factor) for factor in _LOADS_TO_TRY]
+        rows = self._runner.rows(Trial(setup, length=MEDIUM) for setup in setups)
+        planned_agents = self._cell.agents
+        # Agents come in whole numbers, so a load may differ from the one that was asked for.
+        loads = [(setup.agents or 0) / planned_agents for setup in setups] if planned_agents else _LOADS_TO_TRY
+        by_load = dict(zip(loads, rows, strict=True))
+
+        most_load = 1.0
+        for load, row in by_load.items():
+            if load > 1:
+                if targets.latency_over_target(self._runner.target, row.measures) > self._allowed_latency(MEDIUM):
+                    break
+                most_load = load
+        cliff, _ = find_cliff([LoadPoint.of(load, row) for load, row in by_load.items()])
+        return SpareLoad(most_load=most_load, cliff_load=cliff and max(cliff, most_load))
+
+    def gpu_range(self) -> GpuRange:
+        """Return the GPUs needed if step times and the number of agents are both at one end of their ranges."""
+        scenario = self.purchaser.bought(self.design)
+        seconds_decoding = (self.speed.mean_tpot_seconds or 0) * scenario.workload.trace.output_tokens.mean()
+        running_requests = self.speed.requests_per_hour / 3600 * seconds_decoding / scenario.setup.replicas
+        step_times = step_time_range(scenario, running_requests)
+        agents = (self.demand.planned_agents_low, self.demand.planned_agents_high)
+
+        def at_end(end: int, setup: Setup) -> Trial:
+            """Return the trial for the low end of the range (0) or its high end (1)."""
+            if self.demand.planned_agents and (agents_at_end := agents[end]):
+                setup = with_scaled_load(setup, agents_at_end / self.demand.planned_agents)
+            prefill, decode = step_times.prefill[end], step_times.decode[end]
+            return Trial(setup, length=MEDIUM, prefill_time_factor=prefill, decode_time_factor=decode)
+
+        low = self._fewest_workers(partial(at_end, 0), self.design.workers) or self.design
+        smaller = [other for other in self._smaller_misses if self.purchaser.gpus(other) < self.purchaser.gpus(low)]
+        latencies = self._runner.latencies_over_target(at_end(0, self._cell_of(other)) for other in smaller)
+        enough = [other for other, each in zip(smaller, latencies, strict=True) if each <= self._allowed_latency(MEDIUM)]
+        low = enough[0] if enough else low
+
+        most_load = (agents[1] or 1) / (self.demand.planned_agents or 1)
+        high = self._fewest_workers(partial(at_end, 1), math.ceil(_MOST_GROWTH * most_load * self.design.workers))
+
+        slow_prefill, slow_decode = self._runner.latencies_over_target(
+            [
+                Trial(self._cell, length=MEDIUM, prefill_time_factor=step_times.prefill[1]),
+                Trial(self._cell, length=MEDIUM, decode_time_factor=step_times.decode[1]),
+            ]
+        )
+        phases = step_times.unmeasured_phases
+        return GpuRange(
+            gpus_low=self.purchaser.gpus(low),
+            gpus_high=max(self.purchaser.gpus(high), self.purchaser.gpus(self.design)) if high else None,
+            agents_low=agents[0],
+            agents_high=agents[1],
+            prefill_time_factors=[round(factor, 3) for factor in step_times.prefill],
+            decode_time_factors=[round(factor, 3) for factor in step_times.decode],
+            unmeasured_phases=phases,
+            benchmark_phase="prefill" if slow_prefill >= slow_decode else "decode",
+            benchmark=benchmark_lines(scenario, phases, running_requests) if phases else [],
+        )
+
+    def cost_curve(self, plan: int) -> list[CostPoint]:
+        """Return cost and speed at other sizes. `plan` is this design's place among the plans."""
+        own = self.design.workers
+        counts = sorted({own - 1, own + 1, *(math.ceil(own * share) for share in _SIZES_TO_SHOW)})
+        designs = [design for design in map(self._resized, counts) if design]
+        fewest_gpus = self.purchaser.gpus(designs[0])
+        designs = [other for other in self._smaller_misses if self.purchaser.gpus(other) < fewest_gpus] + designs
+        rows = self._runner.rows(Trial(self._cell_of(design), length=MEDIUM) for design in designs)
+        return [
+            CostPoint(
+                plan=plan,
+                gpus=self.purchaser.gpus(design),
+                dollars_per_month=self.purchaser.dollars_per_month(design),
+                speed=self.speed if design == self.design else speed_of([row], self.demand.planned_agents),
+            )
+            for design, row in zip(designs, rows, strict=True)
+        ]
+
+    def own_rules(self) -> list[OwnRule]:
+        """Return what the rules that no engine has would add. They run in Python, so their simulations are short."""
+        space = self.purchaser.space
+        rules = [
+            change
+            for lever in filter(space.is_free, ("better_policy", "admission"))
+            for change in LEVERS[lever].changes(space.scenario(self.design))
+            if change.kvsim_only and change.settings
+        ]
+
+        def with_rule(rule: Change, setup: Setup) -> Trial:
+            return Trial(setup.changed(rule.settings), length=SHORT)
+
+        latency_without = self._runner.latency_over_target(Trial(self._cell, length=SHORT))
+        latencies = self._runner.latencies_over_target(with_rule(rule, self._cell) for rule in rules)
+        gains = []
+        for rule, latency in zip(rules, latencies, strict=True):
+            fewest = self._fewest_workers(partial(with_rule, rule), self.design.workers) or self.design
+            gains.append(
+                OwnRule(
+                    words=rule.words,
+                    flags=Setup().changed(rule.settings).flags(),
+                    latency_ratio=latency / latency_without,
+                    gpus=self.purchaser.gpus(fewest),
+                    dollars_per_month=self.purchaser.dollars_per_month(fewest),
+                )
+            )
+        return gains
+
+    @property
+    def _runner(self) -> Runner:
+        return self.purchaser.space.runner
+
+    def _cell_of(self, design: Design) -> Setup:
+        return self.purchaser.judge.cell(design)
 
     @cached_property
-    def _setup(self) -> Setup:
-        return self.space.setup(self.design)
+    def _cell(self) -> Setup:
+        return self._cell_of(self.design)
 
-    def _limit(self, length: float) -> float:
-        """The strain of a shorter run at which full ones would just keep the target."""
-        runs = self.space.runs
-        full = statistics.fmean(runs.strains(Run(self._setup, seed=seed) for seed in FRESH_SEEDS))
-        own = runs.strain(Run(self._setup, length))
-        return max(min(max(own / full, 0.7), 1.5), own)
+    def _allowed_latency(self, length: float) -> float:
+        """Return the latency over target of a shortened simulation at which full-length ones would just keep it."""
+        runner = self._runner
+        rows = confirm(runner, self.purchaser.space.setup(self.design)).fresh_rows
+        full = statistics.fmean(targets.latency_over_target(runner.target, row.measures) for row in rows)
+        shortened = runner.latency_over_target(Trial(self._cell, length=length))
+        # One shortened simulation is noisy, so the correction is bounded. The plan itself must pass in any case.
+        correction = min(max(shortened / full, 0.7), 1.5)
+        return max(correction, shortened)
 
-    def _gpus(self, design: Design) -> int:
-        return self.space.scenario(design).gpus or 0
+    def _resized(self, workers: int) -> Design | None:
+        design = replace(self.design, workers=workers)
+        can_start = workers >= (2 if design.prefill_share else 1) and self.purchaser.space.build(design)
+        return design if can_start else None
 
-    def resized(self, workers: int) -> Design | None:
-        least = 2 if self.design.prefill_share else 1
-        design = self.space.with_memory(replace(self.design, workers=max(workers, least)), self.design.memory)
-        return design if self.space.build(design) else None
+    def _fewest_workers(self, trial_of: Callable[[Setup], Trial], most: int) -> Design | None:
+        """Return the design with the fewest workers, up to `most`, whose trial keeps the target."""
 
-    def room(self) -> Room:
-        runs, limit = self.space.runs, self._limit(MEDIUM)
-        rows = runs.rows(Run(with_more_load(self._setup, load), MEDIUM) for load in _LOADS)
-        planned = self._setup.agents
-        at = {(row.agents or 0) / planned if planned else load: row for load, row in zip(_LOADS, rows, strict=True)}
-        missed = (load for load, row in at.items() if load > 1 and targets.strain(runs.target, row.measures) > limit)
-        first_miss = min(missed, default=math.inf)
-        most = max(load for load in at if load < first_miss)
-        cliff = find_cliff([LoadPoint.of(load, row) for load, row in at.items()])[0]
-        return Room(most, cliff and max(cliff, most))
-
-    def _fewest(self, run: Callable[[Setup], Run], most: int) -> Design | None:
         def misses(workers: int) -> bool:
-            if not (design := self.resized(workers)):
+            design = self._resized(workers)
+            if not design:
                 return True
-            trial = run(self.space.setup(design))
-            return self.space.runs.strain(trial) > self._limit(trial.length)
+            trial = trial_of(self._cell_of(design))
+            return self._runner.latency_over_target(trial) > self._allowed_latency(trial.length)
 
-        enough = boundary(misses, most, self.design.workers)[1]
-        return self.resized(enough) if enough <= most else None
+        _, enough = boundary(misses, most, self.design.workers)
+        return self._resized(enough) if enough <= most else None
 
-    def size_range(self, smaller: Sequence[Design]) -> SizeRange:
-        """`smaller` are other layouts that missed the target, the fewest GPUs first."""
-        deployment, workers = self.space.scenario(self.design).hardware.deployment, self.design.workers
-        assert deployment
-        quick, slow = CALIBRATED_ERROR if self._setup.timing else step_time_factors(deployment.placement)
-        low = self._fewest(lambda setup: Run(setup, MEDIUM, 0, quick, quick), workers) or self.design
-        fewer = [each for each in smaller if self._gpus(each) < self._gpus(low)]
-        strains = self.space.runs.strains(Run(self.space.setup(each), MEDIUM, 0, quick, quick) for each in fewer)
-        low = next((each for each, strain in zip(fewer, strains, strict=True) if strain <= self._limit(MEDIUM)), low)
-        high = self._fewest(lambda setup: Run(setup, MEDIUM, 0, slow, slow), _MOST_GROWTH * workers)
-        high = high and max(high, self.design, key=lambda each: each.workers)
-        prefill, decode = self.space.runs.strains(Run(self._setup, MEDIUM, 0, *each) for each in ((slow, 1), (1, slow)))
-        return SizeRange((quick, slow), low, high, "prefill" if prefill >= decode else "decode")
+    @cached_property
+    def _smaller_misses(self) -> list[Design]:
+        """Of this model, GPU and type of cache: the quickest design on each smaller number of GPUs, fewest first."""
+        space = self.purchaser.space
 
-    def sizes(self, smaller: Sequence[Design]) -> dict[Design, SimulationRow]:
-        own = self.design.workers
-        counts = sorted({own - 1, own + 1, *(math.ceil(own * share) for share in _SIZES)})
-        designs = list(dict.fromkeys(filter(None, map(self.resized, counts))))
-        designs = [each for each in smaller if self._gpus(each) < self._gpus(designs[0])] + designs
-        return dict(zip(designs, self.space.runs.rows(Run(self.space.setup(d), MEDIUM) for d in designs), strict=True))
+        def hardware(design: Design) -> tuple[object, ...]:
+            setup = space.setup(design)
+            return setup.model, setup.gpu, setup.kv_dtype
 
-    def own_rules(self) -> list[RuleGain]:
-        """Those that no engine has. They run in Python, so their runs are short."""
-        scenario, runs, found = self.space.scenario(self.design), self.space.runs, []
-        levers = filter(self.space.is_free, ("better_policy", "admission"))
-        changes = [
-            each for name in levers for each in LEVERS[name].changes(scenario) if each.kvsim_only and each.settings
-        ]
-        own, *strains = runs.strains(
-            Run(self._setup.changed(each), SHORT) for each in ({}, *(c.settings for c in changes))
-        )
-        for change, strain in zip(changes, strains, strict=True):
-            fewest = self._fewest(partial(_with_rule, change), self.design.workers) or self.design
-            found.append(RuleGain(change.words, Setup().changed(change.settings).flags(), strain / own, fewest))
-        return found
-
-
-def _with_rule(rule: Change, setup: Setup) -> Run:
-    return Run(setup.changed(rule.settings), SHORT)
+        quickest: dict[int, Design] = {}
+        for design, estimate in sorted(self.estimates.items(), key=lambda item: item[1].latency_over_target):
+            if estimate.latency_over_target <= _NEAR_MISS and hardware(design) == hardware(self.design):
+                quickest.setdefault(self.purchaser.gpus(design), design)
+        return [quickest[gpus] for gpus in sorted(quickest) if gpus < self.purchaser.gpus(self.design)]

@@ -2,14 +2,16 @@
 
 from dataclasses import dataclass, field
 
-from kvsim.analysis.planning.costs import ApiCost, Rent
+from kvsim.analysis.planning.api_costs import ApiCost
+from kvsim.analysis.planning.break_even import TeamCost
+from kvsim.analysis.planning.costs import Rent
 from kvsim.analysis.planning.demand import Demand
 from kvsim.plain import INLINE, UNLISTED
 from kvsim.provenance import Provenance
 from kvsim.serving.config import Setup
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class Speed:
     """A user's tokens a second are those of the mean TPOT."""
 
@@ -22,18 +24,27 @@ class Speed:
     token_hit_rate: float | None
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class GpuRange:
-    """With step times multiplied by each of `step_time_factors`. `gpus_high` is None if four times as many miss."""
+    """The GPUs that a plan needs if the step times and the number of agents are both at one end of their ranges."""
 
     gpus_low: int
     gpus_high: int | None
-    step_time_factors: list[float]
+    """None if four times as many workers for each agent still miss the target."""
+    agents_low: int | None
+    agents_high: int | None
+    prefill_time_factors: list[float]
+    """The least and the most that real steps take, as multiples of the simulated ones."""
+    decode_time_factors: list[float]
+    unmeasured_phases: list[str]
+    """The phases that no benchmark of this deployment has measured."""
     benchmark_phase: str
+    """The phase whose error matters more to this plan."""
     benchmark: list[str]
+    """Shell lines that measure the unmeasured phases."""
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class Plan:
     """`kvsim simulate TRACE` with `flags` runs it. Its speed is the mean of `confirmed_seeds`, if it has any.
 
@@ -62,7 +73,7 @@ class Plan:
     gpu_range: GpuRange | None = None
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class CostPoint:
     """The set-up of the plan at that place in `plans`, at one size."""
 
@@ -72,7 +83,7 @@ class CostPoint:
     speed: Speed = field(metadata=INLINE)
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class OwnRule:
     """The first plan with a rule that no engine has. `latency_ratio` is at the plan's size; `gpus` would then do."""
 
@@ -83,15 +94,7 @@ class OwnRule:
     dollars_per_month: float
 
 
-@dataclass(frozen=True)
-class TeamCost:
-    """The first plan's set-up, resized in proportion."""
-
-    developers: int
-    dollars_per_month: float
-
-
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class PlanFindings:
     """With no `plans`, `nearest` came closest, and `limit` names the targets that it broke."""
 
@@ -109,6 +112,7 @@ class PlanFindings:
     curve: list[CostPoint] = field(repr=False)
     kvsim_only: list[OwnRule] = field(repr=False)
     api: list[ApiCost] = field(repr=False)
+    models_without_api_price: list[str] = field(repr=False)
     own_by_team: list[TeamCost] = field(repr=False)
     rent: Rent = field(repr=False)
     api_prices_as_of: str = field(repr=False)

@@ -1,38 +1,62 @@
-"""What own GPUs cost for teams of other sizes, and where that meets an API."""
+"""Plans for teams of other sizes, as the search for a break-even asks for them."""
 
-import math
 from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
 
-from kvsim.analysis.planning.costs import ApiCost
-from kvsim.analysis.planning.demand import Demand
-from kvsim.analysis.planning.designs import Design
-from kvsim.analysis.planning.result import Plan, TeamCost
-
-_MOST_TEAM_GROWTH = 100
-
-
-def team_costs(design: Design, plan: Plan, demand: Demand) -> list[TeamCost]:
-    """The least team that needs each further worker, if a worker carries as many agents as in this plan."""
-    if not (demand.developers and demand.planned_agents):
-        return []
-    spares = (2 if design.sized.prefill_replicas else 1) * demand.spare_replica
-    each, least = plan.dollars_per_month / (design.workers + spares), 2 if design.prefill_share else 1
-    found: list[TeamCost] = []
-    most, team = _MOST_TEAM_GROWTH * demand.developers, 1
-    while team <= most:
-        load = demand.agents_for(team) / demand.planned_agents
-        # Only a larger team is given the plan's room, since the search has refused fewer workers for this one.
-        load = load if load <= 1 else max(load / (plan.most_load or 1), 1)
-        dollars = each * (max(math.ceil(round(design.workers * load, 6)), least) + spares)
-        found += [] if found and found[-1].dollars_per_month == dollars else [TeamCost(team, dollars)]
-        team += 1 + team // 200
-    return found
+from kvsim.analysis.confirmation import confirm
+from kvsim.analysis.design_search.stages import Search
+from kvsim.analysis.planning.break_even import TeamCost
+from kvsim.analysis.planning.demand import WORKING_DAYS_A_MONTH, Demand
+from kvsim.analysis.planning.description import speed_of
+from kvsim.analysis.planning.layouts import list_layouts
+from kvsim.analysis.planning.purchase import Purchaser
+from kvsim.analysis.planning.shortlist import likeliest_first
+from kvsim.analysis.runner import with_fixed_duration
+from kvsim.progress import progress
+from kvsim.serving.config import MOST_AGENTS, Setup
 
 
-def break_even(own: Sequence[TeamCost], api: ApiCost) -> int | None:
-    """Workers come in whole numbers, so the two may meet several times. This is the last."""
-    if not (own and api.dollars_per_developer):
-        return None
-    teams = [(math.ceil(step.dollars_per_month / api.dollars_per_developer), step) for step in own]
-    last = max((place for place, (team, step) in enumerate(teams) if team > step.developers), default=0)
-    return min(teams[last][0], own[last + 1].developers) if own[last + 1 :] else None
+def requests_served_per_month(demand: Demand, requests_per_hour: float) -> float:
+    """Return what a deployment serves in a month, given its simulated throughput under the planned load.
+
+    Agents wait for their answers, so they make fewer requests of a slow deployment than they did in the log.
+    """
+    if not demand.planned_agents:
+        return demand.requests_per_month
+    return requests_per_hour / (1 + demand.growth) * demand.working_hours * WORKING_DAYS_A_MONTH
+
+
+@dataclass(eq=False, kw_only=True)
+class OtherTeams:
+    """Runs `plan`'s search for other teams, except that a large fleet is not confirmed whole.
+
+    `setups` has the user's settings for one model, once for each kind of GPU.
+    """
+
+    purchaser: Purchaser
+    demand: Demand
+    setups: Sequence[Setup]
+    planned: dict[int, TeamCost] = field(default_factory=dict)
+
+    def plan_for(self, developers: int, budget: float) -> TeamCost | None:
+        """Return the cheapest deployment for a team, or None if none within the budget keeps the target."""
+        agents = self.demand.agents_for(developers)
+        if developers in self.planned or agents > MOST_AGENTS:
+            return self.planned.get(developers)
+        purchaser = self.purchaser
+        runner = purchaser.space.runner
+        setups = [with_fixed_duration(runner.workload, replace(setup, agents=agents)) for setup in self.setups]
+        with progress(f"planning for {developers:,} developers, to find the break-even", None):
+            starts = likeliest_first(purchaser, list_layouts(purchaser.space, setups).starts)
+            # A plan's cost is rounded to cents.
+            design = Search(purchaser.judge).cheapest(starts, budget + 0.01)
+        if not design:
+            return None
+        speed = speed_of(confirm(runner, purchaser.judge.cell(design)).fresh_rows, agents)
+        self.planned[developers] = TeamCost(
+            developers=developers,
+            gpus=purchaser.gpus(design),
+            dollars_per_month=round(purchaser.dollars_per_month(design), 2),
+            requests_per_month=requests_served_per_month(self.demand, speed.requests_per_hour),
+        )
+        return self.planned[developers]

@@ -8,11 +8,11 @@ from kvsim.analysis.diagnosis.service.gains import LeverGain, describe_lever
 from kvsim.analysis.diagnosis.service.limit import AMPLE, AnswerSeconds, Limit, find_limit
 from kvsim.analysis.diagnosis.service.load import LoadCurve, load_curve, with_load
 from kvsim.analysis.diagnosis.service.remedy import Remedy, find_remedy
-from kvsim.analysis.diagnosis.service.trials import Trial, Trials, timed
+from kvsim.analysis.diagnosis.service.trials import Variations, timed
 from kvsim.analysis.evidence import check_evidence
 from kvsim.analysis.levers import LEVERS
 from kvsim.analysis.levers.in_engine import with_capacity
-from kvsim.analysis.planning.runs import Runs
+from kvsim.analysis.runner import Runner
 from kvsim.analysis.targets import rejections, too_long_for_the_cache
 from kvsim.errors import KvsimError
 from kvsim.plain import IF_SET, INLINE
@@ -24,7 +24,7 @@ from kvsim.serving.workload.workload import Workload
 from kvsim.settings import TargetOptions, WorkOptions
 from kvsim.trace.trace import Trace
 
-# In the units of `Trials.effort_a_second`, for all the levers' simulations together and for one point of the curve.
+# In the units of `Variations.efforts_per_second`, for all the levers' simulations together and for one point of the curve.
 _LEVERS_EFFORT = 1_800_000
 _POINT_EFFORT = 40_000
 # A small log has told all that it knows once it has been played this often.
@@ -55,8 +55,10 @@ def diagnose_service(
 ) -> ServiceFindings:
     setup, assumed = with_load(trace, setup)
     check_evidence(trace, "diagnose", plays_sessions=bool(setup.agents))
-    trials = Trials(Workload(trace), Simulator(work))
-    today = trials.scenario(setup)
+    asked = setup
+    runner = Runner(Workload(trace), Simulator(work), target)
+    variations = Variations(runner)
+    today = runner.scenario(setup)
     if gpu_price and not today.hardware.deployment:
         raise KvsimError("--gpu-price needs to know the GPUs: add --model, --gpu and --tensor-parallel-size")
 
@@ -67,9 +69,9 @@ def diagnose_service(
     plays = _MOST_PLAYS * max(len(trace), 250)
     effort = min(_LEVERS_EFFORT / (3 + sum(map(len, changes.values()))), plays)
     if setup.agents:
-        rate = max(map(trials.effort_a_second, (setup, with_unlimited_cache(setup))))
-        setup = _long_enough(trials, setup, effort / rate) if setup.duration is None else setup
-        today = trials.scenario(setup)
+        rate = max(variations.efforts_per_second([setup, with_unlimited_cache(setup)]))
+        setup = _long_enough(variations, setup, effort / rate) if setup.duration is None else setup
+        today = runner.scenario(setup)
         effort = rate * (today.load.duration + today.load.warmup)
     else:
         effort = len(trace) + trace.input_tokens.sum() / today.engine.step_limits[0]
@@ -79,11 +81,13 @@ def diagnose_service(
     workers = {
         name: min(AMPLE, MOST_REPLICAS // ranks) * getattr(setup, name) for name in ("replicas", "prefill_replicas")
     }
-    ample = Trial(replace(unlimited.changed(workers), router="sticky", admission="fcfs"), 1.5 * effort)
-    wanted = {name: [Trial(setup.changed(each.settings)) for each in own] for name, own in changes.items()}
-    everything = [*chain(*wanted.values()), Trial(setup), Trial(unlimited), ample]
-    results = dict(zip(everything, trials.run(everything, "simulating the levers"), strict=True))
-    base = results[Trial(setup)]
+    ample = replace(unlimited.changed(workers), router="sticky", admission="fcfs")
+    if setup.agents:
+        (ample,) = variations.shortened([ample], 1.5 * effort)
+    wanted = {name: [setup.changed(each.settings) for each in own] for name, own in changes.items()}
+    everything = [*chain(*wanted.values()), setup, unlimited, ample]
+    results = dict(zip(everything, variations.results(everything, "simulating the levers"), strict=True))
+    base = results[setup]
     if not base.requests_per_hour:
         raise KvsimError("no request finished in the measured time; give a longer --duration")
 
@@ -91,7 +95,7 @@ def diagnose_service(
     meta = replace(meta, assumptions=assumed + meta.assumptions)
     by_lever = {name: [results[trial] for trial in own] for name, own in wanted.items()}
     ranked = [
-        describe_lever(LEVERS[name], own, by_lever[name], base, trials, setup, gpu_price)
+        describe_lever(LEVERS[name], own, by_lever[name], base, runner, setup, gpu_price)
         for name, own in changes.items()
     ]
     # Where the log fixes the requests, set-ups that keep up differ in throughput only by when the last one ends.
@@ -106,7 +110,7 @@ def diagnose_service(
     )
 
     routed = by_lever.get("router", [])
-    limit, answer_seconds = find_limit(base, results[Trial(unlimited)], routed, results[ample])
+    limit, answer_seconds = find_limit(base, results[unlimited], routed, results[ample])
     waiting = base.row.measures.mean_wait_seconds
     return ServiceFindings(
         limit="cache" if too_long_for_the_cache(today) else limit,
@@ -116,16 +120,17 @@ def diagnose_service(
         rejections=rejections(today),
         gpu_price=gpu_price,
         dollars_per_hour=today.gpus * gpu_price if today.gpus and gpu_price else None,
-        load=load_curve(trials, setup, base, min(_POINT_EFFORT, effort / 2)),
+        load=load_curve(variations, setup, base, min(_POINT_EFFORT, effort / 2)),
         levers=ranked,
         flags=meta.provenance.flags,
         meta=meta,
-        remedy=find_remedy(Runs(trials.workload, trials.simulator, target), setup) if target.given() else None,
+        # A target is tested at full length, as `fit` and `plan` test it, and not in the levers' shorter simulations.
+        remedy=find_remedy(runner, asked) if target.given() else None,
     )
 
 
-def _long_enough(trials: Trials, setup: Setup, seconds: float) -> Setup:
+def _long_enough(variations: Variations, setup: Setup, seconds: float) -> Setup:
     """About that long, or longer if each agent would make too few requests for the service to settle."""
-    (result,) = trials.run([Trial(timed(setup, seconds))], "timing the runs")
+    (result,) = variations.results([timed(setup, seconds)], "timing the runs")
     wanted = 1.25 * FEWEST_FINISHES_AN_AGENT * (setup.agents or 0)
     return timed(setup, seconds * min(max(wanted / max(result.row.measures.requests, 1), 1), _MOST_LENGTHENING))

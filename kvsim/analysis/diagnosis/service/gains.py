@@ -4,7 +4,8 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
-from kvsim.analysis.diagnosis.service.trials import SLICES, TrialResult, Trials
+from kvsim.analysis.diagnosis.service.trials import SLICES, TrialResult
+from kvsim.analysis.runner import Runner
 from kvsim.analysis.levers import Lever
 from kvsim.analysis.levers.in_engine import Change, host_blocks, host_gib
 from kvsim.plain import UNLISTED
@@ -83,7 +84,7 @@ def describe_lever(
     changes: Sequence[Change],
     results: Sequence[TrialResult],
     base: TrialResult,
-    trials: Trials,
+    runner: Runner,
     setup: Setup,
     gpu_price: float | None,
 ) -> LeverGain:
@@ -91,7 +92,7 @@ def describe_lever(
     tried = [Candidate(each.value, result.requests_per_hour) for each, result in zip(changes, results, strict=True)]
     del tried[index := choose(base, results)]
     change, result = changes[index], results[index]
-    today, changed = trials.scenario(setup), trials.scenario(setup.changed(change.settings))
+    today, changed = runner.scenario(setup), runner.scenario(setup.changed(change.settings))
     replicas = sum(getattr(changed.setup, name) - getattr(setup, name) for name in ("replicas", "prefill_replicas"))
     gpus = today.gpus and changed.gpus and changed.gpus - today.gpus
     # A smaller type of cache has more blocks in the same memory.

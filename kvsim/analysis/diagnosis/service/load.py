@@ -7,7 +7,7 @@ from typing import Literal
 
 import numpy as np
 
-from kvsim.analysis.diagnosis.service.trials import Trial, TrialResult, Trials
+from kvsim.analysis.diagnosis.service.trials import TrialResult, Variations
 from kvsim.serving.config import MOST_AGENTS, Setup
 from kvsim.serving.run import SimulationRow
 from kvsim.serving.workload.load import DEFAULT_MAX_GAP
@@ -71,20 +71,20 @@ def with_load(trace: Trace, setup: Setup) -> tuple[Setup, list[str]]:
     return replace(setup, agents=agents), [f"--agents {agents}, as in the log's busiest tenth{made_up}"]
 
 
-def load_curve(trials: Trials, setup: Setup, base: TrialResult, effort: float) -> LoadCurve:
+def load_curve(variations: Variations, setup: Setup, base: TrialResult, effort: float) -> LoadCurve:
     """Doubles and halves the load until both sides of the cliff are seen, and then closes in on it."""
     recorded = not setup.agents and setup.arrivals != "closed"
     points: dict[float, LoadPoint] = {}
 
-    def at(load: float) -> Trial:
+    def at(loads: Sequence[float]) -> list[Setup]:
         if recorded:
-            return Trial(replace(setup, speedup=load))
-        return Trial(replace(setup, agents=int(load), duration=setup.duration or 10**7), effort)
+            return [replace(setup, speedup=load) for load in loads]
+        return variations.shortened([replace(setup, agents=int(load)) for load in loads], effort)
 
     def simulate(*loads: float) -> list[LoadPoint]:
         whole = (float(f"{load:.3g}") if recorded else min(max(round(load), 1), MOST_AGENTS) for load in loads)
         new = sorted(set(whole) - set(points), reverse=True)
-        for load, result in zip(new, trials.run(list(map(at, new)), "finding the cliff"), strict=True):
+        for load, result in zip(new, variations.results(at(new), "finding the cliff"), strict=True):
             points[load] = LoadPoint.of(load, result.row)
         return [points[load] for load in sorted(points)]
 
@@ -92,7 +92,7 @@ def load_curve(trials: Trials, setup: Setup, base: TrialResult, effort: float) -
         today = setup.agents or setup.speedup or 1.0
         points[today] = LoadPoint.of(today, base.row)
     else:
-        today = busy_agents(trials.workload.trace, setup.max_gap)
+        today = busy_agents(variations.runner.workload.trace, setup.max_gap)
     curve = simulate(today / 4, today / 2, today, today * 2)
     for _ in range(_MOST_WIDENINGS):
         low, high = curve[0].load, curve[-1].load

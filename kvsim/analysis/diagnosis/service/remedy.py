@@ -1,22 +1,26 @@
-"""The cheapest combination of changes that brings today's service to a target, by the search of `plan`."""
+"""The cheapest combination of changes that brings today's service to a target, found by the search of `plan`."""
 
 from dataclasses import dataclass, replace
 
+from kvsim.analysis.confirmation import confirm
+from kvsim.analysis.design_search.design import MEMORY_STEPS, Design, Layout
+from kvsim.analysis.design_search.judge import SimulatingJudge
+from kvsim.analysis.design_search.space import SETTING_LEVERS, DesignSpace
+from kvsim.analysis.design_search.stages import Search
 from kvsim.analysis.levers.in_engine import Change, host_gib
-from kvsim.analysis.planning.designs import MEMORY_STEPS, Design, Family, Space
-from kvsim.analysis.planning.runs import SHORT, Run, Runs
-from kvsim.analysis.planning.search import Search, holds
+from kvsim.analysis.runner import Runner, Trial, with_fixed_duration
 from kvsim.progress import progress
 from kvsim.provenance import repeating_flags
 from kvsim.serving.config import MOST_REPLICAS, Setup
 from kvsim.serving.scenario import Scenario
 
+# The search tries up to this many times today's workers.
 _MOST_GROWTH = 16
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class RemedyStep:
-    """Its figures and `flags` are with all the steps before it. What is `extra_` is over today's."""
+    """One change. Its figures and `flags` include all the steps before it, and `extra_` means over today's."""
 
     lever: str
     words: str
@@ -32,9 +36,9 @@ class RemedyStep:
     flags: list[str]
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class Remedy:
-    """Unless `is_met`, the steps lead to the nearest miss. `flags` are those of the last."""
+    """The steps that lead to the target or, unless `is_met`, to the nearest miss. `flags` simulate the last."""
 
     ttft_seconds: float | None
     tpot_seconds: float | None
@@ -44,88 +48,112 @@ class Remedy:
     flags: list[str]
 
 
-def find_remedy(runs: Runs, setup: Setup) -> Remedy:
-    """GPUs come last, and only if nothing else will do. Host memory is spared next."""
-    today, target = runs.scenario(setup), runs.target
-    is_met_today = not today.rejected and runs.strain(Run(setup)) <= 1 and holds(runs, setup)
-    steps, best = [], None
+def find_remedy(runner: Runner, setup: Setup) -> Remedy:
+    """Return the changes that keep the runner's target. Settings come first, then host memory, and GPUs last."""
+    setup = with_fixed_duration(runner.workload, setup)
+    today = runner.scenario(setup)
+    is_met_today = is_met = not today.rejected and confirm(runner, setup).keeps_target
+    steps = []
     if not (is_met_today or today.rejected):
-        workers, ranks = _workers(setup), max(today.engine.ranks, today.engine.entry.ranks)
-        most = max(min(_MOST_GROWTH * workers, MOST_REPLICAS // ranks), workers)
-        family = Family(setup, workers, most, setup.prefill_replicas / workers)
-        # A limit on sequences keeps any TPOT by making requests queue, so it needs a TTFT to answer to.
-        space = Space(runs, {"prefill_replicas", *["max_num_seqs"] * (not target.ttft)})
-        search = Search(space, lambda design: design.workers + design.memory / (MEMORY_STEPS + 1))
         with progress("combining the levers", None):
-            best = search.cheapest([family], workers + MEMORY_STEPS / (MEMORY_STEPS + 1))
-            goal = _without_a_needless_router(space, best) if best else search.nearest_miss()
-            steps = _steps(space, goal, today) if goal else []
-    flags = steps[-1].flags if steps else repeating_flags(runs.workload.trace, today.seed, setup.given())
-    # With no step, the search has come back to today's set-up.
+            is_met, steps = _search(runner, today)
     return Remedy(
-        target.ttft, target.tpot, is_met_today or bool(best and not steps), is_met_today or bool(best), steps, flags
+        ttft_seconds=runner.target.ttft,
+        tpot_seconds=runner.target.tpot,
+        is_met_today=is_met_today,
+        is_met=is_met,
+        steps=steps,
+        flags=steps[-1].flags if steps else repeating_flags(runner.workload.trace, today.seed, setup.given()),
     )
+
+
+def _search(runner: Runner, today: Scenario) -> tuple[bool, list[RemedyStep]]:
+    """Return whether any design keeps the target, and the steps to it or else to the nearest miss."""
+    workers = _workers(today.setup)
+    ranks = max(today.engine.ranks, today.engine.entry.ranks)
+    layout = Layout(
+        setup=today.setup,
+        fewest_workers=workers,
+        most_workers=max(min(_MOST_GROWTH * workers, MOST_REPLICAS // ranks), workers),
+        prefill_share=today.setup.prefill_replicas / workers,
+    )
+    pinned = {"prefill_replicas"}
+    if not runner.target.ttft:
+        # A limit on sequences keeps any TPOT by making requests queue, so it needs a TTFT to answer to.
+        pinned.add("max_num_seqs")
+    space = DesignSpace(runner, pinned)
+
+    def price(design: Design) -> float:
+        """Each step of memory costs a little, and all of them together less than one more worker."""
+        return 1 + design.workers - workers + design.memory_steps / (MEMORY_STEPS + 1)
+
+    judge = SimulatingJudge(space, price)
+    search = Search(judge)
+    best = search.cheapest([space.first_guess(layout)])
+    best = best and judge.confirmed_whole(best)
+    if not best:
+        nearest = search.nearest_miss()
+        return False, _steps_to(nearest, judge, today) if nearest else []
+
+    with_todays_router = best.choosing("router", None)
+    if space.build(with_todays_router) and confirm(runner, space.setup(with_todays_router)).keeps_target:
+        best = with_todays_router
+    return True, _steps_to(best, judge, today)
 
 
 def _workers(setup: Setup) -> int:
     return setup.replicas + setup.prefill_replicas
 
 
-def _without_a_needless_router(space: Space, design: Design) -> Design:
-    setup = space.setup(without := design.choosing("router", None))
-    return without if space.runs.strain(Run(setup)) <= 1 and holds(space.runs, setup) else design
-
-
-def _steps(space: Space, goal: Design, today: Scenario) -> list[RemedyStep]:
-    """Each is the one that gains most, given those before it."""
-    built, runs = space.build(goal), space.runs
-    assert built
-    design, left = Design(goal.family, goal.family.fewest, goal.prefill_share), dict(built.changes)
+def _steps_to(goal: Design, judge: SimulatingJudge, today: Scenario) -> list[RemedyStep]:
+    """Order the changes that lead from today to the goal. Each is the one that gains most, given those before it."""
+    space = judge.space
+    design = Design(layout=goal.layout, workers=goal.layout.fewest_workers, prefill_share=goal.prefill_share)
+    remaining = dict(space.changes(goal))
 
     def taking(lever: str) -> Design:
-        if lever == goal.memory_lever:
-            return replace(design, memory=goal.memory, memory_lever=lever)
-        return design.choosing(lever, dict(goal.choices)[lever])
+        if lever in SETTING_LEVERS:
+            return design.choosing(lever, goal.choice(lever))
+        return replace(design, memory_steps=goal.memory_steps, pools_memory=goal.pools_memory)
 
     steps = []
     # A router or a pool may change nothing until there is a second replica, and then it comes with that.
-    while possible := {name: each for name in left if name in _changes(space, each := taking(name))}:
-        strains = runs.strains(Run(space.setup(each), SHORT) for each in possible.values())
-        lever = min(zip(strains, possible, strict=True))[1]
-        design = possible[lever]
-        del left[lever]
-        steps.append(_step(space, design, today, lever, _changes(space, design)[lever]))
+    while possible := [lever for lever in remaining if lever in space.changes(taking(lever))]:
+        estimates = judge.estimate([taking(lever) for lever in possible])
+        _, lever = min((each.latency_over_target, name) for each, name in zip(estimates, possible, strict=True))
+        design = taking(lever)
+        del remaining[lever]
+        steps.append(_step(space, design, today, lever, space.changes(design)[lever]))
+
     if goal.workers > design.workers:
-        sized = goal.sized
-        words = f"{sized.replicas:,} replicas"
-        words = (
-            f"{sized.prefill_replicas:,} prefill and {sized.replicas:,} decode workers" if goal.prefill_share else words
-        )
-        words = " and ".join([words, *(change.words for change in left.values())])
-        flags = {engine: flag for change in left.values() for engine, flag in change.engine_flags.items()}
-        steps.append(_step(space, goal, today, "more_replicas", Change({}, None, words, flags)))
+        sized = goal.sized_setup()
+        if goal.prefill_share:
+            words = f"{sized.prefill_replicas:,} prefill and {sized.replicas:,} decode workers"
+        else:
+            words = f"{sized.replicas:,} replicas"
+        words = " and ".join([words, *(change.words for change in remaining.values())])
+        flags = {engine: flag for change in remaining.values() for engine, flag in change.engine_flags.items()}
+        changes_quality = any(change.may_change_quality for change in remaining.values())
+        change = Change({}, None, words, flags, may_change_quality=changes_quality)
+        steps.append(_step(space, goal, today, "more_replicas", change))
     return steps
 
 
-def _changes(space: Space, design: Design) -> dict[str, Change]:
-    return dict(built.changes) if (built := space.build(design)) else {}
-
-
-def _step(space: Space, design: Design, today: Scenario, lever: str, change: Change) -> RemedyStep:
+def _step(space: DesignSpace, design: Design, today: Scenario, lever: str, change: Change) -> RemedyStep:
     scenario = space.scenario(design)
-    (row,) = space.runs.rows([Run(scenario.setup)])
-    memory = (host_gib(scenario) or 0) - (host_gib(today) or 0)
+    measures = space.runner.row(Trial(scenario.setup)).measures
+    extra_host_gib = (host_gib(scenario) or 0) - (host_gib(today) or 0)
     return RemedyStep(
-        lever,
-        change.words,
-        change.engine_flags,
-        change.may_change_quality,
-        row.measures.mean_ttft_seconds,
-        row.measures.p90_ttft_seconds,
-        row.measures.p90_tpot_seconds,
-        row.measures.requests_per_hour,
-        _workers(scenario.setup) - _workers(today.setup),
-        scenario.gpus and today.gpus and scenario.gpus - today.gpus,
-        max(round(memory), 0) if today.layout else None,
-        repeating_flags(space.runs.workload.trace, scenario.seed, scenario.setup.given()),
+        lever=lever,
+        words=change.words,
+        engine_flags=change.engine_flags,
+        may_change_quality=change.may_change_quality,
+        mean_ttft_seconds=measures.mean_ttft_seconds,
+        p90_ttft_seconds=measures.p90_ttft_seconds,
+        p90_tpot_seconds=measures.p90_tpot_seconds,
+        requests_per_hour=measures.requests_per_hour,
+        extra_replicas=_workers(scenario.setup) - _workers(today.setup),
+        extra_gpus=scenario.gpus and today.gpus and scenario.gpus - today.gpus,
+        extra_host_gib=max(round(extra_host_gib), 0) if today.layout else None,
+        flags=repeating_flags(space.runner.workload.trace, scenario.seed, scenario.setup.given()),
     )

@@ -5,7 +5,8 @@ from dataclasses import dataclass, field, replace
 
 import numpy as np
 
-from kvsim.parallel import parallel_map
+import math
+from kvsim.analysis.runner import Runner, Trial
 from kvsim.serving.config import Setup
 from kvsim.serving.run import SimulationRow, Simulator, simulate
 from kvsim.serving.scenario import Scenario
@@ -19,14 +20,6 @@ _PILOT_REQUESTS = 1500
 _PILOT_REQUESTS_AN_AGENT = 8
 # Seats start on short sessions more often than they later sit in them, so a short run needs a longer lead-in.
 WARMUP_SHARE = 0.5
-
-
-@dataclass(frozen=True)
-class Trial:
-    """Under `agents`, a trial with an `effort` is cut to about that many units of `Trials.effort_a_second`."""
-
-    setup: Setup
-    effort: float | None = None
 
 
 @dataclass(frozen=True)
@@ -63,56 +56,68 @@ class TrialResult:
 
 
 @dataclass(eq=False)
-class Trials:
-    workload: Workload
-    simulator: Simulator
-    _results: dict[Trial, TrialResult] = field(default_factory=dict)
+class Variations:
+    """Simulates variations of today's set-up, and keeps enough of each to put an interval on a gain."""
 
-    def scenario(self, setup: Setup) -> Scenario:
-        return self.simulator.scenario(self.workload, setup)
+    runner: Runner
+    _results: dict[Setup, TrialResult] = field(default_factory=dict)
 
-    def run(self, trials: Sequence[Trial], label: str) -> list[TrialResult]:
-        new = [trial for trial in dict.fromkeys(trials) if trial not in self._results]
-        # Done here, it is done once for all workers.
-        self.simulator.compile([self.scenario(trial.setup) for trial in new if not trial.effort])
-        self._results |= zip(new, parallel_map(self._run, new, self.simulator.work.jobs, label), strict=True)
-        return [self._results[trial] for trial in trials]
+    def results(self, setups: Sequence[Setup], label: str) -> list[TrialResult]:
+        new = [setup for setup in dict.fromkeys(setups) if setup not in self._results]
+        if new:
+            self._results.update(zip(new, self.runner.map(_simulate, list(map(Trial, new)), label), strict=True))
+        return [self._results[setup] for setup in setups]
 
-    def effort_a_second(self, setup: Setup) -> float:
-        """From a short pilot. A simulation's cost goes with its requests and the chunks of prompt that it computes."""
+    def efforts_per_second(self, setups: Sequence[Setup]) -> list[float]:
+        """Return what a simulated second of each set-up costs to compute, from a short pilot.
+
+        The unit of effort is one request, or one chunk of prompt that is computed.
+        """
+        pilots = [self._pilot(setup) for setup in setups]
+        efforts = []
+        for pilot, row in zip(pilots, self.runner.rows(map(Trial, pilots)), strict=True):
+            tokens_in_a_chunk = self.runner.scenario(pilot).engine.step_limits[0]
+            chunks = (row.measures.input_tokens - row.measures.hit_tokens) / tokens_in_a_chunk
+            efforts.append((row.measures.requests + chunks) / (pilot.duration or 1))
+        return efforts
+
+    def shortened(self, setups: Sequence[Setup], effort: float) -> list[Setup]:
+        """Return set-ups that have agents, each cut to about that much effort if it would take more."""
+        shortened = []
+        for setup, effort_per_second in zip(setups, self.efforts_per_second(setups), strict=True):
+            shorter = timed(replace(setup, warmup_seconds=None), effort / effort_per_second)
+            shortened.append(min(setup, shorter, key=lambda each: each.duration or math.inf))
+        return shortened
+
+    def _pilot(self, setup: Setup) -> Setup:
+        workload = self.runner.workload
         agents = setup.agents or 1
-        expected = self.workload.expected_requests(self.workload.steady(agents, setup.max_gap, 10**6, 0))
-        seconds = max(10**6 * max(_PILOT_REQUESTS, _PILOT_REQUESTS_AN_AGENT * agents) / max(expected, 1), 1)
-        seconds = min(seconds, setup.duration or MAX_SECONDS)
-        pilot = self.scenario(replace(setup, policy="lru", duration=seconds, warmup_seconds=0))
-        found = simulate(pilot).row.measures
-        chunks = (found.input_tokens - found.hit_tokens) / pilot.engine.step_limits[0]
-        return (found.requests + chunks) / seconds
+        long_time = 10**6
+        requests = workload.expected_requests(workload.steady(agents, setup.max_gap, long_time, 0))
+        seconds = long_time * max(_PILOT_REQUESTS, _PILOT_REQUESTS_AN_AGENT * agents) / max(requests, 1)
+        seconds = min(max(seconds, 1), setup.duration or MAX_SECONDS)
+        return replace(setup, policy="lru", duration=seconds, warmup_seconds=0)
 
-    def _run(self, trial: Trial) -> TrialResult:
-        setup = trial.setup
-        if trial.effort and setup.agents:
-            shorter = timed(replace(setup, warmup_seconds=None), trial.effort / self.effort_a_second(setup))
-            setup = min(setup, shorter, key=lambda each: each.duration or 0)
-        return self._simulate(setup)
 
-    def _simulate(self, setup: Setup) -> TrialResult:
-        scenario = self.simulator.ready(self.scenario(setup))
-        simulated = simulate(scenario, keep_requests=True)
-        requests, finish = simulated.requests, simulated.requests["finish_us"]
-        if setup.agents:
-            start, end = scenario.load.measured_us
-            edges = np.linspace(start, end, SLICES + 1)
-            finishes = np.histogram(finish, edges)[0]
-        else:
-            # Every set-up serves the same requests here, so the parts hold equal numbers and differ in length.
-            start, finishes = int(requests["arrival_us"].min()), np.full(SLICES, len(finish) / SLICES)
-            edges = np.append(start, np.quantile(finish, np.arange(1, SLICES + 1) / SLICES))
-        decoding, tokens = finish - requests["first_token_us"], requests["output_tokens"] - 1
-        token_seconds = decoding[finish >= start].sum() / max(tokens[finish >= start].sum(), 1) / SECOND
-        later_tokens = np.maximum(scenario.workload.trace.output_tokens, 1).mean() - 1
-        answer = (simulated.row.measures.mean_ttft_seconds or 0) + token_seconds * later_tokens
-        return TrialResult(simulated.row, scenario.rejected, float(answer), finishes, np.diff(edges) / SECOND)
+def _simulate(scenario: Scenario) -> TrialResult:
+    simulated = simulate(scenario, keep_requests=True)
+    requests = simulated.requests
+    finish = requests["finish_us"]
+    if scenario.load.agents:
+        start, end = scenario.load.measured_us
+        edges = np.linspace(start, end, SLICES + 1)
+        finishes = np.histogram(finish, edges)[0]
+    else:
+        # Every set-up serves the same requests here, so the parts hold equal numbers and differ in length.
+        start = int(requests["arrival_us"].min())
+        finishes = np.full(SLICES, len(finish) / SLICES)
+        edges = np.append(start, np.quantile(finish, np.arange(1, SLICES + 1) / SLICES))
+    measured = finish >= start
+    decoding_us = (finish - requests["first_token_us"])[measured].sum()
+    seconds_per_token = decoding_us / max((requests["output_tokens"] - 1)[measured].sum(), 1) / SECOND
+    later_tokens = np.maximum(scenario.workload.trace.output_tokens, 1).mean() - 1
+    answer_seconds = (simulated.row.measures.mean_ttft_seconds or 0) + seconds_per_token * later_tokens
+    return TrialResult(simulated.row, scenario.rejected, float(answer_seconds), finishes, np.diff(edges) / SECOND)
 
 
 def timed(setup: Setup, seconds: float) -> Setup:

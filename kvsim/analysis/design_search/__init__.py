@@ -1,0 +1,1 @@
+"""The search for the cheapest deployment that keeps a target, which `plan` and `diagnose` share."""

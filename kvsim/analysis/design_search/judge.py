@@ -1,0 +1,102 @@
+"""Answers a search's questions about designs by simulating them.
+
+A large fleet is searched as a *cell*: a few of its workers, under their share of the agents. A cell is as quick to
+simulate as a small deployment. The design that the search ends with is then confirmed whole.
+"""
+
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+
+from kvsim.analysis import targets
+from kvsim.analysis.confirmation import confirm
+from kvsim.analysis.design_search.design import Design
+from kvsim.analysis.design_search.space import SETTING_LEVERS, DesignSpace
+from kvsim.analysis.design_search.stages import Estimate
+from kvsim.analysis.runner import SHORT, Trial
+from kvsim.analysis.search import boundary
+from kvsim.serving.config import Setup
+from kvsim.serving.run import SimulationRow
+
+# An engine that is busy for less of the time than this is idle: a request mostly has it to itself.
+IDLE_BUSY_SHARE = 0.25
+# A cell has about this many agents, and enough workers for a router to choose between.
+_AGENTS_IN_A_CELL = 128
+_FEWEST_WORKERS_IN_A_CELL = 4
+# Twelve workers divide evenly by every share of prefill workers that is tried.
+_WORKERS_IN_A_CELL_WITH_PREFILL = 12
+# If the whole fleet needs more than this many times the workers that its cell did, the cell told us nothing.
+_MOST_GROWTH_OVER_A_CELL = 2
+
+
+@dataclass(frozen=True)
+class SimulatingJudge:
+    """The `Judge` of `plan` and `diagnose`. `price` gives the cost of a design that builds."""
+
+    space: DesignSpace
+    price: Callable[[Design], float]
+
+    def cost(self, design: Design) -> float:
+        return self.price(design) if self.space.build(design) else math.inf
+
+    def alternatives(self, design: Design) -> dict[str, list[Design]]:
+        return self.space.alternatives(design)
+
+    def simplifications(self, design: Design) -> list[str]:
+        changes = self.space.changes(design)
+        # A router that follows the cache costs nothing, and any other would scatter sessions.
+        levers = [lever for lever in SETTING_LEVERS if lever in changes and lever != "router"]
+        return sorted(levers, key=lambda lever: not changes[lever].may_change_quality)
+
+    def estimate(self, designs: Sequence[Design]) -> list[Estimate]:
+        rows = self.space.runner.rows(Trial(self.cell(design), length=SHORT) for design in designs)
+        return [self._estimate_from(row) for row in rows]
+
+    def measure(self, design: Design) -> Estimate:
+        return self._estimate_from(self.space.runner.row(Trial(self.cell(design))))
+
+    def keeps_target(self, design: Design) -> bool:
+        return confirm(self.space.runner, self.cell(design)).keeps_target
+
+    def cell(self, design: Design) -> Setup:
+        """Return the set-up that is simulated for a design: a cell of it if it is large, or else the whole."""
+        whole = self.space.setup(design)
+        # A stated pool or number of prefill workers serves the whole fleet, and would not shrink with the rest.
+        has_fixed_parts = design.layout.setup.shared_pool or (whole.prefill_replicas and not design.prefill_share)
+        if not whole.agents or has_fixed_parts:
+            return whole
+        fewest_workers = _WORKERS_IN_A_CELL_WITH_PREFILL if design.prefill_share else _FEWEST_WORKERS_IN_A_CELL
+        workers = max(math.ceil(design.workers * _AGENTS_IN_A_CELL / whole.agents), fewest_workers)
+        smaller = replace(design, workers=workers)
+        # A cell differs a little from the whole, which is worth it only where it saves a good deal of time.
+        if 2 * workers > design.workers or not self.space.build(smaller):
+            return whole
+        return replace(self.space.setup(smaller), agents=math.ceil(whole.agents * workers / design.workers))
+
+    def confirmed_whole(self, design: Design) -> Design | None:
+        """Return the design with the fewest workers that keep the target when the whole fleet is simulated, or None."""
+        if self.cell(design) == self.space.setup(design):
+            return design
+        runner = self.space.runner
+        layout = design.layout
+
+        def misses_on_own_seed(workers: int) -> bool:
+            sized = replace(design, workers=workers)
+            if workers < layout.fewest_workers or not self.space.build(sized):
+                return True
+            return runner.latency_over_target(Trial(self.space.setup(sized))) > 1
+
+        most_workers = min(_MOST_GROWTH_OVER_A_CELL * design.workers, layout.most_workers)
+        _, workers = boundary(misses_on_own_seed, most_workers, design.workers)
+        while workers <= most_workers:
+            sized = replace(design, workers=workers)
+            if self.space.build(sized) and confirm(runner, self.space.setup(sized)).keeps_target:
+                return sized
+            workers += 1 + workers // 50
+        return None
+
+    def _estimate_from(self, row: SimulationRow) -> Estimate:
+        return Estimate(
+            latency_over_target=targets.latency_over_target(self.space.runner.target, row.measures),
+            is_idle=row.measures.busy_share <= IDLE_BUSY_SHARE,
+        )

@@ -1,0 +1,159 @@
+"""Turns designs into set-ups that an engine could start, and lists the designs that are one lever away."""
+
+from collections.abc import Collection, Mapping
+from dataclasses import dataclass, field, replace
+
+from kvsim.analysis.design_search.design import MEMORY_STEPS, Design, Layout
+from kvsim.analysis.levers import LEVERS
+from kvsim.analysis.levers.in_engine import Change, memory_step
+from kvsim.analysis.runner import Runner
+from kvsim.errors import KvsimError
+from kvsim.hardware.engines import ENGINES
+from kvsim.serving.config import Setup
+from kvsim.serving.scenario import Scenario
+
+# In the order in which they are applied: the cache's type changes the block, which a retention interval must divide by.
+SETTING_LEVERS = (
+    "expert_parallel",
+    "fp8_kv",
+    "speculation",
+    "retention_interval",
+    "router",
+    "admission",
+    "max_num_seqs",
+)
+# What usually helps, and so is tried first.
+_USUAL_CHOICES = {"fp8_kv": "fp8", "speculation": "3", "router": "sglang"}
+_PREFILL_SHARES = (1 / 4, 1 / 3, 1 / 2, 2 / 3, 3 / 4)
+_ROUTER_FOR_A_POOL = "dynamo"
+
+
+@dataclass(frozen=True, kw_only=True)
+class Deployable:
+    """A design, worked out for the simulator."""
+
+    scenario: Scenario
+    changes: Mapping[str, Change]
+    """By lever, those of the design's choices that change anything at its size."""
+
+
+@dataclass(eq=False)
+class DesignSpace:
+    """Offers only what the engine has, and leaves the `pinned` settings as the user gave them."""
+
+    runner: Runner
+    pinned: Collection[str] = ()
+    host_gib_per_gpu: float | None = None
+    _deployables: dict[Design, Deployable | None] = field(default_factory=dict, init=False)
+    _offers: dict[tuple[str, Scenario], dict[str, Change]] = field(default_factory=dict, init=False)
+
+    def is_free(self, lever: str) -> bool:
+        return LEVERS[lever].setting not in self.pinned
+
+    def first_guess(self, layout: Layout) -> Design:
+        """Return the layout at its smallest, with the levers that usually help."""
+        design = Design(layout=layout, workers=layout.fewest_workers, prefill_share=layout.prefill_share)
+        for lever, value in _USUAL_CHOICES.items():
+            # A router that was chosen on purpose is the one to beat.
+            if not self.is_free(lever) or (lever == "router" and layout.setup.router):
+                continue
+            # Drafting layers take memory, which a tight layout may not have.
+            if self.build(design.choosing(lever, value)):
+                design = design.choosing(lever, value)
+        return design
+
+    def build(self, design: Design) -> Deployable | None:
+        """Return the design worked out, or None if it could not start, would reject requests or has no such memory."""
+        if design not in self._deployables:
+            try:
+                deployable = self._build(design)
+            except KvsimError:
+                deployable = None
+            self._deployables[design] = None if deployable and deployable.scenario.rejected else deployable
+        return self._deployables[design]
+
+    def scenario(self, design: Design) -> Scenario:
+        """Return the scenario of a design that is known to build."""
+        deployable = self.build(design)
+        assert deployable
+        return deployable.scenario
+
+    def setup(self, design: Design) -> Setup:
+        return self.scenario(design).setup
+
+    def changes(self, design: Design) -> Mapping[str, Change]:
+        deployable = self.build(design)
+        return deployable.changes if deployable else {}
+
+    def alternatives(self, design: Design) -> dict[str, list[Design]]:
+        """Return the designs that differ from this one in a single lever that takes no GPU, by that lever's name."""
+        by_lever: dict[str, list[Design]] = {}
+        if design.prefill_share and "prefill_replicas" not in self.pinned:
+            by_lever["prefill_share"] = [replace(design, prefill_share=share) for share in _PREFILL_SHARES]
+        if design.memory_steps:
+            by_lever["memory"] = [replace(design, pools_memory=not design.pools_memory)]
+            if self.is_free("router") and self.is_free("shared_pool"):
+                # A pool frees the router to balance the load. Neither gains by itself, so they are tried together.
+                by_lever["memory"].append(replace(design, pools_memory=True).choosing("router", _ROUTER_FOR_A_POOL))
+
+        scenario = self.runner.scenario(design.sized_setup())
+        for lever in filter(self.is_free, SETTING_LEVERS):
+            by_lever[lever] = [design.choosing(lever, value) for value in self._values_to_try(lever, scenario)]
+            scenario, _ = self._with_choice(design, lever, scenario)
+        # Doing without fp8 is never quicker, except for a recurrent model, whose blocks are then shorter.
+        if design.choice("fp8_kv") and not scenario.engine.hybrid:
+            by_lever.pop("fp8_kv", None)
+        return {lever: self._distinct_from(design, designs) for lever, designs in by_lever.items()}
+
+    def _values_to_try(self, lever: str, scenario: Scenario) -> list[str | None]:
+        values = list(self._offered(lever, scenario))
+        if lever == "max_num_seqs" and scenario.setup.agents:
+            # The two highest limits that make some of a rank's agents wait, and the lowest that need not.
+            agents_per_rank = scenario.setup.agents / (scenario.setup.replicas * scenario.engine.ranks)
+            binding = sum(int(value) < agents_per_rank for value in values)
+            values = values[max(binding - 2, 0) : binding + 1]
+        return [None, *values]
+
+    def _distinct_from(self, design: Design, others: list[Design]) -> list[Design]:
+        by_setup = {self.setup(other): other for other in others if self.build(other)}
+        by_setup.pop(self.setup(design), None)
+        return list(by_setup.values())
+
+    def _build(self, design: Design) -> Deployable | None:
+        scenario = self.runner.scenario(design.sized_setup())
+        changes = {}
+        for lever in SETTING_LEVERS:
+            scenario, change = self._with_choice(design, lever, scenario)
+            if change:
+                changes[lever] = change
+        if not design.memory_steps:
+            return Deployable(scenario=scenario, changes=changes)
+
+        # The other kind of memory stands in where the design's own is pinned, or would add nothing.
+        levers = ("shared_pool", "host_memory") if design.pools_memory else ("host_memory", "shared_pool")
+        share = design.memory_steps / MEMORY_STEPS
+        for lever in filter(self.is_free, levers):
+            if change := memory_step(scenario, lever == "shared_pool", share, self.host_gib_per_gpu):
+                scenario = self.runner.scenario(scenario.setup.changed(change.settings))
+                return Deployable(scenario=scenario, changes=changes | {lever: change})
+        return None
+
+    def _with_choice(self, design: Design, lever: str, scenario: Scenario) -> tuple[Scenario, Change | None]:
+        """Apply the design's value of one lever to a scenario. The change is None if there was nothing to apply."""
+        value = design.choice(lever)
+        change = self._offered(lever, scenario).get(value) if value else None
+        if not change:
+            return scenario, None
+        return self.runner.scenario(scenario.setup.changed(change.settings)), change
+
+    def _offered(self, lever: str, scenario: Scenario) -> dict[str, Change]:
+        """Return the changes of a lever that the scenario's engine has, by their values."""
+        if (lever, scenario) not in self._offers:
+            engine = ENGINES[scenario.setup.engine]
+            self._offers[lever, scenario] = {
+                str(change.value): change
+                for change in LEVERS[lever].changes(scenario)
+                # A router stands in front of either engine.
+                if change.settings and (lever == "router" or engine in change.engine_flags)
+            }
+        return self._offers[lever, scenario]
