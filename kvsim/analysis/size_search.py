@@ -5,7 +5,7 @@ backs away from it until a size is confirmed on fresh seeds.
 """
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 
@@ -73,7 +73,9 @@ class SizeSearch:
             replicas = max(math.ceil(agents / agents_per_replica), self._fewest_routed_replicas)
             start = Size(agents=agents, replicas=min(replicas, agents, self._most_replicas))
         else:
-            start = Size(agents=min(agents_per_replica * self.setup.replicas, MOST_AGENTS), replicas=self.setup.replicas)
+            start = Size(
+                agents=min(agents_per_replica * self.setup.replicas, MOST_AGENTS), replicas=self.setup.replicas
+            )
         if start.replicas > 1 and not self._is_quick_to_simulate(start):
             raise KvsimError(
                 f"about {start.agents:,} agents on {start.replicas:,} replicas would take too long to search. Size a "

@@ -64,6 +64,10 @@ def engine_answer(found: EngineFit) -> list[str]:
         _replicas(row.replicas, found.meta.setup.prefill_replicas, found.gpus),
         text.count(found.agents, "agent"),
     )
+    if not found.is_met and any(
+        tested.agents == row.agents and tested.replicas == row.replicas for tested in found.fresh_seeds
+    ):
+        missed += ", and other seeds come too close to the target or miss it"
     if not found.is_met and row.agents == 1:
         sentences = [f"Not even one agent keeps {goal} with {hardware}: alone, its {missed}."]
     elif not found.replicas:
@@ -86,15 +90,24 @@ def engine_answer(found: EngineFit) -> list[str]:
         )
     elif row.replicas > 1 or found.router != DEFAULT_ROUTER:
         sentences.append(f"The router is {found.router}.")
-    if enough := [each for each in found.levers if each.strain <= 1]:
+    if enough := [each for each in found.levers if each.keeps_target]:
         changes = ", or with ".join(
             each.words + " (which may change quality)" * each.may_change_quality for each in enough
         )
         sentences.append(
-            f"In short runs, the same GPUs kept it for {text.count(enough[0].agents or 0, 'agent')} with {changes}. "
+            f"The same GPUs keep it for {text.count(enough[0].agents or 0, 'agent')} with {changes}. "
             "`kvsim plan` combines such changes."
         )
     return sentences
+
+
+def _on_fresh_seeds(found: EngineFit, row: SimulationRow) -> str:
+    for tested in found.fresh_seeds:
+        if (tested.agents, tested.replicas) == (row.agents, row.replicas):
+            if tested.keeps_target:
+                return "confirmed"
+            return f"{tested.missed_seeds} of {tested.seeds} miss" if tested.missed_seeds else "too close"
+    return ""
 
 
 def print_engine_fit(found: EngineFit, traces: Sequence[str]) -> None:
@@ -111,7 +124,12 @@ def print_engine_fit(found: EngineFit, traces: Sequence[str]) -> None:
         "requests/h": lambda row: text.number(row.measures.requests_per_hour),
         "token hits": lambda row: text.percent(row.measures.token_hit_rate),
     }
-    TextTable.of(found.tried, columns).print()
+    TextTable.of(found.tried, {**columns, "fresh seeds": lambda row: _on_fresh_seeds(found, row)}).print()
+    say()
+    say(
+        "Each row is one seed. An answer must also keep the target on at least nine fresh seeds in ten, so it may be "
+        "short of the best row that keeps it here."
+    )
     say()
     if found.other_routers:
         say("The other routers did no better. Those that were far off had only a short run.")

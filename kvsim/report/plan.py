@@ -1,10 +1,11 @@
 """A plan in plain words and tables, shared by the terminal and the page."""
 
 import shlex
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 from kvsim import text
-from kvsim.analysis.planning.costs import ApiCost
+from kvsim.analysis.planning.api_costs import ApiCost
+from kvsim.analysis.planning.break_even import TeamCost
 from kvsim.analysis.planning.demand import WORKING_DAYS_A_MONTH
 from kvsim.analysis.planning.result import CostPoint, OwnRule, Plan, PlanFindings, Speed
 from kvsim.report.service import dollars, seconds
@@ -57,24 +58,38 @@ def answer(found: PlanFindings) -> list[str]:
         return [first, f"The nearest is {what}: nine {feel}.", _LIMITS[str(found.limited_by)]]
     each = f" ({money(best.dollars_per_developer)} a developer)" if found.load.developers_given else ""
     whose = "best deployment so far" if found.interrupted else "cheapest deployment found"
-    span = f"; within the simulator's measured error it takes {gpu_range(best)} GPUs" if best.gpu_range else ""
+    span = f"; allowing for what is uncertain, it takes {gpu_range(best)} GPUs" if best.gpu_range else ""
     return [f"For {_load(found)}, the {whose} is {what}{each}.", f"Nine {feel}{span}.", _against_an_api(found)]
 
 
 def _against_an_api(found: PlanFindings) -> str:
-    if not found.api:
-        return "No API's price is known for this model or the log's: --api-model names one to compare with."
-
-    def clause(api: ApiCost) -> str:
-        team = api.break_even_developers
-        meets = (
-            f"own GPUs are cheaper from about {text.count(team, 'developer')}"
-            if team
-            else "own GPUs do not overtake it as the team grows"
+    sentences = []
+    if found.api:
+        costs = (
+            f"{money(api.dollars_per_month)} a month on {api.model}'s API{_break_even(found, api)}" for api in found.api
         )
-        return f"{money(api.dollars_per_month)} a month on {api.model}'s API" + f" ({meets})" * bool(found.own_by_team)
+        sentences.append(f"The same requests would cost {', or '.join(costs)}.")
+    if found.models_without_api_price:
+        sentences.append(
+            f"No price is listed for the API of {' or '.join(found.models_without_api_price)} itself, and that "
+            "comparison often reverses the decision: add its price with --prices."
+        )
+    return " ".join(sentences)
 
-    return f"The same traffic would cost {', or '.join(map(clause, found.api))}."
+
+def _break_even(found: PlanFindings, api: ApiCost) -> str:
+    """Return the break-even in brackets, or nothing if no other team was planned for."""
+    if not found.own_by_team:
+        return ""
+    own_is_cheaper = found.plans[0].dollars_per_month <= api.dollars_per_month
+    if api.break_even_developers:
+        team = text.count(api.break_even_developers, "developer")
+        if own_is_cheaper:
+            return f" (own GPUs are cheaper from about {team} up to your team)"
+        return f" (own GPUs next become cheaper at about {team})"
+    if own_is_cheaper:
+        return " (no smaller team was found for which the API is cheaper)"
+    return " (no larger team was found for which own GPUs are cheaper)"
 
 
 def gpu_range(plan: Plan) -> text.Numeral:
@@ -105,14 +120,28 @@ def cautions(plan: Plan) -> list[str]:
 
 
 def narrowing(plan: Plan) -> str:
-    assert plan.gpu_range
-    quick, slow = plan.gpu_range.step_time_factors
-    misses = ", and with the slower no size that was tried keeps the target" * (plan.gpu_range.gpus_high is None)
-    return (
-        f"The range of GPUs is for steps that take {quick:.2f} to {slow:.2f} times as long as simulated{misses}. "
-        f"It turns most on {plan.gpu_range.benchmark_phase}, so run this on one replica"
-        f"{', without speculation' * bool(plan.setup.speculative_tokens)}, and plan again with --timing timing.toml:"
-    )
+    """Say what the range of GPUs allows for, and introduce the benchmarks that would narrow it."""
+    span = plan.gpu_range
+    assert span
+    prefill = " to ".join(f"{factor:.2f}" for factor in span.prefill_time_factors)
+    decode = " to ".join(f"{factor:.2f}" for factor in span.decode_time_factors)
+    sentences = [
+        f"The range of GPUs allows for prefills that take {prefill} times as long as simulated, and decodes {decode} times."
+    ]
+    if span.agents_low != span.agents_high:
+        sentences.append(
+            f"It also allows for the team being {span.agents_low:,} to {span.agents_high:,} agents; if you know "
+            "how many, give --agents."
+        )
+    if span.gpus_high is None:
+        sentences.append("At the slow end, no size that was tried keeps the target.")
+    sentences.append(f"The error in {span.benchmark_phase} matters more.")
+    if span.benchmark:
+        sentences.append(
+            f"To measure {' and '.join(span.unmeasured_phases)}, run this on one replica, and plan again with the "
+            "file that it writes as --timing:"
+        )
+    return " ".join(sentences)
 
 
 def _speed_columns() -> Columns[Plan | CostPoint]:
@@ -161,6 +190,24 @@ def api_table(found: PlanFindings) -> TextTable:
     return TextTable.of(found.api, columns)
 
 
+def teams_table(found: PlanFindings) -> TextTable:
+    def on_api(api: ApiCost) -> Callable[[TeamCost], text.Numeral]:
+        return lambda team: money(api_dollars_for(team, api))
+
+    columns: Columns[TeamCost] = {
+        "developers": lambda team: text.number(team.developers),
+        "GPUs": lambda team: text.number(team.gpus),
+        "own GPUs": lambda team: money(team.dollars_per_month),
+        **{api.model: on_api(api) for api in found.api},
+    }
+    return TextTable.of(found.own_by_team, columns)
+
+
+def api_dollars_for(team: TeamCost, api: ApiCost) -> float:
+    """Return what an API charges a month for the requests that another team's deployment serves."""
+    return api.dollars_per_month * team.requests_per_month / api.requests_per_month
+
+
 def own_rule(found: PlanFindings, rule: OwnRule) -> str:
     saved = found.plans[0].dollars_per_month - rule.dollars_per_month
     size = f"{rule.gpus:,} GPUs might do, for {money(saved)} less a month" if saved >= 1 else "it saves no GPU"
@@ -173,7 +220,10 @@ def load_step(found: PlanFindings) -> str:
     if not load.agents:
         return f"The log's own arrivals{f', {load.growth:.0%} faster for headroom' * bool(load.growth)}.{spare}"
     team, agents = text.count(load.developers or 0, "developer"), text.count(load.agents, "agent")
-    why = f"each has a session open, and in this log an open session is at work {load.at_work_share:.0%} of the time"
+    why = (
+        f"each has a session open, and in this log an open session is at work {load.at_work_share:.0%} of the time, "
+        f"leaving out breaks of over {load.break_hours:g} hours"
+    )
     if load.developers_given and load.agents_given:
         step = f"{team} are {agents} at the busy hour, as given."
     elif load.developers_given:
@@ -183,15 +233,32 @@ def load_step(found: PlanFindings) -> str:
     return step + f" With headroom, the plans are for {load.planned_agents or 0:,} agents." * bool(load.growth) + spare
 
 
+def _api_assumptions(found: PlanFindings) -> str:
+    if not found.api:
+        return ""
+    load = found.load
+    requests = found.api[0].requests_per_month
+    if load.agents:
+        hours = f"{load.working_hours:.2g} busy hours a day" + (", as in the log," if load.hours_from_the_log else "")
+        volume = (
+            f"Each is priced on what the first plan serves: {text.compact(requests)} requests a month, in {hours} on "
+            f"{WORKING_DAYS_A_MONTH} days. Agents wait for their answers, so that is "
+            f"{requests / load.requests_per_month:.0%} of their pace in the log."
+        )
+    else:
+        volume = f"Each is priced on the log's mean rate, {text.compact(requests)} requests a month."
+    return f"{volume} List prices are of {found.api_prices_as_of}, under each provider's cheapest cache plan."
+
+
 def assumptions(found: PlanFindings) -> dict[str, str]:
-    rent, load, best, meta = found.rent, found.load, shown_plans(found)[0], found.meta
+    rent = found.rent
+    best = shown_plans(found)[0]
+    meta = found.meta
     prices = ", ".join(
         f"{gpu} {money(price)}{' (as given)' * (gpu in rent.gpus_given)}" for gpu, price in rent.gpus.items()
     )
     listed = f" Listed prices are on-demand medians of {rent.gpus_as_of}." * (len(rent.gpus) > len(rent.gpus_given))
-    hours = f"{load.working_hours:.2g} busy hours a day{', as in the log,' * load.hours_from_the_log}"
-    volume = f"{hours} on {WORKING_DAYS_A_MONTH} days" if load.agents else "the log's mean rate"
-    seeds = f" Each plan kept it on {len(best.confirmed_seeds)} seeds that the search did not use, with a margin."
+    seeds = " Each plan is confirmed on fresh seeds, and should keep it on at least nine seeds in ten."
     rows = {
         "Load": load_step(found),
         "Target": f"No request rejected, and {goal_words(found.ttft_seconds, found.tpot_seconds)}."
@@ -199,9 +266,7 @@ def assumptions(found: PlanFindings) -> dict[str, str]:
         "Log": f"{meta.trace}: {meta.requests:,} requests in {meta.sessions:,} sessions.",
         "Rent": f"A GPU-hour: {prices}.{listed} Host memory is ${rent.host_gib:g} a GiB-hour. All is rented for "
         f"{rent.hours_per_month} hours a month; staff, storage and the network are left out.",
-        "API": f"{text.compact(load.requests_per_month)} requests a month ({volume}), at list prices of "
-        f"{found.api_prices_as_of}, under each provider's cheapest cache plan. Other team sizes are in proportion."
-        * bool(found.api),
+        "API": _api_assumptions(found),
         "Times": f"All are simulated. {best.timing}",
         "Defaults": "; ".join([*found.assumptions, *best.assumptions]) + ".",
         "Left out": " ".join(f"{each}." for each in found.left_out),
@@ -239,6 +304,10 @@ def print_plan(found: PlanFindings, traces: Sequence[str]) -> None:
         say()
         say("Cost against speed, for the first plan at other sizes:")
         curve_table(found, 1).print()
+    if len(found.own_by_team) > 1:
+        say()
+        say("A month's cost for the teams that were planned for, to find the break-even:")
+        teams_table(found).print()
     if found.plans and (span := found.plans[0].gpu_range):
         say()
         say(narrowing(found.plans[0]))

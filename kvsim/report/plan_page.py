@@ -12,8 +12,6 @@ from kvsim.report import plan as words
 from kvsim.report.html import filled, image
 from kvsim.text import one_line
 
-_TEAMS_SHOWN = 4
-
 
 def _legend(axes: Axes) -> None:
     axes.figure.legend(loc="outside upper left", ncols=2, columnspacing=1.2, handlelength=1.6)
@@ -46,25 +44,24 @@ def draw_speed(axes: Axes, found: PlanFindings, latency: str) -> None:
 
 
 def draw_teams(axes: Axes, found: PlanFindings) -> None:
-    team = found.load.developers or 1
-    most = max(_TEAMS_SHOWN * team, *(2 * (api.break_even_developers or 0) for api in found.api))
-    steps = [each for each in found.own_by_team if each.developers < most]
-    sizes, costs = [each.developers for each in steps], [each.dollars_per_month for each in steps]
-    axes.step([*sizes, most], [*costs, costs[-1]], where="post", label="own GPUs, as in plan 1")
+    """Draw a month's cost on own GPUs and on each API, for each team that was planned for."""
+    teams = found.own_by_team
+    sizes = [team.developers for team in teams]
+    # Own GPUs come in steps, so a line between two teams' costs would show prices that cannot be had.
+    axes.plot(sizes, [team.dollars_per_month for team in teams], "D", label="own GPUs")
     for api in found.api:
-        each = api.dollars_per_developer or 0
-        (line,) = axes.plot([0, most], [0, most * each], label=one_line(f"{api.model[:24]} API"))
-        if even := api.break_even_developers:
-            axes.plot(even, even * each, "o", color=line.get_color())
-    axes.axvline(team, color=style.INK, linestyle=":", label=f"your team ({team:,})")
-    axes.set(xlabel="developers", ylabel="dollars a month", xlim=(0, most), ylim=(0, 2 * costs[-1]))
+        costs = [words.api_dollars_for(team, api) for team in teams]
+        axes.plot(sizes, costs, "o-", markersize=3, label=one_line(f"{api.model[:24]} API"))
+    yours = found.load.developers or 1
+    axes.axvline(yours, color=style.INK, linestyle=":", label=f"your team ({yours:,})")
+    axes.set(xlabel="developers", ylabel="dollars a month", xlim=(0, None), ylim=(0, None))
     axes.yaxis.set_major_formatter(style.short)
     _legend(axes)
 
 
 def render(found: PlanFindings, whole_page: bool = True) -> str:
     speeds = {name: image(partial(draw_speed, found=found, latency=name)) for name in ("ttft", "tpot") if found.curve}
-    teams = image(partial(draw_teams, found=found)) if found.api and found.own_by_team else None
+    teams = image(partial(draw_teams, found=found)) if len(found.own_by_team) > 1 else None
     return filled("plan.html.jinja", whole_page=whole_page, found=found, words=words, speeds=speeds, teams=teams)
 
 

@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 import kvsim
 from kvsim.analysis.fit import LiveSessions
 from kvsim.analysis.search import boundary
-from kvsim.analysis.sizing import REAL_ROUTERS
+from kvsim.analysis.size_search import REAL_ROUTERS
 from kvsim.policy.loader import find_policy
 from kvsim.replay.measures import ReplayScenario
 

@@ -3,20 +3,13 @@
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
-import numpy as np
-
-from kvsim.analysis.bill import cost_on_an_api
 from kvsim.analysis.levers.in_engine import host_gib
 from kvsim.analysis.planning.demand import HOURS_A_MONTH
 from kvsim.analysis.prices import Prices
 from kvsim.errors import KvsimError
 from kvsim.hardware.gpus import find_gpu, gpu_presets
-from kvsim.models.presets import preset_name
-from kvsim.replay.measures import ReplayScenario
 from kvsim.serving.scenario import Scenario
 from kvsim.settings import LEAST_DOLLARS, MOST_DOLLARS
-from kvsim.specs import split_list, unknown
-from kvsim.trace.trace import Trace
 
 GpuPrices = float | str | Mapping[str, float] | None
 

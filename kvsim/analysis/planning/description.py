@@ -5,20 +5,20 @@ import statistics
 from collections.abc import Sequence
 
 from kvsim import text
+from kvsim.analysis import targets
+from kvsim.analysis.design_search.judge import IDLE_BUSY_SHARE
 from kvsim.analysis.levers.in_engine import host_gib
 from kvsim.analysis.planning.launch import launch_lines
 from kvsim.analysis.planning.result import Plan, Speed
-from kvsim.analysis.design_search.judge import IDLE_BUSY_SHARE
-from kvsim.analysis import targets
-from kvsim.settings import TargetOptions
-from kvsim.serving.measures import ServingMeasures
 from kvsim.hardware.engines import ENGINES
 from kvsim.models.config import find_model
 from kvsim.provenance import repeating_flags
 from kvsim.serving.config import DEFAULT_ROUTER, Setup
+from kvsim.serving.measures import ServingMeasures
 from kvsim.serving.run import SimulationRow
 from kvsim.serving.scenario import Scenario
 from kvsim.serving.summary import summarise
+from kvsim.settings import TargetOptions
 
 
 def describe_plan(

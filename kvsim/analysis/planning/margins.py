@@ -6,7 +6,7 @@ with its full-length ones.
 
 import math
 import statistics
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
 
@@ -89,7 +89,9 @@ class Margins:
         low = self._fewest_workers(partial(at_end, 0), self.design.workers) or self.design
         smaller = [other for other in self._smaller_misses if self.purchaser.gpus(other) < self.purchaser.gpus(low)]
         latencies = self._runner.latencies_over_target(at_end(0, self._cell_of(other)) for other in smaller)
-        enough = [other for other, each in zip(smaller, latencies, strict=True) if each <= self._allowed_latency(MEDIUM)]
+        enough = [
+            other for other, each in zip(smaller, latencies, strict=True) if each <= self._allowed_latency(MEDIUM)
+        ]
         low = enough[0] if enough else low
 
         most_load = (agents[1] or 1) / (self.demand.planned_agents or 1)

@@ -97,7 +97,9 @@ class PlanShortlist:
         worst = confirm(self.purchaser.space.runner, self.purchaser.judge.cell(design)).worst_row
         return self._describe(design, [worst], []), worst
 
-    def _add_cheapest(self, purchaser: Purchaser, starts: Sequence[Design], label: str, budget: float = math.inf) -> bool:
+    def _add_cheapest(
+        self, purchaser: Purchaser, starts: Sequence[Design], label: str, budget: float = math.inf
+    ) -> bool:
         """Search these layouts, and add the cheapest design to the plans. Return whether there was one."""
         if self.plans:
             label += f" (best so far: ${self.plans[self.designs[0]].dollars_per_month:,.0f} a month)"

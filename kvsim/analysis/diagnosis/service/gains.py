@@ -5,9 +5,9 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 from kvsim.analysis.diagnosis.service.trials import SLICES, TrialResult
-from kvsim.analysis.runner import Runner
 from kvsim.analysis.levers import Lever
 from kvsim.analysis.levers.in_engine import Change, host_blocks, host_gib
+from kvsim.analysis.runner import Runner
 from kvsim.plain import UNLISTED
 from kvsim.provenance import repeating_flags
 from kvsim.serving.config import Setup

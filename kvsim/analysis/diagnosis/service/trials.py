@@ -1,16 +1,15 @@
 """Simulates variations of one set-up, each for as long as its share of a few seconds allows."""
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 
 import numpy as np
 
-import math
 from kvsim.analysis.runner import Runner, Trial
 from kvsim.serving.config import Setup
-from kvsim.serving.run import SimulationRow, Simulator, simulate
+from kvsim.serving.run import SimulationRow, simulate
 from kvsim.serving.scenario import Scenario
-from kvsim.serving.workload.workload import Workload
 from kvsim.sizes import rounded_up
 from kvsim.trace.limits import MAX_SECONDS
 from kvsim.trace.trace import SECOND
