@@ -1,5 +1,6 @@
 """Runs the simulations of `fit`, `diagnose` and `plan`, on this machine's cores or on a cluster, and none twice."""
 
+import math
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import KW_ONLY, dataclass, field, replace
 from typing import TypeVar
@@ -20,6 +21,11 @@ Player = Callable[[Sequence[Scenario]], list[SimulationRow]]
 SHORT = 1 / 10
 MEDIUM = 1 / 4
 _FEWEST_REQUESTS_IN_A_TRIAL = 1000
+# A full-length trial gives each agent a few sessions, so that the mix of contexts settles. With few agents it runs
+# longer, to average out chance. A very large fleet averages out its own, and gets fewer sessions to save memory.
+_SESSIONS_PER_AGENT = 2.5
+_REQUESTS_IN_A_FULL_TRIAL = (60_000, 700_000)
+_REQUESTS_IN_A_LONG_SESSION = 100
 
 
 @dataclass(frozen=True)
@@ -102,14 +108,21 @@ class Runner:
 
 
 def with_fixed_duration(workload: Workload, setup: Setup) -> Setup:
-    """Return the set-up with the default `duration` written out, if it has agents and no duration of its own.
+    """Return the set-up with the `duration` at which targets are tested, if it has agents and none of its own.
 
-    Left to itself, a simulation runs longer when agents are kept waiting. A search meets many such set-ups, and has no
-    use for their exact figures.
+    That is shorter than `simulate`'s default, since a test pools several seeds. It is also fixed, where `simulate` runs
+    longer if agents are kept waiting: a search meets many such set-ups, and has no use for their exact figures.
     """
     if not setup.agents or setup.duration:
         return setup
-    return replace(setup, duration=round(workload.steady(setup.agents, setup.max_gap).duration))
+    default = workload.steady(setup.agents, setup.max_gap)
+    requests_per_session = min(len(workload.trace) / workload.trace.sessions, _REQUESTS_IN_A_LONG_SESSION)
+    one_session_each = setup.agents * requests_per_session
+    fewest, most = _REQUESTS_IN_A_FULL_TRIAL
+    requests = max(min(_SESSIONS_PER_AGENT * one_session_each, most), one_session_each, fewest)
+    seconds = default.duration * min(requests / workload.expected_requests(default), 1)
+    unit = 3600 if seconds > 36_000 else 600
+    return replace(setup, duration=math.ceil(seconds / unit) * unit)
 
 
 def with_scaled_load(setup: Setup, factor: float) -> Setup:

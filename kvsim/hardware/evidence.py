@@ -145,18 +145,3 @@ def about_coverage(coverage: Coverage, placement: Placement) -> list[str]:
 def _from_to(sizes: Iterable[float]) -> str:
     ordered = sorted({round(size) for size in sizes})
     return " to ".join(f"{size:,}" for size in dict.fromkeys(ordered[:1] + ordered[-1:]))
-
-
-# By whether it has experts: the percent by which TPOT was off in the worst tenth of the runs.
-_ERRORS = {True: 39, False: 27}
-# The most percent by which it was too short, for some kinds of layer and with speculation.
-_TOO_SHORT = {"latent": 39, "sparse": 21, "recurrent": 36, "drafts": 26}
-# As `step_time_factors`, after `kvsim calibrate`.
-CALIBRATED_ERROR = (1 / 1.07, 1.07)
-
-
-def step_time_factors(placement: Placement) -> tuple[float, float]:
-    """The least and the most that real steps take, as multiples of the formula's, by nine in ten measured runs."""
-    worst = 1 + _ERRORS[placement.shape.expert_weights > 0] / 100
-    checked = [*placement.shape.layer_kinds, *["drafts"] * (placement.drafts > 0)]
-    return 1 / worst, max([worst, *(100 / (100 - _TOO_SHORT[each]) for each in checked if each in _TOO_SHORT)])

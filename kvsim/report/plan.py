@@ -126,7 +126,8 @@ def narrowing(plan: Plan) -> str:
     prefill = " to ".join(f"{factor:.2f}" for factor in span.prefill_time_factors)
     decode = " to ".join(f"{factor:.2f}" for factor in span.decode_time_factors)
     sentences = [
-        f"The range of GPUs allows for prefills that take {prefill} times as long as simulated, and decodes {decode} times."
+        f"The range of GPUs allows for prefills that take {prefill} times as long as simulated, and for "
+        f"decodes that take {decode} times."
     ]
     if span.agents_low != span.agents_high:
         sentences.append(

@@ -73,7 +73,7 @@ class Demand:
 
 
 def find_demand(workload: Workload, setup: Setup, options: PlanOptions) -> tuple[Demand, Setup, list[str]]:
-    """Return the load to plan for, the set-up with that load and a fixed duration, and notes of what was assumed."""
+    """Return the load to plan for, the set-up with that load, and notes of what was assumed."""
     trace = workload.trace
     headroom = Headroom.parse(options.headroom)
     developers = options.developers
@@ -94,7 +94,7 @@ def find_demand(workload: Workload, setup: Setup, options: PlanOptions) -> tuple
     agents = setup.agents
     if agents:
         requests_per_month = agents * habits.requests_per_hour_at_work * working_hours * WORKING_DAYS_A_MONTH
-        setup = _with_agents(workload, setup, _with_growth(agents, headroom.growth))
+        setup = replace(setup, agents=_within_the_limit(_with_growth(agents, headroom.growth)))
     else:
         speedup = setup.speedup or 1
         requests_per_month = mean_requests_per_hour(trace) * speedup * HOURS_A_MONTH
@@ -127,12 +127,6 @@ def find_demand(workload: Workload, setup: Setup, options: PlanOptions) -> tuple
         spare_replica=headroom.spare_replica,
     )
     return demand, setup, assumed
-
-
-def _with_agents(workload: Workload, setup: Setup, agents: int) -> Setup:
-    """Return the set-up with this many agents, and with a duration that is long enough for them if it has none."""
-    duration = setup.duration or round(workload.steady(agents, setup.max_gap).duration)
-    return replace(setup, agents=_within_the_limit(agents), duration=duration)
 
 
 def _within_the_limit(agents: int) -> int:

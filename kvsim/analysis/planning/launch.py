@@ -5,10 +5,8 @@ import shlex
 from collections.abc import Iterator
 from typing import Literal
 
-import numpy as np
-
 from kvsim.analysis.levers.in_engine import GIB, entry_layout
-from kvsim.serving.config import DEFAULT_ROUTER, Setup
+from kvsim.serving.config import DEFAULT_ROUTER
 from kvsim.serving.engine.spec import Engine
 from kvsim.serving.scenario import Scenario
 
@@ -160,18 +158,3 @@ def _without_a_flag(scenario: Scenario) -> list[str]:
     is_lpm = scenario.setup.engine == "sglang" and scenario.engine.admission.name == "longest-prefix"
     words = [word for name in names + ["admission"] * (not is_lpm) for word in given.get(name, ())]
     return [f"# Simulated, but not set by these lines: {' '.join(words)}"] if words else []
-
-
-def benchmark_lines(scenario: Scenario, phase: Literal["prefill", "decode"], running: float) -> list[str]:
-    """One run against one replica at this traffic's lengths, and its fit. `running` requests share a replica."""
-    prompts, setup = scenario.workload.trace.input_tokens, scenario.setup
-    tokens = max(int(float(f"{np.median(prompts):.2g}")), 1)
-    output, clients = (1024, max(round(running), 1)) if phase == "decode" else (16, 1)
-    names = ("model", "kv_dtype", "gpu", "tensor_parallel_size", "data_parallel_size", "enable_expert_parallel")
-    own = Setup().changed({name: getattr(setup, name) for name in (*names, "weight_dtype", "engine")})
-    return [
-        f"vllm bench serve --model MODEL --dataset-name random --random-input-len {tokens} "
-        f"--random-output-len {output} --max-concurrency {clients} --num-prompts {10 * clients} "
-        "--save-result --result-dir results/",
-        shlex.join(["kvsim", "calibrate", "results/", *own.flags(), "--out", "timing.toml"]),
-    ]

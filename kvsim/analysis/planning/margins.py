@@ -29,7 +29,7 @@ from kvsim.serving.config import Setup
 # As multiples of the plan's load, and of its workers.
 _LOADS_TO_TRY = (0.5, 1, 1.1, 1.25, 1.5, 2, 3, 4)
 _SIZES_TO_SHOW = (0.5, 0.75, 1, 1.5, 2)
-_MOST_GROWTH = 4
+_MOST_GROWTH = 8
 # Another layout on fewer GPUs is of interest if its latency was within this multiple of the target.
 _NEAR_MISS = 3
 
@@ -89,9 +89,8 @@ class Margins:
         low = self._fewest_workers(partial(at_end, 0), self.design.workers) or self.design
         smaller = [other for other in self._smaller_misses if self.purchaser.gpus(other) < self.purchaser.gpus(low)]
         latencies = self._runner.latencies_over_target(at_end(0, self._cell_of(other)) for other in smaller)
-        enough = [
-            other for other, each in zip(smaller, latencies, strict=True) if each <= self._allowed_latency(MEDIUM)
-        ]
+        allowed = self._allowed_latency(MEDIUM)
+        enough = [other for other, latency in zip(smaller, latencies, strict=True) if latency <= allowed]
         low = enough[0] if enough else low
 
         most_load = (agents[1] or 1) / (self.demand.planned_agents or 1)

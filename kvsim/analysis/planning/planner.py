@@ -62,8 +62,6 @@ def make_plan(
     output_tokens = stated.options.output_tokens
     with_outputs = workload.with_outputs(output_tokens) if output_tokens else workload
     demand, setup, assumptions = find_demand(with_outputs, stated.options, options)
-    # Each team that is planned for gets the default duration for its own size.
-    setup = replace(setup, duration=stated.options.duration)
     if stated.names & _SETTINGS_OF_PREFILL_WORKERS and "prefill_replicas" not in stated.names:
         setup = replace(setup, prefill_replicas=1)
     target = TargetOptions(ttft=given_target.ttft or DEFAULT_TTFT, tpot=given_target.tpot or DEFAULT_TPOT)

@@ -30,7 +30,7 @@ class GpuRange:
 
     gpus_low: int
     gpus_high: int | None
-    """None if four times as many workers for each agent still miss the target."""
+    """None if eight times as many workers for each agent still miss the target."""
     agents_low: int | None
     agents_high: int | None
     prefill_time_factors: list[float]

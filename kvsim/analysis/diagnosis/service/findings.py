@@ -24,7 +24,7 @@ from kvsim.serving.workload.workload import Workload
 from kvsim.settings import TargetOptions, WorkOptions
 from kvsim.trace.trace import Trace
 
-# In the units of `Variations.efforts_per_second`, for all the levers' simulations together and for one point of the curve.
+# The effort, as `Variations.efforts_per_second` counts it, for all the levers together and for one point of the curve.
 _LEVERS_EFFORT = 1_800_000
 _POINT_EFFORT = 40_000
 # A small log has told all that it knows once it has been played this often.

@@ -53,7 +53,7 @@ def find_remedy(runner: Runner, setup: Setup) -> Remedy:
     setup = with_fixed_duration(runner.workload, setup)
     today = runner.scenario(setup)
     is_met_today = is_met = not today.rejected and confirm(runner, setup).keeps_target
-    steps = []
+    steps: list[RemedyStep] = []
     if not (is_met_today or today.rejected):
         with progress("combining the levers", None):
             is_met, steps = _search(runner, today)
