@@ -1,4 +1,4 @@
-"""`kvsim plan` beside an exhaustive grid: what each one's answer costs, and the processor time that each takes."""
+"""`kvsim plan` beside an exhaustive grid, and for large teams beside small ones."""
 
 import itertools
 import time
@@ -6,13 +6,14 @@ from contextlib import suppress
 from dataclasses import replace
 
 import pytest
+from processes import BIN, cost_of, taking_turns
 
 import kvsim
+from kvsim.analysis.confirmation import confirm
 from kvsim.analysis.levers.in_engine import CACHE_AWARE_ROUTERS
 from kvsim.analysis.planning.costs import Rent
-from kvsim.analysis.planning.runs import Run, Runs
-from kvsim.analysis.planning.search import holds
 from kvsim.analysis.prices import load_prices
+from kvsim.analysis.runner import Runner, Trial
 from kvsim.serving.config import Setup
 from kvsim.serving.run import Simulator
 from kvsim.serving.workload.workload import Workload
@@ -21,6 +22,7 @@ from kvsim.settings import TargetOptions, WorkOptions
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
 TARGET = {"ttft": 5, "tpot": 0.04}
 HOST_GIB_A_GPU = 192
+GIB_IN_MB = 2**30 / 1e6
 # The settings that both are given, and the most GPUs in the grid: twice the answer. A run has about 10,000 requests.
 CASES = {
     "small": ({"model": "qwen3-coder-30b-a3b-fp8", "gpu": "h100", "agents": 16, "duration": 28_800}, 4),
@@ -43,7 +45,7 @@ def layouts(pinned, most_gpus):
                 yield replace(base, **sizes, replicas=replicas, enable_expert_parallel=ranks > 1)
 
 
-def grid(runs, pinned, most_gpus):
+def grid(runner, pinned, most_gpus):
     """Every layout and size that an engine allows, with each type of cache, amount of memory and router."""
     for layout in layouts(pinned, most_gpus):
         gib = HOST_GIB_A_GPU * layout.tensor_parallel_size * layout.data_parallel_size
@@ -56,8 +58,8 @@ def grid(runs, pinned, most_gpus):
         for dtype, memory, router in itertools.product((None, "fp8"), memories, routers):
             with suppress(kvsim.KvsimError):
                 setup = replace(layout, kv_dtype=dtype, router=router, **memory)
-                is_new = not dtype or runs.scenario(replace(layout, capacity=10**6)).hardware.model.kv_dtype != dtype
-                if is_new and not runs.scenario(setup).rejected:
+                is_new = not dtype or runner.scenario(replace(layout, capacity=10**6)).hardware.model.kv_dtype != dtype
+                if is_new and not runner.scenario(setup).rejected:
                     yield setup
 
 
@@ -72,11 +74,15 @@ def test_plan_beside_a_grid(peers, report, case):
     found = kvsim.plan(trace, **pinned, **TARGET, jobs=1)
     planning, started = time.process_time() - started, time.process_time()
 
-    runs = Runs(Workload(trace), Simulator(WorkOptions(jobs=1)), TargetOptions(**TARGET))
-    rent, cells = Rent.of(load_prices(), [pinned["gpu"]], None), list(grid(runs, pinned, most_gpus))
-    kept = [setup for setup, strain in zip(cells, runs.strains(map(Run, cells)), strict=True) if strain <= 1]
-    costs = {setup: rent.monthly(runs.scenario(setup)) for setup in kept}
-    best = next(setup for setup in sorted(costs, key=costs.get) if holds(runs, setup))
+    runner = Runner(Workload(trace), Simulator(WorkOptions(jobs=1)), TargetOptions(**TARGET))
+    rent, cells = Rent.of(load_prices(), [pinned["gpu"]], None), list(grid(runner, pinned, most_gpus))
+    kept = [
+        setup
+        for setup, latency in zip(cells, runner.latencies_over_target(map(Trial, cells)), strict=True)
+        if latency <= 1
+    ]
+    costs = {setup: rent.monthly(runner.scenario(setup)) for setup in kept}
+    best = next(setup for setup in sorted(costs, key=costs.get) if confirm(runner, setup).keeps_target)
     searching = time.process_time() - started
 
     cost = found.plans[0].dollars_per_month
@@ -84,3 +90,44 @@ def test_plan_beside_a_grid(peers, report, case):
     report(f"plan, {case}: cost, beside the best that one seed lets pass", cost, min(costs.values()), unit="$")
     report(f"plan, {case}: processor time, beside the grid", planning, searching, at_least=10)
     assert cost <= 1.05 * costs[best]
+
+
+def for_a_team(command, *flags):
+    return [
+        BIN / "kvsim",
+        command,
+        "claude-code",
+        "--model",
+        "minimax-m2.5",
+        "--gpu",
+        "h200",
+        "--ttft",
+        5,
+        "-j",
+        1,
+        *flags,
+    ]
+
+
+@pytest.fixture
+def warmed_up(peers, one_core):
+    """The trace is parsed, and `adaptive` compiled, once on each machine."""
+    kvsim.simulate(peers("claude-code").trace.head(100), policy="adaptive", compile=True)
+
+
+def test_ten_times_the_team(warmed_up, report):
+    small, large = taking_turns(*(for_a_team("plan", "--developers", team) for team in (150, 1500)), turns=1)
+    report("plan: 1,500 developers, beside 150", large.seconds, small.seconds, at_most=3)
+    report("plan: 1,500 developers' memory, beside 1 GiB", large.megabytes, GIB_IN_MB, at_most=1, unit="MB")
+
+
+def test_twenty_thousand_developers(warmed_up, report):
+    cost = cost_of(*for_a_team("plan", "--developers", 20_000))
+    report("plan: 20,000 developers on one core, beside ten minutes", cost.seconds, 600, at_most=1)
+    report("plan: 20,000 developers' memory, beside 1 GiB", cost.megabytes, GIB_IN_MB, at_most=1, unit="MB")
+
+
+def test_ten_times_the_service_in_diagnose(warmed_up, report):
+    services = (for_a_team("diagnose", "--agents", 64 * size, "--replicas", 2 * size) for size in (1, 10))
+    small, large = taking_turns(*services, turns=1)
+    report("diagnose --ttft: 640 agents, beside 64", large.seconds, small.seconds, at_most=3)

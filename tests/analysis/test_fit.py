@@ -58,18 +58,26 @@ def test_memory_is_blamed_only_where_more_would_help(cli):
 @pytest.mark.parametrize(("latency", "most"), [("ttft", 3), ("tpot", 0.02)])
 def test_simulate_bears_out_the_most_agents(cli, latency, most):
     found = cli.json("fit", *ENGINE, f"--{latency}", most, "--seed", 3, "--sessions", 40)
-    at, past = cli.json("simulate", SMALL, *found["flags"], "--agents", found["agents"] + 1, "-j", 1)["results"]
+    (at,) = cli.json("simulate", SMALL, *found["flags"])["results"]
     measure = f"p90_{latency}_seconds"
     assert (at["agents"], at[measure], found["limit"]) == (found["agents"], found["result"][measure], [latency])
-    assert at[measure] <= most < past[measure]
+    assert at[measure] <= most
+    past = cli.json("simulate", SMALL, *found["flags"], "--agents", found["agents"] + 1, "-j", 1)["results"][1]
+    tested = {each["agents"]: each["keeps_target"] for each in found["fresh_seeds"]}
+    assert tested[at["agents"]] and (past[measure] > most or not tested[past["agents"]])
 
 
 def test_simulate_bears_out_the_fewest_replicas_and_their_price():
     engine = {"model": "llama-3.1-8b", "gpu": "h100", "tensor_parallel_size": 2, "capacity": 8000, "duration": 2000}
     engine |= {"agents": 60, "router": "sticky"}
-    found = kvsim.fit(SMALL, ttft=0.5, gpu_price=3, **engine)
-    fewer, enough = kvsim.simulate(SMALL, replicas=[found.replicas - 1, found.replicas], **engine)["p90_ttft_seconds"]
-    assert enough <= 0.5 < fewer
+    trace = kvsim.load(SMALL)
+    found = kvsim.fit(trace, ttft=0.5, gpu_price=3, **engine)
+    rows = [
+        kvsim.simulate(trace, replicas=[found.replicas - 1, found.replicas], **engine, seed=seed, jobs=1)
+        for seed in range(10)
+    ]
+    fewer, enough = np.transpose([row["p90_ttft_seconds"] for row in rows])
+    assert enough.max() <= 0.5 < fewer.max()
     assert (found.gpus, found.dollars_per_agent_hour) == (2 * found.replicas, pytest.approx(found.replicas / 10))
 
 

@@ -1,30 +1,28 @@
 """A plan keeps its target, is the cheapest, leaves pins alone, and says what it assumed."""
 
 import json
-import math
 import shlex
 from dataclasses import replace
 
 import numpy as np
-import pandas
 import pytest
 from helpers import TIMING, trace_of
 
 import kvsim
+from kvsim.analysis.confirmation import confirm
 from kvsim.analysis.diagnosis.service.remedy import find_remedy
 from kvsim.analysis.levers import LEVERS
 from kvsim.analysis.levers.in_engine import with_capacity
-from kvsim.analysis.planning.costs import ApiCost
-from kvsim.analysis.planning.demand import find_demand
+from kvsim.analysis.planning.api_costs import ApiCost
 from kvsim.analysis.planning.launch import launch_lines
-from kvsim.analysis.planning.runs import Runs
-from kvsim.analysis.planning.search import holds
+from kvsim.analysis.planning.teams import OtherTeams
 from kvsim.analysis.prices import load_prices
+from kvsim.analysis.runner import Runner
 from kvsim.serving.config import Setup
 from kvsim.serving.run import Simulator
 from kvsim.serving.scenario import Scenario
 from kvsim.serving.workload.workload import Workload
-from kvsim.settings import PlanOptions, TargetOptions, WorkOptions
+from kvsim.settings import TargetOptions, WorkOptions
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
 LOG = (
@@ -38,6 +36,7 @@ CASE = {
     "duration": 400,
     "max_num_seqs": 256,
     "ttft": 1.5,
+    "tpot": 1,
     "jobs": 1,
 }
 LIGHT = CASE | {"agents": 3, "duration": 200, "ttft": 10, "tensor_parallel_size": 1}
@@ -57,7 +56,6 @@ def test_each_plan_keeps_its_target_on_other_seeds_and_costs_what_it_says(cli, f
     assert [plan.dollars_per_month for plan in found.plans] == sorted(plan.dollars_per_month for plan in found.plans)
     for plan in found.plans:
         assert plan.dollars_per_month == pytest.approx(730 * (3.25 * plan.gpus + 0.002 * plan.host_gib), abs=0.01)
-        assert plan.gpu_range.gpus_low <= plan.gpus <= (plan.gpu_range.gpus_high or math.inf)
         assert bool(plan.may_change_quality) == ("fp8" in plan.flags)
         for seed in (7, 8):
             (row,) = cli.json("simulate", LOG, *plan.flags, "--seed", seed)["results"]
@@ -67,7 +65,7 @@ def test_each_plan_keeps_its_target_on_other_seeds_and_costs_what_it_says(cli, f
 
 
 def test_nothing_on_fewer_gpus_keeps_it(trace, found):
-    runs, best = Runs(Workload(trace), Simulator(WorkOptions(jobs=1)), TargetOptions(ttft=1.5)), found.plans[0]
+    runner, best = Runner(Workload(trace), Simulator(WorkOptions(jobs=1)), TargetOptions(ttft=1.5)), found.plans[0]
     base = Setup(model="llama-3.1-8b", gpu="h100", agents=40, duration=400, kv_dtype="fp8")
     fewer = [
         replace(base, tensor_parallel_size=gpus, replicas=replicas, router=router, host_memory=f"{192 * gpus}GiB")
@@ -75,41 +73,89 @@ def test_nothing_on_fewer_gpus_keeps_it(trace, found):
         for replicas in range(1, (best.gpus - 1) // gpus + 1)
         for router in ("sticky", "llm-d")
     ]
-    assert fewer and not any(holds(runs, setup) for setup in fewer)
+    assert fewer and not any(confirm(runner, setup).keeps_target for setup in fewer)
 
 
-def test_the_api_and_own_gpus_meet_at_the_break_even_team(found):
+def test_the_range_of_gpus_is_what_plans_at_its_two_ends_would_buy(trace, monkeypatch):
+    pins = {"tensor_parallel_size": 1, "kv_dtype": "bf16", "host_memory": 0, "shared_pool": 0, "prefill_replicas": 0}
+    asked = (
+        CASE | pins | {"router": "sticky", "agents": None, "developers": 60, "duration": 1000, "ttft": 4, "tpot": 0.02}
+    )
+    plan = kvsim.plan(trace, **asked).plans[0]
+    span = plan.gpu_range
+    assert span.gpus_low < plan.gpus < span.gpus_high
+
+    scenario_of = Runner._scenario_of
+    for end, (agents, gpus) in enumerate([(span.agents_low, span.gpus_low), (span.agents_high, span.gpus_high)]):
+        factors = {
+            "prefill_time_factor": span.prefill_time_factors[end],
+            "decode_time_factor": span.decode_time_factors[end],
+        }
+        monkeypatch.setattr(
+            Runner,
+            "_scenario_of",
+            lambda runner, trial, factors=factors: scenario_of(runner, replace(trial, **factors)),
+        )
+        # The range comes from shortened simulations of one seed.
+        assert kvsim.plan(trace, **asked | {"agents": agents}).plans[0].gpus == pytest.approx(gpus, abs=1)
+
+
+def test_a_break_even_agrees_with_the_plans_at_that_size(trace):
+    asked = CASE | {"agents": None, "tensor_parallel_size": 1, "prefill_replicas": 0, "api_model": "MiniMax-M2.5"}
+    asked |= {"gpu_price": 1}
+
+    def own_is_cheaper(developers):
+        found = kvsim.plan(trace, **asked, developers=developers)
+        return found.plans[0].dollars_per_month <= found.api[0].dollars_per_month, found.api[0].break_even_developers
+
+    is_cheaper, team = own_is_cheaper(3)
+    assert not is_cheaper and team > 3
+    is_cheaper, same_team = own_is_cheaper(team + 4)
+    assert is_cheaper and same_team == pytest.approx(team, rel=0.1)
+    assert own_is_cheaper(team)[0] and not own_is_cheaper(int(0.8 * team))[0]
+
+
+def test_an_api_is_priced_on_what_the_plan_serves(found):
     (api,) = found.api
+    assert api.requests_per_month == pytest.approx(found.plans[0].speed.requests_per_hour * 8 * 22)
 
-    def own(team):
-        return max(step.dollars_per_month for step in found.own_by_team if step.developers <= team)
 
-    even = api.break_even_developers
-    assert own(found.load.developers) == pytest.approx(found.plans[0].dollars_per_month)
-    assert all(own(team) <= team * api.dollars_per_developer for team in range(even, 10 * even))
-    assert even == 1 or own(even - 1) > (even - 1) * api.dollars_per_developer
+def test_a_plan_keeps_answers_flowing_by_default_and_says_when_the_model_s_own_api_has_no_price(trace):
+    found = kvsim.plan(trace, model="llama-3.1-8b", gpu="h100", agents=30, duration=300, ttft=30, jobs=1)
+    assert found.tpot_seconds == 0.05 and "--tpot 0.05" in found.assumptions
+    assert all(plan.speed.p90_tpot_seconds <= 0.05 for plan in found.plans)
+    assert "No price is listed for the API of llama-3.1-8b" in found._repr_html_()
+
+
+def test_fewer_sequences_are_tried_before_more_gpus(trace):
+    plan = kvsim.plan(trace, model="gpt-oss-120b", gpu="h100", agents=2, duration=600, jobs=1).plans[0]
+    assert plan.gpus == 1 and "--max-num-seqs" in plan.flags
+
+
+def test_a_large_fleet_is_searched_as_a_cell_and_confirmed_whole(cli, trace, monkeypatch):
+    agents_simulated = []
+    scenario_of = Runner._scenario_of
+
+    def recording(runner, trial):
+        agents_simulated.append(trial.setup.agents)
+        return scenario_of(runner, trial)
+
+    monkeypatch.setattr(Runner, "_scenario_of", recording)
+    pins = {"tensor_parallel_size": 1, "prefill_replicas": 0, "kv_dtype": "fp8"}
+    plan = kvsim.plan(trace, **CASE | pins | {"agents": 1000}).plans[0]
+    assert len(plan.confirmed_seeds) < agents_simulated.count(1000) < len(agents_simulated) / 3
+    (row,) = cli.json("simulate", LOG, *plan.flags, "--seed", 7)["results"]
+    assert row["agents"] == 1000 and row["p90_ttft_seconds"] <= 1.5
+    assert row["requests_per_hour"] == pytest.approx(plan.speed.requests_per_hour, rel=0.05)
 
 
 def test_an_api_s_cost_has_writes_reads_and_output():
     columns = {"input_tokens": [2000, 3000], "output_tokens": [100, 300]}
     two = trace_of([(0, 1, "ab"), (10, 1, "abc")], block_size=1000)
     two = two.take(slice(None), **{name: np.array(values) for name, values in columns.items()})
-    cost = ApiCost.of(two, load_prices(), "claude-sonnet-4-6", requests=2e6, developers=10)
+    cost = ApiCost.of(Workload(two), load_prices(), "claude-sonnet-4-6", requests_per_month=2e6, developers=10)
     assert cost.input_dollars_per_month == pytest.approx(3 * (3000 * 1.25 + 2000 * 0.1))
     assert cost.output_dollars_per_month == pytest.approx(15 * 400)
-
-
-def test_developers_become_agents_by_the_pauses(trace):
-    # Each session asks every 1,000 s and is answered at once, so it is at work for 300 s of each.
-    rows = [
-        {"time_s": 1000 * turn, "session": name, "prompt_tokens": 999, "output_tokens": 5, "latency": 0}
-        for name in "ab"
-        for turn in range(9)
-    ]
-    workload = Workload(kvsim.load(pandas.DataFrame(rows)))
-    demand, setup, _ = find_demand(workload, Setup(), PlanOptions(developers=200, headroom="25%"))
-    assert (demand.at_work_share, demand.agents, setup.agents) == (pytest.approx(0.3), 60, 75)
-    assert find_demand(workload, Setup(agents=9), PlanOptions(developers=200))[1].agents == 9
 
 
 def test_a_flag_pins_its_setting_even_at_its_default(cli):
@@ -140,17 +186,27 @@ def test_an_impossible_target_gives_the_nearest_and_its_limit(trace, target, lim
 
 
 def test_ctrl_c_gives_the_best_so_far(cli, monkeypatch):
-    play = Runs._play
+    play = Runner.map
 
-    def interrupted(runs, scenarios):
-        if scenarios[0].seed:
+    def interrupted(runner, job, trials, label):
+        if trials[0].seed_offset:
             raise KeyboardInterrupt
-        return play(runs, scenarios)
+        return play(runner, job, trials, label)
 
-    monkeypatch.setattr(Runs, "_play", interrupted)
+    monkeypatch.setattr(Runner, "map", interrupted)
     result = cli("plan", LOG, "--model", "llama-3.1-8b", "--gpu", "h100", "--agents", 3, "--duration", 200, "--json")
     found = json.loads(result.stdout)
     assert (result.exit_code, found["interrupted"], found["plans"][0]["confirmed_seeds"]) == (130, True, [])
+
+
+def test_an_interrupted_search_claims_no_break_even(trace, monkeypatch):
+    def interrupted(*_):
+        raise KeyboardInterrupt
+
+    monkeypatch.setattr(OtherTeams, "plan_for", interrupted)
+    found = kvsim.plan(trace, **LIGHT, api_model="MiniMax-M2.5")
+    assert found.interrupted and found.plans[0].confirmed_seeds and found.api[0].dollars_per_month
+    assert found.api[0].break_even_developers is None and "cheaper" not in repr(found)
 
 
 def test_a_cluster_gives_the_same_plans(trace):
@@ -175,7 +231,8 @@ def test_a_cluster_gives_the_same_plans(trace):
     ],
 )
 def test_what_cannot_be_planned_is_refused(cli, flags, says):
-    assert says in cli.error("plan", LOG, *flags.split())
+    message = cli.error("plan", LOG, *flags.split())
+    assert says in message and "no layout" not in message
 
 
 SPLIT = Setup(
@@ -240,8 +297,8 @@ def test_diagnose_combines_changes_before_it_buys_gpus(cli, trace):
     (row,) = cli.json("simulate", LOG, *remedy["flags"])["results"]
     assert row["p90_ttft_seconds"] == remedy["steps"][-1]["p90_ttft_seconds"] <= 2.5
 
-    runs = Runs(Workload(trace), Simulator(WorkOptions(jobs=1)), TargetOptions(ttft=4))
-    *free, last = find_remedy(runs, Setup(timing=TIMING, capacity=1500, agents=16, duration=300)).steps
+    runner = Runner(Workload(trace), Simulator(WorkOptions(jobs=1)), TargetOptions(ttft=4))
+    *free, last = find_remedy(runner, Setup(timing=TIMING, capacity=1500, agents=16, duration=300)).steps
     assert last.extra_replicas and not any(step.extra_replicas for step in free)
 
 
