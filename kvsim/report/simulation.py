@@ -137,6 +137,7 @@ def print_simulation(simulation: Simulation) -> None:
         columns["rejected"] = lambda row: text.percent(row.measures.rejected / max(row.measures.requests, 1))
     if any(row.measures.compacted for row in rows):
         columns["compacted"] = lambda row: text.percent(row.measures.compacted / max(row.measures.requests, 1))
+        columns["summary"] = _figure("mean_summary_seconds", latency)
     TextTable.of(rows, columns, grouped=len(varied) > 1).print()
     say()
     if meta.holds_requests:
@@ -147,6 +148,8 @@ def print_simulation(simulation: Simulation) -> None:
             f"for over {STALL_SECONDS} s. Its slowdown is against an idle engine."
         )
     say("TTFT is the time to the first token, and TPOT the mean time for each later one.")
+    if "summary" in columns:
+        say("A compacted request also waits while its summary is written. That mean time is under summary.")
     if first.measures.goodput_per_hour is not None:
         say(f"Goodput is the requests an hour with {target_words(meta.target)}.")
     if first.intervals:

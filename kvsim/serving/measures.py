@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 import numpy as np
 
 from kvsim.plain import INLINE
+from kvsim.serving.compacted import UserRequests, user_requests
 from kvsim.serving.engine.serve import Served
 from kvsim.serving.sessions import SessionMeasures, measure_sessions
 from kvsim.serving.tiers import TIERS
@@ -17,7 +18,11 @@ NO_TARGET = TargetOptions()
 
 @dataclass(frozen=True)
 class ServingMeasures:
-    """Times are simulated. One is None where no request gives it."""
+    """Times are simulated. One is None where no request gives it.
+
+    Requests and tokens are the user's: a compaction's summary counts only where a name says so. docs/engine.md has
+    the rule.
+    """
 
     requests: int
     rejected: int
@@ -35,6 +40,9 @@ class ServingMeasures:
     p90_ttft_seconds: float | None
     p99_ttft_seconds: float | None
     max_ttft_seconds: float | None
+    summary_tokens: int
+    mean_summary_seconds: float | None
+    mean_ttft_with_summaries_seconds: float | None
     mean_wait_seconds: float | None
     p90_wait_seconds: float | None
     sessions: SessionMeasures = field(metadata=INLINE)
@@ -52,38 +60,47 @@ class ServingMeasures:
 
 def measure(served: Served, target: TargetOptions = NO_TARGET, idle: np.ndarray | None = None) -> ServingMeasures:
     """Goodput needs a `target`, and slowdowns what `on_an_idle_engine` gives."""
-    jobs, (start, end), ever_taken = served.jobs, served.measured_us, served.taken
-    first = np.searchsorted(jobs["arrival"], start)
-    arrived, taken = jobs[first:], ever_taken[first:]
-    answered, finished = arrived["first_token"] >= 0, jobs["finish"] >= start
+    requests = user_requests(served)
+    jobs, (start, end) = requests.jobs, served.measured_us
+    arrived = jobs["arrival"] >= start
+    taken = arrived & requests.taken
+    answered = arrived & (jobs["first_token"] >= 0)
+    finished = jobs["finish"] >= start
+    # Starving a request must never look good. So one that is left over from the warm-up counts too, and one that has
+    # not got there counts at its wait so far.
+    counted = requests.taken & ~((jobs["first_token"] >= 0) & (jobs["first_token"] < start))
 
     def seconds_until(moment: str) -> np.ndarray:
-        # Starving a request must never look good. So one that is left over from the warm-up counts too, and one
-        # that has not got there counts at its wait so far.
-        counted = ever_taken & ~((jobs["first_token"] >= 0) & (jobs["first_token"] < start))
-        return np.sort((np.where(jobs[moment] >= 0, jobs[moment], end) - jobs["arrival"])[counted]) / SECOND
+        waited = np.where(jobs[moment] >= 0, jobs[moment], end) - jobs["arrival"] - requests.summary_us
+        return np.sort(waited[counted]) / SECOND
 
+    summary_seconds = float(requests.summary_us[counted].sum()) / SECOND
+    summarised = arrived & (requests.summary_tokens > 0)
     ttft, wait, output = seconds_until("first_token"), seconds_until("scheduled"), jobs["output"][finished]
     tpot = np.sort((jobs["finish"] - jobs["first_token"])[finished][output > 1] / (output[output > 1] - 1)) / SECOND
-    prompt, hit = total(arrived["prompt"][answered]), total(arrived["hit_tokens"][answered])
+    prompt, hit = total(jobs["prompt"][answered]), total(jobs["hit_tokens"][answered])
     span = max(end - start, 1)
+    goodput = None if target == NO_TARGET else total(_met(requests, target)[finished]) * 3600 * SECOND / span
     return ServingMeasures(
-        requests=len(arrived),
-        rejected=total(~taken),
-        compacted=0 if served.compacts is None else total(served.compacts[arrived["row"][taken]]),
-        unfinished=total(taken & (arrived["finish"] < 0)),
+        requests=total(arrived),
+        rejected=total(arrived & ~taken),
+        compacted=total(taken & requests.compacted),
+        unfinished=total(taken & (jobs["finish"] < 0)),
         input_tokens=prompt,
         hit_tokens=hit,
-        tier_hit_tokens={name: total(tokens[answered]) for name, tokens in tier_hits(arrived).items()},
+        tier_hit_tokens={name: total(tokens[answered]) for name, tokens in tier_hits(jobs).items()},
         token_hit_rate=ratio(hit, prompt),
-        transferred_tokens=total(arrived["transferred"]),
-        preemptions=total(arrived["preemptions"]),
+        transferred_tokens=total(jobs["transferred"][arrived]),
+        preemptions=total(jobs["preemptions"][arrived]),
         steps=served.steps,
         mean_ttft_seconds=ratio(float(ttft.sum()), len(ttft)),
         p50_ttft_seconds=nearest_rank(ttft, 50),
         p90_ttft_seconds=nearest_rank(ttft, 90),
         p99_ttft_seconds=nearest_rank(ttft, 99),
         max_ttft_seconds=nearest_rank(ttft, 100),
+        summary_tokens=total(requests.summary_tokens[arrived]),
+        mean_summary_seconds=ratio(float(requests.summary_us[summarised].sum()) / SECOND, total(summarised)),
+        mean_ttft_with_summaries_seconds=ratio(float(ttft.sum()) + summary_seconds, len(ttft)),
         mean_wait_seconds=ratio(float(wait.sum()), len(wait)),
         p90_wait_seconds=nearest_rank(wait, 90),
         sessions=measure_sessions(served, idle),
@@ -91,7 +108,7 @@ def measure(served: Served, target: TargetOptions = NO_TARGET, idle: np.ndarray 
         p50_tpot_seconds=nearest_rank(tpot, 50),
         p90_tpot_seconds=nearest_rank(tpot, 90),
         requests_per_hour=len(output) * 3600 * SECOND / span,
-        goodput_per_hour=None if target == NO_TARGET else total(_met(jobs, target)[finished]) * 3600 * SECOND / span,
+        goodput_per_hour=goodput,
         output_tokens_per_second=total(output) * SECOND / span,
         busy_share=served.busy_us / span,
         prefill_share=served.prefill_us / span,
@@ -100,9 +117,10 @@ def measure(served: Served, target: TargetOptions = NO_TARGET, idle: np.ndarray 
     )
 
 
-def _met(jobs: np.ndarray, target: TargetOptions) -> np.ndarray:
+def _met(requests: UserRequests, target: TargetOptions) -> np.ndarray:
     """By finished request. An answer of one token has no TPOT to miss."""
-    ttft = (jobs["first_token"] - jobs["arrival"]) / SECOND
+    jobs = requests.jobs
+    ttft = (jobs["first_token"] - jobs["arrival"] - requests.summary_us) / SECOND
     tpot = (jobs["finish"] - jobs["first_token"]) / np.maximum(jobs["output"] - 1, 1) / SECOND
     return (ttft <= (target.ttft or np.inf)) & (tpot <= (target.tpot or np.inf))
 
@@ -116,15 +134,17 @@ def per_request(served: Served) -> dict[str, np.ndarray]:
 
     What had not happened by the end is negative. `listed` makes a table of it.
     """
-    jobs, load = served.jobs, served.load
-    done = jobs[served.taken]
-    if not load.agents:
-        done = done[np.argsort(done["row"], kind="stable")]
+    requests, load = user_requests(served), served.load
+    taken = np.flatnonzero(requests.taken)
+    order = taken[np.argsort(requests.jobs["arrival" if load.agents else "row"][taken], kind="stable")]
+    done = requests.jobs[order]
+    # The recorded trace has no summaries, so they take no place in its order.
+    recorded_place = np.cumsum(~served.trace.is_summary, dtype=np.int32) - 1
     engine, rank = served.engine, done["replica"]
     if engine.prefill:
         # Until it has a decode worker, it has only its prefill worker's number.
         rank = np.where((done["other_ticket"] >= 0), rank, -1)
-    columns = {"request": done["row"], "replica": rank // engine.ranks}
+    columns = {"request": recorded_place[done["row"]], "replica": rank // engine.ranks}
     if engine.ranks > 1:
         columns["rank"] = rank % engine.ranks
     if engine.prefill:
@@ -135,6 +155,8 @@ def per_request(served: Served) -> dict[str, np.ndarray]:
     columns |= {f"{moment}_us": done[moment] for moment in ("arrival", "scheduled", "first_token", "finish")}
     columns |= {name: done[name] for name in ("hit_tokens", "preemptions")} | tier_hits(done)
     columns |= {"input_tokens": done["prompt"], "output_tokens": done["output"]}
+    if served.trace.is_summary.any():
+        columns |= {"summary_tokens": requests.summary_tokens[order], "summary_us": requests.summary_us[order]}
     if load.agents:
         columns |= {"seat": done["play"], "play": done["session"], "measured": done["arrival"] >= load.measured_us[0]}
     return columns

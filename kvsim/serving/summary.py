@@ -121,7 +121,7 @@ def _about_compaction(scenario: Scenario) -> list[str]:
         notes.append(
             f"{agents:,} of the trace's agents reach the {limit:,}-token context and compact, {compactions:,} times in "
             f"all: each keeps its system prompt and a summary of {size * summary_blocks(limit, size):,} tokens, "
-            "which takes no time to write"
+            "which the engine writes while the agent waits, though TTFT leaves out the time of that writing"
         )
     if cut := np.count_nonzero(workload.cut_short):
         notes.append(f"{cut:,} answers are cut at the {limit:,}-token context")
@@ -132,7 +132,9 @@ def provenance_of(scenarios: Sequence[Scenario], rows: Sequence[Mapping[str, Any
     """`rows` are plain, as a sweep's journal keeps them."""
     first, warnings = scenarios[0], _warnings(scenarios, rows)
     interval = first.setup.prefix_cache_retention_interval
-    return Provenance.of(first.workload.trace, first.hardware.model, first.seed, warnings, flags, interval)
+    trace = first.workload.trace
+    recorded = trace.take(~trace.is_summary) if trace.is_summary.any() else trace
+    return Provenance.of(recorded, first.hardware.model, first.seed, warnings, flags, interval)
 
 
 def _warnings(scenarios: Sequence[Scenario], rows: Sequence[Mapping[str, Any]]) -> list[str]:

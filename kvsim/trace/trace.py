@@ -44,6 +44,9 @@ class Follows(IntEnum):
     MODEL_CHANGE = 2
 
 
+# In `follows`, the mark of a request that a simulation adds to write the summary of a compaction. No file holds it.
+ASKS_FOR_SUMMARY = -1
+
 COLUMNS: dict[str, type] = {
     "arrival": np.int64,
     "duration": np.int64,
@@ -241,6 +244,11 @@ class Trace:
     def lacks_output_lengths(self) -> bool:
         """Whether most requests have no output length, or only a stub of one, so that decoding cannot be timed."""
         return max(float(np.mean(self.output_tokens == 0)), self.origin.stub_output_share) > 0.5
+
+    @cached_property
+    def is_summary(self) -> np.ndarray:
+        """By request, whether it is none of the user's, but was added to write the summary of a compaction."""
+        return np.equal(self.follows, ASKS_FOR_SUMMARY)
 
     @property
     def has_hints(self) -> bool:

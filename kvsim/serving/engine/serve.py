@@ -16,6 +16,7 @@ from kvsim.serving.rules._views import HELD
 from kvsim.serving.rules.contracts import stopping_endless_calls
 from kvsim.serving.workload.load import Load
 from kvsim.serving.workload.workload import Workload
+from kvsim.trace.trace import Trace
 
 MOST_REQUESTS = 10_000_000
 _FOR_EVER = 2**62
@@ -34,7 +35,8 @@ class Served:
     loading_us: float
     _: KW_ONLY
     seconds: float
-    compacts: np.ndarray | None
+    trace: Trace
+    """The one whose rows the jobs name, with its summaries."""
 
     @property
     def measured_us(self) -> tuple[int, int]:
@@ -73,7 +75,7 @@ def serve(workload: Workload, engine: Engine, load: Load, seed: int = 0) -> Serv
         seconds = time.perf_counter() - started
         steps, shares = int(totals[1]), (totals[2:] / len(assembly.replicas)).tolist()
         jobs = cluster.take_jobs()
-        return Served(jobs, engine, measured, steps, *shares, seconds=seconds, compacts=workload.compacts)
+        return Served(jobs, engine, measured, steps, *shares, seconds=seconds, trace=workload.trace)
 
     maker = CacheMaker(engine.policy, workload.trace, engine.attention_length)
     return maker.drive(drive, seed, engine.router.runs_python or engine.admission.runs_python)

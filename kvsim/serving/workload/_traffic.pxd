@@ -93,6 +93,11 @@ cdef class Traffic:
     cdef const int64_t[::1] arrival
     cdef const int32_t[::1] lane, turn
 
+    # Under recorded arrivals: the next row that comes by the clock; and by row, the summary that it waits for
+    # instead, and the request that waits for it.
+    cdef Py_ssize_t next_row
+    cdef const int32_t[::1] awaited_summary, after_summary
+
     cdef bint closed, seated, repeats_sessions
     cdef Py_ssize_t sessions_taken    # from `drawable`, in its order, when sessions do not repeat
     cdef int64_t max_gap
@@ -107,6 +112,7 @@ cdef class Traffic:
     cdef int32_t arrive(self) except -1
     cdef int leave(self, int32_t job) except -1
 
+    cdef int32_t pop_recorded(self) noexcept
     cdef int begin(self, int32_t play, int32_t session, int32_t first) except -1
     cdef int seat(self, int32_t play, bint midway) except -1
     cdef int expect(self, int32_t play, int32_t place, int64_t time) except -1

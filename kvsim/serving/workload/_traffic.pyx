@@ -1,14 +1,14 @@
 """Says which request arrives next: at recorded times, or as agents get their answers. `workload.py` prepares it."""
 
 cimport cython
-from cpython.buffer cimport PyBUF_READ
-from cpython.memoryview cimport PyMemoryView_FromMemory
 from libc.stdint cimport int32_t, int64_t, uint64_t
 
 from kvsim.cache._lanes cimport Lane
 from kvsim.cache._random cimport uniform
 
 import numpy as np
+
+from kvsim.serving.workload.compaction import awaited_summaries, requests_after_summaries
 
 cdef Job blank
 JOB = np.asarray(<Job[:1]>&blank).dtype
@@ -20,6 +20,8 @@ cdef class Traffic:
         self.facts, self.lanes = RequestFacts(trace, chains.length), LaneTable(chains.lane_parent, chains.lane_start)
         self.arrival, self.lane, self.turn = arrival, chains.lane, trace.turns[1]
         self.session_of = trace.session
+        self.awaited_summary = awaited_summaries(trace)
+        self.after_summary = requests_after_summaries(trace)
         self.jobs.reserve(len(trace))
 
     def close_loop(self, order, int64_t max_gap):
@@ -49,25 +51,35 @@ cdef class Traffic:
             self.plays[play].random_state = seeds[play]
             self.seat(play, True)
 
-    def records(self):
-        # numpy's own memory comes in huge pages, and page faults are most of the cost of a large copy.
-        memory = PyMemoryView_FromMemory(<char*>self.jobs.data(), self.jobs.size() * sizeof(Job), PyBUF_READ)
-        return np.frombuffer(memory, np.uint8).copy().view(JOB)
-
     cdef int64_t next_arrival(self) noexcept:
-        if self.closed:
-            return NEVER if self.agenda.empty() else -self.agenda.top().first
-        return self.arrival[self.jobs.size()] if <Py_ssize_t>self.jobs.size() < self.arrival.shape[0] else NEVER
+        cdef int64_t awaited = NEVER if self.agenda.empty() else -self.agenda.top().first
+        if self.closed or self.next_row == self.arrival.shape[0]:
+            return awaited
+        return min(awaited, self.arrival[self.next_row])
+
+    cdef int32_t pop_recorded(self) noexcept:
+        """Return the row that arrives now: a request whose summary has just been written, or else the next."""
+        cdef int32_t row = self.next_row
+        if not self.agenda.empty():
+            row = -self.agenda.top().second
+            self.agenda.pop()
+            return row
+        self.next_row += 1
+        while self.next_row < self.arrival.shape[0] and self.awaited_summary[self.next_row] >= 0:
+            self.next_row += 1
+        return row
 
     cdef int32_t arrive(self) except -1:
         """Jobs are numbered as they arrive, and so are sessions and agents, so that no number tells of the future."""
-        cdef int32_t number = self.jobs.size(), row = number, place, previous
+        cdef int32_t number = self.jobs.size(), row, place, previous
         cdef Play* play
         self.jobs.resize(number + 1)
         cdef Job* job = &self.jobs[number]
         if self.closed:
             row, job.play = -self.agenda.top().second & 0x7FFFFFFF, -self.agenda.top().second >> 32
             self.agenda.pop()
+        else:
+            row = self.pop_recorded()
         job.row, job.chain = row, Chain(self.lane[row], self.facts.blocks[row])
         job.prompt = job.known = self.facts.input_tokens[row]
         job.output = max(self.facts.output_tokens[row], 1)
@@ -95,6 +107,8 @@ cdef class Traffic:
     cdef int leave(self, int32_t job) except -1:
         """A request has finished, or been rejected."""
         if not self.closed:
+            if self.after_summary[self.jobs[job].row] >= 0:
+                self.agenda.push(Due(-self.now, -self.after_summary[self.jobs[job].row]))
             return 0
         cdef int32_t number = self.jobs[job].play, place = self.place_of[self.jobs[job].row]
         cdef Play* play = &self.plays[number]
