@@ -1,6 +1,7 @@
 import click
 
 from kvsim.cli import options
+from kvsim.cli.answer import then_writing
 from kvsim.groups import CalibratedSetup
 from kvsim.settings import SelectionOptions
 
@@ -28,6 +29,10 @@ def calibrate(
     from kvsim.report import terminal
     from kvsim.report.calibration import print_calibration
 
-    found = calibrate_files(files, setup, choice.only, out)
-    terminal.print_json(found) if as_json else print_calibration(found)
-    terminal.warn(found.meta.warnings)
+    found, write_step_times = calibrate_files(files, setup, choice.only, out)
+    with then_writing(write_step_times):
+        if as_json:
+            terminal.print_json(found)
+        else:
+            print_calibration(found)
+        terminal.warn(found.meta.warnings)

@@ -15,7 +15,7 @@ NEAR = 2
 _Positive = Annotated[float, msgspec.Meta(gt=0, le=1e9)]
 
 
-class Layout(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
+class MeasuredLayout(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
     """What a step's time depends on. A model is known by its sizes, since its name may be any path."""
 
     layers: int
@@ -64,7 +64,7 @@ class PhaseMeasurement(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown
 class Coverage(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
     """The `measured` table of a timing file."""
 
-    layout: Layout
+    layout: MeasuredLayout
     benchmarks: tuple[PhaseMeasurement, ...] = ()
 
     def of_phase(self, phase: Phase) -> list[PhaseMeasurement]:

@@ -111,12 +111,14 @@ def room(plan: Plan) -> str:
 
 
 def cautions(plan: Plan) -> list[str]:
-    changes = " and ".join(plan.may_change_quality)
-    remarks = {
-        f"It has {changes}, which may change the answers' quality.": changes,
-        "It is not confirmed on fresh seeds.": not plan.confirmed_seeds,
-    }
-    return [remark for remark, applies in remarks.items() if applies]
+    remarks = []
+    if plan.may_change_quality:
+        remarks.append(f"It has {' and '.join(plan.may_change_quality)}, which may change the answers' quality.")
+    if not plan.confirmed_seeds:
+        remarks.append("It is not confirmed on fresh seeds.")
+    if summary_seconds := plan.speed.mean_summary_seconds:
+        remarks.append(f"An agent that fills the context waits {seconds(summary_seconds)} more, for its summary.")
+    return remarks
 
 
 def narrowing(plan: Plan) -> str:

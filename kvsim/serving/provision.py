@@ -6,7 +6,7 @@ from typing import Self
 import msgspec
 
 from kvsim.errors import KvsimError
-from kvsim.hardware.coverage import Coverage, Layout
+from kvsim.hardware.coverage import Coverage, MeasuredLayout
 from kvsim.hardware.deployment import Deployment, default_acceptance_length, deploy, find_gpu
 from kvsim.hardware.engines import ENGINES
 from kvsim.hardware.evidence import step_time_source
@@ -187,7 +187,7 @@ def _step_time(setup: Setup, deployment: Deployment | None) -> tuple[StepTime, C
     return step_time, coverage
 
 
-def _prefill_workers_differ(setup: Setup, measured: Layout) -> bool:
+def _prefill_workers_differ(setup: Setup, measured: MeasuredLayout) -> bool:
     gpus_differ = setup.prefill_tensor_parallel_size not in (None, measured.tensor_parallel_size)
     return gpus_differ or setup.prefill_data_parallel_size not in (None, measured.data_parallel_size)
 
@@ -196,11 +196,11 @@ def _with_remark(step_time: StepTime, remark: str) -> StepTime:
     return replace(step_time, source=f"{step_time.source} {remark}")
 
 
-def _differences(measured: Layout, setup: Setup, deployment: Deployment | None) -> list[str]:
+def _differences(measured: MeasuredLayout, setup: Setup, deployment: Deployment | None) -> list[str]:
     """Return, in words, each way in which the set-up is known to differ from the layout that was measured."""
     prefill_workers = setup.prefill_replicas > 0
     if deployment:
-        simulated = Layout.of(deployment.placement, prefill_workers)
+        simulated = MeasuredLayout.of(deployment.placement, prefill_workers)
     else:
         simulated = msgspec.structs.replace(
             measured,

@@ -1,6 +1,6 @@
 """`kvsim calibrate`: from files of measured runs to a step time, with its errors."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from statistics import fmean
@@ -14,7 +14,7 @@ from kvsim.analysis.calibration.record import LAYOUT_LABELS
 from kvsim.analysis.calibration.runs import MeasuredRun, read_runs
 from kvsim.analysis.calibration.selection import KV_DTYPES, SETTINGS, has_expert_parallelism, select_runs
 from kvsim.errors import KvsimError
-from kvsim.hardware.coverage import Coverage, Layout
+from kvsim.hardware.coverage import Coverage, MeasuredLayout
 from kvsim.hardware.engines import ENGINES
 from kvsim.hardware.evidence import about_coverage
 from kvsim.hardware.roofline import Roofline
@@ -57,8 +57,8 @@ class Calibration:
 
 def calibrate_files(
     files: Iterable[str | Path], options: Setup, only: Mapping[str, str], out: str | Path | None = None
-) -> Calibration:
-    """The step times are written to `out`."""
+) -> tuple[Calibration, Callable[[], None]]:
+    """Fit step times to benchmark results. Return the findings, and a function that writes the times to any `out`."""
     runs, warnings = read_runs(files, options.speculative_tokens > 0)
     runs, labels, about_selection = select_runs(runs, _labels(options), only)
     setup, assumptions, lookups = _options(labels, options), [], Lookups()
@@ -77,7 +77,7 @@ def calibrate_files(
     ttft_ratios = [ours.ttft_ms / run.ttft_ms for ours, run in held_out if run.ttft_ms]
 
     coverage = Coverage(
-        layout=Layout.of(first.placement, prefill_workers=setup.prefill_replicas > 0),
+        layout=MeasuredLayout.of(first.placement, prefill_workers=setup.prefill_replicas > 0),
         benchmarks=tuple(measured for benchmark in benchmarks for measured in phase_measurements(benchmark, constants)),
     )
     about_phases = about_coverage(coverage, first.placement)
@@ -92,8 +92,6 @@ def calibrate_files(
         else "No run could be left out, so their error is unknown."
     )
     source = " ".join([source, *about_phases])
-    if out:
-        write_timing(out, Roofline(first.placement, constants).step_time(source), coverage)
     warnings += about_selection + _doubts(runs, tpot)
     if first.entry_placement != first.placement:
         warnings.append(
@@ -103,7 +101,7 @@ def calibrate_files(
     assumptions += first.scenario.hardware.assumptions
     flags = [*options.flags(), *SelectionOptions(only=dict(only)).flags()]
     meta = CalibrationMeta(name, True, source, str(out) if out else None, flags, assumptions, warnings)
-    return Calibration(
+    calibration = Calibration(
         meta=meta,
         constants=asdict(constants),
         runs=checked,
@@ -113,6 +111,12 @@ def calibrate_files(
         unmeasured_phases=list(coverage.unmeasured_phases),
         coverage=about_phases,
     )
+
+    def write_step_times() -> None:
+        if out:
+            write_timing(out, Roofline(first.placement, constants).step_time(source), coverage)
+
+    return calibration, write_step_times
 
 
 def _checked(benchmark: Benchmark) -> Benchmark:

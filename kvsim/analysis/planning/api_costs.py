@@ -53,7 +53,8 @@ class ApiCost:
     ) -> "ApiCost":
         """Price that many requests like the workload's, under the provider's cheapest cache plan."""
         cheapest, output_dollars = cost_on_an_api(ReplayScenario.of(workload.trace), prices, model)
-        plays_per_month = requests_per_month / len(workload.trace)
+        # A compaction's summary is paid for, but is not one of the user's requests.
+        plays_per_month = requests_per_month / int(np.count_nonzero(~workload.trace.is_summary))
         input_dollars_per_month = (cheapest.dollars or 0) * plays_per_month
         output_dollars_per_month = output_dollars * plays_per_month
         dollars_per_month = input_dollars_per_month + output_dollars_per_month

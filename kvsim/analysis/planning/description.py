@@ -64,6 +64,7 @@ def speed_of(rows: Sequence[SimulationRow], agents: int | None) -> Speed:
         tokens_per_second_per_user=1 / mean_tpot if mean_tpot else None,
         requests_per_hour=cells * (mean("requests_per_hour") or 0),
         token_hit_rate=mean("token_hit_rate"),
+        mean_summary_seconds=mean("mean_summary_seconds"),
     )
 
 

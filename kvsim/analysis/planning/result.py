@@ -22,6 +22,8 @@ class Speed:
     tokens_per_second_per_user: float | None
     requests_per_hour: float
     token_hit_rate: float | None
+    mean_summary_seconds: float | None
+    """How long an agent waits for its summary when it compacts. TTFT leaves that out."""
 
 
 @dataclass(frozen=True, kw_only=True)

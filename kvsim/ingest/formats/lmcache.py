@@ -2,7 +2,7 @@
 
 from kvsim.ingest.formats.calls import Call
 from kvsim.ingest.formats.table import TableReader
-from kvsim.ingest.records.columns import Layout, is_number
+from kvsim.ingest.records.columns import TableLayout, is_number
 from kvsim.ingest.records.row import Row, is_empty
 from kvsim.ingest.sources import Source
 
@@ -25,7 +25,7 @@ class LMCacheReader(TableReader):
         self.numeric -= {"input", "output"}
         self.not_kept.add("output")
 
-    def call_in(self, row: Row, layout: Layout, arrival: int | None) -> Call:
+    def call_in(self, row: Row, layout: TableLayout, arrival: int | None) -> Call:
         call = super().call_in(row, layout, arrival)
         if "output_tokens" not in layout.columns:
             answer = row.value("output", "")

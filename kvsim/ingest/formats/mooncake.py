@@ -16,7 +16,7 @@ from kvsim.ingest.formats.calls import Place
 from kvsim.ingest.formats.delays import Delays
 from kvsim.ingest.formats.reader import DEFAULT_BLOCK_SIZE
 from kvsim.ingest.formats.table import TableReader
-from kvsim.ingest.records.columns import Layout, Mapped, layout_of
+from kvsim.ingest.records.columns import Mapped, TableLayout, layout_of
 from kvsim.ingest.records.row import Row, RowError, is_empty, plain_key
 from kvsim.ingest.sources import Source
 from kvsim.settings import ReadOptions
@@ -44,7 +44,7 @@ class _PlainRow(msgspec.Struct, forbid_unknown_fields=True, gc=False):
 
 
 @lru_cache(maxsize=256)
-def _layout(names: tuple[str, ...], mapped: Mapped, numeric: frozenset[str]) -> Layout:
+def _layout(names: tuple[str, ...], mapped: Mapped, numeric: frozenset[str]) -> TableLayout:
     """The format's own names come before any other for the same role."""
     free = set(map(plain_key, names)) - {plain_key(name) for _, name in mapped}
     own = {role: name for role, name in _OWN_NAMES.items() if plain_key(name) in free}
@@ -142,7 +142,7 @@ class MooncakeReader(TableReader):
             if timed and self.is_one_file and not self.mapped and row.fields.keys() <= {*_PlainRow.__struct_fields__}:
                 self.source.take_lines = self._take_plain_lines
 
-    def check(self, layout: Layout) -> None:
+    def check(self, layout: TableLayout) -> None:
         needed = ["input_tokens"] if "session" in layout.columns else ["block_ids", "input_tokens"]
         if layout.missing and self.layout is None:
             raise TraceError(f"{self.here}: {layout.problem}")

@@ -20,7 +20,7 @@ from kvsim.ingest.formats.chat import ATTRIBUTION_HEADER, lifetime_asked, render
 from kvsim.ingest.formats.delays import Delays
 from kvsim.ingest.formats.table import ColumnReader
 from kvsim.ingest.formats.usage import read_usage
-from kvsim.ingest.records.columns import Layout, is_number, layout_of
+from kvsim.ingest.records.columns import TableLayout, is_number, layout_of
 from kvsim.ingest.records.row import Row, RowError, decoded, is_empty, plain_key
 from kvsim.settings import ReadOptions
 from kvsim.trace.trace import UNKNOWN, Stop
@@ -142,7 +142,7 @@ class RequestLogReader(ColumnReader):
             return LeftOut.NO_GENERATION
         return None
 
-    def _columns(self, row: Row, body: Row, response: Row) -> tuple[Row, Layout]:
+    def _columns(self, row: Row, body: Row, response: Row) -> tuple[Row, TableLayout]:
         """The line's plain fields as a table's row. A name of the user's may be a path, or lie in the request."""
         fields = {name: value for name, value in row.fields.items() if not row.is_nested(name)}
         for _, name in self.mapped:
@@ -168,7 +168,7 @@ class RequestLogReader(ColumnReader):
                 del columns[role]
         return plain, replace(layout, columns=columns)
 
-    def _read_answer(self, call: Call, row: Row, response: Row, layout: Layout, fields: Row) -> None:
+    def _read_answer(self, call: Call, row: Row, response: Row, layout: TableLayout, fields: Row) -> None:
         usages = [response.child("usage"), row.child("usage"), row.child("metadata").child("usage_object"), row]
         read_usage(call, usages)
         if name := layout.columns.get("input_tokens"):

@@ -20,7 +20,7 @@ from kvsim.ingest.formats.chat import media_text, render_chat
 from kvsim.ingest.formats.prompts import PromptReader
 from kvsim.ingest.formats.reader import DEFAULT_BLOCK_SIZE
 from kvsim.ingest.records.clock import duration_of
-from kvsim.ingest.records.columns import Layout, is_number, layout_of, numeric_names
+from kvsim.ingest.records.columns import TableLayout, is_number, layout_of, numeric_names
 from kvsim.ingest.records.row import Row, RowError, decoded, is_empty
 from kvsim.ingest.sources import Source
 from kvsim.settings import ReadOptions
@@ -42,13 +42,13 @@ class ColumnReader(PromptReader):
         self.mapped = tuple(options.columns.items())
         self.long_durations = 0
 
-    def time_in(self, row: Row, layout: Layout, role: str) -> int:
+    def time_in(self, row: Row, layout: TableLayout, role: str) -> int:
         name, day = layout.columns[role], layout.columns.get("date")
         if day and ":" in (time := str(row.value(name)).strip())[:3]:
             row = Row({name: f"{str(row.value(day, '')).split('T00:00')[0].removesuffix('00:00:00')} {time}"})
         return self.clock.read(row, name, layout.units.get(role))
 
-    def why_left_out(self, row: Row, layout: Layout) -> LeftOut | None:
+    def why_left_out(self, row: Row, layout: TableLayout) -> LeftOut | None:
         columns = layout.columns
         if "status" in columns and is_failure(row.word(columns["status"])):
             return LeftOut.FAILED
@@ -59,7 +59,7 @@ class ColumnReader(PromptReader):
                 return LeftOut.NO_GENERATION
         return None
 
-    def call_in(self, row: Row, layout: Layout, arrival: int | None) -> Call:
+    def call_in(self, row: Row, layout: TableLayout, arrival: int | None) -> Call:
         """All of a row but its prompt."""
         column, call = layout.columns.get, Call(self.place, arrival or 0, UNKNOWN, 0)
         if name := column("output_tokens"):
@@ -110,7 +110,7 @@ class TableReader(ColumnReader):
 
     def __init__(self, trace_name: str, options: ReadOptions) -> None:
         super().__init__(trace_name, options)
-        self.layout: Layout | None = None
+        self.layout: TableLayout | None = None
         self.numeric: frozenset[str] = frozenset()
         self.not_kept = {"Unnamed: 0"}
         self.cached_and_written: list[tuple[Call, int]] = []
@@ -150,7 +150,7 @@ class TableReader(ColumnReader):
         else:
             self.calls.append(call)
 
-    def check(self, layout: Layout) -> None:
+    def check(self, layout: TableLayout) -> None:
         if layout.lack:
             raise RowError(layout.problem) if self.layout else TraceError(f"{self.here}: {layout.problem}")
         self.layout = self.layout or layout
@@ -159,7 +159,7 @@ class TableReader(ColumnReader):
                 f"{self.here}: a mix of tables, with {layout.content} here and {self.layout.content} before"
             )
 
-    def add_own_columns(self, call: Call, row: Row, layout: Layout) -> None:
+    def add_own_columns(self, call: Call, row: Row, layout: TableLayout) -> None:
         """What separates its chain beside the model, and the numbers that have no role."""
         for role in _KEY_ROLES:
             if (
@@ -177,7 +177,7 @@ class TableReader(ColumnReader):
                 if name not in call.columns:
                     self.not_kept.add(name)
 
-    def block_ids(self, call: Call, row: Row, layout: Layout) -> Chain:
+    def block_ids(self, call: Call, row: Row, layout: TableLayout) -> Chain:
         ids, column = row.ids(layout.columns["block_ids"]), layout.columns.get
         if name := column("block_size"):
             self.declare_block_size(row.count(name, None))
@@ -192,7 +192,7 @@ class TableReader(ColumnReader):
         call.input_tokens = len(ids) * self.declared_block_size
         return self.chain_of(call.model, ids)
 
-    def token_ids(self, call: Call, row: Row, layout: Layout) -> Chain:
+    def token_ids(self, call: Call, row: Row, layout: TableLayout) -> Chain:
         ids = row.ids(layout.columns["token_ids"])
         self.chosen_block_size = self.options.block_size or DEFAULT_BLOCK_SIZE
         if name := layout.columns.get("input_tokens"):
@@ -200,7 +200,7 @@ class TableReader(ColumnReader):
         call.input_tokens = len(ids)
         return self.chain_of(call.model, hash_blocks(ids, self.chosen_block_size))
 
-    def text_or_count(self, call: Call, row: Row, layout: Layout) -> bool:
+    def text_or_count(self, call: Call, row: Row, layout: TableLayout) -> bool:
         """Whether there is a prompt."""
         column = layout.columns.get
         cached = max(call.reported, 0) + (row.count(name, 0) if (name := column("cache_write_tokens")) else 0)
@@ -216,7 +216,7 @@ class TableReader(ColumnReader):
             self.cached_and_written.append((call, cached))
         return bool(call.input_tokens or cached)
 
-    def prompt_tokens(self, row: Row, layout: Layout) -> np.ndarray:
+    def prompt_tokens(self, row: Row, layout: TableLayout) -> np.ndarray:
         name = layout.columns["text"]
         system = row.value(layout.columns["system"]) if "system" in layout.columns else None
         value = decoded(given := row.value(name))

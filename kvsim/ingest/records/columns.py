@@ -81,7 +81,7 @@ class Lack(Enum):
 
 
 @dataclass(frozen=True)
-class Layout:
+class TableLayout:
     """`columns` maps a role to the table's name for it, and `units` a role to the unit in that name."""
 
     columns: dict[str, str]
@@ -144,7 +144,7 @@ def _spellings(role: str, stem: str, numeric: frozenset[str]) -> Iterable[tuple[
 
 
 @lru_cache(maxsize=256)
-def layout_of(names: tuple[str, ...], mapped: Mapped = (), numeric: frozenset[str] = frozenset()) -> Layout:
+def layout_of(names: tuple[str, ...], mapped: Mapped = (), numeric: frozenset[str] = frozenset()) -> TableLayout:
     """`mapped` holds the user's own (role, name) pairs, and `numeric` comes from `numeric_names`."""
     free = {plain_key(name): name for name in reversed(names)}
     columns: dict[str, str] = {}
@@ -153,7 +153,7 @@ def layout_of(names: tuple[str, ...], mapped: Mapped = (), numeric: frozenset[st
         if role not in USUAL_NAMES:
             raise TraceError(unknown("column role", role, USUAL_NAMES))
         if plain_key(name) not in free:
-            return Layout(columns, missing=name)
+            return TableLayout(columns, missing=name)
         columns[role] = free.pop(plain_key(name))
         units[role] = unit_in(columns[role]) if role in TIMES else None
     chose_content = not set(CONTENTS).isdisjoint(columns)
@@ -164,4 +164,4 @@ def layout_of(names: tuple[str, ...], mapped: Mapped = (), numeric: frozenset[st
         if found := next((each for each in spellings if each[0] in free), None):
             columns[role], units[role] = free.pop(found[0]), found[1]
     others = tuple(name for name in names if plain_key(name) and plain_key(name) in free)
-    return Layout(columns, {role: unit for role, unit in units.items() if unit}, others)
+    return TableLayout(columns, {role: unit for role, unit in units.items() if unit}, others)

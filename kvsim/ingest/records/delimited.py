@@ -8,7 +8,7 @@ from itertools import chain
 from typing import NamedTuple
 
 from kvsim.errors import TraceError
-from kvsim.ingest.records.columns import COUNTS, ROWS_TO_SAMPLE, TIMES, Layout, Mapped, layout_of, numeric_names
+from kvsim.ingest.records.columns import COUNTS, ROWS_TO_SAMPLE, TIMES, Mapped, TableLayout, layout_of, numeric_names
 from kvsim.ingest.records.json_text import CutOff, Record, Unreadable, bounded_line
 from kvsim.ingest.records.row import Row, RowError, plain_key
 from kvsim.ingest.sources import Source
@@ -27,7 +27,7 @@ _SHORTENED = re.compile(r"\d[.,]\d{1,8}E\+(09|1\d)")
 class Header(NamedTuple):
     line: int
     delimiter: str
-    layout: Layout
+    layout: TableLayout
 
 
 def find_header(source: Source, mapped: Mapped) -> Header | None:
