@@ -25,7 +25,6 @@ SETTING_LEVERS = (
 # What usually helps, and so is tried first.
 _USUAL_CHOICES = {"fp8_kv": "fp8", "speculation": "3", "router": "sglang"}
 _PREFILL_SHARES = (1 / 4, 1 / 3, 1 / 2, 2 / 3, 3 / 4)
-_ROUTER_FOR_A_POOL = "dynamo"
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -92,9 +91,6 @@ class DesignSpace:
             by_lever["prefill_share"] = [replace(design, prefill_share=share) for share in _PREFILL_SHARES]
         if design.memory_steps:
             by_lever["memory"] = [replace(design, pools_memory=not design.pools_memory)]
-            if self.is_free("router") and self.is_free("shared_pool"):
-                # A pool frees the router to balance the load. Neither gains by itself, so they are tried together.
-                by_lever["memory"].append(replace(design, pools_memory=True).choosing("router", _ROUTER_FOR_A_POOL))
 
         scenario = self.runner.scenario(design.sized_setup())
         for lever in filter(self.is_free, SETTING_LEVERS):

@@ -86,7 +86,7 @@ class Search:
     def cheapest(self, starts: Iterable[Design], budget: float = math.inf) -> Design | None:
         """Return the cheapest design within the budget that keeps the target, or None.
 
-        `starts` has a first guess for each layout, the likeliest first.
+        `starts` has a first guess for each layout.
         """
         by_layout = {start.layout: start for start in starts}
         failures = 0

@@ -4,15 +4,12 @@ import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 
-import numpy as np
-
 from kvsim.analysis import targets
 from kvsim.analysis.design_search.design import MEMORY_STEPS, Design, Layout
 from kvsim.analysis.design_search.space import DesignSpace
 from kvsim.analysis.levers.in_engine import SEQUENCE_LIMITS
 from kvsim.errors import KvsimError
 from kvsim.hardware.parallelism import even_sizes, splits_scales
-from kvsim.hardware.step_time import PICOSECONDS
 from kvsim.models.config import find_model
 from kvsim.serving.config import MOST_REPLICAS, Setup
 
@@ -41,12 +38,8 @@ def list_layouts(space: DesignSpace, setups: Sequence[Setup]) -> LayoutList:
         starts += [space.first_guess(layout) for replica in replicas for layout in _layouts_of(space, replica)]
         if not replicas:
             left_out.append(reason)
-
-    least_tpot = {start: _least_tpot(space, start) for start in starts if space.build(start)}
-    # If none is quick enough, the quickest stays, to be the nearest miss.
-    allowed = max(space.runner.target.tpot or math.inf, min(least_tpot.values(), default=0))
-    quick_enough = [start for start in least_tpot if least_tpot[start] <= allowed]
-    return LayoutList(starts=[_sized_for_the_contexts(space, start) for start in quick_enough], left_out=left_out)
+    starts = [start for start in starts if space.build(start)]
+    return LayoutList(starts=[_sized_for_the_contexts(space, start) for start in starts], left_out=left_out)
 
 
 def _replicas_that_start(space: DesignSpace, setup: Setup) -> tuple[list[Setup], str]:
@@ -132,15 +125,6 @@ def _layouts_of(space: DesignSpace, replica: Setup) -> Iterator[Layout]:
         yield Layout(setup=replica, fewest_workers=1, most_workers=most_workers)
     if "prefill_replicas" not in space.pinned and (not replica.timing or replica.prefill_replicas):
         yield Layout(setup=replica, fewest_workers=2, most_workers=most_workers, prefill_share=1 / 2)
-
-
-def _least_tpot(space: DesignSpace, design: Design) -> float:
-    """Return the TPOT of a request of the median length that runs alone, with every draft accepted."""
-    scenario = space.scenario(design)
-    times = scenario.engine.step_time
-    context = float(np.median(scenario.workload.trace.input_tokens))
-    step_ps = times.decode_step_ps[1] + (0 if times.expert_step_ps is None else times.expert_step_ps[1])
-    return float(step_ps + times.kv_read_ps * context) / PICOSECONDS / (1 + scenario.engine.drafts)
 
 
 def _sized_for_the_contexts(space: DesignSpace, design: Design) -> Design:

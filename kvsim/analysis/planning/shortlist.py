@@ -21,11 +21,6 @@ from kvsim.serving.run import SimulationRow
 _STILL_OF_INTEREST = 1.5
 
 
-def likeliest_first(purchaser: Purchaser, starts: Sequence[Design]) -> list[Design]:
-    """Order layouts by the cost of their first guess. Prefill workers seldom pay, so they come last."""
-    return sorted(starts, key=lambda start: (bool(start.prefill_share), purchaser.dollars_per_month(start)))
-
-
 @dataclass(eq=False, kw_only=True)
 class PlanShortlist:
     """Keeps what it has found as it goes, since Ctrl-C may end it at any time."""
@@ -106,7 +101,7 @@ class PlanShortlist:
         search = Search(purchaser.judge)
         self._searches.append(search)
         with progress(label, None):
-            design = search.cheapest(likeliest_first(purchaser, starts), budget)
+            design = search.cheapest(starts, budget)
             design = design and purchaser.judge.confirmed_whole(design)
             # With a spare replica, what is bought is more than what was searched.
             confirmation = design and confirm(purchaser.space.runner, purchaser.bought(design).setup)

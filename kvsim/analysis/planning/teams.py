@@ -10,7 +10,6 @@ from kvsim.analysis.planning.demand import WORKING_DAYS_A_MONTH, Demand
 from kvsim.analysis.planning.description import speed_of
 from kvsim.analysis.planning.layouts import list_layouts
 from kvsim.analysis.planning.purchase import Purchaser
-from kvsim.analysis.planning.shortlist import likeliest_first
 from kvsim.analysis.runner import with_fixed_duration
 from kvsim.progress import progress
 from kvsim.serving.config import MOST_AGENTS, Setup
@@ -47,7 +46,7 @@ class OtherTeams:
         runner = purchaser.space.runner
         setups = [with_fixed_duration(runner.workload, replace(setup, agents=agents)) for setup in self.setups]
         with progress(f"planning for {developers:,} developers, to find the break-even", None):
-            starts = likeliest_first(purchaser, list_layouts(purchaser.space, setups).starts)
+            starts = list_layouts(purchaser.space, setups).starts
             # A plan's cost is rounded to cents.
             design = Search(purchaser.judge).cheapest(starts, budget + 0.01)
         if not design:
