@@ -9,7 +9,7 @@ from kvsim.analysis.evaluation.checks import own_columns
 from kvsim.analysis.evaluation.replayed import ReplayFindings
 from kvsim.analysis.evaluation.run import Findings, failures, run_evaluation
 from kvsim.api.command import Output, Part, Parts, command
-from kvsim.api.frames import frame_of, warn
+from kvsim.api.frames import frame_of, keeping_the_result, warn
 from kvsim.api.load import Sources, as_trace
 from kvsim.errors import KvsimError
 from kvsim.groups import EvaluatedSetups, GoodputTarget
@@ -109,7 +109,8 @@ def evaluate(
     evaluation = Evaluation(found := run_evaluation(trace, candidacy, work))
     warn(provenance_of(found).warnings + [found.summary.unchecked] * bool(own_columns(trace)))
     if plot and not no_plot:
-        evaluation.plot(plot)
+        with keeping_the_result():
+            evaluation.plot(plot)
     if fail_on_worse and (failed := failures(found, worse_too=True)):
         raise KvsimError("; ".join(f"{name} is {evaluation.verdicts[name]}" for name in failed))
     return evaluation

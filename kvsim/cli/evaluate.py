@@ -6,8 +6,7 @@ import click
 
 from kvsim.analysis.criteria import MEASURE_NAMES
 from kvsim.cli import options
-from kvsim.groups import EvaluatedSetups, GoodputTarget
-from kvsim.overwrite import will_write
+from kvsim.groups import EvaluatedSetups, GoodputTarget, declare_output
 from kvsim.settings import IntervalOptions, LoadOptions, ReplayOptions
 from kvsim.specs import parse_spec
 
@@ -64,7 +63,7 @@ def evaluate(
         stems = dict.fromkeys(Path(parse_spec(each.name)[0]).stem for each in candidacy.candidates)
         plot = re.sub(r"[^\w.-]", "_", "-".join(stems))[:200] + "-evaluation.png"
     plot = None if no_plot else plot
-    will_write(plot)
+    declare_output("plot", plot)
     found = run_evaluation(load_trace(traces, loading), candidacy, work, bool(plot))
     if as_json:
         terminal.print_json(found)

@@ -79,7 +79,7 @@ def test_nothing_on_fewer_gpus_keeps_it(trace, found):
 def test_the_range_of_gpus_is_what_plans_at_its_two_ends_would_buy(trace, monkeypatch):
     pins = {"tensor_parallel_size": 1, "kv_dtype": "bf16", "host_memory": 0, "shared_pool": 0, "prefill_replicas": 0}
     asked = (
-        CASE | pins | {"router": "sticky", "agents": None, "developers": 60, "duration": 1000, "ttft": 4, "tpot": 0.02}
+        CASE | pins | {"router": "sticky", "agents": None, "developers": 60, "duration": 1000, "ttft": 4, "tpot": 0.03}
     )
     plan = kvsim.plan(trace, **asked).plans[0]
     span = plan.gpu_range
@@ -96,7 +96,7 @@ def test_the_range_of_gpus_is_what_plans_at_its_two_ends_would_buy(trace, monkey
             "_scenario_of",
             lambda runner, trial, factors=factors: scenario_of(runner, replace(trial, **factors)),
         )
-        # The range comes from shortened simulations of one seed.
+        # The range comes from simulations of one seed.
         assert kvsim.plan(trace, **asked | {"agents": agents}).plans[0].gpus == pytest.approx(gpus, abs=1)
 
 

@@ -126,4 +126,6 @@ def test_one_rule_says_whether_a_command_simulates(cli, tmp_path):
 
 def test_fail_on_worse_raises():
     with pytest.raises(kvsim.KvsimError, match="lru is worse"):
-        kvsim.evaluate("lru", SMALL, 1500, baseline="belady", fail_on_worse=True)
+        kvsim.evaluate(
+            "lru", "synthetic:sessions=48,requests=12,requests_spread=0.3", 1500, baseline="belady", fail_on_worse=True
+        )

@@ -84,7 +84,9 @@ class Margins:
             if self.demand.planned_agents and (agents_at_end := agents[end]):
                 setup = with_scaled_load(setup, agents_at_end / self.demand.planned_agents)
             prefill, decode = step_times.prefill[end], step_times.decode[end]
-            return Trial(setup, length=MEDIUM, prefill_time_factor=prefill, decode_time_factor=decode)
+            # Erring low at the high end would cost the buyer most, so that end is simulated at full length.
+            length = 1 if end else MEDIUM
+            return Trial(setup, length=length, prefill_time_factor=prefill, decode_time_factor=decode)
 
         low = self._fewest_workers(partial(at_end, 0), self.design.workers) or self.design
         smaller = [other for other in self._smaller_misses if self.purchaser.gpus(other) < self.purchaser.gpus(low)]
@@ -175,6 +177,8 @@ class Margins:
 
     def _allowed_latency(self, length: float) -> float:
         """Return the latency over target of a shortened simulation at which full-length ones would just keep it."""
+        if length == 1:
+            return 1
         runner = self._runner
         rows = confirm(runner, self.purchaser.space.setup(self.design)).fresh_rows
         full = statistics.fmean(targets.latency_over_target(runner.target, row.measures) for row in rows)
