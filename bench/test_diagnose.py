@@ -8,7 +8,7 @@ import time
 import pytest
 from kvcache_sim.calculator import calculate_cache_size, load_models_data, models_by_id
 
-from kvsim.analysis.diagnosis.findings import run_diagnosis
+from kvsim.diagnosis.findings import run_diagnosis
 from kvsim.models.config import find_model, presets
 from kvsim.replay.measures import ReplayScenario
 

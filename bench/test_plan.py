@@ -10,10 +10,10 @@ from processes import BIN, cost_of, taking_turns
 
 import kvsim
 from kvsim.analysis.confirmation import confirm
-from kvsim.analysis.levers.in_engine import CACHE_AWARE_ROUTERS
-from kvsim.analysis.planning.costs import Rent
-from kvsim.analysis.prices import load_prices
+from kvsim.analysis.levers.changes import CACHE_AWARE_ROUTERS
 from kvsim.analysis.runner import Runner, Trial
+from kvsim.billing.prices import load_prices
+from kvsim.planning.costs import Rent
 from kvsim.serving.config import Setup
 from kvsim.serving.run import Simulator
 from kvsim.serving.workload.workload import Workload

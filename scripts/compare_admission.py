@@ -11,8 +11,8 @@ import numpy as np
 
 import kvsim
 from kvsim import text
-from kvsim.analysis.best_cap import best_cap
 from kvsim.analysis.criteria import THROUGHPUT
+from kvsim.evaluation.best_cap import best_cap
 from kvsim.policies.admission.thunderagent import ThunderAgent
 from kvsim.policy.loader import find_policy
 from kvsim.report.table import Columns, TextTable

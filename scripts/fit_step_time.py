@@ -13,10 +13,10 @@ import msgspec
 import numpy as np
 from held_out_errors import HeldOut
 
-from kvsim.analysis.calibration.benchmark import Benchmark
-from kvsim.analysis.calibration.fitting import Observation, fit_constants
-from kvsim.analysis.calibration.held_out import CheckedRun, Errors, check_fit
-from kvsim.analysis.calibration.runs import LABELS
+from kvsim.calibration.benchmark import Benchmark
+from kvsim.calibration.fitting import Observation, fit_constants
+from kvsim.calibration.held_out import CheckedRun, Errors, check_fit
+from kvsim.calibration.runs import LABELS
 from kvsim.hardware.constants import Constants
 from kvsim.hardware.engines import ENGINES
 from kvsim.parallel import parallel_map

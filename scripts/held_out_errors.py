@@ -8,8 +8,8 @@ from dataclasses import dataclass
 import measurements
 import msgspec
 
-from kvsim.analysis.calibration.benchmark import Benchmark, Latency
-from kvsim.analysis.calibration.phases import phases_measured
+from kvsim.calibration.benchmark import Benchmark, Latency
+from kvsim.calibration.phases import phases_measured
 from kvsim.files import write_text
 from kvsim.hardware.constants import Constants, fitted_constants
 from kvsim.hardware.evidence import layout_groups

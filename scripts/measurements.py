@@ -10,10 +10,10 @@ import msgspec
 import numpy as np
 import pandas as pd
 
-from kvsim.analysis.calibration.benchmark import BLOCK_SIZE, Benchmark, step_time_of
-from kvsim.analysis.calibration.fitting import Observation, predicted
-from kvsim.analysis.calibration.runs import Lengths, MeasuredRun, read_runs
-from kvsim.analysis.calibration.step_mix import StepMix, prompts_alone
+from kvsim.calibration.benchmark import BLOCK_SIZE, Benchmark, step_time_of
+from kvsim.calibration.fitting import Observation, predicted
+from kvsim.calibration.runs import Lengths, MeasuredRun, read_runs
+from kvsim.calibration.step_mix import StepMix, prompts_alone
 from kvsim.files import write_text
 from kvsim.hardware.constants import Constants
 from kvsim.hardware.deployment import Deployment, deploy, find_gpu

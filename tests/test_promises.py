@@ -8,7 +8,7 @@ import pytest
 from helpers import ROOT
 
 import kvsim
-from kvsim.sweep import store
+from kvsim.sweeps import store
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
 STORED = ROOT / "tests" / "stored"

@@ -6,11 +6,11 @@ from pathlib import Path
 
 import pandas
 
-from kvsim.analysis.bill import Bill, MissCause, bills
-from kvsim.analysis.prices import load_prices
 from kvsim.api.command import command
 from kvsim.api.frames import frame_of, warn
 from kvsim.api.load import Sources, as_trace
+from kvsim.billing.bill import Bill, MissCause, bills
+from kvsim.billing.prices import load_prices
 from kvsim.groups import InputPrice
 from kvsim.plain import to_dict
 from kvsim.replay.measures import ReplayScenario

@@ -3,9 +3,9 @@
 from collections.abc import Iterable
 from pathlib import Path
 
-from kvsim.analysis.calibration.result import Calibration, calibrate_files
 from kvsim.api.command import Output, command
 from kvsim.api.frames import keeping_the_result, warn
+from kvsim.calibration.result import Calibration, calibrate_files
 from kvsim.groups import CalibratedSetup
 from kvsim.settings import SelectionOptions
 

@@ -6,10 +6,10 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from kvsim.analysis.curve import HitCurve, hit_curve
-from kvsim.analysis.diagnosis.findings import DiagnosisFindings, diagnose_all, diagnosed_scenario
 from kvsim.api.command import Output, command
 from kvsim.api.frames import frame_of, keeping_the_result, warn
 from kvsim.api.load import Sources, as_trace
+from kvsim.diagnosis.findings import DiagnosisFindings, diagnose_all, diagnosed_scenario
 from kvsim.errors import KvsimError
 from kvsim.groups import DiagnosedSetup
 from kvsim.overwrite import inputs_protected

@@ -4,14 +4,14 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from kvsim.analysis.evaluation.candidates import find_candidates
-from kvsim.analysis.evaluation.checks import own_columns
-from kvsim.analysis.evaluation.replayed import ReplayFindings
-from kvsim.analysis.evaluation.run import Findings, failures, run_evaluation
 from kvsim.api.command import Output, Part, Parts, command
 from kvsim.api.frames import frame_of, keeping_the_result, warn
 from kvsim.api.load import Sources, as_trace
 from kvsim.errors import KvsimError
+from kvsim.evaluation.candidates import find_candidates
+from kvsim.evaluation.checks import own_columns
+from kvsim.evaluation.replayed import ReplayFindings
+from kvsim.evaluation.run import Findings, failures, run_evaluation
 from kvsim.groups import EvaluatedSetups, GoodputTarget
 from kvsim.overwrite import inputs_protected
 from kvsim.plain import to_dict

@@ -4,10 +4,10 @@ from dataclasses import fields
 from numbers import Integral
 from typing import TYPE_CHECKING
 
-from kvsim.analysis.explain import Removal, VictimRank, run_explanation
 from kvsim.api.command import Part, command
 from kvsim.api.frames import frame_of, warn
 from kvsim.api.load import Sources, as_trace
+from kvsim.diagnosis.explain import Removal, VictimRank, run_explanation
 from kvsim.errors import KvsimError
 from kvsim.groups import OneJob
 from kvsim.plain import to_dict

@@ -1,12 +1,12 @@
 """`kvsim.fit`."""
 
-from kvsim.analysis.fit import AgentFit, agents_that_fit, fit_simulates
-from kvsim.analysis.sizing import EngineFit, size_engine
 from kvsim.api.command import command
 from kvsim.api.frames import warn
 from kvsim.api.load import Sources, as_trace
 from kvsim.groups import FittedSetup, GpuPrice
 from kvsim.settings import IntervalOptions, LoadOptions, ReplayOptions, TargetOptions
+from kvsim.sizing.by_hit_rate import AgentFit, agents_that_fit, fit_simulates
+from kvsim.sizing.by_latency import EngineFit, size_engine
 
 
 @command

@@ -4,18 +4,18 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from kvsim.analysis.planning.costs import GpuPrices
-from kvsim.analysis.planning.planner import make_plan
-from kvsim.analysis.planning.result import PlanFindings
 from kvsim.api.command import Output, command
 from kvsim.api.frames import frame_of, keeping_the_result, warn
 from kvsim.api.load import Sources, as_trace
 from kvsim.groups import PinnedSetup
 from kvsim.overwrite import inputs_protected
 from kvsim.plain import to_dict
+from kvsim.planning.costs import GpuPrices
+from kvsim.planning.planner import make_plan
+from kvsim.planning.result import PlanFindings
 from kvsim.report.plan import answer
 from kvsim.settings import LoadOptions, PlanOptions, Shortlist, TargetOptions, WorkOptions
-from kvsim.sweep.run import player_on
+from kvsim.sweeps.run import player_on
 
 if TYPE_CHECKING:
     import pandas

@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING
 from kvsim.api.command import Output, command
 from kvsim.api.frames import frame_of, warn
 from kvsim.groups import UnseededWork
-from kvsim.sweep.run import GridSpec, run_sweep
+from kvsim.sweeps.run import GridSpec, run_sweep
 
 if TYPE_CHECKING:
     import pandas

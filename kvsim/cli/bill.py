@@ -12,8 +12,8 @@ from kvsim.settings import LoadOptions, flags_for
 @options.groups
 def bill(price: InputPrice, prices: str | None, as_json: bool, traces: tuple[str, ...], loading: LoadOptions) -> None:
     """Say what input cost, and what each change would have saved."""
-    from kvsim.analysis.bill import bills
-    from kvsim.analysis.prices import load_prices
+    from kvsim.billing.bill import bills
+    from kvsim.billing.prices import load_prices
     from kvsim.ingest.load import load_trace
     from kvsim.replay.measures import ReplayScenario
     from kvsim.report import terminal

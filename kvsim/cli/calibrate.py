@@ -25,7 +25,7 @@ def calibrate(
         --tensor-parallel-size 2 --out timing.toml
     """
 
-    from kvsim.analysis.calibration.result import calibrate_files
+    from kvsim.calibration.result import calibrate_files
     from kvsim.report import terminal
     from kvsim.report.calibration import print_calibration
 

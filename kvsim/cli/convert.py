@@ -16,7 +16,7 @@ def convert(out: str, traces: tuple[str, ...], loading: LoadOptions) -> None:
     It holds no prompt text, paths, tool names or original ids. Parquet gives the same results as its source. Mooncake's
     format loses durations, sessions, stop reasons, tools and hints.
     """
-    from kvsim.analysis.prices import load_prices
+    from kvsim.billing.prices import load_prices
     from kvsim.ingest.load import load_trace
     from kvsim.report import terminal
     from kvsim.trace.export import write_trace

@@ -38,7 +38,7 @@ def diagnose(
     kvsim diagnose claude-code --model llama-3.1-70b --gpu h100 \\
         --tensor-parallel-size 8 --agents 16 --html report.html
     """
-    from kvsim.analysis.diagnosis.findings import diagnose_all, diagnosed_scenario
+    from kvsim.diagnosis.findings import diagnose_all, diagnosed_scenario
     from kvsim.ingest.load import load_trace
     from kvsim.report import terminal
     from kvsim.report.diagnosis import print_diagnosis

@@ -52,8 +52,8 @@ def evaluate(
     kvsim evaluate mine.py,adaptive claude-code --measure p99-computed-tokens
     kvsim evaluate sticky,dynamo claude-code --gpu h100 --replicas 4 --agents 48
     """
-    from kvsim.analysis.evaluation.candidates import find_candidates
-    from kvsim.analysis.evaluation.run import failures, run_evaluation
+    from kvsim.evaluation.candidates import find_candidates
+    from kvsim.evaluation.run import failures, run_evaluation
     from kvsim.ingest.load import load_trace
     from kvsim.report import terminal
     from kvsim.report.evaluation import print_evaluation, provenance_of

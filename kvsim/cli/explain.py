@@ -26,7 +26,7 @@ def explain(
 
     It tells what evicted the request's prefix, when, and at what rank. `run --per-request` lists the requests.
     """
-    from kvsim.analysis.explain import run_explanation
+    from kvsim.diagnosis.explain import run_explanation
     from kvsim.ingest.load import load_trace
     from kvsim.plain import to_dict
     from kvsim.policy.loader import find_policy

@@ -32,11 +32,11 @@ def fit(
         --agents 100 --router llm-d --gpu-price 3
     kvsim fit claude-code --model llama-3.1-70b --capacity 1TiB --target 90%
     """
-    from kvsim.analysis.fit import agents_that_fit, fit_simulates
-    from kvsim.analysis.sizing import size_engine
     from kvsim.ingest.load import load_trace
     from kvsim.report import terminal
     from kvsim.report.fit import print_engine_fit, print_fit
+    from kvsim.sizing.by_hit_rate import agents_that_fit, fit_simulates
+    from kvsim.sizing.by_latency import size_engine
 
     if fit_simulates(setup, rules, target, latency, price):
         sized = size_engine(load_trace(traces, loading), setup, latency, price.gpu_price, work)

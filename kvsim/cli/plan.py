@@ -39,11 +39,11 @@ def plan(
     kvsim plan claude-code --model minimax-m2.5 --gpu h200 \\
         --developers 200 --ttft 5 --tpot 0.04 --html plan.html
     """
-    from kvsim.analysis.planning.planner import make_plan
     from kvsim.ingest.load import load_trace
+    from kvsim.planning.planner import make_plan
     from kvsim.report import terminal
     from kvsim.report.plan import print_plan
-    from kvsim.sweep.run import player_on
+    from kvsim.sweeps.run import player_on
 
     trace = load_trace(traces, loading)
     with player_on(scheduler) as player:

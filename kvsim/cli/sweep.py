@@ -28,7 +28,7 @@ def sweep(grid: Path, out: Path | None, scheduler: str | None, work: UnseededWor
     """
     from kvsim.errors import KvsimError
     from kvsim.report import terminal
-    from kvsim.sweep.run import run_sweep
+    from kvsim.sweeps.run import run_sweep
 
     result = run_sweep(grid, out, work, scheduler)
     cells = f"Cells played: {result.played:,}; reused: {result.reused:,}."

@@ -1,7 +1,7 @@
 """A provider's bill in words and tables, for `kvsim bill`, `kvsim diagnose` and the page."""
 
 from kvsim import text
-from kvsim.analysis.bill import Bill, BillChange, MissCause, PlanCost, ReportedRates
+from kvsim.billing.bill import Bill, BillChange, MissCause, PlanCost, ReportedRates
 from kvsim.provenance import Provenance
 from kvsim.report.table import Columns, TextTable
 from kvsim.report.terminal import provenance_line, say

@@ -7,8 +7,8 @@ from kvsim.report.terminal import say
 from kvsim.text import NULL, Numeral
 
 if TYPE_CHECKING:
-    from kvsim.analysis.calibration.held_out import CheckedRun
-    from kvsim.analysis.calibration.result import Calibration
+    from kvsim.calibration.held_out import CheckedRun
+    from kvsim.calibration.result import Calibration
 
 _MOST_ROWS, _WORST_ROWS = 40, 10
 _HOW_TO_MEASURE = {

@@ -1,8 +1,8 @@
 """The terminal output of `kvsim diagnose`."""
 
 from kvsim import text
-from kvsim.analysis.diagnosis.findings import DiagnosisFindings
-from kvsim.analysis.diagnosis.service.findings import ServiceFindings
+from kvsim.diagnosis.findings import DiagnosisFindings
+from kvsim.diagnosis.service.findings import ServiceFindings
 from kvsim.report import service, wording
 from kvsim.report.bill import print_bills, reported_remark
 from kvsim.report.terminal import say

@@ -7,7 +7,7 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
 from kvsim.analysis.curve import HitCurve
-from kvsim.analysis.diagnosis.findings import DiagnosisFindings
+from kvsim.diagnosis.findings import DiagnosisFindings
 from kvsim.provenance import Provenance
 from kvsim.report import figure as style
 from kvsim.text import one_line

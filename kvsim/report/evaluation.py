@@ -13,11 +13,11 @@ from kvsim.analysis.criteria import (
     TOKEN_HIT_RATE,
     Criterion,
 )
-from kvsim.analysis.evaluation.replayed import EvaluatedSize, ReplayFindings
-from kvsim.analysis.evaluation.run import Findings
-from kvsim.analysis.evaluation.served import EngineFindings
-from kvsim.analysis.evaluation.verdicts import INVALID, MIXED, Scorecard, Tradeoff, Verdicts
 from kvsim.analysis.intervals import BETTER, UNDECIDED, WORSE, PairedRatio
+from kvsim.evaluation.replayed import EvaluatedSize, ReplayFindings
+from kvsim.evaluation.run import Findings
+from kvsim.evaluation.served import EngineFindings
+from kvsim.evaluation.verdicts import INVALID, MIXED, Scorecard, Tradeoff, Verdicts
 from kvsim.provenance import Provenance
 from kvsim.report.simulation import hardware_words, latency, print_assumptions, target_words, varied_settings
 from kvsim.report.table import Columns, TextTable

@@ -10,10 +10,10 @@ from matplotlib.figure import Figure
 
 from kvsim import text
 from kvsim.analysis.criteria import BLOCK_HIT_RATE, RECOMPUTE_COST, Criterion
-from kvsim.analysis.evaluation.replayed import ReplayFindings
-from kvsim.analysis.evaluation.run import Findings
-from kvsim.analysis.evaluation.served import EngineFindings
 from kvsim.analysis.intervals import PairedRatio
+from kvsim.evaluation.replayed import ReplayFindings
+from kvsim.evaluation.run import Findings
+from kvsim.evaluation.served import EngineFindings
 from kvsim.report import figure as style
 from kvsim.report.evaluation import criterion_of, provenance_of
 from kvsim.report.simulation import hardware_words, varied_settings

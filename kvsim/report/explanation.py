@@ -1,7 +1,7 @@
 """The output of `kvsim explain`."""
 
 from kvsim import text
-from kvsim.analysis.explain import Explanation, Miss
+from kvsim.diagnosis.explain import Explanation, Miss
 from kvsim.provenance import Provenance
 from kvsim.report.terminal import provenance_line, say
 

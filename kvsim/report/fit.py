@@ -5,13 +5,13 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from kvsim import text
-from kvsim.analysis.fit import AgentFit
-from kvsim.analysis.sizing import EngineFit
 from kvsim.report.simulation import goal_words, hardware_words, latency, print_assumptions
 from kvsim.report.table import Columns, TextTable
 from kvsim.report.terminal import provenance_line, say
 from kvsim.serving.config import DEFAULT_ROUTER
 from kvsim.serving.run import SimulationRow
+from kvsim.sizing.by_hit_rate import AgentFit
+from kvsim.sizing.by_latency import EngineFit
 
 
 def _replicas(replicas: int, prefill: int, gpus: int | None) -> str:

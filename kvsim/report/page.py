@@ -6,7 +6,7 @@ from pathlib import Path
 from matplotlib.axes import Axes
 
 from kvsim.analysis.curve import HitCurve
-from kvsim.analysis.diagnosis.findings import DiagnosisFindings
+from kvsim.diagnosis.findings import DiagnosisFindings
 from kvsim.files import write_text
 from kvsim.report import bill, service, service_plots, wording
 from kvsim.report import diagnosis_plots as plots

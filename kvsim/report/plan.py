@@ -4,10 +4,10 @@ import shlex
 from collections.abc import Callable, Sequence
 
 from kvsim import text
-from kvsim.analysis.planning.api_costs import ApiCost
-from kvsim.analysis.planning.break_even import TeamCost
-from kvsim.analysis.planning.demand import WORKING_DAYS_A_MONTH
-from kvsim.analysis.planning.result import CostPoint, OwnRule, Plan, PlanFindings, Speed
+from kvsim.planning.api_costs import ApiCost
+from kvsim.planning.break_even import TeamCost
+from kvsim.planning.demand import WORKING_DAYS_A_MONTH
+from kvsim.planning.result import CostPoint, OwnRule, Plan, PlanFindings, Speed
 from kvsim.report.service import dollars, seconds
 from kvsim.report.simulation import goal_words, latency
 from kvsim.report.table import Columns, TextTable

@@ -5,8 +5,8 @@ from pathlib import Path
 
 from matplotlib.axes import Axes
 
-from kvsim.analysis.planning.result import PlanFindings, Speed
 from kvsim.files import write_text
+from kvsim.planning.result import PlanFindings, Speed
 from kvsim.report import figure as style
 from kvsim.report import plan as words
 from kvsim.report.html import filled, image

@@ -3,12 +3,12 @@
 import shlex
 
 from kvsim import text
-from kvsim.analysis.diagnosis.service.findings import ServiceFindings
-from kvsim.analysis.diagnosis.service.gains import WORTHWHILE, LeverGain
-from kvsim.analysis.diagnosis.service.limit import AMPLE
-from kvsim.analysis.diagnosis.service.load import LoadPoint
-from kvsim.analysis.diagnosis.service.remedy import Remedy, RemedyStep
-from kvsim.analysis.diagnosis.service.trials import SLICES
+from kvsim.analysis.load import LoadPoint
+from kvsim.diagnosis.service.findings import ServiceFindings
+from kvsim.diagnosis.service.gains import WORTHWHILE, LeverGain
+from kvsim.diagnosis.service.limit import AMPLE
+from kvsim.diagnosis.service.remedy import Remedy, RemedyStep
+from kvsim.diagnosis.service.trials import SLICES
 from kvsim.report.simulation import goal_words, hardware_words, latency, load_words
 from kvsim.report.table import Columns, TextTable
 from kvsim.serving.config import SIZES

@@ -2,7 +2,7 @@
 
 from matplotlib.axes import Axes
 
-from kvsim.analysis.diagnosis.service.findings import ServiceFindings
+from kvsim.diagnosis.service.findings import ServiceFindings
 from kvsim.report import figure as style
 from kvsim.report import service
 

@@ -3,9 +3,9 @@
 from collections.abc import Callable
 
 from kvsim import text
-from kvsim.analysis.diagnosis.causes import SessionCost
-from kvsim.analysis.diagnosis.findings import DiagnosisFindings, LeverSaving
-from kvsim.analysis.diagnosis.regime import RegimeRange
+from kvsim.diagnosis.causes import SessionCost
+from kvsim.diagnosis.findings import DiagnosisFindings, LeverSaving
+from kvsim.diagnosis.regime import RegimeRange
 from kvsim.report.table import Columns, TextTable
 
 CAUSES = {

@@ -7,9 +7,9 @@ from itertools import product, starmap
 
 import numpy as np
 
-from kvsim.analysis.best_cap import best_cap
 from kvsim.analysis.criteria import GOODPUT, OF_AN_ENGINE, P99_TURN_WAIT, START_WAIT, THROUGHPUT, TOKEN_HIT_RATE
 from kvsim.analysis.levers import LEVERS
+from kvsim.evaluation.best_cap import best_cap
 from kvsim.policy.loader import builtin
 from kvsim.serving.config import DEFAULT_ROUTER, Setup
 from kvsim.serving.measures import ServingMeasures

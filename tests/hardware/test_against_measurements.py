@@ -12,8 +12,8 @@ import real_agents
 import real_clusters
 from helpers import MIRROR, ROOT
 
-from kvsim.analysis.calibration.held_out import Errors, check_fit
-from kvsim.analysis.calibration.runs import read_runs
+from kvsim.calibration.held_out import Errors, check_fit
+from kvsim.calibration.runs import read_runs
 from kvsim.hardware.acceptance import default_acceptance_length
 from kvsim.hardware.constants import fitted_constants
 from kvsim.hardware.reserve import fitted_reserve

@@ -9,12 +9,12 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 
 from kvsim.analysis import targets
+from kvsim.analysis.boundary import boundary
 from kvsim.analysis.confirmation import confirm
 from kvsim.analysis.design_search.design import Design
 from kvsim.analysis.design_search.space import SETTING_LEVERS, DesignSpace
 from kvsim.analysis.design_search.stages import Estimate
 from kvsim.analysis.runner import SHORT, Trial
-from kvsim.analysis.search import boundary
 from kvsim.serving.config import Setup
 from kvsim.serving.run import SimulationRow
 

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field, replace
 
 from kvsim.analysis.design_search.design import MEMORY_STEPS, Design, Layout
 from kvsim.analysis.levers import LEVERS
-from kvsim.analysis.levers.in_engine import Change, memory_step
+from kvsim.analysis.levers.changes import Change, memory_step
 from kvsim.analysis.runner import Runner
 from kvsim.errors import KvsimError
 from kvsim.hardware.engines import ENGINES

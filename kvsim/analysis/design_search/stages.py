@@ -16,8 +16,8 @@ from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Protocol
 
+from kvsim.analysis.boundary import boundary
 from kvsim.analysis.design_search.design import MEMORY_STEPS, Design
-from kvsim.analysis.search import boundary
 
 # A design must cost at most this share of the best so far to replace it.
 CHEAPER = 0.995

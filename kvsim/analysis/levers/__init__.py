@@ -3,16 +3,15 @@
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 
-from kvsim.analysis.levers import in_engine, in_replay
-from kvsim.analysis.levers.in_engine import Change
-from kvsim.analysis.levers.in_replay import CacheToday, Saving
+from kvsim.analysis.levers import changes
+from kvsim.analysis.levers.changes import Change
 from kvsim.serving.scenario import Scenario
 
 
 @dataclass(frozen=True)
 class Lever:
-    """In an engine it moves the field `setting` of `Setup`, and `candidates` lists the values worth trying, the
-    cheapest or most widely available first. In a replay, `saving` tries it. Either may find nothing to try.
+    """It moves the field `setting` of `Setup`, and `candidates` lists the values worth trying, the
+    cheapest or most widely available first. It may find nothing to try.
     One that is `for_a_target` trades one latency for another, so only a search for a target tries it.
     """
 
@@ -20,7 +19,6 @@ class Lever:
     meaning: str = ""
     setting: str = ""
     candidates: Callable[[Scenario], list[Change]] = lambda today: []
-    saving: Callable[[CacheToday], Saving | None] = lambda today: None
     for_a_target: bool = False
 
     def changes(self, today: Scenario) -> list[Change]:
@@ -40,56 +38,47 @@ _LEVERS = (
         "better_policy",
         "The eviction policy picks what a full cache forgets.",
         "policy",
-        in_engine.policies,
-        in_replay.better_policy,
+        changes.policies,
     ),
-    Lever(
-        "admission", "The admission rule picks which waiting request starts next.", "admission", in_engine.admissions
-    ),
+    Lever("admission", "The admission rule picks which waiting request starts next.", "admission", changes.admissions),
     Lever(
         "host_memory",
         "Conversations that leave the GPUs wait in the server's RAM, and are loaded instead of recomputed.",
         "host_memory",
-        in_engine.host_memories,
+        changes.host_memories,
     ),
     Lever(
         "fp8_kv",
         "The cache keeps 8-bit numbers, so the same memory holds more conversations.",
         "kv_dtype",
-        in_engine.fp8_cache,
+        changes.fp8_cache,
     ),
     Lever(
         "retention_interval",
         "This model resumes a prompt only at a checkpoint. Keeping more of them saves work, and takes room.",
         "prefix_cache_retention_interval",
-        in_engine.retention_intervals,
-        in_replay.retention_interval,
+        changes.retention_intervals,
     ),
     Lever(
         "more_replicas",
         "A replica is one more copy of the model, on GPUs of its own.",
         "replicas",
-        in_engine.more_replicas,
+        changes.more_replicas,
     ),
-    Lever("router", "The router picks a replica for each request.", "router", in_engine.routers),
+    Lever("router", "The router picks a replica for each request.", "router", changes.routers),
     Lever(
         "shared_pool",
         "The servers' RAM is one cache, which every replica can load from.",
         "shared_pool",
-        in_engine.shared_pools,
+        changes.shared_pools,
     ),
     Lever(
         "speculation",
         "The model drafts several tokens, and checks them in one step.",
         "speculative_tokens",
-        in_engine.speculation,
+        changes.speculation,
     ),
-    Lever("expert_parallel", "", "enable_expert_parallel", in_engine.expert_parallel, for_a_target=True),
-    Lever("max_num_seqs", "", "max_num_seqs", in_engine.sequence_limits, for_a_target=True),
-    Lever("more_memory", saving=in_replay.more_memory),
-    Lever("longer_ttl", saving=in_replay.longer_ttl),
-    Lever("more_memory_and_longer_ttl", saving=in_replay.more_memory_and_longer_ttl),
-    Lever("fewer_sessions", saving=in_replay.fewer_sessions),
-    Lever("stable_prefixes", saving=in_replay.stable_prefixes),
+    Lever("expert_parallel", "", "enable_expert_parallel", changes.expert_parallel, for_a_target=True),
+    Lever("max_num_seqs", "", "max_num_seqs", changes.sequence_limits, for_a_target=True),
 )
 LEVERS = {lever.name: lever for lever in _LEVERS}

@@ -1,0 +1,159 @@
+"""The cheapest combination of changes that brings today's service to a target, found by the search of `plan`."""
+
+from dataclasses import dataclass, replace
+
+from kvsim.analysis.confirmation import confirm
+from kvsim.analysis.design_search.design import MEMORY_STEPS, Design, Layout
+from kvsim.analysis.design_search.judge import SimulatingJudge
+from kvsim.analysis.design_search.space import SETTING_LEVERS, DesignSpace
+from kvsim.analysis.design_search.stages import Search
+from kvsim.analysis.levers.changes import Change, host_gib
+from kvsim.analysis.runner import Runner, Trial, with_fixed_duration
+from kvsim.progress import progress
+from kvsim.provenance import repeating_flags
+from kvsim.serving.config import MOST_REPLICAS, Setup
+from kvsim.serving.scenario import Scenario
+
+# The search tries up to this many times today's workers.
+_MOST_GROWTH = 16
+
+
+@dataclass(frozen=True, kw_only=True)
+class RemedyStep:
+    """One change. Its figures and `flags` include all the steps before it, and `extra_` means over today's."""
+
+    lever: str
+    words: str
+    engine_flags: dict[str, str]
+    may_change_quality: bool
+    mean_ttft_seconds: float | None
+    p90_ttft_seconds: float | None
+    p90_tpot_seconds: float | None
+    requests_per_hour: float
+    extra_replicas: int
+    extra_gpus: int | None
+    extra_host_gib: float | None
+    flags: list[str]
+
+
+@dataclass(frozen=True, kw_only=True)
+class Remedy:
+    """The steps that lead to the target or, unless `is_met`, to the nearest miss. `flags` simulate the last."""
+
+    ttft_seconds: float | None
+    tpot_seconds: float | None
+    is_met_today: bool
+    is_met: bool
+    steps: list[RemedyStep]
+    flags: list[str]
+
+
+def find_remedy(runner: Runner, setup: Setup) -> Remedy:
+    """Return the changes that keep the runner's target. Settings come first, then host memory, and GPUs last."""
+    setup = with_fixed_duration(runner.workload, setup)
+    today = runner.scenario(setup)
+    is_met_today = is_met = not today.rejected and confirm(runner, setup).keeps_target
+    steps: list[RemedyStep] = []
+    if not (is_met_today or today.rejected):
+        with progress("combining the levers", None):
+            is_met, steps = _search(runner, today)
+    return Remedy(
+        ttft_seconds=runner.target.ttft,
+        tpot_seconds=runner.target.tpot,
+        is_met_today=is_met_today,
+        is_met=is_met,
+        steps=steps,
+        flags=steps[-1].flags if steps else repeating_flags(runner.workload.trace, today.seed, setup.given()),
+    )
+
+
+def _search(runner: Runner, today: Scenario) -> tuple[bool, list[RemedyStep]]:
+    """Return whether any design keeps the target, and the steps to it or else to the nearest miss."""
+    workers = _workers(today.setup)
+    ranks = max(today.engine.ranks, today.engine.entry.ranks)
+    layout = Layout(
+        setup=today.setup,
+        fewest_workers=workers,
+        most_workers=max(min(_MOST_GROWTH * workers, MOST_REPLICAS // ranks), workers),
+        prefill_share=today.setup.prefill_replicas / workers,
+    )
+    pinned = {"prefill_replicas"}
+    if not runner.target.ttft:
+        # A limit on sequences keeps any TPOT by making requests queue, so it needs a TTFT to answer to.
+        pinned.add("max_num_seqs")
+    space = DesignSpace(runner, pinned)
+
+    def price(design: Design) -> float:
+        """Each step of memory costs a little, and all of them together less than one more worker."""
+        return 1 + design.workers - workers + design.memory_steps / (MEMORY_STEPS + 1)
+
+    judge = SimulatingJudge(space, price)
+    search = Search(judge)
+    best = search.cheapest([space.first_guess(layout)])
+    best = best and judge.confirmed_whole(best)
+    if not best:
+        nearest = search.nearest_miss()
+        return False, _steps_to(nearest, judge, today) if nearest else []
+
+    with_todays_router = best.choosing("router", None)
+    if space.build(with_todays_router) and confirm(runner, space.setup(with_todays_router)).keeps_target:
+        best = with_todays_router
+    return True, _steps_to(best, judge, today)
+
+
+def _workers(setup: Setup) -> int:
+    return setup.replicas + setup.prefill_replicas
+
+
+def _steps_to(goal: Design, judge: SimulatingJudge, today: Scenario) -> list[RemedyStep]:
+    """Order the changes that lead from today to the goal. Each is the one that gains most, given those before it."""
+    space = judge.space
+    design = Design(layout=goal.layout, workers=goal.layout.fewest_workers, prefill_share=goal.prefill_share)
+    remaining = dict(space.changes(goal))
+
+    def taking(lever: str) -> Design:
+        if lever in SETTING_LEVERS:
+            return design.choosing(lever, goal.choice(lever))
+        return replace(design, memory_steps=goal.memory_steps, pools_memory=goal.pools_memory)
+
+    steps = []
+    # A router or a pool may change nothing until there is a second replica, and then it comes with that.
+    while possible := [lever for lever in remaining if lever in space.changes(taking(lever))]:
+        estimates = judge.estimate([taking(lever) for lever in possible])
+        _, lever = min((each.latency_over_target, name) for each, name in zip(estimates, possible, strict=True))
+        design = taking(lever)
+        del remaining[lever]
+        steps.append(_step(space, design, today, lever, space.changes(design)[lever]))
+
+    if goal.workers > design.workers:
+        sized = goal.sized_setup()
+        if goal.prefill_share:
+            words = f"{sized.prefill_replicas:,} prefill and {sized.replicas:,} decode workers"
+        else:
+            words = f"{sized.replicas:,} replicas"
+        words = " and ".join([words, *(change.words for change in remaining.values())])
+        flags = {engine: flag for change in remaining.values() for engine, flag in change.engine_flags.items()}
+        changes_quality = any(change.may_change_quality for change in remaining.values())
+        change = Change({}, None, words, flags, may_change_quality=changes_quality)
+        steps.append(_step(space, goal, today, "more_replicas", change))
+    return steps
+
+
+def _step(space: DesignSpace, design: Design, today: Scenario, lever: str, change: Change) -> RemedyStep:
+    scenario = space.scenario(design)
+    measures = space.runner.row(Trial(scenario.setup)).measures
+    extra_host_gib = (host_gib(scenario) or 0) - (host_gib(today) or 0)
+    return RemedyStep(
+        lever=lever,
+        words=change.words,
+        engine_flags=change.engine_flags,
+        may_change_quality=change.may_change_quality,
+        mean_ttft_seconds=measures.mean_ttft_seconds,
+        p90_ttft_seconds=measures.p90_ttft_seconds,
+        p90_tpot_seconds=measures.p90_tpot_seconds,
+        requests_per_hour=measures.requests_per_hour,
+        extra_replicas=_workers(scenario.setup) - _workers(today.setup),
+        extra_gpus=scenario.gpus and today.gpus and scenario.gpus - today.gpus,
+        extra_host_gib=max(round(extra_host_gib), 0) if today.layout else None,
+        flags=repeating_flags(space.runner.workload.trace, scenario.seed, scenario.setup.given()),
+    )

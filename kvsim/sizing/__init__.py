@@ -1,0 +1,1 @@
+"""How many agents fit, or how many GPUs they need: `kvsim fit`."""

@@ -1,0 +1,184 @@
+import json
+import shlex
+from dataclasses import replace
+
+import msgspec
+import pytest
+from helpers import ROOT, write_lines
+
+from kvsim.calibration.benchmark import Benchmark, workload_of
+from kvsim.calibration.runs import Lengths, MeasuredRun
+from kvsim.errors import KvsimError
+from kvsim.hardware.constants import fitted_constants
+from kvsim.hardware.step_time import read_timing
+from kvsim.planning.step_time_range import benchmark_lines, step_time_range
+from kvsim.serving.config import Setup
+from kvsim.serving.scenario import Scenario
+
+DENSE = Setup(model="llama-3.1-8b", gpu="h100", tensor_parallel_size=1)
+EXPERTS = Setup(model="minimax-m2.5", gpu="b200", tensor_parallel_size=2)
+RANKS = replace(EXPERTS, data_parallel_size=2, enable_expert_parallel=True)
+SLOWER = msgspec.structs.replace(fitted_constants(), layer_us=100, matmul_efficiency=0.5, kv_read_efficiency=0.7)
+BOTH = ["prefill", "decode"]
+BATCH = 8
+
+
+def scenario_of(setup, prompt=12_000, **settings):
+    traffic = MeasuredRun("traffic", {}, Lengths(prompt, prompt / 4), Lengths(200), 30, 30, 0, None)
+    return Scenario.of(workload_of(traffic), replace(setup, **settings))
+
+
+def flag(line, name):
+    words = shlex.split(line)
+    return words[words.index(name) + 1]
+
+
+def synthetic_result(line, setup):
+    """What this `vllm bench serve` line would save of an engine that is slower than the general fit."""
+    names = "--random-input-len", "--random-output-len", "--num-prompts", "--max-concurrency"
+    prompt, output, count, clients = (int(flag(line, name)) for name in names)
+    run = MeasuredRun("", {}, Lengths(prompt), Lengths(output), count, clients, 0, None)
+    latency = Benchmark.of(run, setup).simulate(SLOWER)
+    return {
+        "max_concurrency": clients,
+        "completed": count,
+        "total_input_tokens": count * prompt,
+        "total_output_tokens": count * output,
+        "mean_ttft_ms": latency.ttft_ms,
+        "mean_tpot_ms": latency.tpot_ms,
+    }
+
+
+@pytest.fixture
+def follow(cli, tmp_path, monkeypatch):
+    """Runs the lines in an empty folder of results, and returns the timing file and what `calibrate` printed."""
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "results").mkdir()
+
+    def run(lines, setup, **changes):
+        for earlier in (tmp_path / "results").iterdir():
+            earlier.unlink()
+        for number, line in enumerate(lines[:-1]):
+            (tmp_path / "results" / f"{number}.json").write_text(json.dumps(synthetic_result(line, setup) | changes))
+        printed = cli.output(*shlex.split(lines[-1])[1:])
+        return flag(lines[-1], "--out"), " ".join(printed.split())
+
+    return run
+
+
+def width(factors):
+    return factors[1] / factors[0]
+
+
+@pytest.mark.parametrize(
+    ("setup", "prompt", "batch"),
+    [
+        (DENSE, 12_000, BATCH),
+        (DENSE, 300, 40),
+        (DENSE, 100_000, 0.3),
+        (replace(DENSE, max_model_len=16_000, max_num_seqs=8), 12_000, 7.5),
+        (replace(DENSE, prefill_replicas=2, replicas=3), 12_000, BATCH),
+        (replace(EXPERTS, speculative_tokens=2), 12_000, BATCH),
+        (replace(EXPERTS, engine="sglang"), 12_000, BATCH),
+        (RANKS, 12_000, BATCH),
+        (replace(RANKS, data_parallel_size=4), 12_000, 1),
+    ],
+)
+def test_following_the_lines_narrows_both_phases(follow, setup, prompt, batch):
+    planned = scenario_of(setup, prompt)
+    before = step_time_range(planned, batch)
+    assert before.unmeasured_phases == BOTH
+    lines = benchmark_lines(planned, BOTH, batch)
+    assert flag(lines[0], "--seed") != flag(lines[1], "--seed")
+    timing, _ = follow(lines, replace(setup, replicas=1, prefill_replicas=min(setup.prefill_replicas, 1)))
+    after = step_time_range(scenario_of(setup, prompt, timing=timing), batch)
+    assert after.unmeasured_phases == []
+    assert width(after.prefill) < width(before.prefill) and width(after.decode) < width(before.decode)
+
+
+@pytest.mark.parametrize("batch", [1, BATCH])
+def test_the_prefill_benchmark_narrows_only_prefill_and_the_next_lines_cover_both(follow, batch):
+    before = step_time_range(scenario_of(DENSE), batch)
+    first_lines = benchmark_lines(scenario_of(DENSE), ["prefill"], batch)
+    timing, printed = follow(first_lines, DENSE)
+    calibrated = scenario_of(DENSE, timing=timing)
+    after = step_time_range(calibrated, batch)
+    assert after.unmeasured_phases == ["decode"] and after.decode == before.decode
+    assert width(after.prefill) < width(before.prefill)
+    assert "No run measured decode" in printed and "To measure decode" in printed
+    assert "No run measured decode" in calibrated.engine.step_time.source
+
+    next_lines = benchmark_lines(calibrated, after.unmeasured_phases, batch)
+    assert flag(next_lines[0], "--seed") != flag(first_lines[0], "--seed")
+    second_timing, _ = follow(next_lines, DENSE)
+    assert second_timing != timing
+    assert step_time_range(scenario_of(DENSE, timing=second_timing), batch).unmeasured_phases == []
+
+
+def test_benchmarks_far_from_the_plan_narrow_nothing(follow):
+    timing, _ = follow(benchmark_lines(scenario_of(DENSE), BOTH, BATCH), DENSE)
+    for prompt in (2000, 60_000):
+        far = step_time_range(scenario_of(DENSE, prompt, timing=timing), BATCH)
+        assert far == step_time_range(scenario_of(DENSE, prompt), BATCH)
+    for batch in (1, 4 * BATCH):
+        assert step_time_range(scenario_of(DENSE, timing=timing), batch).unmeasured_phases == ["decode"]
+
+
+def test_a_run_that_is_mostly_queues_and_prefills_measures_neither_phase(follow):
+    crowded = "--random-input-len 12000 --random-output-len 64 --max-concurrency 24 --num-prompts 24"
+    timing, _ = follow([crowded, benchmark_lines(scenario_of(DENSE), BOTH, 24)[-1]], DENSE)
+    assert step_time_range(scenario_of(DENSE, timing=timing), 24).unmeasured_phases == BOTH
+
+
+def test_a_time_that_the_fit_cannot_follow_stays_inside_the_range(follow, cli, tmp_path):
+    lines = benchmark_lines(scenario_of(DENSE), ["prefill"], BATCH)
+    measured_ms = 20 * synthetic_result(lines[0], DENSE)["mean_ttft_ms"]
+    timing, _ = follow(lines, DENSE, mean_ttft_ms=measured_ms)
+    prompt = int(flag(lines[0], "--random-input-len"))
+    request = {"timestamp": 0, "input_length": prompt, "output_length": 16, "hash_ids": list(range(-(-prompt // 512)))}
+    trace = write_lines(tmp_path / "one.jsonl", [request])
+    simulated = cli.json("simulate", trace, "--timing", timing, "--capacity", 1000)["results"][0]
+    simulated_ms = 1000 * simulated["mean_ttft_seconds"]
+    most = step_time_range(scenario_of(DENSE, timing=timing), BATCH).prefill[1]
+    assert 2 * simulated_ms < measured_ms < most * simulated_ms
+
+
+def test_layouts_that_the_file_did_not_measure_keep_their_wide_range(follow):
+    timing, _ = follow(benchmark_lines(scenario_of(EXPERTS), BOTH, BATCH), EXPERTS)
+    others = {"prefill_replicas": 1, "data_parallel_size": 2, "speculative_tokens": 2, "tensor_parallel_size": 4}
+    for name, value in (others | {"gpu": "b300", "model": "qwen3-32b"}).items():
+        other = scenario_of(EXPERTS, timing=timing, **{name: value})
+        assert step_time_range(other, BATCH) == step_time_range(scenario_of(EXPERTS, **{name: value}), BATCH)
+        assert "another deployment" in other.engine.step_time.source
+    assert "another deployment" not in scenario_of(EXPERTS, timing=timing, replicas=4).engine.step_time.source
+
+
+def test_prefill_workers_of_another_size_keep_the_wide_range_for_prefill(follow):
+    measured = replace(DENSE, prefill_replicas=1)
+    timing, _ = follow(benchmark_lines(scenario_of(measured), BOTH, BATCH), measured)
+    other = scenario_of(measured, timing=timing, prefill_tensor_parallel_size=2)
+    assert step_time_range(other, BATCH).unmeasured_phases == ["prefill"]
+    assert "do not bound the error of prefill" in other.engine.step_time.source
+    assert "With prefill workers, TPOT was off by" in scenario_of(measured).engine.step_time.source
+
+
+@pytest.mark.parametrize("layout", [{"prefill_replicas": 1}, {"data_parallel_size": 2}, {"speculative_tokens": 2}])
+def test_ranks_prefill_workers_and_speculation_widen_the_range(layout):
+    plain = step_time_range(scenario_of(EXPERTS), BATCH)
+    wider = step_time_range(scenario_of(EXPERTS, **layout), BATCH)
+    assert wider.prefill[1] > plain.prefill[1] and wider.decode[1] > plain.decode[1]
+
+
+@pytest.mark.parametrize("name", ["timing-0.1.0.toml", "timing-v2.toml"])
+def test_an_older_timing_file_cannot_show_what_it_measured(name):
+    older = scenario_of(DENSE, 1024, timing=str(ROOT / "tests" / "stored" / name))
+    assert step_time_range(older, BATCH) == step_time_range(scenario_of(DENSE, 1024), BATCH)
+
+
+def test_a_damaged_record_of_what_was_measured_is_refused(follow, tmp_path):
+    timing, _ = follow(benchmark_lines(scenario_of(DENSE), ["prefill"], BATCH), DENSE)
+    text = (tmp_path / timing).read_text()
+    for old, new, message in (("version = 3", "version = 2", "needs version = 3"), ("batch = 1", "batch = 0", "batch")):
+        (tmp_path / timing).write_text(text.replace(old, new))
+        with pytest.raises(KvsimError, match=message):
+            read_timing(timing)
