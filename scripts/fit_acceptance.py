@@ -47,7 +47,7 @@ def comparison(measured: dict[str, pd.Series]) -> str:
 def main(folder: Path, write: bool) -> None:
     measured = lengths_by_model(folder)
     if write:
-        lines = ["# Written by scripts/fit_acceptance.py. `Acceptance` in acceptance.py explains each."]
+        lines = ["# Written by scripts/fit_acceptance.py. `Acceptance` in acceptance.py explains the keys."]
         for model, lengths in measured.items():
             found = fit(lengths)
             lines.append(f'"{model}" = {{ first = {found.first}, decay = {found.decay} }}')

@@ -13,7 +13,7 @@ import pandas as pd
 from scipy.optimize import nnls
 
 from kvsim.hardware.deployment import Deployment, deploy, find_gpu
-from kvsim.hardware.reserve import Reserve, fitted_reserve, step_numbers
+from kvsim.hardware.reserve import Reserve, fitted_reserve, largest_step_sizes
 from kvsim.models.config import find_model
 from kvsim.report.table import TextTable
 from kvsim.text import NULL, Numeral
@@ -70,7 +70,7 @@ def fit(logs: Sequence[StartUpLog]) -> Reserve:
     """To vLLM with one rank. The single logs of SGLang and of several ranks are kept to check their rules against."""
     plain = [log for log in logs if log.deployment.engine == "vllm" and log.deployment.data_parallel_size == 1]
     known = [log for log in plain if not math.isnan(log.cache_bytes)]
-    terms = np.array([[GIB, *step_numbers(log.deployment.placement, *log.step)] for log in known])
+    terms = np.array([[GIB, *largest_step_sizes(log.deployment.placement, *log.step)] for log in known])
     found = nnls(terms, np.array([log.reserved_bytes for log in known]))[0]
     return Reserve(*(float(f"{value:.3g}") for value in found * [GIB, 1, 1]))
 

@@ -122,7 +122,7 @@ def write_errors(**parts: object) -> None:
     groups |= {f'gpus_with_only_deepseek."{gpu}"': group for gpu, group in errors.gpus_with_only_deepseek.items()}
     groups["calibrated"] = errors.calibrated
     lines = [
-        "# Written by scripts/fit_step_time.py. `StepTimeErrors` in step_time_errors.py explains each.",
+        "# Written by scripts/fit_step_time.py. `StepTimeErrors` in step_time_errors.py explains the keys.",
         f"checked_gpus = {json.dumps(errors.checked_gpus)}",
     ]
     for heading, group in groups.items():

@@ -262,7 +262,9 @@ def summary(requests: pd.DataFrame) -> np.ndarray:
 
 def write_constants(name: str, constants: msgspec.Struct, credit: str) -> None:
     lines = [f"{key} = {value:g}" for key, value in msgspec.structs.asdict(constants).items()]
-    write_text(ROOT / "kvsim/hardware" / name, "\n".join([f"# Written by scripts/{credit} explains each.", *lines, ""]))
+    write_text(
+        ROOT / "kvsim/hardware" / name, "\n".join([f"# Written by scripts/{credit} explains the keys.", *lines, ""])
+    )
 
 
 def report(name: str, title: str, target: str, paragraphs: Sequence[str], write: bool) -> None:

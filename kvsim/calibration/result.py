@@ -18,7 +18,7 @@ from kvsim.hardware.coverage import Coverage, MeasuredLayout
 from kvsim.hardware.engines import ENGINES
 from kvsim.hardware.evidence import about_coverage
 from kvsim.hardware.roofline import Roofline
-from kvsim.hardware.step_time import write_timing
+from kvsim.hardware.timing_file import write_timing
 from kvsim.models.config import DTYPE_BYTES, find_dtype
 from kvsim.serving.config import Setup
 from kvsim.serving.scenario import Lookups

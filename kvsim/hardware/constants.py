@@ -1,4 +1,4 @@
-"""The fitted constants of the step time. None is for one model or one GPU."""
+"""Defines the constants of the step-time formula in roofline.py, and loads their fitted values from constants.toml."""
 
 from functools import cache
 from importlib.resources import files
@@ -7,58 +7,70 @@ import msgspec
 
 
 class Constants(msgspec.Struct, frozen=True):
-    """All that is fitted. Efficiencies are shares of the data sheet's figure."""
+    """Every number in the step-time formula that is fitted to measurements.
+
+    All models and GPUs share one set. Only the last three constants are specific to a GPU architecture. An efficiency
+    is the share of the data sheet's figure that real kernels reach, and names that end in `_us` are in microseconds.
+    """
 
     weight_read_efficiency: float
+    """The share of the memory bandwidth that is reached when reading weights."""
     kv_read_efficiency: float
+    """The share of the memory bandwidth that is reached when reading the KV cache."""
     matmul_efficiency: float
-    """At a peak of 1,000 TFLOPS, as is the next."""
+    """The share of peak FLOPS that dense layers reach, on a GPU whose peak is 1,000 TFLOPS."""
     attention_efficiency: float
+    """The share of peak FLOPS that attention reaches, on a GPU whose peak is 1,000 TFLOPS."""
     peak_exponent: float
-    """Faster arithmetic is harder to feed and to power: efficiency goes as the peak to minus this power."""
+    """Efficiency is proportional to `peak ** -peak_exponent`: a faster GPU is harder to feed with data and power."""
     idle_queries: float
-    """A chunk attends to its prefix as if it had this many more tokens, since a short one cannot fill the GPU."""
+    """A short chunk cannot fill the GPU, so every chunk attends to its prefix as if it had this many more tokens."""
     latent_heads: float
-    """A decode of a latent cache multiplies whole tiles, as if each GPU had at least this many heads.
+    """Latent attention (MLA) decodes in whole tiles, so it costs as if each GPU had at least this many heads.
 
-    That is on Blackwell. Other GPUs' tiles are taken as half as tall, as Hopper's are.
+    The value is for Blackwell. Other GPUs are taken to have tiles half as tall, as Hopper does.
     """
     expert_efficiency: float
-    """Of the experts' arithmetic, beside that of dense layers."""
+    """The speed of the experts' matrix products, as a share of the dense layers' speed."""
     expert_exponent: float
-    """Some experts are popular, so n tokens reach as many as n to this power would under uniform routing."""
+    """Some experts are popular, so n tokens reach only as many as `n ** expert_exponent` uniformly routed tokens."""
     expert_idle_tokens: float
-    """Each expert that is reached multiplies as if for this many more tokens, which fill its last tile."""
+    """Each expert that receives any token computes this many more, which are the padding of its last tile."""
     expert_idle_width: float
-    """A GPU's slice of an expert takes as long as if it were this much wider, so that thin slices are slow."""
+    """Thin slices of an expert are inefficient, so a GPU's slice takes as long as if it were this much wider."""
     link_efficiency: float
+    """The share of the bandwidth between GPUs that all-reduces and exchanges of tokens reach."""
     activation_passes: float
-    """How often a layer reads or writes a token's hidden state, outside its matrix products."""
+    """How many times a layer reads or writes a token's hidden state, outside its matrix products."""
     layer_us: float
+    """The fixed cost of a layer in every step."""
     routing_us: float
-    """For each expert of each layer, which is scored, sorted and given its tokens."""
+    """The cost of each expert in each layer: scoring it, sorting, and gathering its tokens."""
     quantizing_us: float
-    """For each layer whose dense weights are narrow, since its activations must be narrowed too."""
+    """The extra cost of a layer whose dense weights are quantized, since its activations must be quantized too."""
     all_reduce_us: float
-    """For each doubling of the GPUs."""
+    """The latency that each doubling of the tensor-parallel size adds to an all-reduce."""
     launch_us: float
-    """A layer's least time in a step with a prompt, where the CPU launches kernels one by one."""
+    """The least time of a layer in a step with a prefill, in which the CPU launches kernels one by one."""
     request_us: float
+    """The cost of each request in a step, such as sampling."""
     exchange_us: float
-    """For each layer, where ranks send their tokens to one another's experts and back."""
+    """The fixed cost in each layer of sending tokens to other data-parallel ranks' experts and back."""
     network_us: float
-    """Added to each all-reduce, and to each way of an exchange, between machines."""
+    """The latency that the network between machines adds to an all-reduce, and to each direction of an exchange."""
     front_us: float
-    """Outside the engine: reading a request, handing it over, and waiting out the step that is already planned."""
+    """vLLM's delay before a request is queued: parsing it, passing it on, and waiting out a step already scheduled."""
     sglang_front_us: float
+    """SGLang's delay before a request is queued."""
     blackwell_overhead: float
-    """A layer's fixed costs on it, over those elsewhere."""
+    """A layer's fixed costs on Blackwell, as a multiple of those on other GPUs."""
     hopper_fp8_slowdown: float
-    """Of reading an fp8 cache on it, byte for byte, beside a 16-bit one."""
+    """How many times longer Hopper takes to read a byte of an fp8 cache than a byte of a 16-bit cache."""
     cdna_slowdown: float
-    """Of all kernels on AMD's GPUs before the MI355X."""
+    """How many times longer all kernels take on AMD's GPUs before the MI355X, for the same data sheet figures."""
 
 
 @cache
 def fitted_constants() -> Constants:
+    """Return the constants that kvsim ships, which scripts/fit_step_time.py fits."""
     return msgspec.toml.decode((files("kvsim.hardware") / "constants.toml").read_bytes(), type=Constants)

@@ -1,4 +1,7 @@
-"""What the benchmarks behind a timing file measured: which deployment, which phases, and at what sizes."""
+"""Records what the benchmarks behind a timing file measured: which deployment, which phases, and at what sizes.
+
+`kvsim plan` trusts calibrated step times only near what was measured, and keeps the formula's wide range elsewhere.
+"""
 
 from typing import TYPE_CHECKING, Annotated, Literal, Self
 
@@ -9,14 +12,17 @@ if TYPE_CHECKING:
 
 Phase = Literal["prefill", "decode"]
 PHASES: tuple[Phase, ...] = ("prefill", "decode")
-# A benchmark speaks for contexts and batches from half of its own to twice its own.
+# A benchmark counts as evidence for contexts and batches that are within this factor of its own.
 NEAR = 2
 
 _Positive = Annotated[float, msgspec.Meta(gt=0, le=1e9)]
 
 
 class MeasuredLayout(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
-    """What a step's time depends on. A model is known by its sizes, since its name may be any path."""
+    """The deployment that was benchmarked, with everything that a step's time depends on.
+
+    The model is identified by its dimensions, since its name may be any path.
+    """
 
     layers: int
     hidden_size: int
@@ -33,6 +39,7 @@ class MeasuredLayout(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_f
 
     @classmethod
     def of(cls, placement: "Placement", prefill_workers: bool) -> Self:
+        """Return the description of a placement, with or without separate prefill workers."""
         return cls(
             layers=placement.shape.layers,
             hidden_size=placement.shape.hidden_size,
@@ -58,20 +65,21 @@ class PhaseMeasurement(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown
     batch: _Positive
     """The requests that one replica decoded at once. It is 1 for a prefill."""
     measured_over_fitted: _Positive
-    """The benchmark's time over the one that the file gives it. The fit may not have been able to follow it."""
+    """The measured time divided by the time that the file predicts. Far from 1, the fit missed this benchmark."""
 
 
 class Coverage(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
-    """The `measured` table of a timing file."""
+    """The deployment and the benchmarks that a timing file was fitted to. This is the file's `measured` table."""
 
     layout: MeasuredLayout
     benchmarks: tuple[PhaseMeasurement, ...] = ()
 
     def of_phase(self, phase: Phase) -> list[PhaseMeasurement]:
+        """Return the benchmarks that measured a phase, at any size."""
         return [benchmark for benchmark in self.benchmarks if benchmark.phase == phase]
 
     def near(self, phase: Phase, context_tokens: float, batch: float) -> list[PhaseMeasurement]:
-        """Return the benchmarks that speak for a phase at this context and batch."""
+        """Return the benchmarks that measured a phase at about this context length and batch size."""
         return [
             benchmark
             for benchmark in self.of_phase(phase)
@@ -85,4 +93,5 @@ class Coverage(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=
 
 
 def _is_near(measured: float, wanted: float) -> bool:
+    """Return True if two sizes are within a factor of `NEAR` of each other."""
     return measured / NEAR <= wanted <= measured * NEAR

@@ -1,13 +1,20 @@
-"""What a model on some GPUs gives an engine: room for the cache, and the time of a step."""
+"""Puts a model on GPUs, and works out what the simulated engine needs: the cache's capacity and the time of a step.
+
+`deploy` fills in whatever the user left out with the real engine's default. If the model does not fit, the error says
+which single changes would make it fit.
+
+Several methods take `usual_block_size`, the engine's block size in tokens. A model with recurrent layers enlarges
+it, so the block size that is really used is the one in `Deployment.layout`.
+"""
 
 from bisect import bisect_left
 from dataclasses import dataclass, replace
 from functools import cached_property
 
 from kvsim.errors import KvsimError
-from kvsim.hardware.acceptance import acceptance_of, default_acceptance_length
+from kvsim.hardware.acceptance import choose_acceptance_length, default_acceptance_length
 from kvsim.hardware.constants import fitted_constants
-from kvsim.hardware.engines import ENGINES, batch_limits, memory_share, takes_fp8_cache
+from kvsim.hardware.engines import ENGINES, batch_limits, default_memory_share, defaults_to_fp8_cache
 from kvsim.hardware.evidence import step_time_source
 from kvsim.hardware.gpus import Gpu, find_gpu, gpu_presets
 from kvsim.hardware.parallelism import check_parallelism, even_sizes
@@ -26,166 +33,202 @@ __all__ = ["Deployment", "default_acceptance_length", "deploy", "find_gpu"]
 
 VLLM_BLOCK_SIZE = 64
 _GIB = 1 << 30
-# A suggested context is a multiple of this.
+# A `--max-model-len` that kvsim suggests or chooses is a multiple of this many tokens.
 _CONTEXT_STEP = 1024
-_VAST_CONTEXT = 262_144
+# kvsim shortens a model's context by itself only if at least this many tokens remain.
+_MIN_SHORTENED_CONTEXT = 262_144
+# The most changes of hardware or precision that an error suggests.
+_MAX_REMEDIES = 4
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class Deployment:
-    """One data-parallel rank, which is a whole replica where there is only one."""
+    """A model on the GPUs of one data-parallel rank. Without data parallelism, that is a whole replica."""
 
     model: Model
-    """As this rank holds it: with the cache's type on this GPU, and sizes over all of its GPUs."""
+    """The model with the cache format that it has on these GPUs. Its sizes are summed over the rank's GPUs."""
     gpu: Gpu
     stated_memory_share: float | None
+    """The user's `--gpu-memory-utilization`, or None for the engine's default."""
     context_length: int | None
-    """The longest request, which the cache must hold."""
+    """The tokens in the longest request allowed (`--max-model-len`). The cache must hold one such request."""
     max_num_batched_tokens: int
-    """Under SGLang, before it is divided between the ranks."""
+    """The token budget of a step. SGLang divides it between the ranks, and this is the value before that."""
     max_num_seqs: int
     assumptions: list[str]
-    """Each default that was taken."""
+    """A phrase for each default that was taken, for printing."""
     data_parallel_size: int = 1
     expert_parallel: bool = False
     engine: str = "vllm"
     speculative_tokens: int = 0
     acceptance_length: float | None = None
-    """None without drafts."""
+    """The mean tokens that a request gains in a step of speculative decoding, or None without it."""
 
     @property
     def model_name(self) -> str:
+        """The preset's name or the config's path, as the user gave it."""
         return str(self.model.name)
 
     @cached_property
     def placement(self) -> Placement:
+        """How the model is spread over the GPUs."""
         assert self.model.shape
-        layout = self.data_parallel_size, self.expert_parallel, self.engine, self.speculative_tokens
-        return Placement(self.model.shape, self.gpu, self.model.kv, *layout)
+        return Placement(
+            shape=self.model.shape,
+            gpu=self.gpu,
+            kv=self.model.kv,
+            ranks=self.data_parallel_size,
+            expert_parallel=self.expert_parallel,
+            engine=self.engine,
+            drafts=self.speculative_tokens,
+        )
+
+    @cached_property
+    def step_time(self) -> StepTime:
+        """The step times that the formula gives with kvsim's own fitted constants."""
+        return Roofline(self.placement, fitted_constants()).step_time(step_time_source(self.placement))
 
     @property
     def ranks_step_together(self) -> bool:
+        """True if the data-parallel ranks share experts, and so run each step in lockstep."""
         return self.placement.ranks_step_together
 
     @property
     def gpu_memory_utilization(self) -> float:
-        return self.stated_memory_share or memory_share(self.placement, self.max_num_batched_tokens)
+        """The share of each GPU's memory that the engine uses: the user's, or else the engine's default."""
+        return self.stated_memory_share or default_memory_share(self.placement, self.max_num_batched_tokens)
 
     @property
     def weight_bytes_per_gpu(self) -> int:
+        """The memory that the weights take on each GPU."""
         return round(self.placement.weight_bytes)
 
     @property
     def cache_bytes_per_gpu(self) -> int:
-        return max(self._usable_bytes - self.weight_bytes_per_gpu, 0)
+        """The memory that is left for the KV cache on each GPU. It is 0 if the weights do not fit."""
+        return max(self._usable_bytes_per_gpu - self.weight_bytes_per_gpu, 0)
 
     def layout(self, usual_block_size: int) -> CacheLayout:
+        """Return how the cache is divided into slots and blocks."""
         return self.model.layout(usual_block_size)
 
     def kv_slots(self, usual_block_size: int) -> int:
-        """The capacity. It raises unless that holds one context, so leave it alone where the user states one."""
+        """Return the cache's capacity in slots. Raise if it cannot hold one full-length request.
+
+        Do not call this when the user has stated a capacity, since the error would then be beside the point.
+        """
         if not self.holds_a_context(usual_block_size):
-            raise KvsimError(self._does_not_fit(usual_block_size))
-        return self._slots(usual_block_size)
+            raise KvsimError(self._explain_why_it_does_not_fit(usual_block_size))
+        return self._num_slots(usual_block_size)
 
     def holds_a_context(self, usual_block_size: int) -> bool:
-        needed = self.layout(usual_block_size).slots_to_run(self.context_length or 1, self.max_num_batched_tokens)
-        return self._slots(usual_block_size) >= needed
+        """Return True if the cache has room for one request of `context_length` tokens."""
+        layout = self.layout(usual_block_size)
+        slots_needed = layout.slots_to_run(self.context_length or 1, self.max_num_batched_tokens)
+        return self._num_slots(usual_block_size) >= slots_needed
 
     def with_vast_context_cut(self) -> "Deployment":
-        """As vLLM's `--max-model-len auto`, but only where a context of a million would leave hundreds of thousands."""
-        if self.holds_a_context(VLLM_BLOCK_SIZE) or (longest := self._longest_context(VLLM_BLOCK_SIZE)) < _VAST_CONTEXT:
-            return self
-        note = f"--max-model-len {longest}, since these GPUs do not hold the model's {self.context_length:,}"
-        return replace(self, context_length=longest, assumptions=[*self.assumptions, note])
+        """Return this deployment with its context shortened to what fits, as vLLM's `--max-model-len auto` does.
 
-    @cached_property
-    def step_time(self) -> StepTime:
-        return Roofline(self.placement, fitted_constants()).step_time(step_time_source(self.placement))
+        This is meant for models with a context of a million tokens, of which hundreds of thousands fit. If the whole
+        context fits, or only a short one does, the deployment is returned unchanged.
+        """
+        if self.holds_a_context(VLLM_BLOCK_SIZE):
+            return self
+        longest = self._longest_context_that_fits(VLLM_BLOCK_SIZE)
+        if longest < _MIN_SHORTENED_CONTEXT:
+            return self
+        assumption = f"--max-model-len {longest}, since these GPUs do not hold the model's {self.context_length:,}"
+        return replace(self, context_length=longest, assumptions=[*self.assumptions, assumption])
 
     @property
-    def _usable_bytes(self) -> int:
-        reserve = fitted_reserve().total(self.placement, self.max_num_batched_tokens, self.max_num_seqs)
-        return int(self.gpu.memory_gib * _GIB * self.gpu_memory_utilization - reserve)
+    def _usable_bytes_per_gpu(self) -> int:
+        """The memory on each GPU that the weights and the cache can use between them."""
+        reserved_bytes = fitted_reserve().total(self.placement, self.max_num_batched_tokens, self.max_num_seqs)
+        return int(self.gpu.memory_gib * _GIB * self.gpu_memory_utilization - reserved_bytes)
 
-    def _slots(self, usual_block_size: int) -> int:
+    def _num_slots(self, usual_block_size: int) -> int:
+        """Return the cache's capacity in slots, however small."""
         return int(self.cache_bytes_per_gpu * self.model.kv.gpus / self.layout(usual_block_size).slot_bytes)
 
-    def _tokens(self, usual_block_size: int) -> int:
-        return self._slots(usual_block_size) * self.layout(usual_block_size).block_size
-
-    def _keeping(self, kv: KvFormat) -> "Deployment":
+    def _with_kv_format(self, kv: KvFormat) -> "Deployment":
+        """Return this deployment with another cache format, which may mean another tensor-parallel size."""
         return replace(self, model=self.model.kept_as(kv))
 
     def _on_fewest_gpus(self, usual_block_size: int) -> "Deployment":
-        """That hold a context, or as it is if none do."""
-        sizes = even_sizes(self.placement.shape, self.data_parallel_size, self.expert_parallel)
-        sized = (self._keeping(replace(self.model.kv, gpus=gpus)) for gpus in sizes)
-        return next((each for each in sized if each.holds_a_context(usual_block_size)), self)
+        """Return this deployment at the smallest tensor-parallel size that fits, or unchanged if no size does."""
+        for num_gpus in even_sizes(self.placement.shape, self.data_parallel_size, self.expert_parallel):
+            resized = self._with_kv_format(replace(self.model.kv, gpus=num_gpus))
+            if resized.holds_a_context(usual_block_size):
+                return resized
+        return self
 
-    def _remedies(self, block: int) -> list[str]:
-        """Single changes, each of which leaves room for a context."""
-        kv, shape, larger = self.model.kv, self.placement.shape, self._on_fewest_gpus(block)
-        changes = {f"--tensor-parallel-size {larger.model.kv.gpus}": larger}
-        if DTYPE_BYTES[kv.dtype] > 1:
-            changes["--kv-dtype fp8"] = self._keeping(replace(kv, dtype="fp8"))
+    def _on_other_gpu(self, gpu: Gpu) -> "Deployment":
+        """Return this deployment on another kind of GPU, with settings that do not overstate the room there.
+
+        The other GPU has its own default batch limits. The user may or may not have set ours, so the larger count.
+        """
+        defaults = batch_limits(self.engine, gpu)
+        moved = replace(
+            self,
+            gpu=gpu,
+            max_num_batched_tokens=max(defaults.max_num_batched_tokens, self.max_num_batched_tokens),
+            max_num_seqs=max(defaults.max_num_seqs, self.max_num_seqs),
+        )
+        # An fp8 cache that is only the default on our GPU cannot be counted on elsewhere.
+        kv_dtype = "bf16" if defaults_to_fp8_cache(self.engine, self.model, self.gpu) else self.model.kv_dtype
+        return moved._with_kv_format(_kv_format(self.engine, gpu, self.model.kv.gpus, kv_dtype))
+
+    def _longest_context_that_fits(self, usual_block_size: int) -> int:
+        """Return the longest round context below `context_length` that the cache holds, or 0 if it holds none."""
+
+        def is_too_long(num_tokens: int) -> bool:
+            return not replace(self, context_length=num_tokens).holds_a_context(usual_block_size)
+
+        lengths = range(_CONTEXT_STEP, self.context_length or 0, _CONTEXT_STEP)
+        return _CONTEXT_STEP * bisect_left(lengths, True, key=is_too_long)
+
+    def _options_that_would_fit(self, usual_block_size: int) -> list[str]:
+        """Return command-line options, any one of which would leave room for a full-length request."""
+        on_more_gpus = self._on_fewest_gpus(usual_block_size)
+        alternatives = {f"--tensor-parallel-size {on_more_gpus.model.kv.gpus}": on_more_gpus}
+        if DTYPE_BYTES[self.model.kv_dtype] > 1:
+            alternatives["--kv-dtype fp8"] = self._with_kv_format(replace(self.model.kv, dtype="fp8"))
         for dtype in ("fp8", "int4"):
-            narrower = replace(self.model, shape=shape.with_weights_in(dtype))
-            changes[f"--weight-dtype {dtype}"] = replace(self, model=narrower)
+            quantized = replace(self.model, shape=self.placement.shape.with_weights_in(dtype))
+            alternatives[f"--weight-dtype {dtype}"] = replace(self, model=quantized)
         for name, gpu in gpu_presets().items():
-            # Another GPU brings its own defaults, so it must fit under the less favourable.
-            own = self.max_num_batched_tokens, self.max_num_seqs
-            budget, sequences = map(max, batch_limits(self.engine, gpu), own)
-            moved = replace(self, gpu=gpu, max_num_batched_tokens=budget, max_num_seqs=sequences)
-            dtype = "bf16" if takes_fp8_cache(self.engine, self.model, self.gpu) else kv.dtype
-            changes[f"--gpu {name}"] = moved._keeping(_kv_format(self.engine, gpu, kv.gpus, dtype))
-        found = [option for option, each in changes.items() if each.holds_a_context(block)]
-        longest = self._longest_context(block)
-        return found[:4] + ([f"--max-model-len {longest}"] if longest else [])
+            alternatives[f"--gpu {name}"] = self._on_other_gpu(gpu)
 
-    def _longest_context(self, block: int) -> int:
-        """That is shorter than its own and would fit, or 0."""
+        options = [option for option, changed in alternatives.items() if changed.holds_a_context(usual_block_size)]
+        options = options[:_MAX_REMEDIES]
+        if longest := self._longest_context_that_fits(usual_block_size):
+            options.append(f"--max-model-len {longest}")
+        return options
 
-        def too_long(tokens: int) -> bool:
-            return not replace(self, context_length=tokens).holds_a_context(block)
-
-        return _CONTEXT_STEP * bisect_left(
-            range(_CONTEXT_STEP, self.context_length or 0, _CONTEXT_STEP), True, key=too_long
+    def _explain_why_it_does_not_fit(self, usual_block_size: int) -> str:
+        """Return the error message for a cache that is too small: where the memory went, and what would help."""
+        num_gpus = self.placement.expert_gpus
+        weight_gib = num_gpus * self.weight_bytes_per_gpu / _GIB
+        usable_gib = max(num_gpus * self._usable_bytes_per_gpu, 0) / _GIB
+        message = (
+            f"{self.model_name} does not fit on {num_gpus} × {self.gpu.name}: its {self.placement.weight_dtype} "
+            f"weights take {weight_gib:,.0f} GiB, and at --gpu-memory-utilization {self.gpu_memory_utilization:g} "
+            f"there are {usable_gib:,.0f} GiB for weights and cache"
         )
 
-    def _does_not_fit(self, block: int) -> str:
-        gpus, remedies, tokens = self.placement.expert_gpus, self._remedies(block), self._tokens(block)
-        left = f", which leaves {tokens:,} tokens of cache{' on each rank' * (self.data_parallel_size > 1)}"
-        left += f" for a context of {self.context_length or 1:,}"
-        left += " and its side blocks" * (self.layout(block).side_slots > 0)
-        return (
-            f"{self.model_name} does not fit on {gpus} × {self.gpu.name}: its {self.placement.weight_dtype} weights "
-            f"take {gpus * self.weight_bytes_per_gpu / _GIB:,.0f} GiB, and at --gpu-memory-utilization "
-            f"{self.gpu_memory_utilization:g} there are {max(gpus * self._usable_bytes, 0) / _GIB:,.0f} GiB for "
-            f"weights and cache{left if tokens else ''}. "
-            + (f"It would fit with {', or '.join(remedies)}" if remedies else "Raise that, or give --capacity")
-        )
+        layout = self.layout(usual_block_size)
+        if cache_tokens := self._num_slots(usual_block_size) * layout.block_size:
+            message += f", which leaves {cache_tokens:,} tokens of cache"
+            if self.data_parallel_size > 1:
+                message += " on each rank"
+            message += f" for a context of {self.context_length or 1:,}"
+            if layout.side_slots:
+                message += " and its window or state blocks"
 
-
-def _kv_format(engine: str, gpu: Gpu, gpus: int, dtype: str) -> KvFormat:
-    scaled = gpu.architecture in ("hopper", "blackwell-rtx")
-    copies = gpu.architecture in ("cdna", "cdna4") or engine == "sglang"
-    return KvFormat(dtype, gpus, scaled_sparse_entries=scaled, host_keeps_copies=copies)
-
-
-def _checked_shape(model: Model, weight_dtype: str | None) -> Shape:
-    if model.gaps:
-        raise KvsimError(
-            f"--gpu cannot work out the weights and step times of {model.name}: {'; '.join(model.gaps)}. "
-            "Mend its config, or give --timing and --capacity"
-        )
-    if model.shape is None:
-        raise KvsimError("--gpu needs a --model whose shape is known. Without one, give --timing and --capacity")
-    if weight_dtype:
-        return model.shape.with_weights_in(weight_dtype)
-    if model.shape.weight_dtype is None:
-        raise KvsimError(f"the quantization_config of {model.name} is not understood: give --weight-dtype")
-    return model.shape
+        if options := self._options_that_would_fit(usual_block_size):
+            return f"{message}. It would fit with {', or '.join(options)}"
+        return f"{message}. Raise --gpu-memory-utilization, or give --capacity"
 
 
 def deploy(
@@ -205,46 +248,90 @@ def deploy(
     speculative_tokens: int = 0,
     acceptance_length: float | None = None,
 ) -> Deployment:
-    """Pass None for what the user left out. Of types, memory and GPUs, each default is listed in `assumptions`."""
-    shape, share = _checked_shape(model, weight_dtype), gpu_memory_utilization
+    """Return the deployment of a model on GPUs of one kind. Raise if an engine would refuse the options.
+
+    The arguments mean what vLLM's options of the same names mean. Pass None for any that the user left out. The
+    defaults taken for number types, memory share, GPU count and speculation are listed in the result's `assumptions`.
+    A model that is too large for its GPUs is not an error yet: `Deployment.kv_slots` raises that.
+    """
+    shape = _shape_to_deploy(model, weight_dtype)
     if engine not in ENGINES:
         raise KvsimError(unknown("--engine", engine, ENGINES))
     check_parallelism(str(model.name), shape, tensor_parallel_size, data_parallel_size, expert_parallel)
-    accepted, about_drafts = acceptance_of(model, speculative_tokens, acceptance_length)
-    if share is not None and not 0 < share <= 1:
-        raise KvsimError(f"--gpu-memory-utilization must be above 0 and at most 1, like 0.9, not {share}")
-    kv_dtype = "fp8" if takes_fp8_cache(engine, model, gpu) else model.kv_dtype
-    kv, (budget, sequences) = _kv_format(engine, gpu, tensor_parallel_size or 1, kv_dtype), batch_limits(engine, gpu)
-    model = replace(model, shape=shape).kept_as(kv)
+    acceptance_length, draft_assumptions = choose_acceptance_length(model, speculative_tokens, acceptance_length)
+    if gpu_memory_utilization is not None and not 0 < gpu_memory_utilization <= 1:
+        raise KvsimError(
+            f"--gpu-memory-utilization must be above 0 and at most 1, like 0.9, not {gpu_memory_utilization}"
+        )
+
+    kv_dtype = "fp8" if defaults_to_fp8_cache(engine, model, gpu) else model.kv_dtype
+    model = replace(model, shape=shape).kept_as(_kv_format(engine, gpu, tensor_parallel_size or 1, kv_dtype))
+    # The drafting layers are added last, because a stated `--kv-bytes-per-token` does not include their cache.
+    if speculative_tokens:
+        model = replace(model, shape=shape.with_drafters(speculative_tokens))
+    default_limits = batch_limits(engine, gpu)
     deployment = Deployment(
-        replace(model, shape=shape.with_drafters(speculative_tokens)) if speculative_tokens else model,
-        gpu,
-        share,
-        max_model_len or model.context_length,
-        max_num_batched_tokens or budget,
-        max_num_seqs or sequences,
-        [],
-        data_parallel_size,
-        expert_parallel,
-        engine,
-        speculative_tokens,
-        accepted,
+        model=model,
+        gpu=gpu,
+        stated_memory_share=gpu_memory_utilization,
+        context_length=max_model_len or model.context_length,
+        max_num_batched_tokens=max_num_batched_tokens or default_limits.max_num_batched_tokens,
+        max_num_seqs=max_num_seqs or default_limits.max_num_seqs,
+        assumptions=[],
+        data_parallel_size=data_parallel_size,
+        expert_parallel=expert_parallel,
+        engine=engine,
+        speculative_tokens=speculative_tokens,
+        acceptance_length=acceptance_length,
     )
-    assumptions = []
-    if not model.kv_dtype_given:
-        reason = f", as {ENGINES[engine]} takes it for this model"
-        assumptions.append(f"--kv-dtype {kv.dtype}" + reason * (kv.dtype != "bf16"))
-    if not weight_dtype:
-        assumptions.append(f"--weight-dtype {shape.weight_dtype}, as the model's config has it")
-    elif shape.weight_dtype != BF16.dtype and all(
-        each.format == BF16 for each in shape.weights if each.use is Use.DENSE
-    ):
-        assumptions.append(f"only the experts are {shape.weight_dtype}, and the other weights bf16")
     if tensor_parallel_size is None:
         deployment = deployment._on_fewest_gpus(usual_block_size)
-    if share is None:
+
+    assumptions = _dtype_assumptions(model, shape, engine, weight_dtype)
+    if gpu_memory_utilization is None:
         assumptions.append(f"--gpu-memory-utilization {deployment.gpu_memory_utilization:g}")
     if tensor_parallel_size is None:
-        gpus = deployment.model.kv.gpus
-        assumptions.append(f"--tensor-parallel-size {gpus}, the fewest GPUs that hold it and one context")
-    return replace(deployment, assumptions=assumptions + about_drafts)
+        num_gpus = deployment.model.kv.gpus
+        assumptions.append(f"--tensor-parallel-size {num_gpus}, the fewest GPUs that hold it and one context")
+    return replace(deployment, assumptions=assumptions + draft_assumptions)
+
+
+def _shape_to_deploy(model: Model, weight_dtype: str | None) -> Shape:
+    """Return the model's shape, with its weights in `weight_dtype` if that is given. Raise if too little is known."""
+    if model.gaps:
+        raise KvsimError(
+            f"--gpu cannot work out the weights and step times of {model.name}: {'; '.join(model.gaps)}. "
+            "Correct its config, or give --timing and --capacity"
+        )
+    if model.shape is None:
+        raise KvsimError("--gpu needs a --model whose shape is known. Without one, give --timing and --capacity")
+    if weight_dtype:
+        return model.shape.with_weights_in(weight_dtype)
+    if model.shape.weight_dtype is None:
+        raise KvsimError(f"the quantization_config of {model.name} is not understood: give --weight-dtype")
+    return model.shape
+
+
+def _kv_format(engine: str, gpu: Gpu, num_gpus: int, dtype: str) -> KvFormat:
+    """Return the format in which this engine's kernels store the cache on this GPU."""
+    return KvFormat(
+        dtype=dtype,
+        gpus=num_gpus,
+        scaled_sparse_entries=gpu.architecture in ("hopper", "blackwell-rtx"),
+        host_keeps_copies=gpu.architecture in ("cdna", "cdna4") or engine == "sglang",
+    )
+
+
+def _dtype_assumptions(model: Model, shape: Shape, engine: str, stated_weight_dtype: str | None) -> list[str]:
+    """Return a phrase for each assumption about the number types of the cache and the weights."""
+    assumptions = []
+    if not model.kv_dtype_given:
+        reason = "" if model.kv_dtype == "bf16" else f", {ENGINES[engine]}'s default for this model"
+        assumptions.append(f"--kv-dtype {model.kv_dtype}{reason}")
+
+    dense_layers_are_bf16 = all(weights.format == BF16 for weights in shape.weights if weights.use is Use.DENSE)
+    if not stated_weight_dtype:
+        assumptions.append(f"--weight-dtype {shape.weight_dtype}, as the model's config has it")
+    elif shape.weight_dtype != BF16.dtype and dense_layers_are_bf16:
+        assumptions.append(f"only the experts are {shape.weight_dtype}, and the other weights bf16")
+    return assumptions

@@ -10,7 +10,8 @@ from kvsim.hardware.coverage import Coverage, MeasuredLayout
 from kvsim.hardware.deployment import Deployment, default_acceptance_length, deploy, find_gpu
 from kvsim.hardware.engines import ENGINES
 from kvsim.hardware.evidence import step_time_source
-from kvsim.hardware.step_time import StepTime, read_timing_and_coverage
+from kvsim.hardware.step_time import StepTime
+from kvsim.hardware.timing_file import read_timing_and_coverage
 from kvsim.models.config import Model, find_model
 from kvsim.serving.config import Setup
 from kvsim.serving.engine.spec import Side

@@ -10,7 +10,7 @@ from kvsim.calibration.benchmark import Benchmark
 from kvsim.calibration.runs import Lengths, MeasuredRun, read_runs
 from kvsim.errors import KvsimError
 from kvsim.hardware.constants import fitted_constants
-from kvsim.hardware.step_time import read_timing
+from kvsim.hardware.timing_file import read_timing
 from kvsim.serving.config import Setup
 
 SETUP = Setup(model="llama-3.1-8b", gpu="h100")

@@ -8,7 +8,7 @@ from kvsim.errors import KvsimError
 from kvsim.hardware.constants import fitted_constants
 from kvsim.hardware.deployment import deploy, find_gpu
 from kvsim.hardware.gpus import gpu_presets
-from kvsim.hardware.step_time import read_timing, write_timing
+from kvsim.hardware.timing_file import read_timing, write_timing
 from kvsim.models.config import find_model, presets
 
 LINEAR = "step_ps = 8e9\ntoken_ps = 40_000_000\nattention_pair_ps = 800\nkv_read_ps = 15_000\n"
@@ -209,13 +209,13 @@ def test_the_host_holds_a_latent_cache_once(model, gpu, saved):
     assert layout.slot_bytes == saved * layout.host_slot_bytes
 
 
-def test_a_context_needs_room_for_its_side_blocks():
+def test_a_context_needs_room_for_its_window_blocks():
     def on_one_gpu(context):
         return deployed("gemma-3-27b", "h100", 1, max_model_len=context)
 
     longest = 64 * (on_one_gpu(64).kv_slots(64) - 6 * (16 + 128 + 1))
     assert on_one_gpu(longest).holds_a_context(64)
-    with pytest.raises(KvsimError, match=f"side blocks.*--max-model-len {longest // 1024 * 1024}$"):
+    with pytest.raises(KvsimError, match=f"window or state blocks.*--max-model-len {longest // 1024 * 1024}$"):
         on_one_gpu(longest + 1).kv_slots(64)
 
 
@@ -259,7 +259,7 @@ def test_gpus_in_several_machines_wait_for_the_network():
 def test_the_source_says_what_was_not_measured():
     source = deployed("glm-5", "b300").step_time.source
     assert "B300 SXM only DeepSeek R1 was measured" in source and "Sparse attention was not fitted" in source
-    assert "No run on L40S" in deployed("llama-3.1-8b", "l40s").step_time.source
+    assert "No benchmark on L40S" in deployed("llama-3.1-8b", "l40s").step_time.source
     assert "not fitted" not in deployed("llama-3.1-8b", "h100").step_time.source
 
 

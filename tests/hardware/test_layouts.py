@@ -5,7 +5,7 @@ import pytest
 
 from kvsim.errors import KvsimError
 from kvsim.hardware.deployment import default_acceptance_length, deploy, find_gpu
-from kvsim.hardware.step_time import read_timing, write_timing
+from kvsim.hardware.timing_file import read_timing, write_timing
 from kvsim.models.config import find_model, presets
 
 EIGHT_RANKS = {"data_parallel_size": 8, "expert_parallel": True}

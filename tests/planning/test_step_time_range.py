@@ -10,7 +10,7 @@ from kvsim.calibration.benchmark import Benchmark, workload_of
 from kvsim.calibration.runs import Lengths, MeasuredRun
 from kvsim.errors import KvsimError
 from kvsim.hardware.constants import fitted_constants
-from kvsim.hardware.step_time import read_timing
+from kvsim.hardware.timing_file import read_timing
 from kvsim.planning.step_time_range import benchmark_lines, step_time_range
 from kvsim.serving.config import Setup
 from kvsim.serving.scenario import Scenario
@@ -105,8 +105,8 @@ def test_the_prefill_benchmark_narrows_only_prefill_and_the_next_lines_cover_bot
     after = step_time_range(calibrated, batch)
     assert after.unmeasured_phases == ["decode"] and after.decode == before.decode
     assert width(after.prefill) < width(before.prefill)
-    assert "No run measured decode" in printed and "To measure decode" in printed
-    assert "No run measured decode" in calibrated.engine.step_time.source
+    assert "No benchmark measured decode" in printed and "To measure decode" in printed
+    assert "No benchmark measured decode" in calibrated.engine.step_time.source
 
     next_lines = benchmark_lines(calibrated, after.unmeasured_phases, batch)
     assert flag(next_lines[0], "--seed") != flag(first_lines[0], "--seed")
