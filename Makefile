@@ -5,7 +5,7 @@ AISIMULATE := ai-dynamo==1.7.0.dev20261026 ai-dynamo-runtime==1.7.0.dev20261026 
 CYTHON := $(shell find kvsim -name '*.pyx' -o -name '*.pxd')
 BUILD_INPUTS := pyproject.toml setup.py $(CYTHON)
 
-.PHONY: setup data repro $(EXPERIMENTS) test lint bench fit-step-time fit-reserve fit-acceptance clusters agents clean
+.PHONY: setup data repro $(EXPERIMENTS) test lint stub bench fit-step-time fit-reserve fit-acceptance clusters agents clean
 # `make -j setup data repro` must still get the data first.
 .NOTPARALLEL:
 
@@ -46,6 +46,10 @@ lint: setup
 	PATH="$(BIN):$$PATH" cython-lint $(CYTHON)
 	rm -rf build/typed && mkdir -p build/typed && cp -R kvsim build/typed && cp -R policies build/typed/kvsim
 	cd build/typed && ../../$(BIN)/mypy --config-file ../../pyproject.toml --cache-dir ../../.mypy_cache kvsim
+
+# Writes the signatures that editors show. Run it after adding or changing an option.
+stub: setup
+	$(BIN)/python scripts/write_stub.py
 
 bench: .venv/.bench $(if $(KVSIM_AISIMULATE),,.venv/aisimulate)
 	$(BIN)/pytest bench --exitfirst --benchmark-columns=min,median,rounds

@@ -1,55 +1,44 @@
-"""`kvsim.bill`."""
+"""`bill`: what a log's input tokens cost on a provider's API, and what each change would have saved."""
 
-from collections.abc import Iterator
-from dataclasses import fields
-from pathlib import Path
+from __future__ import annotations
 
-import pandas
+from typing import TYPE_CHECKING
 
-from kvsim.api.command import command
-from kvsim.api.frames import frame_of, warn
-from kvsim.api.load import Sources, as_trace
-from kvsim.billing.bill import Bill, MissCause, bills
+from kvsim.api.answer import Answer, deliver
+from kvsim.api.arguments import BillArguments
+from kvsim.api.keywords import public_function
+from kvsim.api.load import as_trace
+from kvsim.billing.bill import Bill, bills
 from kvsim.billing.prices import load_prices
-from kvsim.groups import InputPrice
-from kvsim.plain import to_dict
+from kvsim.provenance import Provenance
 from kvsim.replay.measures import ReplayScenario
-from kvsim.settings import LoadOptions, flags_for
+from kvsim.settings import flags_for
 
-_AMOUNTS = ["token_hit_rate", "cost", "dollars", "spent_cost", "spent_dollars", "saved_cost", "saved_dollars"]
-
-
-class BillFrame(pandas.DataFrame):
-    """The rows of `kvsim bill`. What is derived from it is a plain DataFrame."""
-
-    def misses(self) -> pandas.DataFrame:
-        """The tokens that each provider says it missed, by cause."""
-        rows = ({"provider": each["provider"], **miss} for each in self.attrs["bills"] for miss in each["misses"])
-        return frame_of(rows, {}).reindex(columns=["provider", *(each.name for each in fields(MissCause))])
+if TYPE_CHECKING:
+    from kvsim.api.aliases import Sources
+    from kvsim.api.bill_frame import BillFrame
 
 
-def _rows(found: Bill) -> Iterator[dict[str, object]]:
-    spending = found.spending
-    shared = {"provider": found.provider, "spent_cost": spending.spent_cost, "spent_dollars": spending.spent_dollars}
-    yield from ({**shared, "plan": each.change, **to_dict(each)} for each in spending.changes)
-    yield from ({**shared, **to_dict(each)} for each in found.plans if not spending.changes)
-
-
-@command
-def bill(
-    trace: Sources = None, *, prices: str | Path | None = None, price: InputPrice, loading: LoadOptions
-) -> BillFrame:
-    """`kvsim bill` as a DataFrame with `misses()`: a row for each provider and plan, beside what the log spent.
-
-    Costs are in base-price input tokens; `input_price` replaces the list price. `attrs` has the JSON's `bills`.
-    """
-    price_list, scenario = load_prices(prices), ReplayScenario.of(as_trace(trace, loading))
-    found, meta = (
-        bills(scenario, price_list, price.input_price),
-        scenario.provenance(loading.seed, flags=price.given() | flags_for(prices=prices)),
+def answer_bill(trace: Sources, arguments: BillArguments) -> Answer[tuple[Provenance, list[Bill]]]:
+    """Price the trace under each provider's cache options."""
+    prices = load_prices(arguments.prices)
+    scenario = ReplayScenario.of(as_trace(trace, arguments.loading))
+    provider_bills = bills(scenario, prices, arguments.costs.input_price)
+    flags = arguments.costs.given() | flags_for(prices=arguments.prices)
+    meta = scenario.provenance(arguments.loading.seed, flags=flags)
+    return Answer(
+        result=(meta, provider_bills), document={"meta": meta, "bills": provider_bills}, warnings=meta.warnings
     )
-    warn(meta.warnings)
-    rows = frame_of((row for each in found for row in _rows(each)), {})
-    frame = BillFrame(rows.reindex(columns=["provider", "plan", *_AMOUNTS]))
-    frame.attrs.update(to_dict(meta), bills=list(map(to_dict, found)))
-    return frame
+
+
+@public_function(BillArguments)
+def bill(trace: Sources = None, *, arguments: BillArguments) -> BillFrame:
+    """Return a DataFrame with a row for each provider and cache option, beside what the log really spent.
+
+    Costs are counted in input tokens at the base price, and also in dollars where the price is known. The table has
+    `misses()`, and its `attrs` hold the `bills` of `kvsim bill --json`.
+    """
+    from kvsim.api.bill_frame import BillFrame
+
+    meta, provider_bills = deliver(answer_bill(trace, arguments))
+    return BillFrame.of(meta, provider_bills)

@@ -1,24 +1,29 @@
-"""`kvsim.calibrate`."""
+"""`calibrate`: fits step times to a user's own benchmarks."""
+
+from __future__ import annotations
 
 from collections.abc import Iterable
 from pathlib import Path
 
-from kvsim.api.command import Output, command
-from kvsim.api.frames import keeping_the_result, warn
+from kvsim.api.answer import Answer, deliver
+from kvsim.api.arguments import CalibrateArguments
+from kvsim.api.keywords import public_function
 from kvsim.calibration.result import Calibration, calibrate_files
-from kvsim.groups import CalibratedSetup
-from kvsim.settings import SelectionOptions
 
 
-@command
-def calibrate(
-    files: str | Path | Iterable[str | Path], *, out: Output = None, choice: SelectionOptions, setup: CalibratedSetup
-) -> Calibration:
-    """`kvsim calibrate`, as an object whose attributes are the JSON's fields. `out` gets the times, for `timing`."""
-    found, write_step_times = calibrate_files(
-        [files] if isinstance(files, str | Path) else files, setup, choice.only, out
+def answer_calibrate(files: str | Path | Iterable[str | Path], arguments: CalibrateArguments) -> Answer[Calibration]:
+    """Fit step times to the benchmark results in some files or folders."""
+    paths = [files] if isinstance(files, str | Path) else files
+    calibration, write_step_times = calibrate_files(paths, arguments.setup, arguments.selection.only, arguments.out)
+    return Answer(
+        result=calibration, document=calibration, warnings=calibration.meta.warnings, writers=[write_step_times]
     )
-    warn(found.meta.warnings)
-    with keeping_the_result():
-        write_step_times()
-    return found
+
+
+@public_function(CalibrateArguments)
+def calibrate(files: str | Path | Iterable[str | Path], *, arguments: CalibrateArguments) -> Calibration:
+    """Fit step times to benchmark results, and return an object with the fields of `kvsim calibrate --json`.
+
+    The step times are written to `out`, which the other functions then take as `timing`.
+    """
+    return deliver(answer_calibrate(files, arguments))

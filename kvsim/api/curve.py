@@ -1,59 +1,54 @@
-"""`kvsim.curve`."""
+"""`curve`: LRU's hit rate at every cache size."""
 
-from pathlib import Path
+from __future__ import annotations
+
 from typing import TYPE_CHECKING
 
-import pandas
-
 from kvsim.analysis.curve import HitCurve, run_curve
-from kvsim.api.command import Output, command
-from kvsim.api.frames import frame_of, keeping_the_result, warn
-from kvsim.api.load import Sources, as_trace
-from kvsim.groups import CurveRules
-from kvsim.overwrite import inputs_protected
+from kvsim.api.answer import Answer, deliver
+from kvsim.api.arguments import CurveArguments
+from kvsim.api.keywords import public_function
+from kvsim.api.load import as_trace
 from kvsim.plain import to_dict
 from kvsim.provenance import Provenance
-from kvsim.settings import LoadOptions, Sizes
 
 if TYPE_CHECKING:
-    from matplotlib.figure import Figure
+    from kvsim.api.aliases import Sources
+    from kvsim.api.curve_frame import CurveFrame
 
 
-class CurveFrame(pandas.DataFrame):
-    """The rows of `kvsim curve`. What is derived from it is a plain DataFrame."""
+def answer_curve(trace: Sources, arguments: CurveArguments) -> Answer[tuple[Provenance, HitCurve]]:
+    """Compute the hit rates of LRU and Belady by cache size."""
+    hit_curve, meta = run_curve(
+        as_trace(trace, arguments.loading),
+        arguments.rules,
+        arguments.capacity,
+        arguments.target,
+        arguments.loading.seed,
+    )
 
-    _metadata = ["_found"]  # noqa: RUF012
-    _found: tuple[HitCurve, Provenance]
+    def write_plot() -> None:
+        if arguments.plot:
+            from kvsim.report.diagnosis_plots import plot_curve
 
-    def figure(self, path: str | Path | None = None) -> "Figure":
-        """LRU at every size, with Belady and the ceiling. It is saved if there is a path."""
-        from kvsim.report.diagnosis_plots import plot_curve
+            plot_curve(hit_curve, meta, arguments.plot)
 
-        with inputs_protected(self.attrs.get("sources", ())):
-            return plot_curve(*self._found, path)
+    return Answer(
+        result=(meta, hit_curve),
+        document={"meta": meta, **to_dict(hit_curve)},
+        warnings=meta.warnings,
+        writers=[write_plot],
+    )
 
 
-@command
-def curve(
-    trace: Sources = None,
-    capacity: Sizes | None = None,
-    *,
-    target: float | str | None = None,
-    plot: Output = None,
-    rules: CurveRules,
-    loading: LoadOptions,
-) -> CurveFrame:
-    """`kvsim curve` as a DataFrame with `figure()`: the block hit rates of LRU and Belady by size, with no pins.
+@public_function(CurveArguments, positional=("capacity",))
+def curve(trace: Sources = None, *, arguments: CurveArguments) -> CurveFrame:
+    """Return a DataFrame of the block hit rates of LRU and Belady by cache size, with no block pinned.
 
-    `attrs` has the ceiling, `target_capacity_blocks` (the least size that hits `target`), and the set-up.
+    The table has `figure()`. Its `attrs` hold the settings, the hit rate of an unlimited cache, and
+    `target_capacity_blocks`, the smallest size that reaches `target`.
     """
-    found, meta = run_curve(as_trace(trace, loading), rules, capacity, target, loading.seed)
-    plain = to_dict(found)
-    warn(meta.warnings)
-    frame = CurveFrame(frame_of(plain.pop("curve"), {}))
-    frame.attrs.update(to_dict(meta) | plain)
-    frame._found = found, meta
-    if plot:
-        with keeping_the_result():
-            frame.figure(plot)
-    return frame
+    from kvsim.api.curve_frame import CurveFrame
+
+    meta, hit_curve = deliver(answer_curve(trace, arguments))
+    return CurveFrame.of(meta, hit_curve)

@@ -1,31 +1,37 @@
-"""`kvsim.load`."""
+"""`kvsim.load`, and the reading of the trace that every other command starts with."""
 
-from typing import TypeAlias
+from __future__ import annotations
 
-from kvsim.api.command import command
+from typing import TYPE_CHECKING
+
+from kvsim.api.arguments import LoadArguments
+from kvsim.api.keywords import public_function
 from kvsim.ingest.load import TraceSource, load_trace
 from kvsim.overwrite import will_read
 from kvsim.settings import LoadOptions
 from kvsim.trace.trace import Trace
 
-Sources: TypeAlias = "TraceSource | list[TraceSource] | tuple[TraceSource, ...] | None"
-
-
-@command
-def load(*sources: TraceSource, loading: LoadOptions) -> Trace:
-    """Read files, folders, archives, a data set or a DataFrame as one trace; with none, the synthetic workload.
-
-    The keywords are the flags that read and arrange a trace. `columns` maps a role to a table's column.
-    """
-    return load_trace(sources, loading)
+if TYPE_CHECKING:
+    from kvsim.api.aliases import Sources
 
 
 def as_trace(source: Sources, loading: LoadOptions) -> Trace:
-    """A Trace stays as it is, unless an option says how to arrange it."""
+    """Return the trace that `source` names. A Trace is returned as it is, unless an option says how to rearrange it."""
+    if source is None:
+        return load_trace((), loading)
+    if isinstance(source, list | tuple):
+        return load_trace(tuple(source), loading)
     if isinstance(source, Trace):
         will_read(*source.origin.inputs.get("sources", ()))
         if loading.given().keys() <= {"seed"}:
             return source
-    return load_trace(
-        () if source is None else tuple(source) if isinstance(source, list | tuple) else (source,), loading
-    )
+    return load_trace((source,), loading)
+
+
+@public_function(LoadArguments)
+def load(*sources: TraceSource, arguments: LoadArguments) -> Trace:
+    """Read files, folders, archives, a data set or a DataFrame as one trace.
+
+    With no source, return the built-in synthetic workload.
+    """
+    return load_trace(sources, arguments.loading)

@@ -1,40 +1,44 @@
-"""`kvsim.plan`, and its result."""
+"""`plan`: the cheapest deployment that keeps a latency target."""
 
+from __future__ import annotations
+
+from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from kvsim.api.command import Output, command
-from kvsim.api.frames import frame_of, keeping_the_result, warn
-from kvsim.api.load import Sources, as_trace
-from kvsim.groups import PinnedSetup
+from kvsim.api.answer import Answer, deliver
+from kvsim.api.arguments import PlanArguments
+from kvsim.api.frames import frame_of
+from kvsim.api.keywords import public_function
+from kvsim.api.load import as_trace
 from kvsim.overwrite import inputs_protected
 from kvsim.plain import to_dict
-from kvsim.planning.costs import GpuPrices
 from kvsim.planning.planner import make_plan
 from kvsim.planning.result import PlanFindings
 from kvsim.report.plan import answer
-from kvsim.settings import LoadOptions, PlanOptions, Shortlist, TargetOptions, WorkOptions
 from kvsim.sweeps.run import player_on
 
 if TYPE_CHECKING:
-    import pandas
-    from distributed import Client
+    from pandas import DataFrame
+
+    from kvsim.api.aliases import Sources
 
 
-@dataclass(frozen=True, repr=False)
+@dataclass(frozen=True, repr=False, kw_only=True)
 class PlanReport(PlanFindings):
-    """Its attributes are the JSON's fields. In a notebook it shows the page."""
+    """The result of `kvsim.plan`, with the fields of `kvsim plan --json`. A notebook shows it as the report's page."""
 
     def to_dict(self) -> dict[str, object]:
-        """What `kvsim plan --json` prints."""
+        """Return what `kvsim plan --json` prints."""
         return to_dict(self)
 
-    def to_frame(self) -> "pandas.DataFrame":
-        """A row for each plan."""
+    def to_frame(self) -> DataFrame:
+        """Return a DataFrame with a row for each plan."""
         return frame_of(map(to_dict, self.plans), to_dict(self.meta))
 
     def to_html(self, path: str | Path) -> None:
+        """Write the report as a self-contained web page."""
         from kvsim.report.plan_page import write_page
 
         with inputs_protected(self.meta.inputs.get("sources", ())):
@@ -49,32 +53,45 @@ class PlanReport(PlanFindings):
         return " ".join(answer(self))
 
 
-@command
-def plan(
-    trace: Sources = None,
-    *,
-    gpu_price: GpuPrices = None,
-    prices: str | Path | None = None,
-    scheduler: "Client | str | None" = None,
-    html: Output = None,
-    shortlist: list[Shortlist],
-    target: TargetOptions,
-    wishes: PlanOptions,
-    pinned: PinnedSetup,
-    loading: LoadOptions,
-    work: WorkOptions,
-) -> PlanReport:
-    """`kvsim plan`, as an object with `plans`, `to_frame()`, `to_dict()` and `to_html(path)`.
+def answer_plan(
+    source: Sources, arguments: PlanArguments, *, before_search: Callable[[], None] | None = None
+) -> Answer[PlanReport]:
+    """Search for the cheapest deployments.
 
-    Any setting of `kvsim.simulate` pins it. `gpu_price` may be a dict, and `scheduler` a Dask Client:
+    `before_search` is called once the trace is read and any cluster is connected. From then on, a KeyboardInterrupt
+    gives the best plans so far.
+    """
+    trace = as_trace(source, arguments.loading)
+    with player_on(arguments.scheduler) as player:
+        if before_search:
+            before_search()
+        findings = make_plan(
+            trace,
+            arguments.shortlist,
+            arguments.pinned,
+            arguments.latency,
+            arguments.planning,
+            arguments.gpu_price,
+            arguments.prices,
+            arguments.work,
+            player,
+        )
+    report = PlanReport(**vars(findings))
+
+    def write_html() -> None:
+        if arguments.html:
+            report.to_html(arguments.html)
+
+    return Answer(result=report, document=report, warnings=report.meta.warnings, writers=[write_html])
+
+
+@public_function(PlanArguments)
+def plan(trace: Sources = None, *, arguments: PlanArguments) -> PlanReport:
+    """Find the cheapest deployments that keep a latency target.
+
+    The result has `plans`, `to_frame()`, `to_dict()` and `to_html(path)`. Any setting of `kvsim.simulate` that is given
+    here is fixed, and not searched. `gpu_price` may be a dict by GPU, and `scheduler` a Dask Client.
 
         kvsim.plan("claude-code", model="minimax-m2.5", gpu=["h200", "b200"], developers=200, ttft=5).plans[0].flags
     """
-    with player_on(scheduler) as player:
-        found = make_plan(as_trace(trace, loading), shortlist, pinned, target, wishes, gpu_price, prices, work, player)
-    warn(found.meta.warnings)
-    report = PlanReport(**vars(found))
-    if html:
-        with keeping_the_result():
-            report.to_html(html)
-    return report
+    return deliver(answer_plan(trace, arguments))

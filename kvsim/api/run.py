@@ -1,89 +1,47 @@
-"""`kvsim.run`."""
+"""`run`: replays a trace under several eviction policies and cache sizes."""
 
-import copy
-from dataclasses import replace
-from typing import SupportsIndex
+from __future__ import annotations
 
-import numpy as np
-import pandas
+from functools import partial
+from typing import TYPE_CHECKING
 
 from kvsim.analysis.compare import Comparison, run_comparison
-from kvsim.api.command import Output, Parts, command
-from kvsim.api.frames import frame_of, keeping_the_result, row_of, warn
-from kvsim.api.load import Sources, as_trace
-from kvsim.plain import to_dict
-from kvsim.policy.caches import KeepingFactory
-from kvsim.policy.contract import Policy
+from kvsim.api.answer import Answer, deliver
+from kvsim.api.arguments import RunArguments
+from kvsim.api.keywords import public_function
+from kvsim.api.load import as_trace
+from kvsim.policy.loader import find_policies
 from kvsim.replay.measures import ReplayScenario
-from kvsim.replay.replay import replay
 from kvsim.report.comparison import write_per_request
-from kvsim.settings import DEFAULT_POLICIES, LoadOptions, ReplayOptions, Sizes, WorkOptions
+
+if TYPE_CHECKING:
+    from kvsim.api.aliases import Sources
+    from kvsim.api.run_frame import ReplayFrame
 
 
-class ReplayFrame(pandas.DataFrame):
-    """The rows of `kvsim run`. What is derived from it is a plain DataFrame."""
-
-    _metadata = ["_found"]  # noqa: RUF012
-    _found: tuple[ReplayScenario, Comparison]
-
-    def __reduce_ex__(self, protocol: SupportsIndex) -> str | tuple[object, ...]:
-        # So is its pickle, which then opens without kvsim and holds no trace.
-        return copy.copy, (self.copy(deep=False),)
-
-    def per_request(self, row: int = 0) -> pandas.DataFrame:
-        """Each request of that row's replay, in the order of `trace.to_frame()`. `measured` is false in a warm-up."""
-        scenario, comparison = self._found
-        result, whole = row_of(comparison.results, row), replace(scenario, skip=0)
-        hit_tokens, request = whole.hit_tokens(result.hit_blocks), np.arange(len(result.hit_blocks))
-        columns = {
-            "policy": result.row.policy,
-            "capacity_blocks": result.row.capacity_blocks or np.inf,
-            "request": request,
-            "hit_blocks": result.hit_blocks.astype(np.int64),
-            "hit_tokens": hit_tokens,
-            "computed_tokens": whole.input_tokens - hit_tokens,
-            "recomputed_tokens": whole.recomputed_tokens(result.hit_blocks),
-            "recompute_cost": whole.recompute_costs(result.hit_blocks),
-            "measured": request >= scenario.skip,
-        }
-        frame = pandas.DataFrame(columns)
-        frame.attrs.update(self.attrs)
-        return frame
-
-    def learned(self, row: int = 0) -> Policy:
-        """That row's policy object as the replay left it. The row is replayed again for this, and must hit the same."""
-        scenario, comparison = self._found
-        result = row_of(comparison.results, row)
-        factory = KeepingFactory.of(result.factory)
-        again = replay(scenario.schedule, factory, result.capacity, seed=comparison.meta.provenance.seed)
-        factory.check_repeated(np.array_equal(again.hit_blocks, result.hit_blocks))
-        return factory.made[-1]
+def answer_run(trace: Sources, arguments: RunArguments) -> Answer[tuple[ReplayScenario, Comparison]]:
+    """Replay each policy at each capacity. The result is the scenario that was replayed, and the comparison."""
+    # The policies come first, so that a mistake in one is reported before a long trace is read.
+    policies = find_policies(arguments.policy)
+    scenario = ReplayScenario.of(as_trace(trace, arguments.loading), arguments.rules)
+    comparison = run_comparison(scenario, policies, arguments.capacity, arguments.work)
+    return Answer(
+        result=(scenario, comparison),
+        document={"meta": comparison.meta, "results": comparison.rows},
+        warnings=comparison.meta.provenance.warnings,
+        writers=[partial(write_per_request, comparison, arguments.per_request)] if arguments.per_request else [],
+    )
 
 
-@command
-def run(
-    trace: Sources = None,
-    policy: Parts = DEFAULT_POLICIES,
-    capacity: Sizes | None = None,
-    *,
-    per_request: Output = None,
-    rules: ReplayOptions,
-    loading: LoadOptions,
-    work: WorkOptions,
-) -> ReplayFrame:
-    """Replay each policy at each capacity: `kvsim run` as a DataFrame, with `per_request(row)` and `learned(row)`.
+@public_function(RunArguments, positional=("policy", "capacity"))
+def run(trace: Sources = None, *, arguments: RunArguments) -> ReplayFrame:
+    """Replay each eviction policy at each capacity, and return a DataFrame with a row for each pair.
 
-    `trace` is a Trace or anything that `load` takes. A policy is a name, a path, a Policy or a priority
-    function; a dict names them. The table's `attrs` are the JSON's `meta`.
+    `trace` is a Trace, or anything that `load` takes. A policy is a name, a path, a Policy or a priority function, and
+    a dict gives names to several. The table has `per_request(row)` and `learned(row)`, and its `attrs` hold the `meta`
+    of `kvsim run --json`.
     """
-    scenario = ReplayScenario.of(as_trace(trace, loading), rules)
-    comparison = run_comparison(scenario, policy, capacity, work)
-    warn(comparison.meta.provenance.warnings)
-    if per_request:
-        with keeping_the_result():
-            write_per_request(comparison, per_request)
-    frame = ReplayFrame(frame_of(map(to_dict, comparison.rows), {}))
-    frame.attrs.update(to_dict(comparison.meta))
-    # Without the plans that the replays built, which are large.
-    frame._found = scenario.on(scenario.schedule.trace), comparison
-    return frame
+    from kvsim.api.run_frame import ReplayFrame
+
+    scenario, comparison = deliver(answer_run(trace, arguments))
+    return ReplayFrame.of(scenario, comparison)

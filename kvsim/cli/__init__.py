@@ -1,6 +1,8 @@
-"""The `kvsim` command. Each subcommand imports what it needs when it runs, so that `--help` stays fast."""
+"""The `kvsim` command. Each subcommand calls `api/` and prints the answer.
 
-import gc
+A subcommand imports what it needs only when it runs, so that `--help` and the other subcommands start quickly.
+"""
+
 import io
 import os
 import sys
@@ -11,26 +13,28 @@ from typing import Any
 import click
 
 from kvsim.cli import interrupt
+from kvsim.cli.help import COMMAND_SECTIONS, GroupWithSections
 from kvsim.errors import KvsimError
 from kvsim.overwrite import inputs_protected
 from kvsim.version import __version__
 
-# Each command, and the module that holds it.
-_MODULES = {
-    **{name: name for name in ("simulate", "calibrate", "run", "evaluate", "explain", "diagnose", "curve", "fit")},
-    **{name: name for name in ("plan", "bill", "inspect", "convert", "sweep", "repro", "models", "data", "cache")},
-    **{f"new-{kind}": "new" for kind in ("policy", "router", "admission")},
-}
 
+class _LazyCommands(UserDict[str, Any]):
+    """The subcommands by name. Looking one up imports its module."""
 
-class _ImportedOnUse(UserDict[str, Any]):
     def __getitem__(self, name: str) -> click.Command:
-        return getattr(import_module(f"kvsim.cli.{self.data[name]}"), name.replace("-", "_"))
+        if name not in self.data:
+            raise KeyError(name)
+        # `new-policy`, `new-router` and `new-admission` share the module `new`.
+        module = import_module(f"kvsim.cli.{name.partition('-')[0]}")
+        return getattr(module, name.replace("-", "_"))
 
 
-class _Commands(click.Group):
+class _MainGroup(GroupWithSections):
+    """Runs a subcommand, and reports the failures that a user can cause in one line, without a traceback."""
+
     def invoke(self, context: click.Context) -> object:
-        # kvsim does no linear algebra, and starting its threads is a good part of importing numpy.
+        # kvsim does no linear algebra, and starting OpenBLAS's threads is a good part of importing numpy.
         os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
         try:
             with inputs_protected():
@@ -39,10 +43,11 @@ class _Commands(click.Group):
             sys.stdout.flush()
             return result
         except BrokenPipeError:
+            # click ends quietly on this one, as `kvsim ... | head` should.
             raise
         except KeyboardInterrupt:
             print("\nStopped.", file=sys.stderr)
-            sys.exit(interrupt.STATUS)
+            sys.exit(interrupt.EXIT_STATUS)
         except (KvsimError, OSError, MemoryError) as error:
             from kvsim.text import printable
 
@@ -50,24 +55,21 @@ class _Commands(click.Group):
 
 
 @click.group(
-    cls=_Commands,
-    commands=_ImportedOnUse(_MODULES),
+    cls=_MainGroup,
+    commands=_LazyCommands.fromkeys(name for commands in COMMAND_SECTIONS.values() for name in commands),
     context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100},
 )
 @click.version_option(__version__, prog_name="kvsim")
 def main() -> None:
-    """Replay LLM traffic through a prefix (KV) cache.
+    """Simulate the prefix (KV) cache of an LLM service on a trace of its requests.
 
-    A TRACE is a file, a folder, an archive or a data set's name. With none, commands use a built-in
-    synthetic agent workload.
+    Most commands take a TRACE: a file, a folder, an archive or the name of a public data set. Without one, they use a
+    built-in synthetic workload of coding agents. `kvsim COMMAND --help` lists a command's options.
     """
 
 
 def start() -> None:
-    """The program. `main` is the same without its hold on signals, for callers in their own process."""
-    # Imports and parsing make many objects and few cycles, so the usual threshold of 700 mostly wastes time.
-    # Finished simulations do not wait for this one: `kvsim.parallel` collects after each.
-    gc.set_threshold(100_000)
+    """Run `main` as a program, which owns the process's signals and standard output."""
     interrupt.watch_for_ctrl_c()
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")
@@ -76,10 +78,12 @@ def start() -> None:
     except OSError as error:
         sys.exit(f"Error: {error}")
     finally:
-        # Python would otherwise search every library's objects for cycles as it exits.
-        gc.freeze()
-        # Output that could not be written is still buffered, and Python would fail on it again as it exits.
-        try:
-            sys.stdout.flush()
-        except OSError:
-            os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        _discard_unwritable_output()
+
+
+def _discard_unwritable_output() -> None:
+    """Drop output that is still buffered after a failed write, or Python would report the failure again as it exits."""
+    try:
+        sys.stdout.flush()
+    except OSError:
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())

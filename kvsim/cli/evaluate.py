@@ -1,79 +1,62 @@
+"""`kvsim evaluate`."""
+
 import re
 import sys
+from collections.abc import Iterable
+from dataclasses import replace
 from pathlib import Path
 
 import click
 
-from kvsim.analysis.criteria import MEASURE_NAMES
-from kvsim.cli import options
-from kvsim.groups import EvaluatedSetups, GoodputTarget, declare_output
-from kvsim.settings import IntervalOptions, LoadOptions, ReplayOptions
+from kvsim.api.arguments import EvaluateArguments
+from kvsim.api.groups import declare_output
+from kvsim.cli.options import AS_JSON, TRACES, command
 from kvsim.specs import parse_spec
 
+# Leaves room for the ending within the 255 bytes that most file systems allow a name.
+_LONGEST_PLOT_STEM = 200
 
-@click.command()
-@click.argument("candidates", metavar="POLICY")
-@click.option("--baseline", metavar="POLICY", help="What to compare it with.  [default: lru, round-robin or fcfs]")
-@click.option(
-    "--measure",
-    type=click.Choice(MEASURE_NAMES),
-    metavar="NAME",
-    help=f"{', '.join(MEASURE_NAMES)}.  [default: recompute-cost; in an engine ttft, or throughput with --agents]",
-)
-@options.output(
-    "--plot", metavar="FILE", help="Where the curves go.  [default: POLICY-evaluation.png; none with --json]"
-)
-@click.option("--no-plot", is_flag=True, help="Draw no curves.")
-@click.option("--fail-on-worse", is_flag=True, help="Exit with 1 if any is worse at any size.")
-@options.as_json
-@options.traces
-@options.groups
-def evaluate(
-    candidates: str,
-    plot: str | None,
-    no_plot: bool,
-    fail_on_worse: bool,
-    baseline: str | None,
-    measure: str | None,
-    as_json: bool,
-    setups: EvaluatedSetups,
-    target: GoodputTarget,
-    rules: ReplayOptions,
-    traces: tuple[str, ...],
-    loading: LoadOptions,
-    work: IntervalOptions,
-) -> None:
-    """Check a policy, and say whether it beats LRU.
 
-    POLICY is a name or a file, with any parameters, or several: mine.py:weight=2,lfu. Routers and admission rules
-    are judged in an engine, as policies are with any flag of `simulate`. A failed check exits with 1.
+@command(
+    EvaluateArguments,
+    click.Argument(["candidates"], metavar="POLICY"),
+    TRACES,
+    AS_JSON,
+    main_options=("baseline", "measure", "capacity"),
+)
+def evaluate(candidates: str, traces: tuple[str, ...], arguments: EvaluateArguments, as_json: bool) -> None:
+    """Check a policy, a router or an admission rule, and say whether it beats a baseline.
+
+    POLICY is a name or a file, with any parameters, or several of them: mine.py:weight=2,lfu. Routers and admission
+    rules are judged in a simulated engine. Eviction policies are judged in a replay, unless you give an option that
+    only an engine has, such as --gpu. If a candidate fails a check, the exit status is 1.
 
     \b
     kvsim evaluate mine.py,adaptive claude-code --measure p99-computed-tokens
     kvsim evaluate sticky,dynamo claude-code --gpu h100 --replicas 4 --agents 48
     """
-    from kvsim.evaluation.candidates import find_candidates
-    from kvsim.evaluation.run import failures, run_evaluation
-    from kvsim.ingest.load import load_trace
-    from kvsim.report import terminal
-    from kvsim.report.evaluation import print_evaluation, provenance_of
+    from kvsim.api.evaluate import answer_evaluate, load_candidates
+    from kvsim.cli.output import show
+    from kvsim.evaluation.run import failures
+    from kvsim.report.evaluation import print_evaluation
 
-    candidacy = find_candidates(candidates, baseline, measure, rules, setups, target)
-    if not (plot or as_json):
-        stems = dict.fromkeys(Path(parse_spec(each.name)[0]).stem for each in candidacy.candidates)
-        plot = re.sub(r"[^\w.-]", "_", "-".join(stems))[:200] + "-evaluation.png"
-    plot = None if no_plot else plot
-    declare_output("plot", plot)
-    found = run_evaluation(load_trace(traces, loading), candidacy, work, bool(plot))
-    if as_json:
-        terminal.print_json(found)
-    else:
-        print_evaluation(found)
-    terminal.warn(provenance_of(found).warnings)
-    if plot:
-        from kvsim.report.evaluation_plots import plot_evaluation
+    candidacy = load_candidates(candidates, arguments)
+    if not (arguments.plot or arguments.no_plot or as_json):
+        plot_path = _default_plot_path(candidate.name for candidate in candidacy.candidates)
+        declare_output("plot", plot_path)
+        arguments = replace(arguments, plot=plot_path)
 
-        plot_evaluation(found, plot)
-        click.echo(f"Curves: {plot}", err=True)
-    if failures(found, fail_on_worse):
+    answer = answer_evaluate(candidacy, traces, arguments, keep_curves=False)
+    _, findings = answer.result
+    show(answer, as_json, lambda: print_evaluation(findings))
+    if arguments.plot and not arguments.no_plot:
+        click.echo(f"Curves: {arguments.plot}", err=True)
+    if failures(findings, arguments.fail_on_worse):
         sys.exit(1)
+
+
+def _default_plot_path(candidate_names: Iterable[str]) -> str:
+    """Return a file name made of the candidates' names, without their folders and parameters."""
+    stems = dict.fromkeys(Path(parse_spec(name)[0]).stem for name in candidate_names)
+    safe_stem = re.sub(r"[^\w.-]", "_", "-".join(stems))
+    return f"{safe_stem[:_LONGEST_PLOT_STEM]}-evaluation.png"

@@ -1,46 +1,20 @@
-import click
+"""`kvsim explain`."""
 
-from kvsim.cli import options
-from kvsim.groups import OneJob
-from kvsim.settings import DEFAULT_POLICY, LoadOptions, ReplayOptions, flags_for
+from kvsim.api.arguments import ExplainArguments
+from kvsim.cli.options import AS_JSON, TRACES, command
 
 
-@click.command()
-@click.option("--request", type=int, required=True, metavar="N", help="Its place in replay order, from 0.")
-@click.option("--policy", default=DEFAULT_POLICY, show_default=True, help="A name or a file.")
-@click.option("--capacity", metavar="SIZE", help="The cache's size.  [default: medium pressure]")
-@options.as_json
-@options.traces
-@options.groups
-def explain(
-    request: int,
-    policy: str,
-    capacity: str | None,
-    as_json: bool,
-    rules: ReplayOptions,
-    traces: tuple[str, ...],
-    loading: LoadOptions,
-    work: OneJob,
-) -> None:
-    """Say why one request missed.
+@command(ExplainArguments, TRACES, AS_JSON, main_options=("request", "policy", "capacity"))
+def explain(traces: tuple[str, ...], arguments: ExplainArguments, as_json: bool) -> None:
+    """Say why one request missed the cache.
 
-    It tells what evicted the request's prefix, when, and at what rank. `run --per-request` lists the requests.
+    It tells what evicted the request's prefix and when, and how the policy ranked that prefix at the time.
+    `kvsim run --per-request FILE` lists the requests, so that you can pick one.
     """
-    from kvsim.diagnosis.explain import run_explanation
-    from kvsim.ingest.load import load_trace
-    from kvsim.plain import to_dict
-    from kvsim.policy.loader import find_policy
-    from kvsim.replay.measures import ReplayScenario
-    from kvsim.report import terminal
+    from kvsim.api.explain import answer_explain
+    from kvsim.cli.output import show
     from kvsim.report.explanation import print_explanation
 
-    factory, scenario = find_policy(policy), ReplayScenario.of(load_trace(traces, loading), rules)
-    found, meta = (
-        run_explanation(scenario, factory, capacity or None, request, work),
-        scenario.provenance(work.seed, flags=flags_for(request=request, policy=factory, capacity=capacity)),
-    )
-    if as_json:
-        terminal.print_json({"meta": meta, **to_dict(found)})
-    else:
-        print_explanation(meta, found)
-    terminal.warn(meta.warnings)
+    answer = answer_explain(traces, arguments)
+    meta, explanation = answer.result
+    show(answer, as_json, lambda: print_explanation(meta, explanation))

@@ -1,30 +1,16 @@
-import click
+"""`kvsim fit`."""
 
-from kvsim.cli import options
-from kvsim.groups import FittedSetup, GpuPrice
-from kvsim.settings import IntervalOptions, LoadOptions, ReplayOptions, TargetOptions
+from kvsim.api.arguments import FitArguments
+from kvsim.cli.options import AS_JSON, TRACES, command
 
 
-@click.command()
-@click.option("--target", metavar="RATE", help="Without GPUs: the block hit rate to keep.  [default: 90%]")
-@options.as_json
-@options.traces
-@options.groups
-def fit(
-    latency: TargetOptions,
-    target: str | None,
-    as_json: bool,
-    price: GpuPrice,
-    setup: FittedSetup,
-    rules: ReplayOptions,
-    traces: tuple[str, ...],
-    loading: LoadOptions,
-    work: IntervalOptions,
-) -> None:
-    """Say how many agents fit, or how many GPUs they need.
+@command(FitArguments, TRACES, AS_JSON, main_options=("model", "gpu", "ttft", "tpot", "agents", "capacity", "target"))
+def fit(traces: tuple[str, ...], arguments: FitArguments, as_json: bool) -> None:
+    """Say how many agents a deployment serves, or how many GPUs some agents need.
 
-    With --gpu or --timing it simulates, to keep a latency. Without, it replays, to keep a hit rate. Each list
-    takes one value here.
+    With --gpu or --timing, it simulates the service, and the target is a latency (--ttft, --tpot). Without them, it
+    replays the cache alone, and the target is a hit rate (--target). To have the hardware and its
+    settings chosen for you, use `kvsim plan`.
 
     \b
     kvsim fit claude-code --model llama-3.1-70b --gpu h200 --ttft 5
@@ -32,17 +18,17 @@ def fit(
         --agents 100 --router llm-d --gpu-price 3
     kvsim fit claude-code --model llama-3.1-70b --capacity 1TiB --target 90%
     """
-    from kvsim.ingest.load import load_trace
-    from kvsim.report import terminal
+    from kvsim.api.fit import answer_fit
+    from kvsim.cli.output import show
     from kvsim.report.fit import print_engine_fit, print_fit
-    from kvsim.sizing.by_hit_rate import agents_that_fit, fit_simulates
-    from kvsim.sizing.by_latency import size_engine
+    from kvsim.sizing.by_latency import EngineFit
 
-    if fit_simulates(setup, rules, target, latency, price):
-        sized = size_engine(load_trace(traces, loading), setup, latency, price.gpu_price, work)
-        terminal.print_json(sized) if as_json else print_engine_fit(sized, traces)
-        terminal.warn(sized.meta.provenance.warnings)
-    else:
-        found = agents_that_fit(load_trace(traces, loading), setup, rules, target, work)
-        terminal.print_json(found) if as_json else print_fit(found)
-        terminal.warn(found.meta.warnings)
+    answer = answer_fit(traces, arguments)
+
+    def print_report() -> None:
+        if isinstance(answer.result, EngineFit):
+            print_engine_fit(answer.result, traces)
+        else:
+            print_fit(answer.result)
+
+    show(answer, as_json, print_report)

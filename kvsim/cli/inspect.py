@@ -1,23 +1,18 @@
-import click
+"""`kvsim inspect`."""
 
-from kvsim.cli import options
-from kvsim.settings import LoadOptions
+from kvsim.api.arguments import LoadArguments
+from kvsim.cli.options import AS_JSON, TRACES, command
 
 
-@click.command()
-@options.as_json
-@options.traces
-@options.groups
-def inspect(as_json: bool, traces: tuple[str, ...], loading: LoadOptions) -> None:
-    """Say what was read, and what was assumed."""
+@command(LoadArguments, TRACES, AS_JSON)
+def inspect(traces: tuple[str, ...], arguments: LoadArguments, as_json: bool) -> None:
+    """Say what was read from a trace, and what had to be assumed about it."""
     from kvsim.analysis.inspection import inspect_trace
-    from kvsim.ingest.load import load_trace
-    from kvsim.report import terminal
+    from kvsim.api.answer import Answer
+    from kvsim.api.load import as_trace
+    from kvsim.cli.output import show
     from kvsim.report.inspection import print_inspection
 
-    found = inspect_trace(load_trace(traces, loading))
-    if as_json:
-        terminal.print_json(found)
-    else:
-        print_inspection(found)
-    terminal.warn(found.warnings)
+    inspection = inspect_trace(as_trace(traces, arguments.loading))
+    answer = Answer(result=inspection, document=inspection, warnings=inspection.warnings)
+    show(answer, as_json, lambda: print_inspection(inspection))

@@ -1,23 +1,31 @@
+"""`kvsim models`."""
+
 import click
 
-from kvsim.cli import options
+from kvsim.cli.options import AS_JSON
 
 
-@click.command()
-@click.option("--gpu", default="h100", show_default=True, help="The GPU to size them on: a preset or a TOML file.")
-@options.as_json
+@click.command(params=[AS_JSON])
+@click.option(
+    "--gpu",
+    default="h100",
+    show_default=True,
+    metavar="NAME|FILE.toml",
+    help="The GPU to size the models on: a built-in name or a TOML file.",
+)
 def models(gpu: str, as_json: bool) -> None:
-    """List the models and GPUs that have a name.
+    """List the built-in models and GPUs.
 
-    Each model comes with what a token and a checkpoint cost, and the least GPUs that hold one whole context.
+    Each model is shown with the memory that a token and a checkpoint take, and the fewest GPUs that hold one request of
+    the longest context.
     """
     from kvsim.hardware.catalog import catalog
     from kvsim.hardware.gpus import find_gpu
     from kvsim.report import terminal
     from kvsim.report.models import print_catalog
 
-    found = catalog(find_gpu(gpu))
+    listing = catalog(find_gpu(gpu))
     if as_json:
-        terminal.print_json(found)
+        terminal.print_json(listing)
     else:
-        print_catalog(found)
+        print_catalog(listing)

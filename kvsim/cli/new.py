@@ -1,3 +1,5 @@
+"""`kvsim new-policy`, `new-router` and `new-admission`, which copy a template from `starters/`."""
+
 import re
 import shlex
 import sys
@@ -5,11 +7,14 @@ from pathlib import Path
 
 import click
 
+from kvsim.errors import KvsimError
+from kvsim.files import write_text
+
 
 @click.command("new-policy")
 @click.argument("name")
 def new_policy(name: str) -> None:
-    """Write a working policy to start from, as NAME.py."""
+    """Write a working eviction policy to start from, as NAME.py."""
     _write_starter("policy", name, "evaluate {}")
 
 
@@ -23,17 +28,15 @@ def new_router(name: str) -> None:
 @click.command("new-admission")
 @click.argument("name")
 def new_admission(name: str) -> None:
-    """Write a working admission rule, as NAME.py."""
+    """Write a working admission rule to start from, as NAME.py."""
     _write_starter("admission", name, "simulate --agents 8,32 --admission fcfs,{}")
 
 
 def _write_starter(kind: str, name: str, next_command: str) -> None:
+    """Write the template of that kind, and suggest `next_command`, in which {} stands for the new file."""
     from importlib.resources import files
 
     from jinja2 import Template
-
-    from kvsim.errors import KvsimError
-    from kvsim.files import write_text
 
     path = Path(name if name.endswith(".py") else f"{name}.py")
     if not re.fullmatch(r"[A-Za-z][\w-]*", path.stem):

@@ -1,66 +1,29 @@
+"""`kvsim plan`."""
+
 import sys
 
-import click
-
-from kvsim.cli import interrupt, options
-from kvsim.cli.answer import then_writing
-from kvsim.groups import PinnedSetup, PlannedTarget
-from kvsim.settings import LoadOptions, PlanOptions, Shortlist, WorkOptions
+from kvsim.api.arguments import PlanArguments
+from kvsim.cli import interrupt
+from kvsim.cli.options import AS_JSON, TRACES, command
 
 
-@click.command()
-@click.option("--gpu-price", metavar="DOLLARS|GPU=DOLLARS,...", help="For an hour.  [default: a dated list's]")
-@click.option("--prices", metavar="FILE.toml", help="Override the prices of GPUs, host memory and APIs.")
-@click.option("--scheduler", metavar="ADDRESS", help="Simulate on this Dask cluster.")
-@options.output("--html", metavar="FILE", help="Also write a self-contained page.")
-@options.as_json
-@options.traces
-@options.groups
-def plan(
-    gpu_price: str | None,
-    prices: str | None,
-    scheduler: str | None,
-    html: str | None,
-    as_json: bool,
-    shortlist: list[Shortlist],
-    target: PlannedTarget,
-    wishes: PlanOptions,
-    pinned: PinnedSetup,
-    traces: tuple[str, ...],
-    loading: LoadOptions,
-    work: WorkOptions,
-) -> None:
-    """Find the cheapest deployment that keeps a latency.
+@command(PlanArguments, TRACES, AS_JSON, main_options=("model", "gpu", "developers", "agents", "ttft", "tpot", "html"))
+def plan(traces: tuple[str, ...], arguments: PlanArguments, as_json: bool) -> None:
+    """Find the cheapest deployment that keeps a latency target.
 
-    It searches GPUs, layouts, the cache's type, host memory, routers, speculation and replicas, and sets the cost
-    beside an API's. Any flag of `simulate` pins its setting. Ctrl-C gives the best so far.
+    It searches GPUs, parallel layouts, the KV cache's data type, host memory, routers, speculative decoding and the
+    number of replicas, and compares the cost with an API's. Any setting that you give is fixed, and not searched.
+    Ctrl-C stops the search, and prints the best plans so far.
 
     \b
     kvsim plan claude-code --model minimax-m2.5 --gpu h200 \\
         --developers 200 --ttft 5 --tpot 0.04 --html plan.html
     """
-    from kvsim.ingest.load import load_trace
-    from kvsim.planning.planner import make_plan
-    from kvsim.report import terminal
+    from kvsim.api.plan import answer_plan
+    from kvsim.cli.output import show
     from kvsim.report.plan import print_plan
-    from kvsim.sweeps.run import player_on
 
-    trace = load_trace(traces, loading)
-    with player_on(scheduler) as player:
-        interrupt.finish_after_ctrl_c()
-        found = make_plan(trace, shortlist, pinned, target, wishes, gpu_price, prices, work, player)
-
-    def write_html() -> None:
-        if html:
-            from kvsim.report.plan_page import write_page
-
-            write_page(found, html)
-
-    with then_writing(write_html):
-        if as_json:
-            terminal.print_json(found)
-        else:
-            print_plan(found, traces)
-        terminal.warn(found.meta.warnings)
-    if found.interrupted:
-        sys.exit(interrupt.STATUS)
+    answer = answer_plan(traces, arguments, before_search=interrupt.finish_after_ctrl_c)
+    show(answer, as_json, lambda: print_plan(answer.result, traces))
+    if answer.result.interrupted:
+        sys.exit(interrupt.EXIT_STATUS)

@@ -1,59 +1,24 @@
-import click
+"""`kvsim run`."""
 
-from kvsim.cli import options
-from kvsim.cli.answer import then_writing
-from kvsim.settings import DEFAULT_POLICIES, LoadOptions, ReplayOptions, WorkOptions
+from kvsim.api.arguments import RunArguments
+from kvsim.cli.options import AS_JSON, TRACES, command
 
 
-@click.command()
-@click.option(
-    "--policy",
-    multiple=True,
-    metavar="LIST",
-    help=f"Names or files, like lru,ttl:seconds=3600,./mine.py.  [default: {DEFAULT_POLICIES}]",
-)
-@click.option(
-    "--capacity",
-    multiple=True,
-    metavar="LIST",
-    help="Sizes, like 8000,2M-tokens,80GiB,inf.  [default: picked for the trace]",
-)
-@options.output("--per-request", metavar="FILE", help="Also write each request's hit blocks, as .csv or .parquet.")
-@options.as_json
-@options.traces
-@options.groups
-def run(
-    policy: tuple[str, ...],
-    capacity: tuple[str, ...],
-    per_request: str | None,
-    as_json: bool,
-    rules: ReplayOptions,
-    traces: tuple[str, ...],
-    loading: LoadOptions,
-    work: WorkOptions,
-) -> None:
-    """Compare policies at several cache sizes.
+@command(RunArguments, TRACES, AS_JSON, main_options=("policy", "capacity", "model"))
+def run(traces: tuple[str, ...], arguments: RunArguments, as_json: bool) -> None:
+    """Compare eviction policies at several cache sizes.
 
-    Recompute cost is a multiple of LRU's, so lower is better. Gap closed is 0 for LRU and 1 for Belady.
+    The trace is replayed through the cache at its recorded times. No GPU is simulated, so this gives hit rates and not
+    latencies: `kvsim simulate` gives those. Recompute cost is shown as a multiple of LRU's, so lower is better. Gap
+    closed is 0 for LRU and 1 for Belady, the policy that knows the future.
+
+    \b
+    kvsim run claude-code --policy lru,ttl,./mine.py --capacity 2M-tokens
     """
-    from kvsim.analysis.compare import run_comparison
-    from kvsim.ingest.load import load_trace
-    from kvsim.policy.loader import find_policies
-    from kvsim.replay.measures import ReplayScenario
-    from kvsim.report import terminal
-    from kvsim.report.comparison import print_comparison, write_per_request
+    from kvsim.api.run import answer_run
+    from kvsim.cli.output import show
+    from kvsim.report.comparison import print_comparison
 
-    policies = find_policies(",".join(policy) if policy else DEFAULT_POLICIES)
-    sizes = ",".join(capacity) if capacity else None
-    comparison = run_comparison(ReplayScenario.of(load_trace(traces, loading), rules), policies, sizes, work)
-
-    def write_requests() -> None:
-        if per_request:
-            write_per_request(comparison, per_request)
-
-    with then_writing(write_requests):
-        if as_json:
-            terminal.print_json({"meta": comparison.meta, "results": comparison.rows})
-        else:
-            print_comparison(comparison)
-        terminal.warn(comparison.meta.provenance.warnings)
+    answer = answer_run(traces, arguments)
+    _, comparison = answer.result
+    show(answer, as_json, lambda: print_comparison(comparison))

@@ -1,55 +1,34 @@
-import click
+"""`kvsim simulate`."""
 
-from kvsim.cli import options
-from kvsim.cli.answer import then_writing
-from kvsim.groups import GoodputTarget
+from dataclasses import replace
+
+from kvsim.api.arguments import SimulateArguments
+from kvsim.cli.options import AS_JSON, TRACES, command
 from kvsim.serving.config import Setup
-from kvsim.settings import LoadOptions, RowOptions, WorkOptions
 
-_AGENTS_TO_SHOW = (4, 8, 16, 32)
+# With no arguments at all, the command shows how a service behaves as its load grows.
+_DEMONSTRATION_AGENTS = (4, 8, 16, 32)
 
 
-@click.command()
-@options.output("--per-request", metavar="FILE", help="Also write each request's times, as .csv or .parquet.")
-@options.output("--plot", metavar="FILE", help="Also draw the rows, as .png, .svg or .pdf.")
-@options.as_json
-@options.traces
-@options.groups
-def simulate(
-    per_request: str | None,
-    plot: str | None,
-    as_json: bool,
-    setups: list[Setup],
-    target: GoodputTarget,
-    rows: RowOptions,
-    traces: tuple[str, ...],
-    loading: LoadOptions,
-    work: WorkOptions,
-) -> None:
-    """Serve a trace on GPUs: latency, throughput and hits.
+@command(
+    SimulateArguments, TRACES, AS_JSON, main_options=("model", "gpu", "tensor_parallel_size", "replicas", "agents")
+)
+def simulate(traces: tuple[str, ...], arguments: SimulateArguments, as_json: bool) -> None:
+    """Serve a trace on simulated GPUs, and report latency, throughput and cache hits.
 
-    The cache sits inside vLLM's scheduler, so a miss costs time, and time makes queues. Each combination of the
-    lists is a row.
+    The cache sits inside the engine's scheduler, so a miss costs time, and that time makes other requests queue. An
+    option marked LIST takes several values with commas, and each combination of them is a row of the table.
 
     \b
     kvsim simulate claude-code --model llama-3.1-70b --gpu h100 \\
         --tensor-parallel-size 8 --agents 4,8,16,32
     """
-    from kvsim.ingest.load import load_trace
-    from kvsim.report import terminal
-    from kvsim.report.simulation import print_simulation, write_outputs
-    from kvsim.serving.summary import run_simulation
+    from kvsim.api.simulate import answer_simulate
+    from kvsim.cli.output import show
+    from kvsim.report.simulation import print_simulation
 
-    if not (traces or per_request or Setup.flags(*setups) or loading.flags()):
-        setups = [Setup(agents=agents) for agents in _AGENTS_TO_SHOW]
-    listing = bool(per_request)
-    simulation = run_simulation(load_trace(traces, loading), setups, work, target, rows, listing, listing)
-    with then_writing(
-        lambda: write_outputs(simulation, per_request, None, rows.unfinished),
-        lambda: write_outputs(simulation, None, plot, rows.unfinished),
-    ):
-        if as_json:
-            terminal.print_json({"meta": simulation.meta, "results": simulation.rows})
-        else:
-            print_simulation(simulation)
-        terminal.warn(simulation.meta.provenance.warnings)
+    if not (traces or arguments.per_request or Setup.flags(*arguments.setups) or arguments.loading.flags()):
+        arguments = replace(arguments, setups=[Setup(agents=agents) for agents in _DEMONSTRATION_AGENTS])
+    answer = answer_simulate(traces, arguments, keep_requests=False)
+    _, simulation = answer.result
+    show(answer, as_json, lambda: print_simulation(simulation))

@@ -1,22 +1,22 @@
+"""`kvsim sweep`."""
+
 from pathlib import Path
 
 import click
 
-from kvsim.cli import options
-from kvsim.groups import UnseededWork
+from kvsim.api.arguments import SweepArguments
+from kvsim.cli.options import command
+from kvsim.errors import KvsimError
 
-_FAILURES_SHOWN = 5
+_MOST_FAILURES_SHOWN = 5
 
 
-@click.command()
-@click.argument("grid", type=Path)
-@click.option("--out", "-o", type=Path, metavar="FILE.parquet", help="[default: GRID's name, as .parquet]")
-@click.option("--scheduler", metavar="ADDRESS", help="Run on this Dask cluster.")
-@options.groups
-def sweep(grid: Path, out: Path | None, scheduler: str | None, work: UnseededWork) -> None:
-    """Run a TOML grid of replays or simulations, into Parquet.
+@command(SweepArguments, click.Argument(["grid"], type=Path), main_options=("out",))
+def sweep(grid: Path, arguments: SweepArguments) -> None:
+    """Run a grid of replays or simulations, and write the rows to a Parquet file.
 
-    Finished cells are saved as they come. Run it again to resume, or after changing a policy or a trace.
+    Each cell of the grid is saved as it finishes. Run the command again to resume, or after changing a policy or a
+    trace: only the missing cells are run. GRID is a TOML file like this:
 
     \b
     traces = ["claude-code"]
@@ -24,16 +24,17 @@ def sweep(grid: Path, out: Path | None, scheduler: str | None, work: UnseededWor
     capacities = [50000, "8M-tokens"]
     seeds = [0, 1]
 
-    A grid with `gpu` or `timing` is one of `kvsim simulate`, and takes any of its options: agents = [8, 16].
+    A grid with `gpu` or `timing` is simulated, and takes any option of `kvsim simulate`, like agents = [8, 16].
     """
-    from kvsim.errors import KvsimError
+    from kvsim.api.sweep import answer_sweep
     from kvsim.report import terminal
-    from kvsim.sweeps.run import run_sweep
 
-    result = run_sweep(grid, out, work, scheduler)
-    cells = f"Cells played: {result.played:,}; reused: {result.reused:,}."
-    terminal.say(f"Wrote {result.out}: {len(result.rows):,} rows. {cells}")
-    terminal.warn(result.warnings)
+    answer = answer_sweep(grid, arguments)
+    result = answer.result
+    terminal.say(
+        f"Wrote {result.out}: {len(result.rows):,} rows. Cells played: {result.played:,}; reused: {result.reused:,}."
+    )
+    terminal.warn(answer.warnings)
     if failures := result.failures:
-        listed = "\n".join(failures[:_FAILURES_SHOWN])
-        raise KvsimError(f"{len(failures):,} of {len(result.rows):,} rows failed; see the `error` column.\n{listed}")
+        examples = "\n".join(failures[:_MOST_FAILURES_SHOWN])
+        raise KvsimError(f"{len(failures):,} of {len(result.rows):,} rows failed; see the `error` column.\n{examples}")

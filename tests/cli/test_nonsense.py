@@ -1,13 +1,12 @@
 """A number that makes no sense is refused by its flag's name, before the trace is read."""
 
 import math
-from importlib import import_module
 
 import pytest
 
 import kvsim
+from kvsim.api.groups import shared_options
 from kvsim.cli import main
-from kvsim.groups import groups_of, options_of
 from kvsim.serving.config import SIZES
 
 LOG = "synthetic:sessions=30,requests=6,first_prompt=2000,output=20"
@@ -15,8 +14,9 @@ REQUIRED = {"explain": ["--request", 0], "convert": ["--out", "unwritten.parquet
 
 
 def options_of_command(name):
-    command = getattr(import_module(f"kvsim.cli.{main.commands.data[name]}"), name.replace("-", "_"))
-    return options_of(groups_of(command.callback)).values()
+    """Return the shared options of a command. The simplest commands declare no arguments class, and have none."""
+    arguments_class = main.commands[name].callback.__annotations__.get("arguments")
+    return shared_options(arguments_class).values() if arguments_class else []
 
 
 def nonsense_for(option):
@@ -52,7 +52,7 @@ def test_plan_refuses_a_price_that_is_nonsense(cli, price):
 @pytest.mark.parametrize(
     ("table", "key"), [("", "host_gib"), ("[gpus]", "h100"), ('[models."claude-sonnet-4-6"]', "output")]
 )
-def test_so_does_a_file_of_prices(cli, tmp_path, table, key, value):
+def test_a_file_of_prices_with_nonsense_is_refused(cli, tmp_path, table, key, value):
     (tmp_path / "prices.toml").write_text(f"{table}\n{key} = {value}")
     message = cli.error("bill", LOG, "--prices", tmp_path / "prices.toml")
     assert "prices.toml" in message and key in message

@@ -3,7 +3,6 @@
 from dataclasses import dataclass
 from typing import Literal
 
-import click
 import numpy as np
 import pytest
 from click.testing import CliRunner
@@ -20,10 +19,15 @@ class Example(LoadOptions):
     arrivals: Literal["recorded", "closed"] = option("recorded", "When requests come.")
 
 
-@click.command()
-@options.groups
-def command(examples: list[Example], work: WorkOptions):
-    return examples, work
+@dataclass(frozen=True, kw_only=True)
+class ExampleArguments:
+    examples: list[Example]
+    work: WorkOptions
+
+
+@options.command(ExampleArguments)
+def command(arguments):
+    return arguments.examples, arguments.work
 
 
 def parsed(*words):
@@ -33,7 +37,8 @@ def parsed(*words):
 def test_flags_become_options_and_options_become_flags():
     words = "--policy ttl:a=1,b=2,lfu --replicas 2,4 --replicas 8 --arrivals closed --no-cache --skip-bad-lines"
     examples, work = parsed(*words.split(), "--column", "time=when, session=who", "--seed", "3", "--stagger", "0.1")
-    example, pairs = examples[0], [(each.policy, each.replicas) for each in examples]
+    example = examples[0]
+    pairs = [(combination.policy, combination.replicas) for combination in examples]
     assert pairs == [(policy, replicas) for policy in ("ttl:a=1,b=2", "lfu") for replicas in (2, 4, 8)]
     assert (example.columns, example.cache) == ({"time": "when", "session": "who"}, False)
     assert work == WorkOptions(seed=example.seed) == WorkOptions(seed=3)
