@@ -119,13 +119,13 @@ class Deployment:
         """
         if not self.holds_a_context(usual_block_size):
             raise KvsimError(self._explain_why_it_does_not_fit(usual_block_size))
-        return self._num_slots(usual_block_size)
+        return self._num_slots(self.layout(usual_block_size))
 
     def holds_a_context(self, usual_block_size: int) -> bool:
         """Return True if the cache has room for one request of `context_length` tokens."""
         layout = self.layout(usual_block_size)
         slots_needed = layout.slots_to_run(self.context_length or 1, self.max_num_batched_tokens)
-        return self._num_slots(usual_block_size) >= slots_needed
+        return self._num_slots(layout) >= slots_needed
 
     def with_vast_context_cut(self) -> "Deployment":
         """Return this deployment with its context shortened to what fits, as vLLM's `--max-model-len auto` does.
@@ -147,9 +147,9 @@ class Deployment:
         reserved_bytes = fitted_reserve().total(self.placement, self.max_num_batched_tokens, self.max_num_seqs)
         return int(self.gpu.memory_gib * _GIB * self.gpu_memory_utilization - reserved_bytes)
 
-    def _num_slots(self, usual_block_size: int) -> int:
+    def _num_slots(self, layout: CacheLayout) -> int:
         """Return the cache's capacity in slots, however small."""
-        return int(self.cache_bytes_per_gpu * self.model.kv.gpus / self.layout(usual_block_size).slot_bytes)
+        return int(self.cache_bytes_per_gpu * self.model.kv.gpus / layout.slot_bytes)
 
     def _with_kv_format(self, kv: KvFormat) -> "Deployment":
         """Return this deployment with another cache format, which may mean another tensor-parallel size."""
@@ -218,7 +218,7 @@ class Deployment:
         )
 
         layout = self.layout(usual_block_size)
-        if cache_tokens := self._num_slots(usual_block_size) * layout.block_size:
+        if cache_tokens := self._num_slots(layout) * layout.block_size:
             message += f", which leaves {cache_tokens:,} tokens of cache"
             if self.data_parallel_size > 1:
                 message += " on each rank"
@@ -298,9 +298,9 @@ def deploy(
 
 def _shape_to_deploy(model: Model, weight_dtype: str | None) -> Shape:
     """Return the model's shape, with its weights in `weight_dtype` if that is given. Raise if too little is known."""
-    if model.gaps:
+    if model.unknowns:
         raise KvsimError(
-            f"--gpu cannot work out the weights and step times of {model.name}: {'; '.join(model.gaps)}. "
+            f"--gpu cannot work out the weights and step times of {model.name}: {'; '.join(model.unknowns)}. "
             "Correct its config, or give --timing and --capacity"
         )
     if model.shape is None:

@@ -1,4 +1,4 @@
-"""The types of numbers in weights and caches."""
+"""Lists the number types that weights and caches can have, with the bytes that one number takes."""
 
 from kvsim.errors import KvsimError
 from kvsim.specs import unknown
@@ -16,6 +16,7 @@ _OTHER_NAMES = {
 
 
 def find_dtype(option: str, name: str) -> str:
+    """Return kvsim's name for a number type in any usual spelling. If it is unknown, the error names `option`."""
     dtype = _OTHER_NAMES.get(name.lower(), name.lower())
     if dtype not in DTYPE_BYTES:
         raise KvsimError(unknown(option, dtype, DTYPE_BYTES))

@@ -1,4 +1,4 @@
-"""The models that `--model` knows by name."""
+"""Looks up the models that `--model` knows by name. presets.toml holds their configs."""
 
 import re
 import tomllib
@@ -8,7 +8,11 @@ from importlib.resources import files
 
 from kvsim.errors import KvsimError
 
-# Checkpoints of one shape. The two with their maker's name are in bf16, where the short name is what people serve.
+# How alike two family names must be, from 0 to 1, for one to count as a misspelling of the other.
+_MIN_FAMILY_SIMILARITY = 0.75
+
+# Other names for presets: abbreviations, and checkpoints that have the same shape. The two names that start with
+# "zai-org/" are the maker's bf16 checkpoints, whereas the bare names mean the fp8 checkpoints that people serve.
 OTHER_NAMES = {
     "llama-8b": "llama-3.1-8b",
     "llama-70b": "llama-3.1-70b",
@@ -40,49 +44,72 @@ OTHER_NAMES = {
 
 
 @cache
-def _texts() -> dict[str, str]:
-    """Each table as it is written, since parsing them all would slow every command's start."""
+def _preset_texts() -> dict[str, str]:
+    """Return each preset's unparsed TOML, by name. Parsing all of them would slow the start of every command."""
     text = (files("kvsim.models") / "presets.toml").read_text(encoding="utf-8")
+    # This gives the text before the first heading, and then each heading's name followed by its table.
     parts = re.split(r'^\["(.+)"\]$', text, flags=re.MULTILINE)
     return dict(zip(parts[1::2], parts[2::2], strict=True))
 
 
-def _preset(name: str) -> dict[str, object]:
-    own = tomllib.loads(_texts()[name])
-    return _preset(own.pop("like")) | own if "like" in own else own
+def _parse_preset(name: str) -> dict[str, object]:
+    """Return a preset's fields, including those that it inherits through `like`."""
+    fields = tomllib.loads(_preset_texts()[name])
+    if "like" not in fields:
+        return fields
+    inherited = _parse_preset(fields.pop("like"))
+    return inherited | fields
 
 
 def presets() -> dict[str, dict[str, object]]:
-    return {name: _preset(name) for name in _texts()}
+    """Return the config fields of every preset, by name."""
+    return {name: _parse_preset(name) for name in _preset_texts()}
 
 
 def preset_name(name: str) -> str:
-    """As the presets would spell a name such as meta-llama/Meta-Llama-3.1-8B-Instruct."""
-    whole = name.strip().lower()
-    short = re.sub(r"^(meta|nvidia)-|-(instruct|it|hf)(?=-|$)", "", whole.rsplit("/", 1)[-1]).replace("-fp4", "-nvfp4")
-    return OTHER_NAMES.get(whole) or OTHER_NAMES.get(short, short)
+    """Return a model's name as a preset would spell it: "llama-3.1-8b" for "meta-llama/Meta-Llama-3.1-8B-Instruct".
+
+    No such preset need exist.
+    """
+    full_name = name.strip().lower()
+    if full_name in OTHER_NAMES:
+        return OTHER_NAMES[full_name]
+    short_name = full_name.rsplit("/", 1)[-1]
+    short_name = re.sub(r"^(meta|nvidia)-|-(instruct|it|hf)(?=-|$)", "", short_name)
+    short_name = short_name.replace("-fp4", "-nvfp4")
+    return OTHER_NAMES.get(short_name, short_name)
 
 
 def find_preset(name: str) -> dict[str, object]:
-    short = preset_name(name)
-    if short not in _texts():
-        hint = "".join(f" Did you mean {each}?" for each in _related(short, list(_texts())))
-        raise KvsimError(
-            f"unknown model {name!r}.{hint} `kvsim models` lists the presets; or give the path of a config.json, "
-            "or --kv-bytes-per-token"
-        )
-    return _preset(short)
+    """Return the config fields of the preset with this name, in any usual spelling. Raise if there is none."""
+    short_name = preset_name(name)
+    if short_name in _preset_texts():
+        return _parse_preset(short_name)
+    suggestion = _most_similar_preset(short_name)
+    hint = f" Did you mean {suggestion}?" if suggestion else ""
+    raise KvsimError(
+        f"unknown model {name!r}.{hint} `kvsim models` lists the presets; or give the path of a config.json, "
+        "or --kv-bytes-per-token"
+    )
 
 
-def _related(name: str, known: list[str]) -> list[str]:
-    """The nearest preset of the same family, and of the same size if the name has one."""
+def _most_similar_preset(name: str) -> str | None:
+    """Return the closest preset of the same family, and of the same size if the name has one, or else None."""
+    all_families = {_family(preset) for preset in _preset_texts()}
+    families = get_close_matches(_family(name), all_families, n=1, cutoff=_MIN_FAMILY_SIMILARITY)
+    candidates = [preset for preset in _preset_texts() if _family(preset) in families]
+    if size := _size_in_billions(name):
+        candidates = [preset for preset in candidates if _size_in_billions(preset) == size]
+    matches = get_close_matches(name, candidates, n=1)
+    return matches[0] if matches else None
 
-    def family(name: str) -> str:
-        return re.split(r"[^a-z]", name)[0]
 
-    def size(name: str) -> list[str]:
-        return re.findall(r"(\d+)b", name)[:1]
+def _family(name: str) -> str:
+    """Return the letters that a model's name starts with: "qwen" for "qwen3-32b"."""
+    return re.split(r"[^a-z]", name)[0]
 
-    families = get_close_matches(family(name), {family(each) for each in known}, 1, 0.75)
-    kin = [each for each in known if family(each) in families and (not size(name) or size(name) == size(each))]
-    return get_close_matches(name, kin, 1)
+
+def _size_in_billions(name: str) -> str | None:
+    """Return the first parameter count in a model's name, such as "32" for "qwen3-32b", or None if it has none."""
+    match = re.search(r"(\d+)b", name)
+    return match[1] if match else None

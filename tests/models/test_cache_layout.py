@@ -77,7 +77,7 @@ def test_windows_of_several_lengths_count_as_the_longest(tmp_path):
         (DELTA | {"layer_types": ["sliding_attention", "full_attention", "linear", "linear"]}, 4096, 1, ["beside"]),
     ],
 )
-def test_windows_that_have_no_side_blocks_keep_every_token(tmp_path, changes, token, side_slots, said):
+def test_windows_that_have_no_blocks_of_their_own_keep_every_token(tmp_path, changes, token, side_slots, said):
     model = model_of(tmp_path, {"sliding_window": 128} | changes)
     assert (model.bytes_per_token, model.layout(64).side_slots, model.layout(64).window) == (token, side_slots, 0)
     assert all(word in warning for word, warning in zip(said, model.warnings, strict=True))

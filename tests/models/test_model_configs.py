@@ -123,7 +123,7 @@ def test_a_gpu_needs_the_whole_shape_and_a_replay_does_not(tmp_path, changes, na
 def test_the_state_of_a_recurrent_layer(tmp_path, changes, state_bytes):
     model = model_of(tmp_path, changes | {"full_attention_interval": 4})
     assert [layers.state_bytes(1) for layers in model.shape.recurrent] == [6 * state_bytes]
-    assert not model.gaps and not model.warnings
+    assert not model.unknowns and not model.warnings
 
 
 def test_a_window_adds_to_a_tokens_fixed_cost(tmp_path):

@@ -16,7 +16,7 @@ ABSENT = pytest.param(None, marks=pytest.mark.skip(reason="needs samples/ beside
 def test_a_preset_equals_its_published_config(folder):
     published, preset = find_model(folder), find_model(folder.name)
     assert (preset.shape, preset.kv, preset.context_length) == (published.shape, published.kv, published.context_length)
-    assert not published.warnings and not published.gaps
+    assert not published.warnings and not published.unknowns
 
 
 def test_every_preset_is_whole():
@@ -24,7 +24,7 @@ def test_every_preset_is_whole():
     assert set(OTHER_NAMES.values()) <= set(presets())
     for name in presets():
         model = find_model(name)
-        assert preset_name(name) == name and model.context_length and not model.warnings and not model.gaps, name
+        assert preset_name(name) == name and model.context_length and not model.warnings and not model.unknowns, name
 
 
 # Billions of weights, as their makers give them.

@@ -119,5 +119,5 @@ def test_a_declared_cache_yields_to_a_stated_one(tmp_path):
 
 def test_a_quantization_that_cannot_be_read(tmp_path):
     assert model_of(tmp_path, {"quantization_config": {"quant_method": "aqlm"}}).shape.weight_dtype is None
-    with pytest.raises(KvsimError, match=r"config\.json.*'re:\(', which is no regular expression"):
+    with pytest.raises(KvsimError, match=r"config\.json.*'re:\(', which is not a regular expression"):
         model_of(tmp_path, {"quantization_config": FP8 | {"ignore": ["re:("]}})

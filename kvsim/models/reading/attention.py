@@ -1,4 +1,6 @@
-"""One attention layer of a config: the ways in which it attends, and its matrices."""
+"""Reads one attention layer from a config: what it caches, and its weight matrices."""
+
+from typing import NamedTuple
 
 from msgspec.structs import replace
 
@@ -6,133 +8,198 @@ from kvsim.models.layers import AttentionLayers, CompressedLayers, IndexLayers, 
 from kvsim.models.reading.fields import ConfigFields
 from kvsim.models.weights import Matrix
 
-_Attention = tuple[list[AttentionLayers], list[Matrix]]
-# DeepSeek V4 indexes the layers of this ratio, and reads all entries of the others.
-_INDEXED_RATIO = 4
+# DeepSeek V4 has an index in the layers that compress this many tokens into an entry. The others read all entries.
+_INDEXED_COMPRESSION_RATIO = 4
 
 
-def read_attention(layer: ConfigFields, slides: bool, layers: int) -> _Attention:
+class Attention(NamedTuple):
+    """The attention of one layer."""
+
+    parts: list[AttentionLayers]
+    """The ways in which the layer attends, the main one first. Sparse attention, for example, also has an index."""
+    matrices: list[Matrix]
+
+
+def read_attention(layer: ConfigFields, *, is_sliding: bool, num_layers: int) -> Attention:
+    """Return the attention of one layer, in a model that has `num_layers` in all."""
     if layer.get("compress_ratios") or layer.get("model_type") == "deepseek_v4":
-        return _compressed(layer)
+        return _read_compressed(layer)
     if layer.get("qk_nope_head_dim"):
-        layer.needed("kv_lora_rank")
-    (main, *index), matrices = _latent(layer) if layer.get("kv_lora_rank") else _plain(layer)
-    window = layer.needed("sliding_window") if slides else 0
+        # Only latent attention has that field.
+        layer.expect("kv_lora_rank")
+    attention = _read_latent(layer) if layer.get("kv_lora_rank") else _read_ordinary(layer)
+
+    window = layer.expected_number("sliding_window") if is_sliding else 0
+    # A window that covers the longest context never drops a token.
     if window >= layer.number("max_position_embeddings", window + 1):
         window = 0
-    return [replace(main, window=window, shares_cache=_shares_cache(layer, layers)), *index], matrices
+    main_part, *other_parts = attention.parts
+    main_part = replace(main_part, window=window, shares_cache=_reads_earlier_layers_cache(layer, num_layers))
+    return Attention([main_part, *other_parts], attention.matrices)
 
 
-def _shares_cache(layer: ConfigFields, layers: int) -> bool:
-    index, every = layer.layer, layer.number("cla_share_factor", 1)
+def _reads_earlier_layers_cache(layer: ConfigFields, num_layers: int) -> bool:
+    """Return True if the layer stores no cache of its own. Configs have three ways to say so."""
+    index = layer.layer_index
+    layers_per_cache = layer.number("cla_share_factor", 1)
     return (
-        index >= layers - layer.number("num_kv_shared_layers", 0)
+        index >= num_layers - layer.number("num_kv_shared_layers", 0)
         or layer.number("kv_source_layers", index) != index
-        or bool(layer.get("use_cla") and index % every)
+        or bool(layer.get("use_cla") and index % layers_per_cache)
     )
 
 
 def _is_sparse(layer: ConfigFields) -> bool:
-    return any(map(layer.get, ("index_topk", "index_n_heads", "index_head_dim")))
+    """Return True if the config has any field of a sparse attention's index."""
+    return any(layer.get(key) for key in ("index_topk", "index_n_heads", "index_head_dim"))
 
 
-def _plain(layer: ConfigFields) -> _Attention:
-    hidden, heads = layer.number("hidden_size"), layer.number("num_attention_heads")
-    key = layer.number("head_dim", hidden // heads)
-    value = layer.number("v_head_dim", key)
+def _read_ordinary(layer: ConfigFields) -> Attention:
+    """Return multi-head, grouped-query or multi-query attention."""
+    hidden_size = layer.number("hidden_size")
+    heads = layer.number("num_attention_heads")
+    key_width = layer.number("head_dim", hidden_size // heads)
+    value_width = layer.number("v_head_dim", key_width)
+    kv_heads = _num_kv_heads(layer, heads)
+    if _is_sparse(layer):
+        layer.note_unknown("it has index_topk and no kv_lora_rank: sparse attention of a kind that kvsim does not know")
+
+    # An output gate is computed by the query's matrix, which doubles that matrix.
+    query_width = 2 * key_width if layer.get("attn_output_gate") else key_width
+    matrices = [
+        Matrix("self_attn.q_proj", hidden_size * heads * query_width),
+        Matrix("self_attn.k_proj", hidden_size * kv_heads * key_width, max_shards=kv_heads),
+        Matrix("self_attn.v_proj", hidden_size * kv_heads * value_width, max_shards=kv_heads),
+        Matrix("self_attn.o_proj", heads * value_width * hidden_size),
+    ]
+    entry_width = key_width + value_width
+    part = AttentionLayers(heads=heads, kv_heads=kv_heads, cached_width=entry_width, pair_width=entry_width)
+    return Attention([part], matrices)
+
+
+def _num_kv_heads(layer: ConfigFields, heads: int) -> int:
+    """Return the layer's number of KV heads. Raise unless it divides the number of query heads."""
     kv_heads = layer.number("num_key_value_heads", heads)
-    one_for_all = layer.get("multi_query") or layer.get("attn_type") == "multiquery_attention"
-    if one_for_all and not layer.get("new_decoder_architecture"):
+    is_multi_query = layer.get("multi_query") or layer.get("attn_type") == "multiquery_attention"
+    # Falcon's newer architecture ignores `multi_query`.
+    if is_multi_query and not layer.get("new_decoder_architecture"):
         kv_heads = 1
     if kv_heads and heads % kv_heads:
         raise ValueError(
             f"{layer.name_of('num_key_value_heads')} is {kv_heads}, "
             f"and must divide {layer.name_of('num_attention_heads')}, which is {heads}"
         )
-    layer.asked.update(("multi_query_attention", "num_query_groups"))  # Only ever beside the count of KV heads.
-    if _is_sparse(layer):
-        layer.note_gap("it has index_topk and no kv_lora_rank: sparse attention of a kind that kvsim does not know")
-    matrices = [
-        Matrix("self_attn.q_proj", hidden * heads * key * (2 if layer.get("attn_output_gate") else 1)),
-        Matrix("self_attn.k_proj", hidden * kv_heads * key, most_parts=kv_heads),
-        Matrix("self_attn.v_proj", hidden * kv_heads * value, most_parts=kv_heads),
-        Matrix("self_attn.o_proj", heads * value * hidden),
-    ]
-    return [AttentionLayers(heads=heads, kv_heads=kv_heads, cached_width=key + value, pair_width=key + value)], matrices
+    # Configs that have these fields also state the number of KV heads.
+    layer.ignore("multi_query_attention", "num_query_groups")
+    return kv_heads
 
 
-def _latent(layer: ConfigFields) -> _Attention:
-    hidden, heads, rank = (layer.number(key) for key in ("hidden_size", "num_attention_heads", "kv_lora_rank"))
-    position = 0 if layer.values.get("qk_rope_head_dim") == 0 else layer.needed("qk_rope_head_dim")
-    plain = layer.number("qk_nope_head_dim")
-    key, value, width = plain + position, layer.needed("v_head_dim", plain), rank + position
-    layer.asked.update(("head_dim", "num_key_value_heads", "num_kv_heads"))  # Written by habit, and unused.
+def _read_latent(layer: ConfigFields) -> Attention:
+    """Return multi-head latent attention (MLA), or the sparse attention that is built on it."""
+    hidden_size = layer.number("hidden_size")
+    heads = layer.number("num_attention_heads")
+    rank = layer.number("kv_lora_rank")
+    # A key has a rotary part, which a few models set to 0, and a part without positions.
+    rope_width = 0 if layer.values.get("qk_rope_head_dim") == 0 else layer.expected_number("qk_rope_head_dim")
+    nope_width = layer.number("qk_nope_head_dim")
+    key_width = nope_width + rope_width
+    value_width = layer.expected_number("v_head_dim", nope_width)
+    cached_width = rank + rope_width
+    pair_width = key_width + value_width
+    # Configs with latent attention often carry these fields too, but the models do not use them.
+    layer.ignore("head_dim", "num_key_value_heads", "num_kv_heads")
+
     matrices = [
-        *_queries(layer, heads * key),
-        Matrix("self_attn.kv_a_proj_with_mqa", hidden * width, most_parts=1),
-        Matrix("self_attn.kv_b_proj", rank * heads * (plain + value)),
-        Matrix("self_attn.o_proj", heads * value * hidden),
+        *_query_matrices(layer, heads * key_width),
+        Matrix("self_attn.kv_a_proj_with_mqa", hidden_size * cached_width, max_shards=1),
+        Matrix("self_attn.kv_b_proj", rank * heads * (nope_width + value_width)),
+        Matrix("self_attn.o_proj", heads * value_width * hidden_size),
     ]
     if layer.get("mla_use_output_gate"):
-        matrices.append(Matrix("self_attn.g_proj", hidden * heads * value))
+        matrices.append(Matrix("self_attn.g_proj", hidden_size * heads * value_width))
     if not _is_sparse(layer):
-        return [LatentLayers(heads=heads, cached_width=width, pair_width=key + value, rank=rank)], matrices
-    top_k = layer.needed("index_topk")
-    sparse = SparseLayers(heads=heads, cached_width=width, pair_width=key + value, rank=rank, top_k=top_k)
-    index, index_matrices = ([], []) if _borrows_index(layer) else _index(layer, 1)
-    return [sparse, *index], matrices + index_matrices
+        latent = LatentLayers(heads=heads, cached_width=cached_width, pair_width=pair_width, rank=rank)
+        return Attention([latent], matrices)
+
+    top_k = layer.expected_number("index_topk")
+    sparse = SparseLayers(heads=heads, cached_width=cached_width, pair_width=pair_width, rank=rank, top_k=top_k)
+    if _reuses_earlier_layers_index(layer):
+        return Attention([sparse], matrices)
+    index = _read_index(layer, tokens_per_entry=1)
+    return Attention([sparse, *index.parts], matrices + index.matrices)
 
 
-def _compressed(layer: ConfigFields) -> _Attention:
-    hidden, heads, width = (layer.number(key) for key in ("hidden_size", "num_attention_heads", "head_dim"))
-    ratio, groups, rank = (layer.needed(key) for key in ("compress_ratios", "o_groups", "o_lora_rank"))
-    layer.asked.add("num_key_value_heads")  # Always 1.
-    recent = CompressedLayers(
+def _read_compressed(layer: ConfigFields) -> Attention:
+    """Return DeepSeek V4's attention: a window of recent tokens, and in most layers compressed entries for the rest."""
+    hidden_size = layer.number("hidden_size")
+    heads = layer.number("num_attention_heads")
+    width = layer.number("head_dim")
+    tokens_per_entry = layer.expected_number("compress_ratios")
+    output_groups = layer.expected_number("o_groups")
+    output_rank = layer.expected_number("o_lora_rank")
+    # This model always has one KV head.
+    layer.ignore("num_key_value_heads")
+
+    recent_tokens = CompressedLayers(
         heads=heads,
         cached_width=width,
         pair_width=2 * width,
-        position_width=layer.needed("qk_rope_head_dim"),
-        window=layer.needed("sliding_window"),
+        position_width=layer.expected_number("qk_rope_head_dim"),
+        window=layer.expected_number("sliding_window"),
     )
     matrices = [
-        *_queries(layer, heads * width),
-        Matrix("self_attn.kv_proj", hidden * width, most_parts=1),
-        Matrix("self_attn.o_a_proj", heads * width * rank),
-        Matrix("self_attn.o_b_proj", groups * rank * hidden),
+        *_query_matrices(layer, heads * width),
+        Matrix("self_attn.kv_proj", hidden_size * width, max_shards=1),
+        Matrix("self_attn.o_a_proj", heads * width * output_rank),
+        Matrix("self_attn.o_b_proj", output_groups * output_rank * hidden_size),
     ]
-    if not ratio:
-        return [recent], matrices
-    indexed = ratio == _INDEXED_RATIO
-    # It has a value and a gate. Indexed entries overlap, so that each token goes into two.
-    matrices.append(Matrix("self_attn.compressor", 2 * hidden * width * (2 if indexed else 1), most_parts=1))
-    past = replace(recent, window=0, tokens_per_entry=ratio, top_k=layer.needed("index_topk") if indexed else 0)
-    index, index_matrices = _index(layer, ratio) if indexed else ([], [])
-    return [recent, past, *index], matrices + index_matrices
+    if not tokens_per_entry:
+        return Attention([recent_tokens], matrices)
+
+    is_indexed = tokens_per_entry == _INDEXED_COMPRESSION_RATIO
+    # The compressor computes a value and a gate for each entry that a token goes into. Indexed entries overlap.
+    entries_per_token = 2 if is_indexed else 1
+    matrices.append(Matrix("self_attn.compressor", 2 * hidden_size * width * entries_per_token, max_shards=1))
+    older_tokens = replace(recent_tokens, window=0, tokens_per_entry=tokens_per_entry)
+    if not is_indexed:
+        return Attention([recent_tokens, older_tokens], matrices)
+    older_tokens = replace(older_tokens, top_k=layer.expected_number("index_topk"))
+    index = _read_index(layer, tokens_per_entry)
+    return Attention([recent_tokens, older_tokens, *index.parts], matrices + index.matrices)
 
 
-def _queries(layer: ConfigFields, width: int) -> list[Matrix]:
-    hidden, rank = layer.number("hidden_size"), layer.number("q_lora_rank", 0)
+def _query_matrices(layer: ConfigFields, total_query_width: int) -> list[Matrix]:
+    """Return the matrix that computes all heads' queries, or its two low-rank factors if the model has those."""
+    hidden_size = layer.number("hidden_size")
+    rank = layer.number("q_lora_rank", 0)
     if not rank:
-        return [Matrix("self_attn.q_proj", hidden * width)]
-    return [Matrix("self_attn.q_a_proj", hidden * rank, most_parts=1), Matrix("self_attn.q_b_proj", rank * width)]
+        return [Matrix("self_attn.q_proj", hidden_size * total_query_width)]
+    return [
+        Matrix("self_attn.q_a_proj", hidden_size * rank, max_shards=1),
+        Matrix("self_attn.q_b_proj", rank * total_query_width),
+    ]
 
 
-def _borrows_index(layer: ConfigFields) -> bool:
-    """Whether it attends to the entries that an earlier layer picked."""
-    if types := layer.listed("indexer_types") or layer.listed("index_topk_pattern"):
-        own = types[layer.layer % len(types)]
-        if own not in ("full", "shared", "F", "S"):
-            layer.note_gap(f"indexer_types has {own!r}, a kind of layer that kvsim does not know")
-        return own in ("shared", "S")
-    since_first = max(layer.layer + 1 - layer.number("index_skip_topk_offset", 2), 0)
-    return since_first % layer.number("index_topk_freq", 1) > 0
+def _reuses_earlier_layers_index(layer: ConfigFields) -> bool:
+    """Return True if a sparse layer has no index, and attends to the entries that an earlier layer's index picked."""
+    if indexer_types := layer.as_list("indexer_types") or layer.as_list("index_topk_pattern"):
+        indexer_type = indexer_types[layer.layer_index % len(indexer_types)]
+        if indexer_type not in ("full", "shared", "F", "S"):
+            layer.note_unknown(f"indexer_types has {indexer_type!r}, a kind of layer that kvsim does not know")
+        return indexer_type in ("shared", "S")
+    # Otherwise the first few layers all have an index, and after them one layer in every `index_topk_freq` does.
+    layers_past_offset = max(layer.layer_index + 1 - layer.number("index_skip_topk_offset", 2), 0)
+    return layers_past_offset % layer.number("index_topk_freq", 1) > 0
 
 
-def _index(layer: ConfigFields, tokens_per_entry: int) -> _Attention:
-    hidden, heads, width = layer.number("hidden_size"), layer.needed("index_n_heads", 1), layer.needed("index_head_dim")
+def _read_index(layer: ConfigFields, tokens_per_entry: int) -> Attention:
+    """Return the index with which a sparse layer picks the entries to attend to."""
+    hidden_size = layer.number("hidden_size")
+    heads = layer.expected_number("index_n_heads", 1)
+    width = layer.expected_number("index_head_dim")
     matrices = [
-        Matrix("self_attn.indexer.wq_b", layer.number("q_lora_rank", hidden) * heads * width, most_parts=1),
-        Matrix("self_attn.indexer.wk", hidden * width, most_parts=1),
+        Matrix("self_attn.indexer.wq_b", layer.number("q_lora_rank", hidden_size) * heads * width, max_shards=1),
+        Matrix("self_attn.indexer.wk", hidden_size * width, max_shards=1),
     ]
     index = IndexLayers(heads=heads, cached_width=width, pair_width=width or 1, tokens_per_entry=tokens_per_entry)
-    return [index], matrices
+    return Attention([index], matrices)

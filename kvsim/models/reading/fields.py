@@ -1,9 +1,11 @@
-"""The fields of a Hugging Face config.json, under whichever names a model gives them."""
+"""Reads the fields of a Hugging Face config.json, under whichever names a model gives them."""
 
 import re
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
+from functools import cache
 from typing import Any
 
+# The name that kvsim uses for a field, and the other names that configs use for it, separated by spaces.
 _OTHER_NAMES = {
     "num_hidden_layers": "n_layer n_layers num_layers num_transformer_layers",
     "hidden_size": "n_embd n_embed d_model model_dim",
@@ -38,14 +40,15 @@ _OTHER_NAMES = {
     "bits": "w_bit",
     "group_size": "q_group_size",
 }
+# Configs often write 0 for "not used", but no model can do without these.
 _NEVER_ZERO = frozenset(
     ("num_hidden_layers", "hidden_size", "num_attention_heads", "num_key_value_heads", "head_dim", "v_head_dim")
 )
-# Contexts and vocabularies run to millions of tokens. No width or count of a real model comes near a million.
+# Contexts and vocabularies can have millions of tokens. No other dimension of a real model comes near a million.
 _COUNTS_TOKENS = re.compile("position_embeddings|vocab_size|sliding_window$")
-_MOST_TOKENS = 10**9
-_MOST_OF_A_DIMENSION = 10**6
-# What a model's own class takes for a field that its config leaves out, where that is not what most do.
+_MAX_TOKENS = 10**9
+_MAX_DIMENSION = 10**6
+# Some model classes have unusual defaults for fields that their configs leave out. These are by `model_type`.
 _GEMMA = {"head_dim": 256, "tie_word_embeddings": True}
 _DEFAULTS: dict[str, dict[str, int]] = {
     "gemma": _GEMMA,
@@ -56,10 +59,11 @@ _DEFAULTS: dict[str, dict[str, int]] = {
     "qwen3": {"head_dim": 128},
     "qwen3_next": {"attn_output_gate": True, "full_attention_interval": 4},
 }
-# Multimodal models keep the language model's fields in a section, and some keep those of attention in another.
+# Multimodal models nest the language model's fields in a section, and some models nest those of attention or of the
+# feed-forward network. These sections are merged into the top level.
 _SECTIONS = ("thinker_config", "text_config", "llm_config", "language_config", "attn_config", "ffn_config")
-# A field that is named like this, and that nothing read, may change what is cached.
-_BEARS_ON_CACHE = re.compile(
+# If kvsim did not read a field whose name matches the first pattern and not the second, the cache's size may be wrong.
+_MAY_AFFECT_CACHE = re.compile(
     r"(^|_)(kv|cla|swa|mla|yoco)(_|$)|key_value|multi_query|hybrid|cross_att|loop|recurrent|ut_steps|encoder_decoder$"
     r"|(layer|block|mixer|attn|attention)s?_(types?|pattern|list|configs?|indices|idxs?|ids|map|overrides|setting)"
     r"|(attn|attention)_(layers?|period|interval|freq)|heads?\w*_per_layer|head_?(dim|size)|(query|attention)_groups"
@@ -69,89 +73,133 @@ _HARMLESS = re.compile(
 )
 
 
-def _names_of(key: str) -> list[str]:
-    return [f"{key}_per_layer", key, *_OTHER_NAMES.get(key, "").split()]
+@cache
+def _maximum_of(key: str) -> int:
+    """Return the largest value that a real model could have in this field."""
+    return _MAX_TOKENS if _COUNTS_TOKENS.search(key) else _MAX_DIMENSION
 
 
-@dataclass(frozen=True)
+@cache
+def _names_of(key: str) -> tuple[str, ...]:
+    """Return every name under which a config may give this field, in order of precedence."""
+    return (f"{key}_per_layer", key, *_OTHER_NAMES.get(key, "").split())
+
+
+@dataclass(frozen=True, kw_only=True)
 class ConfigFields:
-    """Raises ValueError for a field that is missing or of the wrong kind, and remembers which were asked for."""
+    """A config's fields as one layer sees them. Its methods raise ValueError for a value that no model could have.
+
+    The views of all layers share `keys_read` and `unknowns`, so that after reading the whole model the caller can tell
+    what was unclear and what was ignored.
+    """
 
     values: dict[str, Any]
-    layer: int = 0
-    asked: set[str] = field(default_factory=set)
-    gaps: list[str] = field(default_factory=list)
-    """Why the weights or the step time cannot be worked out. A replay needs neither."""
-    _found: dict[str, object] = field(default_factory=dict)
+    """The fields as the config spells them."""
+    layer_index: int = 0
+    """Where a field has a list with a number for each layer, this picks the entry."""
+    keys_read: set[str] = field(default_factory=set)
+    """The names that have been looked up so far."""
+    unknowns: list[str] = field(default_factory=list)
+    """The reasons found so far why the weights or the step time cannot be worked out. A replay needs neither."""
+    _lookups: dict[str, object] = field(default_factory=dict)
+    """The earlier results of `get`. Every layer asks for the same fields."""
 
     @classmethod
     def of(cls, config: object) -> "ConfigFields":
+        """Return the fields of a parsed config, with nested sections merged in and its model class's defaults added."""
         if not isinstance(config, dict):
-            raise ValueError("it is no JSON object")
+            raise ValueError("it is not a JSON object")
         values = dict(config)
-        for section in _SECTIONS:
-            if isinstance(inner := values.pop(section, None), dict):
-                values |= {key: value for key, value in inner.items() if value is not None}
-        return cls(_DEFAULTS.get(str(values.get("model_type")), {}) | values)
+        for section_name in _SECTIONS:
+            section = values.pop(section_name, None)
+            if isinstance(section, dict):
+                values |= {key: value for key, value in section.items() if value is not None}
+        defaults = _DEFAULTS.get(str(values.get("model_type")), {})
+        return cls(values=defaults | values)
 
-    def at(self, layer: int, **overrides: object) -> "ConfigFields":
-        """As one layer sees them: a list of numbers has one for each layer."""
-        if overrides:
-            return ConfigFields(self.values | overrides, layer, self.asked, self.gaps)
-        return ConfigFields(self.values, layer, self.asked, self.gaps, self._found)
+    def for_layer(self, layer_index: int) -> "ConfigFields":
+        """Return these fields as the layer with this index sees them."""
+        return replace(self, layer_index=layer_index)
+
+    def overridden(self, /, **overrides: object) -> "ConfigFields":
+        """Return these fields with some values replaced."""
+        if not overrides:
+            return self
+        return replace(self, values=self.values | overrides, _lookups={})
 
     def get(self, key: str) -> object:
-        """None where it is absent, zero or empty."""
-        if key not in self._found:
+        """Return a field's value under any of its names, or None if it is absent, zero, false or empty."""
+        if key not in self._lookups:
             names = _names_of(key)
-            self.asked.update(names)
-            self._found[key] = next(filter(None, map(self.values.get, names)), None)
-        return self._found[key]
+            self.keys_read.update(names)
+            self._lookups[key] = next((self.values[name] for name in names if self.values.get(name)), None)
+        return self._lookups[key]
 
     def number(self, key: str, default: int | None = None) -> int:
-        """Return a whole number. A 0 stands for a field that is left out, unless no model could have it."""
+        """Return a field as a whole number. If it is absent, return `default`, or raise if there is no default.
+
+        A value of 0 counts as absent, except in a field that every model needs, where it is an error.
+        """
         if key in _NEVER_ZERO and default != 0 and self.get(key) is None:
             self.refuse_zero(key)
         value = self.get(key) or default
         if isinstance(value, list):
-            value = value[min(self.layer, len(value) - 1)]
+            value = value[min(self.layer_index, len(value) - 1)]
         if value is None:
             raise ValueError(f"{key} is missing")
-        most = _MOST_TOKENS if _COUNTS_TOKENS.search(key) else _MOST_OF_A_DIMENSION
-        if not isinstance(value, int | float) or not 0 <= value <= most or value % 1:
-            raise ValueError(f"{self.name_of(key)} is not a whole number from 0 to {most:,}: {value!r:.40}")
+        maximum = _maximum_of(key)
+        if not isinstance(value, int | float) or not 0 <= value <= maximum or value % 1:
+            raise ValueError(f"{self.name_of(key)} is not a whole number from 0 to {maximum:,}: {value!r:.40}")
         return int(value)
 
-    def refuse_zero(self, key: str) -> None:
-        if self.values.get(name := self.name_of(key)) == 0:
-            raise ValueError(f"{name} is 0")
+    def expected_number(self, key: str, placeholder: int = 0) -> int:
+        """Return a field as a whole number. If it is absent, record that in `unknowns` and return `placeholder`."""
+        self.expect(key)
+        return self.number(key, placeholder)
 
-    def name_of(self, key: str) -> str:
-        """Return the name that this config gives the field."""
-        stated = [name for name in _names_of(key) if self.values.get(name) is not None]
-        return next((name for name in stated if self.values[name]), stated[0] if stated else key)
-
-    def needed(self, key: str, stand_in: int = 0) -> int:
-        """A number whose absence is a gap, and no error."""
+    def expect(self, key: str) -> None:
+        """Record in `unknowns` that a field is missing, if it is."""
         if self.get(key) is None:
-            self.note_gap(f"{key} is missing")
-        return self.number(key, stand_in)
+            self.note_unknown(f"{key} is missing")
 
-    def note_gap(self, reason: str) -> None:
-        if reason not in self.gaps:
-            self.gaps.append(reason)
-
-    def listed(self, key: str) -> list[object]:
+    def as_list(self, key: str) -> list[object]:
+        """Return a field as a list, which is empty if the field is absent. A string gives its characters."""
         value = self.get(key) or []
         if not isinstance(value, list | str):
             raise ValueError(f"{key} is not a list")
         return list(value)
 
     def section(self, key: str) -> "ConfigFields":
-        if not isinstance(inner := self.get(key) or {}, dict):
-            raise ValueError(f"{key} is no JSON object")
-        return ConfigFields(inner, gaps=self.gaps)
+        """Return the fields of a nested object. There are none if it is absent."""
+        values = self.get(key) or {}
+        if not isinstance(values, dict):
+            raise ValueError(f"{key} is not a JSON object")
+        return ConfigFields(values=values, unknowns=self.unknowns)
 
-    def not_understood(self) -> list[str]:
-        unread = (key for key, value in self.values.items() if value and key not in self.asked)
-        return [key for key in unread if _BEARS_ON_CACHE.search(key) and not _HARMLESS.search(key)]
+    def refuse_zero(self, key: str) -> None:
+        """Raise if the config sets this field to 0."""
+        name = self.name_of(key)
+        if self.values.get(name) == 0:
+            raise ValueError(f"{name} is 0")
+
+    def name_of(self, key: str) -> str:
+        """Return the name that this config gives a field, for use in messages."""
+        names_present = [name for name in _names_of(key) if self.values.get(name) is not None]
+        for name in names_present:
+            if self.values[name]:
+                return name
+        return names_present[0] if names_present else key
+
+    def note_unknown(self, reason: str) -> None:
+        """Record a reason why the weights or the step time cannot be worked out, unless it is recorded already."""
+        if reason not in self.unknowns:
+            self.unknowns.append(reason)
+
+    def ignore(self, *names: str) -> None:
+        """Mark fields as understood without using them, so that they cause no warning."""
+        self.keys_read.update(names)
+
+    def unread_cache_fields(self) -> list[str]:
+        """Return the fields that nothing has read, although their names suggest that they affect the cache."""
+        unread = [key for key, value in self.values.items() if value and key not in self.keys_read]
+        return [key for key in unread if _MAY_AFFECT_CACHE.search(key) and not _HARMLESS.search(key)]
