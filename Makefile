@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 EXPERIMENTS := validate characterize gap ablation hints levers lifetimes checkpoints leaderboard
-AISIMULATE := ai-dynamo==1.7.0.dev20261026 ai-dynamo-runtime==1.7.0.dev20261026 aisimulate==0.13.0.dev202610160000000073
+AISIMULATE := aisimulate==0.13.0.dev202610270000000085
 CYTHON := $(shell find kvsim -name '*.pyx' -o -name '*.pxd')
 BUILD_INPUTS := pyproject.toml setup.py $(CYTHON)
 
@@ -24,7 +24,7 @@ setup: .venv/.built
 # It needs an environment of its own. Without --only-binary, pip would run a stub that asks another index.
 .venv/aisimulate: | .venv/.built
 	$(PYTHON) -m venv $@ && $@/bin/python -m pip install --quiet --disable-pip-version-check --only-binary :all: $(AISIMULATE) \
-		|| { rm -rf $@; echo "AISimulate could not be installed, so its rows are left out."; }
+		|| { rm -rf $@; exit 1; }
 
 data: setup
 	$(BIN)/kvsim data --study

@@ -1,4 +1,4 @@
-"""Benchmarks print ratios measured side by side. They assert on counts, and never on time."""
+"""Benchmarks print ratios measured side by side. A missed target fails `make bench`, once all rows are printed."""
 
 import itertools
 import os
@@ -87,6 +87,11 @@ def report():
         RATIOS.append([work, *map(Numeral, [*shown, f"{ratio:,.{1 if ratio >= 10 else 2}f}×"]), target, met])
 
     return add
+
+
+def pytest_sessionfinish(session):
+    if session.exitstatus == pytest.ExitCode.OK and any(row[-1] == "MISSED" for row in RATIOS):
+        session.exitstatus = pytest.ExitCode.TESTS_FAILED
 
 
 def pytest_terminal_summary(terminalreporter):

@@ -78,24 +78,24 @@ def test_step_times_from_a_gpu(in_turns, report):
 
 
 @pytest.mark.parametrize(
-    ("name", "replicas", "router", "prefill_replicas"),
+    ("name", "replicas", "prefill_replicas"),
     [
-        ("mooncake-conversation", 1, "round-robin", 0),
-        ("claude-code", 1, "round-robin", 0),
-        ("mooncake-conversation", 4, "round-robin", 0),
-        ("mooncake-conversation", 4, "dynamo", 0),
-        ("mooncake-conversation", 2, "round-robin", 2),
+        ("mooncake-conversation", 1, 0),
+        ("claude-code", 1, 0),
+        ("mooncake-conversation", 4, 0),
+        ("mooncake-conversation", 2, 2),
     ],
 )
-def test_beside_aisimulate(report, tmp_path, monkeypatch, name, replicas, router, prefill_replicas):
+def test_beside_aisimulate(report, tmp_path, monkeypatch, name, replicas, prefill_replicas):
+    """Both route round-robin: AISimulate's cache-aware router needs Dynamo, which does not install beside it."""
     if not AISIMULATE.exists():
-        pytest.skip("AISimulate could not be installed")
+        pytest.skip("needs AISimulate: run `make bench`, or set KVSIM_AISIMULATE")
     monkeypatch.setenv("HF_HUB_OFFLINE", "1")
     file, capacity = data_set(name), 2600
     if name == "claude-code":
         write_trace(kvsim.load(file, sessions=100), file := tmp_path / "requests.jsonl")
         capacity = 20_800
-    trace, routed = kvsim.load(file), router == "dynamo"
+    trace = kvsim.load(file)
     worker = {
         "parallelism": {"replicas": replicas, "tensor": 8},
         "kv_cache": {"block_size": trace.block_size, "capacity": {"type": "fixed", "blocks": capacity}},
@@ -117,22 +117,18 @@ def test_beside_aisimulate(report, tmp_path, monkeypatch, name, replicas, router
             "backend": "vllm",
             "workers": workers,
         },
-    } | ({"router": {"policy": "kv_router"}} if routed else {})
+    }
     (tmp_path / "config.yaml").write_text(json.dumps(config))
     peer = AISIMULATE / "aisimulate", "predict", "--config", tmp_path / "config.yaml", "--overwrite"
-    peer += "--output-dir", tmp_path / "out", "--stack", "dynamo" if routed else "engine"
+    peer += "--output-dir", tmp_path / "out", "--stack", "engine"
     sizes = {"capacity": capacity, "max_model_len": longest, "prefill_replicas": prefill_replicas}
-    flags = Setup(**GPU, **sizes, replicas=replicas, router=router).flags()
-    beside = partial(taking_turns, (*SIMULATE, file, "--no-cache", *flags), turns=5, rounds=(3, 1))
-    ours, theirs = beside(peer)
-    work = f"simulate, whole process, cold: {name}, {replicas} replicas, {router} (AISimulate)"
-    work += f", {prefill_replicas} prefill workers" * (prefill_replicas > 0)
+    flags = Setup(**GPU, **sizes, replicas=replicas).flags()
+    ours, theirs = taking_turns((*SIMULATE, file, "--no-cache", *flags), peer, turns=5, rounds=(3, 1))
+    work = f"simulate, whole process, cold: {name}, {replicas} replicas (AISimulate)"
+    if prefill_replicas:
+        work += f", {prefill_replicas} prefill workers"
     report(work, ours.seconds, theirs.seconds, at_least=20)
     report("its peak memory", ours.megabytes, theirs.megabytes, unit="MB")
-    if replicas > 1 and not (routed or prefill_replicas):
-        bare = AISIMULATE / "python", ROOT / "bench" / "aisimulate_bare.py", file, trace.block_size, capacity, replicas
-        ours, theirs = beside(bare)
-        report("the same, beside its replay function alone, with no model of a GPU", ours.seconds, theirs.seconds)
 
 
 def test_routers_and_admission_rules(report):

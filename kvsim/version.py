@@ -1,3 +1,3 @@
 """Apart from `kvsim` itself, which stands above every layer."""
 
-__version__ = "0.1.0"
+__version__ = "0.4.0"

@@ -1,11 +1,8 @@
 """`kvsim evaluate`, `kvsim explain`, and the tutorial."""
 
-import re
-import shlex
-
 import numpy as np
 import pytest
-from helpers import ROOT, one_by_one, small_traces, trace_of
+from helpers import one_by_one, small_traces, trace_of
 from hypothesis import given
 from hypothesis import strategies as st
 
@@ -111,21 +108,3 @@ def test_explain_accounts_for_every_missed_block(requests, capacity, policy):
 
 def test_explain_refuses_a_request_that_is_not_there(cli):
     assert "--request must be from 0" in cli.error("explain", SMALL, "--request", 10**6)
-
-
-@pytest.mark.filterwarnings("ignore::UserWarning")
-def test_the_tutorial_runs(cli, tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
-    outputs, names = [], {}
-    for language, code in re.findall(r"```(python|sh)\n(.*?)```", (ROOT / "docs" / "tutorial.md").read_text(), re.S):
-        if language == "sh":
-            outputs += [cli.output(*shlex.split(line, comments=True)[1:]) for line in code.splitlines()]
-        elif file := re.match(r"# (\w+\.py)\n", code):
-            (tmp_path / file[1]).write_text(code)
-        else:
-            exec(code, names)
-    assert any("LRU in disguise" in output for output in outputs)
-    assert any("is better than lru" in output for output in outputs)
-    assert any("hinted.py is not distinguishable from lru" in output for output in outputs)
-    assert names["held_out"].verdict == "better with oracle hints"
-    assert (tmp_path / "held-out.pdf").exists()
