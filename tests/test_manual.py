@@ -9,6 +9,8 @@ from helpers import ROOT, mirrored
 
 pytestmark = pytest.mark.filterwarnings("ignore")
 SMALL = "synthetic:sessions=12,requests=10,requests_spread=0.3"
+# The one figure that depends on the machine: how long a policy's own code took.
+REAL_TIME = re.compile(r"^.*\d µs$", re.MULTILINE)
 # One defines words and the other describes the source, so neither is about a command.
 WITHOUT_A_COMMAND = {"glossary.md", "design.md"}
 
@@ -18,7 +20,8 @@ def test_a_page_shows_what_its_commands_print(page, tmp_path, monkeypatch):
     text = page.read_text()
     if re.search(r"^\$ .*claude-code|\"claude-code\"", text, re.MULTILINE):
         monkeypatch.setenv("KVSIM_MIRROR", str(mirrored("claude-code.tar.xz").parent))
-    assert manual.with_current_output(text, tmp_path) == text, "run `make docs`, and reread the text around each change"
+    shown, printed = (REAL_TIME.sub("", version) for version in (text, manual.with_current_output(text, tmp_path)))
+    assert printed == shown, "run `make docs`, and reread the text around each change"
     assert ("```console" in text) != (page.name in WITHOUT_A_COMMAND)
 
 
