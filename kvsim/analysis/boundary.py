@@ -1,21 +1,40 @@
-"""Finds where a costly test stops holding, in few tries."""
+"""A search for the point at which an expensive test stops passing, using few calls of the test."""
 
 from collections.abc import Callable
 
+# The first step away from the guess is the guess divided by this.
+_FIRST_STEP_DIVISOR = 16
 
-def boundary(holds: Callable[[int], bool], most: int, guess: int = 1) -> tuple[int, int]:
-    """A count at which it holds and one at which it does not, 1 or 1% apart. It is taken to hold below the first.
 
-    Both were tried, unless the first is 0 or the second is `most` + 1. Steps away from `guess` double.
+def boundary(holds: Callable[[int], bool], most: int, guess: int = 1, *, exact: bool = False) -> tuple[int, int]:
+    """Return a count for which `holds` is true, and a count 1 or 1% higher for which it is false.
+
+    `holds` is assumed to be true up to some count and false above it. Only counts from 1 to `most` are tested: the
+    first result is 0 if none passed, and the second is `most + 1` if none failed.
+
+    The search moves away from `guess` in doubling steps until it has seen a pass and a failure, and then bisects.
+    With `exact`, which suits a good guess, the first step is 1 and the two results are always 1 apart.
     """
-    low, high, count, step = 0, most + 1, min(max(guess, 1), most), max(guess // 16, 1)
-    while high - low > 1 + (low // 100 if high <= most else 0):
-        low, high = (count, high) if holds(count) else (low, count)
-        if high > most:
-            count = min(low + step, most)
-        elif not low:
-            count = max(high - step, 1)
+    passing = 0
+    failing = most + 1
+    count = min(max(guess, 1), most)
+    step = 1 if exact else max(guess // _FIRST_STEP_DIVISOR, 1)
+
+    def is_precise_enough() -> bool:
+        tolerance = passing // 100 if failing <= most and not exact else 0
+        return failing - passing <= 1 + tolerance
+
+    while not is_precise_enough():
+        if holds(count):
+            passing = count
         else:
-            count = (low + high) // 2
+            failing = count
+
+        if failing > most:
+            count = min(passing + step, most)
+        elif passing == 0:
+            count = max(failing - step, 1)
+        else:
+            count = (passing + failing) // 2
         step *= 2
-    return low, high
+    return passing, failing

@@ -1,4 +1,4 @@
-"""The cache sizes that kvsim picks when the user names none."""
+"""Chooses cache sizes for a trace when the user names none."""
 
 import numpy as np
 
@@ -6,16 +6,23 @@ from kvsim.analysis.stack import lru_curve
 from kvsim.replay.plan import Schedule
 from kvsim.sizes import rounded_up
 
-# The share of the reusable blocks that the cache misses under LRU at each level of pressure.
+# For each level of pressure, the share of the trace's reusable blocks that LRU misses.
 PRESSURES = {"heavy": 0.5, "medium": 0.2, "light": 0.05}
+# Each size is at least this many times the one before, so that the three levels differ on any trace.
+_MIN_GROWTH = 1.25
 
 
 def pressure_capacities(schedule: Schedule) -> dict[str, int]:
-    """Sizes at which LRU misses set shares of what it could hit, kept clear of heavy overflow."""
+    """Return a capacity in blocks for each level of pressure, from the smallest to the largest.
+
+    Even the smallest holds the blocks of the requests in flight at 99% of arrivals. Below that, misses would come
+    from overflow, which no policy can change.
+    """
     curve = lru_curve(schedule)
-    floor = float(np.quantile(schedule.pinned_blocks(), 0.99))
-    sizes: dict[str, int] = {}
-    for pressure, missed in PRESSURES.items():
-        sizes[pressure] = rounded_up(max(curve.size_for((1 - missed) * curve.reusable_blocks), floor))
-        floor = 1.25 * sizes[pressure]
-    return sizes
+    min_capacity = float(np.quantile(schedule.pinned_blocks(), 0.99))
+    capacities: dict[str, int] = {}
+    for pressure, missed_share in PRESSURES.items():
+        capacity = curve.size_for((1 - missed_share) * curve.reusable_blocks)
+        capacities[pressure] = rounded_up(max(capacity, min_capacity))
+        min_capacity = _MIN_GROWTH * capacities[pressure]
+    return capacities

@@ -1,4 +1,8 @@
-"""Policies side by side, checked against Belady, wherever that is a bound, before anything is reported."""
+"""Replays several eviction policies on one trace, and compares each with LRU and Belady.
+
+Belady's policy is optimal, so a policy that beats it reveals a bug in the replay. That is checked before anything is
+reported, except for hybrid models, where Belady is not optimal.
+"""
 
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -19,10 +23,13 @@ from kvsim.sizes import UNLIMITED, blocks_or_inf, blocks_or_none
 from kvsim.stats import ratio, total
 
 # Below this many replayed requests, starting worker processes takes longer than the work.
-_WORTH_FORKING = 100_000
+_MIN_REQUESTS_TO_FORK = 100_000
+# A smaller share would be printed as 0.00%.
+_MIN_PRINTED_SHARE = 1e-4
 
 
 def check_belady(hit_blocks: Mapping[str, int], belady_hit_blocks: int, capacity: int) -> None:
+    """Raise BeladyViolation if any policy hit more blocks than Belady. `hit_blocks` is keyed by policy name."""
     for policy, hits in hit_blocks.items():
         if hits > belady_hit_blocks:
             raise BeladyViolation(
@@ -31,153 +38,195 @@ def check_belady(hit_blocks: Mapping[str, int], belady_hit_blocks: int, capacity
             )
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class Lineup:
-    """The policies of one job, ready to run. LRU and Belady are always in it, as yardsticks.
-
-    With `isolated`, no policy can carry anything from one replay to another, even outside its instance.
-    """
+    """The policies to compare, compiled where that pays, together with the two references: LRU and Belady."""
 
     entrants: list[PolicyFactory]
+    """The policies that the caller asked for."""
     lru: PolicyFactory
     belady: PolicyFactory
     isolated: bool = False
+    """Give each replay a process of its own, so that a policy cannot carry anything over, even in a global."""
 
     @classmethod
     def of(cls, policies: object, schedule: Schedule, replays: int, compile: bool | None = None) -> "Lineup":
-        """`replays` is how often each policy will replay a trace of this size."""
-        entrants, requests = find_policies(policies), replays * len(schedule.trace)
-        ready = [prepare(factory, schedule, requests, compile) for factory in entrants]
+        """Load the policies and prepare them for replays.
 
-        def yardstick(name: str) -> PolicyFactory:
+        `replays` is how many times each policy will replay the trace. Where `compile` is None, that decides whether
+        compiling a policy saves time.
+        """
+        num_requests = replays * len(schedule.trace)
+        entrants = [prepare(factory, schedule, num_requests, compile) for factory in find_policies(policies)]
+
+        def reference(name: str) -> PolicyFactory:
             factory = builtin(name)
-            same = (entrant for entrant in ready if entrant.source == factory.source and not entrant.settings)
-            return next(same, None) or prepare(factory, schedule, requests, None if compile else compile)
+            for entrant in entrants:
+                if entrant.source == factory.source and not entrant.settings:
+                    return entrant
+            # `--compile` forces only the user's policies to be compiled.
+            return prepare(factory, schedule, num_requests, False if compile is False else None)
 
-        return cls(ready, yardstick("lru"), yardstick("belady"))
+        return cls(entrants=entrants, lru=reference("lru"), belady=reference("belady"))
 
     @classmethod
     def of_builtins(cls, specs: Sequence[str], schedule: Schedule, replays: int) -> "Lineup":
+        """Prepare built-in policies. Unlike `of`, this never takes a name for the path of a user's file."""
         return cls.of([builtin(spec) for spec in specs], schedule, replays)
 
     @property
     def everyone(self) -> list[PolicyFactory]:
+        """The requested policies and then the references, each once."""
         return list(dict.fromkeys([*self.entrants, self.lru, self.belady]))
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class PolicyRow:
-    """One policy's figures at one capacity, beside those of LRU and Belady."""
+    """One policy's measures at one capacity, and how they compare with LRU's and Belady's."""
 
     policy: str
     capacity_blocks: int | None
+    """None for an unlimited cache."""
     measures: ReplayMeasures = field(metadata=INLINE)
     recompute_cost_vs_lru: float | None
     gap_closed: float | None
+    """Where the policy's hits lie between LRU's (0) and Belady's (1). None if those two are equal."""
 
     @classmethod
-    def of(cls, policy: str, capacity: int, own: ReplayMeasures, lru: Measures, belady: Measures) -> "PolicyRow":
-        gap_closed = ratio(own.hit_blocks - lru.hit_blocks, belady.hit_blocks - lru.hit_blocks)
-        return cls(policy, blocks_or_none(capacity), own, ratio(own.recompute_cost, lru.recompute_cost), gap_closed)
+    def of(cls, policy: str, capacity: int, measures: ReplayMeasures, lru: Measures, belady: Measures) -> "PolicyRow":
+        return cls(
+            policy=policy,
+            capacity_blocks=blocks_or_none(capacity),
+            measures=measures,
+            recompute_cost_vs_lru=ratio(measures.recompute_cost, lru.recompute_cost),
+            gap_closed=ratio(measures.hit_blocks - lru.hit_blocks, belady.hit_blocks - lru.hit_blocks),
+        )
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class PolicyResult:
-    """A row, and the replay behind it. `hit_blocks` is by request."""
+    """The outcome of replaying one policy at one capacity."""
 
     factory: PolicyFactory
     capacity: int
     hit_blocks: np.ndarray
+    """The number of blocks that each request hit, including the requests of the warm-up."""
     row: PolicyRow
 
 
 def compare(
     scenario: ReplayScenario, lineup: Lineup, capacities: Sequence[int], seed: int = 0, jobs: int | None = 1
 ) -> list[PolicyResult]:
-    """A result for each of `lineup.everyone` at each capacity."""
+    """Replay every policy at every capacity. Return the results by capacity, and then in `lineup.everyone`'s order."""
     tasks = [(factory, capacity) for capacity in capacities for factory in lineup.everyone]
 
-    def play(task: tuple[PolicyFactory, int]) -> tuple[np.ndarray, ReplayMeasures]:
+    def replay_task(task: tuple[PolicyFactory, int]) -> tuple[np.ndarray, ReplayMeasures]:
         factory, capacity = task
         if not lineup.isolated:
             return measured_replay(scenario, factory, capacity, seed)
-        # Importing multiprocessing takes longer than many a replay.
+        # Importing multiprocessing takes longer than a small replay.
         from kvsim.policy.isolation import run_isolated
 
-        # The plan is kept for the other policies only if it is made before the fork.
+        # What is precomputed before the fork is cached for the other policies. The child's cache would be lost.
         scenario.schedule.plan(capacity)
         return run_isolated([factory], lambda: measured_replay(scenario, factory, capacity, seed))
 
-    if jobs is None and len(tasks) * len(scenario.schedule.trace) < _WORTH_FORKING:
+    if jobs is None and len(tasks) * len(scenario.schedule.trace) < _MIN_REQUESTS_TO_FORK:
         jobs = 1
-    replays = parallel_map(play, tasks, jobs, "replaying")
-    played, results = dict(zip(tasks, replays, strict=True)), []
+    outcomes = dict(zip(tasks, parallel_map(replay_task, tasks, jobs, "replaying"), strict=True))
+
+    results = []
     for capacity in capacities:
-        # Over the whole trace: Belady bounds the total, and not the part after a warm-up.
-        totals = {factory: total(played[factory, capacity][0]) for factory in lineup.everyone}
-        if scenario.schedule.rules.belady_is_a_bound:
-            check_belady({factory.name: hits for factory, hits in totals.items()}, totals[lineup.belady], capacity)
-        lru, belady = played[lineup.lru, capacity][1], played[lineup.belady, capacity][1]
+        hit_blocks = {}
+        measures = {}
         for factory in lineup.everyone:
-            hit_blocks, measures = played[factory, capacity]
-            row = PolicyRow.of(factory.name, capacity, measures, lru, belady)
-            results.append(PolicyResult(factory, capacity, hit_blocks, row))
+            hit_blocks[factory], measures[factory] = outcomes[factory, capacity]
+        if scenario.schedule.rules.belady_is_a_bound:
+            # The warm-up is included, since Belady is optimal only over the whole trace.
+            totals = {factory.name: total(hits) for factory, hits in hit_blocks.items()}
+            check_belady(totals, total(hit_blocks[lineup.belady]), capacity)
+        for factory in lineup.everyone:
+            row = PolicyRow.of(factory.name, capacity, measures[factory], measures[lineup.lru], measures[lineup.belady])
+            results.append(PolicyResult(factory=factory, capacity=capacity, hit_blocks=hit_blocks[factory], row=row))
     return results
 
 
 def entrants_rows(
     scenario: ReplayScenario, lineup: Lineup, capacities: Sequence[int], seed: int = 0, jobs: int | None = 1
 ) -> list[PolicyRow]:
-    return [each.row for each in compare(scenario, lineup, capacities, seed, jobs) if each.factory in lineup.entrants]
+    """Compare the policies, and return the rows of only those that the caller asked for."""
+    results = compare(scenario, lineup, capacities, seed, jobs)
+    return [result.row for result in results if result.factory in lineup.entrants]
 
 
 def overflow_warnings(rows: Iterable[PolicyRow]) -> list[str]:
-    overflowed = (row for row in rows if row.measures.overflow_blocks)
-    return overflow_warning(
-        {row.capacity_blocks: row.measures.overflow_blocks / row.measures.blocks for row in overflowed}
-    )
+    """Return one warning that lists the capacities at which these rows overflowed, or an empty list if none did."""
+    share_by_size = {
+        row.capacity_blocks: row.measures.overflow_blocks / row.measures.blocks
+        for row in rows
+        if row.measures.overflow_blocks
+    }
+    return overflow_warning(share_by_size)
 
 
 def overflow_warning(share_by_size: Mapping[int | None, float]) -> list[str]:
-    listed = ", ".join(
-        f"{share:.2%} at {size:,}" if share >= 1e-4 else f"a few at {size:,}"
-        for size, share in share_by_size.items()
-        if share
-    )
-    advice = "They are computed and not cached; a real engine would queue those requests."
-    return [f"Overflow: some blocks did not fit beside the requests in flight ({listed}). {advice}"] if listed else []
+    """Return one warning that gives the share of blocks which overflowed at each capacity, or an empty list."""
+    overflows = []
+    for size, share in share_by_size.items():
+        if share >= _MIN_PRINTED_SHARE:
+            overflows.append(f"{share:.2%} at {size:,}")
+        elif share:
+            overflows.append(f"a few at {size:,}")
+    if not overflows:
+        return []
+    return [
+        f"Overflow: some blocks did not fit beside the requests in flight ({', '.join(overflows)}). "
+        "They are computed and not cached; a real engine would queue those requests."
+    ]
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class ComparisonMeta:
+    """What a comparison was given, so that it can be repeated."""
+
     provenance: Provenance = field(metadata=INLINE)
     policies: list[str]
     capacities: list[int | None]
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class Comparison:
+    """The result of `kvsim run`: each requested policy at each capacity."""
+
     meta: ComparisonMeta
     results: list[PolicyResult]
 
     @property
     def rows(self) -> list[PolicyRow]:
-        return [each.row for each in self.results]
+        return [result.row for result in self.results]
 
 
 def run_comparison(
     scenario: ReplayScenario, policies: object, capacities: Sizes | None, work: WorkOptions
 ) -> Comparison:
+    """Do the work of `kvsim run`. With no `capacities`, use the three levels of pressure and an unlimited cache."""
     schedule = scenario.schedule
     if capacities is None:
         sizes = [*pressure_capacities(schedule).values(), UNLIMITED]
+        capacity_flag = None
     else:
         sizes = scenario.capacities(capacities)
+        capacity_flag = [blocks_or_inf(size) for size in sizes]
+
     lineup = Lineup.of(policies, schedule, len(sizes), work.compile)
-    results = [
-        each for each in compare(scenario, lineup, sizes, work.seed, work.jobs) if each.factory in lineup.entrants
-    ]
+    all_results = compare(scenario, lineup, sizes, work.seed, work.jobs)
+    results = [result for result in all_results if result.factory in lineup.entrants]
+
     names = [factory.name for factory in lineup.entrants]
-    flags = flags_for(policy=names, capacity=None if capacities is None else list(map(blocks_or_inf, sizes)))
-    summary = scenario.provenance(work.seed, overflow_warnings(each.row for each in results), flags)
-    return Comparison(ComparisonMeta(summary, names, [blocks_or_none(size) for size in sizes]), results)
+    warnings = overflow_warnings(result.row for result in results)
+    meta = ComparisonMeta(
+        provenance=scenario.provenance(work.seed, warnings, flags_for(policy=names, capacity=capacity_flag)),
+        policies=names,
+        capacities=[blocks_or_none(size) for size in sizes],
+    )
+    return Comparison(meta=meta, results=results)

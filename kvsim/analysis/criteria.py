@@ -1,4 +1,7 @@
-"""The measures that a verdict can go by. `--help` imports this module, so it must import nothing heavy."""
+"""The measures by which one policy or rule can be judged against another.
+
+`--help` imports this module, so it must import nothing heavy.
+"""
 
 import math
 from dataclasses import dataclass
@@ -6,44 +9,80 @@ from operator import attrgetter
 from typing import Literal
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class Criterion:
-    """`field` names one of the measures of a replay, or of an engine."""
+    """One measure of a replay or of a simulated engine, and the direction in which it is better."""
 
     name: str
+    """What `--measure` calls it."""
     words: str
+    """What a report calls it."""
     field: str
+    """The attribute of the measures that holds it, which may be a dotted path."""
     unit: Literal["tokens", "share", "seconds", "an hour", "times"]
     higher_is_better: bool = False
 
     def of(self, measures: object) -> float:
+        """Return this measure's value. A missing hit rate counts as 0, and any other missing value as NaN."""
         value: float | None = attrgetter(self.field)(measures)
         if value is None:
-            # Where nothing was asked for, nothing was hit. But no time at all must not pass for a short one.
+            # If no request finished, a latency of 0 would look like the best possible result.
             return 0.0 if self.unit == "share" else math.nan
         return value
 
 
-RECOMPUTE_COST = Criterion("recompute-cost", "recompute cost", "recompute_cost", "tokens")
-BLOCK_HIT_RATE = Criterion("hit-rate", "block hit rate", "block_hit_rate", "share", higher_is_better=True)
-COMPUTED_TOKENS = Criterion("computed-tokens", "computed tokens", "computed_tokens", "tokens")
-P99_COMPUTED_TOKENS = Criterion("p99-computed-tokens", "p99 computed tokens", "p99_computed_tokens", "tokens")
-THROUGHPUT = Criterion("throughput", "requests an hour", "requests_per_hour", "an hour", higher_is_better=True)
-MEAN_TTFT = Criterion("ttft", "mean TTFT", "mean_ttft_seconds", "seconds")
-LONGEST_TTFT = Criterion("max-ttft", "longest TTFT", "max_ttft_seconds", "seconds")
-TOKEN_HIT_RATE = Criterion("hit-rate", "token hit rate", "token_hit_rate", "share", higher_is_better=True)
-GOODPUT = Criterion("goodput", "goodput", "goodput_per_hour", "an hour", higher_is_better=True)
-START_WAIT = Criterion("start-wait", "mean start wait", "sessions.mean_start_wait_seconds", "seconds")
-TURN_WAIT = Criterion("turn-wait", "mean turn wait", "sessions.mean_turn_wait_seconds", "seconds")
-P99_TURN_WAIT = Criterion("p99-turn-wait", "p99 turn wait", "sessions.p99_turn_wait_seconds", "seconds")
-SLOWDOWN = Criterion("slowdown", "mean session slowdown", "sessions.mean_session_slowdown", "times")
-MEAN_TPOT = Criterion("tpot", "mean TPOT", "mean_tpot_seconds", "seconds")
-_OF_SESSIONS = START_WAIT, TURN_WAIT, P99_TURN_WAIT, SLOWDOWN
-_TTFT_PERCENTILES = (Criterion(f"p{n}-ttft", f"p{n} TTFT", f"p{n}_ttft_seconds", "seconds") for n in (50, 90, 99))
+def _tokens(name: str, words: str, field: str) -> Criterion:
+    return Criterion(name=name, words=words, field=field, unit="tokens")
 
-OF_A_REPLAY = {each.name: each for each in (RECOMPUTE_COST, BLOCK_HIT_RATE, COMPUTED_TOKENS, P99_COMPUTED_TOKENS)}
-OF_AN_ENGINE = {
-    each.name: each
-    for each in (THROUGHPUT, GOODPUT, MEAN_TTFT, *_TTFT_PERCENTILES, MEAN_TPOT, *_OF_SESSIONS, TOKEN_HIT_RATE)
-}
+
+def _seconds(name: str, words: str, field: str) -> Criterion:
+    return Criterion(name=name, words=words, field=field, unit="seconds")
+
+
+def _hit_rate(words: str, field: str) -> Criterion:
+    return Criterion(name="hit-rate", words=words, field=field, unit="share", higher_is_better=True)
+
+
+def _per_hour(name: str, words: str, field: str) -> Criterion:
+    return Criterion(name=name, words=words, field=field, unit="an hour", higher_is_better=True)
+
+
+def _by_name(*criteria: Criterion) -> dict[str, Criterion]:
+    return {criterion.name: criterion for criterion in criteria}
+
+
+RECOMPUTE_COST = _tokens("recompute-cost", "recompute cost", "recompute_cost")
+BLOCK_HIT_RATE = _hit_rate("block hit rate", "block_hit_rate")
+COMPUTED_TOKENS = _tokens("computed-tokens", "computed tokens", "computed_tokens")
+P99_COMPUTED_TOKENS = _tokens("p99-computed-tokens", "p99 computed tokens", "p99_computed_tokens")
+
+THROUGHPUT = _per_hour("throughput", "requests an hour", "requests_per_hour")
+GOODPUT = _per_hour("goodput", "goodput", "goodput_per_hour")
+MEAN_TTFT = _seconds("ttft", "mean TTFT", "mean_ttft_seconds")
+LONGEST_TTFT = _seconds("max-ttft", "longest TTFT", "max_ttft_seconds")
+MEAN_TPOT = _seconds("tpot", "mean TPOT", "mean_tpot_seconds")
+START_WAIT = _seconds("start-wait", "mean start wait", "sessions.mean_start_wait_seconds")
+TURN_WAIT = _seconds("turn-wait", "mean turn wait", "sessions.mean_turn_wait_seconds")
+P99_TURN_WAIT = _seconds("p99-turn-wait", "p99 turn wait", "sessions.p99_turn_wait_seconds")
+SLOWDOWN = Criterion(
+    name="slowdown", words="mean session slowdown", field="sessions.mean_session_slowdown", unit="times"
+)
+TOKEN_HIT_RATE = _hit_rate("token hit rate", "token_hit_rate")
+
+# What `--measure` accepts for a replay, and for a simulated engine.
+OF_A_REPLAY = _by_name(RECOMPUTE_COST, BLOCK_HIT_RATE, COMPUTED_TOKENS, P99_COMPUTED_TOKENS)
+OF_AN_ENGINE = _by_name(
+    THROUGHPUT,
+    GOODPUT,
+    MEAN_TTFT,
+    _seconds("p50-ttft", "p50 TTFT", "p50_ttft_seconds"),
+    _seconds("p90-ttft", "p90 TTFT", "p90_ttft_seconds"),
+    _seconds("p99-ttft", "p99 TTFT", "p99_ttft_seconds"),
+    MEAN_TPOT,
+    START_WAIT,
+    TURN_WAIT,
+    P99_TURN_WAIT,
+    SLOWDOWN,
+    TOKEN_HIT_RATE,
+)
 MEASURE_NAMES = tuple(OF_A_REPLAY | OF_AN_ENGINE)

@@ -1,17 +1,24 @@
-"""The least that a log must hold before it is used to say what to buy."""
+"""Refuses to size a service from a trace that is too small to represent its traffic."""
 
 from kvsim.errors import KvsimError
 from kvsim.trace.trace import Trace
 
-# A p90 then rests on ten requests, and no one session is most of the work that agents draw.
-FEWEST_REQUESTS, FEWEST_SESSIONS = 100, 3
+# With this many, a p90 rests on ten requests.
+FEWEST_REQUESTS = 100
+# With fewer, one session could be most of the work that the simulated agents draw.
+FEWEST_SESSIONS = 3
 
 
 def check_evidence(trace: Trace, command: str, plays_sessions: bool = True) -> None:
-    if len(trace) < FEWEST_REQUESTS or (plays_sessions and trace.sessions < FEWEST_SESSIONS):
-        sessions = f" in {FEWEST_SESSIONS} sessions" * plays_sessions
-        raise KvsimError(
-            f"{command} needs at least {FEWEST_REQUESTS} requests{sessions} to size a service, and {trace.label} has "
-            f"{len(trace):,} in {trace.sessions:,}. Capture more of your traffic (several files or folders are read "
-            "as one trace), or stand a public one in for it, such as claude-code. `kvsim simulate` takes any trace"
-        )
+    """Raise KvsimError if the trace has too few requests or, where agents will play its sessions, too few sessions."""
+    has_enough_sessions = trace.sessions >= FEWEST_SESSIONS or not plays_sessions
+    if len(trace) >= FEWEST_REQUESTS and has_enough_sessions:
+        return
+    needed = f"{FEWEST_REQUESTS} requests"
+    if plays_sessions:
+        needed += f" in {FEWEST_SESSIONS} sessions"
+    raise KvsimError(
+        f"{command} needs at least {needed} to size a service, and {trace.label} has {len(trace):,} in "
+        f"{trace.sessions:,}. Capture more of your traffic (several files or folders are read as one trace), or use "
+        "a public trace such as claude-code instead. `kvsim simulate` accepts a trace of any size"
+    )

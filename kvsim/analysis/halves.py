@@ -1,4 +1,7 @@
-"""Redraws a trace for an interval without repeating a session, which a policy could learn by heart."""
+"""Reshuffles a trace's sessions, or splits them in halves, to measure how much a result depends on chance.
+
+No session is ever repeated, as it would be in an ordinary bootstrap, because a policy could memorise it.
+"""
 
 from bisect import bisect_left
 from collections.abc import Sequence
@@ -17,26 +20,31 @@ def reshuffled(trace: Trace, seed: int, parts: int = 1) -> list[Trace]:
     random = np.random.default_rng(seed)
     starts = trace.starts
     if starts.rule != "concurrency":
-        window = starts.value * trace.sessions if starts.rule == "stagger" else starts.value
-        starts = Starts("window", window / parts)
-    sessions = random.permutation(np.flatnonzero(np.bincount(trace.session)))
+        window_seconds = starts.value * trace.sessions if starts.rule == "stagger" else starts.value
+        starts = Starts("window", window_seconds / parts)
+    sessions_with_requests = np.flatnonzero(np.bincount(trace.session))
     return [
-        start_sessions(select(trace, chosen), replace(starts, seed=int(random.integers(2**31))))
-        for chosen in np.array_split(sessions, parts)
+        start_sessions(select(trace, sessions), replace(starts, seed=int(random.integers(2**31))))
+        for sessions in np.array_split(random.permutation(sessions_with_requests), parts)
     ]
 
 
 def capacity_for_halves(capacity: int, whole: LruCurve, halves: Sequence[LruCurve]) -> int:
-    """Return the size at which LRU misses as large a share on the two halves together as on the whole at `capacity`.
+    """Return the capacity that puts the halves of a trace under the pressure that `capacity` puts the whole under.
 
-    Fewer sessions overlap in half a trace, so the same cache would be under less pressure. Both halves get one size,
-    so that the half with the heavier sessions still shows it.
+    Fewer sessions overlap in half a trace, so the same cache would be roomier. The result is the size at which LRU
+    misses the same share of reusable blocks, over both halves together. Both get that one size, so that the half with
+    the heavier sessions still does worse.
     """
     if capacity >= UNLIMITED or not whole.reusable_blocks:
         return capacity
-    hits = whole.hit_blocks(capacity)
-    wanted = hits / whole.reusable_blocks * sum(half.reusable_blocks for half in halves)
-    size = 1 + bisect_left(range(1, capacity), wanted, key=lambda size: sum(half.hit_blocks(size) for half in halves))
-    # Where LRU's curve is flat, `capacity` is more than those hits need. The halves get as much to spare.
-    with_spare = size * capacity // whole.size_for(hits)
-    return min(max(with_spare, capacity // 2, 1), capacity)
+
+    def hits_of_halves(size: int) -> int:
+        return sum(half.hit_blocks(size) for half in halves)
+
+    hits_of_whole = whole.hit_blocks(capacity)
+    wanted_hits = hits_of_whole / whole.reusable_blocks * sum(half.reusable_blocks for half in halves)
+    size = 1 + bisect_left(range(1, capacity), wanted_hits, key=hits_of_halves)
+    # Where LRU's curve is flat, `capacity` is more than its hits need. The halves get the same share of spare room.
+    size_with_spare_room = size * capacity // whole.size_for(hits_of_whole)
+    return min(max(size_with_spare_room, capacity // 2, 1), capacity)

@@ -1,10 +1,10 @@
 """Paired 95% intervals for one policy against another. docs/statistics.md gives the reasoning.
 
-An interval is the figure on the trace as given, plus and minus t times the *spread* of that figure over
-redrawn traces. It is never the standard error of their mean, which more draws would shrink to nothing.
+An interval is the measure on the trace as given, plus and minus Student's t times the standard deviation of that
+measure over redrawn traces. It is not the standard error of their mean, which more draws would shrink to nothing.
 
-No draw repeats a session, since a policy could learn a repeated one by heart. What other sessions would have changed
-is read from two halves of the trace that share none.
+No draw repeats a session, since a policy could memorise it. How much other sessions would have changed the result is
+estimated from two halves of the trace that have no session in common.
 """
 
 import math
@@ -32,29 +32,40 @@ from kvsim.stats import margin
 from kvsim.trace.arrange import redraw
 from kvsim.trace.trace import Trace
 
-TIME_BLOCKS = 20
-_TIME_DRAWS = 1000
+# With fewer sessions than this, periods of time are resampled instead of sessions.
 FEWEST_SESSIONS = 10
-_NEXT_TO_NOTHING = 1e-6
-BETTER, WORSE, UNDECIDED = "better", "worse", "not distinguishable"
+# The number of periods that a trace is then cut into, and the least number of draws from them.
+TIME_BLOCKS = 20
+_MIN_TIME_DRAWS = 1000
+_DEFAULT_SMOOTHING = 1e-6
+# These keep `log` and `exp` within the range of a float.
+_SMALLEST_RATIO = 1e-300
+_LARGEST_EXPONENT = 700
+
+BETTER = "better"
+WORSE = "worse"
+UNDECIDED = "not distinguishable"
 
 
 def seed_of(seed: int, draw: int) -> int:
+    """Return an independent seed for one draw, derived from the command's seed."""
     return int(np.random.SeedSequence([seed, draw]).generate_state(1)[0])
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class PairedRatio:
-    """One measure, as a multiple of the baseline's. There is no ratio to a baseline of 0."""
+    """A candidate's measure as a multiple of the baseline's, with its 95% interval."""
 
     value: float | None
     baseline_value: float | None
     ratio: float | None
+    """None, like its bounds, if the baseline's value is 0 or either value could not be measured."""
     ratio_low: float | None
     ratio_high: float | None
     share_of_draws_better: float
     share_of_draws_worse: float
     verdict: str
+    """BETTER or WORSE if the interval excludes 1, and otherwise UNDECIDED."""
 
 
 def paired_ratio(
@@ -64,73 +75,96 @@ def paired_ratio(
     drawn: np.ndarray,
     baseline_drawn: np.ndarray,
     freedom: int,
-    smoothing: float = _NEXT_TO_NOTHING,
+    smoothing: float = _DEFAULT_SMOOTHING,
 ) -> PairedRatio:
     """Return `value / baseline` with its interval and verdict.
 
-    `drawn` and `baseline_drawn` have a figure for each draw, or a row of three: the whole draw's and its two halves'.
-    `smoothing` is added to both sides, so that a draw in which the baseline comes to 0 still has a ratio.
+    `drawn` and `baseline_drawn` hold the measure in each draw: either one value, or a row of three, for the whole draw
+    and for each of its halves. `freedom` is the degrees of freedom of Student's t. `smoothing` is added to numerator
+    and denominator, so that a draw in which the baseline comes to 0 still has a ratio.
     """
-    # Ratios above 1 have a long tail, which the logarithm tames. Below 1, those that may reach 0 stay linear.
-    linear_below = 0 if criterion.unit in ("seconds", "an hour", "times") else 1
+    # The interval is symmetric on a logarithmic scale, because ratios above 1 have a long tail. A count of tokens or
+    # a hit rate can really be 0, which has no logarithm, so for those the scale is linear below 1.
+    can_be_zero = criterion.unit in ("tokens", "share")
 
-    def straightened(ratio: float | np.ndarray) -> np.ndarray:
-        return np.where(ratio > linear_below, np.log(np.maximum(ratio, 1e-300)), ratio - 1)
+    def to_scale(ratio: float | np.ndarray) -> np.ndarray:
+        is_logarithmic = ratio > (1 if can_be_zero else 0)
+        return np.where(is_logarithmic, np.log(np.maximum(ratio, _SMALLEST_RATIO)), ratio - 1)
 
-    def restored(straight: float) -> float:
-        return max(straight + 1, 0.0) if linear_below and straight <= 0 else math.exp(min(straight, 700))
+    def from_scale(point: float) -> float:
+        if can_be_zero and point <= 0:
+            return max(point + 1, 0.0)
+        return math.exp(min(point, _LARGEST_EXPONENT))
 
     ratio = value / baseline if baseline else 1 + value / smoothing
-    centre = float(straightened(ratio if linear_below else max(ratio, smoothing)))
-    ratios = (drawn + smoothing) / (baseline_drawn + smoothing)
-    spread = _margin_of_draws(straightened(ratios), freedom)
-    gains = _wholes(drawn - baseline_drawn) * (1 if criterion.higher_is_better else -1)
-    verdict = BETTER if (centre > 0) == criterion.higher_is_better else WORSE
-    figures = (
-        value,
-        baseline,
-        *((ratio, restored(centre - spread), restored(centre + spread)) if baseline else [math.nan] * 3),
+    centre = float(to_scale(ratio if can_be_zero else max(ratio, smoothing)))
+    drawn_ratios = (drawn + smoothing) / (baseline_drawn + smoothing)
+    half_width = _margin_of_draws(to_scale(drawn_ratios), freedom)
+
+    verdict = UNDECIDED
+    if 0 < half_width < abs(centre):
+        is_higher = centre > 0
+        verdict = BETTER if is_higher == criterion.higher_is_better else WORSE
+
+    differences = _whole_draws(drawn - baseline_drawn)
+    gains = differences if criterion.higher_is_better else -differences
+    return PairedRatio(
+        value=_none_if_nan(value),
+        baseline_value=_none_if_nan(baseline),
+        ratio=_none_if_nan(ratio) if baseline else None,
+        ratio_low=_none_if_nan(from_scale(centre - half_width)) if baseline else None,
+        ratio_high=_none_if_nan(from_scale(centre + half_width)) if baseline else None,
+        share_of_draws_better=float(np.mean(gains > 0)),
+        share_of_draws_worse=float(np.mean(gains < 0)),
+        verdict=verdict,
     )
-    own, other, middle, low, high = (None if math.isnan(figure) else figure for figure in figures)
-    shares = float(np.mean(gains > 0)), float(np.mean(gains < 0))
-    return PairedRatio(own, other, middle, low, high, *shares, verdict if 0 < spread < abs(centre) else UNDECIDED)
 
 
-def _wholes(drawn: np.ndarray) -> np.ndarray:
+def _none_if_nan(value: float) -> float | None:
+    return None if math.isnan(value) else value
+
+
+def _whole_draws(drawn: np.ndarray) -> np.ndarray:
+    """Return one value for each draw, leaving out the values of its halves if it has any."""
     return drawn if drawn.ndim == 1 else drawn[:, 0]
 
 
 def _margin_of_draws(drawn: np.ndarray, freedom: int) -> float:
-    """Return half the width of the interval of a figure, from its values in the draws.
+    """Return half the width of a measure's interval, from its values in the draws.
 
-    Two halves that share no session are independent samples, so half their difference varies as much as the figure
-    of a whole new trace would. The wholes differ only by order and seed, which makes their spread a lower limit.
+    Two halves that share no session are independent samples, so half their difference varies as much as the measure
+    would on a whole new trace. Whole draws differ only by order and seed, so their spread is a lower limit.
     """
-    of_wholes = margin(_wholes(drawn), freedom)
+    margin_of_wholes = margin(_whole_draws(drawn), freedom)
     if drawn.ndim == 1:
-        return of_wholes
+        return margin_of_wholes
     half_differences = (drawn[:, 1] - drawn[:, 2]) / 2
     # A half in which nothing was measured gives NaN, which `maximum` passes on, so that there is no verdict.
-    return float(np.maximum(of_wholes, margin(half_differences, freedom)))
+    return float(np.maximum(margin_of_wholes, margin(half_differences, freedom)))
 
 
 def draws_sessions(trace: Trace) -> bool:
+    """Return whether intervals can come from redrawing sessions: there are enough, and their start times may move."""
     return trace.starts.rule != "recorded" and trace.sessions >= FEWEST_SESSIONS
 
 
 def replay_count(trace: Trace, draws: int = IntervalOptions.draws) -> int:
-    """How often `Bootstrap.of` makes each policy replay each capacity, the trace itself included."""
-    return 1 + draws * draws_sessions(trace)
+    """Return how many times a policy replays the trace at each capacity, for its result and its interval."""
+    return 1 + draws if draws_sessions(trace) else 1
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class PairedIntervals:
-    """A policy against a baseline. The verdict is that of the cost ratio."""
+    """A policy's recompute cost and block hit rate against a baseline's, each with its 95% interval.
+
+    The shares of draws and the verdict are about the recompute cost.
+    """
 
     cost_ratio: float | None
     cost_ratio_low: float | None
     cost_ratio_high: float | None
     hit_rate_gain: float
+    """The policy's block hit rate minus the baseline's."""
     hit_rate_gain_low: float
     hit_rate_gain_high: float
     share_of_draws_better: float
@@ -138,13 +172,16 @@ class PairedIntervals:
     verdict: str
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class Bootstrap:
-    """`drawn[factory, capacity][criterion]` holds a measure's figures in the draws, as `paired_ratio` takes them."""
+    """Every policy's measures on the same random variations of a trace, from which any two can be compared."""
 
     drawn: dict[tuple[PolicyFactory, int], dict[Criterion, np.ndarray]]
+    """By policy and capacity, and then by measure: the values in the draws, shaped as `paired_ratio` takes them."""
     freedom: int
+    """The degrees of freedom of Student's t."""
     method: str
+    """How the draws were made, in words for a report."""
     block_size: int
 
     @classmethod
@@ -158,111 +195,140 @@ class Bootstrap:
         jobs: int | None = 1,
         pool: Trace | None = None,
     ) -> "Bootstrap":
-        """Replay `draws` redrawn traces, or resample blocks of time if the trace's sessions cannot be moved.
+        """Replay `draws` redrawn traces, or resample periods of time if the trace's sessions cannot be redrawn.
 
-        With a `pool`, sessions are drawn from it with replacement. That suits only policies which are known not to
-        recognise a session.
+        `results` are those of `compare` on the trace as given. With a `pool`, sessions are drawn from it with
+        replacement, which suits only policies that are known not to recognise a repeated session.
         """
         trace = scenario.schedule.trace
         if not draws_sessions(trace):
-            return cls._of_time(scenario, results, max(draws, _TIME_DRAWS), seed)
+            return cls._of_periods(scenario, results, max(draws, _MIN_TIME_DRAWS), seed)
         capacities = list(dict.fromkeys(result.capacity for result in results))
-        curve = LruCurve.of(scenario.schedule)
+        criteria = list(OF_A_REPLAY.values())
+        whole_curve = LruCurve.of(scenario.schedule)
 
-        def figures(own: ReplayScenario, sizes: list[int], own_seed: int) -> np.ndarray:
+        def measure(redrawn: ReplayScenario, sizes: list[int], replay_seed: int) -> np.ndarray:
             """Return a row for each policy at each size, with a column for each measure."""
-            replays = compare(own, lineup, sizes, own_seed)
-            return np.array([[each.of(played.row.measures) for each in OF_A_REPLAY.values()] for played in replays])
+            rows = [result.row for result in compare(redrawn, lineup, sizes, replay_seed)]
+            return np.array([[criterion.of(row.measures) for criterion in criteria] for row in rows])
 
-        def play(draw: int) -> np.ndarray:
-            own_seed = seed_of(seed, draw)
+        def measure_draw(draw: int) -> np.ndarray:
+            draw_seed = seed_of(seed, draw)
             if pool is not None:
-                return figures(scenario.on(redraw(trace, own_seed, pool)), capacities, own_seed)
-            halves = [scenario.on(half) for half in reshuffled(trace, own_seed, parts=2)]
-            curves = [LruCurve.of(half.schedule) for half in halves]
-            sizes = [capacity_for_halves(capacity, curve, curves) for capacity in capacities]
-            first, second = (figures(half, sizes, seed_of(own_seed, number)) for number, half in enumerate(halves))
+                return measure(scenario.on(redraw(trace, draw_seed, pool)), capacities, draw_seed)
+            halves = [scenario.on(half) for half in reshuffled(trace, draw_seed, parts=2)]
+            half_curves = [LruCurve.of(half.schedule) for half in halves]
+            sizes = [capacity_for_halves(capacity, whole_curve, half_curves) for capacity in capacities]
+            first = measure(halves[0], sizes, seed_of(draw_seed, 0))
+            second = measure(halves[1], sizes, seed_of(draw_seed, 1))
             return np.stack([(first + second) / 2, first, second], axis=-1)
 
-        played = np.array(parallel_map(play, range(draws), jobs, "drawing sessions"))
+        values = np.array(parallel_map(measure_draw, range(draws), jobs, "drawing sessions"))
         keys = [(factory, capacity) for capacity in capacities for factory in lineup.everyone]
-        drawn = {
-            key: {criterion: played[:, row, column] for column, criterion in enumerate(OF_A_REPLAY.values())}
-            for row, key in enumerate(keys)
-        }
-        method = f"{draws} draws of {trace.sessions:,} sessions and their start times"
-        return cls(drawn, min(draws, trace.sessions) - 1, method, trace.block_size)
+        drawn = {}
+        for row, key in enumerate(keys):
+            drawn[key] = {criterion: values[:, row, column] for column, criterion in enumerate(criteria)}
+        return cls(
+            drawn=drawn,
+            freedom=min(draws, trace.sessions) - 1,
+            method=f"{draws} draws of {trace.sessions:,} sessions and their start times",
+            block_size=trace.block_size,
+        )
 
     @classmethod
-    def _of_time(cls, scenario: ReplayScenario, results: Sequence[PolicyResult], draws: int, seed: int) -> "Bootstrap":
-        """The replay stays whole, so no block of time starts with a cold cache; its results are resampled."""
-        requests = len(scenario.input_tokens)
-        count = min(TIME_BLOCKS, requests)
-        block = np.repeat(np.arange(count), np.diff(np.arange(count + 1) * requests // count))
-        weights = np.random.default_rng(seed).multinomial(count, np.full(count, 1 / count), draws)
-        drawn = {
-            (result.factory, result.capacity): _weighted_measures(scenario, result.hit_blocks, block, weights)
-            for result in results
-        }
-        return cls(drawn, count - 1, f"{draws:,} draws of {count} blocks of time", scenario.schedule.trace.block_size)
+    def _of_periods(
+        cls, scenario: ReplayScenario, results: Sequence[PolicyResult], draws: int, seed: int
+    ) -> "Bootstrap":
+        """Cut the results into periods with equal numbers of requests, and draw periods with replacement.
+
+        Nothing is replayed again, so no period starts with a cold cache.
+        """
+        num_requests = len(scenario.input_tokens)
+        num_periods = min(TIME_BLOCKS, num_requests)
+        period_edges = np.arange(num_periods + 1) * num_requests // num_periods
+        period_of_request = np.repeat(np.arange(num_periods), np.diff(period_edges))
+        weights = np.random.default_rng(seed).multinomial(num_periods, np.full(num_periods, 1 / num_periods), draws)
+        drawn = {}
+        for result in results:
+            measures = _weighted_measures(scenario, result.hit_blocks, period_of_request, weights)
+            drawn[result.factory, result.capacity] = measures
+        return cls(
+            drawn=drawn,
+            freedom=num_periods - 1,
+            method=f"{draws:,} draws of {num_periods} blocks of time",
+            block_size=scenario.schedule.trace.block_size,
+        )
 
     def judged(self, criterion: Criterion, result: PolicyResult, baseline: PolicyResult) -> PairedRatio:
-        values = criterion.of(result.row.measures), criterion.of(baseline.row.measures)
-        drawn = self._figures(criterion, result), self._figures(criterion, baseline)
-        smoothing = self.block_size if criterion.unit == "tokens" else _NEXT_TO_NOTHING
-        return paired_ratio(criterion, *values, *drawn, self.freedom, smoothing)
+        """Compare a policy with a baseline on one measure."""
+        return paired_ratio(
+            criterion,
+            value=criterion.of(result.row.measures),
+            baseline=criterion.of(baseline.row.measures),
+            drawn=self._drawn_values(criterion, result),
+            baseline_drawn=self._drawn_values(criterion, baseline),
+            freedom=self.freedom,
+            smoothing=self.block_size if criterion.unit == "tokens" else _DEFAULT_SMOOTHING,
+        )
 
     def against(self, result: PolicyResult, baseline: PolicyResult) -> PairedIntervals:
+        """Compare a policy with a baseline on recompute cost and on block hit rate."""
         cost = self.judged(RECOMPUTE_COST, result, baseline)
         gain = BLOCK_HIT_RATE.of(result.row.measures) - BLOCK_HIT_RATE.of(baseline.row.measures)
-        drawn_gains = self._figures(BLOCK_HIT_RATE, result) - self._figures(BLOCK_HIT_RATE, baseline)
-        gain_spread = _margin_of_draws(drawn_gains, self.freedom)
+        drawn_gains = self._drawn_values(BLOCK_HIT_RATE, result) - self._drawn_values(BLOCK_HIT_RATE, baseline)
+        gain_margin = _margin_of_draws(drawn_gains, self.freedom)
         return PairedIntervals(
             cost_ratio=cost.ratio,
             cost_ratio_low=cost.ratio_low,
             cost_ratio_high=cost.ratio_high,
             hit_rate_gain=gain,
-            hit_rate_gain_low=gain - gain_spread,
-            hit_rate_gain_high=gain + gain_spread,
+            hit_rate_gain_low=gain - gain_margin,
+            hit_rate_gain_high=gain + gain_margin,
             share_of_draws_better=cost.share_of_draws_better,
             share_of_draws_worse=cost.share_of_draws_worse,
             verdict=cost.verdict,
         )
 
-    def _figures(self, criterion: Criterion, result: PolicyResult) -> np.ndarray:
+    def _drawn_values(self, criterion: Criterion, result: PolicyResult) -> np.ndarray:
         return self.drawn[result.factory, result.capacity][criterion]
 
 
 def _weighted_measures(
-    scenario: ReplayScenario, hit_blocks: np.ndarray, group: np.ndarray, weights: np.ndarray
+    scenario: ReplayScenario, hit_blocks: np.ndarray, period_of_request: np.ndarray, weights: np.ndarray
 ) -> dict[Criterion, np.ndarray]:
-    """Return every measure of a replay for each row of `weights`, which says how often each group of requests counts.
+    """Return every measure of a replay in each draw. `weights[draw, period]` is how often that period was drawn.
 
-    `group` has an entry for each request after the warm-up.
+    `period_of_request` covers the requests after the warm-up, and `hit_blocks` covers all of them.
     """
-    groups = weights.shape[1]
+    num_periods = weights.shape[1]
 
-    def total(per_request: np.ndarray) -> np.ndarray:
-        return np.asarray(weights @ np.bincount(group, per_request, groups))
+    def total_by_draw(per_request: np.ndarray) -> np.ndarray:
+        return np.asarray(weights @ np.bincount(period_of_request, per_request, num_periods))
 
-    computed = scenario.input_tokens - scenario.hit_tokens(hit_blocks)
-    blocks = np.maximum(total(scenario.schedule.chains.length[scenario.skip :]), 1)
+    computed_tokens = scenario.input_tokens - scenario.hit_tokens(hit_blocks)
+    computed_by_period = [computed_tokens[period_of_request == period] for period in range(num_periods)]
+    blocks = np.maximum(total_by_draw(scenario.schedule.chains.length[scenario.skip :]), 1)
     return {
-        RECOMPUTE_COST: total(scenario.recompute_costs(hit_blocks)),
-        BLOCK_HIT_RATE: total(hit_blocks[scenario.skip :]) / blocks,
-        COMPUTED_TOKENS: total(computed),
-        P99_COMPUTED_TOKENS: drawn_p99([computed[group == each] for each in range(groups)], weights),
+        RECOMPUTE_COST: total_by_draw(scenario.recompute_costs(hit_blocks)),
+        BLOCK_HIT_RATE: total_by_draw(hit_blocks[scenario.skip :]) / blocks,
+        COMPUTED_TOKENS: total_by_draw(computed_tokens),
+        P99_COMPUTED_TOKENS: drawn_p99(computed_by_period, weights),
     }
 
 
-def drawn_p99(blocks: Sequence[np.ndarray], weights: np.ndarray) -> np.ndarray:
-    """The nearest rank among whole numbers, for each row of `weights`, which says how often each block is taken."""
-    ordered = [np.sort(block) for block in blocks]
-    rank = np.ceil(0.99 * (weights @ [len(block) for block in blocks]))
-    low, high = np.zeros(len(weights), np.int64), np.full(len(weights), max(block.max(initial=0) for block in ordered))
+def drawn_p99(periods: Sequence[np.ndarray], weights: np.ndarray) -> np.ndarray:
+    """Return the nearest-rank p99 in each draw, where a period's values are counted `weights[draw, period]` times.
+
+    The values are whole numbers, so all the draws can be bisected at once without building any of them.
+    """
+    sorted_periods = [np.sort(values) for values in periods]
+    rank = np.ceil(0.99 * (weights @ [len(values) for values in periods]))
+    low = np.zeros(len(weights), np.int64)
+    high = np.full(len(weights), max(values.max(initial=0) for values in periods))
     while (low < high).any():
         middle = (low + high) // 2
-        within = np.column_stack([np.searchsorted(block, middle, "right") for block in ordered])
-        enough = (weights * within).sum(axis=1) >= rank
-        low, high = np.where(enough, low, middle + 1), np.where(enough, middle, high)
+        counts_up_to_middle = np.column_stack([np.searchsorted(values, middle, "right") for values in sorted_periods])
+        reaches_rank = (weights * counts_up_to_middle).sum(axis=1) >= rank
+        low = np.where(reaches_rank, low, middle + 1)
+        high = np.where(reaches_rank, middle, high)
     return low

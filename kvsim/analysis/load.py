@@ -1,4 +1,4 @@
-"""The load that a log shows, and the cliff in a curve of throughput against load."""
+"""Estimates the load that a log shows, and finds the cliff in a curve of throughput against load."""
 
 import math
 from collections.abc import Sequence
@@ -11,16 +11,22 @@ from kvsim.serving.run import SimulationRow
 from kvsim.serving.workload.load import DEFAULT_MAX_GAP
 from kvsim.trace.trace import SECOND, Trace
 
-# With fewer requests than this a session, the traffic is chat: its callers come whether or not others were answered.
+# With fewer requests per session than this, the traffic is taken to be chat: an open loop, in which requests arrive
+# whether or not earlier ones were answered.
 AGENT_SESSION_REQUESTS = 4
+# Throughput is near its peak from this share of it up, and has collapsed below the second share.
 NEAR_PEAK = 0.9
 COLLAPSED = 0.75
-_STILL_GROWING = 1.25
+# Throughput is still rising if twice the load multiplies it by more than this.
+_RISE_PER_DOUBLING = 1.25
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class LoadPoint:
+    """A service's throughput and latency at one load."""
+
     load: float
+    """A number of agents, or a multiple of some other load."""
     requests_per_hour: float
     p50_ttft_seconds: float | None
     p90_ttft_seconds: float | None
@@ -28,45 +34,71 @@ class LoadPoint:
 
     @classmethod
     def of(cls, load: float, row: SimulationRow) -> "LoadPoint":
-        found = row.measures
-        return cls(load, found.requests_per_hour, found.p50_ttft_seconds, found.p90_ttft_seconds, found.token_hit_rate)
+        measures = row.measures
+        return cls(
+            load=load,
+            requests_per_hour=measures.requests_per_hour,
+            p50_ttft_seconds=measures.p50_ttft_seconds,
+            p90_ttft_seconds=measures.p90_ttft_seconds,
+            token_hit_rate=measures.token_hit_rate,
+        )
 
 
 def busy_agents(trace: Trace, max_gap: float | None) -> int:
-    """The sessions at work, as a request finds them in the busiest tenth. A pause counts for at most `max_gap`."""
-    order = np.lexsort((trace.arrival, trace.session))
-    session, start, end = trace.session[order], trace.arrival[order], trace.end[order]
-    goes_on = np.append(session[1:] == session[:-1], False)
-    pause = round(min(DEFAULT_MAX_GAP if max_gap is None else max_gap, trace.span_seconds) * SECOND)
-    stop = np.where(goes_on, np.minimum(np.roll(start, -1), end + pause), end)
-    at_work = np.searchsorted(np.sort(start), start, "right") - np.searchsorted(np.sort(stop), start, "right")
-    return min(max(round(float(np.quantile(at_work, 0.9))), 1), MOST_AGENTS)
+    """Return the 90th percentile, over all arrivals, of the number of sessions that are active.
+
+    A session is active during its requests, and for up to `max_gap` seconds of each pause between two of them.
+    """
+    by_session = np.lexsort((trace.arrival, trace.session))
+    session = trace.session[by_session]
+    arrival = trace.arrival[by_session]
+    end = trace.end[by_session]
+
+    max_gap = DEFAULT_MAX_GAP if max_gap is None else max_gap
+    longest_pause_us = round(min(max_gap, trace.span_seconds) * SECOND)
+    has_next_request = np.append(session[1:] == session[:-1], False)
+    next_arrival = np.roll(arrival, -1)
+    active_until = np.where(has_next_request, np.minimum(next_arrival, end + longest_pause_us), end)
+
+    num_started = np.searchsorted(np.sort(arrival), arrival, "right")
+    num_stopped = np.searchsorted(np.sort(active_until), arrival, "right")
+    agents = round(float(np.quantile(num_started - num_stopped, 0.9)))
+    return min(max(agents, 1), MOST_AGENTS)
 
 
 def with_load(trace: Trace, setup: Setup) -> tuple[Setup, list[str]]:
-    """The log's own load where none was given, and a note of that."""
+    """Give a set-up the log's own load if the user gave none. Return it with notes of what was assumed."""
     if setup.agents or setup.arrivals or setup.speedup is not None:
         return setup, []
-    steady = setup.max_gap, setup.duration, setup.warmup_seconds
     is_chat = len(trace) < AGENT_SESSION_REQUESTS * trace.sessions and trace.starts.rule == "recorded"
-    if is_chat and all(each is None for each in steady):
+    has_agent_options = any(value is not None for value in (setup.max_gap, setup.duration, setup.warmup_seconds))
+    if is_chat and not has_agent_options:
         return setup, ["--arrivals recorded, since the log's sessions are too short to be agents'"]
+
     agents = busy_agents(trace, setup.max_gap)
-    made_up = "" if trace.starts.rule == "recorded" else f", with made-up start times ({trace.starts})"
-    return replace(setup, agents=agents), [f"--agents {agents}, as in the log's busiest tenth{made_up}"]
+    note = f"--agents {agents}, as in the log's busiest tenth"
+    if trace.starts.rule != "recorded":
+        note += f", with made-up start times ({trace.starts})"
+    return replace(setup, agents=agents), [note]
 
 
 def throughput_rises(low: LoadPoint, high: LoadPoint) -> bool:
-    """By a quarter for a doubling of the load."""
-    return high.requests_per_hour > low.requests_per_hour * _STILL_GROWING ** math.log2(high.load / low.load)
+    """Return whether throughput rises by more than a quarter for each doubling of the load between two points."""
+    doublings = math.log2(high.load / low.load)
+    return high.requests_per_hour > low.requests_per_hour * math.pow(_RISE_PER_DOUBLING, doublings)
 
 
 def find_cliff(curve: Sequence[LoadPoint]) -> tuple[float | None, bool]:
-    """The last load near the peak if throughput then falls, and the first if it levels off."""
+    """Return the load beyond which throughput stops rising, and whether throughput then collapses.
+
+    If it collapses, the cliff is the highest load that is near the peak. If it only levels off, the cliff is the lowest
+    such load. The cliff is None if throughput is still rising at the last point. `curve` is in order of load.
+    """
     peak = max(curve, key=lambda point: point.requests_per_hour)
     if peak is curve[-1] and throughput_rises(curve[-2], peak):
         return None, False
-    near = [point.load for point in curve if point.requests_per_hour >= NEAR_PEAK * peak.requests_per_hour]
-    beyond = (point.requests_per_hour for point in curve if point.load > near[-1])
-    collapses = min(beyond, default=math.inf) < COLLAPSED * peak.requests_per_hour
-    return near[-1 if collapses else 0], collapses
+    loads_near_peak = [point.load for point in curve if point.requests_per_hour >= NEAR_PEAK * peak.requests_per_hour]
+    points_beyond = [point for point in curve if point.load > loads_near_peak[-1]]
+    if any(point.requests_per_hour < COLLAPSED * peak.requests_per_hour for point in points_beyond):
+        return loads_near_peak[-1], True
+    return loads_near_peak[0], False

@@ -1,7 +1,8 @@
-"""When one simulation keeps a target. `confirmation.py` says how many must, before a set-up is accepted.
+"""Decides whether one simulation keeps a latency target. `confirmation.py` decides how many simulations must.
 
-No request may be rejected, those of sessions that no agent draws included. Both the mean and the p90 of TTFT are
-held against `ttft`, since a rule that makes a few requests wait for hours has a fine p90. `tpot` is held against p90.
+No request of the trace may be rejected, even in a session that no agent happens to draw. Both the mean and the p90 of
+TTFT must be within `ttft`, since a rule that makes a few requests wait for hours still has a good p90. The p90 of TPOT
+must be within `tpot`.
 """
 
 import math
@@ -28,7 +29,7 @@ def latencies_over_target(target: TargetOptions, measures: ServingMeasures) -> d
     if measures.rejected or not measures.requests_per_hour:
         seconds = dict.fromkeys(seconds, math.inf)
     allowed = {"ttft": target.ttft, "tpot": target.tpot}
-    return {name: seconds[name] / most for name, most in allowed.items() if most}
+    return {name: seconds[name] / limit for name, limit in allowed.items() if limit}
 
 
 def latency_over_target(target: TargetOptions, measures: ServingMeasures) -> float:
@@ -43,37 +44,43 @@ def broken_targets(target: TargetOptions, measures: ServingMeasures) -> list[str
 
 
 def check_can_keep_a_target(scenario: Scenario) -> None:
+    """Raise KvsimError if the engine rejects any of the trace's requests, since no load then keeps a target."""
     if reason := rejections(scenario):
         raise KvsimError(f"no load keeps a target here, since {reason}")
 
 
 def too_long_for_the_cache(scenario: Scenario) -> int:
+    """Return how many of the trace's requests are rejected only because they do not fit in the cache."""
     prefill = scenario.engine.prefill and scenario.engine.prefill._replace(capacity=UNLIMITED)
-    return scenario.rejected - int(
-        replace(scenario.engine, capacity=UNLIMITED, prefill=prefill).rejects(scenario.workload).sum()
-    )
+    unlimited_engine = replace(scenario.engine, capacity=UNLIMITED, prefill=prefill)
+    return scenario.rejected - int(unlimited_engine.rejects(scenario.workload).sum())
 
 
 def rejections(scenario: Scenario) -> str:
-    """How many of the trace's requests are rejected, why, and what would help; or nothing."""
-    if not (rejected := scenario.rejected):
+    """Return a message that says how many requests are rejected, why, and what would help. It is empty if none is."""
+    if not scenario.rejected:
         return ""
-    workload, limit = scenario.workload, scenario.engine.setup.max_model_len
-    engine, trace = scenario.engine, workload.trace
-    room = min(engine.rank_capacity, engine.entry.rank_capacity) * trace.block_size
-    empty, for_cache = np.count_nonzero(trace.input_tokens == 0), too_long_for_the_cache(scenario)
-    longest = (int(workload.tokens.max()) + trace.block_size) * max(engine.ranks, engine.entry.ranks)
-    remedies = (
-        (
-            rejected - empty - for_cache,
-            f"are longer than the {limit or 0:,}-token context: with --overlong compact, their agents compact instead",
-        ),
-        (
-            for_cache,
-            f"are longer than a {'rank' if engine.ranks > 1 else 'replica'}'s cache of {room:,} tokens: "
-            f"give --capacity {longest}-tokens, or --max-model-len {room} --overlong compact",
-        ),
-        (empty, "have no prompt: take them out of the log"),
-    )
-    reasons = ". ".join(f"{count:,} {words}" for count, words in remedies if count)
-    return f"{rejected:,} of the trace's {len(trace):,} requests are rejected. {reasons}"
+    engine = scenario.engine
+    trace = scenario.workload.trace
+    num_empty = np.count_nonzero(trace.input_tokens == 0)
+    num_over_cache = too_long_for_the_cache(scenario)
+    num_over_context = scenario.rejected - num_empty - num_over_cache
+
+    reasons = []
+    if num_over_context:
+        reasons.append(
+            f"{num_over_context:,} are longer than the {engine.setup.max_model_len or 0:,}-token context: "
+            "with --overlong compact, their agents compact instead"
+        )
+    if num_over_cache:
+        cache_owner = "rank" if engine.ranks > 1 else "replica"
+        cache_tokens = min(engine.rank_capacity, engine.entry.rank_capacity) * trace.block_size
+        needed_tokens_per_rank = int(scenario.workload.tokens.max()) + trace.block_size
+        needed_tokens = needed_tokens_per_rank * max(engine.ranks, engine.entry.ranks)
+        reasons.append(
+            f"{num_over_cache:,} are longer than a {cache_owner}'s cache of {cache_tokens:,} tokens: "
+            f"give --capacity {needed_tokens}-tokens, or --max-model-len {cache_tokens} --overlong compact"
+        )
+    if num_empty:
+        reasons.append(f"{num_empty:,} have no prompt: take them out of the log")
+    return f"{scenario.rejected:,} of the trace's {len(trace):,} requests are rejected. {'. '.join(reasons)}"

@@ -97,7 +97,7 @@ def test_sizing_picks_the_cheapest_layout_or_else_the_nearest_miss():
     formula = Formula(16, {1: 0.5, 4: 2, 8: 1.2}, gain_per_memory_step=0)
     cheapest = Search(formula).most_promising(formula.starts, math.inf)
     assert cheapest == replace(start_of(4), workers=2)
-    nearest = Search(formula).most_promising(formula.starts, budget=7)
+    nearest = Search(formula).most_promising(formula.starts, max_cost=7)
     assert (nearest.layout, nearest.workers) == (start_of(4).layout, 1)
     assert not formula.measured and not formula.confirmed
 
@@ -132,8 +132,8 @@ def test_workers_are_not_added_to_an_idle_service():
     assert formula.latency(search.nearest_miss()) == 2
 
 
-@pytest.mark.parametrize(("budget", "workers"), [(10, 10), (9.9, None)])
-def test_the_budget_is_kept(budget, workers):
+@pytest.mark.parametrize(("max_cost", "workers"), [(10, 10), (9.9, None)])
+def test_the_max_cost_is_kept(max_cost, workers):
     formula = Formula(10, {1: 1}, gain_per_memory_step=0)
-    best = Search(formula).cheapest(formula.starts, budget)
+    best = Search(formula).cheapest(formula.starts, max_cost)
     assert (best and best.workers) == workers

@@ -1,6 +1,6 @@
 """Finds the cheapest design that keeps a target.
 
-The caller lists the layouts. The search then repeats three stages, each time with a budget just under the cost of the
+The caller lists the layouts. The search then repeats three stages, each time with `max_cost` just under the cost of the
 best design so far:
 
 1. `most_promising` sizes each layout with short simulations, and picks the cheapest, or else the nearest miss.
@@ -83,21 +83,21 @@ class Search:
     """The latest design that kept the target in a short simulation."""
     estimates: dict[Design, Estimate] = field(default_factory=dict)
 
-    def cheapest(self, starts: Iterable[Design], budget: float = math.inf) -> Design | None:
-        """Return the cheapest design within the budget that keeps the target, or None.
+    def cheapest(self, starts: Iterable[Design], max_cost: float = math.inf) -> Design | None:
+        """Return the cheapest design within `max_cost` that keeps the target, or None.
 
         `starts` has a first guess for each layout.
         """
         by_layout = {start.layout: start for start in starts}
         failures = 0
-        while failures < _MOST_FAILURES and (promising := self.most_promising(list(by_layout.values()), budget)):
+        while failures < _MOST_FAILURES and (promising := self.most_promising(list(by_layout.values()), max_cost)):
             # The nearest miss is tuned however far off it is: a router that does not suit the traffic spoils them all.
             if failures and self._latency(promising) > _FAR_OFF:
                 break
-            confirmed = self.cheapest_confirmed(self.tune(promising, budget), budget)
+            confirmed = self.cheapest_confirmed(self.tune(promising, max_cost), max_cost)
             if confirmed:
                 self.best = by_layout[confirmed.layout] = confirmed
-                budget = CHEAPER * self.judge.cost(confirmed)
+                max_cost = CHEAPER * self.judge.cost(confirmed)
                 failures = 0
             else:
                 del by_layout[promising.layout]
@@ -112,7 +112,7 @@ class Search:
         near = [design for design, estimate in self.estimates.items() if estimate.latency_over_target <= 1.05 * least]
         return min(near, key=self.judge.cost, default=None)
 
-    def most_promising(self, starts: Sequence[Design], budget: float) -> Design | None:
+    def most_promising(self, starts: Sequence[Design], max_cost: float) -> Design | None:
         """Return the cheapest design that keeps the target in a short simulation, or else the nearest miss.
 
         Once one layout is sized, the only question for another is whether it can do the same for less. That takes one
@@ -121,50 +121,50 @@ class Search:
         cheapest: Design | None = None
         misses: list[Design] = []
         unsized = list(starts)
-        while unsized and budget == math.inf:
+        while unsized and max_cost == math.inf:
             start = unsized.pop(0)
-            cheapest = self._cheapest_size(start, budget, self._estimate)
+            cheapest = self._cheapest_size(start, max_cost, self._estimate)
             if cheapest:
-                budget = CHEAPER * self.judge.cost(cheapest)
+                max_cost = CHEAPER * self.judge.cost(cheapest)
             else:
                 misses += [design for design in self.estimates if design.layout == start.layout]
 
         for first in range(0, len(unsized), _LAYOUTS_AT_ONCE):
             batch = unsized[first : first + _LAYOUTS_AT_ONCE]
-            while probes := [design for start in batch for design in self._largest_sizes(start, budget)]:
+            while probes := [design for start in batch for design in self._largest_sizes(start, max_cost)]:
                 nearest = self._quickest(probes)
-                smaller = self._latency(nearest) <= 1 and self._cheapest_size(nearest, budget, self._estimate)
+                smaller = self._latency(nearest) <= 1 and self._cheapest_size(nearest, max_cost, self._estimate)
                 if not smaller:
                     misses.append(nearest)
                     break
                 cheapest = smaller
-                budget = CHEAPER * self.judge.cost(cheapest)
+                max_cost = CHEAPER * self.judge.cost(cheapest)
 
         if cheapest:
             self.unconfirmed = cheapest
         return cheapest or min(misses, key=self._latency, default=None)
 
-    def tune(self, design: Design, budget: float) -> Design:
+    def tune(self, design: Design, max_cost: float) -> Design:
         """Return the design with the levers that make it quickest. Each lever in turn takes its best value."""
         for lever in self.judge.alternatives(design):
             alternatives = self.judge.alternatives(design).get(lever, [])
-            affordable = [each for each in alternatives if self._buys(budget, each)]
+            affordable = [other for other in alternatives if self._buys(max_cost, other)]
             if affordable and self._latency(best := self._quickest(affordable)) < _CLEAR_GAIN * self._latency(design):
                 design = best
         return design
 
-    def cheapest_confirmed(self, design: Design, budget: float) -> Design | None:
+    def cheapest_confirmed(self, design: Design, max_cost: float) -> Design | None:
         """Return the cheapest size of this design that keeps the target on fresh seeds, or None."""
         refused: list[Design] = []
 
         def at_full_length(sized: Design) -> Estimate:
-            if any(sized.workers <= each.workers and sized.memory_steps <= each.memory_steps for each in refused):
+            if any(sized.workers <= other.workers and sized.memory_steps <= other.memory_steps for other in refused):
                 return Estimate(latency_over_target=math.inf, is_idle=self._estimate(sized).is_idle)
             if self._latency(sized) > _WITHIN_REACH:
                 return self._estimate(sized)
             return self.judge.measure(sized)
 
-        while candidate := self._cheapest_size(design, budget, at_full_length):
+        while candidate := self._cheapest_size(design, max_cost, at_full_length):
             if self.judge.keeps_target(candidate):
                 return candidate
             refused.append(candidate)
@@ -181,24 +181,24 @@ class Search:
                 simple = without
         return simple if self.judge.keeps_target(simple) else design
 
-    def _cheapest_size(self, design: Design, budget: float, simulate: Callable[[Design], Estimate]) -> Design | None:
+    def _cheapest_size(self, design: Design, max_cost: float, simulate: Callable[[Design], Estimate]) -> Design | None:
         """Return the cheapest workers and memory with which `simulate` finds the target kept, or None."""
         cheapest = None
-        # With less memory than this, no fewer workers can do.
+        # Memory only shrinks in this loop, so the workers that are needed can only grow.
         fewest_workers = design.layout.fewest_workers
         for memory_steps in range(MEMORY_STEPS, -1, -1):
             start = replace(design, memory_steps=memory_steps)
-            most_workers = self._most_workers(start, budget)
+            most_workers = self._most_workers(start, max_cost)
             if most_workers < fewest_workers:
                 continue
             # After the first success, only the largest size that costs less is likely to do.
             guess = most_workers if cheapest else design.workers
-            found = self._fewest_workers(start, fewest_workers, most_workers, guess, simulate)
-            if found:
-                cheapest = found
-                budget = CHEAPER * self.judge.cost(found)
-                fewest_workers = found.workers
-            elif budget == math.inf:
+            sized = self._fewest_workers(start, fewest_workers, most_workers, guess, simulate)
+            if sized:
+                cheapest = sized
+                max_cost = CHEAPER * self.judge.cost(sized)
+                fewest_workers = sized.workers
+            elif max_cost == math.inf:
                 break
             else:
                 fewest_workers = most_workers + 1
@@ -222,36 +222,36 @@ class Search:
         _, enough = boundary(needs_more_workers, places, guess - fewest + 1)
         return sized(enough) if enough <= places and simulate(sized(enough)).latency_over_target <= 1 else None
 
-    def _most_workers(self, design: Design, budget: float) -> int:
-        """Return the most workers that the budget buys with this design's memory, or 0."""
+    def _most_workers(self, design: Design, max_cost: float) -> int:
+        """Return the most workers that `max_cost` buys with this design's memory, or 0."""
         layout = design.layout
         # A pool needs two replicas, so the fewest workers may be unable to start where one more can.
         for fewest in range(layout.fewest_workers, min(layout.fewest_workers + 2, layout.most_workers) + 1):
             least_cost = self.judge.cost(replace(design, workers=fewest))
             if least_cost < math.inf:
                 break
-        if least_cost == math.inf or least_cost > budget:
+        if least_cost == math.inf or least_cost > max_cost:
             return 0
-        if budget == math.inf:
+        if max_cost == math.inf:
             return layout.most_workers
 
         def is_affordable(workers: int) -> bool:
-            return workers <= fewest or self._buys(budget, replace(design, workers=workers))
+            return workers <= fewest or self._buys(max_cost, replace(design, workers=workers))
 
-        return boundary(is_affordable, layout.most_workers, int(fewest * budget / least_cost))[0]
+        return boundary(is_affordable, layout.most_workers, int(fewest * max_cost / least_cost))[0]
 
-    def _largest_sizes(self, design: Design, budget: float) -> list[Design]:
-        """Return the two ends of what the budget buys: the most memory, and the most workers."""
+    def _largest_sizes(self, design: Design, max_cost: float) -> list[Design]:
+        """Return the two ends of what `max_cost` buys: the most memory, and the most workers."""
         sizes: list[Design] = []
         for memory_steps in range(MEMORY_STEPS, -1, -1):
-            workers = self._most_workers(replace(design, memory_steps=memory_steps), budget)
+            workers = self._most_workers(replace(design, memory_steps=memory_steps), max_cost)
             if workers > max((size.workers for size in sizes), default=0):
                 sizes[1:] = [replace(design, workers=workers, memory_steps=memory_steps)]
         return sizes
 
-    def _buys(self, budget: float, design: Design) -> bool:
+    def _buys(self, max_cost: float, design: Design) -> bool:
         cost = self.judge.cost(design)
-        return cost <= budget and cost < math.inf
+        return cost <= max_cost and cost < math.inf
 
     def _quickest(self, designs: Sequence[Design]) -> Design:
         """Simulate the designs side by side, and return the one with the least latency."""

@@ -1,4 +1,7 @@
-"""The one list of what an operator could change. A new lever is an entry here, and its function beside this file."""
+"""The list of everything that an operator could change, shared by `diagnose`, `fit` and `plan`.
+
+To add a lever, write a function in `changes.py` that returns its candidates, and add an entry here.
+"""
 
 from collections.abc import Callable
 from dataclasses import dataclass, replace
@@ -8,77 +11,95 @@ from kvsim.analysis.levers.changes import Change
 from kvsim.serving.scenario import Scenario
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class Lever:
-    """It moves the field `setting` of `Setup`, and `candidates` lists the values worth trying, the
-    cheapest or most widely available first. It may find nothing to try.
-    One that is `for_a_target` trades one latency for another, so only a search for a target tries it.
-    """
+    """One kind of change that an operator could make to a service, such as adding host memory."""
 
     name: str
     meaning: str = ""
-    setting: str = ""
-    candidates: Callable[[Scenario], list[Change]] = lambda today: []
+    """A sentence that explains the lever to a report's reader."""
+    setting: str
+    """The field of `Setup` that the lever changes."""
+    candidates: Callable[[Scenario], list[Change]]
+    """Returns the values worth trying on a service, the cheapest or most widely available first. There may be none."""
     for_a_target: bool = False
+    """True if the lever trades one latency for another, so that only a search for a latency target tries it."""
 
     def changes(self, today: Scenario) -> list[Change]:
-        """A candidate that is in use stays in the list, and changes nothing."""
-
-        def in_use(change: Change) -> bool:
-            return change.settings == {self.setting: getattr(today.engine.setup, self.setting)}
-
+        """Return the candidates for this service. One that is already in use stays in the list, with no settings."""
+        current = {self.setting: getattr(today.engine.setup, self.setting)}
         return [
-            replace(each, settings={}, note="Already in use.") if in_use(each) else each
-            for each in self.candidates(today)
+            replace(change, settings={}, note="Already in use.") if change.settings == current else change
+            for change in self.candidates(today)
         ]
 
 
 _LEVERS = (
     Lever(
-        "better_policy",
-        "The eviction policy picks what a full cache forgets.",
-        "policy",
-        changes.policies,
-    ),
-    Lever("admission", "The admission rule picks which waiting request starts next.", "admission", changes.admissions),
-    Lever(
-        "host_memory",
-        "Conversations that leave the GPUs wait in the server's RAM, and are loaded instead of recomputed.",
-        "host_memory",
-        changes.host_memories,
+        name="better_policy",
+        meaning="The eviction policy picks what a full cache forgets.",
+        setting="policy",
+        candidates=changes.policies,
     ),
     Lever(
-        "fp8_kv",
-        "The cache keeps 8-bit numbers, so the same memory holds more conversations.",
-        "kv_dtype",
-        changes.fp8_cache,
+        name="admission",
+        meaning="The admission rule picks which waiting request starts next.",
+        setting="admission",
+        candidates=changes.admissions,
     ),
     Lever(
-        "retention_interval",
-        "This model resumes a prompt only at a checkpoint. Keeping more of them saves work, and takes room.",
-        "prefix_cache_retention_interval",
-        changes.retention_intervals,
+        name="host_memory",
+        meaning="Conversations that leave the GPUs wait in the server's RAM, and are loaded instead of recomputed.",
+        setting="host_memory",
+        candidates=changes.host_memories,
     ),
     Lever(
-        "more_replicas",
-        "A replica is one more copy of the model, on GPUs of its own.",
-        "replicas",
-        changes.more_replicas,
-    ),
-    Lever("router", "The router picks a replica for each request.", "router", changes.routers),
-    Lever(
-        "shared_pool",
-        "The servers' RAM is one cache, which every replica can load from.",
-        "shared_pool",
-        changes.shared_pools,
+        name="fp8_kv",
+        meaning="The cache keeps 8-bit numbers, so the same memory holds more conversations.",
+        setting="kv_dtype",
+        candidates=changes.fp8_cache,
     ),
     Lever(
-        "speculation",
-        "The model drafts several tokens, and checks them in one step.",
-        "speculative_tokens",
-        changes.speculation,
+        name="retention_interval",
+        meaning="This model resumes a prompt only at a checkpoint. Keeping more of them saves work, and takes room.",
+        setting="prefix_cache_retention_interval",
+        candidates=changes.retention_intervals,
     ),
-    Lever("expert_parallel", "", "enable_expert_parallel", changes.expert_parallel, for_a_target=True),
-    Lever("max_num_seqs", "", "max_num_seqs", changes.sequence_limits, for_a_target=True),
+    Lever(
+        name="more_replicas",
+        meaning="A replica is one more copy of the model, on GPUs of its own.",
+        setting="replicas",
+        candidates=changes.more_replicas,
+    ),
+    Lever(
+        name="router",
+        meaning="The router picks a replica for each request.",
+        setting="router",
+        candidates=changes.routers,
+    ),
+    Lever(
+        name="shared_pool",
+        meaning="The servers' RAM is one cache, which every replica can load from.",
+        setting="shared_pool",
+        candidates=changes.shared_pools,
+    ),
+    Lever(
+        name="speculation",
+        meaning="The model drafts several tokens, and checks them in one step.",
+        setting="speculative_tokens",
+        candidates=changes.speculation,
+    ),
+    Lever(
+        name="expert_parallel",
+        setting="enable_expert_parallel",
+        candidates=changes.expert_parallel,
+        for_a_target=True,
+    ),
+    Lever(
+        name="max_num_seqs",
+        setting="max_num_seqs",
+        candidates=changes.sequence_limits,
+        for_a_target=True,
+    ),
 )
 LEVERS = {lever.name: lever for lever in _LEVERS}

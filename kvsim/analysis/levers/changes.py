@@ -1,4 +1,7 @@
-"""The changes that an operator could make to a service, as settings of `simulate`, and what real engines call them."""
+"""The candidate values of each lever: the settings that simulate one, and its flags in a real engine.
+
+Each function takes `today`, the service as it is before the change.
+"""
 
 import math
 from collections.abc import Mapping
@@ -18,8 +21,11 @@ from kvsim.sizes import UNLIMITED, blocks_or_inf, rounded_up
 
 BETTER_POLICY = "adaptive"
 GIB = 1 << 30
-# A server with eight large GPUs usually has 2 TB, and keeps a quarter for itself. Small cards come with less.
-_MOST_HOST_GIB_A_GPU, _MOST_HOST_TO_GPU_MEMORY, _GPUS_IN_A_SERVER = 192, 3, 8
+# A server with eight large GPUs usually has 2 TB of RAM, and needs a quarter of it for other things.
+_GPUS_PER_SERVER = 8
+_MAX_HOST_GIB_PER_GPU = 192
+# Machines with small GPUs have less: the RAM for a cache is taken to be at most this many times the GPUs' memory.
+_MAX_HOST_TO_GPU_MEMORY = 3
 # SGLang's are from its server_args.py and HiCache guide; vLLM's from its config/cache.py and its router's guide.
 CACHE_AWARE_ROUTERS = {
     "sglang": {"SGLang": "sglang_router.launch_router --policy cache_aware"},
@@ -29,181 +35,270 @@ CACHE_AWARE_ROUTERS = {
     "llm-d-affinity": {"llm-d": "the set-up of its optimized-baseline guide"},
 }
 _ROUTER_NOTES = {"sticky": "Clients must name their session, in the header X-Session-ID."}
-_DRAFTS = (1, 3)
+_DRAFT_TOKEN_COUNTS = (1, 3)
 SEQUENCE_LIMITS = (4, 8, 16, 32, 64, 128, 256, 512)
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class Change:
-    """`settings` are fields of `Setup`; where there are none, `note` says why there was nothing to try.
-
-    `value` names the candidate among its lever's, and `words` stand in a sentence. `engine_flags` goes by engine.
-    """
+    """One candidate value of a lever."""
 
     settings: Mapping[str, object]
+    """The fields of `Setup` to change. If there are none, `note` says why there was nothing to try."""
     value: str | None
+    """A short name that tells this candidate from the lever's others, such as "64 GiB"."""
     words: str
+    """A phrase that describes the change inside a sentence, such as "an fp8 cache"."""
     engine_flags: dict[str, str] = field(default_factory=dict)
+    """The flags that make the change in a real engine or router, by its name."""
     note: str = ""
     kvsim_only: bool = False
+    """True if no real engine offers this."""
     may_change_quality: bool = False
 
 
+def _nothing_to_try(words: str, reason: str) -> list[Change]:
+    """Return a placeholder, so that a report can say why a lever was not simulated."""
+    return [Change(settings={}, value=None, words=words, note=reason)]
+
+
 def policies(today: Scenario) -> list[Change]:
+    """Return the eviction policies that most often beat LRU."""
     names = [FOR_CHECKPOINTS, BETTER_POLICY] if today.engine.hybrid else [BETTER_POLICY]
-    return [Change({"policy": name}, name, f"the {name} eviction policy", kvsim_only=True) for name in names]
+    return [
+        Change(settings={"policy": name}, value=name, words=f"the {name} eviction policy", kvsim_only=True)
+        for name in names
+    ]
 
 
 def admissions(today: Scenario) -> list[Change]:
-    flags = {"longest-prefix": {"SGLang": "--schedule-policy lpm"}, "working-set": {}}
+    """Return the admission rules that take the cache into account."""
+    flags_by_rule = {"longest-prefix": {"SGLang": "--schedule-policy lpm"}, "working-set": {}}
     return [
-        Change({"admission": name}, name, f"{name} admission", own, kvsim_only=not own) for name, own in flags.items()
+        Change(
+            settings={"admission": name},
+            value=name,
+            words=f"{name} admission",
+            engine_flags=flags,
+            kvsim_only=not flags,
+        )
+        for name, flags in flags_by_rule.items()
     ]
 
 
 def has_ranks_to_choose_from(today: Scenario) -> bool:
-    return any(side.setup.replicas * side.ranks > 1 for side in (today.engine, today.engine.entry))
+    """Return whether a router has any choice: more than one replica or data-parallel rank, in either worker role."""
+    return any(role.setup.replicas * role.ranks > 1 for role in (today.engine, today.engine.entry))
 
 
 def routers(today: Scenario) -> list[Change]:
+    """Return the real cache-aware routers, if there is anything to route between."""
+    if not has_ranks_to_choose_from(today):
+        return []
     return [
-        Change({"router": name}, name, f"the {name} router", flags, _ROUTER_NOTES.get(name, ""))
+        Change(
+            settings={"router": name},
+            value=name,
+            words=f"the {name} router",
+            engine_flags=flags,
+            note=_ROUTER_NOTES.get(name, ""),
+        )
         for name, flags in CACHE_AWARE_ROUTERS.items()
-        if has_ranks_to_choose_from(today)
     ]
 
 
 def more_replicas(today: Scenario) -> list[Change]:
-    replicas, prefill = today.setup.replicas, today.setup.prefill_replicas
+    """Return larger fleets, with up to twice today's workers."""
     if not has_ranks_to_choose_from(today) and today.engine.router.name == DEFAULT_ROUTER:
-        # A second replica needs a first router, and nobody would choose one that scatters sessions.
-        candidates = [(2.0, name) for name in ("sglang", "sticky")]
+        # A second replica needs a router for the first time, and nobody would choose one that scatters sessions.
+        factors_and_routers = [(2.0, "sglang"), (2.0, "sticky")]
     else:
-        candidates = [(1.5, ""), (2.0, "")]
-    found = {}
-    for factor, router in candidates:
-        sizes = {"replicas": math.ceil(factor * replicas), "prefill_replicas": math.ceil(factor * prefill)}
-        words = f"{sizes['replicas']:,} replicas"
-        words = f"{sizes['prefill_replicas']:,} prefill and {sizes['replicas']:,} decode workers" if prefill else words
-        words += f" and the {router} router" * bool(router)
-        if (
-            sizes["replicas"] * today.engine.ranks + sizes["prefill_replicas"] * today.engine.entry.ranks
-            <= MOST_REPLICAS
-        ):
-            flags, note = CACHE_AWARE_ROUTERS.get(router, {}), _ROUTER_NOTES.get(router, "")
-            found[words] = Change({**sizes, **({"router": router} if router else {})}, words, words, flags, note)
-    note = f"Not simulated: the most is {MOST_REPLICAS:,} replicas."
-    return list(found.values()) or [Change({}, None, "more replicas", note=note)]
+        factors_and_routers = [(1.5, ""), (2.0, "")]
+
+    # Two factors can round to the same fleet, which is then tried once.
+    changes_by_words = {}
+    for factor, router in factors_and_routers:
+        replicas = math.ceil(factor * today.setup.replicas)
+        prefill_replicas = math.ceil(factor * today.setup.prefill_replicas)
+        if replicas * today.engine.ranks + prefill_replicas * today.engine.entry.ranks > MOST_REPLICAS:
+            continue
+        settings: dict[str, object] = {"replicas": replicas, "prefill_replicas": prefill_replicas}
+        words = describe_workers(replicas, prefill_replicas)
+        if router:
+            settings["router"] = router
+            words += f" and the {router} router"
+        changes_by_words[words] = Change(
+            settings=settings,
+            value=words,
+            words=words,
+            engine_flags=CACHE_AWARE_ROUTERS.get(router, {}),
+            note=_ROUTER_NOTES.get(router, ""),
+        )
+    if not changes_by_words:
+        return _nothing_to_try("more replicas", f"Not simulated: the most is {MOST_REPLICAS:,} replicas.")
+    return list(changes_by_words.values())
+
+
+def describe_workers(replicas: int, prefill_replicas: int) -> str:
+    """Return the size of a fleet in words, such as "4 replicas" or "2 prefill and 4 decode workers"."""
+    if prefill_replicas:
+        return f"{prefill_replicas:,} prefill and {replicas:,} decode workers"
+    return f"{replicas:,} replicas"
 
 
 def entry_layout(today: Scenario) -> CacheLayout | None:
-    """That of the workers which have the tiers. Their GPUs may keep another number of copies than a decode worker's."""
-    model, gpus = today.hardware.model, today.engine.entry.setup.tensor_parallel_size
+    """Return the cache layout of the workers that have the host memory: the prefill workers, if there are any.
+
+    With another tensor-parallel size, they may hold more or fewer copies of each block than a decode worker does.
+    """
+    model = today.hardware.model
+    gpus = today.engine.entry.setup.tensor_parallel_size
     if not (model and today.engine.prefill and gpus):
         return today.layout
     return model.kept_as(replace(model.kv, gpus=gpus)).layout(today.workload.usual_block_size)
 
 
 def host_blocks(today: Scenario) -> int:
-    """Of all replicas or prefill workers, and of the pool."""
+    """Return the blocks of host memory in the whole service: every worker's own, and the shared pool."""
     setup = today.engine.setup
     return int(setup.host_memory) * today.engine.entry.setup.replicas + int(setup.shared_pool)
 
 
 def host_gib(today: Scenario) -> float | None:
+    """Return the GiB of host memory in the whole service, or None if the bytes in a block are unknown."""
     layout = entry_layout(today)
     return host_blocks(today) * layout.host_slot_bytes / GIB if layout else None
 
 
-def _host_memory(today: Scenario, size: int | str, value: str, blocks: float, gib: int | None = None) -> Change:
+def _host_memory(today: Scenario, blocks: float, gib: int | None = None) -> Change:
+    """Return the change that gives each worker this much host memory. It is stated in GiB if `gib` is given."""
     entry = today.engine.entry
     flags = {
         "vLLM": f"--kv-offloading-size {f'{gib / entry.ranks:g}' if gib else 'GIB'}",
         "SGLang": f"--enable-hierarchical-cache --hicache-ratio {blocks / entry.capacity:.1f}",
     }
-    whose = "a prefill worker" if today.engine.prefill else "a replica"
-    return Change({"host_memory": size}, value, f"{value} of host memory {whose}", flags)
+    value = f"{blocks:,} blocks" if gib is None else f"{gib:,} GiB"
+    worker = "a prefill worker" if today.engine.prefill else "a replica"
+    return Change(
+        settings={"host_memory": blocks if gib is None else f"{gib}GiB"},
+        value=value,
+        words=f"{value} of host memory {worker}",
+        engine_flags=flags,
+    )
 
 
 def host_memories(today: Scenario) -> list[Change]:
-    """From twice the largest tier, in doublings, up to what would hold every agent's context twice.
+    """Return up to three sizes of host memory for each worker.
 
-    None is more than such a machine has.
+    The smallest is twice what a worker caches now, and the largest would hold every agent's context twice. None is
+    more than such a machine usually has.
     """
-    trace, layout = today.workload.trace, entry_layout(today)
-    least = 2 * max(today.engine.entry.capacity, int(today.engine.setup.host_memory))
-    if least >= UNLIMITED:
-        return [Change({}, None, "host memory", note="The cache is already unlimited.")]
+    trace = today.workload.trace
+    cached_blocks = max(today.engine.entry.capacity, int(today.engine.setup.host_memory))
+    min_blocks = 2 * cached_blocks
+    if min_blocks >= UNLIMITED:
+        return _nothing_to_try("host memory", "The cache is already unlimited.")
     if today.hardware.token_ps(TIERS[0]) is None:
-        note = "Not simulated: the --timing file needs host_token_ps, the speed of loading."
-        return [Change({}, None, "host memory", note=note)]
+        reason = "Not simulated: the --timing file needs host_token_ps, the speed of loading."
+        return _nothing_to_try("host memory", reason)
 
-    most = max(4 * least, 2 * (today.setup.agents or trace.sessions) * today.workload.tokens.mean() / trace.block_size)
+    agents = today.setup.agents or trace.sessions
+    max_blocks = max(4 * min_blocks, 2 * agents * today.workload.tokens.mean() / trace.block_size)
+    layout = entry_layout(today)
     if not layout:
-        sizes = dict.fromkeys(map(rounded_up, (least, math.sqrt(least * most), most)))
-        return [_host_memory(today, size, f"{size:,} blocks", size) for size in sizes]
-    block_gib = layout.host_slot_bytes / GIB
-    low, high = (max(math.ceil(math.log2(blocks * block_gib)), 0) for blocks in (least, most))
-    fits = most_host_gib(today)
-    gibs = dict.fromkeys(min(2**power, fits) for power in (low, (low + high + 1) // 2, high))
-    if fits <= least / 2 * block_gib:
-        note = (
-            f"Not simulated: such a machine can spare about {fits:,} GiB, which is no more than a replica caches now."
+        sizes = [rounded_up(blocks) for blocks in (min_blocks, math.sqrt(min_blocks * max_blocks), max_blocks)]
+        return [_host_memory(today, blocks) for blocks in dict.fromkeys(sizes)]
+
+    gib_per_block = layout.host_slot_bytes / GIB
+    available_gib = most_host_gib(today)
+    if available_gib <= cached_blocks * gib_per_block:
+        return _nothing_to_try(
+            "host memory",
+            f"Not simulated: such a machine can spare about {available_gib:,} GiB, "
+            "which is no more than a replica caches now.",
         )
-        return [Change({}, None, "host memory", note=note)]
-    return [_host_memory(today, f"{gib}GiB", f"{gib:,} GiB", gib / block_gib, gib) for gib in gibs]
+    # Sizes in GiB are powers of two.
+    min_power = max(math.ceil(math.log2(min_blocks * gib_per_block)), 0)
+    max_power = max(math.ceil(math.log2(max_blocks * gib_per_block)), 0)
+    powers = (min_power, (min_power + max_power + 1) // 2, max_power)
+    sizes_in_gib = dict.fromkeys(min(2**power, available_gib) for power in powers)
+    return [_host_memory(today, gib / gib_per_block, gib) for gib in sizes_in_gib]
 
 
 def most_host_gib(today: Scenario, gib_a_gpu: float | None = None) -> int:
-    """For one replica or prefill worker. Where only step times are known, it is taken to have a whole server."""
+    """Return the GiB of host memory that one replica or prefill worker could use as a cache.
+
+    `gib_a_gpu` overrides the usual amount for each GPU. If only step times are known, a worker has a whole server.
+    """
     if not today.hardware.deployment:
-        return _MOST_HOST_GIB_A_GPU * _GPUS_IN_A_SERVER
-    entry, gpu = today.engine.entry, today.hardware.deployment.placement.gpu
-    usual = min(_MOST_HOST_GIB_A_GPU, int(_MOST_HOST_TO_GPU_MEMORY * gpu.memory_gib))
-    return int((usual if gib_a_gpu is None else gib_a_gpu) * (entry.setup.tensor_parallel_size or 1) * entry.ranks)
+        return _MAX_HOST_GIB_PER_GPU * _GPUS_PER_SERVER
+    if gib_a_gpu is None:
+        gpu = today.hardware.deployment.placement.gpu
+        gib_a_gpu = min(_MAX_HOST_GIB_PER_GPU, int(_MAX_HOST_TO_GPU_MEMORY * gpu.memory_gib))
+    entry = today.engine.entry
+    return int(gib_a_gpu * (entry.setup.tensor_parallel_size or 1) * entry.ranks)
 
 
 def memory_step(today: Scenario, pooled: bool, share: float, gib_a_gpu: float | None = None) -> Change | None:
-    """That share of the host memory which the machines can still spare, for each replica or in one pool.
+    """Return the change that adds `share` of the host memory which the machines can still spare.
 
-    None where that would add nothing to what a replica caches now.
+    The memory goes to each worker or, if `pooled`, into one shared pool. Return None if it would not help: for
+    example, if it is no more than a worker already caches on its GPUs.
     """
-    setup, entry, layout = today.engine.setup, today.engine.entry, entry_layout(today)
+    setup = today.engine.setup
+    entry = today.engine.entry
     if today.hardware.token_ps(TIERS[0]) is None or max(entry.capacity, host_blocks(today)) >= UNLIMITED:
         return None
+
+    layout = entry_layout(today)
     if not layout:
-        blocks = rounded_up(share * int(str(host_memories(today)[-1].settings["host_memory"])))
-        is_more = not pooled and blocks > max(entry.capacity, int(setup.host_memory))
-        return _host_memory(today, blocks, f"{blocks:,} blocks", blocks) if is_more else None
-    block_gib, workers = layout.host_slot_bytes / GIB, entry.setup.replicas
-    added = share * (most_host_gib(today, gib_a_gpu) - host_blocks(today) * block_gib / workers)
-    if not pooled:
-        gib = int(int(setup.host_memory) * block_gib + added)
-        is_more = added >= 1 and gib > entry.capacity * block_gib
-        return _host_memory(today, f"{gib}GiB", f"{gib:,} GiB", gib / block_gib, gib) if is_more else None
-    gib = int(int(setup.shared_pool) * block_gib + int(added) * workers)
-    # SGLang reaches a pool only through a replica's own host memory.
-    if added < 1 or workers * entry.ranks == 1 or (setup.engine == "sglang" and not setup.host_memory):
+        # The bytes in a block are unknown, so the share is of the largest size that `host_memories` would try.
+        max_blocks = int(str(host_memories(today)[-1].settings["host_memory"]))
+        blocks = rounded_up(share * max_blocks)
+        if pooled or blocks <= max(entry.capacity, int(setup.host_memory)):
+            return None
+        return _host_memory(today, blocks)
+
+    gib_per_block = layout.host_slot_bytes / GIB
+    workers = entry.setup.replicas
+    used_gib_per_worker = host_blocks(today) * gib_per_block / workers
+    added_gib_per_worker = share * (most_host_gib(today, gib_a_gpu) - used_gib_per_worker)
+    if added_gib_per_worker < 1:
         return None
+    if not pooled:
+        gib = int(int(setup.host_memory) * gib_per_block + added_gib_per_worker)
+        return _host_memory(today, gib / gib_per_block, gib) if gib > entry.capacity * gib_per_block else None
+
+    # SGLang reaches a pool only through a replica's own host memory.
+    if workers * entry.ranks == 1 or (setup.engine == "sglang" and not setup.host_memory):
+        return None
+    gib = int(int(setup.shared_pool) * gib_per_block + int(added_gib_per_worker) * workers)
     flags = {
         "vLLM": """--kv-transfer-config '{"kv_connector":"MooncakeStoreConnector","kv_role":"kv_both"}'""",
         "SGLang": "--hicache-storage-backend mooncake",
     }
-    return Change({"shared_pool": f"{gib}GiB"}, f"{gib:,} GiB", f"a shared pool of {gib:,} GiB", flags)
+    return Change(
+        settings={"shared_pool": f"{gib}GiB"},
+        value=f"{gib:,} GiB",
+        words=f"a shared pool of {gib:,} GiB",
+        engine_flags=flags,
+    )
 
 
 def shared_pools(today: Scenario) -> list[Change]:
-    return list(filter(None, (memory_step(today, True, share) for share in (1 / 2, 1))))
+    """Return pools of half and of all the host memory that the machines can spare."""
+    pools = [memory_step(today, pooled=True, share=share) for share in (1 / 2, 1)]
+    return [pool for pool in pools if pool]
 
 
 def speculation(today: Scenario) -> list[Change]:
-    """With the model's own drafting layers. A file of step times does not say what they would cost."""
-    deployment, note = today.hardware.deployment, "It assumes that drafts are accepted as often as on coding prompts."
-    if (
-        today.setup.timing
-        or today.setup.speculative_tokens
-        or not (deployment and deployment.placement.shape.ships_drafts)
-    ):
+    """Return speculative decoding with the model's own drafting layers, if it has any.
+
+    There is nothing to try with a file of step times, which does not say what drafting would cost.
+    """
+    deployment = today.hardware.deployment
+    has_drafting_layers = deployment and deployment.placement.shape.ships_drafts
+    if today.setup.timing or today.setup.speculative_tokens or not has_drafting_layers:
         return []
 
     def flags(drafts: int) -> dict[str, str]:
@@ -213,15 +308,22 @@ def speculation(today: Scenario) -> list[Change]:
             f"--speculative-num-draft-tokens {drafts + 1}",
         }
 
-    size = {"tensor_parallel_size": today.engine.setup.tensor_parallel_size}
     return [
-        Change({"speculative_tokens": k, **size}, str(k), f"speculation with {text.count(k, 'draft')}", flags(k), note)
-        for k in _DRAFTS
+        Change(
+            settings={"speculative_tokens": drafts, "tensor_parallel_size": today.engine.setup.tensor_parallel_size},
+            value=str(drafts),
+            words=f"speculation with {text.count(drafts, 'draft')}",
+            engine_flags=flags(drafts),
+            note="It assumes that drafts are accepted as often as on coding prompts.",
+        )
+        for drafts in _DRAFT_TOKEN_COUNTS
     ]
 
 
 def expert_parallel(today: Scenario) -> list[Change]:
-    setup, deployment = today.engine.setup, today.hardware.deployment
+    """Return expert parallelism, if it is off and the model's experts can be spread over these GPUs."""
+    setup = today.engine.setup
+    deployment = today.hardware.deployment
     gpus = (setup.tensor_parallel_size or 1) * setup.data_parallel_size
     if setup.timing or setup.enable_expert_parallel or gpus == 1 or not deployment:
         return []
@@ -229,82 +331,121 @@ def expert_parallel(today: Scenario) -> list[Change]:
         check_parallelism("", deployment.placement.shape, setup.tensor_parallel_size, setup.data_parallel_size, True)
     except KvsimError:
         return []
-    settings = {"enable_expert_parallel": True, "tensor_parallel_size": setup.tensor_parallel_size}
     return [
         Change(
-            settings, "on", "expert parallelism", {"vLLM": "--enable-expert-parallel", "SGLang": f"--ep-size {gpus}"}
+            settings={"enable_expert_parallel": True, "tensor_parallel_size": setup.tensor_parallel_size},
+            value="on",
+            words="expert parallelism",
+            engine_flags={"vLLM": "--enable-expert-parallel", "SGLang": f"--ep-size {gpus}"},
         )
     ]
 
 
 def sequence_limits(today: Scenario) -> list[Change]:
-    """A lower limit shortens a step by making requests wait, and frees memory that vLLM keeps for sampling."""
+    """Return the limits on running sequences that are lower than today's.
+
+    A lower limit shortens a step by making requests wait, and frees memory that vLLM reserves for sampling.
+    """
     engine = today.engine
+    current_limit = engine.step_limits[1]
     return [
         Change(
-            {"max_num_seqs": limit},
-            str(limit),
-            f"at most {limit} sequences at once",
-            {"vLLM": f"--max-num-seqs {limit}", "SGLang": f"--max-running-requests {limit * engine.ranks}"},
+            settings={"max_num_seqs": limit},
+            value=str(limit),
+            words=f"at most {limit} sequences at once",
+            engine_flags={
+                "vLLM": f"--max-num-seqs {limit}",
+                "SGLang": f"--max-running-requests {limit * engine.ranks}",
+            },
         )
         for limit in SEQUENCE_LIMITS
-        if limit < engine.step_limits[1]
+        if limit < current_limit
     ]
 
 
 def fp8_cache(today: Scenario) -> list[Change]:
-    """The same bytes hold more tokens, also where a size was given in blocks."""
-    setup, engine, model = today.setup, today.engine, today.hardware.model
-    words, flags = "an fp8 cache", {"vLLM": "--kv-cache-dtype fp8", "SGLang": "--kv-cache-dtype fp8_e4m3"}
-    if (factor := int(DTYPE_BYTES[model.kv_dtype if model else "bf16"])) <= 1:
-        return [Change({}, "fp8", words, flags, "Already in use, or a type as small.")]
+    """Return an fp8 KV cache in the same memory. Sizes that were given in blocks or tokens grow to match."""
+    setup = today.setup
+    engine = today.engine
+    model = today.hardware.model
+    flags = {"vLLM": "--kv-cache-dtype fp8", "SGLang": "--kv-cache-dtype fp8_e4m3"}
+    change = Change(settings={}, value="fp8", words="an fp8 cache", engine_flags=flags)
+    bytes_per_value = int(DTYPE_BYTES[model.kv_dtype if model else "bf16"])
+    if bytes_per_value <= 1:
+        return [replace(change, note="Already in use, or a type as small.")]
 
     settings: dict[str, object] = {
-        # A smaller cache might otherwise be put on fewer GPUs.
+        # Left to choose, kvsim might put a smaller cache on fewer GPUs.
         "tensor_parallel_size": engine.setup.tensor_parallel_size,
         "kv_dtype": "fp8" if model and model.name else None,
-        "kv_bytes_per_token": setup.kv_bytes_per_token and max(setup.kv_bytes_per_token / factor, 1),
+        "kv_bytes_per_token": setup.kv_bytes_per_token and max(setup.kv_bytes_per_token / bytes_per_value, 1),
     }
-    on_gpu = in_host = tokens = float(factor)
-    if (layout := today.layout) and (smaller := Lookups().hardware(setup.changed(settings)).model):
-        # Scales, an index and a recurrent state do not shrink, and a state's block grows instead.
-        fp8 = smaller.layout(today.workload.usual_block_size)
-        on_gpu, in_host = layout.slot_bytes / fp8.slot_bytes, layout.host_slot_bytes / fp8.host_slot_bytes
-        tokens = on_gpu * fp8.block_size / layout.block_size
+    gpu_blocks_factor = host_blocks_factor = tokens_factor = float(bytes_per_value)
+    layout = today.layout
+    if layout and (fp8_model := Lookups().hardware(setup.changed(settings)).model):
+        # Quantisation scales, a sparse-attention index and a recurrent state do not shrink. A model with a recurrent
+        # state puts more tokens in a block instead.
+        fp8_layout = fp8_model.layout(today.workload.usual_block_size)
+        gpu_blocks_factor = layout.slot_bytes / fp8_layout.slot_bytes
+        host_blocks_factor = layout.host_slot_bytes / fp8_layout.host_slot_bytes
+        tokens_factor = gpu_blocks_factor * fp8_layout.block_size / layout.block_size
         if interval := setup.prefix_cache_retention_interval:
-            settings["prefix_cache_retention_interval"] = -(-interval // fp8.block_size) * fp8.block_size
+            blocks_per_interval = math.ceil(interval / fp8_layout.block_size)
+            settings["prefix_cache_retention_interval"] = blocks_per_interval * fp8_layout.block_size
 
-    def grown(name: str, blocks: int, by: float) -> int | str:
-        if str(size := getattr(setup, name)).lower().endswith("b"):
-            return str(size)
-        return blocks_or_inf(blocks if blocks >= UNLIMITED else max(int(round(by * blocks, 6)), 1))
+    capacity = _size_in_same_bytes(setup.capacity, engine.capacity, gpu_blocks_factor) if setup.capacity else None
+    settings |= with_capacity(today, capacity)
+    for tier in engine.tiers:
+        name = tier.kind.setting
+        settings[name] = _size_in_same_bytes(getattr(setup, name), tier.blocks, host_blocks_factor)
 
-    settings |= with_capacity(today, grown("capacity", engine.capacity, on_gpu) if setup.capacity else None)
-    settings |= {tier.kind.setting: grown(tier.kind.setting, tier.blocks, in_host) for tier in engine.tiers}
-    timing = f" With --timing, it is {tokens:.2g} times the tokens at the same step times." if setup.timing else ""
-    note = f"It can change the model's answers, so check their quality.{timing}"
-    return [Change(settings, "fp8", words, flags, note, may_change_quality=True)]
+    note = "It can change the model's answers, so check their quality."
+    if setup.timing:
+        note += f" With --timing, it is {tokens_factor:.2g} times the tokens at the same step times."
+    return [replace(change, settings=settings, note=note, may_change_quality=True)]
+
+
+def _size_in_same_bytes(given_size: object, blocks: int, factor: float) -> int | str:
+    """Return the setting that takes the same memory as `given_size`, once `factor` times as many blocks fit in it."""
+    is_in_bytes = str(given_size).lower().endswith("b")
+    if is_in_bytes:
+        return str(given_size)
+    if blocks >= UNLIMITED:
+        return blocks_or_inf(blocks)
+    # Rounding first keeps a product such as 1999.9999999 from losing a block.
+    return blocks_or_inf(max(int(round(factor * blocks, 6)), 1))
 
 
 def retention_intervals(today: Scenario) -> list[Change]:
-    if not (layout := today.engine.hybrid):
+    """Return the other intervals at which a hybrid model could keep its checkpoints."""
+    layout = today.engine.hybrid
+    if not layout:
         return []
-    in_use, flag = today.setup.prefix_cache_retention_interval, "--prefix-cache-retention-interval"
     return [
-        Change({"prefix_cache_retention_interval": each}, str(each), text.retention(each), {"vLLM": f"{flag} {each}"})
-        for each in (0, *layout.retention_intervals)
-        if each != in_use
+        Change(
+            settings={"prefix_cache_retention_interval": interval},
+            value=str(interval),
+            words=text.retention(interval),
+            engine_flags={"vLLM": f"--prefix-cache-retention-interval {interval}"},
+        )
+        for interval in (0, *layout.retention_intervals)
+        if interval != today.setup.prefix_cache_retention_interval
     ]
 
 
 def with_capacity(today: Scenario, capacity: int | str | None) -> dict[str, object]:
-    """The settings of a larger cache that rejects what today's rejects, so that both are given the same work."""
-    setup, workload, model = today.engine.setup, today.workload, today.hardware.model
-    # A shorter context would also undo today's compactions, and so reject more.
+    """Return the settings for a larger cache that still rejects the requests which today's cache rejects.
+
+    Otherwise the larger cache would be given the longest requests as extra work, and the two could not be compared.
+    """
+    setup = today.engine.setup
+    workload = today.workload
+    model = today.hardware.model
+    # Where agents compact, a shorter context would undo today's compactions, and so reject more requests.
     if workload.compacts is None and too_long_for_the_cache(today):
-        served = workload.tokens[~today.engine.rejects(workload)]
-        return {"capacity": capacity, "max_model_len": int(served.max(initial=1)), "overlong": "reject"}
+        served_tokens = workload.tokens[~today.engine.rejects(workload)]
+        return {"capacity": capacity, "max_model_len": int(served_tokens.max(initial=1)), "overlong": "reject"}
     if model and not today.setup.max_model_len and setup.max_model_len != model.context_length:
-        # The context was cut to what these GPUs hold, and a larger cache would lift that.
+        # The context was cut to what these GPUs hold, and with a larger cache it would not be.
         return {"capacity": capacity, "max_model_len": setup.max_model_len, "overlong": setup.overlong}
     return {"capacity": capacity}

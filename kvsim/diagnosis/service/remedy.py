@@ -134,7 +134,7 @@ def _steps_to(goal: Design, judge: SimulatingJudge, today: Scenario) -> list[Rem
         words = " and ".join([words, *(change.words for change in remaining.values())])
         flags = {engine: flag for change in remaining.values() for engine, flag in change.engine_flags.items()}
         changes_quality = any(change.may_change_quality for change in remaining.values())
-        change = Change({}, None, words, flags, may_change_quality=changes_quality)
+        change = Change(settings={}, value=None, words=words, engine_flags=flags, may_change_quality=changes_quality)
         steps.append(_step(space, goal, today, "more_replicas", change))
     return steps
 
