@@ -13,6 +13,7 @@ from kvsim.report.terminal import provenance_line, say, say_belady_caveat
 
 
 def print_comparison(comparison: Comparison) -> None:
+    """Print a table with a row for each policy at each cache size."""
     say(provenance_line(comparison.meta.provenance))
     say()
     columns: Columns[PolicyRow] = {
@@ -28,13 +29,17 @@ def print_comparison(comparison: Comparison) -> None:
 
 
 def write_per_request(comparison: Comparison, path: str | Path) -> None:
+    """Write a table with the blocks that each request hit, under each policy and cache size."""
+
     def batch(result: PolicyResult) -> RowBatch:
-        return {
+        columns: dict[str, np.ndarray | str | float] = {
             "policy": result.row.policy,
             "capacity_blocks": float(result.row.capacity_blocks or math.inf),
             "request": np.arange(len(result.hit_blocks)),
             "hit_blocks": result.hit_blocks,
-            **({"synthetic": True} if comparison.meta.provenance.synthetic else {}),
         }
+        if comparison.meta.provenance.synthetic:
+            columns["synthetic"] = True
+        return columns
 
     write_table(path, map(batch, comparison.results))

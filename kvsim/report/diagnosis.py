@@ -3,71 +3,98 @@
 from kvsim import text
 from kvsim.diagnosis.findings import DiagnosisFindings
 from kvsim.diagnosis.service.findings import ServiceFindings
-from kvsim.report import service, wording
+from kvsim.diagnosis.service.remedy import Remedy
+from kvsim.report import cache_wording, service
 from kvsim.report.bill import print_bills, reported_remark
 from kvsim.report.terminal import say
 
+_LABEL_WIDTH = 10
+_MAX_SESSIONS_NAMED = 3
+_MAX_SESSION_NAME_LENGTH = 40
 
-def print_diagnosis(found: DiagnosisFindings) -> None:
-    if found.serving:
-        _print_service(found.serving)
-        if found.bills:
-            print_bills(found.meta, found.bills)
+
+def print_diagnosis(findings: DiagnosisFindings) -> None:
+    """Print the diagnosis of the whole service if an engine was simulated, and otherwise that of the cache alone."""
+    if findings.serving:
+        _print_service(findings.serving)
+        if findings.bills:
+            print_bills(findings.meta, findings.bills)
     else:
-        _print_cache(found)
+        _print_cache(findings)
 
 
-def _print_service(found: ServiceFindings) -> None:
-    say(f"Verdict: {service.headline(found).lower()}")
-    say(" ".join(service.answer(found)))
+def _print_service(findings: ServiceFindings) -> None:
+    say(f"Verdict: {service.headline(findings).lower()}")
+    say(" ".join(service.answer(findings)))
     say()
-    for name, value, meaning in service.figures(found):
+    for name, value, meaning in service.key_figures(findings):
         say(f"{name}: {value}. {meaning}", "- ")
-    say(service.cliff_remark(found), "- ")
-    say(service.evidence(found), "- ")
+    say(service.cliff_remark(findings), "- ")
+    say(service.evidence(findings), "- ")
     say()
-    if remedy := found.remedy:
-        say(service.remedy_remark(found, remedy))
-        if remedy.steps:
-            service.remedy_table(remedy).print()
-            for line in (*service.remedy_flags(remedy), service.command(remedy.flags)):
-                print(f"  {text.one_line(line)}")
+    if findings.remedy:
+        _print_remedy(findings, findings.remedy)
         say()
-    service.levers_table(found).print()
+    service.levers_table(findings).print()
     say()
-    width = 2 + max(len(lever.lever) for lever in found.levers)
-    for lever in found.levers:
-        lines = [f"{engine}: {flags}" for engine, flags in lever.engine_flags.items()]
-        for index, line in enumerate(
-            filter(None, [service.caution(lever), *lines, lever.note, service.also_tried(lever)])
-        ):
-            say(line, ("" if index else lever.lever).ljust(width))
+    _print_lever_notes(findings)
     say()
-    say(service.method(found))
-    for name, words in {"Set-up": f"{service.set_up(found)}.", **service.assumptions(found)}.items():
-        say(words, f"{name}:".ljust(10))
-    print(f"Repeat:   {text.one_line(service.command(found.flags))}")
+    say(service.method(findings))
+    say(f"{service.setup_line(findings)}.", "Set-up:".ljust(_LABEL_WIDTH))
+    for label, assumption in service.assumptions(findings).items():
+        say(assumption, f"{label}:".ljust(_LABEL_WIDTH))
+    # The command is not wrapped, so that it can be copied.
+    print("Repeat:".ljust(_LABEL_WIDTH) + text.one_line(service.simulate_command(findings.flags)))
 
 
-def _print_cache(found: DiagnosisFindings) -> None:
-    say(wording.headline(found))
-    say(wording.summary(found))
-    tables = wording.ranges_table(found), wording.levers_table(found), wording.causes_table(found)
-    for table in (table for table in tables if table.rows):
-        say()
-        table.print()
+def _print_remedy(findings: ServiceFindings, remedy: Remedy) -> None:
+    """Print the steps that meet the latency target, and the flags that take them."""
+    say(service.remedy_remark(findings, remedy))
+    if remedy.steps:
+        service.remedy_table(remedy).print()
+        for line in (*service.remedy_flags(remedy), service.simulate_command(remedy.flags)):
+            print(f"  {text.one_line(line)}")
+
+
+def _print_lever_notes(findings: ServiceFindings) -> None:
+    """Print, beside each lever's name, any caution about it and the flags that set it in real engines."""
+    label_width = 2 + max(len(lever.lever) for lever in findings.levers)
+    for lever in findings.levers:
+        flag_lines = [f"{engine}: {flags}" for engine, flags in lever.engine_flags.items()]
+        label = lever.lever
+        for note in (service.caution(lever), *flag_lines, lever.note, service.also_tried(lever)):
+            if note:
+                say(note, label.ljust(label_width))
+                label = ""
+
+
+def _print_cache(findings: DiagnosisFindings) -> None:
+    say(cache_wording.headline(findings))
+    say(cache_wording.summary(findings))
+    for make_table in (cache_wording.ranges_table, cache_wording.levers_table, cache_wording.causes_table):
+        table = make_table(findings)
+        if table.rows:
+            say()
+            table.print()
     say()
-    remarks = [wording.policy_remark(found), wording.ages_remark(found)]
-    if gaps := wording.gaps_table(found).rows:
-        remarks.append(
-            f"Recomputed tokens by the idle gap before: {', '.join(f'{gap} {share}' for gap, _, share in gaps)}."
-        )
-    if found.sessions:
-        costs = ((row.session[:40], row.recomputed_tokens + row.broken_prefix_tokens) for row in found.sessions[:3])
-        remarks.append(
-            f"Sessions that lose most: {', '.join(f'{name} ({text.compact(lost)})' for name, lost in costs)}."
-        )
-    remarks += [] if found.bills else [reported_remark(found.reported, "like this")]
-    for remark in filter(None, remarks):
+    for remark in _cache_remarks(findings):
         say(remark, "- ")
-    print_bills(found.meta, found.bills)
+    print_bills(findings.meta, findings.bills)
+
+
+def _cache_remarks(findings: DiagnosisFindings) -> list[str]:
+    """Return the bullet points that follow the tables of a cache diagnosis."""
+    remarks = [cache_wording.policy_remark(findings), cache_wording.ages_remark(findings)]
+    gap_shares = [f"{gap} ({share})" for gap, _tokens, share in cache_wording.gaps_table(findings).rows]
+    if gap_shares:
+        remarks.append(f"Recomputed tokens, by the idle gap before the request: {', '.join(gap_shares)}.")
+    sessions = []
+    for row in findings.sessions[:_MAX_SESSIONS_NAMED]:
+        lost_tokens = row.recomputed_tokens + row.broken_prefix_tokens
+        sessions.append(f"{row.session[:_MAX_SESSION_NAME_LENGTH]} ({text.compact(lost_tokens)})")
+    if sessions:
+        remarks.append(f"Sessions that lose the most tokens: {', '.join(sessions)}.")
+    # A bill makes this comparison itself.
+    if findings.reported and not findings.bills:
+        remarks.append(reported_remark(findings.reported, "with these settings"))
+    return remarks

@@ -4,34 +4,55 @@ from kvsim import text
 from kvsim.analysis.inspection import Inspection
 from kvsim.report.terminal import say
 
+_LABEL_WIDTH = 17
 
-def print_inspection(found: Inspection) -> None:
-    def share(tokens: int) -> str:
-        return f"{tokens:,} ({text.percent(tokens / max(found.input_tokens, 1))} of input tokens)"
 
-    estimated = found.requests - found.requests_with_duration
-    lifetimes = found.requests_by_lifetime_seconds.items()
-    lines = {
-        "trace": found.trace,
-        "format": found.format + (f", {found.files:,} files" if found.files > 1 else ""),
-        "time unit": found.time_unit,
-        "span": f"{text.duration(found.span_seconds)}, {found.session_starts}",
-        "block size": f"{found.block_size} tokens",
-        "sessions": f"{found.sessions:,}{' (inferred from prefixes)' * found.sessions_inferred}"
-        + f", with {found.agents:,} agents",
-        "requests": f"{found.requests:,}",
-        "durations": f"{estimated:,} estimated at 25 ms an output token" if estimated else "as recorded",
-        "input tokens": f"{found.input_tokens:,}",
-        "output tokens": f"{found.output_tokens:,}",
-        "reusable tokens": share(found.reusable_tokens),
-        "reported hits": "" if found.reported_hit_tokens is None else share(found.reported_hit_tokens),
-        "cache lifetimes": ", ".join(
-            f"{text.duration(int(seconds))} on {count:,} requests" for seconds, count in lifetimes
-        ),
+def print_inspection(inspection: Inspection) -> None:
+    """Print what kvsim read from a trace, one labelled fact a line."""
+    for label, fact in _facts(inspection).items():
+        _print_under_label(label, [fact] if fact else [])
+    _print_under_label("rows", [f"{count:,} {kind}" for kind, count in inspection.rows.items()])
+    _print_under_label("notes", list(inspection.notes))
+
+
+def _print_under_label(label: str, lines: list[str]) -> None:
+    """Print the lines in one column, with the label beside the first."""
+    for line in lines:
+        say(line, label.ljust(_LABEL_WIDTH))
+        label = ""
+
+
+def _facts(inspection: Inspection) -> dict[str, str]:
+    """Return each fact by its label. A fact that the trace does not record is an empty string."""
+
+    def with_share(tokens: int | None) -> str:
+        if tokens is None:
+            return ""
+        return f"{tokens:,} ({text.percent(tokens / max(inspection.input_tokens, 1))} of input tokens)"
+
+    file_format = inspection.format
+    if inspection.files > 1:
+        file_format += f", {inspection.files:,} files"
+    sessions = f"{inspection.sessions:,}"
+    if inspection.sessions_inferred:
+        sessions += " (inferred from prefixes)"
+    num_estimated = inspection.requests - inspection.requests_with_duration
+    lifetimes = [
+        f"{text.duration(int(seconds))} on {num_requests:,} requests"
+        for seconds, num_requests in inspection.requests_by_lifetime_seconds.items()
+    ]
+    return {
+        "trace": inspection.trace,
+        "format": file_format,
+        "time unit": inspection.time_unit,
+        "span": f"{text.duration(inspection.span_seconds)}, {inspection.session_starts}",
+        "block size": f"{inspection.block_size} tokens",
+        "sessions": f"{sessions}, with {inspection.agents:,} agents",
+        "requests": f"{inspection.requests:,}",
+        "durations": f"{num_estimated:,} estimated at 25 ms an output token" if num_estimated else "as recorded",
+        "input tokens": f"{inspection.input_tokens:,}",
+        "output tokens": f"{inspection.output_tokens:,}",
+        "reusable tokens": with_share(inspection.reusable_tokens),
+        "reported hits": with_share(inspection.reported_hit_tokens),
+        "cache lifetimes": ", ".join(lifetimes),
     }
-    rows = [("rows", f"{count:,} {what}") for what, count in found.rows.items()]
-    previous = ""
-    for name, value in [*lines.items(), *rows, *(("notes", note) for note in found.notes)]:
-        if value:
-            say(value, f"{'' if name == previous else name:<17}")
-            previous = name

@@ -4,8 +4,8 @@ from pathlib import Path
 
 from kvsim import text
 from kvsim.report import figure as style
-from kvsim.report.simulation import latency
 from kvsim.report.table import Columns, TextTable
+from kvsim.report.units import latency
 from kvsim.study.levers import COMPONENT, CONTROL, INTERFACE, NOTHING, LeverRow, Ratio
 from kvsim.trace.trace import Trace
 

@@ -1,4 +1,4 @@
-"""The diagnosis as one self-contained page."""
+"""The output of `kvsim diagnose --html`: one HTML page that needs no other file."""
 
 from collections.abc import Callable
 from pathlib import Path
@@ -8,45 +8,56 @@ from matplotlib.axes import Axes
 from kvsim.analysis.curve import HitCurve
 from kvsim.diagnosis.findings import DiagnosisFindings
 from kvsim.files import write_text
-from kvsim.report import bill, service, service_plots, wording
-from kvsim.report import diagnosis_plots as plots
-from kvsim.report.html import filled, image
+from kvsim.report import bill, cache_wording, diagnosis_plots, service, service_plots
+from kvsim.report.html import plot_as_data_url, render_template
 from kvsim.report.terminal import provenance_line
 
+# A bar of full width stands for at least this gain in throughput, so that small gains look small.
+_MIN_GAIN_OF_A_FULL_BAR = 0.5
 
-def drawings(found: DiagnosisFindings, curve: HitCurve) -> dict[str, Callable[[Axes], None]]:
-    """The page's plots by name. Each draws on the axes that it is given."""
-    marked = (
-        ("your cache", found.capacity_blocks, found.measures.block_hit_rate or 0) if found.capacity_blocks else None
-    )
-    named: dict[str, Callable[[Axes], None]] = {
-        "curve": lambda axes: plots.draw_curve(axes, curve, found.meta, marked),
-        "ages": lambda axes: plots.draw_ages(axes, found),
-        "occupancy": lambda axes: plots.draw_occupancy(axes, found),
+
+def drawings(findings: DiagnosisFindings, curve: HitCurve) -> dict[str, Callable[[Axes], None]]:
+    """Return the page's plots by name, each as a function that draws it on the axes that it is given."""
+    marker = None
+    if findings.capacity_blocks:
+        marker = diagnosis_plots.CurveMarker(
+            label="your cache",
+            capacity_blocks=findings.capacity_blocks,
+            block_hit_rate=findings.measures.block_hit_rate or 0,
+        )
+    plots: dict[str, Callable[[Axes], None]] = {
+        "curve": lambda axes: diagnosis_plots.draw_curve(axes, curve, findings.meta, marker),
+        "ages": lambda axes: diagnosis_plots.draw_ages(axes, findings),
+        "occupancy": lambda axes: diagnosis_plots.draw_occupancy(axes, findings),
     }
-    if serving := found.serving:
-        named["throughput"] = lambda axes: service_plots.draw_throughput(axes, serving)
-        named["ttft"] = lambda axes: service_plots.draw_ttft(axes, serving)
-    return named
+    if serving := findings.serving:
+        plots["throughput"] = lambda axes: service_plots.draw_throughput(axes, serving)
+        plots["ttft"] = lambda axes: service_plots.draw_ttft(axes, serving)
+    return plots
 
 
-def render(found: DiagnosisFindings, curve: HitCurve, whole_page: bool = True) -> str:
-    meta = found.meta
-    serving = found.serving
-    return filled(
+def render(findings: DiagnosisFindings, curve: HitCurve, whole_page: bool = True) -> str:
+    """Return the diagnosis as HTML. Without `whole_page`, it is a fragment to show in a notebook."""
+    largest_gain = None
+    if findings.serving:
+        largest_gain = max(_MIN_GAIN_OF_A_FULL_BAR, *(lever.gain for lever in findings.serving.levers))
+    plots = {name: plot_as_data_url(draw) for name, draw in drawings(findings, curve).items()}
+    return render_template(
         "page.html.jinja",
-        largest_gain=max(0.5, *(lever.gain for lever in serving.levers)) if serving else None,
-        serving=serving,
-        service=service,
         whole_page=whole_page,
-        found=found,
-        meta=meta,
-        words=wording,
+        findings=findings,
+        serving=findings.serving,
+        meta=findings.meta,
+        provenance=provenance_line(findings.meta),
+        largest_gain=largest_gain,
+        # The template takes its sentences and tables from these three modules.
+        cache=cache_wording,
+        service=service,
         billing=bill,
-        provenance=provenance_line(meta),
-        **{name: image(draw) for name, draw in drawings(found, curve).items()},
+        **plots,
     )
 
 
-def write_page(found: DiagnosisFindings, curve: HitCurve, path: str | Path) -> None:
-    write_text(path, render(found, curve))
+def write_page(findings: DiagnosisFindings, curve: HitCurve, path: str | Path) -> None:
+    """Write the diagnosis to an HTML file."""
+    write_text(path, render(findings, curve))

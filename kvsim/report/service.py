@@ -1,4 +1,7 @@
-"""The diagnosis of a service in plain words and tables, shared by the terminal and the page."""
+"""The sentences and tables of a service's diagnosis, which the terminal and the HTML page share.
+
+A lever is one change to the service, such as more host memory, that was simulated to see what it gains.
+"""
 
 import shlex
 
@@ -9,10 +12,16 @@ from kvsim.diagnosis.service.gains import WORTHWHILE, LeverGain
 from kvsim.diagnosis.service.limit import AMPLE
 from kvsim.diagnosis.service.remedy import Remedy, RemedyStep
 from kvsim.diagnosis.service.trials import SLICES
-from kvsim.report.simulation import goal_words, hardware_words, latency, load_words
+from kvsim.report.simulation_wording import describe_hardware, describe_latency_target, describe_load
 from kvsim.report.table import Columns, TextTable
+from kvsim.report.units import dollars, latency, rough_seconds
 from kvsim.serving.config import SIZES
 from kvsim.serving.tiers import TIERS
+
+# A lever that serves no more requests is still recommended if it brings p90 TTFT under this share of today's.
+_WORTHWHILE_TTFT_RATIO = 0.75
+# A smaller share would be shown as 0%.
+_SMALLEST_SHARE_SHOWN = 0.005
 
 _HEADLINES = {
     "cache": "The cache limits this service",
@@ -30,91 +39,133 @@ _REASONS = {
 }
 
 
-def seconds(value: float | None) -> text.Numeral:
-    if value is None:
-        return text.NULL
-    return text.Numeral(f"{value:,.0f} s" if value >= 9.95 else f"{value:.2g} s")
-
-
-def dollars(amount: float) -> str:
-    return (
-        f"${amount:,.0f}" if amount >= 100 or amount == round(amount) else f"${amount:,.{2 if amount >= 0.1 else 4}f}"
-    )
-
-
-def load_name(found: ServiceFindings, load: float) -> str:
-    return text.count(load, "agent") if found.load.unit == "agents" else f"{load:g}× the recorded rate"
-
-
-def headline(found: ServiceFindings) -> str:
-    if found.limit == "nothing" and found.rejections:
+def headline(findings: ServiceFindings) -> str:
+    """Return what limits the service, in one line."""
+    if findings.limit == "nothing" and findings.rejections:
         return "This service rejects requests, and keeps up with the rest"
-    return _HEADLINES[found.limit]
+    return _HEADLINES[findings.limit]
 
 
-def set_up(found: ServiceFindings) -> str:
-    prefill = found.meta.setup.prefill_replicas
-    replicas = f", {found.today.replicas:,} replicas" * (found.today.replicas > 1)
-    replicas = f", {prefill:,} prefill and {found.today.replicas:,} decode workers" if prefill else replicas
-    return f"{found.meta.provenance.trace}, simulated with {hardware_words(found.meta)}{replicas}"
+def setup_line(findings: ServiceFindings) -> str:
+    """Return one line that names the trace and the simulated hardware."""
+    line = f"{findings.meta.provenance.trace}, simulated with {describe_hardware(findings.meta)}"
+    num_replicas = findings.today.replicas
+    if num_prefill_workers := findings.meta.setup.prefill_replicas:
+        return f"{line}, {num_prefill_workers:,} prefill and {num_replicas:,} decode workers"
+    if num_replicas > 1:
+        return f"{line}, {num_replicas:,} replicas"
+    return line
+
+
+def recommended(findings: ServiceFindings) -> LeverGain | None:
+    """Return the lever to recommend, or None if no lever clearly helps.
+
+    It must need no more GPUs, exist in real engines, and make nothing worse. The first such lever that clearly
+    serves more requests is chosen; failing that, the one that cuts TTFT most.
+    """
+    if findings.limit == "nothing":
+        return None
+    eligible = [lever for lever in findings.levers if not (lever.extra_replicas or lever.kvsim_only or lever.worsens)]
+    for lever in eligible:
+        if _serves_more(lever):
+            return lever
+    ttft_to_beat = _WORTHWHILE_TTFT_RATIO * (findings.today.measures.p90_ttft_seconds or 0)
+    quicker = [
+        lever
+        for lever in eligible
+        if lever.p90_ttft_seconds and lever.p90_ttft_seconds < ttft_to_beat and lever.gain > -WORTHWHILE
+    ]
+    return min(quicker, key=lambda lever: lever.p90_ttft_seconds or 0, default=None)
 
 
 def _serves_more(lever: LeverGain) -> bool:
+    """Return whether the gain in throughput is large enough to matter, and too large to be chance."""
     return lever.gain >= WORTHWHILE and lever.gain_low > 0
 
 
-def recommended(found: ServiceFindings) -> LeverGain | None:
-    """The best lever that takes no GPU and that real engines have, if any is clearly better and in no way worse."""
-    free = [each for each in found.levers if not (each.extra_replicas or each.kvsim_only or each.worsens)]
-    bar = 0.75 * (found.today.measures.p90_ttft_seconds or 0)
-    quicker = [each for each in free if (each.p90_ttft_seconds or bar) < bar and each.gain > -WORTHWHILE]
-    quickest = min(quicker, key=lambda each: each.p90_ttft_seconds or 0, default=None)
-    return None if found.limit == "nothing" else next(filter(_serves_more, free), quickest)
+def answer(findings: ServiceFindings) -> list[str]:
+    """Return three sentences: how the service does today, the best change without GPUs, and what more GPUs would do.
 
-
-def answer(found: ServiceFindings) -> list[str]:
-    """Three sentences: how it is today, the best change that takes no GPU, and what more GPUs would do.
-
-    Any rejections come before them.
+    If requests are rejected, a sentence on that comes first.
     """
-    today, best = found.today, recommended(found)
+    lever = recommended(findings)
+    sentences = [
+        _today_sentence(findings),
+        _best_change_sentence(findings, lever),
+        _more_gpus_sentence(findings, is_alternative=lever is not None),
+    ]
+    if findings.rejections:
+        sentences.insert(0, f"{findings.rejections}. The figures below leave them out.")
+    return sentences
+
+
+def _name_load(findings: ServiceFindings, load: float) -> str:
+    """Return a load with its unit, such as "16 agents" or "2× the recorded rate"."""
+    if findings.load.unit == "agents":
+        return text.count(load, "agent")
+    return f"{load:g}× the recorded rate"
+
+
+def _today_sentence(findings: ServiceFindings) -> str:
+    today = findings.today
     hardware = text.count(today.gpus, "GPU") if today.gpus else text.count(today.replicas, "replica")
-    cost = f" ({dollars(found.dollars_per_hour)} an hour)" if found.dollars_per_hour else ""
-    load = load_name(found, found.load.today)
-    load = load if today.agents or (found.load.unit == "speedup" and found.load.today != 1) else "the log's own load"
-    first = (
-        f"With {load} on {hardware}{cost}, one request in ten waits "
-        f"{seconds(today.measures.p90_ttft_seconds)} or more for its answer to begin, {_REASONS[found.limit]}."
-    )
-    if best:
-        second = f"With no more GPUs, {best.words} would {_effect(best)}."
-    elif found.limit == "nothing" and not found.rejections:
-        cliff = found.load.cliff
-        room = f"up to about {load_name(found, cliff or found.load.points[-1].load)}{'' if cliff else ' and beyond'}"
-        second = f"There is no need to buy anything: throughput grows {room}."
-    else:
-        second = "No setting of vLLM or SGLang that was tried clearly helps, and nor does host memory."
-    more = next(each for each in found.levers if each.lever == "more_replicas")
-    extra = f" ({dollars(more.extra_dollars_per_hour)} more an hour)" if more.extra_dollars_per_hour else ""
-    added = text.count(more.extra_gpus, "GPU") if more.extra_gpus else text.count(more.extra_replicas, "replica")
-    effect = f"not help: it worsens {' and '.join(more.worsens)}" if more.harms else _effect(more)
-    third = f"Adding {added}{extra}{' instead' * bool(best)} would {effect}." if more.extra_replicas else more.note
-    return [f"{found.rejections}. The figures below leave them out."] * bool(found.rejections) + [first, second, third]
-
-
-def _effect(lever: LeverGain) -> str:
-    amount = f"{1 + lever.gain:.1f} times as many" if lever.gain >= 1 else f"{lever.gain:.0%} more"
-    served = f"{amount} requests" if _serves_more(lever) else "no clear gain in throughput"
+    if findings.dollars_per_hour:
+        hardware += f" ({dollars(findings.dollars_per_hour)} an hour)"
+    is_sped_up = findings.load.unit == "speedup" and findings.load.today != 1
+    load = _name_load(findings, findings.load.today) if today.agents or is_sped_up else "the log's own load"
+    wait = rough_seconds(today.measures.p90_ttft_seconds)
     return (
-        f"make that wait {seconds(lever.p90_ttft_seconds)}{' and serve' if _serves_more(lever) else ', with'} {served}"
+        f"With {load} on {hardware}, one request in ten waits {wait} or more for its answer to begin, "
+        f"{_REASONS[findings.limit]}."
     )
 
 
-def figures(found: ServiceFindings) -> list[tuple[str, str, str]]:
-    """Each has a name, a value and what it means."""
-    today = found.today.measures
-    wait, compute = seconds(today.mean_wait_seconds), seconds(found.mean_compute_seconds)
-    rows = [
+def _best_change_sentence(findings: ServiceFindings, lever: LeverGain | None) -> str:
+    if lever:
+        return f"With no more GPUs, {lever.words} would {_describe_effect(lever)}."
+    if findings.limit != "nothing" or findings.rejections:
+        return "Neither host memory nor any setting of vLLM or SGLang that was tried clearly helps."
+    if findings.load.cliff:
+        extent = _name_load(findings, findings.load.cliff)
+    else:
+        extent = f"{_name_load(findings, findings.load.points[-1].load)} and beyond"
+    return f"There is no need to buy anything: throughput grows up to about {extent}."
+
+
+def _more_gpus_sentence(findings: ServiceFindings, is_alternative: bool) -> str:
+    """Return what more replicas would do. `is_alternative` says that another change was recommended just before."""
+    lever = next(lever for lever in findings.levers if lever.lever == "more_replicas")
+    if not lever.extra_replicas:
+        return lever.note
+    added = text.count(lever.extra_gpus, "GPU") if lever.extra_gpus else text.count(lever.extra_replicas, "replica")
+    if lever.extra_dollars_per_hour:
+        added += f" ({dollars(lever.extra_dollars_per_hour)} more an hour)"
+    if is_alternative:
+        added += " instead"
+    if lever.harms:
+        return f"Adding {added} would not help: it worsens {' and '.join(lever.worsens)}."
+    return f"Adding {added} would {_describe_effect(lever)}."
+
+
+def _describe_effect(lever: LeverGain) -> str:
+    """Return what a lever does to the wait and to throughput, as the rest of a sentence after "would"."""
+    wait = f"make that wait {rough_seconds(lever.p90_ttft_seconds)}"
+    if not _serves_more(lever):
+        return f"{wait}, with no clear gain in throughput"
+    if lever.gain >= 1:
+        return f"{wait} and serve {1 + lever.gain:.1f} times as many requests"
+    return f"{wait} and serve {lever.gain:.0%} more requests"
+
+
+def key_figures(findings: ServiceFindings) -> list[tuple[str, str, str]]:
+    """Return today's main figures, each as a name, a value, and a sentence that explains the value."""
+    today = findings.today.measures
+    decode_share = max(today.busy_share - today.prefill_share - today.loading_share, 0)
+    gpu_work = [f"{today.prefill_share:.0%} reading prompts (prefill)"]
+    if today.loading_share >= _SMALLEST_SHARE_SHOWN:
+        gpu_work.append(f"{today.loading_share:.0%} loading the cache")
+    gpu_work.append(f"{decode_share:.0%} writing answers (decode)")
+    figures = [
         (
             "Requests served",
             f"{text.number(today.requests_per_hour)} an hour",
@@ -122,115 +173,153 @@ def figures(found: ServiceFindings) -> list[tuple[str, str, str]]:
         ),
         (
             "Time to first token (TTFT)",
-            f"{seconds(today.mean_ttft_seconds)} on average",
-            f"That is {wait} waiting to start and {compute} computing. "
-            f"Half take under {seconds(today.p50_ttft_seconds)}.",
+            f"{rough_seconds(today.mean_ttft_seconds)} on average",
+            f"That is {rough_seconds(today.mean_wait_seconds)} waiting to start and "
+            f"{rough_seconds(findings.mean_compute_seconds)} computing. "
+            f"Half of the requests take under {rough_seconds(today.p50_ttft_seconds)}.",
         ),
-        (
-            "GPU time",
-            f"{today.busy_share:.0%} busy",
-            f"{today.prefill_share:.0%} reading prompts (prefill), "
-            + f"{today.loading_share:.0%} loading the cache, " * (today.loading_share >= 0.005)
-            + f"{max(today.busy_share - today.prefill_share - today.loading_share, 0):.0%} writing answers (decode).",
-        ),
+        ("GPU time", f"{today.busy_share:.0%} busy", f"{', '.join(gpu_work)}."),
     ]
-    if found.dollars_per_hour:
-        each = dollars(1000 * found.dollars_per_hour / today.requests_per_hour)
-        rows.append(("GPU cost", f"{dollars(found.dollars_per_hour)} an hour", f"That is {each} a thousand requests."))
-    return rows
+    if findings.dollars_per_hour:
+        hourly_cost = dollars(findings.dollars_per_hour)
+        cost_per_thousand = dollars(1000 * findings.dollars_per_hour / today.requests_per_hour)
+        figures.append(("GPU cost", f"{hourly_cost} an hour", f"That is {cost_per_thousand} a thousand requests."))
+    return figures
 
 
-def cliff_remark(found: ServiceFindings) -> str:
-    curve = found.load
+def cliff_remark(findings: ServiceFindings) -> str:
+    """Return where the cliff is, which is the load past which throughput stops growing, and how near today's is."""
+    curve = findings.load
     if curve.cliff is None:
-        return f"No cliff is near: throughput still grows at {load_name(found, curve.points[-1].load)}."
-    past = "throughput falls" if curve.collapses else "throughput levels off and waits grow"
-    share = curve.today / curve.cliff
-    where = "at it" if share == 1 else f"{share:.1f} times that" if share >= 1.5 else f"{share:.0%} of that"
-    return f"The cliff is at about {load_name(found, curve.cliff)}: past it, {past}. Today's load is {where}."
+        return f"No cliff is near: throughput still grows at {_name_load(findings, curve.points[-1].load)}."
+    consequence = "throughput falls" if curve.collapses else "throughput levels off and waits grow"
+    load_over_cliff = curve.today / curve.cliff
+    if load_over_cliff == 1:
+        position = "right at the cliff"
+    elif load_over_cliff >= 1.5:
+        position = f"{load_over_cliff:.1f} times that"
+    else:
+        position = f"{load_over_cliff:.0%} of that"
+    cliff = _name_load(findings, curve.cliff)
+    return f"The cliff is at about {cliff}: past it, {consequence}. Today's load is {position}."
 
 
-def evidence(found: ServiceFindings) -> str:
-    times = found.answer_seconds
-    routed = "" if times.best_router is None else f"{seconds(times.best_router)} with the best router, "
+def evidence(findings: ServiceFindings) -> str:
+    """Return how long an answer takes today and with each limit lifted. The verdict rests on these times."""
+    times = findings.answer_seconds
+    alternatives = []
+    if times.best_router is not None:
+        alternatives.append(f"{rough_seconds(times.best_router)} with the best router")
+    alternatives.append(f"{rough_seconds(times.unlimited_cache)} with an unlimited cache")
     return (
-        f"An answer of average length takes {seconds(times.today)} in all. It would take {routed}"
-        f"{seconds(times.unlimited_cache)} with an unlimited cache, and {seconds(times.ample_gpus)} with such a cache "
+        f"An answer of average length takes {rough_seconds(times.today)} in all. It would take "
+        f"{', '.join(alternatives)}, and {rough_seconds(times.ample_gpus)} with such a cache "
         f"and {AMPLE} times the GPUs."
     )
 
 
-def takes(found: ServiceFindings, lever: LeverGain) -> str:
-    if lever.flags == found.flags:
+def requirements(findings: ServiceFindings, lever: LeverGain) -> str:
+    """Return what one needs to use a lever, such as "a setting" or "8 GPUs, $16 an hour"."""
+    if lever.flags == findings.flags:
         return "no change"
     if lever.kvsim_only:
         return "new engine code"
-    needs = [text.count(lever.extra_gpus, "GPU")] if lever.extra_gpus else []
-    needs += [text.count(lever.extra_replicas, "replica")] if lever.extra_replicas and not needs else []
-    needs += [f"{dollars(lever.extra_dollars_per_hour)} an hour"] if lever.extra_dollars_per_hour else []
-    needs += [f"{text.number(lever.extra_host_gib)} GiB of RAM"] if lever.extra_host_gib else []
-    return ", ".join(needs) or ("RAM" if lever.needs_host_memory else "a setting")
+    needs = []
+    if lever.extra_gpus:
+        needs.append(text.count(lever.extra_gpus, "GPU"))
+    elif lever.extra_replicas:
+        needs.append(text.count(lever.extra_replicas, "replica"))
+    if lever.extra_dollars_per_hour:
+        needs.append(f"{dollars(lever.extra_dollars_per_hour)} an hour")
+    if lever.extra_host_gib:
+        needs.append(f"{text.number(lever.extra_host_gib)} GiB of RAM")
+    if needs:
+        return ", ".join(needs)
+    return "RAM" if lever.needs_host_memory else "a setting"
 
 
 def gain(lever: LeverGain) -> text.Numeral:
+    """Return a lever's gain in throughput, as a signed percentage."""
     return text.Numeral(f"{lever.gain:+z,.0%}")
 
 
-def interval(lever: LeverGain) -> text.Numeral:
+def gain_interval(lever: LeverGain) -> text.Numeral:
+    """Return the 95% interval of a lever's gain in throughput."""
     return text.Numeral(f"{lever.gain_low:+z,.0%} to {lever.gain_high:+z,.0%}")
 
 
 def caution(lever: LeverGain) -> str:
+    """Return a warning if the lever does harm, and otherwise ""."""
     return f"Not recommended: it worsens {' and '.join(lever.worsens)}." if lever.harms else ""
 
 
 def also_tried(lever: LeverGain) -> str:
-    tried = "; ".join(f"{each.setting} ({text.number(each.requests_per_hour)} an hour)" for each in lever.also_tried)
-    return f"Also tried: {tried}." if tried else ""
+    """Return a sentence that lists the lever's other simulated settings, or "" if there were none."""
+    trials = [f"{trial.setting} ({text.number(trial.requests_per_hour)} an hour)" for trial in lever.also_tried]
+    return f"Also tried: {'; '.join(trials)}." if trials else ""
 
 
-def levers_table(found: ServiceFindings) -> TextTable:
+def levers_table(findings: ServiceFindings) -> TextTable:
+    """Return the table of what each lever gains and what it needs."""
+
+    def label(lever: LeverGain) -> str:
+        words = lever.words.removeprefix("the ")
+        if lever.kvsim_only:
+            words += " (kvsim only)"
+        if lever.harms:
+            words += " (slower)"
+        return words
+
     columns: Columns[LeverGain] = {
-        "what to change": lambda lever: (
-            lever.words.removeprefix("the ") + " (kvsim only)" * lever.kvsim_only + " (slower)" * lever.harms
-        ),
+        "what to change": label,
         "requests/h": lambda lever: text.number(lever.requests_per_hour),
         "gain": gain,
-        "95% interval": interval,
-        "TTFT mean": lambda lever: seconds(lever.mean_ttft_seconds),
-        "p90": lambda lever: seconds(lever.p90_ttft_seconds),
-        "takes": lambda lever: takes(found, lever),
+        "95% interval": gain_interval,
+        "TTFT mean": lambda lever: rough_seconds(lever.mean_ttft_seconds),
+        "p90": lambda lever: rough_seconds(lever.p90_ttft_seconds),
+        "needs": lambda lever: requirements(findings, lever),
     }
-    return TextTable.of(found.levers, columns)
+    return TextTable.of(findings.levers, columns)
 
 
-def remedy_remark(found: ServiceFindings, remedy: Remedy) -> str:
-    goal = goal_words(remedy.ttft_seconds, remedy.tpot_seconds)
+def remedy_remark(findings: ServiceFindings, remedy: Remedy) -> str:
+    """Return whether the latency target can be met, and with how many steps and GPUs."""
+    target = describe_latency_target(remedy.ttft_seconds, remedy.tpot_seconds)
     if remedy.is_met_today:
-        return f"Today's set-up keeps {goal}."
-    if found.rejections:
-        return f"No change keeps {goal} while requests are rejected."
+        return f"Today's set-up keeps {target}."
+    if findings.rejections:
+        return f"No change keeps {target} while requests are rejected."
     if not remedy.is_met:
-        nearest = " These steps come nearest." * bool(remedy.steps)
-        return f"Nothing that was tried keeps {goal}; `kvsim plan` also tries other GPUs and layouts.{nearest}"
-    last, steps = remedy.steps[-1], text.count(len(remedy.steps), "step")
-    added = (
-        text.count(last.extra_gpus, "more GPU") if last.extra_gpus else text.count(last.extra_replicas, "more replica")
-    )
-    cost = f" ({dollars(last.extra_gpus * found.gpu_price)} an hour)" if last.extra_gpus and found.gpu_price else ""
-    buys = (
-        f"{added}{cost}, since no combination of settings and host memory is enough"
-        if last.extra_replicas
-        else "no more GPUs"
-    )
-    return f"To keep {goal} takes {steps}, and {buys}. Each row includes those above it."
+        remark = f"Nothing that was tried keeps {target}; `kvsim plan` also tries other GPUs and layouts."
+        return f"{remark} These steps come nearest." if remedy.steps else remark
+    steps = text.count(len(remedy.steps), "step")
+    purchase = _describe_purchase(remedy.steps[-1], findings.gpu_price)
+    return f"Keeping {target} takes {steps}, and {purchase}. Each row includes the steps above it."
+
+
+def _describe_purchase(last_step: RemedyStep, gpu_price: float | None) -> str:
+    if not last_step.extra_replicas:
+        return "no more GPUs"
+    if last_step.extra_gpus:
+        purchase = text.count(last_step.extra_gpus, "more GPU")
+        if gpu_price:
+            purchase += f" ({dollars(last_step.extra_gpus * gpu_price)} an hour)"
+    else:
+        purchase = text.count(last_step.extra_replicas, "more replica")
+    return f"{purchase}, since no combination of settings and host memory is enough"
 
 
 def remedy_table(remedy: Remedy) -> TextTable:
+    """Return the table of latency and throughput after each step of the remedy."""
+
+    def label(step: RemedyStep) -> str:
+        words = step.words.removeprefix("the ")
+        return f"{words} (may change quality)" if step.may_change_quality else words
+
     columns: Columns[RemedyStep] = {
-        "step": lambda step: step.words.removeprefix("the ") + " (may change quality)" * step.may_change_quality,
-        "TTFT mean": lambda step: seconds(step.mean_ttft_seconds),
-        "p90": lambda step: seconds(step.p90_ttft_seconds),
+        "step": label,
+        "TTFT mean": lambda step: rough_seconds(step.mean_ttft_seconds),
+        "p90": lambda step: rough_seconds(step.p90_ttft_seconds),
         "TPOT p90": lambda step: latency(step.p90_tpot_seconds),
         "requests/h": lambda step: text.number(step.requests_per_hour),
     }
@@ -238,48 +327,66 @@ def remedy_table(remedy: Remedy) -> TextTable:
 
 
 def remedy_flags(remedy: Remedy) -> list[str]:
-    return [f"{name}: {flags}" for step in remedy.steps for name, flags in step.engine_flags.items()]
+    """Return a line of flags for each step and each real engine that can take it."""
+    return [f"{engine}: {flags}" for step in remedy.steps for engine, flags in step.engine_flags.items()]
 
 
-def load_table(found: ServiceFindings) -> TextTable:
+def load_table(findings: ServiceFindings) -> TextTable:
+    """Return the table of throughput, TTFT and hit rate at each simulated load."""
     columns: Columns[LoadPoint] = {
-        found.load.unit: lambda point: text.number(point.load),
+        findings.load.unit: lambda point: text.number(point.load),
         "requests an hour": lambda point: text.number(point.requests_per_hour),
-        "TTFT, median": lambda point: seconds(point.p50_ttft_seconds),
-        "TTFT, p90": lambda point: seconds(point.p90_ttft_seconds),
+        "TTFT, median": lambda point: rough_seconds(point.p50_ttft_seconds),
+        "TTFT, p90": lambda point: rough_seconds(point.p90_ttft_seconds),
         "cache hits": lambda point: text.percent(point.token_hit_rate, 0),
     }
-    return TextTable.of(found.load.points, columns)
+    return TextTable.of(findings.load.points, columns)
 
 
-def method(found: ServiceFindings) -> str:
-    fixed = "" if found.today.agents else " The log fixes the requests, so where the service keeps up, compare TTFT."
-    return (
-        "Each change is simulated alone on the same work, so gains do not add up. "
-        f"Intervals pair {SLICES} successive parts of the runs.{fixed}"
+def method(findings: ServiceFindings) -> str:
+    """Return a note on how the levers' gains and intervals were computed."""
+    note = (
+        "Each change is simulated alone on the same work, so gains do not add up. Each interval comes from "
+        f"comparing {SLICES} successive parts of the simulation with and without the change."
     )
+    if not findings.today.agents:
+        note += " The log fixes how many requests arrive, so if the service keeps up, judge a change by its TTFT."
+    return note
 
 
-def assumptions(found: ServiceFindings) -> dict[str, str]:
-    meta, today, provenance = found.meta, found.today, found.meta.provenance
-    tiers = {kind.words: today.settings[SIZES[kind.setting]] for kind in TIERS}
-    engine = [
-        f"each replica caches {text.size(today.capacity_blocks, provenance)}",
-        *(f"{name} of {text.size(blocks, provenance)}" for name, blocks in tiers.items() if blocks != 0),
-        f"{today.settings['policy']} eviction",
-        f"{today.settings['admission']} admission",
-        *([f"the {today.settings['router']} router"] if any(each.lever == "router" for each in found.levers) else []),
-    ]
-    price = f"{dollars(found.gpu_price)} a GPU-hour, as given; host memory is not priced" if found.gpu_price else ""
-    rows = {
+def assumptions(findings: ServiceFindings) -> dict[str, str]:
+    """Return what the simulations assumed, as a sentence for each topic."""
+    meta = findings.meta
+    trace_size = f"{meta.provenance.requests:,} requests in {meta.provenance.sessions:,} sessions"
+    if findings.gpu_price:
+        price = f"{dollars(findings.gpu_price)} a GPU-hour, as given; host memory is not priced"
+    else:
+        price = "none was given, so no costs are shown; --gpu-price adds them"
+    by_topic = {
         "Times": f"all are simulated. {meta.timing}".rstrip(". "),
-        "Engine": ", ".join(engine),
-        "Load": f"{provenance.requests:,} requests in {provenance.sessions:,} sessions; {load_words(meta, [today])}",
-        "Price": price or "none was given, so there are no dollars; --gpu-price adds them",
+        "Engine": _describe_engine(findings),
+        "Load": f"{trace_size}; {describe_load(meta, [findings.today])}",
+        "Price": price,
         "Defaults": "; ".join(meta.assumptions),
     }
-    return {name: f"{words}." for name, words in rows.items() if words}
+    return {topic: f"{assumption}." for topic, assumption in by_topic.items() if assumption}
 
 
-def command(flags: list[str]) -> str:
+def _describe_engine(findings: ServiceFindings) -> str:
+    provenance = findings.meta.provenance
+    settings = findings.today.settings
+    parts = [f"each replica caches {text.size(findings.today.capacity_blocks, provenance)}"]
+    for tier in TIERS:
+        tier_blocks = settings[SIZES[tier.setting]]
+        if tier_blocks != 0:
+            parts.append(f"{tier.words} of {text.size(tier_blocks, provenance)}")
+    parts.append(f"{settings['policy']} eviction")
+    parts.append(f"{settings['admission']} admission")
+    if any(lever.lever == "router" for lever in findings.levers):
+        parts.append(f"the {settings['router']} router")
+    return ", ".join(parts)
+
+
+def simulate_command(flags: list[str]) -> str:
+    """Return the `kvsim simulate` command that repeats a simulation."""
     return f"kvsim simulate TRACE {shlex.join(flags)}"

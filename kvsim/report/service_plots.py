@@ -1,4 +1,4 @@
-"""Throughput and TTFT against load. Each `draw_` function uses the axes that it is given."""
+"""The plots of a service's diagnosis. Each `draw_` function draws on the axes that it is given."""
 
 from matplotlib.axes import Axes
 
@@ -7,32 +7,35 @@ from kvsim.report import figure as style
 from kvsim.report import service
 
 
-def draw_throughput(axes: Axes, found: ServiceFindings) -> None:
-    points, best = found.load.points, service.recommended(found)
-    axes.plot([each.load for each in points], [each.requests_per_hour for each in points], "o-", markersize=4)
-    _mark(axes, found, best.requests_per_hour if best else None)
+def draw_throughput(axes: Axes, findings: ServiceFindings) -> None:
+    """Draw the requests served in an hour against the load."""
+    lever = service.recommended(findings)
+    throughputs = [point.requests_per_hour for point in findings.load.points]
+    axes.plot([point.load for point in findings.load.points], throughputs, "o-", markersize=4)
+    _mark_loads(axes, findings, lever.requests_per_hour if lever else None)
     axes.set(ylabel="requests an hour", ylim=(0, None))
-    axes.yaxis.set_major_formatter(style.short)
+    axes.yaxis.set_major_formatter(style.compact_tick)
 
 
-def draw_ttft(axes: Axes, found: ServiceFindings) -> None:
-    points, best = found.load.points, service.recommended(found)
-    axes.plot(
-        [each.load for each in points], style.series(each.p90_ttft_seconds for each in points), "o-", markersize=4
-    )
-    _mark(axes, found, best.p90_ttft_seconds if best else None)
+def draw_ttft(axes: Axes, findings: ServiceFindings) -> None:
+    """Draw the p90 time to first token against the load."""
+    lever = service.recommended(findings)
+    ttfts = [point.p90_ttft_seconds for point in findings.load.points]
+    axes.plot([point.load for point in findings.load.points], style.series(ttfts), "o-", markersize=4)
+    _mark_loads(axes, findings, lever.p90_ttft_seconds if lever else None)
     axes.set_ylabel("seconds to first token, p90")
-    if all(each.p90_ttft_seconds for each in points):
+    if all(ttfts):
         style.log_axis(axes.yaxis)
 
 
-def _mark(axes: Axes, found: ServiceFindings, with_best: float | None) -> None:
-    curve = found.load
+def _mark_loads(axes: Axes, findings: ServiceFindings, value_with_lever: float | None) -> None:
+    """Mark the cliff, today's load, and the value that the recommended lever gives at today's load."""
+    curve = findings.load
     if curve.cliff:
         axes.axvline(curve.cliff, color=style.RED, linestyle="--", label=f"the cliff ({curve.cliff:,g})")
     axes.axvline(curve.today, color=style.INK, linewidth=1, label=f"today ({curve.today:,g})")
-    if best := service.recommended(found):
-        axes.plot(curve.today, style.series([with_best]), "D", color=style.GREEN, label=best.words)
+    if lever := service.recommended(findings):
+        axes.plot(curve.today, style.series([value_with_lever]), "D", color=style.GREEN, label=lever.words)
     axes.set_xlabel("agents at work" if curve.unit == "agents" else "times the recorded rate")
     style.log_axis(axes.xaxis)
-    axes.figure.legend(loc="outside upper left", ncols=2, columnspacing=1.2, handlelength=1.6)
+    style.legend_above(axes, columns=2)

@@ -88,7 +88,10 @@ def _ablation(rows: list[AblationRow], trace: Trace, path: Path) -> None:
             for index, (name, own) in enumerate(policies.items()):
                 places = np.arange(len(own)) + (index - 2.5) * 0.12
                 colour = style.INK if name == "belady" else style.COLOURS[index]
-                style.cost_ratios(axes, places, [row.intervals for row in own], color=colour, label=name)
+                middle = style.series(row.intervals.cost_ratio for row in own)
+                low = style.series(row.intervals.cost_ratio_low for row in own)
+                high = style.series(row.intervals.cost_ratio_high for row in own)
+                axes.errorbar(places, middle, np.abs([middle - low, high - middle]), fmt="o", color=colour, label=name)
             axes.axhline(1, color=style.GREY)
             axes.set_yscale("symlog", linthresh=1, linscale=0.6)
             ticks = [0, 0.5, 1, 2, 5, 10, 20, 50]
@@ -113,7 +116,7 @@ def _lifetimes(rows: list[LifetimeRow], trace: Trace, path: Path) -> None:
                 axes.annotate(f"{row.seconds:g} s", place, (5, 5), textcoords="offset points", color=style.BLUE)
         axes.set(xlabel="memory held (block-seconds)", ylabel="recomputed tokens", ylim=(0, None))
         style.log_axis(axes.xaxis)
-        axes.yaxis.set_major_formatter(style.short)
+        axes.yaxis.set_major_formatter(style.compact_tick)
         axes.legend()
         style.save(made, path)
 

@@ -1,4 +1,4 @@
-"""What every command prints."""
+"""Printing that all commands share: paragraphs, warnings, JSON, and the line that says what was replayed."""
 
 import json
 import shutil
@@ -13,9 +13,18 @@ from kvsim.plain import to_dict
 if TYPE_CHECKING:
     from kvsim.provenance import Provenance
 
+# The columns and lines to assume when the output is not a terminal.
+_DEFAULT_TERMINAL_SIZE = (100, 24)
+_MAX_PARAGRAPH_WIDTH = 110
+
 
 def say(paragraph: str = "", indent: str = "", hanging: str | None = None, file: TextIO | None = None) -> None:
-    width = min(shutil.get_terminal_size((100, 24)).columns, 110)
+    """Print a paragraph, wrapped to the terminal's width and with its control characters escaped.
+
+    `indent` starts the first line, and may be a bullet or a label. `hanging` starts the other lines; by default it
+    is as many spaces as `indent` is long.
+    """
+    width = min(shutil.get_terminal_size(_DEFAULT_TERMINAL_SIZE).columns, _MAX_PARAGRAPH_WIDTH)
     lines = textwrap.wrap(
         text.one_line(paragraph),
         width,
@@ -28,34 +37,43 @@ def say(paragraph: str = "", indent: str = "", hanging: str | None = None, file:
 
 
 def warn(warnings: Iterable[str]) -> None:
+    """Print each warning to standard error, after all that was printed so far."""
     sys.stdout.flush()
     for warning in warnings:
         print(f"Warning: {text.one_line(warning)}", file=sys.stderr)
 
 
 def print_json(document: object) -> None:
+    """Print a result as JSON. Dataclasses become objects."""
     print(json.dumps(document, indent=2, allow_nan=False, default=to_dict))
 
 
 def say_belady_caveat(meta: "Provenance") -> None:
-    """Under whatever shows Belady, or the gap to it."""
+    """Print why Belady is not an upper bound for this model, if it is not. Call this under a table that shows it."""
     if meta.belady_caveat:
         say()
         say(meta.belady_caveat)
 
 
 def provenance_line(meta: "Provenance") -> str:
+    """Return one line that names the trace and the settings under which it was replayed."""
+    sessions = "inferred sessions" if meta.sessions_inferred else "sessions"
     parts = [
         f"{meta.requests:,} requests",
-        f"{meta.sessions:,} {'inferred ' * meta.sessions_inferred}sessions",
+        f"{meta.sessions:,} {sessions}",
         f"{meta.block_size}-token blocks",
         meta.session_starts,
         f"hold {meta.hold}",
-        f"part-filled blocks {'kept' if meta.partial_block == 'keep' else 'dropped'}",
-        *([f"{meta.model} in {meta.kv_dtype} ({meta.slot_bytes_per_token:,.0f} bytes a token)"] if meta.model else []),
-        *([f"{meta.slot_bytes_per_token:,.0f} bytes a token"] if meta.slot_bytes_per_token and not meta.model else []),
-        *([f"a checkpoint takes {meta.checkpoint_slots:,} blocks"] if meta.checkpoint_slots else []),
-        *([f"retention interval {interval:,}"] if (interval := meta.prefix_cache_retention_interval) else []),
-        *([f"the first {meta.warmup_requests:,} requests left out"] if meta.warmup_requests else []),
+        "part-filled blocks kept" if meta.partial_block == "keep" else "part-filled blocks dropped",
     ]
+    if meta.model:
+        parts.append(f"{meta.model} in {meta.kv_dtype} ({meta.slot_bytes_per_token:,.0f} bytes a token)")
+    elif meta.slot_bytes_per_token:
+        parts.append(f"{meta.slot_bytes_per_token:,.0f} bytes a token")
+    if meta.checkpoint_slots:
+        parts.append(f"a checkpoint takes {meta.checkpoint_slots:,} blocks")
+    if meta.prefix_cache_retention_interval:
+        parts.append(f"retention interval {meta.prefix_cache_retention_interval:,}")
+    if meta.warmup_requests:
+        parts.append(f"the first {meta.warmup_requests:,} requests left out")
     return f"{meta.trace}: {', '.join(parts)}"
