@@ -1,8 +1,14 @@
-"""The request with the most blocks matched on the GPU, and the earliest on ties, as in SGLang's `lpm`."""
+"""Longest prefix first: start the request with the most blocks cached on the GPU, and the earliest on a tie.
 
-from kvsim import EngineRequest, ReplicaView
+Source: SGLang's `lpm` schedule policy (Zheng et al., "SGLang", NeurIPS 2024).
+"""
+
+from kvsim import Admission, EngineRequest, ReplicaView
 
 
-def choose(waiting: list[EngineRequest], replica: ReplicaView) -> EngineRequest | None:
-    # That is `max(waiting, key=replica.matched)`, without the scan.
-    return replica.best_matched()
+class LongestPrefix(Admission):
+    shares_queue = True
+
+    def choose(self, waiting: list[EngineRequest], replica: ReplicaView) -> EngineRequest | None:
+        # This equals `max(waiting, key=replica.matched)`, and is much quicker on a long queue.
+        return replica.best_matched()

@@ -12,6 +12,7 @@ from kvsim import Admission, EngineRequest, ReplicaView
 
 class SessionCap(Admission):
     watches_slots = False
+    shares_queue = True
 
     def __init__(self, sessions: int = 8, silence: float = 310.0) -> None:
         if not (sessions >= 1 and 0 <= silence <= 1e8):

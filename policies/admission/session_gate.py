@@ -24,6 +24,7 @@ from kvsim.policies._gate import Gate
 
 class SessionGate(Admission):
     watches_slots = False
+    shares_queue = True
 
     def __init__(self) -> None:
         self.gate: Gate  # made at the first arrival, when the replica is known

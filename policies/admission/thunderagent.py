@@ -46,6 +46,7 @@ class ThunderAgent(Admission):
     """Times are seconds, and levels are shares of the GPU's and the host's capacity together."""
 
     watches_slots = False
+    shares_queue = True
 
     def __init__(
         self,

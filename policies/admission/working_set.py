@@ -71,6 +71,7 @@ def longest_that_fit(contexts: list[EngineRequest], uncached: set[EngineRequest]
 
 class WorkingSet(Admission):
     watches_slots = False
+    shares_queue = True
 
     def __init__(self) -> None:
         self.idle: dict[int, Context] = {}  # by agent, in the order of their ends

@@ -14,7 +14,7 @@ from kvsim import EngineRequest, Replicas, ReplicaView, Router
 class LlmdRouter(Router):
     def __init__(self, prefix: float = 3, room: float = 2, queue: float = 2, estimated: bool = False) -> None:
         self.prefix, self.room, self.queue = prefix, room, queue
-        self.match = ReplicaView.ever_sent if estimated else ReplicaView.matched
+        self.estimated = estimated
 
     def route(self, request: EngineRequest, replicas: Replicas) -> ReplicaView:
         queues, blocks = replicas.waiting, max(request.blocks, 1)
@@ -24,7 +24,8 @@ class LlmdRouter(Router):
         queue = self.queue * ((longest - queues) / spread if spread else queues * 0 + 1)
 
         def cost(at: int) -> float:
-            return -(self.prefix * self.match(replicas[at], request) / blocks + room[at] + queue[at])
+            matched = replicas[at].ever_sent(request) if self.estimated else replicas[at].matched(request)
+            return -(self.prefix * matched / blocks + room[at] + queue[at])
 
         # A replica holds no more than it was sent, which rules most of them out without a look at their caches.
         at_best = -max(self.prefix, 0) / blocks * replicas.ever_sent(request) - room - queue

@@ -50,7 +50,7 @@ class SessionGateRouter(Router):
         roomiest, most = None, -math.inf
         for gate in self.changed:
             if gate.turns:
-                if isinstance(turn := gate.next_turn(), EngineRequest):
+                if not isinstance(turn := gate.next_turn(), float):
                     return self.let_go(turn, gate)
             elif self.starts and (room := gate.room()[0]) > most:
                 roomiest, most = gate, room

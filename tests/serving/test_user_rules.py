@@ -1,7 +1,9 @@
 """Users' routers and admission rules: one loader, only the past, and no way to break a count."""
 
 import re
+import signal
 import textwrap
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 from crowded import ROUND, Case, trace_of
@@ -9,7 +11,8 @@ from helpers import ROOT, TIMING
 
 import kvsim
 from kvsim.errors import PolicyError
-from kvsim.serving.rules import contracts as rules
+from kvsim.policy import rule_views
+from kvsim.serving.rules import watchdog
 
 pytestmark = pytest.mark.filterwarnings("ignore")
 SMALL = "--sessions", 6, "--timing", TIMING, "--capacity", 5000, "--replicas", 2, "--agents", 6, "--duration", 2000
@@ -50,7 +53,7 @@ def test_a_copy_of_a_built_in_behaves_like_it(cli, tmp_path):
         ("router", "pass\nreturn request.tool", "hidden until then"),
         ("router", "pass\nreturn request.column('cost')", "no column 'cost'"),
         ("router", "pass\nreplicas[0].available = 99", "not writable"),
-        ("router", "pass\nreturn replicas[0].matched(None)", "no request of this simulation"),
+        ("router", "pass\nreturn replicas[0].matched(None)", "expected a request of this simulation"),
         ("router", "pass\nreturn type(request).__new__(type(request)).blocks", "views come from the engine"),
         ("admission", "pass\nreturn None", "named no time"),
         ("admission", "pass\nreturn float('inf')", "named no time"),
@@ -62,7 +65,7 @@ def test_a_copy_of_a_built_in_behaves_like_it(cli, tmp_path):
     ],
 )
 def test_a_fault_stops_the_run_at_the_user_s_line(tmp_path, monkeypatch, kind, body, says):
-    monkeypatch.setattr(rules, "MOST_SECONDS_A_CALL", 0.3)
+    monkeypatch.setattr(watchdog, "MAX_SECONDS_PER_CALL", 0.3)
     with pytest.raises(PolicyError, match=rf"(?s)mine.py failed in \w+\(\) at request \d+: .*{says}.*mine.py, line 3"):
         CASE.fast(**written(tmp_path, kind, body))
 
@@ -71,6 +74,45 @@ def test_changing_the_list_changes_no_count(tmp_path):
     assert (
         CASE.fast(**written(tmp_path, "admission", "first = waiting[0]\nwaiting.clear()\nreturn first")) == CASE.fast()
     )
+
+
+def test_a_rule_that_shares_the_queue_may_not_shorten_it():
+    class Popping(kvsim.Admission):
+        shares_queue = True
+
+        def choose(self, waiting, replica):
+            return waiting.pop()
+
+    with pytest.raises(PolicyError, match="changed the list of waiting requests"):
+        CASE.fast(admission=Popping)
+
+
+def test_the_watchdog_leaves_no_timer_behind_and_rules_still_work_in_a_thread():
+    expected = CASE.fast(router="sticky")
+    assert signal.getitimer(signal.ITIMER_VIRTUAL) == (0, 0)
+    assert signal.getsignal(signal.SIGVTALRM) == signal.SIG_DFL
+    with ThreadPoolExecutor(1) as pool:
+        assert pool.submit(CASE.fast, router="sticky").result() == expected
+
+
+def test_the_simulator_s_views_have_exactly_the_members_of_the_protocols():
+    views = {}
+
+    def route(request, replicas):
+        views[rule_views.EngineRequest] = request
+        views[rule_views.Replicas] = replicas
+        views[rule_views.ReplicaView] = replicas[0]
+        views[rule_views.PerReplica] = replicas.load
+        views[rule_views.PrefixRecord] = replicas[0].new_record()
+        return 0
+
+    def public_members(cls):
+        return {name for name in vars(cls) if not name.startswith("_")}
+
+    CASE.fast(router=route)
+    assert len(views) == 5
+    for protocol, view in views.items():
+        assert public_members(type(view)) == public_members(protocol)
 
 
 def test_a_file_of_the_wrong_kind_and_a_misspelt_hook_are_refused(tmp_path):

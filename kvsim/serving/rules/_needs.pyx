@@ -15,53 +15,70 @@ from kvsim.serving.workload._traffic cimport Job
 
 @cython.final
 cdef class QueueNeeds(Needs):
-    """`cache` is that of the scheduler's GPU, or one of its tiers."""
+    """Answers a policy's questions about one scheduler's queue. `cache` is the GPU's cache or one of its tiers."""
 
     cdef Scheduler scheduler
     cdef Cache cache
 
     def __init__(self, Scheduler scheduler, Cache cache):
-        self.scheduler, self.cache = scheduler, cache
+        self.scheduler = scheduler
+        self.cache = cache
 
     cdef int64_t waiting(self) noexcept:
+        """Return the number of requests in the queue."""
         return self.scheduler.waiting.size()
 
-    cdef double requests_ahead(self, int32_t run) noexcept:
-        cdef int32_t job, ahead = 0
-        for job in self.scheduler.waiting:
-            if self.needed_by(job, run):
-                return ahead
-            ahead += 1
+    cdef double requests_ahead(self, int32_t node) noexcept:
+        """Return how many requests wait ahead of the first that needs this tree node, or infinity if none needs it."""
+        cdef int32_t request_id
+        cdef int32_t num_ahead = 0
+        for request_id in self.scheduler.waiting:
+            if self.blocks_needed_by(request_id, node):
+                return num_ahead
+            num_ahead += 1
         return INFINITY
 
-    cdef int32_t blocks(self, int32_t run) noexcept:
-        cdef int32_t job, most = 0
-        for job in self.scheduler.waiting:
-            most = max(most, self.needed_by(job, run))
-        return most
+    cdef int32_t blocks(self, int32_t node) noexcept:
+        """Return the most of the node's resident blocks that any one waiting request needs."""
+        cdef int32_t request_id
+        cdef int32_t most_needed = 0
+        for request_id in self.scheduler.waiting:
+            most_needed = max(most_needed, self.blocks_needed_by(request_id, node))
+        return most_needed
 
-    cdef int32_t needed_by(self, int32_t number, int32_t run) noexcept:
-        """How many of the run's resident blocks are the job's: of its prompt, or its own from before a preemption."""
-        cdef Job* job = &self.scheduler.traffic.jobs[number]
-        cdef Run* leaf = &self.cache.runs[run]
-        cdef int32_t position = self.cache.position(run)
+    cdef int32_t blocks_needed_by(self, int32_t request_id, int32_t node) noexcept:
+        """Return how many of the node's resident blocks the request would reuse."""
+        cdef Job* job = &self.scheduler.traffic.jobs[request_id]
+        cdef Run* leaf = &self.cache.runs[node]
+        cdef int32_t num_resident = leaf.top - leaf.start
+
+        # A hybrid model's checkpoint is needed whole, or not at all.
+        cdef int32_t checkpoint_position = self.cache.position(node)
         cdef int64_t key
-        if position:
-            key = (<Checkpoints>self.cache.side_blocks).key(Path(job.chain, number), position)
-            return leaf.top - leaf.start if key == self.cache.sides[run].key else 0
+        if checkpoint_position:
+            key = (<Checkpoints>self.cache.side_blocks).key(Path(job.chain, request_id), checkpoint_position)
+            return num_resident if key == self.cache.sides[node].key else 0
+
+        # A preempted request also needs the output that it had generated.
         if job.ticket >= 0 and self.cache is self.scheduler.memory.cache:
-            if self.cache.holdings[job.ticket].own_run == run:
-                return leaf.top - leaf.start
-        if leaf.top == leaf.start or job.chain.length <= leaf.start:
+            if self.cache.holdings[job.ticket].own_run == node:
+                return num_resident
+
+        # Otherwise the node must lie on the request's prompt.
+        if num_resident == 0 or job.chain.length <= leaf.start:
             return 0
-        cdef Chain known = self.cache.index.known(job.chain)
-        if known.length <= leaf.start or self.run_at(known, leaf.start + 1) != run:
+        cdef Chain seen_prefix = self.cache.index.known(job.chain)
+        if seen_prefix.length <= leaf.start or self.node_at(seen_prefix, leaf.start + 1) != node:
             return 0
-        # The prompt may branch off inside the run.
-        cdef int32_t depth = min(known.length, leaf.top), below
-        while (below := self.run_at(known, depth)) != run:
-            depth = self.cache.runs[below].start
+
+        # The prompt may branch off inside the node, so climb back up to the branch.
+        cdef int32_t depth = min(seen_prefix.length, leaf.top)
+        cdef int32_t deepest_node = self.node_at(seen_prefix, depth)
+        while deepest_node != node:
+            depth = self.cache.runs[deepest_node].start
+            deepest_node = self.node_at(seen_prefix, depth)
         return depth - leaf.start
 
-    cdef inline int32_t run_at(self, Chain known, int32_t depth) noexcept:
-        return self.cache.index.run_at(prefix(self.cache.index.table, known, depth))
+    cdef inline int32_t node_at(self, Chain chain, int32_t depth) noexcept:
+        """Return the tree node that holds the chain's block at this depth, counted from 1."""
+        return self.cache.index.run_at(prefix(self.cache.index.table, chain, depth))

@@ -1,7 +1,7 @@
-"""A number for each replica, with arithmetic.
+"""The simulator's implementation of `PerReplica`, whose members are documented in `kvsim.policy.rule_views`.
 
-numpy would do, but between two arrivals a large cluster pushes its code out of the processor's cache, and each of its
-operations then takes as long as half a simulated request.
+A numpy array would give the same answers more slowly. Between two arrivals, a large cluster pushes numpy's code out of
+the processor's cache, and each numpy operation then takes half as long as simulating a whole request.
 """
 
 cimport cython
@@ -10,14 +10,13 @@ from libcpp.algorithm cimport find, sort
 from libcpp.pair cimport pair
 from libcpp.vector cimport vector
 
-# A bound may be worked out in another order than the exact figure, and so be rounded differently.
-cdef double ROUNDING = 1e-9
+cdef double ROUNDING_MARGIN = 1e-9
 
 cdef enum:
-    # A compiler may not reorder a floating-point reduction. This many side by side let it use vector instructions.
+    # A compiler may not reorder a floating-point reduction. Keeping this many partial results lets it vectorise one.
     STRIDE = 8
 
-# Whether an operand is one number for all replicas, or a number for each.
+# An operand is either one number for all the replicas, or an array with a number for each.
 ctypedef const double* Numbers
 ctypedef fused Left:
     double
@@ -27,43 +26,50 @@ ctypedef fused Right:
     Numbers
 
 
-cdef PerReplica zeros(size_t replicas):
-    cdef PerReplica made = PerReplica.__new__(PerReplica)
-    made.values.resize(replicas)
-    return made
+cdef SimulatedPerReplica zeros(size_t num_replicas):
+    """Return a `SimulatedPerReplica` that is 0 for each of that many replicas."""
+    cdef SimulatedPerReplica result = SimulatedPerReplica.__new__(SimulatedPerReplica)
+    result.values.resize(num_replicas)
+    return result
 
 
-cdef inline double item(Left operand, size_t at) noexcept:
+cdef inline double with_rounding_margin(double cost) noexcept:
+    """Return slightly more than `cost`, since a lower bound may have been rounded differently from the exact cost."""
+    return cost + ROUNDING_MARGIN * (1 + fabs(cost))
+
+
+cdef inline double item(Left operand, size_t index) noexcept:
+    """Return an operand's value for one replica."""
     if Left is double:
         return operand
     else:
-        return operand[at]
+        return operand[index]
 
 
 cdef int calculate(Left left, char operation, Right right, double* result, size_t count) except -1:
-    """Fill `result`. Each operation has a loop of its own, with no branch in it, so that it is vectorised."""
-    cdef size_t at
+    """Write `left <operation> right` into `result`. Each operation has its own loop, so that it is vectorised."""
+    cdef size_t index
     if operation == c"+":
-        for at in range(count):
-            result[at] = item(left, at) + item(right, at)
+        for index in range(count):
+            result[index] = item(left, index) + item(right, index)
     elif operation == c"-":
-        for at in range(count):
-            result[at] = item(left, at) - item(right, at)
+        for index in range(count):
+            result[index] = item(left, index) - item(right, index)
     elif operation == c"*":
-        for at in range(count):
-            result[at] = item(left, at) * item(right, at)
+        for index in range(count):
+            result[index] = item(left, index) * item(right, index)
     else:
-        for at in range(count):
-            if item(right, at) == 0:
+        for index in range(count):
+            if item(right, index) == 0:
                 raise ZeroDivisionError("division by zero")
-        for at in range(count):
-            result[at] = item(left, at) / item(right, at)
+        for index in range(count):
+            result[index] = item(left, index) / item(right, index)
     return 0
 
 
 @cython.final
-cdef class PerReplica:
-    """`+`, `-`, `*` and `/` take a number or another of these."""
+cdef class SimulatedPerReplica:
+    """One number for each replica, with arithmetic that works replica by replica."""
 
     def __repr__(self):
         return f"PerReplica({self.values})"
@@ -116,85 +122,101 @@ cdef class PerReplica:
         return self.index_of(self.extreme(True))
 
     def at_least(self, double limit):
-        """The indices of those that are."""
         cdef const double* values = self.values.data()
-        cdef size_t at
-        return [at for at in range(self.values.size()) if values[at] >= limit]
+        cdef size_t index
+        return [index for index in range(self.values.size()) if values[index] >= limit]
 
     def least(self, exact=None):
-        """The indices of the least, in order.
+        # The replica with the lowest bound gives a first cost to beat.
+        cdef size_t first = self.index_of(self.extreme(False))
+        cdef double best_cost = self.values[first] if exact is None else exact(first)
+        cdef list best_indices = [first]
 
-        With `exact(index)`, these are only lower bounds on that, which is asked for where it could be the least.
-        """
-        cdef size_t first = self.index_of(self.extreme(False)), at
-        cdef double best = self.values[first] if exact is None else exact(first), value
+        # Only replicas whose bound is within that cost can match it. Trying the lowest bounds first rules out the most.
         cdef vector[pair[double, size_t]] rivals
-        cdef list found = [first]
-        cdef const double* values = self.values.data()
-        cdef double limit = best + ROUNDING * (1 + fabs(best))
-        for at in range(self.values.size()):
-            if values[at] <= limit and at != first:
-                rivals.push_back(pair[double, size_t](values[at], at))
+        cdef const double* bounds = self.values.data()
+        cdef double limit = with_rounding_margin(best_cost)
+        cdef size_t index
+        for index in range(self.values.size()):
+            if bounds[index] <= limit and index != first:
+                rivals.push_back(pair[double, size_t](bounds[index], index))
         sort(rivals.begin(), rivals.end())
-        for at in range(rivals.size()):
-            if rivals[at].first > best + ROUNDING * (1 + fabs(best)):
+
+        cdef pair[double, size_t] rival
+        cdef double cost
+        for rival in rivals:
+            if rival.first > with_rounding_margin(best_cost):
                 break
-            value = rivals[at].first if exact is None else exact(rivals[at].second)
-            if value < best:
-                best, found = value, []
-            if value == best:
-                found.append(rivals[at].second)
-        found.sort()
-        return found
+            cost = rival.first if exact is None else exact(rival.second)
+            if cost < best_cost:
+                best_cost = cost
+                best_indices = []
+            if cost == best_cost:
+                best_indices.append(rival.second)
+        best_indices.sort()
+        return best_indices
 
     cdef double extreme(self, bint greatest) except? -1:
-        """Return the least value, or the greatest."""
+        """Return the greatest value, or else the least. Raise if any value is NaN."""
         cdef const double* values = self.values.data()
-        cdef size_t count = self.values.size(), whole = count - count % STRIDE, group, at
-        cdef double sign = -1 if greatest else 1, best = INFINITY, total = 0, value
-        cdef double[STRIDE] bests, totals
+        cdef size_t count = self.values.size()
         if not count:
             raise ValueError("there are no replicas")
-        for at in range(STRIDE):
-            bests[at] = INFINITY
-            totals[at] = 0
+
+        # The greatest value is found as the least of the negated values.
+        cdef double sign = -1 if greatest else 1
+        cdef double[STRIDE] minima, totals
+        cdef double value
+        cdef size_t group, index
+        for index in range(STRIDE):
+            minima[index] = INFINITY
+            totals[index] = 0
         for group in range(count // STRIDE):
-            for at in range(STRIDE):
-                value = sign * values[STRIDE * group + at]
-                bests[at] = bests[at] if bests[at] < value else value
-                totals[at] += value
-        for at in range(STRIDE):
-            best = min(best, bests[at])
-            total += totals[at]
-        for at in range(whole, count):
-            best = min(best, sign * values[at])
-            total += values[at]
+            for index in range(STRIDE):
+                value = sign * values[STRIDE * group + index]
+                minima[index] = minima[index] if minima[index] < value else value
+                totals[index] += value
+
+        # Combine the partial results, and then the values that did not fill a group.
+        cdef double minimum = INFINITY
+        cdef double total = 0
+        for index in range(STRIDE):
+            minimum = min(minimum, minima[index])
+            total += totals[index]
+        for index in range(count - count % STRIDE, count):
+            minimum = min(minimum, sign * values[index])
+            total += values[index]
+
         # Any NaN shows in the total, which is cheaper than a test of each value.
         if isnan(total):
-            for at in range(count):
-                if isnan(values[at]):
-                    raise ValueError(f"replica {at} has NaN, which cannot be ranked")
-        return sign * best
+            for index in range(count):
+                if isnan(values[index]):
+                    raise ValueError(f"replica {index} has NaN, which cannot be ranked")
+        return sign * minimum
 
     cdef size_t index_of(self, double value) noexcept:
+        """Return the index of the first replica with this value."""
         return find(self.values.begin(), self.values.end(), value) - self.values.begin()
 
-    cdef PerReplica combined(self, other, char operation, bint swapped):
+    cdef SimulatedPerReplica combined(self, other, char operation, bint swapped):
+        """Return `self <operation> other`, or `other <operation> self` if `swapped`."""
         cdef size_t count = self.values.size()
-        cdef PerReplica result = zeros(count)
-        cdef Numbers own = self.values.data(), others
+        cdef SimulatedPerReplica result = zeros(count)
+        cdef Numbers values = self.values.data()
+        cdef Numbers other_values
         cdef double number
-        if type(other) is PerReplica:
+        if type(other) is SimulatedPerReplica:
             if len(other) != len(self):
-                raise ValueError(f"one has {count} replicas, and the other {len(other)}")
-            others = (<PerReplica>other).values.data()
+                raise ValueError(f"cannot combine values for {count} replicas with values for {len(other)}")
+            other_values = (<SimulatedPerReplica>other).values.data()
             if swapped:
-                own, others = others, own
-            calculate(own, operation, others, result.values.data(), count)
+                calculate(other_values, operation, values, result.values.data(), count)
+            else:
+                calculate(values, operation, other_values, result.values.data(), count)
             return result
         number = other
         if swapped:
-            calculate(number, operation, own, result.values.data(), count)
+            calculate(number, operation, values, result.values.data(), count)
         else:
-            calculate(own, operation, number, result.values.data(), count)
+            calculate(values, operation, number, result.values.data(), count)
         return result

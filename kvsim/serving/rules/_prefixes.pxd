@@ -1,7 +1,8 @@
-# Which replicas were sent a prefix, and which are serving it now.
+# Tables of which replicas have been sent a prefix, and which are serving it now.
 #
-# A router asks that of all replicas for each request, and few of them have any part of its prompt. So each table
-# serves all replicas and goes by lane: a question reads one short list for each lane that the prompt crosses.
+# For each request, a router asks how much of its prompt every replica has, and few replicas have any of it. So one
+# table serves all the replicas, and is indexed by lane: an unbranched path of the prefix tree (see `trace/chains.py`).
+# A question then reads one short list for each lane that the prompt crosses.
 
 cimport cython
 from libc.stdint cimport int32_t, int64_t
@@ -11,17 +12,17 @@ from libcpp.vector cimport vector
 from kvsim.cache._lanes cimport LaneTable
 from kvsim.cache._records cimport Chain
 
-# A replica, and how deep one of its prompts goes on a lane.
-ctypedef pair[int32_t, int32_t] Reach
+# A replica's index (`first`), and the depth in blocks to which one of its prompts follows a lane (`second`).
+ctypedef pair[int32_t, int32_t] Entry
 
 
 cdef class PrefixTable:
-    cdef LaneTable table
-    cdef vector[vector[Reach]] reaches     # by lane, sorted
+    cdef LaneTable lane_table
+    cdef vector[vector[Entry]] entries_by_lane   # each lane's entries are sorted
 
     cdef int32_t depth_on(self, int32_t lane, int32_t replica) noexcept
-    cdef int32_t longest(self, Chain chain, int32_t replica) noexcept
-    cdef void fill(self, Chain chain, vector[double]* blocks) noexcept
+    cdef int32_t longest_prefix(self, Chain chain, int32_t replica) noexcept
+    cdef void fill_longest_prefixes(self, Chain chain, vector[double]* lengths) noexcept
 
 
 @cython.final

@@ -1,4 +1,4 @@
-"""Which replicas were sent a prefix, and which are serving it now. `_prefixes.pxd` explains the idea."""
+"""Tables of which replicas have been sent a prefix, and which are serving it now. `_prefixes.pxd` explains them."""
 
 cimport cython
 from libc.stdint cimport INT32_MAX, int32_t, int64_t
@@ -8,57 +8,65 @@ from libcpp.vector cimport vector
 from kvsim.cache._lanes cimport above
 
 
-cdef inline vector[Reach].iterator place_of(vector[Reach]* reaches, int32_t replica, int32_t depth) noexcept:
-    return lower_bound(reaches.begin(), reaches.end(), Reach(replica, depth))
+cdef inline vector[Entry].iterator sorted_position(vector[Entry]* entries, int32_t replica, int32_t depth) noexcept:
+    """Return where an entry for this replica and depth is, or would be inserted."""
+    return lower_bound(entries.begin(), entries.end(), Entry(replica, depth))
 
 
 cdef class PrefixTable:
-    def __init__(self, LaneTable table):
-        self.table = table
+    """A set of prompts for each replica, which can be searched for the longest prefix of another prompt."""
+
+    def __init__(self, LaneTable lane_table):
+        self.lane_table = lane_table
 
     cdef int32_t depth_on(self, int32_t lane, int32_t replica) noexcept:
         """Return how deep the replica's prompts go on the lane, or 0 if none crosses it."""
-        if <size_t>lane >= self.reaches.size():
+        if <size_t>lane >= self.entries_by_lane.size():
             return 0
-        cdef vector[Reach]* reaches = &self.reaches[lane]
-        cdef size_t after = place_of(reaches, replica, INT32_MAX) - reaches.begin()
-        return reaches[0][after - 1].second if after and reaches[0][after - 1].first == replica else 0
+        cdef vector[Entry]* entries = &self.entries_by_lane[lane]
+        cdef size_t end = sorted_position(entries, replica, INT32_MAX) - entries.begin()
+        if end == 0 or entries[0][end - 1].first != replica:
+            return 0
+        return entries[0][end - 1].second
 
-    cdef int32_t longest(self, Chain chain, int32_t replica) noexcept:
-        """Return the longest prefix of the chain that the replica has."""
+    cdef int32_t longest_prefix(self, Chain chain, int32_t replica) noexcept:
+        """Return the length in blocks of the longest prefix of the chain that the replica has."""
         cdef int32_t depth
         while chain.lane >= 0:
-            if depth := self.depth_on(chain.lane, replica):
+            depth = self.depth_on(chain.lane, replica)
+            if depth:
                 return min(depth, chain.length)
-            chain = above(self.table, chain)
+            chain = above(self.lane_table, chain)
         return 0
 
-    cdef void fill(self, Chain chain, vector[double]* blocks) noexcept:
-        """Raise each replica's entry to the longest prefix of the chain that it has."""
-        cdef Reach reach
+    cdef void fill_longest_prefixes(self, Chain chain, vector[double]* lengths) noexcept:
+        """Write every replica's `longest_prefix` of the chain into `lengths`, which must start as zeros."""
+        cdef Entry entry
         while chain.lane >= 0:
-            if <size_t>chain.lane < self.reaches.size():
-                for reach in self.reaches[chain.lane]:
-                    blocks[0][reach.first] = max(blocks[0][reach.first], min(reach.second, chain.length))
-            chain = above(self.table, chain)
+            if <size_t>chain.lane < self.entries_by_lane.size():
+                for entry in self.entries_by_lane[chain.lane]:
+                    lengths[0][entry.first] = max(lengths[0][entry.first], min(entry.second, chain.length))
+            chain = above(self.lane_table, chain)
 
 
 @cython.final
 cdef class SentPrefixes(PrefixTable):
-    """Every prompt that a replica was ever sent. A lane has one entry for each replica: the deepest."""
+    """Every prompt that each replica was ever sent. A lane keeps only the deepest entry for each replica."""
 
     cdef int add(self, Chain chain, int32_t replica) except -1:
-        cdef vector[Reach]* reaches
-        cdef size_t at
-        self.reaches.resize(self.table.lanes.size())
+        """Record that the replica was sent a prompt."""
+        cdef vector[Entry]* entries
+        cdef size_t position
+        self.entries_by_lane.resize(self.lane_table.lanes.size())
         while chain.lane >= 0:
-            reaches = &self.reaches[chain.lane]
-            at = place_of(reaches, replica, 0) - reaches.begin()
-            if at < reaches.size() and reaches[0][at].first == replica:
-                reaches[0][at].second = max(reaches[0][at].second, chain.length)
+            entries = &self.entries_by_lane[chain.lane]
+            position = sorted_position(entries, replica, 0) - entries.begin()
+            if position < entries.size() and entries[0][position].first == replica:
+                # The replica has been on this lane before, so the lanes above it are already recorded.
+                entries[0][position].second = max(entries[0][position].second, chain.length)
                 break
-            reaches.insert(reaches.begin() + at, Reach(replica, chain.length))
-            chain = above(self.table, chain)
+            entries.insert(entries.begin() + position, Entry(replica, chain.length))
+            chain = above(self.lane_table, chain)
         return 0
 
 
@@ -66,33 +74,35 @@ cdef class SentPrefixes(PrefixTable):
 cdef class ActivePrefixes(PrefixTable):
     """The prompts of each replica's waiting and running requests.
 
-    A prompt has an entry on its last lane. A lane on which a replica has any entries has one on its parent.
+    Each prompt has an entry on the lane where it ends. While a replica has any entries on a lane, it also has one on
+    the parent lane, at the depth where the two branch.
     """
 
     cdef int64_t add(self, Chain chain, int32_t replica) except -1:
-        """Return how many of the chain's blocks no other request of the replica has."""
-        cdef int64_t length = chain.length
-        cdef int32_t depth
-        cdef vector[Reach]* reaches
-        self.reaches.resize(self.table.lanes.size())
+        """Add a prompt, and return how many of its blocks no other request on the replica has."""
+        cdef int64_t num_blocks = chain.length
+        cdef int32_t depth_of_others
+        cdef vector[Entry]* entries
+        self.entries_by_lane.resize(self.lane_table.lanes.size())
         while chain.lane >= 0:
-            depth = self.depth_on(chain.lane, replica)
-            reaches = &self.reaches[chain.lane]
-            reaches.insert(place_of(reaches, replica, chain.length), Reach(replica, chain.length))
-            if depth:
-                return length - min(depth, chain.length)
-            chain = above(self.table, chain)
-        return length
+            depth_of_others = self.depth_on(chain.lane, replica)
+            entries = &self.entries_by_lane[chain.lane]
+            entries.insert(sorted_position(entries, replica, chain.length), Entry(replica, chain.length))
+            if depth_of_others:
+                return num_blocks - min(depth_of_others, chain.length)
+            chain = above(self.lane_table, chain)
+        return num_blocks
 
     cdef int64_t remove(self, Chain chain, int32_t replica) noexcept:
-        """Return how many of the chain's blocks no other request of the replica has."""
-        cdef int64_t length = chain.length
-        cdef int32_t depth
-        cdef vector[Reach]* reaches
+        """Remove a prompt, and return how many of its blocks no other request on the replica has."""
+        cdef int64_t num_blocks = chain.length
+        cdef int32_t depth_of_others
+        cdef vector[Entry]* entries
         while chain.lane >= 0:
-            reaches = &self.reaches[chain.lane]
-            reaches.erase(place_of(reaches, replica, chain.length))
-            if depth := self.depth_on(chain.lane, replica):
-                return length - min(depth, chain.length)
-            chain = above(self.table, chain)
-        return length
+            entries = &self.entries_by_lane[chain.lane]
+            entries.erase(sorted_position(entries, replica, chain.length))
+            depth_of_others = self.depth_on(chain.lane, replica)
+            if depth_of_others:
+                return num_blocks - min(depth_of_others, chain.length)
+            chain = above(self.lane_table, chain)
+        return num_blocks
