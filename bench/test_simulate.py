@@ -16,8 +16,8 @@ from processes import BIN, taking_turns
 import kvsim
 from kvsim.ingest.datasets import manifest
 from kvsim.policy.loader import named_policies
+from kvsim.policy.rule_contracts import ADMISSION, PARTS, ROUTING
 from kvsim.serving.config import Setup
-from kvsim.serving.rules.contracts import ADMISSION, PARTS, ROUTING
 from kvsim.serving.run import serve_scenario
 from kvsim.serving.scenario import Scenario
 from kvsim.serving.workload.workload import Workload

@@ -20,15 +20,15 @@ from kvsim.errors import KvsimError as KvsimError
 from kvsim.ingest.load import TraceSource
 from kvsim.planning.costs import GpuPrices
 from kvsim.policy.contract import Policy as Policy
+from kvsim.policy.rule_contracts import Admission as Admission
+from kvsim.policy.rule_contracts import Router as Router
+from kvsim.policy.rule_views import EngineRequest as EngineRequest
+from kvsim.policy.rule_views import PerReplica as PerReplica
+from kvsim.policy.rule_views import PrefixRecord as PrefixRecord
+from kvsim.policy.rule_views import Replicas as Replicas
+from kvsim.policy.rule_views import ReplicaView as ReplicaView
 from kvsim.policy.views import Leaf as Leaf
 from kvsim.policy.views import Request as Request
-from kvsim.serving.rules._per_replica import PerReplica as PerReplica
-from kvsim.serving.rules._views import EngineRequest as EngineRequest
-from kvsim.serving.rules._views import PrefixRecord as PrefixRecord
-from kvsim.serving.rules._views import Replicas as Replicas
-from kvsim.serving.rules._views import ReplicaView as ReplicaView
-from kvsim.serving.rules.contracts import Admission as Admission
-from kvsim.serving.rules.contracts import Router as Router
 from kvsim.settings import Sizes
 from kvsim.sizing.by_hit_rate import AgentFit
 from kvsim.sizing.by_latency import EngineFit

@@ -15,9 +15,9 @@ from kvsim.analysis.criteria import THROUGHPUT
 from kvsim.evaluation.best_cap import best_cap
 from kvsim.policies.admission.thunderagent import ThunderAgent
 from kvsim.policy.loader import find_policy
+from kvsim.policy.rule_contracts import ADMISSION
 from kvsim.report.table import Columns, TextTable
 from kvsim.serving.config import Setup
-from kvsim.serving.rules.contracts import ADMISSION
 from kvsim.serving.run import SimulationRow, Simulator
 from kvsim.serving.seeds import over_seeds
 from kvsim.serving.workload.workload import Workload

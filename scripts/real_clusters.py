@@ -14,9 +14,9 @@ import pandas as pd
 from kvsim import EngineRequest, ReplicaView, Router
 from kvsim.parallel import parallel_map
 from kvsim.policy.loader import builtin
+from kvsim.policy.rule_contracts import ROUTING
 from kvsim.report.table import TextTable
 from kvsim.serving.config import Setup
-from kvsim.serving.rules.contracts import ROUTING
 from kvsim.serving.run import serve_scenario
 from kvsim.serving.scenario import Scenario
 from kvsim.serving.workload.workload import Workload

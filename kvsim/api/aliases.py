@@ -7,7 +7,7 @@ from typing import TypeAlias
 
 from kvsim.ingest.load import TraceSource
 from kvsim.policy.contract import Policy
-from kvsim.serving.rules.contracts import Admission, Router
+from kvsim.policy.rule_contracts import Admission, Router
 
 # One trace, or several files that are read as one. None stands for the built-in synthetic workload.
 Sources: TypeAlias = "TraceSource | list[TraceSource] | tuple[TraceSource, ...] | None"

@@ -125,7 +125,7 @@ def _without_aliases(
 def _load_parts(values: dict[str, Any], arguments_class: type) -> None:
     """Replace the policies, routers and admission rules that were given as objects with named factories of them."""
     from kvsim.policy.loader import find_policies
-    from kvsim.serving.rules.contracts import PARTS
+    from kvsim.policy.rule_contracts import PARTS
 
     options = shared_options(arguments_class)
     for name, contract in PARTS.items():

@@ -12,9 +12,9 @@ from kvsim.errors import KvsimError
 from kvsim.overwrite import inputs_protected
 from kvsim.plain import to_dict
 from kvsim.policy.caches import KeepingFactory
+from kvsim.policy.rule_contracts import PARTS
 from kvsim.serving.config import SIZES, Setup
 from kvsim.serving.measures import listed
-from kvsim.serving.rules.contracts import PARTS
 from kvsim.serving.run import Simulator
 from kvsim.serving.summary import Simulation
 from kvsim.serving.workload.workload import Workload

@@ -8,8 +8,8 @@ import numpy as np
 from kvsim.analysis.criteria import Criterion
 from kvsim.analysis.intervals import seed_of
 from kvsim.policy.loader import PolicyFactory, builtin
+from kvsim.policy.rule_contracts import ADMISSION
 from kvsim.serving.config import Setup
-from kvsim.serving.rules.contracts import ADMISSION
 from kvsim.serving.run import Simulator
 from kvsim.serving.workload.workload import Workload
 

@@ -21,9 +21,9 @@ from kvsim.analysis.criteria import (
 from kvsim.analysis.driver import simulates
 from kvsim.errors import KvsimError
 from kvsim.policy.loader import EVICTION, Contract, PolicyFactory, find_policies, find_policy, named_policies
+from kvsim.policy.rule_contracts import PARTS, ROUTING
 from kvsim.policy.snapshot import Snapshot
 from kvsim.serving.config import DEFAULT_ROUTER, Setup
-from kvsim.serving.rules.contracts import PARTS, ROUTING
 from kvsim.settings import Flags, ReplayOptions, TargetOptions, flags_for
 from kvsim.specs import parse_spec, split_list, unknown
 

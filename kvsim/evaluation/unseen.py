@@ -9,9 +9,9 @@ from kvsim.analysis.intervals import FEWEST_SESSIONS
 from kvsim.errors import KvsimError
 from kvsim.policy.isolation import run_isolated
 from kvsim.policy.loader import PolicyFactory
+from kvsim.policy.rule_contracts import PARTS
 from kvsim.serving.config import Setup
 from kvsim.serving.engine.serve import Served
-from kvsim.serving.rules.contracts import PARTS
 from kvsim.serving.run import Simulator, serve_scenario
 from kvsim.serving.scenario import Scenario
 from kvsim.serving.workload.workload import Workload

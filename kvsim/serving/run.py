@@ -11,11 +11,11 @@ from kvsim.parallel import parallel_map
 from kvsim.plain import INLINE, to_dict
 from kvsim.policy.loader import PolicyFactory, builtin
 from kvsim.policy.prepare import compiled_if_it_pays, pressing_capacity
+from kvsim.policy.rule_contracts import ADMISSION, PARTS, ROUTING
 from kvsim.serving.config import DEFAULT_ROUTER, SIZES, Setup
 from kvsim.serving.engine.serve import Served, serve
 from kvsim.serving.engine.spec import Engine
 from kvsim.serving.measures import NO_TARGET, ServingMeasures, listed, measure, per_request
-from kvsim.serving.rules.contracts import ADMISSION, PARTS, ROUTING
 from kvsim.serving.scenario import Lookups, Scenario
 from kvsim.serving.sessions import on_an_idle_engine
 from kvsim.serving.workload.load import Load

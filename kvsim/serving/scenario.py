@@ -7,11 +7,11 @@ from typing import Self
 from kvsim.errors import KvsimError
 from kvsim.models.layout import CacheLayout, check_retention_interval
 from kvsim.policy.loader import PolicyFactory, find_policy
+from kvsim.policy.rule_contracts import PARTS
 from kvsim.serving.config import DEFAULT_ROUTER, MOST_REPLICAS, Setup
 from kvsim.serving.engine.serve import check_length
 from kvsim.serving.engine.spec import Engine
 from kvsim.serving.provision import Hardware
-from kvsim.serving.rules.contracts import PARTS
 from kvsim.serving.tiers import TIERS
 from kvsim.serving.workload.load import Load
 from kvsim.serving.workload.workload import Workload

@@ -8,9 +8,9 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from kvsim.policy.loader import builtin
+from kvsim.policy.rule_contracts import ADMISSION, ROUTING
 from kvsim.serving.config import DEFAULT_ROUTER
 from kvsim.serving.engine.serve import Served, serve
-from kvsim.serving.rules.contracts import ADMISSION, ROUTING
 from kvsim.serving.scenario import Scenario
 from kvsim.serving.workload.load import Load
 from kvsim.stats import nearest_rank, ratio

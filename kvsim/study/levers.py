@@ -11,10 +11,10 @@ from kvsim.analysis.criteria import GOODPUT, OF_AN_ENGINE, P99_TURN_WAIT, START_
 from kvsim.analysis.levers import LEVERS
 from kvsim.evaluation.best_cap import best_cap
 from kvsim.policy.loader import builtin
+from kvsim.policy.rule_contracts import PARTS
 from kvsim.serving.config import DEFAULT_ROUTER, Setup
 from kvsim.serving.measures import ServingMeasures
 from kvsim.serving.provision import DEFAULT_GPU, DEFAULT_GPUS, DEFAULT_MODEL
-from kvsim.serving.rules.contracts import PARTS
 from kvsim.serving.run import Simulator
 from kvsim.serving.workload.workload import Workload
 from kvsim.settings import TargetOptions, WorkOptions

@@ -7,8 +7,8 @@ from pathlib import Path
 
 from kvsim.errors import KvsimError
 from kvsim.policy.loader import PolicyFactory
+from kvsim.policy.rule_contracts import PARTS
 from kvsim.serving.config import DEFAULT_ROUTER, Setup
-from kvsim.serving.rules.contracts import PARTS
 from kvsim.serving.run import Simulator, setting_columns
 from kvsim.serving.scenario import Scenario
 from kvsim.serving.summary import provenance_of

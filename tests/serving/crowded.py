@@ -12,10 +12,10 @@ from kvsim.hardware.step_time import StepTime
 from kvsim.ingest._ids import Interner
 from kvsim.models.layout import CacheLayout
 from kvsim.policy.loader import find_policy
+from kvsim.policy.rule_contracts import ADMISSION, ROUTING
 from kvsim.serving.config import Setup
 from kvsim.serving.engine.serve import serve
 from kvsim.serving.engine.spec import Engine
-from kvsim.serving.rules.contracts import ADMISSION, ROUTING
 from kvsim.serving.tiers import TIERS, Tier
 from kvsim.serving.workload.load import Load
 from kvsim.serving.workload.workload import Workload

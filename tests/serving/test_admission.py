@@ -13,7 +13,7 @@ from kvsim.policies.admission.session_cap import SessionCap
 from kvsim.policies.admission.thunderagent import ThunderAgent
 from kvsim.policies.admission.working_set import DEADLINE
 from kvsim.policy.loader import find_policy
-from kvsim.serving.rules.contracts import PARTS
+from kvsim.policy.rule_contracts import PARTS
 
 pytestmark = pytest.mark.filterwarnings("ignore")
 

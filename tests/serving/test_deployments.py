@@ -12,9 +12,9 @@ from crowded import ROUND, Case, trace_of
 from slow_cache import SlowCache
 
 from kvsim.policy.loader import builtin
+from kvsim.policy.rule_contracts import ADMISSION, ROUTING
 from kvsim.serving.engine.serve import serve
 from kvsim.serving.engine.spec import Side
-from kvsim.serving.rules.contracts import ADMISSION, ROUTING
 from kvsim.serving.workload.load import Load
 from kvsim.serving.workload.workload import Workload
 

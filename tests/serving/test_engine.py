@@ -14,7 +14,7 @@ from slow_cache import SlowCache
 from kvsim.policies import ONLINE
 from kvsim.policy.compiler import compile_policy
 from kvsim.policy.loader import find_policy, overridden_hooks
-from kvsim.serving.rules.contracts import ADMISSION, ROUTING
+from kvsim.policy.rule_contracts import ADMISSION, ROUTING
 
 LRU, ROUND_ROBIN, FCFS = find_policy("lru"), find_policy("round-robin", ROUTING), find_policy("fcfs", ADMISSION)
 DEFAULTS = {"policy": LRU, "router": ROUND_ROBIN, "admission": FCFS}

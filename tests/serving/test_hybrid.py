@@ -11,7 +11,7 @@ from kvsim.models.layout import CacheLayout
 from kvsim.policies import ONLINE
 from kvsim.policy.compiler import compile_policy
 from kvsim.policy.loader import builtin, find_policy, overridden_hooks
-from kvsim.serving.rules.contracts import ADMISSION, ROUTING
+from kvsim.policy.rule_contracts import ADMISSION, ROUTING
 
 DEFAULTS = {
     "policy": builtin("lru"),

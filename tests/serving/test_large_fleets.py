@@ -14,8 +14,8 @@ import kvsim
 from kvsim.cache._cache import Cache
 from kvsim.policy.caches import KeepingFactory
 from kvsim.policy.loader import builtin, find_policy, named_policies
+from kvsim.policy.rule_contracts import PARTS, ROUTING
 from kvsim.serving.engine._scheduler import Scheduler
-from kvsim.serving.rules.contracts import PARTS, ROUTING
 from kvsim.serving.workload._traffic import Traffic
 
 

@@ -9,7 +9,7 @@ from libcpp.vector cimport vector
 
 from kvsim.serving.engine._replica cimport Replica, Timetable
 from kvsim.serving.engine._workers cimport Workers
-from kvsim.serving.rules._views cimport RouterCaller
+from kvsim.serving.rules._router_caller cimport RouterCaller
 from kvsim.serving.workload._traffic cimport NEVER, UNPLACED, Agenda, Due, Job, Traffic
 
 import numpy as np

@@ -4,7 +4,7 @@ from libcpp.vector cimport vector
 
 from kvsim.serving.engine._replica cimport Replica
 from kvsim.serving.engine._scheduler cimport Scheduler
-from kvsim.serving.rules._views cimport RouterCaller
+from kvsim.serving.rules._router_caller cimport RouterCaller
 from kvsim.serving.workload._traffic cimport Traffic
 
 

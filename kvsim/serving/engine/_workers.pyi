@@ -1,7 +1,7 @@
 from kvsim.serving.engine._replica import Replica
 from kvsim.serving.engine._scheduler import Scheduler
 from kvsim.serving.engine.spec import Engine
-from kvsim.serving.rules._views import RouterCaller
+from kvsim.serving.rules._router_caller import RouterCaller
 from kvsim.serving.workload._traffic import Traffic
 
 class Workers:

@@ -9,8 +9,10 @@ import numpy as np
 from kvsim.cache._cache import Cache
 from kvsim.cache._checkpoints import Checkpoints
 from kvsim.policy._gateway import Needs
+from kvsim.policy._rule_caller import AdmissionCaller, RuleCaller
 from kvsim.policy.caches import CacheMaker
 from kvsim.policy.loader import PolicyFactory, builtin
+from kvsim.policy.rule_contracts import ADMISSION, ROUTING
 from kvsim.serving.engine._cluster import Cluster
 from kvsim.serving.engine._costs import StepCosts
 from kvsim.serving.engine._memory import KvMemory
@@ -20,9 +22,11 @@ from kvsim.serving.engine._tiers import TierCache
 from kvsim.serving.engine._workers import Workers
 from kvsim.serving.engine.schedulers import HANDOVERS, SCHEDULERS, memory_of
 from kvsim.serving.engine.spec import Engine
+from kvsim.serving.rules._listener import ReplicaListener
 from kvsim.serving.rules._needs import QueueNeeds
-from kvsim.serving.rules._views import AdmissionCaller, Fleet, ReplicaListener, RequestViews, RouterCaller, RuleCaller
-from kvsim.serving.rules.contracts import ADMISSION, ROUTING
+from kvsim.serving.rules._replica_views import Fleet
+from kvsim.serving.rules._request_views import RequestViews
+from kvsim.serving.rules._router_caller import RouterCaller
 from kvsim.serving.tiers import TIERS, Tier
 from kvsim.serving.workload._traffic import Traffic
 

@@ -12,8 +12,8 @@ from kvsim.progress import progress
 from kvsim.serving.engine._cluster import Cluster
 from kvsim.serving.engine.assembly import Assembly
 from kvsim.serving.engine.spec import Engine
-from kvsim.serving.rules._views import HELD
-from kvsim.serving.rules.contracts import stopping_endless_calls
+from kvsim.serving.rules._router_caller import HELD
+from kvsim.serving.rules.watchdog import stopping_endless_calls
 from kvsim.serving.workload.load import Load
 from kvsim.serving.workload.workload import Workload
 from kvsim.trace.trace import Trace
