@@ -11,28 +11,31 @@ from kvsim.overwrite import will_write
 
 
 def cache_folder() -> Path:
-    """Home of what can be rebuilt: parsed traces and compiled policies."""
-    if chosen := os.environ.get("KVSIM_CACHE"):
-        return Path(chosen)
+    """Return the folder for what kvsim can rebuild: parsed traces and compiled policies."""
+    if folder := os.environ.get("KVSIM_CACHE"):
+        return Path(folder)
     from platformdirs import user_cache_path
 
     return user_cache_path("kvsim")
 
 
 def code_files(*packages: str, suffixes: Collection[str] = (".py", ".so", ".pyd")) -> list[Path]:
-    """The Python and compiled code of these folders or files of kvsim, for keys that must change when it does."""
-    here = Path(__file__).parent
-    found = (file for package in packages for file in (here / package, *(here / package).rglob("*")))
-    return sorted(file for file in found if file.suffix in suffixes)
+    """Return the code files in these folders or files of kvsim. Cache keys hash them, to change when the code does."""
+    root = Path(__file__).parent
+    files = []
+    for package in packages:
+        files += [root / package, *(root / package).rglob("*")]
+    return sorted(file for file in files if file.suffix in suffixes)
 
 
 def switched_on(variable: str) -> bool:
+    """Return whether an environment variable is set to anything other than a way of saying no."""
     return os.environ.get(variable, "").lower() not in ("", "0", "false", "no")
 
 
 @contextmanager
 def naming_a_full_disk(target: str | Path) -> Iterator[None]:
-    """The system's own error for a failed write does not say which file it was."""
+    """Add the file's name to the error of a write that ran out of space, which the system leaves it out of."""
     try:
         yield
     except OSError as error:
@@ -65,12 +68,13 @@ def check_writable(target: str | Path) -> None:
 
 
 def _scratch_name(destination: Path) -> str:
+    """Return a fresh, hidden name for the file that is written before it replaces `destination`."""
     return f".{destination.name}.{os.urandom(4).hex()}.part"
 
 
 @contextmanager
 def atomic_path(target: str | Path) -> Iterator[Path]:
-    """Yield a scratch path that replaces `target` only if the block finishes."""
+    """Yield a scratch path to write to. It replaces `target` only if the block finishes without an exception."""
     will_write(target)
     target = Path(target)
     if target.is_dir():
@@ -95,5 +99,6 @@ def atomic_path(target: str | Path) -> Iterator[Path]:
 
 
 def write_text(target: str | Path, text: str) -> None:
+    """Write a text file atomically, in UTF-8 with Unix line ends."""
     with atomic_path(target) as scratch:
         scratch.write_text(text, encoding="utf-8", newline="\n")

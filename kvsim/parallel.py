@@ -1,10 +1,9 @@
-"""Runs independent pieces of work on this machine's cores, with the results of a serial run.
+"""Runs independent pieces of work on this machine's cores, with the same results as doing them one by one.
 
 Each forked worker is handed one item at a time. The standard library's pools will not do: they cannot say which item a
 dead worker held, and they give up all other items with it.
 """
 
-import gc
 import os
 import signal
 import sys
@@ -35,13 +34,19 @@ class WorkerDied(KvsimError):
 
 
 def _can_fork() -> bool:
+    """Return whether this process may start workers. A worker never starts workers of its own."""
     return hasattr(os, "fork") and not in_worker()
 
 
 def worker_count(jobs: int | None) -> int:
+    """Return how many processes to work in: `jobs` if it is given, and otherwise one for each usable core."""
     if not _can_fork():
         return 1
-    return jobs or (len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count() or 1)
+    if jobs:
+        return jobs
+    if sys.platform == "linux":
+        return len(os.sched_getaffinity(0))
+    return os.cpu_count() or 1
 
 
 def parallel_map(
@@ -64,7 +69,9 @@ def _name_of(items: Sequence[object], index: int) -> str:
 def as_finished(
     function: Callable[[Item], Result], items: Sequence[Item], jobs: int | None, label: str, isolate: bool = False
 ) -> Generator[tuple[int, Result | WorkerDied], None, None]:
-    """Yield each item's index and result. Workers are forked, so traces and compiled policies are never copied.
+    """Yield each item's index and result as it finishes. `label` names the work in the progress bar.
+
+    Workers are forked, so traces and compiled policies are never copied.
 
     An item whose worker dies is tried again at the end, alone, since the system kills a worker for the memory that all
     of them use. If that worker dies too, the item's result is a WorkerDied.
@@ -73,21 +80,18 @@ def as_finished(
     """
 
     def work(index: int) -> Result:
-        result = function(items[index])
-        # Python collects by the count of objects, and a finished simulation is few objects that hold much memory.
-        # The young generations have all that the item left, and take little time to search.
-        gc.collect(1)
-        return result
+        return function(items[index])
 
-    workers = min(worker_count(jobs), len(items))
+    num_workers = min(worker_count(jobs), len(items))
+    uses_workers = num_workers > 1 or (num_workers == 1 and isolate and _can_fork())
     with progress(label, len(items)) as advance:
-        if workers <= 1 and not (workers and isolate and _can_fork()):
+        if not uses_workers:
             for index in range(len(items)):
                 yield index, work(index)
                 advance(1)
             return
 
-        lost = yield from _run_in_workers(work, range(len(items)), workers, advance)
+        lost = yield from _run_in_workers(work, range(len(items)), num_workers, advance)
         for index in lost:
             if lost_again := (yield from _run_in_workers(work, [index], 1, advance)):
                 yield index, WorkerDied(f"its process died, and again when it ran alone: {lost_again[index]}")
@@ -117,6 +121,7 @@ def _run_in_workers(
                 worker.begin(waiting.popleft())
                 busy[worker.connection] = worker
             ready = wait(busy, _PROGRESS_SECONDS)
+            # This keeps the progress bar's clock moving.
             advance(0)
             for worker in [worker for connection, worker in busy.items() if connection in ready]:
                 index = worker.index
@@ -133,7 +138,7 @@ def _run_in_workers(
                 if waiting:
                     worker.begin(waiting.popleft())
                 else:
-                    # Its memory is better left to those that are still at work.
+                    # An idle worker is ended at once, to leave its memory to the busy ones.
                     del busy[worker.connection]
                     worker.process.kill()
                 advance(1)
@@ -146,7 +151,7 @@ def _run_in_workers(
 
 
 class _Worker:
-    """The parent's hold on one worker process. `index` is the item that it was last given."""
+    """One worker process, as the parent sees it. `index` is the item that it was last given."""
 
     def __init__(self, work: Callable[[int], object]) -> None:
         from multiprocessing import get_context
@@ -161,6 +166,7 @@ class _Worker:
             self.process.start()
 
     def begin(self, index: int) -> None:
+        """Hand the worker its next item."""
         self.index = index
         # If the worker has just died, reading its answer will show that.
         with suppress(ConnectionError):
@@ -195,25 +201,28 @@ def _ctrl_c_postponed() -> Iterator[None]:
     if threading.current_thread() is not threading.main_thread() or not callable(handler):
         yield
         return
-    pressed = []
-    signal.signal(signal.SIGINT, lambda number, frame: pressed.append(number))
+    postponed_signals = []
+    signal.signal(signal.SIGINT, lambda number, frame: postponed_signals.append(number))
     try:
         yield
     finally:
         signal.signal(signal.SIGINT, handler)
-        if pressed:
+        if postponed_signals:
             handler(signal.SIGINT, None)
 
 
-def _serve(work: Callable[[int], object], connection: "Connection", parent: int) -> None:
-    """The life of a worker: answer each index with a result and None, or with a traceback and an exception."""
+def _serve(work: Callable[[int], object], connection: "Connection", parent_pid: int) -> None:
+    """Run in a worker, and answer each index with (result, None), or with (traceback text, exception)."""
     # Ctrl-C reaches the whole process group. The parent answers it, and ends its workers.
     signal.signal(signal.SIGINT, signal.SIG_IGN)
-    # If the parent is killed outright, nobody else would end them.
-    signal.signal(signal.SIGALRM, lambda *_: os.getppid() == parent or os._exit(1))
+
+    def exit_if_orphaned(*_: object) -> None:
+        # If the parent is killed outright, nobody else would end this worker.
+        if os.getppid() != parent_pid:
+            os._exit(1)
+
+    signal.signal(signal.SIGALRM, exit_if_orphaned)
     signal.setitimer(signal.ITIMER_REAL, _PARENT_CHECK_SECONDS, _PARENT_CHECK_SECONDS)
-    # A collection would otherwise touch the parent's objects, and so copy their pages.
-    gc.freeze()
     while True:
         index = connection.recv()
         try:
@@ -224,4 +233,5 @@ def _serve(work: Callable[[int], object], connection: "Connection", parent: int)
             try:
                 connection.send((details, error))
             except Exception:
+                # The exception itself could not be pickled.
                 connection.send((details, RuntimeError(repr(error))))

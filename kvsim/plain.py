@@ -6,23 +6,32 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from _typeshed import DataclassInstance
 
-# For a field's `metadata`. Its own fields stand in its place; it is left out where it is None; it is always left out.
-INLINE, IF_SET, UNLISTED = ({"plain": how} for how in ("inline", "if set", "unlisted"))
+# Give one of these as a dataclass field's `metadata` to change how `to_dict` treats the field.
+INLINE = {"plain": "inline"}
+"""The field holds a dataclass or a mapping, whose own keys are listed in its place."""
+IF_SET = {"plain": "if set"}
+"""The field is left out when it is None."""
+UNLISTED = {"plain": "unlisted"}
+"""The field is always left out."""
 
 
 def to_dict(result: "DataclassInstance") -> dict[str, Any]:
-    """The keys are a dataclass's field names, in their order."""
-    found: dict[str, object] = {}
+    """Return a dataclass as a dict, in the order of its fields. Dataclasses inside it, also in lists, become dicts."""
+    plain: dict[str, object] = {}
     for field in fields(result):
         value = getattr(result, field.name)
+        if field.metadata == UNLISTED or (field.metadata == IF_SET and value is None):
+            continue
         if field.metadata == INLINE:
-            found.update(_plain(value) or {})
-        elif field.metadata != UNLISTED and not (field.metadata == IF_SET and value is None):
-            found[field.name] = _plain(value)
-    return found
+            plain.update(_plain_value(value) or {})
+        else:
+            plain[field.name] = _plain_value(value)
+    return plain
 
 
-def _plain(value: object) -> Any:
+def _plain_value(value: object) -> Any:
     if isinstance(value, list):
-        return [_plain(each) for each in value]
-    return to_dict(value) if is_dataclass(value) and not isinstance(value, type) else value
+        return [_plain_value(item) for item in value]
+    if is_dataclass(value) and not isinstance(value, type):
+        return to_dict(value)
+    return value

@@ -13,44 +13,56 @@ from kvsim.version import __version__
 
 @dataclass(frozen=True, kw_only=True)
 class Provenance:
-    """The same command with the same arguments and `flags` gives the same result. The defaults hold in an engine."""
+    """The trace, the model and the options behind a result.
+
+    The defaults of `hold`, `partial_block` and `warmup_requests` describe a simulated engine. A replay sets its own.
+    """
 
     kvsim: str = __version__
     trace: str
     inputs: Mapping[str, Any] = field(metadata=INLINE)
+    """The files that the trace was read from, and the options that they were read with."""
     format: str
     synthetic: bool
     block_size: int
     sessions: int
     sessions_inferred: bool
+    """Whether the sessions were worked out by kvsim, because the trace names none."""
     requests: int
     session_starts: str
+    """In words, the rule that gave the sessions their start times. At most one of the next three fields is set."""
     stagger: float | None
     window: float | None
     concurrency: float | None
     hold: str = "trace"
     partial_block: str = "drop"
     attention_length: float
+    """L in the cost of computing a token: at position p of a prompt, that is 1 + p / L."""
     model: str | None
     kv_dtype: str | None
     bytes_per_token: float | None
-    """In all layers that attend."""
+    """The bytes of KV data that a token has in all attention layers."""
     slot_bytes_per_token: float | None
-    """In those that keep every token, by which sizes are counted."""
+    """The bytes that a token takes in the layers that keep every token. Cache sizes are converted with this."""
     checkpoint_slots: int
-    """The room of a hybrid model's checkpoint, in blocks; 0 for any other."""
+    """How many blocks one checkpoint of a hybrid model takes. It is 0 for any other model."""
     prefix_cache_retention_interval: int
     belady_caveat: str | None = field(default=None, metadata=IF_SET)
+    """Why Belady is no upper bound here, if it is not."""
     warmup_requests: int = 0
     seed: int
     flags: list[str]
+    """The flags with which the same command, on the same arguments, gives this result again."""
     warnings: list[str]
 
     @classmethod
     def of(
         cls, trace: Trace, model: Model | None, seed: int, warnings: Sequence[str], flags: Flags, interval: int
     ) -> Self:
-        """`warnings` follow those of the trace and the model."""
+        """Return the provenance of a result on this trace.
+
+        `warnings` are listed after those of the trace and the model. `interval` is the retention interval, in tokens.
+        """
         start_rule = {trace.starts.rule: trace.starts.value}
         return cls(
             trace=trace.label,
@@ -79,9 +91,11 @@ class Provenance:
 
 
 def repeating_flags(trace: Trace, seed: int, flags: Flags) -> list[str]:
-    """`flags`, and those that make this trace again from its sources."""
+    """Return the words of `flags`, and of the flags that make this trace again from its sources."""
     loading = LoadOptions.from_table(trace.origin.load_options)
-    # From Python, hints may have been drawn with another seed. Their own setting names it.
-    hints = loading.hints if loading.seed == seed else trace.origin.oracle_hints or loading.hints
-    given = flags | loading.changed({"seed": seed, "hints": hints}).given()
-    return [word for words in given.values() for word in words]
+    hints = loading.hints
+    if loading.seed != seed and trace.origin.oracle_hints:
+        # From Python, the hints may have been drawn with another seed than the result. Their full spec names that seed.
+        hints = trace.origin.oracle_hints
+    all_flags = flags | loading.changed({"seed": seed, "hints": hints}).given()
+    return [word for words in all_flags.values() for word in words]

@@ -1,4 +1,4 @@
-"""Sizes of caches: as users write them, and in blocks."""
+"""Converts the sizes of caches between what users write, such as `80GiB`, and numbers of blocks."""
 
 import math
 import re
@@ -6,21 +6,25 @@ from fractions import Fraction
 
 from kvsim.errors import KvsimError
 
+# The capacity, in blocks, of a cache that never evicts.
 UNLIMITED = 2**62
 _WORDS_FOR_UNLIMITED = ("inf", "none", "unlimited")
+
+# A number, then a prefix such as `k` or `gi`, then a unit. The counts of digits are bounded so that parsing is quick.
 _CAPACITY = re.compile(
     r"(?P<number>\d[\d_]{0,40}(\.\d{1,20})?(e\+?\d{1,2})?)\s*"
-    r"(?P<scale>([kmgtp]i?)?)[-\s]?(?P<unit>blocks?|tokens?|bytes?|b)?"
+    r"(?P<prefix>([kmgtp]i?)?)[-\s]?(?P<unit>blocks?|tokens?|bytes?|b)?"
 )
+_POWER_OF_PREFIX = {"": 0, "k": 1, "m": 2, "g": 3, "t": 4, "p": 5}
 
 
 def check_size(flag: str, size: object, may_be_zero: bool) -> None:
-    """Refuse, by its flag, a size that is nonsense for any model and any block size."""
+    """Raise KvsimError, with the flag's name, for a size that is nonsense whatever the model and the block size."""
     text = str(size).strip().lower()
     if text in _WORDS_FOR_UNLIMITED:
         return
-    found = _CAPACITY.fullmatch(text)
-    if not found or not (may_be_zero or float(found["number"].replace("_", ""))):
+    match = _CAPACITY.fullmatch(text)
+    if not match or (not may_be_zero and float(match["number"].replace("_", "")) == 0):
         raise KvsimError(f"{flag}: {_not_a_capacity(size)}")
 
 
@@ -29,41 +33,53 @@ def _not_a_capacity(capacity: object) -> str:
 
 
 def parse_capacity(capacity: object, block_size: int, slot_bytes: float | None) -> int:
-    """Blocks, from blocks (`8000`, `50k`), tokens (`2M-tokens`) or bytes (`80GiB`). A part of a block is no use."""
+    """Return the whole blocks in a size given as blocks (`8000`, `50k`), tokens (`2M-tokens`) or bytes (`80GiB`).
+
+    `slot_bytes` is the memory that one block takes. It is needed only for a size in bytes.
+    """
     text = str(capacity).strip().lower()
     if text in _WORDS_FOR_UNLIMITED:
         return UNLIMITED
-    found = _CAPACITY.fullmatch(text)
-    if not found:
+    match = _CAPACITY.fullmatch(text)
+    if not match:
         raise KvsimError(_not_a_capacity(capacity))
-    scale, unit = found["scale"], (found["unit"] or "block").rstrip("s")
-    amount = Fraction(found["number"].replace("_", "")) * (1024 if "i" in scale else 1000) ** " kmgtp".index(
-        scale[:1] or " "
-    )
+
+    prefix = match["prefix"]
+    is_binary = prefix.endswith("i")
+    base = 1024 if is_binary else 1000
+    amount = Fraction(match["number"].replace("_", "")) * base ** _POWER_OF_PREFIX[prefix[:1]]
+    unit = (match["unit"] or "block").removesuffix("s")
+
     if unit in ("b", "byte"):
         if not slot_bytes:
             raise KvsimError(f"a capacity in bytes ({capacity}) needs --model or --kv-bytes-per-token")
-        amount *= block_size / Fraction(slot_bytes)
-    elif unit == "block" and (amount.denominator > 1 or "i" in scale):
+        num_blocks = int(amount / Fraction(slot_bytes))
+    elif unit == "token":
+        num_blocks = int(amount / block_size)
+    elif amount.denominator > 1 or is_binary:
         raise KvsimError(f"a bare capacity is a whole number of blocks, not {capacity!r}")
-    elif scale in ("g", "t") and not found["unit"]:
+    elif prefix in ("g", "t") and not match["unit"]:
         raise KvsimError(f"{capacity} could be blocks or bytes: write {capacity}iB, or {capacity}-blocks")
-    blocks = int(amount if unit == "block" else amount / block_size)
-    if not blocks:
+    else:
+        num_blocks = int(amount)
+
+    if not num_blocks:
         raise KvsimError(f"a capacity must be above 0, and hold at least one block; not {capacity!r}")
-    return min(blocks, UNLIMITED)
+    return min(num_blocks, UNLIMITED)
 
 
 def blocks_or_none(capacity: int) -> int | None:
+    """Return a capacity as results show it, with None for an unlimited one."""
     return None if capacity >= UNLIMITED else capacity
 
 
 def blocks_or_inf(capacity: int) -> int | str:
-    """As an option takes it."""
+    """Return a capacity as an option takes it, with "inf" for an unlimited one."""
     return blocks_or_none(capacity) or "inf"
 
 
 def rounded_up(blocks: float) -> int:
-    """To two significant figures."""
-    step = 10 ** max(math.floor(math.log10(max(blocks, 1))) - 1, 0)
+    """Return a number of blocks rounded up to two significant figures, and to at least 1."""
+    num_digits = math.floor(math.log10(max(blocks, 1))) + 1
+    step = 10 ** max(num_digits - 2, 0)
     return max(math.ceil(blocks / step) * step, 1)

@@ -1,13 +1,11 @@
 """Work on several cores survives a dead worker, and stops cleanly at Ctrl-C."""
 
-import gc
 import multiprocessing
 import os
 import signal
 import subprocess
 import sys
 import time
-import weakref
 
 import pytest
 
@@ -82,24 +80,3 @@ except KeyboardInterrupt:
 """
     done = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True, start_new_session=True)
     assert (done.stdout, done.stderr) == ("stopped []\n", "")
-
-
-@pytest.mark.parametrize("jobs", [1, 2])
-def test_what_an_item_leaves_is_freed_before_the_next(jobs):
-    class Simulation:
-        pass
-
-    alive = weakref.WeakSet()
-
-    def simulate(_):
-        simulation = Simulation()
-        simulation.itself = simulation
-        alive.add(simulation)
-        return len(alive)
-
-    thresholds = gc.get_threshold()
-    gc.set_threshold(100_000)
-    try:
-        assert parallel_map(simulate, range(6), jobs, "simulating") == [1] * 6
-    finally:
-        gc.set_threshold(*thresholds)

@@ -1,4 +1,8 @@
-"""A cell is one replay or one simulation of a sweep. Its key changes whenever its result could."""
+"""A cell is one replay or one simulation of a sweep.
+
+A cell's key is a hash of everything that its result depends on, kvsim's own code included. A sweep reuses a stored
+result only under the same key. The two kinds of cell have the same members, so that `worker.py` can play either.
+"""
 
 import hashlib
 from collections.abc import Mapping
@@ -18,14 +22,16 @@ from kvsim.settings import TargetOptions
 from kvsim.stats import total
 from kvsim.version import __version__
 
-# The folders and files whose code stands between a trace's arrays and a result, besides the driver's own.
+# The folders and files whose code can change the result of either kind of cell.
 _SHARED_CODE = ("trace", "cache", "policy", "stats.py")
-# A finished cell, as the journal keeps it.
+# The measures of a finished cell, as the journal keeps them.
 Figures = Mapping[str, Any]
 
 
 @dataclass(frozen=True)
 class CellFailure:
+    """Stands in for the figures of a cell that failed. It is not saved, so the next sweep tries the cell again."""
+
     error: str
 
 
@@ -33,74 +39,82 @@ CellOutcome = Figures | CellFailure
 
 
 def digest(*parts: object) -> str:
-    found = hashlib.sha256()
+    """Return a short hash of some values: of the bytes of arrays, and of the `repr` of anything else."""
+    hasher = hashlib.sha256()
     for part in parts:
-        found.update(part.tobytes() if hasattr(part, "tobytes") else repr(part).encode())
-    return found.hexdigest()[:24]
+        hasher.update(part.tobytes() if hasattr(part, "tobytes") else repr(part).encode())
+    return hasher.hexdigest()[:24]
 
 
 @cache
 def source_digest(folders: tuple[str, ...]) -> str:
-    """The same wherever the same kvsim was built, which its compiled code is not."""
+    """Return a hash of the source in these folders. It is equal on every machine that has the same kvsim."""
     files = code_files(*folders, suffixes=(".py", ".pyx", ".pxd"))
     return digest(__version__, *(file.read_text("utf-8") for file in files))
 
 
 @cache
 def build_digest(folders: tuple[str, ...]) -> str:
+    """Return a hash of the source and the compiled code in these folders. It may differ from one build to the next."""
     return digest(source_digest(folders), *(memoryview(file.read_bytes()) for file in code_files(*folders)))
 
 
-@dataclass(frozen=True, eq=False)
+@dataclass(frozen=True, eq=False, kw_only=True)
 class ReplayCell:
-    """`content` is a digest of the trace, its rules and the policy."""
+    """One replay: a policy on a trace, at one capacity and with one seed."""
 
     COMMAND: ClassVar[str] = "run"
     CODE: ClassVar[tuple[str, ...]] = (*_SHARED_CODE, "replay")
 
-    content: str
-    shared: ReplayScenario
+    content_digest: str
+    """A hash of the trace, the rules of the replay and the policy."""
+    shared_input: ReplayScenario
+    """The trace and its rules, which many cells share."""
     policy: PolicyFactory
     capacity: int
     seed: int
 
     @cached_property
     def key(self) -> str:
-        return digest(build_digest(self.CODE), self.content, self.capacity, self.seed)
+        return digest(build_digest(self.CODE), self.content_digest, self.capacity, self.seed)
 
     @property
-    def requests(self) -> int:
-        return len(self.shared.schedule.trace)
+    def num_requests(self) -> int:
+        return len(self.shared_input.schedule.trace)
 
-    def copy_of_shared(self) -> ReplayScenario:
-        return self.shared.on(self.shared.schedule.trace.take(slice(None)))
+    def copy_of_input(self) -> ReplayScenario:
+        """Return a copy of the shared input, so that what a replay precomputes on it is freed with the copy."""
+        return self.shared_input.on(self.shared_input.schedule.trace.take(slice(None)))
 
-    def prepared(self, requests: int, compile: bool | None) -> PolicyFactory:
-        return prepare(self.policy, self.shared.schedule, requests, compile)
+    def prepare_policy(self, total_requests: int, compile: bool | None) -> PolicyFactory:
+        """Return the policy, compiled if `compile` says so or if that pays over `total_requests`."""
+        return prepare(self.policy, self.shared_input.schedule, total_requests, compile)
 
-    def play(self, shared: ReplayScenario, policy: PolicyFactory) -> Figures:
-        """`all_hit_blocks` includes the warm-up, since Belady bounds only the whole."""
-        hit_blocks, measures = measured_replay(shared, policy, self.capacity, self.seed)
+    def play(self, scenario: ReplayScenario, policy: PolicyFactory) -> Figures:
+        """Replay and return the measures. `all_hit_blocks` includes the warm-up, since Belady bounds only the total."""
+        hit_blocks, measures = measured_replay(scenario, policy, self.capacity, self.seed)
         return to_dict(measures) | {"all_hit_blocks": total(hit_blocks)}
 
 
-@dataclass(frozen=True, eq=False)
+@dataclass(frozen=True, eq=False, kw_only=True)
 class SimulationCell:
-    """`content` is a digest of the trace and of all else in the scenario."""
+    """One simulation: a set-up of the engine on a trace, with one seed."""
 
     COMMAND: ClassVar[str] = "simulate"
     CODE: ClassVar[tuple[str, ...]] = (*_SHARED_CODE, "serving")
 
-    content: str
+    content_digest: str
+    """A hash of the trace and of everything else in the scenario."""
     scenario: Scenario
     target: TargetOptions
 
     @cached_property
     def key(self) -> str:
-        return digest(build_digest(self.CODE), self.content)
+        return digest(build_digest(self.CODE), self.content_digest)
 
     @property
-    def shared(self) -> Workload:
+    def shared_input(self) -> Workload:
+        """The workload, which many cells share."""
         return self.scenario.workload
 
     @property
@@ -108,17 +122,20 @@ class SimulationCell:
         return self.scenario.engine.policy
 
     @property
-    def requests(self) -> int:
+    def num_requests(self) -> int:
         return self.scenario.expected_requests
 
-    def copy_of_shared(self) -> Workload:
-        return replace(self.shared, trace=self.shared.trace.take(slice(None)))
+    def copy_of_input(self) -> Workload:
+        """Return a copy of the shared input, so that what a simulation precomputes on it is freed with the copy."""
+        return replace(self.shared_input, trace=self.shared_input.trace.take(slice(None)))
 
-    def prepared(self, requests: int, compile: bool | None) -> PolicyFactory:
-        return prepared_policy(self.scenario, requests, compile)
+    def prepare_policy(self, total_requests: int, compile: bool | None) -> PolicyFactory:
+        """Return the policy, compiled if `compile` says so or if that pays over `total_requests`."""
+        return prepared_policy(self.scenario, total_requests, compile)
 
-    def play(self, shared: Workload, policy: PolicyFactory) -> Figures:
-        scenario = replace(self.scenario, workload=shared).with_part("policy", policy)
+    def play(self, workload: Workload, policy: PolicyFactory) -> Figures:
+        """Simulate and return the measures."""
+        scenario = replace(self.scenario, workload=workload).with_part("policy", policy)
         return to_dict(simulate(scenario, target=self.target, slowdowns=True).row)
 
 

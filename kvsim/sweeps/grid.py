@@ -1,8 +1,8 @@
-"""What grids of `run` and of `simulate` share: how lists become axes, and how traces and policies are named."""
+"""What grids of replays and of simulations share: how lists become axes, and how traces and policies are loaded."""
 
 import itertools
 from collections.abc import Iterable, Iterator, Mapping
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from kvsim.errors import KvsimError, PolicyError
@@ -15,88 +15,123 @@ from kvsim.specs import check_settings, format_spec, parse_spec
 from kvsim.sweeps.cell import CellFailure, digest
 from kvsim.trace.trace import Trace
 
-LOAD_OPTIONS = [each.name for each in LoadOptions.declared() if each.name != "seed"]
+# A grid lists its seeds under `seeds`.
+LOAD_OPTIONS = [option.name for option in LoadOptions.declared() if option.name != "seed"]
 
 
-def listed(value: object) -> list[object]:
+@dataclass(frozen=True, kw_only=True)
+class SeededTrace:
+    """A loaded trace, and the seeds that all give that same trace."""
+
+    trace: Trace
+    content_digest: str
+    labels_by_seed: dict[int, dict[str, object]]
+    """The first columns of each seed's rows: the trace's name, the options as they were written, and the seed."""
+
+
+def as_list(value: object) -> list[object]:
+    """Return a grid's value as a list, since any key takes either one value or several."""
     return list(value) if isinstance(value, list | tuple) else [value]
 
 
 def combinations(settings: Mapping[str, object]) -> Iterator[dict[str, object]]:
+    """Yield a table with one value for each key, for each combination of the lists in `settings`."""
     for key, values in settings.items():
-        if not listed(values):
+        if not as_list(values):
             raise KvsimError(f"{key} is an empty list")
-    for values in itertools.product(*map(listed, settings.values())):
+    for values in itertools.product(*map(as_list, settings.values())):
         yield dict(zip(settings, values, strict=True))
 
 
-def beside(folder: Path, name: object) -> str:
-    return str(folder / str(name)) if (folder / str(name)).exists() else str(name)
+def resolve_in(folder: Path, name: object) -> str:
+    """Return the path of `name` in the grid's folder if it exists there, and otherwise the name itself."""
+    path = folder / str(name)
+    return str(path) if path.exists() else str(name)
 
 
 def seeds_of(settings: Mapping[str, object]) -> list[int]:
-    seeds = listed(settings.get("seeds", 0))
-    if not seeds or not all(type(seed) is int and 0 <= seed < 2**32 for seed in seeds):
+    """Return the grid's seeds, or raise KvsimError if they are not valid seeds."""
+    entries = as_list(settings.get("seeds", 0))
+    seeds = [seed for seed in entries if type(seed) is int and 0 <= seed < 2**32]
+    if not seeds or len(seeds) < len(entries):
         raise KvsimError("seeds is a list of whole numbers, 0 or more")
-    return [seed for seed in seeds if isinstance(seed, int)]
+    return seeds
 
 
-def own_tables(settings: Mapping[str, object]) -> list[dict[str, object]]:
-    """Of each trace."""
-    entries = listed(settings.get("traces") or "synthetic")
-    return [dict(each) if isinstance(each, Mapping) else {"trace": each} for each in entries]
+def trace_entries(settings: Mapping[str, object]) -> list[dict[str, object]]:
+    """Return each entry of the grid's `traces` as a table. A bare name becomes `{"trace": name}`."""
+    entries = as_list(settings.get("traces") or "synthetic")
+    return [dict(entry) if isinstance(entry, Mapping) else {"trace": entry} for entry in entries]
 
 
-def trace_tables(
-    settings: Mapping[str, object], options: Iterable[str]
+def traces_with_options(
+    settings: Mapping[str, object], option_names: Iterable[str]
 ) -> Iterator[tuple[list[str], dict[str, object]]]:
-    """Each trace's names and its `options`: those at the top, unless its own table sets them."""
-    options = list(options)
-    for own in own_tables(settings):
-        check_settings("a trace", own, ("trace", *options))
-        names = [str(name) for name in listed(own.pop("trace", "synthetic"))]
-        yield names, {key: value for key, value in settings.items() if key in options} | own
+    """Yield each trace's sources and its options: those at the top of the grid, unless its own entry sets them."""
+    option_names = list(option_names)
+    top_level = {key: value for key, value in settings.items() if key in option_names}
+    for entry in trace_entries(settings):
+        check_settings("a trace", entry, ("trace", *option_names))
+        sources = [str(source) for source in as_list(entry.pop("trace", "synthetic"))]
+        yield sources, top_level | entry
 
 
 def seeded_traces(
-    names: list[str], options: Mapping[str, object], seeds: list[int], folder: Path
-) -> Iterator[tuple[Trace, str, dict[int, dict[str, object]]]]:
-    """A trace, a digest of its content, and the seeds that give it, each with the labels of its rows."""
+    sources: list[str], options: Mapping[str, object], seeds: list[int], folder: Path
+) -> Iterator[SeededTrace]:
+    """Load a trace once for each seed if the seed changes it, and otherwise once for all the seeds."""
     loading = LoadOptions.from_table(options)
-    plain = {name: value for name, value in options.items() if not isinstance(value, Mapping)}
-    # The seed moves sessions only under `window`, and draws `hints`. Otherwise all seeds share one trace.
-    for alike in [[seed] for seed in seeds] if loading.window is not None or loading.hints else [seeds]:
-        trace = load_trace(tuple(beside(folder, name) for name in names), replace(loading, seed=alike[0]))
-        key = digest(*itertools.chain(*arrays_of(trace).items()), trace.block_size, trace.origin.synthetic)
-        labels = {"trace": " ".join(names), **plain, "session_starts": str(trace.starts)}
-        yield trace, key, {seed: {**labels, "seed": seed} for seed in alike}
+    paths = tuple(resolve_in(folder, source) for source in sources)
+    # A table, such as `columns`, cannot be a column's value.
+    option_labels = {name: value for name, value in options.items() if not isinstance(value, Mapping)}
+    # The seed places the sessions under `window`, and draws the `hints`. Nothing else in a trace is random.
+    depends_on_seed = loading.window is not None or bool(loading.hints)
+    seed_groups = [[seed] for seed in seeds] if depends_on_seed else [seeds]
+    for seed_group in seed_groups:
+        trace = load_trace(paths, replace(loading, seed=seed_group[0]))
+        names_and_arrays = itertools.chain.from_iterable(arrays_of(trace).items())
+        labels = {"trace": " ".join(sources), **option_labels, "session_starts": str(trace.starts)}
+        yield SeededTrace(
+            trace=trace,
+            content_digest=digest(*names_and_arrays, trace.block_size, trace.origin.synthetic),
+            labels_by_seed={seed: {**labels, "seed": seed} for seed in seed_group},
+        )
 
 
-def factories_of(
+def load_factories(
     entries: object, folder: Path, contract: Contract = EVICTION, key: str = "policy"
 ) -> dict[str, PolicyFactory | CellFailure]:
-    """By name and parameters. A file that does not load fails its own cells, and no others."""
-    found: dict[str, PolicyFactory | CellFailure] = {}
-    for entry in listed(entries):
+    """Load policies, routers or admission rules, and return a factory for each spec that their parameters give.
+
+    An entry is a spec, or a table that has the name under `key` and may list several values for each parameter.
+    A file that does not load gives a CellFailure, so that only its own cells fail.
+    """
+    factories: dict[str, PolicyFactory | CellFailure] = {}
+    for entry in as_list(entries):
         table = dict(entry) if isinstance(entry, Mapping) else {key: entry}
         if not isinstance(table.get(key), str):
             raise KvsimError(f'each {contract.noun} is a name, or a table like {{ {key} = "mine.py", size = [1, 2] }}')
-        name, fixed = parse_spec(str(table.pop(key)))
-        path = policy_path(beside(folder, name) if name.endswith(".py") else name, contract)
-        for parameters in combinations(fixed | table):
+        name, spec_parameters = parse_spec(str(table.pop(key)))
+        path = policy_path(resolve_in(folder, name) if name.endswith(".py") else name, contract)
+        for parameters in combinations(spec_parameters | table):
             spec = format_spec(name, parameters)
             try:
-                found[spec] = factory = find_policy(format_spec(str(path), parameters), contract)
-                factory.name = spec
+                factory = find_policy(format_spec(str(path), parameters), contract)
             except PolicyError as error:
-                found[spec] = CellFailure(str(error))
-    return found
+                factories[spec] = CellFailure(str(error))
+            else:
+                factory.name = spec
+                factories[spec] = factory
+    return factories
 
 
-def factory_key(factory: PolicyFactory) -> str:
+def factory_digest(factory: PolicyFactory) -> str:
+    """Return a hash of a policy's source files and its parameters."""
     assert isinstance(factory.source, Snapshot)
     return digest(factory.source.digest, sorted(factory.settings.items()))
 
 
 def parameter_columns(spec: str, prefix: str = "param_") -> dict[str, object]:
-    return {prefix + key: value for key, value in parse_spec(spec)[1].items()}
+    """Return a column for each parameter in a spec, such as `param_seconds` for `ttl:seconds=60`."""
+    _, parameters = parse_spec(spec)
+    return {prefix + name: value for name, value in parameters.items()}

@@ -16,7 +16,7 @@ from kvsim.parallel import WorkerDied, as_finished
 from kvsim.settings import WorkOptions
 from kvsim.sweeps import store
 from kvsim.sweeps.cell import CellFailure, CellOutcome
-from kvsim.sweeps.grid import own_tables
+from kvsim.sweeps.grid import trace_entries
 from kvsim.sweeps.replays import ReplayGrid
 from kvsim.sweeps.simulations import PLURALS, SimulationGrid
 from kvsim.sweeps.worker import CellRunner
@@ -27,12 +27,16 @@ if TYPE_CHECKING:
     from kvsim.analysis.runner import Player
 
 MOST_ROWS = 100_000
+# A TOML file's path, or a dict with the same keys.
 GridSpec = str | Path | Mapping[str, object]
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class SweepResult:
-    """`played` and `reused` count cells, which in a grid of `run` include LRU and Belady beside every row."""
+    """A finished sweep.
+
+    `played` and `reused` count cells and not rows. In a grid of replays, a row also needs LRU's and Belady's cells.
+    """
 
     out: Path
     rows: list[dict[str, object]]
@@ -42,23 +46,26 @@ class SweepResult:
 
     @property
     def failures(self) -> list[str]:
-        def describe(row: dict[str, object]) -> str:
-            engine = "".join(
-                f"{key} {row[key]}, " for key in ("admission", "router", "replicas", "agents") if row.get(key)
-            )
-            size = row["capacity_blocks"] or "inf"
-            return f"{row['trace']}, {row['policy']}, capacity {size}, {engine}seed {row['seed']}: {row['error']}"
+        """A line for each row that failed, with its settings and its error."""
+        return [_describe_failure(row) for row in self.rows if row["error"]]
 
-        return [describe(row) for row in self.rows if row["error"]]
+
+def _describe_failure(row: Mapping[str, object]) -> str:
+    settings = [str(row["trace"]), str(row["policy"]), f"capacity {row['capacity_blocks'] or 'inf'}"]
+    settings += [f"{key} {row[key]}" for key in ("admission", "router", "replicas", "agents") if row.get(key)]
+    settings.append(f"seed {row['seed']}")
+    return f"{', '.join(settings)}: {row['error']}"
 
 
 def read_grid(spec: GridSpec) -> ReplayGrid | SimulationGrid:
-    """Paths in a file are relative to that file."""
-    name, folder = ("the sweep", Path()) if isinstance(spec, Mapping) else (str(spec), Path(spec).parent)
+    """Return the grid that a file or a dict describes, with its traces loaded. A file's paths are relative to it."""
+    name = "the sweep" if isinstance(spec, Mapping) else str(spec)
+    folder = Path() if isinstance(spec, Mapping) else Path(spec).parent
     try:
         settings = dict(spec) if isinstance(spec, Mapping) else tomllib.loads(Path(spec).read_text("utf-8-sig"))
-        if (rows := _rows(settings)) > MOST_ROWS:
-            raise KvsimError(f"its lists give {rows:,} rows, and the most is {MOST_ROWS:,}")
+        num_rows = _count_rows(settings)
+        if num_rows > MOST_ROWS:
+            raise KvsimError(f"its lists give {num_rows:,} rows, and the most is {MOST_ROWS:,}")
         return SimulationGrid.of(settings, folder) if _simulates(settings) else ReplayGrid.of(settings, folder)
     except OSError as error:
         raise KvsimError(f"{name}: {error.strerror}") from None
@@ -68,22 +75,27 @@ def read_grid(spec: GridSpec) -> ReplayGrid | SimulationGrid:
         raise KvsimError(f"{name}: not valid TOML: {error}") from None
 
 
-def _rows(entry: object) -> int:
-    """Keys multiply, and a list's entries add up."""
+def _count_rows(entry: object) -> int:
+    """Return how many rows a part of a grid gives. The keys of a table multiply, and the entries of a list add up."""
     if isinstance(entry, Mapping):
-        return math.prod(map(_rows, entry.values()))
-    return sum(map(_rows, entry)) if isinstance(entry, list | tuple) else 1
+        return math.prod(map(_count_rows, entry.values()))
+    return sum(map(_count_rows, entry)) if isinstance(entry, list | tuple) else 1
 
 
 def _simulates(settings: Mapping[str, object]) -> bool:
-    keys = {key for table in (settings, *own_tables(settings)) for key in table}
-    if (command := settings.get("command")) not in (None, "run", "simulate"):
+    """Return True for a grid of simulations, and False for a grid of replays. Raise if it has options of both."""
+    keys = {key for table in (settings, *trace_entries(settings)) for key in table}
+    command = settings.get("command")
+    if command not in (None, "run", "simulate"):
         raise KvsimError(f'command is "run" or "simulate", not {command!r}')
-    stated = {command: f'command = "{command}"'}
-    return simulates(sorted(PLURALS.get(key, key) for key in keys), stated.get("simulate"), stated.get("run"))
+    option_names = sorted(PLURALS.get(key, key) for key in keys)
+    asks_for_an_engine = 'command = "simulate"' if command == "simulate" else None
+    asks_for_a_replay = 'command = "run"' if command == "run" else None
+    return simulates(option_names, asks_for_an_engine, asks_for_a_replay)
 
 
 def run_sweep(spec: GridSpec, out: str | Path | None, work: WorkOptions, client: "Client | str | None") -> SweepResult:
+    """Play the cells that the journal lacks, here or on the Dask cluster `client`, and write the whole table."""
     if out is None and isinstance(spec, Mapping):
         raise KvsimError("a grid that is no file needs `out`, the name of its table")
     out = Path(out or Path(str(spec)).with_suffix(".parquet"))
@@ -93,9 +105,11 @@ def run_sweep(spec: GridSpec, out: str | Path | None, work: WorkOptions, client:
         check_writable(out)
         check_writable(store.journal_path(out))
         grid = read_grid(spec)
+
     results: dict[str, CellOutcome] = {**store.read_journal(out)}
     missing = {key: cell for key, cell in grid.cells.items() if key not in results}
-    runner, save = CellRunner(missing, work.compile), store.open_journal(out)
+    runner = CellRunner(missing, work.compile)
+    save = store.open_journal(out)
     if client is None or not missing:
         finished = _play_here(runner, work.jobs)
     else:
@@ -108,14 +122,17 @@ def run_sweep(spec: GridSpec, out: str | Path | None, work: WorkOptions, client:
             results[key] = result
             if not isinstance(result, CellFailure):
                 save(missing[key], result)
-    rows, caveats = grid.table(results)
-    store.write_result(out, rows, caveats)
-    return SweepResult(out, rows, len(missing), len(grid.cells) - len(missing), caveats)
+
+    rows, warnings = grid.table(results)
+    store.write_result(out, rows, warnings)
+    return SweepResult(
+        out=out, rows=rows, played=len(missing), reused=len(grid.cells) - len(missing), warnings=warnings
+    )
 
 
 @contextmanager
 def player_on(scheduler: "Client | str | None") -> Iterator["Player | None"]:
-    """For a search. With no scheduler it plays on this machine's cores, and Dask is not imported."""
+    """Yield a function that simulates a search's scenarios on a Dask cluster, or None if there is no scheduler."""
     if scheduler is None:
         yield None
         return
@@ -126,9 +143,10 @@ def player_on(scheduler: "Client | str | None") -> Iterator["Player | None"]:
 
 
 def _play_here(runner: CellRunner, jobs: int | None) -> Generator[tuple[str, CellOutcome], None, None]:
-    # Compiled before the workers fork, so that it is done once.
+    """Yield the key and the outcome of each of the runner's cells, as this machine's cores finish them."""
+    # Policies are compiled before the workers fork, so that each is compiled only once.
     for key in runner.cells:
-        runner.prepare(key)
+        runner.prepare_policy(key)
     keys = list(runner.cells)
     with closing(as_finished(runner.play, keys, jobs, "sweeping", isolate=True)) as finished:
         for index, result in finished:

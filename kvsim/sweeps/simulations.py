@@ -1,9 +1,10 @@
-"""A grid of `simulate`: its cells, and the table that their results make."""
+"""A grid of simulations, as `kvsim simulate` makes them: its cells, and the table that their results make."""
 
 import itertools
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from pathlib import Path
+from typing import NamedTuple
 
 from kvsim.errors import KvsimError
 from kvsim.policy.loader import PolicyFactory
@@ -18,117 +19,201 @@ from kvsim.specs import check_settings
 from kvsim.sweeps.cell import Cell, CellFailure, CellOutcome, SimulationCell, digest
 from kvsim.sweeps.grid import (
     LOAD_OPTIONS,
-    beside,
+    SeededTrace,
+    as_list,
     combinations,
-    factories_of,
-    factory_key,
-    listed,
-    own_tables,
+    factory_digest,
+    load_factories,
     parameter_columns,
+    resolve_in,
     seeded_traces,
     seeds_of,
-    trace_tables,
+    trace_entries,
+    traces_with_options,
 )
 
-_OPTIONS = [*(each.name for each in (*Setup.declared(), *TargetOptions.declared())), *LOAD_OPTIONS]
-PLURALS = {
-    (name[:-1] + "ies" if name.endswith("y") else name + "s"): name
-    for name in ("model", "gpu", "timing", *(each.name for each in Setup.declared() if each.lists))
-    if not name.endswith("s")
-}
-_Choice = dict[str, tuple[str, PolicyFactory | CellFailure]]
+_OPTIONS = [*(option.name for option in Setup.declared() + TargetOptions.declared()), *LOAD_OPTIONS]
+_LIST_SETTINGS = [option.name for option in Setup.declared() if option.lists]
+_FILE_SETTINGS = ["model", "gpu", "timing"]
+
+
+def _plural(name: str) -> str:
+    return f"{name[:-1]}ies" if name.endswith("y") else f"{name}s"
+
+
+# A grid may write these settings in the plural, as `routers` for `router`.
+PLURALS = {_plural(name): name for name in _FILE_SETTINGS + _LIST_SETTINGS if not name.endswith("s")}
+
+
+class _LoadedPart(NamedTuple):
+    """An eviction policy, an admission rule or a router, as the grid names it and as it was loaded."""
+
+    spec: str
+    factory: PolicyFactory | CellFailure
+
+
+# One eviction policy, one admission rule and one router, by the name of the setting.
+_PartChoice = dict[str, _LoadedPart]
+
+
+class _Row(NamedTuple):
+    """A row of the table, before its cell has been played."""
+
+    labels: dict[str, object]
+    cell_key: str | CellFailure
+    """A row whose policy or rule does not load has no cell, and has that failure here."""
 
 
 @dataclass(frozen=True)
-class _Group:
-    """Rows that share a trace and hardware, and so their warnings. Each has its labels, and its cell's key."""
+class _RowGroup:
+    """Rows that share a trace and hardware, and so also their assumptions and warnings."""
 
     scenarios: list[Scenario]
-    rows: list[tuple[dict[str, object], str | CellFailure]] = field(default_factory=list)
+    rows: list[_Row] = field(default_factory=list)
 
 
 @dataclass
 class SimulationGrid:
+    """The rows of a sweep, and the distinct cells that they need. Rows share a cell wherever its key is the same."""
+
     cells: dict[str, Cell] = field(default_factory=dict)
-    groups: list[_Group] = field(default_factory=list)
+    groups: list[_RowGroup] = field(default_factory=list)
 
     @classmethod
     def of(cls, settings: Mapping[str, object], folder: Path) -> "SimulationGrid":
+        """Return the grid that a TOML file's settings describe. Its paths are relative to `folder`."""
         check_settings("top level", settings, ("command", "traces", "seeds", *_OPTIONS, *PLURALS))
-        settings = _singular(settings) | {"traces": list(map(_singular, own_tables(settings)))}
-        grid, seeds, simulator = cls(), seeds_of(settings), Simulator(WorkOptions())
+        settings = _in_singular(settings) | {"traces": [_in_singular(entry) for entry in trace_entries(settings)]}
+        seeds = seeds_of(settings)
+        grid = cls()
+        simulator = Simulator(WorkOptions())
         workloads: dict[str, Workload] = {}
-        for names, table in trace_tables(settings, _OPTIONS):
-            choices = _choices(table, folder)
-            lists = {each.name: table.pop(each.name, None) for each in Setup.declared() if each.lists}
+        for sources, table in traces_with_options(settings, _OPTIONS):
+            part_choices = _pop_part_choices(table, folder)
+            # `Setup` expands these lists itself, as it does for `kvsim simulate`. Any other list starts a new group.
+            lists = {name: table.pop(name, None) for name in _LIST_SETTINGS}
             for options in combinations(table):
-                setups = [_located(each, folder) for each in Setup.combinations({**options, **lists})]
+                setups = [_normalized(setup, folder) for setup in Setup.combinations({**options, **lists})]
                 target = TargetOptions.from_table(options)
-                for trace, content, labels in seeded_traces(names, options, seeds, folder):
-                    group = _Group(simulator.scenarios(workloads.setdefault(content, Workload(trace)), setups))
-                    grid.groups.append(group)
-                    for choice, scenario, seed in itertools.product(choices, group.scenarios, labels):
-                        cell = grid._cell(content, replace(scenario, seed=seed), choice, target)
-                        group.rows.append((labels[seed] | _columns(scenario, choice), cell))
+                for seeded in seeded_traces(sources, options, seeds, folder):
+                    workload = workloads.setdefault(seeded.content_digest, Workload(seeded.trace))
+                    grid._add_group(simulator.scenarios(workload, setups), seeded, part_choices, target)
         return grid
 
-    def _cell(self, trace: str, scenario: Scenario, choice: _Choice, target: TargetOptions) -> str | CellFailure:
-        keys = []
-        for part, (_, factory) in choice.items():
-            if isinstance(factory, CellFailure):
-                return factory
-            scenario = scenario.with_part(part, factory)
-            keys.append(factory_key(factory))
-        # A model, a GPU or a timing file reaches a result only through the step times and the other settings.
-        engine = scenario.engine
-        sides = engine, engine.entry
-        times = [value for side in sides for value in vars(replace(side.step_time, source="")).values()]
-        settings = *vars(replace(engine.setup, model=None, gpu=None, timing=None)).values(), scenario.layout
-        settings += engine.tiers, [(side.capacity, side.hybrid, side.ranks_step_together) for side in sides]
-        content = digest(trace, *times, settings, engine.attention_length, scenario.load, scenario.seed, keys, target)
-        cell = SimulationCell(content, scenario, target)
-        return self.cells.setdefault(cell.key, cell).key
+    def _add_group(
+        self, scenarios: list[Scenario], seeded: SeededTrace, part_choices: list[_PartChoice], target: TargetOptions
+    ) -> None:
+        """Add a row for each choice of parts, scenario and seed on one trace."""
+        group = _RowGroup(scenarios)
+        for parts, scenario, seed in itertools.product(part_choices, scenarios, seeded.labels_by_seed):
+            labels = seeded.labels_by_seed[seed] | _setting_labels(scenario, parts)
+            cell_key = self._add_cell(seeded.content_digest, replace(scenario, seed=seed), parts, target)
+            group.rows.append(_Row(labels, cell_key))
+        self.groups.append(group)
+
+    def _add_cell(
+        self, trace_digest: str, scenario: Scenario, parts: _PartChoice, target: TargetOptions
+    ) -> str | CellFailure:
+        """Add a cell unless the grid has it already, and return its key, or the failure of a part to load."""
+        part_digests = []
+        for setting, part in parts.items():
+            if isinstance(part.factory, CellFailure):
+                return part.factory
+            scenario = scenario.with_part(setting, part.factory)
+            part_digests.append(factory_digest(part.factory))
+        content_digest = digest(trace_digest, _scenario_digest(scenario), part_digests, target)
+        cell = SimulationCell(content_digest=content_digest, scenario=scenario, target=target)
+        self.cells.setdefault(cell.key, cell)
+        return cell.key
 
     def table(self, results: Mapping[str, CellOutcome]) -> tuple[list[dict[str, object]], list[str]]:
-        """The rows, and the warnings."""
-        rows, caveats = [], []
+        """Return the table's rows and its warnings, given the outcome of every cell by key."""
+        rows = []
+        warnings = []
         for group in self.groups:
-            outcomes = [cell if isinstance(cell, CellFailure) else results[cell] for _, cell in group.rows]
-            about = {"simulated": True, "assumed": "; ".join(group.scenarios[0].hardware.assumptions)}
-            for (labels, _), outcome in zip(group.rows, outcomes, strict=True):
-                figures, error = ({}, outcome.error) if isinstance(outcome, CellFailure) else (outcome, None)
-                # The labels come twice: to stand first, and since a reused cell may have had other names.
-                rows.append({**labels, **figures, **labels, **about, "error": error})
-            if done := [each for each in outcomes if not isinstance(each, CellFailure)]:
-                caveats += provenance_of(group.scenarios, done, {}).warnings
-        return rows, list(dict.fromkeys(caveats))
+            notes = {"simulated": True, "assumed": "; ".join(group.scenarios[0].hardware.assumptions)}
+            finished = []
+            for labels, cell_key in group.rows:
+                outcome = cell_key if isinstance(cell_key, CellFailure) else results[cell_key]
+                if isinstance(outcome, CellFailure):
+                    rows.append({**labels, **notes, "error": outcome.error})
+                    continue
+                finished.append(outcome)
+                # The labels are merged twice: first to lead the columns, and again to win over the figures, since a
+                # reused cell may have been stored under other names.
+                rows.append({**labels, **outcome, **labels, **notes, "error": None})
+            if finished:
+                warnings += provenance_of(group.scenarios, finished, {}).warnings
+        return rows, list(dict.fromkeys(warnings))
 
 
-def _choices(table: dict[str, object], folder: Path) -> list[_Choice]:
-    """Takes the policies, admission rules and routers out of `table`, since their parameters may be lists too."""
-    parts = {}
-    for each in (each for each in Setup.declared() if each.name in PARTS):
-        entries = each.listed(listed(table.pop(each.name, each.default or DEFAULT_ROUTER)))
-        parts[each.name] = factories_of(entries, folder, PARTS[each.name], each.name).items()
-    return [dict(zip(parts, chosen, strict=True)) for chosen in itertools.product(*parts.values())]
+def _scenario_digest(scenario: Scenario) -> str:
+    """Return a hash of a scenario's engine, load and seed.
+
+    The names of the model, the GPU and the timing file are left out. They reach a result only through the step times
+    and the sizes, which are hashed in their place. So an edit to one of those files counts, and a new name does not.
+    """
+    engine = scenario.engine
+    # The workers that decode, and those that a request enters at. They differ only with prefill workers.
+    worker_roles = (engine, engine.entry)
+    step_times = [value for role in worker_roles for value in vars(replace(role.step_time, source="")).values()]
+    caches = [(role.capacity, role.hybrid, role.ranks_step_together) for role in worker_roles]
+    settings = list(vars(replace(engine.setup, model=None, gpu=None, timing=None)).values())
+    return digest(
+        *step_times,
+        settings,
+        scenario.layout,
+        engine.tiers,
+        caches,
+        engine.attention_length,
+        scenario.load,
+        scenario.seed,
+    )
 
 
-def _columns(scenario: Scenario, choice: _Choice) -> dict[str, object]:
-    gpus = scenario.engine.setup.tensor_parallel_size
-    columns = ({"tensor_parallel_size": gpus} if gpus else {}) | setting_columns(scenario)
-    for part, (spec, _) in choice.items():
-        columns |= {part: spec, **parameter_columns(spec, "param_" if part == "policy" else f"{part}_param_")}
-    return columns
+def _pop_part_choices(table: dict[str, object], folder: Path) -> list[_PartChoice]:
+    """Take the policies, admission rules and routers out of `table`, load them, and return their combinations.
+
+    They are expanded here and not by `Setup`, since in a grid their parameters may be lists too.
+    """
+    loaded = {}
+    for option in Setup.declared():
+        if option.name not in PARTS:
+            continue
+        # Of the three, only the router has no default in `Setup`.
+        entries = option.listed(as_list(table.pop(option.name, option.default or DEFAULT_ROUTER)))
+        factories = load_factories(entries, folder, PARTS[option.name], option.name)
+        loaded[option.name] = [_LoadedPart(spec, factory) for spec, factory in factories.items()]
+    return [dict(zip(loaded, parts, strict=True)) for parts in itertools.product(*loaded.values())]
 
 
-def _located(setup: Setup, folder: Path) -> Setup:
-    files = {name: beside(folder, given) for name in ("model", "gpu", "timing") if (given := getattr(setup, name))}
-    # Written as 600 or 600.0, a time gives one key, and one type of column.
-    times = {name: float(time) for name in ("duration", "warmup_seconds") if (time := getattr(setup, name)) is not None}
-    return setup.changed(files | times)
+def _setting_labels(scenario: Scenario, parts: _PartChoice) -> dict[str, object]:
+    """Return the columns that say which settings a row was simulated with."""
+    labels: dict[str, object] = {}
+    if tensor_parallel_size := scenario.engine.setup.tensor_parallel_size:
+        labels["tensor_parallel_size"] = tensor_parallel_size
+    labels |= setting_columns(scenario)
+    for setting, part in parts.items():
+        prefix = "param_" if setting == "policy" else f"{setting}_param_"
+        labels |= {setting: part.spec, **parameter_columns(part.spec, prefix)}
+    return labels
 
 
-def _singular(table: Mapping[str, object]) -> dict[str, object]:
+def _normalized(setup: Setup, folder: Path) -> Setup:
+    """Return the set-up with its files looked for in the grid's folder, and its times as floats."""
+    changes: dict[str, object] = {}
+    for name in _FILE_SETTINGS:
+        if value := getattr(setup, name):
+            changes[name] = resolve_in(folder, value)
+    # Whether it is written as 600 or as 600.0, a time must give the same key and the same type of column.
+    for name in ("duration", "warmup_seconds"):
+        if (seconds := getattr(setup, name)) is not None:
+            changes[name] = float(seconds)
+    return setup.changed(changes)
+
+
+def _in_singular(table: Mapping[str, object]) -> dict[str, object]:
+    """Return the table with each plural key renamed to its setting."""
     for plural, name in PLURALS.items():
         if plural in table and name in table:
             raise KvsimError(f"{plural} and {name} are one option; keep one of them")

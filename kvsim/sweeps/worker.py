@@ -1,4 +1,4 @@
-"""Plays cells, in this process or on a cluster's worker."""
+"""Plays cells, in a process on this machine or on a cluster's worker."""
 
 import threading
 from dataclasses import dataclass, field
@@ -14,32 +14,44 @@ one_at_a_time = threading.Lock()
 
 @dataclass
 class CellRunner:
-    """Holds cells by key, with their traces and policies. It travels to each worker once."""
+    """Holds the cells to play, by key, with their traces and policies. It is sent to each worker once."""
 
     cells: dict[str, Cell]
     compile: bool | None
-    _policies: dict[PolicyFactory, PolicyFactory | CellFailure] = field(default_factory=dict)
-    _latest: tuple[object, Any] = None, None
+    _prepared_policies: dict[PolicyFactory, PolicyFactory | CellFailure] = field(default_factory=dict)
+    _latest_input: object = None
+    _copy_of_latest_input: Any = None
 
-    def prepare(self, key: str) -> PolicyFactory | CellFailure:
-        """The cell's eviction policy, compiled once if that pays."""
-        if (policy := self.cells[key].policy) not in self._policies:
-            requests = sum(each.requests for each in self.cells.values() if each.policy is policy)
+    def prepare_policy(self, key: str) -> PolicyFactory | CellFailure:
+        """Return a cell's eviction policy, compiled if that pays over all the cells that use it."""
+        cell = self.cells[key]
+        if cell.policy not in self._prepared_policies:
+            total_requests = sum(other.num_requests for other in self.cells.values() if other.policy is cell.policy)
             try:
-                self._policies[policy] = self.cells[key].prepared(requests, self.compile)
+                self._prepared_policies[cell.policy] = cell.prepare_policy(total_requests, self.compile)
             except KvsimError as error:
-                self._policies[policy] = CellFailure(str(error))
-        return self._policies[policy]
+                self._prepared_policies[cell.policy] = CellFailure(str(error))
+        return self._prepared_policies[cell.policy]
 
     def play(self, key: str) -> CellOutcome:
+        """Return a cell's figures, or a CellFailure if its policy or its settings are at fault."""
         cell = self.cells[key]
         with one_at_a_time:
             try:
-                if isinstance(policy := self.prepare(key), CellFailure):
+                policy = self.prepare_policy(key)
+                if isinstance(policy, CellFailure):
                     return policy
-                # Plans and trees are built on a copy, which lasts only until the cells move on to another trace.
-                if self._latest[0] is not cell.shared:
-                    self._latest = cell.shared, cell.copy_of_shared()
-                return cell.play(self._latest[1], policy)
+                return cell.play(self._working_copy(cell), policy)
             except (KvsimError, MemoryError) as error:
                 return CellFailure(str(error) or "out of memory")
+
+    def _working_copy(self, cell: Cell) -> Any:
+        """Return a copy of the cell's trace to play on.
+
+        Playing precomputes large schedules and trees, which stay with the trace. Consecutive cells on one trace share
+        them through this copy, and they are freed when the cells move on to another trace.
+        """
+        if self._latest_input is not cell.shared_input:
+            self._copy_of_latest_input = cell.copy_of_input()
+            self._latest_input = cell.shared_input
+        return self._copy_of_latest_input
