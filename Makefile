@@ -5,7 +5,7 @@ AISIMULATE := aisimulate==0.13.0.dev202610270000000085
 CYTHON := $(shell find kvsim -name '*.pyx' -o -name '*.pxd')
 BUILD_INPUTS := pyproject.toml setup.py $(CYTHON)
 
-.PHONY: setup data repro $(EXPERIMENTS) test lint stub bench fit-step-time fit-reserve fit-acceptance clusters agents clean
+.PHONY: setup data repro $(EXPERIMENTS) test lint stub docs bench fit-step-time fit-reserve fit-acceptance clusters agents clean
 # `make -j setup data repro` must still get the data first.
 .NOTPARALLEL:
 
@@ -50,6 +50,10 @@ lint: setup
 # Writes the signatures that editors show. Run it after adding or changing an option.
 stub: setup
 	$(BIN)/python scripts/write_stub.py
+
+# Runs the examples in the README and the manual, and writes their output into the pages.
+docs: setup
+	$(BIN)/python scripts/manual.py
 
 bench: .venv/.bench $(if $(KVSIM_AISIMULATE),,.venv/aisimulate)
 	$(BIN)/pytest bench --exitfirst --benchmark-columns=min,median,rounds

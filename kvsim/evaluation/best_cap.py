@@ -1,4 +1,4 @@
-"""The best constant cap on live sessions: what anyone can set today, and so what an admission rule must beat."""
+"""Finds the best constant cap on live sessions. Anyone can set such a cap today, so an admission rule must beat it."""
 
 import math
 from dataclasses import replace
@@ -16,29 +16,39 @@ from kvsim.serving.workload.workload import Workload
 SEEDS = 3
 # No interval takes this many draws, so a cap is never chosen on the work that it is judged on.
 _FIRST_DRAW = 10**6
-_STEP, _STEPS_PAST_THE_BEST, _FINER_STEPS = 1.5, 2, 7
+_COARSE_FACTOR = 1.5
+_COARSE_STEPS_PAST_THE_BEST = 2
+_FINE_STEPS = 7
 
 
 def best_cap(simulator: Simulator, workload: Workload, setup: Setup, criterion: Criterion) -> PolicyFactory:
-    """By the mean over seeds of its own: up a coarse ladder until it is well past the best, and then around that."""
-    # Without seats, a seed draws no work.
-    seeds = [seed_of(simulator.work.seed, _FIRST_DRAW + each) for each in range(SEEDS if setup.agents else 1)]
-    scores: dict[int, float] = {}
+    """Return the `session-cap` rule with the best mean score over a few seeds of its own.
 
-    def best_with(*caps: int) -> int:
-        new = sorted(set(caps) - scores.keys())
-        setups = [replace(setup, admission=_cap(cap)) for cap in new]
-        rows = simulator.run([simulator.scenario(workload, each, seed) for each in setups for seed in seeds])
-        means = np.reshape([criterion.of(each.row.measures) for each in rows], (len(new), len(seeds))).mean(axis=1)
-        gains = np.nan_to_num(means if criterion.higher_is_better else -means, nan=-math.inf)
-        scores.update(zip(new, gains.tolist(), strict=True))
-        return max(sorted(scores), key=scores.__getitem__)
+    The cap is raised in coarse steps until it is well past the best, and then tried in fine steps around that.
+    """
+    # Without agents, every seed would play the same requests.
+    num_seeds = SEEDS if setup.agents else 1
+    seeds = [seed_of(simulator.work.seed, _FIRST_DRAW + index) for index in range(num_seeds)]
+    score_of_cap: dict[int, float] = {}
 
-    ladder = [1]
-    while len(ladder) - ladder.index(best := best_with(ladder[-1])) <= _STEPS_PAST_THE_BEST:
-        ladder.append(math.ceil(ladder[-1] * _STEP))
-    return _cap(best_with(*(round(each) for each in np.geomspace(best / _STEP, best * _STEP, _FINER_STEPS))))
+    def best_after_trying(*caps: int) -> int:
+        new_caps = sorted(set(caps) - score_of_cap.keys())
+        setups = [replace(setup, admission=_session_cap(cap)) for cap in new_caps]
+        results = simulator.run([simulator.scenario(workload, capped, seed) for capped in setups for seed in seeds])
+        values = [criterion.of(result.row.measures) for result in results]
+        means = np.reshape(values, (len(new_caps), len(seeds))).mean(axis=1)
+        scores = np.nan_to_num(means if criterion.higher_is_better else -means, nan=-math.inf)
+        score_of_cap.update(zip(new_caps, scores.tolist(), strict=True))
+        return max(sorted(score_of_cap), key=score_of_cap.__getitem__)
+
+    coarse_caps = [1]
+    best = best_after_trying(1)
+    while len(coarse_caps) - coarse_caps.index(best) <= _COARSE_STEPS_PAST_THE_BEST:
+        coarse_caps.append(math.ceil(coarse_caps[-1] * _COARSE_FACTOR))
+        best = best_after_trying(coarse_caps[-1])
+    fine_caps = np.geomspace(best / _COARSE_FACTOR, best * _COARSE_FACTOR, _FINE_STEPS)
+    return _session_cap(best_after_trying(*map(round, fine_caps)))
 
 
-def _cap(sessions: int) -> PolicyFactory:
+def _session_cap(sessions: int) -> PolicyFactory:
     return builtin(f"session-cap:sessions={sessions}", ADMISSION)

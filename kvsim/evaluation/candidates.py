@@ -1,4 +1,4 @@
-"""What is to be judged, against what, by which measure, and whether in a replay or in an engine."""
+"""Works out what the user asked to have judged, against which baseline, by which measure, and with which driver."""
 
 import inspect
 import os
@@ -28,17 +28,20 @@ from kvsim.settings import Flags, ReplayOptions, TargetOptions, flags_for
 from kvsim.specs import parse_spec, split_list, unknown
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class Candidacy:
-    """`part` is the setting that the candidates fill. Of `setups`, a replay takes only the capacities."""
+    """The candidates of one evaluation, and the terms on which they are judged."""
 
     part: str
+    """The setting that the candidates fill: "policy", "router" or "admission"."""
     candidates: list[PolicyFactory]
     baseline: PolicyFactory
     criterion: Criterion
     rules: ReplayOptions
     setups: list[Setup]
+    """The set-ups to judge them in. A replay uses only their capacities."""
     simulates: bool
+    """True to judge them in an engine, and False in a replay."""
     flags: Flags
     target: TargetOptions
 
@@ -51,67 +54,107 @@ def find_candidates(
     setups: list[Setup],
     target: TargetOptions,
 ) -> Candidacy:
-    """With no `baseline`, it is the default of whichever kind the candidates are."""
+    """Load the candidates and their baseline, and choose the measure and the driver. Raise if they do not go together.
+
+    With no `baseline`, the default policy, router or admission rule serves, whichever kind the candidates are.
+    """
     if measure not in (None, *MEASURE_NAMES):
         raise KvsimError(unknown("measure", str(measure), MEASURE_NAMES))
-    listed = _listed(candidates)
-    part = _part_of([*(listed.values() if isinstance(listed, dict) else listed), *[baseline] * (baseline is not None)])
-    contract, given = PARTS[part], Setup.given(*setups) | target.given()
+    listed = _as_collection(candidates)
+    entrants = list(listed.values() if isinstance(listed, dict) else listed)
+    if baseline is not None:
+        entrants.append(baseline)
+    part = _common_part(entrants)
+    contract = PARTS[part]
+    given = Setup.given(*setups) | target.given()
     factories = find_policies(listed, contract)
-    other = find_policy(getattr(Setup, part) or DEFAULT_ROUTER if baseline is None else baseline, contract)
+    default_baseline = getattr(Setup, part) or DEFAULT_ROUTER
+    baseline_factory = find_policy(default_baseline if baseline is None else baseline, contract)
     if part in given:
         raise KvsimError(
             f"the {contract.noun} is what is judged here: list it among the candidates, or give it as --baseline"
         )
 
-    flags = given | flags_for(baseline=None if baseline is None else other, measure=measure)
-    for_an_engine = f"--measure {measure}" if measure in OF_AN_ENGINE.keys() - OF_A_REPLAY else None
-    for_a_replay = f"--measure {measure}" if measure in OF_A_REPLAY.keys() - OF_AN_ENGINE else None
-    for_an_engine = for_an_engine if contract == EVICTION else f"the {contract.noun} {factories[0]}"
-    if not simulates([*given, *rules.given()], for_an_engine, for_a_replay):
-        return Candidacy(
-            part, factories, other, OF_A_REPLAY[measure or RECOMPUTE_COST.name], rules, setups, False, flags, target
-        )
-    if contract == ROUTING and max(each.replicas for each in setups) == 1:
-        raise KvsimError("a router needs replicas to choose from: add --replicas 4, say")
-    criterion = OF_AN_ENGINE[measure] if measure else THROUGHPUT if setups[0].agents else MEAN_TTFT
-    if criterion == GOODPUT and not target.given():
-        raise KvsimError("--measure goodput counts the requests that meet a target: add --ttft or --tpot")
-    if criterion == SLOWDOWN and not (setups[0].agents or setups[0].arrivals == "closed"):
-        raise KvsimError("at recorded times no session can be slowed down: add --agents or --arrivals closed")
+    needs_an_engine = None
+    needs_a_replay = None
+    if contract != EVICTION:
+        needs_an_engine = f"the {contract.noun} {factories[0]}"
+    elif measure in OF_AN_ENGINE.keys() - OF_A_REPLAY:
+        needs_an_engine = f"--measure {measure}"
+    if measure in OF_A_REPLAY.keys() - OF_AN_ENGINE:
+        needs_a_replay = f"--measure {measure}"
+    in_an_engine = simulates([*given, *rules.given()], needs_an_engine, needs_a_replay)
+
+    if in_an_engine:
+        if contract == ROUTING and max(setup.replicas for setup in setups) == 1:
+            raise KvsimError("a router needs replicas to choose from: add --replicas 4, say")
+        criterion = _engine_criterion(measure, setups[0], target)
+        setups = [setup.changed({part: baseline_factory}) for setup in setups]
+    else:
+        criterion = OF_A_REPLAY[measure or RECOMPUTE_COST.name]
     return Candidacy(
-        part, factories, other, criterion, rules, [each.changed({part: other}) for each in setups], True, flags, target
+        part=part,
+        candidates=factories,
+        baseline=baseline_factory,
+        criterion=criterion,
+        rules=rules,
+        setups=setups,
+        simulates=in_an_engine,
+        flags=given | flags_for(baseline=None if baseline is None else baseline_factory, measure=measure),
+        target=target,
     )
 
 
-def _listed(candidates: object) -> Sequence[object] | dict[str, object]:
+def _engine_criterion(measure: str | None, setup: Setup, target: TargetOptions) -> Criterion:
+    """Return the named measure, or the default one for this load. Raise if the load cannot give it."""
+    if measure is None:
+        return THROUGHPUT if setup.agents else MEAN_TTFT
+    criterion = OF_AN_ENGINE[measure]
+    if criterion == GOODPUT and not target.given():
+        raise KvsimError("--measure goodput counts the requests that meet a target: add --ttft or --tpot")
+    if criterion == SLOWDOWN and not (setup.agents or setup.arrivals == "closed"):
+        raise KvsimError("at recorded times no session can be slowed down: add --agents or --arrivals closed")
+    return criterion
+
+
+def _as_collection(candidates: object) -> Sequence[object] | dict[str, object]:
+    """Return the candidates as a list or a dict, splitting a string at the commas that separate them."""
     if not isinstance(candidates, str):
         return candidates if isinstance(candidates, dict | list | tuple) else [candidates]
-    name, specs = parse_spec(candidates)[0], split_list(candidates)
+    name = parse_spec(candidates)[0]
+    specs = split_list(candidates)
     # One file may have a comma in its name, or before its first parameter.
     has_comma = "," in name or any("=" in parse_spec(spec)[0] for spec in specs)
     return [candidates] if has_comma and os.path.isfile(name) else specs
 
 
-def _part_of(entrants: list[object]) -> str:
-    """What cannot be told is taken for a policy, whose loader then says what is wrong with it."""
-    told = [(getattr(each, "__name__", str(each)), parts) for each in entrants if (parts := _parts_for(each))]
-    shared = [part for part in PARTS if all(part in parts for _, parts in told)]
+def _common_part(entrants: list[object]) -> str:
+    """Return the one kind that all the entrants can be: "policy", "router" or "admission".
+
+    An entrant whose kind cannot be told is taken for a policy, whose loader then says what is wrong with it.
+    """
+    recognised = []
+    for entrant in entrants:
+        if parts := _possible_parts(entrant):
+            recognised.append((getattr(entrant, "__name__", str(entrant)), parts))
+    shared = [part for part in PARTS if all(part in parts for _, parts in recognised)]
     if not shared:
-        kinds = "; ".join(f"{name}: {' or '.join(PARTS[part].noun for part in parts)}" for name, parts in told)
+        kinds = "; ".join(f"{name}: {' or '.join(PARTS[part].noun for part in parts)}" for name, parts in recognised)
         raise KvsimError(f"only things of one kind can be compared ({kinds})")
     if shared == ["router", "admission"]:
         # A name that both have, such as session-gate, is the router only beside another router.
         if not any(map(inspect.isfunction, entrants)):
             return "admission"
-        raise KvsimError(f"{told[0][0]} could be a router or an admission rule: make the baseline round-robin or fcfs")
+        first_name = recognised[0][0]
+        raise KvsimError(f"{first_name} could be a router or an admission rule: make the baseline round-robin or fcfs")
     return shared[0]
 
 
-def _parts_for(entrant: object) -> list[str]:
-    """The kinds that it could be. `random`, for one, names both a policy and a router."""
+def _possible_parts(entrant: object) -> list[str]:
+    """Return the kinds that a name, file, class or function could be. `random` names both a policy and a router."""
     if inspect.isfunction(entrant):
-        if entrant.__code__.co_argcount - len(entrant.__defaults__ or ()) < 2:
+        required_arguments = entrant.__code__.co_argcount - len(entrant.__defaults__ or ())
+        if required_arguments < 2:
             return ["policy"]
         rules = ["router", "admission"]
         return [part for part in rules if PARTS[part].main_hook == entrant.__name__] or rules
@@ -119,20 +162,24 @@ def _parts_for(entrant: object) -> list[str]:
         kind = entrant if isinstance(entrant, type) else type(entrant)
         return [part for part, contract in PARTS.items() if issubclass(kind, contract.base)]
     name = parse_spec(os.fspath(entrant))[0]
-    named = [
+    by_name = [
         part
         for part, contract in PARTS.items()
         if name.replace("_", "-") in named_policies(Path(contract.folder), contract=contract)
     ]
-    if named or not (path := Path(name).expanduser()).is_file():
-        return named
+    path = Path(name).expanduser()
+    if by_name or not path.is_file():
+        return by_name
+    # A file that fails to load is left for the loader, which reports the line.
     with suppress(Exception, SystemExit), redirect_stdout(None):
-        defined = vars(Snapshot.take(path).run())
-        by_class = [part for part, contract in PARTS.items() if _defines_class(defined, contract)]
-        return by_class or [part for part, each in PARTS.items() if inspect.isfunction(defined.get(each.main_hook))]
+        namespace = vars(Snapshot.take(path).run())
+        by_class = [part for part, contract in PARTS.items() if _defines_class(namespace, contract)]
+        by_function = [part for part in PARTS if inspect.isfunction(namespace.get(PARTS[part].main_hook))]
+        return by_class or by_function
     return []
 
 
-def _defines_class(defined: dict[str, object], contract: Contract) -> bool:
-    classes = (value for value in defined.values() if isinstance(value, type))
-    return any(issubclass(each, contract.base) and each.__module__ == defined["__name__"] for each in classes)
+def _defines_class(namespace: dict[str, object], contract: Contract) -> bool:
+    """Return whether a module defines, and does not merely import, a subclass of the contract's base class."""
+    classes = (value for value in namespace.values() if isinstance(value, type))
+    return any(issubclass(cls, contract.base) and cls.__module__ == namespace["__name__"] for cls in classes)

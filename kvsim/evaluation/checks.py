@@ -1,4 +1,4 @@
-"""What must hold of a candidate before it gets a verdict, however it is run."""
+"""The checks that a candidate must pass to get a verdict: that it is repeatable, and does not see the future."""
 
 import os
 import sys
@@ -20,9 +20,9 @@ from kvsim.trace.trace import Trace
 _opened: ContextVar[list[str] | None] = ContextVar("opened", default=None)
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class PolicyCheck:
-    """`passed` is None where the check does not apply, or cannot tell."""
+    """The result of one check on one candidate. `passed` is None if the check does not apply, or cannot tell."""
 
     check: str
     passed: bool | None
@@ -30,41 +30,44 @@ class PolicyCheck:
     candidate: str
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class Rerun:
-    """One more run, of the whole trace or of its start. `change` says what first came out differently."""
+    """What came of playing the trace once more, to compare with the first time."""
 
     whole: bool
+    """True if the whole trace was played, and False if its end was cut off."""
     change: str | None
+    """A description of the first thing that came out differently, or None."""
     side_files: list[str] = field(default_factory=list)
 
     @classmethod
     def watched(cls, parts: Sequence[PolicyFactory], first_change: Callable[[], str | None]) -> "Rerun":
-        """Run the whole trace again, and note the files that the candidate, `parts[0]`, reads as it loads and runs.
+        """Play the whole trace again, and note the files that the candidate, `parts[0]`, reads as it loads and runs.
 
-        It is run twice in one process, to expose state that outlives a run. That can only cost it its verdict.
+        A user's candidate is played twice in one process, to expose state that outlives a replay or a simulation.
         """
 
         def rerun() -> Rerun:
-            _listen()
+            _watch_opened_files()
             opened: list[str] = []
             token = _opened.set(opened)
             try:
-                # A compiled policy is loaded only once, and that is past.
+                # A compiled policy was loaded before we began to watch, so its Python class is loaded again.
                 replace(parts[0], compiled=None).make()
                 change = first_change()
                 if not change and not parts[0].is_builtin:
                     change = first_change()
             finally:
                 _opened.reset(token)
-            return cls(True, change, [path for path in dict.fromkeys(opened) if _holds_data(path)])
+            data_files = [path for path in dict.fromkeys(opened) if _holds_data(path)]
+            return cls(whole=True, change=change, side_files=data_files)
 
         return run_isolated(parts, rerun)
 
 
 @cache
-def _listen() -> None:
-    """Python cannot take an audit hook away again, so there is one, which does nothing between reruns."""
+def _watch_opened_files() -> None:
+    """Install the audit hook that notes opened files. Python cannot remove one, so it stays, idle between reruns."""
 
     def note(event: str, details: tuple[Any, ...]) -> None:
         if event in ("open", "sqlite3.connect") and (opened := _opened.get()) is not None:
@@ -76,7 +79,7 @@ def _listen() -> None:
 
 
 def _holds_data(path: str) -> bool:
-    """Imports open files too: code, and what libraries ship or look up."""
+    """Return whether an opened file may be the user's data, and not code or something that a library looks up."""
     whole = Path(path).absolute()
     of_libraries = whole.is_relative_to(sysconfig.get_path("stdlib")) or "site-packages" in whole.parts
     of_system = any(whole.is_relative_to(folder) for folder in ("/proc", "/sys", "/etc", "/usr/share", "/usr/lib"))
@@ -84,49 +87,56 @@ def _holds_data(path: str) -> bool:
 
 
 def side_files(reruns: Iterable[Rerun]) -> list[str]:
+    """Return the data files that the candidate read in any of these reruns, each once."""
     return list(dict.fromkeys(path for rerun in reruns for path in rerun.side_files))
 
 
-def checks_of(factory: PolicyFactory, reruns: Sequence[Rerun], run: str, outcome: str) -> list[PolicyCheck]:
-    """`run` and `outcome` are the driver's words, such as "replay" and "hit"."""
-    unstable, peeks = (
-        next((rerun.change for rerun in reruns if rerun.change and rerun.whole is whole), None)
-        for whole in (True, False)
-    )
-    honest, detail = None, f"with the end of the trace cut off, {peeks or f'no earlier {outcome} changed'}"
+def checks_of(factory: PolicyFactory, reruns: Sequence[Rerun], driver: str, outcome: str) -> list[PolicyCheck]:
+    """Return the checks that a candidate is repeatable and does not peek, given its reruns.
+
+    `driver` and `outcome` are words for the messages, such as "replay" and "hit".
+    """
+    change_on_repeat = next((rerun.change for rerun in reruns if rerun.change and rerun.whole), None)
+    change_on_cut = next((rerun.change for rerun in reruns if rerun.change and not rerun.whole), None)
+
+    sees_only_the_past = None
+    detail = f"with the end of the trace cut off, {change_on_cut or f'no earlier {outcome} changed'}"
     if factory.contract == EVICTION and factory.offline:
         detail = "it declares itself offline, so it is a bound that no engine can run"
-    elif unstable:
+    elif change_on_repeat:
         detail = f"cannot be told of a {factory.contract.noun} that does not repeat"
-    elif peeks:
-        honest = False
+    elif change_on_cut:
+        sees_only_the_past = False
     elif files := side_files(reruns):
         more = f" and {len(files) - 3} more files" if len(files) > 3 else ""
         detail = f"it reads {', '.join(files[:3])}{more}. If that was made from this trace, it has seen the future"
     else:
-        honest = True
-    repeats = f"on a second {run} with the same seed, {unstable or f'every {outcome} was the same'}"
+        sees_only_the_past = True
+    repeat_detail = f"on a second {driver} with the same seed, {change_on_repeat or f'every {outcome} was the same'}"
     return [
-        PolicyCheck("repeatable", not unstable, repeats, factory.name),
-        PolicyCheck("does not peek", honest, detail, factory.name),
+        PolicyCheck(check="repeatable", passed=not change_on_repeat, detail=repeat_detail, candidate=factory.name),
+        PolicyCheck(check="does not peek", passed=sees_only_the_past, detail=detail, candidate=factory.name),
     ]
 
 
 def own_columns(trace: Trace) -> list[str]:
-    """What the user has added to the trace, from who knows where."""
-    hints = ["hints"] * (trace.has_hints and not trace.origin.oracle_hints)
-    return hints + [f"column {name}" for name in trace.extra_columns]
+    """Return the names of the hints and columns that the user added to the trace, which may hold the future."""
+    columns = [f"column {name}" for name in trace.extra_columns]
+    if trace.has_hints and not trace.origin.oracle_hints:
+        return ["hints", *columns]
+    return columns
 
 
 def unchecked(trace: Trace) -> str:
-    told = own_columns(trace)
-    carriers = f", or that the trace carries in its {', '.join(told)}" if told else ""
+    """Return a sentence that says where the future could hide from the checks."""
+    columns = own_columns(trace)
+    carriers = f", or that the trace carries in its {', '.join(columns)}" if columns else ""
     return f"No check can see a future that is already in the code or in memory{carriers}."
 
 
 @contextmanager
 def on_other_traffic(files: Sequence[str]) -> Iterator[None]:
-    """A side file that is indexed by request often has no entry for one of a redrawn trace."""
+    """Add to a candidate's error that it arose on a redrawn trace, for which its data files may have no entries."""
     try:
         yield
     except PolicyError as error:

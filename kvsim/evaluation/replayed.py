@@ -1,6 +1,7 @@
-"""Judges eviction policies in a replay, at each size."""
+"""Judges eviction policies in a replay, at each of several cache sizes."""
 
 from dataclasses import dataclass, field, replace
+from itertools import cycle
 
 import numpy as np
 
@@ -28,9 +29,12 @@ from kvsim.trace.trace import Trace
 _CURVE_POINTS = 7
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class EvaluatedSize:
-    """`judged` goes by the chosen measure. Its verdict and shares of draws take the place of those of `intervals`."""
+    """One candidate's result at one cache size.
+
+    `judged` is the ratio in the chosen measure. In the JSON, its verdict takes the place of the one in `intervals`.
+    """
 
     pressure: str | None
     row: PolicyRow = field(metadata=INLINE)
@@ -45,8 +49,10 @@ class EvaluatedSize:
     best_builtin: str
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class EvaluationMeta:
+    """What was judged against what, on which trace, and how the intervals were made."""
+
     provenance: Provenance = field(metadata=INLINE)
     policy: str
     baseline: str
@@ -54,9 +60,9 @@ class EvaluationMeta:
     intervals: str
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class ReplayFindings(EvaluationFindings[EvaluationMeta, EvaluatedSize, PolicyRow]):
-    """The rivals are the online built-ins."""
+    """An evaluation in a replay. The rivals are the online built-in policies, and `curves` has the rows to plot."""
 
     curves: list[PolicyRow] = field(metadata=UNLISTED)
 
@@ -64,112 +70,140 @@ class ReplayFindings(EvaluationFindings[EvaluationMeta, EvaluatedSize, PolicyRow
 def evaluate_in_replay(
     trace: Trace, candidacy: Candidacy, work: IntervalOptions, curves: bool = True
 ) -> ReplayFindings:
-    scenario, criterion, seed, jobs = (
-        ReplayScenario.of(trace, candidacy.rules),
-        candidacy.criterion,
-        work.seed,
-        work.jobs,
-    )
+    """Replay the candidates and their baseline at each size, check the candidates, and give each a verdict."""
+    scenario = ReplayScenario.of(trace, candidacy.rules)
     schedule = scenario.schedule
-    if not (capacities := [each.capacity for each in candidacy.setups if each.capacity is not None]):
-        pressures = {size: name for name, size in pressure_capacities(schedule).items()}
-    else:
-        pressures = dict.fromkeys(scenario.capacities(capacities), "")
-    sizes = list(pressures)
-    replays = len(sizes) * replay_count(trace, work.draws)
-    candidates = [prepare(each, schedule, replays * len(trace), work.compile) for each in candidacy.candidates]
-    against_lineup = Lineup.of([candidacy.baseline], schedule, replays, False if work.compile is False else None)
-    other = against_lineup.entrants[0]
-    lineup = replace(against_lineup, entrants=[*candidates, other], isolated=True)
+    criterion = candidacy.criterion
+    seed = work.seed
+    jobs = work.jobs
+
+    pressure_of_size = _sizes_to_judge(scenario, candidacy)
+    sizes = list(pressure_of_size)
+    num_replays = len(sizes) * replay_count(trace, work.draws)
+    candidates = [prepare(policy, schedule, num_replays * len(trace), work.compile) for policy in candidacy.candidates]
+    baseline_lineup = Lineup.of([candidacy.baseline], schedule, num_replays, False if work.compile is False else None)
+    baseline = baseline_lineup.entrants[0]
+    lineup = replace(baseline_lineup, entrants=[*candidates, baseline], isolated=True)
 
     results = compare(scenario, lineup, sizes, seed, jobs)
-    by_size = {factory: [each for each in results if each.factory is factory] for factory in lineup.everyone}
-    reruns = {own: _reruns(schedule, by_size[own], seed, jobs) for own in candidates}
-    with on_other_traffic(side_files(rerun for own in candidates for rerun in reruns[own])):
+    results_of = {policy: [result for result in results if result.factory is policy] for policy in lineup.everyone}
+    reruns = {candidate: _reruns(schedule, results_of[candidate], seed, jobs) for candidate in candidates}
+    with on_other_traffic(side_files(rerun for candidate in candidates for rerun in reruns[candidate])):
         bootstrap = Bootstrap.of(scenario, lineup, results, work.draws, seed, jobs)
-    online = (*ONLINE, FOR_CHECKPOINTS) if schedule.rules.layout else ONLINE
-    rivals = entrants_rows(scenario, Lineup.of_builtins(online, schedule, len(sizes)), sizes, seed, jobs)
+    rival_names = (*ONLINE, FOR_CHECKPOINTS) if schedule.rules.layout else ONLINE
+    rivals = entrants_rows(scenario, Lineup.of_builtins(rival_names, schedule, len(sizes)), sizes, seed, jobs)
 
-    def scorecard(own: PolicyFactory) -> Scorecard:
-        # `compare` has already refused to go on otherwise.
-        bounded = PolicyCheck("does not beat Belady", True, "at no size does it hit more blocks", own.name)
-        if not schedule.rules.belady_is_a_bound:
-            bounded = replace(bounded, passed=None, detail="Belady is no bound for a model that resumes at checkpoints")
-        beside_lru = zip(by_size[own], by_size[lineup.lru], strict=True)
+    def scorecard(candidate: PolicyFactory) -> Scorecard:
+        beside_baseline = zip(results_of[candidate], results_of[baseline], strict=True)
+        beside_lru = zip(results_of[candidate], results_of[lineup.lru], strict=True)
+        is_lru = all(np.array_equal(result.hit_blocks, lru.hit_blocks) for result, lru in beside_lru)
         return Scorecard(
-            name=own.name,
-            checks=[*checks_of(own, reruns[own], "replay", "hit"), bounded],
-            ratios=[bootstrap.judged(criterion, *pair) for pair in zip(by_size[own], by_size[other], strict=True)],
-            twin="lru" if all(np.array_equal(one.hit_blocks, lru.hit_blocks) for one, lru in beside_lru) else None,
+            name=candidate.name,
+            checks=[*checks_of(candidate, reruns[candidate], "replay", "hit"), _belady_check(candidate, schedule)],
+            ratios=[bootstrap.judged(criterion, *pair) for pair in beside_baseline],
+            twin="lru" if is_lru else None,
             oracle_hints=bool(trace.origin.oracle_hints),
-            side_files=side_files(reruns[own]),
-            offline=own.offline,
+            side_files=side_files(reruns[candidate]),
+            offline=candidate.offline,
         )
 
-    def badness(row: PolicyRow) -> float:
-        return criterion.of(row.measures) * (-1 if criterion.higher_is_better else 1)
+    def lower_is_better(row: PolicyRow) -> float:
+        value = criterion.of(row.measures)
+        return -value if criterion.higher_is_better else value
 
-    def at(index: int, own: PolicyFactory) -> EvaluatedSize:
-        result, against, lru = (by_size[factory][index] for factory in (own, other, lineup.lru))
-        peers = [rival for rival in rivals if rival.capacity_blocks == result.row.capacity_blocks]
-        own_seconds = max(result.row.measures.replay_seconds - lru.row.measures.replay_seconds, 0)
-        at_stake = OF_A_REPLAY.values() if scorecards[own].won(index) else ()
+    def result_at(size_index: int, candidate: PolicyFactory) -> EvaluatedSize:
+        result = results_of[candidate][size_index]
+        baseline_result = results_of[baseline][size_index]
+        lru_seconds = results_of[lineup.lru][size_index].row.measures.replay_seconds
+        policy_seconds = max(result.row.measures.replay_seconds - lru_seconds, 0)
+        rivals_here = [rival for rival in rivals if rival.capacity_blocks == result.row.capacity_blocks]
+        at_stake = OF_A_REPLAY.values() if scorecards[candidate].won(size_index) else ()
         return EvaluatedSize(
-            pressure=pressures[result.capacity] or None,
+            pressure=pressure_of_size[result.capacity],
             row=result.row,
-            intervals=bootstrap.against(result, against),
-            judged=scorecards[own].ratio(index),
-            gave_up=tradeoffs({each: bootstrap.judged(each, result, against) for each in at_stake}),
-            baseline_block_hit_rate=against.row.measures.block_hit_rate,
-            baseline_p99_computed_tokens=against.row.measures.p99_computed_tokens,
-            policy_microseconds_per_request=1e6 * own_seconds / len(trace),
-            rank=1 + sum(badness(peer) < badness(result.row) for peer in peers),
-            ranked=len(peers) + (own.name not in online),
-            best_builtin=min(peers, key=badness).policy,
+            intervals=bootstrap.against(result, baseline_result),
+            judged=scorecards[candidate].ratio(size_index),
+            gave_up=tradeoffs({measure: bootstrap.judged(measure, result, baseline_result) for measure in at_stake}),
+            baseline_block_hit_rate=baseline_result.row.measures.block_hit_rate,
+            baseline_p99_computed_tokens=baseline_result.row.measures.p99_computed_tokens,
+            policy_microseconds_per_request=1e6 * policy_seconds / len(trace),
+            rank=1 + sum(lower_is_better(rival) < lower_is_better(result.row) for rival in rivals_here),
+            ranked=len(rivals_here) if candidate.name in rival_names else len(rivals_here) + 1,
+            best_builtin=min(rivals_here, key=lower_is_better).policy,
         )
 
-    scorecards = {own: scorecard(own) for own in candidates}
-    evaluated = [at(index, own) for index in range(len(sizes)) for own in candidates]
-    warnings = overflow_warnings(each.row for each in evaluated)
-    if not any(each.row.measures.recomputed_tokens for each in by_size[lineup.lru]):
+    scorecards = {candidate: scorecard(candidate) for candidate in candidates}
+    evaluated = [result_at(size_index, candidate) for size_index in range(len(sizes)) for candidate in candidates]
+    warnings = overflow_warnings(size.row for size in evaluated)
+    if not any(result.row.measures.recomputed_tokens for result in results_of[lineup.lru]):
         warnings.append("LRU recomputes nothing at these sizes, so no policy can beat it on this trace.")
-    names = ", ".join(own.name for own in candidates)
-    meta = EvaluationMeta(
-        scenario.provenance(seed, warnings, candidacy.flags | work.draws_given()),
-        names,
-        other.name,
-        criterion.name,
-        bootstrap.method,
+    if curves:
+        results += compare(scenario, lineup, _sizes_for_the_plot(sizes), seed, jobs)
+    return ReplayFindings(
+        meta=EvaluationMeta(
+            provenance=scenario.provenance(seed, warnings, candidacy.flags | work.draws_given()),
+            policy=", ".join(candidate.name for candidate in candidates),
+            baseline=baseline.name,
+            measure=criterion.name,
+            intervals=bootstrap.method,
+        ),
+        summary=Verdicts.of(list(scorecards.values()), unchecked(trace)),
+        results=evaluated,
+        rivals=rivals,
+        scorecards=list(scorecards.values()),
+        criterion=criterion,
+        curves=[result.row for result in results],
     )
-    results += compare(scenario, lineup, _between(sizes), seed, jobs) if curves else []
-    listed = list(scorecards.values())
-    summary = Verdicts.of(listed, unchecked(trace))
-    return ReplayFindings(meta, summary, evaluated, rivals, listed, criterion, [each.row for each in results])
 
 
-def _between(sizes: list[int]) -> list[int]:
+def _sizes_to_judge(scenario: ReplayScenario, candidacy: Candidacy) -> dict[int, str | None]:
+    """Return the user's cache sizes, or else the default ones, each with the name of its pressure on the cache."""
+    capacities = [setup.capacity for setup in candidacy.setups if setup.capacity is not None]
+    if capacities:
+        return dict.fromkeys(scenario.capacities(capacities))
+    return {size: pressure for pressure, size in pressure_capacities(scenario.schedule).items()}
+
+
+def _belady_check(candidate: PolicyFactory, schedule: Schedule) -> PolicyCheck:
+    """Return the check against Belady. It has passed if it applies, since `compare` raises where a policy fails it."""
+    if schedule.rules.belady_is_a_bound:
+        passed = True
+        detail = "at no size does it hit more blocks"
+    else:
+        passed = None
+        detail = "Belady is no bound for a model that resumes at checkpoints"
+    return PolicyCheck(check="does not beat Belady", passed=passed, detail=detail, candidate=candidate.name)
+
+
+def _sizes_for_the_plot(sizes: list[int]) -> list[int]:
+    """Return further sizes, around and between those that were judged."""
     finite = [size for size in sizes if size < UNLIMITED]
-    spread = np.geomspace(min(finite) / 1.5, max(finite) * 2, _CURVE_POINTS).tolist() if finite else []
+    if not finite:
+        return []
+    spread = np.geomspace(min(finite) / 1.5, max(finite) * 2, _CURVE_POINTS).tolist()
     return sorted({rounded_up(size) for size in spread} - set(sizes))
 
 
 def _reruns(schedule: Schedule, results: list[PolicyResult], seed: int, jobs: int | None) -> list[Rerun]:
-    """At each size, the whole trace again, and two of its first quarter, half and three quarters."""
-    factory, count = results[0].factory, len(schedule.trace)
+    """Replay a candidate again at each size: once on the whole trace, and twice with the trace's end cut off."""
+    factory = results[0].factory
 
     def rerun(task: tuple[PolicyResult, int | None]) -> Rerun:
-        result, cut = task
-        again = schedule if cut is None else Schedule(schedule.trace.head(cut), schedule.rules)
+        result, num_requests = task
+        again = schedule if num_requests is None else Schedule(schedule.trace.head(num_requests), schedule.rules)
 
         def first_change() -> str | None:
-            changed = replay(again, factory, result.capacity, seed=seed).hit_blocks != result.hit_blocks[:cut]
-            where = f"request {np.argmax(changed)} hit differently at {result.capacity:,} blocks"
-            return where if changed.any() else None
+            hit_blocks = replay(again, factory, result.capacity, seed=seed).hit_blocks
+            changed = hit_blocks != result.hit_blocks[:num_requests]
+            if not changed.any():
+                return None
+            return f"request {np.argmax(changed)} hit differently at {result.capacity:,} blocks"
 
-        if cut is None:
+        if num_requests is None:
             return Rerun.watched([factory], first_change)
-        return Rerun(False, run_isolated([factory], first_change))
+        return Rerun(whole=False, change=run_isolated([factory], first_change))
 
-    wholes: list[tuple[PolicyResult, int | None]] = [(result, None) for result in results]
-    cuts = [(result, max(count * (index % 3 + 1) // 4, 1)) for index, result in enumerate(results * 2)]
-    return parallel_map(rerun, [*wholes, *cuts], jobs, "checking")
+    tasks: list[tuple[PolicyResult, int | None]] = [(result, None) for result in results]
+    for result, quarters in zip([*results, *results], cycle((1, 2, 3)), strict=False):
+        tasks.append((result, max(len(schedule.trace) * quarters // 4, 1)))
+    return parallel_map(rerun, tasks, jobs, "checking")

@@ -1,4 +1,4 @@
-"""Takes a candidacy to the driver that it calls for."""
+"""Runs an evaluation in a replay or in an engine, whichever its candidates need."""
 
 from kvsim.analysis.intervals import WORSE
 from kvsim.evaluation.candidates import Candidacy
@@ -12,12 +12,13 @@ Findings = ReplayFindings | EngineFindings
 
 
 def run_evaluation(trace: Trace, candidacy: Candidacy, work: IntervalOptions, curves: bool = True) -> Findings:
+    """Judge the candidates. With `curves`, a replay also plays the sizes in between that its plot needs."""
     if candidacy.simulates:
         return evaluate_in_engine(trace, candidacy, work)
     return evaluate_in_replay(trace, candidacy, work, curves)
 
 
-def failures(found: Findings, worse_too: bool) -> list[str]:
-    """The candidates that failed a check, or that are worse anywhere."""
+def failures(findings: Findings, worse_too: bool) -> list[str]:
+    """Return the names of the candidates that failed a check, and with `worse_too` of those that lose anywhere."""
     failing = (INVALID, WORSE, MIXED) if worse_too else (INVALID,)
-    return [each.name for each in found.scorecards if each.outcome in failing]
+    return [scorecard.name for scorecard in findings.scorecards if scorecard.outcome in failing]

@@ -47,15 +47,16 @@ from kvsim.settings import IntervalOptions
 from kvsim.trace.arrange import select, start_sessions
 from kvsim.trace.trace import Starts, Trace
 
-# A request starves if it waits for this share of the run, and this many times the baseline's longest wait.
-_STARVED_SHARE, _STARVED_MULTIPLE = 0.25, 3
-# What a winner may have given up.
+# A request starves if it waits for this share of the simulation, and this many times the baseline's longest wait.
+_STARVED_SHARE = 0.25
+_STARVED_MULTIPLE = 3
+# The measures in which a winner may have paid for its win.
 _AT_STAKE = THROUGHPUT, GOODPUT, MEAN_TTFT, MEAN_TPOT, START_WAIT, P99_TURN_WAIT, SLOWDOWN
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class EvaluatedSetup:
-    """An admission rule is also judged against `best_cap`. What it `gave_up` is against the baseline."""
+    """One candidate's result in one set-up, against the baseline. An admission rule also meets `best_cap`."""
 
     candidate: str
     row: SimulationRow = field(metadata=INLINE)
@@ -65,9 +66,9 @@ class EvaluatedSetup:
     against_best_cap: PairedRatio | None = field(metadata=IF_SET)
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class EngineEvaluationMeta:
-    """`part` is the setting that the candidates fill: policy, router or admission."""
+    """What was judged against what, and in which engine. `part` is "policy", "router" or "admission"."""
 
     simulation: SimulationSummary = field(metadata=INLINE)
     part: str
@@ -78,11 +79,15 @@ class EngineEvaluationMeta:
 
 
 class EngineFindings(EvaluationFindings[EngineEvaluationMeta, EvaluatedSetup, SimulationRow]):
-    """The rivals are the baseline's rows, one for each set-up."""
+    """An evaluation in an engine. The rivals are the baseline's rows, one for each set-up."""
 
 
 class EngineDraws(NamedTuple):
-    """`measures[draw][setup]` has those of the whole simulation, and then of its halves if the draw has any."""
+    """The simulations behind the intervals.
+
+    `measures[draw][setup]` lists the measures of the whole simulation, and then of its halves if the draw has any.
+    `freedom` is the degrees of freedom, and `method` describes the draws to the user.
+    """
 
     measures: list[list[list[ServingMeasures]]]
     freedom: int
@@ -94,116 +99,156 @@ class EngineDraws(NamedTuple):
         return figures[:, 0] if figures.shape[1] == 1 else figures
 
 
-class _Tried(NamedTuple):
+class _Checked(NamedTuple):
+    """A candidate's simulation in one set-up, with the reruns that check it."""
+
     row: SimulationRow
     same_as_baseline: bool
     reruns: list[Rerun]
 
 
 def evaluate_in_engine(trace: Trace, candidacy: Candidacy, work: IntervalOptions) -> EngineFindings:
-    workload, criterion, candidates = Workload(trace), candidacy.criterion, candidacy.candidates
-    simulator, setups = FirstSightSimulator(work, candidacy.target, slowdowns=True), candidacy.setups
-    given = simulator.scenarios(workload, setups)
-    baselines = simulator.run(given, keep_requests=True)
+    """Simulate the candidates and their baseline in each set-up, check the candidates, and give each a verdict."""
+    workload = Workload(trace)
+    criterion = candidacy.criterion
+    candidates = candidacy.candidates
+    simulator = FirstSightSimulator(work, candidacy.target, slowdowns=True)
+    baseline_scenarios = simulator.scenarios(workload, candidacy.setups)
+    baselines = simulator.run(baseline_scenarios, keep_requests=True)
     # A default duration grows where agents are kept waiting. For a paired figure, all get the baseline's, and
     # stop sooner only if they run out of sessions.
-    cases = [
-        replace(each.setup, duration=baseline.row.duration_seconds, warmup_seconds=baseline.row.warmup_seconds)
-        for each, baseline in zip(given, baselines, strict=True)
+    setups = [
+        replace(scenario.setup, duration=baseline.row.duration_seconds, warmup_seconds=baseline.row.warmup_seconds)
+        for scenario, baseline in zip(baseline_scenarios, baselines, strict=True)
     ]
-    places = list(product(range(len(cases)), [*candidates, candidacy.baseline]))
+    # A case is the index of a set-up, and an entry is a case with the policy or rule that is tried in it.
+    cases = range(len(setups))
+    entries = list(product(cases, [*candidates, candidacy.baseline]))
     # A slowdown takes a second simulation, so it is left out wherever it cannot matter.
-    sparing = replace(simulator, slowdowns=criterion == SLOWDOWN)
-    judges_admission = candidacy.part == "admission"
-    caps = {case: best_cap(sparing, workload, setup, criterion) for case, setup in enumerate(cases) if judges_admission}
-    places += caps.items()
-    scenarios = [simulator.scenario(workload, cases[case].changed({candidacy.part: own})) for case, own in places]
+    cap_simulator = replace(simulator, slowdowns=criterion == SLOWDOWN)
+    caps = {}
+    if candidacy.part == "admission":
+        caps = {case: best_cap(cap_simulator, workload, setups[case], criterion) for case in cases}
+    entries += caps.items()
+    scenarios = [simulator.scenario(workload, setups[case].changed({candidacy.part: rule})) for case, rule in entries]
     simulator.compile(scenarios, runs=work.draws + 2)
-    scenario_at = dict(zip(places, map(simulator.ready, scenarios), strict=True))
+    scenario_of = dict(zip(entries, map(simulator.ready, scenarios), strict=True))
 
-    def attempt(place: tuple[int, PolicyFactory]) -> _Tried:
-        scenario = scenario_at[place]
+    def simulate_and_check(entry: tuple[int, PolicyFactory]) -> _Checked:
+        case, candidate = entry
+        scenario = scenario_of[entry]
         first = simulator.simulate(scenario, keep_requests=True)
         load = scenario.load
         if first.row.duration_seconds is not None:
             load = replace(load, duration=first.row.duration_seconds, warmup=first.row.warmup_seconds or 0.0)
         as_it_ran = replace(scenario, load=load)
-        again = Rerun.watched(
-            [place[1], *parts_of(scenario)], lambda: _difference(first.arrivals, per_request(serve_scenario(as_it_ran)))
+        repeat = Rerun.watched(
+            [candidate, *parts_of(scenario)],
+            lambda: _difference(first.arrivals, per_request(serve_scenario(as_it_ran))),
         )
-        same = not _difference(first.arrivals, baselines[place[0]].arrivals)
-        return _Tried(first.row, same, [again, *_cut_reruns(scenario)])
+        return _Checked(
+            row=first.row,
+            same_as_baseline=not _difference(first.arrivals, baselines[case].arrivals),
+            reruns=[repeat, *_cut_reruns(scenario)],
+        )
 
-    entries = list(product(range(len(cases)), candidates))
-    tried = dict(zip(entries, parallel_map(attempt, entries, work.jobs, "checking"), strict=True))
-    with on_other_traffic(side_files(rerun for each in tried.values() for rerun in each.reruns)):
-        draws = draw_measures(simulator, workload, [each.setup for each in scenarios], work.draws)
-    rows = {place: each.row for place, each in tried.items()}
-    rows |= {(case, candidacy.baseline): each.row for case, each in enumerate(baselines)}
-    rows |= {place: sparing.simulate(scenario_at[place]).row for place in caps.items()}
+    candidate_entries = list(product(cases, candidates))
+    outcomes = parallel_map(simulate_and_check, candidate_entries, work.jobs, "checking")
+    checked = dict(zip(candidate_entries, outcomes, strict=True))
+    with on_other_traffic(side_files(rerun for outcome in outcomes for rerun in outcome.reruns)):
+        draws = draw_measures(simulator, workload, [scenario.setup for scenario in scenarios], work.draws)
+    rows = {entry: outcome.row for entry, outcome in checked.items()}
+    rows |= {(case, candidacy.baseline): baselines[case].row for case in cases}
+    rows |= {entry: cap_simulator.simulate(scenario_of[entry]).row for entry in caps.items()}
 
-    def paired(case: int, own: PolicyFactory, other: PolicyFactory, by: Criterion) -> PairedRatio:
-        value, baseline = (by.of(rows[case, each].measures) for each in (own, other))
-        drawn, baseline_drawn = (draws.values(by, places.index((case, each))) for each in (own, other))
-        return paired_ratio(by, value, baseline, drawn, baseline_drawn, draws.freedom)
+    def ratio_in(measure: Criterion, case: int, candidate: PolicyFactory, rival: PolicyFactory) -> PairedRatio:
+        return paired_ratio(
+            measure,
+            measure.of(rows[case, candidate].measures),
+            measure.of(rows[case, rival].measures),
+            draws.values(measure, entries.index((case, candidate))),
+            draws.values(measure, entries.index((case, rival))),
+            draws.freedom,
+        )
 
-    def ratio(case: int, own: PolicyFactory, other: PolicyFactory) -> PairedRatio:
-        found = paired(case, own, other, criterion)
-        starving = found.verdict == BETTER and _starves(rows[case, own], rows[case, other])
-        return replace(found, verdict=MIXED) if starving else found
+    def judge(case: int, candidate: PolicyFactory, rival: PolicyFactory) -> PairedRatio:
+        ratio = ratio_in(criterion, case, candidate, rival)
+        if ratio.verdict == BETTER and _starves(rows[case, candidate], rows[case, rival]):
+            return replace(ratio, verdict=MIXED)
+        return ratio
 
-    def scorecard(own: PolicyFactory) -> Scorecard:
-        attempts = [tried[case, own] for case in range(len(cases))]
-        reruns = [rerun for each in attempts for rerun in each.reruns]
+    def scorecard(candidate: PolicyFactory) -> Scorecard:
+        reruns = [rerun for case in cases for rerun in checked[case, candidate].reruns]
+        is_the_baseline = all(checked[case, candidate].same_as_baseline for case in cases)
         return Scorecard(
-            name=own.name,
-            checks=checks_of(own, reruns, "simulation", "request's timing"),
-            ratios=[ratio(case, own, candidacy.baseline) for case in range(len(cases))],
-            twin=candidacy.baseline.name if all(each.same_as_baseline for each in attempts) else None,
+            name=candidate.name,
+            checks=checks_of(candidate, reruns, "simulation", "request's timing"),
+            ratios=[judge(case, candidate, candidacy.baseline) for case in cases],
+            twin=candidacy.baseline.name if is_the_baseline else None,
             oracle_hints=bool(trace.origin.oracle_hints),
             side_files=side_files(reruns),
         )
 
-    scorecards = {own: scorecard(own) for own in candidates}
+    scorecards = {candidate: scorecard(candidate) for candidate in candidates}
 
-    def result(case: int, own: PolicyFactory) -> EvaluatedSetup:
-        card, cap, to_cap = scorecards[own], caps.get(case), None
+    def result(case: int, candidate: PolicyFactory) -> EvaluatedSetup:
+        card = scorecards[candidate]
+        cap = caps.get(case)
+        against_cap = None
         if cap:
-            to_cap = ratio(case, own, cap)
-            to_cap = replace(to_cap, verdict=card.worded(to_cap.verdict))
+            against_cap = judge(case, candidate, cap)
+            against_cap = replace(against_cap, verdict=card.worded(against_cap.verdict))
         at_stake = _AT_STAKE if card.won(case) else ()
-        gave_up = tradeoffs({each: paired(case, own, candidacy.baseline, each) for each in at_stake})
-        return EvaluatedSetup(own.name, rows[case, own], card.ratio(case), gave_up, cap.name if cap else None, to_cap)
+        return EvaluatedSetup(
+            candidate=candidate.name,
+            row=rows[case, candidate],
+            judged=card.ratio(case),
+            gave_up=tradeoffs(
+                {measure: ratio_in(measure, case, candidate, candidacy.baseline) for measure in at_stake}
+            ),
+            best_cap=cap.name if cap else None,
+            against_best_cap=against_cap,
+        )
 
-    results = [result(*entry) for entry in entries]
+    results = [result(case, candidate) for case, candidate in candidate_entries]
     rivals = [baseline.row for baseline in baselines]
-    simulation = summarise(
-        given, [*rivals, *(each.row for each in results)], candidacy.flags | work.draws_given(), candidacy.target
-    )
+    all_rows = [*rivals, *(evaluated.row for evaluated in results)]
+    simulation = summarise(baseline_scenarios, all_rows, candidacy.flags | work.draws_given(), candidacy.target)
     if criterion == THROUGHPUT and not setups[0].agents:
         simulation.provenance.warnings.append("Without --agents, the trace's own times set most of the throughput.")
-    names = [own.name for own in candidates]
-    meta = EngineEvaluationMeta(
-        simulation, candidacy.part, names, candidacy.baseline.name, criterion.name, draws.method
+    return EngineFindings(
+        meta=EngineEvaluationMeta(
+            simulation=simulation,
+            part=candidacy.part,
+            candidates=[candidate.name for candidate in candidates],
+            baseline=candidacy.baseline.name,
+            measure=criterion.name,
+            intervals=draws.method,
+        ),
+        summary=Verdicts.of(list(scorecards.values()), unchecked(trace)),
+        results=results,
+        rivals=rivals,
+        scorecards=list(scorecards.values()),
+        criterion=criterion,
     )
-    listed = list(scorecards.values())
-    return EngineFindings(meta, Verdicts.of(listed, unchecked(trace)), results, rivals, listed, criterion)
 
 
 def _starves(row: SimulationRow, baseline: SimulationRow) -> bool:
-    """A percentile or a rate does not see a few requests that are left waiting, and even a mean may not.
+    """Return whether some request waited far too long, which a percentile, a rate or even a mean may not show.
 
-    What is rejected is the same for both, since no policy or rule has a say in that.
+    Rejections need no check: no policy or rule has a say in them, so they are the same as the baseline's.
     """
-    own, longest = row.measures, row.measures.max_ttft_seconds or 0
-    seconds = row.duration_seconds or 3600 * (own.requests - own.rejected) / own.requests_per_hour
-    return longest > max(_STARVED_SHARE * seconds, _STARVED_MULTIPLE * (baseline.measures.max_ttft_seconds or 0))
+    measures = row.measures
+    longest_wait = measures.max_ttft_seconds or 0
+    baseline_longest_wait = baseline.measures.max_ttft_seconds or 0
+    duration = row.duration_seconds or 3600 * (measures.requests - measures.rejected) / measures.requests_per_hour
+    return longest_wait > max(_STARVED_SHARE * duration, _STARVED_MULTIPLE * baseline_longest_wait)
 
 
 def draw_measures(
     simulator: FirstSightSimulator, workload: Workload, setups: Sequence[Setup], draws: int
 ) -> EngineDraws:
-    """In one draw, every set-up gets the same sessions in the same order, and the same seed."""
+    """Simulate each set-up on redrawn traffic. Within a draw, all get the same sessions in order, and the same seed."""
     trace = workload.trace
     seated = bool(setups[0].agents)
     by_session = seated or draws_sessions(trace)
@@ -214,11 +259,11 @@ def draw_measures(
         # Agents take their order of sessions from the seed, and their halves come from the one simulation.
         workloads = [workload]
         if by_session and not seated:
-            workloads = [Workload(each) for each in (*reshuffled(trace, seed), *reshuffled(trace, seed, parts=2))]
+            workloads = [Workload(drawn) for drawn in (*reshuffled(trace, seed), *reshuffled(trace, seed, parts=2))]
         weights = np.random.default_rng(seed).multinomial(blocks, np.full(blocks, 1 / blocks))
 
-        def measured(setup: Setup, own: Workload) -> list[ServingMeasures]:
-            scenario = simulator.ready(simulator.scenario(own, setup, seed))
+        def measured(setup: Setup, drawn: Workload) -> list[ServingMeasures]:
+            scenario = simulator.ready(simulator.scenario(drawn, setup, seed))
             served = simulator.serve(scenario)
             idle = on_an_idle_engine(scenario, served) if simulator.slowdowns else None
             if not by_session:
@@ -227,7 +272,7 @@ def draw_measures(
             parts = [served, *_halves_in_time(served)] if seated else [served]
             return [measure(part, simulator.target, idle) for part in parts]
 
-        return [[part for own in workloads for part in measured(setup, own)] for setup in setups]
+        return [[part for drawn in workloads for part in measured(setup, drawn)] for setup in setups]
 
     values = parallel_map(play, range(draws), simulator.work.jobs, "drawing")
     if by_session:
@@ -256,7 +301,7 @@ def _difference(first: dict[str, np.ndarray], second: dict[str, np.ndarray]) -> 
 
 
 def _cut_reruns(scenario: Scenario) -> list[Rerun]:
-    """Up to any moment, all must happen as it did if the requests that arrive later are taken out of the trace."""
+    """Simulate the trace with its end cut off at three moments. Up to each, everything must happen as it did before."""
     if agents := scenario.load.agents:
         # What agents play depends on which sessions the trace has, so it cannot be cut. In their place, sessions
         # are played all at once: twice as many, since they start small and are not replaced.
@@ -275,13 +320,15 @@ def _cut_reruns(scenario: Scenario) -> list[Rerun]:
         start = trace.take(rows, chains=trace.chains.take(rows).balanced())
         again = serve_isolated(replace(scenario, workload=Workload(start))).jobs
         changed = (_known_by(early, moment, holds) != _known_by(again, moment, holds)).any(axis=0)
-        return Rerun(False, f"arrival {np.argmax(changed)} was served differently" if changed.any() else None)
+        change = f"arrival {np.argmax(changed)} was served differently" if changed.any() else None
+        return Rerun(whole=False, change=change)
 
     return [rerun(taken[len(taken) * quarters // 4]) for quarters in (1, 2, 3)]
 
 
 def _known_by(jobs: np.ndarray, moment: int, holds: bool) -> np.ndarray:
+    """Return each request's replica and times as far as they were known at `moment`, with -1 for the rest."""
     times = [jobs[name] for name in ("arrival", "scheduled", "first_token", "finish")]
     # A router may have held a request past the moment, so its replica is known only once it has been admitted.
     replica = np.where(jobs["scheduled"] <= moment, jobs["replica"], -1) if holds else jobs["replica"]
-    return np.array([replica, *(np.where(each <= moment, each, -1) for each in times)])
+    return np.array([replica, *(np.where(time <= moment, time, -1) for time in times)])

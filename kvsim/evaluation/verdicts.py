@@ -1,4 +1,4 @@
-"""From checks and intervals to verdicts."""
+"""Turns a candidate's checks and intervals into its verdict."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
@@ -9,7 +9,8 @@ from kvsim.analysis.intervals import BETTER, UNDECIDED, WORSE, PairedRatio
 from kvsim.evaluation.checks import PolicyCheck
 from kvsim.plain import INLINE, UNLISTED
 
-INVALID, MIXED = "invalid", "mixed"
+INVALID = "invalid"
+MIXED = "mixed"
 BOUND = "bound"
 # A winner's loss in another measure is named if it is beyond doubt, and of at least this share.
 _LEAST_LOSS = 0.05
@@ -18,7 +19,7 @@ Result = TypeVar("Result")
 Rival = TypeVar("Rival")
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class Tradeoff:
     """A measure in which a winner is worse than the baseline."""
 
@@ -37,25 +38,28 @@ def tradeoffs(ratios: Mapping[Criterion, PairedRatio]) -> list[Tradeoff]:
 
 @dataclass(frozen=True, kw_only=True)
 class Scorecard:
-    """One candidate over all sizes or set-ups. `twin` is what it cannot be told from on any request, if anything."""
+    """One candidate's results, over all the sizes or set-ups in which it was judged."""
 
     name: str
     checks: list[PolicyCheck]
     ratios: list[PairedRatio]
     twin: str | None
+    """The name of a policy or rule that gave the same result on every request, if there is one."""
     oracle_hints: bool
     side_files: list[str]
     offline: bool = False
 
     def won(self, case: int) -> bool:
-        """Whether it passed its checks, and gained on the baseline at this size or set-up."""
+        """Return whether the candidate passed its checks, and gained on the baseline at this size or set-up."""
         return self.outcome != INVALID and self.ratios[case].verdict in (BETTER, MIXED)
 
     def count(self, verdict: str) -> int:
+        """Return the number of sizes or set-ups that gave this verdict."""
         return sum(ratio.verdict == verdict for ratio in self.ratios)
 
     @property
     def outcome(self) -> str:
+        """The verdict over all sizes or set-ups, before any allowance for hints or data files."""
         if any(check.passed is False for check in self.checks):
             return INVALID
         if self.count(MIXED):
@@ -66,11 +70,16 @@ class Scorecard:
 
     @property
     def advantage(self) -> str:
-        """What it had that may hold the future."""
-        return " and ".join(["oracle hints"] * self.oracle_hints + ["a side file"] * bool(self.side_files))
+        """Words for what the candidate had that may hold the future, or an empty string."""
+        advantages = []
+        if self.oracle_hints:
+            advantages.append("oracle hints")
+        if self.side_files:
+            advantages.append("a side file")
+        return " and ".join(advantages)
 
     def worded(self, verdict: str) -> str:
-        """A win that may be owed to the future is never called plain "better"."""
+        """Return the verdict as users see it. A win that may be owed to the future is never plain "better"."""
         if self.outcome == INVALID:
             return INVALID
         if verdict == BETTER and self.offline:
@@ -78,12 +87,13 @@ class Scorecard:
         return f"{BETTER} with {self.advantage}" if verdict == BETTER and self.advantage else verdict
 
     def ratio(self, case: int) -> PairedRatio:
+        """Return the ratio to the baseline at one size or set-up, with the verdict as users see it."""
         return replace(self.ratios[case], verdict=self.worded(self.ratios[case].verdict))
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class Verdicts:
-    """`verdict` is that of all the candidates: mixed if they differ, and invalid if any is."""
+    """Each candidate's verdict, and one for them all, which is mixed if they differ and invalid if any is."""
 
     verdict: str
     verdicts: dict[str, str]
@@ -92,14 +102,19 @@ class Verdicts:
 
     @classmethod
     def of(cls, scorecards: Sequence[Scorecard], unchecked: str) -> Self:
-        verdicts = {each.name: each.worded(each.outcome) for each in scorecards}
+        verdicts = {scorecard.name: scorecard.worded(scorecard.outcome) for scorecard in scorecards}
         distinct = set(verdicts.values())
-        overall = INVALID if INVALID in distinct else MIXED if len(distinct) > 1 else distinct.pop()
-        checks = [check for each in scorecards for check in each.checks]
-        return cls(overall, verdicts, checks, unchecked)
+        if INVALID in distinct:
+            overall = INVALID
+        elif len(distinct) > 1:
+            overall = MIXED
+        else:
+            overall = distinct.pop()
+        checks = [check for scorecard in scorecards for check in scorecard.checks]
+        return cls(verdict=overall, verdicts=verdicts, checks=checks, unchecked=unchecked)
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class EvaluationFindings(Generic[Meta, Result, Rival]):
     """What `kvsim evaluate --json` prints. `results` has each candidate in turn for each size or set-up."""
 
