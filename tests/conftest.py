@@ -1,3 +1,5 @@
+"""Fixtures for all tests: a private cache, no network, a small workload, and a way to call the command."""
+
 import json
 import os
 
@@ -14,8 +16,10 @@ settings.load_profile("seeded")
 def _private_and_offline(tmp_path_factory):
     with pytest.MonkeyPatch.context() as patch:
         # Parallel workers share one cache, so that each policy is compiled once.
-        own = tmp_path_factory.getbasetemp()
-        patch.setenv("KVSIM_CACHE", str((own.parent if "PYTEST_XDIST_WORKER" in os.environ else own) / "cache"))
+        temporary_folder = tmp_path_factory.getbasetemp()
+        if "PYTEST_XDIST_WORKER" in os.environ:
+            temporary_folder = temporary_folder.parent
+        patch.setenv("KVSIM_CACHE", str(temporary_folder / "cache"))
         patch.setenv("KVSIM_DATA", str(tmp_path_factory.mktemp("data")))
         patch.setenv("KVSIM_OFFLINE", "1")
         yield
@@ -28,6 +32,8 @@ def agents():
 
 
 class Command:
+    """Calls the `kvsim` command with some arguments, and returns click's result."""
+
     def __call__(self, *arguments, input=None):
         from click.testing import CliRunner
 
@@ -36,14 +42,17 @@ class Command:
         return CliRunner().invoke(main, list(map(str, arguments)), input=input, catch_exceptions=False)
 
     def output(self, *arguments):
+        """Return the standard output of a command that must succeed."""
         result = self(*arguments)
         assert result.exit_code == 0, result.output
         return result.stdout
 
     def json(self, *arguments):
+        """Return what a command prints with --json, parsed."""
         return json.loads(self.output(*arguments, "--json"))
 
     def error(self, *arguments):
+        """Return the standard error of a command that must fail."""
         result = self(*arguments)
         assert result.exit_code != 0, result.output
         return result.stderr

@@ -1,4 +1,4 @@
-"""Small traces for tests."""
+"""Builds small traces for tests, replays them, and finds the real data that some tests need."""
 
 import json
 import os
@@ -24,28 +24,32 @@ MIRROR = Path(os.environ.get("KVSIM_MIRROR") or ROOT / "traces").resolve()
 
 
 def mirrored(name):
+    """Return the path of a real data set, or skip the test if it is not at hand."""
     if not (MIRROR / name).exists():
         pytest.skip(f"needs {name}: run `make data`, or set KVSIM_MIRROR")
     return MIRROR / name
 
 
 def trace_of(requests, block_size=1, **columns):
-    """From (arrival in seconds, duration, chain), where a chain is a string with a letter a block."""
-    builder, interner = Builder(), Interner()
+    """Return a trace of (arrival, duration, chain) tuples. Times are in seconds, and a chain has a letter a block."""
+    builder = Builder()
+    interner = Interner()
     for builder.line, (arrival, duration, chain) in enumerate(requests):
         lane = interner.insert(0, np.array([ord(letter) for letter in chain], np.uint64))
         details = {name: values[builder.line] for name, values in columns.items()}
-        tokens, duration = len(chain) * block_size, round(duration * SECOND)
+        tokens = len(chain) * block_size
+        duration = round(duration * SECOND)
         builder.add(round(arrival * SECOND), (lane, len(chain)), tokens, 0, duration=duration, **details)
     return builder.finish(interner, block_size, Origin("test", "test"))
 
 
 def one_by_one(chains):
-    """Requests a second apart that take no time."""
+    """Return a request for each word of `chains`. They come a second apart, and take no time."""
     return [(second, 0, chain) for second, chain in enumerate(chains.split())]
 
 
 def replay_of(trace, policy, capacity, compile=False, hold="trace", layout=None, interval=0, **options):
+    """Replay a trace, or the requests that `trace_of` takes, under one policy. A capacity of None is unlimited."""
     rules = Rules(hold, layout=layout, retention_interval=interval)
     schedule = Schedule(trace_of(trace) if isinstance(trace, list) else trace, rules)
     factory = prepare(find_policy(policy), schedule, 0, compile)
@@ -53,13 +57,15 @@ def replay_of(trace, policy, capacity, compile=False, hold="trace", layout=None,
 
 
 def hits_of(trace, policy, capacity, **options):
+    """Return how many blocks each request hits."""
     return replay_of(trace, policy, capacity, **options).hit_blocks.tolist()
 
 
 @st.composite
 def small_traces(draw, most=24, longest=5):
-    """With overlap, ties, branching, repeats and empty chains."""
-    requests, now = [], 0
+    """Draw requests for `trace_of`, with overlaps in time, ties, branches, repeats and empty chains."""
+    requests = []
+    now = 0
     for _ in range(draw(st.integers(1, most))):
         now += draw(st.sampled_from([0, 0, 1, 1, 2, 5]))
         base = draw(st.sampled_from(["", *(chain for _, _, chain in requests)]))
@@ -70,12 +76,14 @@ def small_traces(draw, most=24, longest=5):
 
 
 def write_lines(path, rows):
+    """Write the rows as JSON lines, and return the path."""
     path.parent.mkdir(parents=True, exist_ok=True)
     path.write_text("".join(json.dumps(row) + "\n" for row in rows))
     return path
 
 
 def mooncake_rows(chains, block_size=512, step=1000):
+    """Return a row in Mooncake's format for each list of block ids, `step` milliseconds apart."""
     return [
         {"timestamp": index * step, "input_length": len(ids) * block_size, "output_length": 4, "hash_ids": ids}
         for index, ids in enumerate(chains)
@@ -83,6 +91,7 @@ def mooncake_rows(chains, block_size=512, step=1000):
 
 
 def sample(name):
+    """Return the path of a real log, or skip the test if it is not at hand."""
     path = MIRROR.parent / "samples" / name
     if not path.exists():
         pytest.skip(f"needs samples/{name} beside the folder that KVSIM_MIRROR names")
@@ -90,7 +99,7 @@ def sample(name):
 
 
 def assert_is_the_workload(trace):
-    """The one that `fixtures.py` writes in every format."""
+    """Assert that a trace is the workload that `fixtures.py` writes in every format."""
     trace = kvsim.load(trace, stagger=5) if trace.starts.value == 60 else trace
     assert trace.block_size == 16
     assert (trace.arrival / SECOND).tolist() == [time for _, time, _ in fixtures.CALLS]

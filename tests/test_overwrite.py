@@ -46,7 +46,7 @@ def test_a_trace_is_never_replaced(cli, log, command, flag, read, written):
     assert result.exit_code and "would be lost" in result.stderr and not result.stdout
 
 
-def test_nor_a_policy_a_model_or_a_price_list(cli, log, tmp_path):
+def test_a_policy_a_model_or_a_price_list_is_never_replaced(cli, log, tmp_path):
     shape = {"num_hidden_layers": 2, "hidden_size": 64, "num_attention_heads": 2}
     files = {"mine.py": "def priority(leaf):\n    return 0\n", "config.json": json.dumps(shape), "prices.toml": ""}
     for name, text in files.items():
@@ -57,14 +57,14 @@ def test_nor_a_policy_a_model_or_a_price_list(cli, log, tmp_path):
     assert {name: (tmp_path / name).read_text() for name in files} == files
 
 
-def test_nor_standard_input(log):
+def test_a_file_read_as_standard_input_is_never_replaced(log):
     with log.open() as stream:
         command = [sys.executable, "-m", "kvsim", "run", "-", "--per-request", log]
         done = subprocess.run(command, stdin=stream, capture_output=True, text=True)
     assert done.returncode and "as standard input" in done.stderr
 
 
-def test_nor_from_python(log, tmp_path):
+def test_an_input_is_never_replaced_from_python(log, tmp_path):
     with pytest.raises(kvsim.KvsimError, match="would be lost"), pytest.warns(UserWarning):
         kvsim.diagnose(log).to_html(log)
     os.symlink(log, "out.cells.jsonl")

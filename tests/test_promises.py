@@ -34,7 +34,7 @@ def test_a_stored_sweep_opens_whole(name):
     table, lines = pd.read_parquet(out), store.journal_path(out).read_text().split("\n")[:-1]
     cells = store.read_journal(out)
     assert list(cells.values()) == [json.loads(line)["result"] for line in lines]
-    assert set(table["hit_tokens"]) <= {each["hit_tokens"] for each in cells.values()}
+    assert set(table["hit_tokens"]) <= {figures["hit_tokens"] for figures in cells.values()}
 
 
 @pytest.mark.parametrize("name", ["sweep-e23178c-run", "sweep-e23178c-simulate"])
@@ -52,7 +52,7 @@ def test_a_stored_grid_gives_its_table_again(name, tmp_path):
 def test_a_released_sweep_runs_again_to_the_same_counts_and_its_journal_loses_nothing(cli, released_files):
     out = released_files / "sweep-0.1.0.parquet"
     journal, cells = store.journal_path(out).read_bytes(), store.read_journal(out)
-    assert sorted(each["hit_blocks"] for each in cells.values()) == sorted(RELEASED["hit_blocks"])
+    assert sorted(figures["hit_blocks"] for figures in cells.values()) == sorted(RELEASED["hit_blocks"])
 
     # Other code played those cells, so none is reused.
     assert "reused: 0" in " ".join(cli.output("sweep", "sweep-0.1.0.toml", "--no-compile").split())
@@ -65,6 +65,6 @@ def test_a_released_sweep_runs_again_to_the_same_counts_and_its_journal_loses_no
 
 def test_a_released_policy_gives_the_same_counts_compiled(released_files):
     expected = RELEASED.query("policy == 'arc.py'")
-    found = kvsim.run(AGENTS, "arc.py", expected["capacity_blocks"], compile=True)
-    assert found["compiled"].all()
-    assert found["hit_blocks"].tolist() == expected["hit_blocks"].tolist()
+    replayed = kvsim.run(AGENTS, "arc.py", expected["capacity_blocks"], compile=True)
+    assert replayed["compiled"].all()
+    assert replayed["hit_blocks"].tolist() == expected["hit_blocks"].tolist()

@@ -88,10 +88,10 @@ def test_each_replica_learned_from_its_own_requests(compile):
     )
     requests = table.per_request(1)
     assert requests["replica"].value_counts().nunique() == 2
-    for replica, own in requests.groupby("replica"):
+    for replica, served in requests.groupby("replica"):
         policy = table.learned(1, replica=replica)
-        assert table.learned(1, "admission", replica).count == len(own)
-        assert (policy.cache.capacity, policy.by_turn.sum()) == (6000, len(own) + own["preemptions"].sum())
+        assert table.learned(1, "admission", replica).count == len(served)
+        assert (policy.cache.capacity, policy.by_turn.sum()) == (6000, len(served) + served["preemptions"].sum())
     assert len(table.learned(1, "router").home) == 8
     assert isinstance(table.learned(0, "router"), kvsim.Router)
     stored = pickle.loads(pickle.dumps(table))
@@ -100,7 +100,7 @@ def test_each_replica_learned_from_its_own_requests(compile):
         stored.learned()
 
 
-def test_curve_is_the_command_s(cli, tmp_path):
+def test_curve_returns_what_its_command_prints(cli, tmp_path):
     curve, printed = kvsim.curve(SMALL, target="50%"), cli.json("curve", SMALL, "--target", "50%")
     assert curve.to_dict("records") == printed["curve"]
     assert curve.attrs["target_capacity_blocks"] == printed["target_capacity_blocks"]

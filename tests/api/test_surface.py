@@ -74,13 +74,13 @@ def test_the_public_names_and_the_commands():
 def test_a_result_has_what_the_docs_show(name):
     call, shown = SHOWN[name]
     result = call()
-    assert [each for each in shown.split() if not hasattr(result, each)] == []
+    assert [member for member in shown.split() if not hasattr(result, member)] == []
 
 
 @pytest.mark.parametrize("name", FUNCTIONS.split())
 def test_a_function_takes_every_flag_of_its_command(name):
-    """But for --json, since a function returns its result."""
-    flags = [each.opts[0] for each in main.commands[name].params if each.opts[0].startswith("--")]
+    """The exception is --json, since a function returns its result."""
+    flags = [param.opts[0] for param in main.commands[name].params if param.opts[0].startswith("--")]
     keywords = {flag[2:].replace("-", "_") for flag in flags} - {"json"}
     assert keywords - set(inspect.signature(getattr(kvsim, name)).parameters) <= {"column"}
 
@@ -129,3 +129,12 @@ def test_fail_on_worse_raises():
         kvsim.evaluate(
             "lru", "synthetic:sessions=48,requests=12,requests_spread=0.3", 1500, baseline="belady", fail_on_worse=True
         )
+
+
+def test_the_json_names_the_change_that_the_report_recommends(cli):
+    crowded = ["diagnose", SMALL, "--model", "llama-3.1-8b", "--gpu", "h100", "--capacity", 2500, "--agents", 32]
+    crowded += ["--duration", 200, "--max-gap", 2, "--no-compile", "-j", 1]
+    serving = cli.json(*crowded)["serving"]
+    (lever,) = (lever for lever in serving["levers"] if lever["lever"] == serving["recommended_lever"])
+    assert lever["extra_replicas"] == 0 and lever["worsens"] == []
+    assert "With no more GPUs" in " ".join(cli.output(*crowded).split())

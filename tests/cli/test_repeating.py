@@ -23,12 +23,13 @@ COMMANDS = [
     ("fit", f"{ENGINE} --ttft 2"),
     ("plan", "--model llama-3.1-8b --gpu h100 --gpu-price 2 --developers 3 --duration 200 --host-memory 0 -j 1"),
 ]
-OWN_TIME = ("replay_seconds", "prepare_seconds", "simulate_seconds", "policy_microseconds_per_request", "compiled")
+TIMING_FIELDS = ("replay_seconds", "prepare_seconds", "simulate_seconds", "policy_microseconds_per_request", "compiled")
 
 
 def figures(value):
+    """Return a JSON document without the fields that depend on how fast this machine is."""
     if isinstance(value, dict):
-        return {key: figures(each) for key, each in value.items() if key not in OWN_TIME}
+        return {key: figures(inner) for key, inner in value.items() if key not in TIMING_FIELDS}
     return list(map(figures, value)) if isinstance(value, list) else value
 
 
@@ -39,7 +40,7 @@ def test_the_flags_in_meta_give_the_same_output(cli, command, flags):
 
 
 @pytest.mark.parametrize(("loading", "seed"), [({"window": 90}, None), ({"hints": "oracle"}, 7)])
-def test_from_python_they_say_how_the_trace_was_loaded(cli, loading, seed):
+def test_from_python_the_flags_say_how_the_trace_was_loaded(cli, loading, seed):
     trace = kvsim.load(kvsim.load(SMALL, sessions=9, stagger=5), seed=2, **loading)
     table = kvsim.simulate(trace, timing=TIMING, capacity=1500, policy="trust-hint", seed=seed)
     (again,) = cli.json("simulate", SMALL, *table.attrs["flags"])["results"]
@@ -48,9 +49,9 @@ def test_from_python_they_say_how_the_trace_was_loaded(cli, loading, seed):
 
 @pytest.mark.parametrize(("gpu", "limits"), [("a100", (2048, 256)), ("h100", (8192, 1024)), ("b200", (16_384, 1024))])
 def test_the_engine_s_defaults_go_by_the_gpu_and_are_named(cli, gpu, limits):
-    found = cli.json("simulate", SMALL, "--model", "llama-3.1-8b", "--gpu", gpu, "--replicas", 3)
-    meta = found["meta"]
-    assert (meta["max_num_batched_tokens"], meta["max_num_seqs"], found["results"][0]["gpus"]) == (*limits, 3)
+    printed = cli.json("simulate", SMALL, "--model", "llama-3.1-8b", "--gpu", gpu, "--replicas", 3)
+    meta = printed["meta"]
+    assert (meta["max_num_batched_tokens"], meta["max_num_seqs"], printed["results"][0]["gpus"]) == (*limits, 3)
     assert f"--max-num-seqs {limits[1]}" in " ".join(meta["assumptions"])
     assert meta["weight_bytes_per_gpu"] == pytest.approx(16e9, rel=0.01) and meta["cache_bytes_per_gpu"] > 40e9
 
@@ -73,7 +74,7 @@ def test_what_is_past_a_limit_is_refused_before_the_trace_is_read(cli, arguments
     assert says in cli.error(*arguments.split(), "no-such-trace")
 
 
-def test_so_is_too_large_a_grid(tmp_path):
+def test_too_large_a_grid_is_refused_before_the_trace_is_read(tmp_path):
     many = list(range(1, 400))
     grid = {"traces": "no-such-trace", "policies": [{"policy": "ttl", "seconds": many}], "capacities": many}
     with pytest.raises(kvsim.KvsimError, match="159,201 rows"):

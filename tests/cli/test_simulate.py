@@ -15,17 +15,23 @@ FEW = "--sessions", 5
 
 def test_the_measures_follow_from_each_request_s_times(cli, tmp_path):
     (row,) = cli.json("simulate", *FEW, *FIXED, "--replicas", 2, "--per-request", tmp_path / "r.csv")["results"]
-    each = pd.read_csv(tmp_path / "r.csv")
+    requests = pd.read_csv(tmp_path / "r.csv")
     trace = kvsim.load(sessions=5)
-    assert each["request"].tolist() == list(range(len(trace))) and each["simulated"].all() and each["synthetic"].all()
-    assert each["replica"].tolist() == [index % 2 for index in range(len(trace))]
-    ttft = sorted((each["first_token_us"] - each["arrival_us"]) / 1e6)
-    tpot = ((each["finish_us"] - each["first_token_us"]) / (trace.output_tokens - 1) / 1e6)[trace.output_tokens > 1]
-    seconds = (each["finish_us"].max() - each["arrival_us"].min()) / 1e6
+    assert (
+        requests["request"].tolist() == list(range(len(trace)))
+        and requests["simulated"].all()
+        and requests["synthetic"].all()
+    )
+    assert requests["replica"].tolist() == [index % 2 for index in range(len(trace))]
+    ttft = sorted((requests["first_token_us"] - requests["arrival_us"]) / 1e6)
+    tpot = ((requests["finish_us"] - requests["first_token_us"]) / (trace.output_tokens - 1) / 1e6)[
+        trace.output_tokens > 1
+    ]
+    seconds = (requests["finish_us"].max() - requests["arrival_us"].min()) / 1e6
     expected = {
         "requests": len(trace),
         "input_tokens": trace.input_tokens.sum(),
-        "hit_tokens": each["hit_tokens"].sum(),
+        "hit_tokens": requests["hit_tokens"].sum(),
         "mean_ttft_seconds": sum(ttft) / len(ttft),
         **{f"p{rank}_ttft_seconds": ttft[math.ceil(rank * len(ttft) / 100) - 1] for rank in (50, 90, 99)},
         "max_ttft_seconds": ttft[-1],
@@ -49,18 +55,18 @@ def test_the_flags_in_meta_repeat_the_run(cli):
     assert again["results"][0]["steps"] == first["results"][0]["steps"] > 0
 
 
-def test_it_says_what_is_simulated_synthetic_and_assumed(cli, tmp_path):
+def test_the_report_says_what_is_simulated_synthetic_and_assumed(cli, tmp_path):
     result = cli("simulate", *FEW, "--agents", "2,4", "--duration", 2000, "--plot", tmp_path / "load.svg")
-    said = " ".join(result.output.split())
+    printed = " ".join(result.output.split())
     for words in ("times are simulated", "Synthetic", "--model llama-3.1-70b", "--gpu h100", "warm-up of", "off by"):
-        assert words in said
+        assert words in printed
     assert "simulated" in (tmp_path / "load.svg").read_text()
 
 
 def test_warnings(cli, tmp_path):
     burst = write_lines(tmp_path / "t.jsonl", mooncake_rows([list(range(300 * n, 300 * n + 300)) for n in range(20)]))
-    said = cli("simulate", burst, *FIXED, "--model", "llama-3.1-8b", "--host-memory", 6000).stderr
-    assert "outrun the engine" in said and "under twice" in said
+    printed = cli("simulate", burst, *FIXED, "--model", "llama-3.1-8b", "--host-memory", 6000).stderr
+    assert "outrun the engine" in printed and "under twice" in printed
     assert not cli("simulate", burst, *FIXED, "--speedup", 0.01).stderr
 
 

@@ -230,7 +230,7 @@ def test_one_failing_cell_is_reported_and_loses_no_other(cli, tmp_path, jobs, fa
 
 
 @pytest.mark.parametrize("stop", [signal.SIGINT, signal.SIGKILL])
-def test_it_resumes_after_a_stop(gated, start, tmp_path, stop):
+def test_a_sweep_resumes_after_a_stop(gated, start, tmp_path, stop):
     grid, expected = gated
     process = start("kvsim", "sweep", grid, "--jobs", 2, stderr=subprocess.PIPE)
     wait_for(
@@ -267,11 +267,11 @@ def test_a_cluster_gives_the_same_results_though_a_worker_is_killed(gated, serve
         (tmp_path / "hold").unlink()
         assert sweep.wait(timeout=90) == 0
         assert len(client.get_events("kvsim")) == 2, "each worker is sent the trace once"
-        found = pd.read_parquet(tmp_path / "grid.parquet")
-        assert found["hit_blocks"].tolist() == expected["hit_blocks"].tolist()
+        resumed = pd.read_parquet(tmp_path / "grid.parquet")
+        assert resumed["hit_blocks"].tolist() == expected["hit_blocks"].tolist()
 
         here, there = (kvsim.sweep(served, tmp_path / f"{n}.parquet", client=c) for n, c in enumerate((None, client)))
-        pd.testing.assert_frame_equal(*(each.drop(columns="simulate_seconds") for each in (here, there)))
+        pd.testing.assert_frame_equal(*(table.drop(columns="simulate_seconds") for table in (here, there)))
 
         for name, source in sources.items():
             (tmp_path / name).write_text(source)
@@ -306,7 +306,7 @@ def test_a_bad_grid_is_named(cli, tmp_path, text, message):
     assert "grid.toml" in error
 
 
-def test_it_overwrites_only_its_own_results(cli, grid, tmp_path):
+def test_a_sweep_overwrites_only_its_own_results(cli, grid, tmp_path):
     trace = shutil.copy(ROOT / "tests" / "stored" / "trace-v1.parquet", tmp_path)
     assert "not a sweep's result" in cli.error("sweep", grid, "--out", trace)
 
