@@ -1,4 +1,4 @@
-"""What each change to a cache would save, by replaying it."""
+"""Measures how much prefill each possible change to a cache would save, by replaying the trace with that change."""
 
 import math
 from collections.abc import Callable, Sequence
@@ -10,7 +10,7 @@ from kvsim import text
 from kvsim.analysis.compare import Lineup, check_belady
 from kvsim.diagnosis.counterfactuals import Counterfactuals
 from kvsim.diagnosis.lifetimes import Ttl, lifetimes_in_use, replay_expiring
-from kvsim.diagnosis.regime import hide_each_other
+from kvsim.diagnosis.regime import limits_hide_each_other
 from kvsim.plain import INLINE, UNLISTED
 from kvsim.policies import FOR_CHECKPOINTS
 from kvsim.replay.replay import replay
@@ -19,144 +19,182 @@ from kvsim.stats import total
 from kvsim.trace.arrange import start_sessions
 from kvsim.trace.trace import Starts, Trace
 
-# A lever is set to the least that gives this share of all that it could give.
-ENOUGH = 0.8
+# A lever is set to the smallest value that saves this share of the most that it could save.
+_ENOUGH_SHARE = 0.8
+# Each larger cache that is tried is this many times the one before.
 _SIZE_STEP = 1.15
-_TTLS = (60, 300, 600, 1800, 3600, 4 * 3600, 12 * 3600, 86_400, 7 * 86_400)
+_TTL_SECONDS_TO_TRY = (60, 300, 600, 1800, 3600, 4 * 3600, 12 * 3600, 86_400, 7 * 86_400)
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class Saving:
-    """`setting` is what to pass to kvsim to see it: blocks, seconds, a policy or sessions."""
+    """The prefill that one change would save."""
 
     setting: int | str | None
+    """The value to give kvsim to see the saving: blocks, seconds, a policy's name or a number of sessions."""
     words: str = field(metadata=UNLISTED)
     saved_tokens: int
     saved_share: float
+    """As a share of the tokens that are computed today."""
     details: dict[str, float] = field(metadata=INLINE)
 
 
-@dataclass(frozen=True, eq=False)
+@dataclass(frozen=True, eq=False, kw_only=True)
 class CacheToday:
-    """`policies` are the ones worth trying."""
+    """The cache as it is, against which every change is measured."""
 
     replays: Counterfactuals
     capacity: int
     ttl: Ttl
     policies: Sequence[str]
+    """The eviction policies to try instead of LRU."""
     seed: int
 
     @property
-    def computed(self) -> int:
-        return self.replays.computed(self.capacity, self.ttl)
+    def computed_tokens(self) -> int:
+        return self.replays.computed_tokens(self.capacity, self.ttl)
 
     @property
     def lacks_room(self) -> bool:
-        return self.replays.computed(UNLIMITED, self.ttl) < self.computed
+        """Whether an unlimited cache would save anything."""
+        return self.replays.computed_tokens(UNLIMITED, self.ttl) < self.computed_tokens
 
-    def saving(self, setting: int | str | None, words: str, computed: int, **details: float) -> Saving:
-        saved = self.computed - computed
-        return Saving(setting, words, saved, saved / max(self.computed, 1), details)
+    def saving(self, setting: int | str | None, words: str, computed_tokens: int, **details: float) -> Saving:
+        """Describe a change after which `computed_tokens` are still computed."""
+        saved_tokens = self.computed_tokens - computed_tokens
+        return Saving(
+            setting=setting,
+            words=words,
+            saved_tokens=saved_tokens,
+            saved_share=saved_tokens / max(self.computed_tokens, 1),
+            details=details,
+        )
 
-    def least(self, settings: Sequence[int], computed: Callable[[int], int]) -> tuple[int, int]:
-        enough = self.computed - ENOUGH * (self.computed - computed(settings[-1]))
-        return next((setting, computed(setting)) for setting in settings if computed(setting) <= enough)
+    def sufficient_capacity(self, ttl: Ttl) -> int:
+        """Return the smallest capacity that, with this TTL, saves most of what any capacity could."""
+        distinct_blocks = self.replays.scenario.schedule.distinct_blocks
+        num_steps = math.ceil(math.log(max(distinct_blocks / self.capacity, _SIZE_STEP), _SIZE_STEP))
+        capacities = [rounded_up(self.capacity * _SIZE_STEP**step) for step in range(1, num_steps + 1)]
+        return self._first_sufficient(capacities, lambda capacity: self.replays.computed_tokens(capacity, ttl))
 
-    def least_size(self, ttl: Ttl) -> tuple[int, str, int]:
-        """In blocks and in words, and what is then computed."""
-        scenario = self.replays.scenario
-        steps = math.ceil(math.log(max(scenario.schedule.distinct_blocks / self.capacity, _SIZE_STEP), _SIZE_STEP))
-        sizes = [rounded_up(self.capacity * _SIZE_STEP ** (step + 1)) for step in range(steps)]
-        size, computed = self.least(sizes, lambda size: self.replays.computed(size, ttl))
-        return size, text.size(size, scenario.provenance()), computed
-
-    def least_ttl(self, capacity: int) -> tuple[int, int]:
+    def sufficient_ttl(self, capacity: int) -> int:
+        """Return the shortest round TTL that, with this capacity, saves most of what any TTL could."""
         trace = self.replays.scenario.schedule.trace
         lifetimes = lifetimes_in_use(trace, self.ttl)
-        longer = [each for each in _TTLS if each > lifetimes[0] and each >= lifetimes[-1]]
-        longer.append(max(math.ceil(trace.span_seconds), _TTLS[-1] + 1))
-        return self.least(longer, lambda seconds: self.replays.computed(capacity, seconds))
+        ttls = [seconds for seconds in _TTL_SECONDS_TO_TRY if seconds > lifetimes[0] and seconds >= lifetimes[-1]]
+        # The last one outlasts the trace, so that nothing expires.
+        ttls.append(max(math.ceil(trace.span_seconds), _TTL_SECONDS_TO_TRY[-1] + 1))
+        return self._first_sufficient(ttls, lambda seconds: self.replays.computed_tokens(capacity, seconds))
+
+    def _first_sufficient(self, settings: Sequence[int], computed_with: Callable[[int], int]) -> int:
+        """Return the first of the settings that saves most of what the last one saves."""
+        most_saved = self.computed_tokens - computed_with(settings[-1])
+        max_computed = self.computed_tokens - _ENOUGH_SHARE * most_saved
+        return next(setting for setting in settings if computed_with(setting) <= max_computed)
 
 
 def more_memory(today: CacheToday) -> Saving | None:
+    """Try a larger cache."""
     if not today.lacks_room:
         return None
-    size, words, computed = today.least_size(today.ttl)
-    return today.saving(size, f"more memory: {words}, {size / today.capacity:.1f}× as much", computed)
+    capacity = today.sufficient_capacity(today.ttl)
+    size = text.size(capacity, today.replays.scenario.provenance())
+    words = f"more memory: {size}, {capacity / today.capacity:.1f}× as much"
+    return today.saving(capacity, words, today.replays.computed_tokens(capacity, today.ttl))
 
 
 def longer_ttl(today: CacheToday) -> Saving | None:
-    if today.replays.computed(today.capacity, math.inf) >= today.computed:
+    """Try keeping idle blocks for longer."""
+    if today.replays.computed_tokens(today.capacity, math.inf) >= today.computed_tokens:
         return None
-    seconds, computed = today.least_ttl(today.capacity)
-    return today.saving(seconds, f"a longer TTL: {text.duration(seconds)}", computed)
+    seconds = today.sufficient_ttl(today.capacity)
+    words = f"a longer TTL: {text.duration(seconds)}"
+    return today.saving(seconds, words, today.replays.computed_tokens(today.capacity, seconds))
 
 
 def more_memory_and_longer_ttl(today: CacheToday) -> Saving | None:
-    if not hide_each_other(today.replays, today.capacity, today.ttl):
+    """Try both changes together, where either alone would save little."""
+    if not limits_hide_each_other(today.replays, today.capacity, today.ttl):
         return None
-    seconds, _ = today.least_ttl(UNLIMITED)
-    size, words, computed = today.least_size(seconds)
-    return today.saving(size, f"{words} and a TTL of {text.duration(seconds)}, together", computed, ttl_seconds=seconds)
+    seconds = today.sufficient_ttl(UNLIMITED)
+    capacity = today.sufficient_capacity(seconds)
+    size = text.size(capacity, today.replays.scenario.provenance())
+    words = f"{size} and a TTL of {text.duration(seconds)}, together"
+    return today.saving(capacity, words, today.replays.computed_tokens(capacity, seconds), ttl_seconds=seconds)
 
 
 def better_policy(today: CacheToday) -> Saving | None:
+    """Try other eviction policies, and return the best one's saving."""
     if not today.policies:
         return None
-    replays, schedule, capacity = today.replays, today.replays.scenario.schedule, today.capacity
+    replays = today.replays
+    schedule = replays.scenario.schedule
     names = [FOR_CHECKPOINTS, *today.policies] if schedule.rules.layout else today.policies
-    lineup = Lineup.of_builtins(names, schedule, 1)
-    hits = {
-        each.name: replay_expiring(schedule, each, capacity, today.ttl, today.seed).hit_blocks
-        for each in lineup.entrants
+    lineup = Lineup.of_builtins(names, schedule, replays=1)
+    hits_by_policy = {
+        factory.name: replay_expiring(schedule, factory, today.capacity, today.ttl, today.seed).hit_blocks
+        for factory in lineup.entrants
     }
     if schedule.rules.belady_is_a_bound:
-        bound = total(replay(schedule, lineup.belady, capacity).hit_blocks)
-        check_belady({name: total(each) for name, each in hits.items()}, bound, capacity)
-    best = min(hits, key=lambda name: replays.computed_after(hits[name]))
-    return today.saving(best, f"the {best} policy", replays.computed_after(hits[best]))
+        belady_hits = total(replay(schedule, lineup.belady, today.capacity).hit_blocks)
+        check_belady({name: total(hits) for name, hits in hits_by_policy.items()}, belady_hits, today.capacity)
+    best = min(hits_by_policy, key=lambda name: replays.computed_after(hits_by_policy[name]))
+    return today.saving(best, f"the {best} policy", replays.computed_after(hits_by_policy[best]))
 
 
 def retention_interval(today: CacheToday) -> Saving | None:
-    scenario, rules = today.replays.scenario, today.replays.scenario.schedule.rules
+    """Try the other intervals at which a hybrid model could keep checkpoints, and return the best one's saving."""
+    scenario = today.replays.scenario
+    rules = scenario.schedule.rules
     if not rules.layout:
         return None
 
     def computed_with(interval: int) -> int:
         changed = scenario.under(replace(rules, retention_interval=interval))
-        return Counterfactuals(changed, today.replays.lru).computed(today.capacity, today.ttl)
+        return Counterfactuals(changed, today.replays.lru).computed_tokens(today.capacity, today.ttl)
 
-    others = (each for each in (0, *rules.layout.retention_intervals) if each != rules.retention_interval)
-    computed, best = min((computed_with(each), each) for each in others)
-    return today.saving(best, f"{text.retention(best)}: --prefix-cache-retention-interval {best}", computed)
+    intervals = [value for value in (0, *rules.layout.retention_intervals) if value != rules.retention_interval]
+    computed_tokens, best = min((computed_with(interval), interval) for interval in intervals)
+    return today.saving(best, f"{text.retention(best)}: --prefix-cache-retention-interval {best}", computed_tokens)
 
 
 def fewer_sessions(today: CacheToday) -> Saving | None:
-    scenario, trace = today.replays.scenario, today.replays.scenario.schedule.trace
-    if not today.lacks_room or (live := live_sessions(trace)) <= 1:
+    """Try running half as many sessions at once, which takes longer to do the same work."""
+    scenario = today.replays.scenario
+    trace = scenario.schedule.trace
+    if not today.lacks_room:
         return None
-    fewer = start_sessions(trace, Starts("concurrency", live // 2))
-    slowdown = float(np.quantile(fewer.arrival, 0.9) / max(np.quantile(trace.arrival, 0.9), 1))
-    computed = Counterfactuals(scenario.on(fewer), today.replays.lru).computed(today.capacity, today.ttl)
-    words = f"fewer sessions at once: {live // 2:,}, not {live:,} (takes {slowdown:.1f}× as long)"
-    return today.saving(live // 2, words, computed, live_sessions=live, slowdown=slowdown)
+    num_live = live_sessions(trace)
+    if num_live <= 1:
+        return None
+    concurrency = num_live // 2
+    throttled = start_sessions(trace, Starts("concurrency", concurrency))
+    # The time until 90% of the requests have arrived is not swayed by one session that idles for days.
+    slowdown = float(np.quantile(throttled.arrival, 0.9) / max(np.quantile(trace.arrival, 0.9), 1))
+    replays = Counterfactuals(scenario.on(throttled), today.replays.lru)
+    computed_tokens = replays.computed_tokens(today.capacity, today.ttl)
+    words = f"fewer sessions at once: {concurrency:,}, not {num_live:,} (takes {slowdown:.1f}× as long)"
+    return today.saving(concurrency, words, computed_tokens, live_sessions=num_live, slowdown=slowdown)
 
 
 def stable_prefixes(today: CacheToday) -> Saving:
-    computed = today.replays.with_stable_prefixes.computed(today.capacity, today.ttl)
-    return today.saving(None, "stable prefixes, if no prompt were ever rewritten", computed)
+    """Try prompts that only ever grow, so that no request breaks its conversation's prefix."""
+    computed_tokens = today.replays.with_stable_prefixes.computed_tokens(today.capacity, today.ttl)
+    return today.saving(None, "stable prefixes, if no prompt were ever rewritten", computed_tokens)
 
 
 def live_sessions(trace: Trace) -> int:
-    """How many are between their first request and their last, as the median request finds it."""
-    first, last = np.full(trace.sessions, np.iinfo(np.int64).max), np.zeros(trace.sessions, np.int64)
-    np.minimum.at(first, trace.session, trace.arrival)
-    np.maximum.at(last, trace.session, trace.end)
-    begun = np.searchsorted(np.sort(first), trace.arrival, side="right")
-    return int(np.median(begun - np.searchsorted(np.sort(last), trace.arrival)))
+    """Return the median, over all arrivals, of the number of sessions that have started and not yet ended."""
+    session_starts = np.full(trace.sessions, np.iinfo(np.int64).max)
+    session_ends = np.zeros(trace.sessions, np.int64)
+    np.minimum.at(session_starts, trace.session, trace.arrival)
+    np.maximum.at(session_ends, trace.session, trace.end)
+    num_started = np.searchsorted(np.sort(session_starts), trace.arrival, side="right")
+    num_ended = np.searchsorted(np.sort(session_ends), trace.arrival)
+    return int(np.median(num_started - num_ended))
 
 
-# Each tries one change, and returns None if there is nothing to try.
+# Each function tries one change, and returns None if there is nothing to try.
 CACHE_LEVERS = {
     "better_policy": better_policy,
     "retention_interval": retention_interval,

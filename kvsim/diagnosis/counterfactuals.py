@@ -1,4 +1,4 @@
-"""Counterfactual replays of one trace under LRU."""
+"""Answers "what if?" questions about a cache, by replaying a trace with another size, TTL or set of prefixes."""
 
 from dataclasses import dataclass, field
 from functools import cached_property
@@ -15,41 +15,52 @@ from kvsim.trace.chains import Chains
 
 @dataclass(eq=False)
 class Counterfactuals:
+    """Replays one trace under LRU with any capacity and TTL, and remembers the results."""
+
     scenario: ReplayScenario
     lru: PolicyFactory = field(default_factory=lambda: builtin("lru"))
-    _computed: dict[tuple[int, Ttl], int] = field(default_factory=dict)
+    _computed_tokens: dict[tuple[int, Ttl], int] = field(default_factory=dict)
 
-    def computed(self, capacity: int, ttl: Ttl) -> int:
-        if (capacity, ttl) not in self._computed:
-            hits = replay_expiring(self.scenario.schedule, self.lru, capacity, ttl).hit_blocks
-            self._computed[capacity, ttl] = self.computed_after(hits)
-        return self._computed[capacity, ttl]
+    def computed_tokens(self, capacity: int, ttl: Ttl) -> int:
+        """Return the prompt tokens that miss a cache with this capacity and TTL."""
+        if (capacity, ttl) not in self._computed_tokens:
+            hit_blocks = replay_expiring(self.scenario.schedule, self.lru, capacity, ttl).hit_blocks
+            self._computed_tokens[capacity, ttl] = self.computed_after(hit_blocks)
+        return self._computed_tokens[capacity, ttl]
 
     def computed_after(self, hit_blocks: np.ndarray) -> int:
+        """Return the prompt tokens that are left to compute when each request hits that many blocks."""
         return total(self.scenario.input_tokens - self.scenario.hit_tokens(hit_blocks))
 
     @cached_property
     def stable_blocks(self) -> np.ndarray:
-        """How much of each prompt would have been seen before, had it extended its agent's previous one."""
+        """For each request, the blocks that it would share with its agent's previous prompt if it only extended it."""
         trace = self.scenario.schedule.trace
-        previous, whole = trace.turns[0], trace.whole_chains.length
-        # A request that overlaps its predecessor is a side call, and not that conversation's next turn.
-        follows = (previous >= 0) & (trace.arrival >= trace.end[previous])
-        return np.where(follows, np.minimum(whole, whole[previous]), 0)
+        previous = trace.turns[0]
+        blocks = trace.whole_chains.length
+        # A request that overlaps the previous one is a separate call, and not that conversation's next turn.
+        is_next_turn = (previous >= 0) & (trace.arrival >= trace.end[previous])
+        return np.where(is_next_turn, np.minimum(blocks, blocks[previous]), 0)
 
     @cached_property
     def with_stable_prefixes(self) -> "Counterfactuals":
-        """The same requests, where every prompt keeps as much of its predecessor as its length allows."""
-        trace, chains = self.scenario.schedule.trace, self.scenario.schedule.trace.chains
-        seen = chains.reuse.seen_blocks
-        broken = self.stable_blocks > seen
-        if not broken.any():
+        """The same requests, rebuilt so that each prompt keeps as much of the previous one as its length allows."""
+        trace = self.scenario.schedule.trace
+        chains = trace.chains
+        is_broken = self.stable_blocks > chains.reuse.seen_blocks
+        if not is_broken.any():
             return self
-        base = np.where(broken, trace.turns[0], chains.reuse.deepest(chains.reuse.earlier, -1))
-        builder, built = ChainBuilder(), [EMPTY_CHAIN] * (len(trace) + 1)
-        links = zip(base.tolist(), np.maximum(self.stable_blocks, seen).tolist(), chains.length.tolist(), strict=True)
-        for index, (earlier, shared, length) in enumerate(links):
-            built[index] = builder.extend(built[earlier], shared, length)
-        parent, start = builder.arrays()
-        stable = Chains(parent, start, np.array([path for path, _ in built[:-1]], np.int32), chains.length)
-        return Counterfactuals(self.scenario.on(trace.take(slice(None), chains=stable.balanced())), self.lru)
+
+        # A broken prompt now extends its agent's previous one. Any other still extends the prompt that it did.
+        bases = np.where(is_broken, trace.turns[0], chains.reuse.deepest(chains.reuse.earlier, -1)).tolist()
+        shared_blocks = np.maximum(self.stable_blocks, chains.reuse.seen_blocks).tolist()
+        builder = ChainBuilder()
+        rebuilt = [EMPTY_CHAIN] * len(trace)
+        for request, length in enumerate(chains.length.tolist()):
+            base = rebuilt[bases[request]] if bases[request] >= 0 else EMPTY_CHAIN
+            rebuilt[request] = builder.extend(base, shared_blocks[request], length)
+
+        lane_parent, lane_start = builder.arrays()
+        lanes = np.array([lane for lane, _ in rebuilt], np.int32)
+        stable_chains = Chains(lane_parent, lane_start, lanes, chains.length).balanced()
+        return Counterfactuals(self.scenario.on(trace.take(slice(None), chains=stable_chains)), self.lru)

@@ -1,4 +1,4 @@
-"""Why did one request miss?"""
+"""Explains why one request missed the cache, span by span of its prompt."""
 
 import math
 from dataclasses import dataclass, field
@@ -14,37 +14,46 @@ from kvsim.policy.loader import PolicyFactory
 from kvsim.replay.measures import ReplayScenario
 from kvsim.replay.plan import Schedule
 from kvsim.replay.prepare import prepare
-from kvsim.replay.replay import replay
+from kvsim.replay.replay import Replay, replay
 from kvsim.settings import WorkOptions
 from kvsim.sizes import blocks_or_none
 from kvsim.trace.trace import SECOND
 
+# Ranking an eviction takes one more replay, so only this many of a request's misses are ranked.
 RANKED_EVICTIONS = 5
+# About how many replays an explanation takes. It decides only whether the policy is worth compiling.
+_USUAL_REPLAYS = 3
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class Removal:
-    """When blocks left the cache, and whose arrival evicted them unless they expired."""
+    """When and why a span of blocks left the cache."""
 
     at_seconds: float
     last_used_by: int
+    """The last request to use the blocks."""
     idle_seconds: float
     by_request: int | None = field(metadata=IF_SET)
+    """The request whose arrival evicted the blocks, or None if they expired."""
     by_session: str | None = field(metadata=IF_SET)
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class VictimRank:
-    """An infinite `priority` is text, since JSON has no such number."""
+    """Where an evicted leaf stood among all the leaves that could have been evicted."""
 
     lru_rank: int
+    """1 if LRU would have evicted this leaf too."""
     leaves: int
     queue: int
     priority: float | str | None
+    """The policy's priority for the leaf. An infinite one is text, since JSON has no such number."""
 
 
-@dataclass
+@dataclass(kw_only=True)
 class Miss:
+    """The blocks of a prompt from `start` up to `stop`, which were all missed for one cause."""
+
     start: int
     stop: int
     cause: Literal["evicted", "expired", "overflow", "new", "lost_checkpoint", "no_checkpoint"]
@@ -52,9 +61,9 @@ class Miss:
     rank: VictimRank | None = field(default=None, metadata=INLINE)
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class Explanation:
-    """`misses` covers the request's missed blocks in order, each stretch with its cause."""
+    """What `kvsim explain --json` prints."""
 
     request: int
     policy: str
@@ -66,78 +75,117 @@ class Explanation:
     hit_blocks: int
     overflow_blocks: int
     misses: list[Miss]
+    """Together these cover all the missed blocks, in order."""
 
 
 def run_explanation(
     scenario: ReplayScenario, factory: PolicyFactory, capacity: float | str | None, request: int, work: WorkOptions
 ) -> Explanation:
+    """Do the work of `kvsim explain`. With no `capacity`, use the one at which the cache is under medium pressure."""
     schedule = scenario.schedule
     size = pressure_capacities(schedule)["medium"] if capacity is None else scenario.capacity(capacity)
-    factory = prepare(factory, schedule, 3 * min(request, len(schedule.trace)), work.compile)
+    factory = prepare(factory, schedule, _USUAL_REPLAYS * min(request, len(schedule.trace)), work.compile)
     return explain_request(schedule, factory, size, request, work.seed)
 
 
 def explain_request(
     schedule: Schedule, factory: PolicyFactory, capacity: int, request: int, seed: int = 0
 ) -> Explanation:
-    trace, plan = schedule.trace, schedule.plan(capacity)
+    """Replay the trace up to one request, and return the cause of each block that it missed."""
+    trace = schedule.trace
     if not 0 <= request < len(trace):
         raise KvsimError(f"--request must be from 0 to {len(trace) - 1:,} for this trace, not {request}")
     result = replay(schedule, factory, capacity, seed=seed, record=True, requests=request + 1)
-    hit, blocks = int(result.hit_blocks[request]), int(plan.chains.length[request])
-    once_cached = int(plan.kept.reuse.seen_blocks[request])
 
-    depth = int(result.matched_blocks[request])
-    resumable = min(max(int(schedule.ceiling_blocks[request]), hit), depth)
-    unusable = Miss(hit, resumable, "lost_checkpoint"), Miss(resumable, depth, "no_checkpoint")
-    misses = [miss for miss in unusable if miss.stop > miss.start]
-    # A block leaves no later than its parent, so the latest departures explain the shallowest misses.
-    for gone in result.departures[::-1]:
-        if depth == once_cached:
-            break
-        after_match = gone["request"] > request or (
-            gone["request"] == request and gone["departure"] != Departure.EXPIRED
-        )
-        if after_match or not gone["start"] <= depth < gone["stop"]:
-            continue
-        stop = min(int(gone["stop"]), plan.kept.shared_length(request, int(gone["last_user"])))
-        if stop > depth:
-            expired = gone["departure"] == Departure.EXPIRED
-            misses.append(Miss(depth, stop, "expired" if expired else "evicted", _removal(schedule, gone, expired)))
-            depth = stop
-    evictions = [
-        (miss, left.by_request, left.last_used_by)
-        for miss in misses
-        if (left := miss.removal) and left.by_request is not None
+    removed = _removed_spans(schedule, capacity, request, result)
+    evicted = [miss for miss in removed if miss.cause == "evicted"]
+    for miss in evicted[:RANKED_EVICTIONS]:
+        miss.rank = _rank_victim(schedule, factory, capacity, seed, miss)
+
+    # Ever longer prefixes of the prompt, in blocks. Only for a hybrid model can the first three differ.
+    hit = int(result.hit_blocks[request])
+    matched = int(result.matched_blocks[request])
+    resumable = min(max(int(schedule.ceiling_blocks[request]), hit), matched)
+    once_cached = removed[-1].stop if removed else matched
+    seen = int(schedule.chains.reuse.seen_blocks[request])
+    blocks = int(schedule.chains.length[request])
+    misses = [
+        Miss(start=hit, stop=resumable, cause="lost_checkpoint"),
+        Miss(start=resumable, stop=matched, cause="no_checkpoint"),
+        *removed,
+        Miss(start=once_cached, stop=seen, cause="overflow"),
+        Miss(start=seen, stop=blocks, cause="new"),
     ]
-    for miss, evictor, last_user in evictions[:RANKED_EVICTIONS]:
-        watch = evictor, miss.start + 1
-        records = replay(
-            schedule, factory, capacity, seed=seed, record=True, watch=watch, requests=evictor + 1
-        ).departures
-        ranked = records[(records["rank"] > 0) & (records["last_user"] == last_user)][0]
-        priority = float(ranked["priority"])
-        shown = None if math.isnan(priority) else priority if math.isfinite(priority) else str(priority)
-        miss.rank = VictimRank(int(ranked["rank"]), int(ranked["leaves"]), int(ranked["queue"]), shown)
 
-    seen, gap = int(plan.chains.reuse.seen_blocks[request]), float(trace.idle_gaps[request])
-    misses += [miss for miss in (Miss(depth, seen, "overflow"), Miss(seen, blocks, "new")) if miss.stop > miss.start]
+    idle_gap = float(trace.idle_gaps[request])
     return Explanation(
         request=request,
         policy=factory.name,
         capacity_blocks=blocks_or_none(capacity),
         session=trace.session_name(trace.session[request]),
         arrival_seconds=trace.arrival[request] / SECOND,
-        idle_gap_seconds=None if math.isnan(gap) else gap,
+        idle_gap_seconds=None if math.isnan(idle_gap) else idle_gap,
         blocks=blocks,
         hit_blocks=hit,
-        overflow_blocks=int(plan.overflow[request]),
-        misses=misses,
+        overflow_blocks=int(schedule.plan(capacity).overflow[request]),
+        misses=[miss for miss in misses if miss.stop > miss.start],
     )
 
 
-def _removal(schedule: Schedule, gone: np.void, expired: bool) -> Removal:
-    trace, evictor = schedule.trace, None if expired else int(gone["request"])
-    session = None if evictor is None else trace.session_name(trace.session[evictor])
-    idle = (gone["time"] - schedule.end[gone["last_user"]]) / SECOND
-    return Removal(gone["time"] / SECOND, int(gone["last_user"]), idle, evictor, session)
+def _removed_spans(schedule: Schedule, capacity: int, request: int, result: Replay) -> list[Miss]:
+    """Return the spans of a request's prompt that had been cached, but were evicted or expired before it arrived."""
+    kept = schedule.plan(capacity).kept
+    once_cached = int(kept.reuse.seen_blocks[request])
+    depth = int(result.matched_blocks[request])
+    misses = []
+    # A block leaves no later than its parent, so the latest departures explain the shallowest misses.
+    for departure in result.departures[::-1]:
+        if depth == once_cached:
+            break
+        expired = departure["departure"] == Departure.EXPIRED
+        # On an arrival, blocks expire before the prompt is looked up, and are evicted only afterwards.
+        left_before_lookup = departure["request"] < request or (departure["request"] == request and expired)
+        if not (left_before_lookup and departure["start"] <= depth < departure["stop"]):
+            continue
+        stop = min(int(departure["stop"]), kept.shared_length(request, int(departure["last_user"])))
+        if stop > depth:
+            removal = _removal(schedule, departure, expired)
+            misses.append(Miss(start=depth, stop=stop, cause="expired" if expired else "evicted", removal=removal))
+            depth = stop
+    return misses
+
+
+def _removal(schedule: Schedule, departure: np.void, expired: bool) -> Removal:
+    """Describe one of a replay's departure records."""
+    trace = schedule.trace
+    evictor = None if expired else int(departure["request"])
+    return Removal(
+        at_seconds=departure["time"] / SECOND,
+        last_used_by=int(departure["last_user"]),
+        idle_seconds=(departure["time"] - schedule.end[departure["last_user"]]) / SECOND,
+        by_request=evictor,
+        by_session=None if evictor is None else trace.session_name(trace.session[evictor]),
+    )
+
+
+def _rank_victim(schedule: Schedule, factory: PolicyFactory, capacity: int, seed: int, miss: Miss) -> VictimRank:
+    """Replay up to the eviction behind a miss, and return where the victim stood among the other leaves."""
+    assert miss.removal and miss.removal.by_request is not None
+    evictor = miss.removal.by_request
+    watch = (evictor, miss.start + 1)
+    departures = replay(
+        schedule, factory, capacity, seed=seed, record=True, watch=watch, requests=evictor + 1
+    ).departures
+    victim = departures[(departures["rank"] > 0) & (departures["last_user"] == miss.removal.last_used_by)][0]
+    return VictimRank(
+        lru_rank=int(victim["rank"]),
+        leaves=int(victim["leaves"]),
+        queue=int(victim["queue"]),
+        priority=_priority_for_json(float(victim["priority"])),
+    )
+
+
+def _priority_for_json(priority: float) -> float | str | None:
+    if math.isnan(priority):
+        return None
+    return priority if math.isfinite(priority) else str(priority)

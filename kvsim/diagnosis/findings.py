@@ -1,4 +1,4 @@
-"""The whole diagnosis."""
+"""Puts together the diagnosis of a cache: its verdict, the causes of its misses, and what each change would save."""
 
 import math
 from collections.abc import Sequence
@@ -30,58 +30,75 @@ from kvsim.sizes import UNLIMITED, blocks_or_none
 from kvsim.stats import total
 from kvsim.trace.trace import UNKNOWN, Trace
 
+# Other eviction policies are tried only if one could save at least this share of the computed tokens.
 POLICY_MATTERS = 0.01
 POLICIES = ("adaptive", "arc", "fifo")
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class LeverSaving:
+    """What one of `CACHE_LEVERS` would save."""
+
     lever: str
     saving: Saving = field(metadata=INLINE)
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class GapCost:
+    """The tokens recomputed by the requests that came after one band of idle gap."""
+
     idle_gap: str
     recomputed_tokens: int
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class DiagnosisFindings:
     """What `kvsim diagnose --json` prints."""
 
     regime: str
+    """The verdict on the cache. This and the next two fields are those of `regime.Verdict`."""
     parts: list[str]
     saved_share_if_lifted: dict[str, float]
     ranges: list[RegimeRange]
+    """The verdict in each range of cache sizes. Empty if the user gave a capacity."""
     ttl_seconds: float | None
     logged_lifetimes_seconds: list[float]
+    """The log's own cache lifetimes, if those were used."""
     measures: Measures = field(metadata=INLINE)
     capacity_blocks: int | None
     overflow_blocks: int
     causes: dict[str, int]
+    """The computed tokens by cause."""
     policy_could_matter: bool
     levers: list[LeverSaving]
+    """The changes that save anything, the largest saving first."""
     gaps: list[GapCost]
     sessions: list[SessionCost]
     age_summary: timeline.AgeSummary = field(metadata=INLINE)
     reported: ReportedRates | None = field(metadata=INLINE)
+    """The hit rates that the log itself reports, beside the replay's."""
     reported_computed_tokens: int | None
     bills: list[Bill]
     ages: list[timeline.AgeShares]
     occupancy: list[timeline.Occupancy]
     meta: Provenance
     serving: ServiceFindings | None = field(default=None, metadata=IF_SET)
+    """The diagnosis of the simulated service, if the user described one."""
 
     @property
     def warnings(self) -> list[str]:
-        """Those of the answer that leads."""
+        """The warnings about the service if one was simulated, and otherwise those about the cache."""
         return (self.serving.meta.provenance if self.serving else self.meta).warnings
 
 
 def diagnosed_scenario(trace: Trace, rules: ReplayOptions, setup: Setup) -> ReplayScenario:
-    """Beside a service, a hybrid model's slots are the service's: how it is spread over GPUs changes them."""
-    if setup.gpu and (model := Lookups().hardware(setup).model) and model.layout(trace.block_size).side_slots:
+    """Return the replay to diagnose.
+
+    If the user named a GPU, a hybrid model is laid out as it would be in that service, since the room that its
+    checkpoints take depends on how it is spread over GPUs.
+    """
+    model = Lookups().hardware(setup).model if setup.gpu else None
+    if model and model.layout(trace.block_size).side_slots:
         return ReplayScenario.of(trace, rules, model)
     return ReplayScenario.of(trace, rules)
 
@@ -95,30 +112,37 @@ def diagnose_all(
     target: TargetOptions,
     prices: str | Path | None = None,
 ) -> DiagnosisFindings:
-    """The cache is always replayed. Beside a simulated service, that replay takes all its caches as one."""
-    service, capacity, given = None, setup.capacity, [*setup.given(), *costs.given(), *target.given()]
-    flags = setup.given() | costs.given() | target.given() | flags_for(ttl=ttl, prices=prices)
+    """Do the work of `kvsim diagnose`: diagnose the cache and, if the user described one, the service too.
+
+    With a service, the replay treats the caches of all its replicas as one.
+    """
     if ttl is not None and not ttl >= 0:
         raise KvsimError(f"--ttl is a number of seconds, 0 or more, not {ttl}")
-    if simulates(given):
-        check_hardware_is_named(setup, given)
+    given_options = setup.given() | costs.given() | target.given()
+    flags = given_options | flags_for(ttl=ttl, prices=prices)
+
+    service = None
+    capacity = setup.capacity
+    policies = None
+    if simulates(given_options):
+        check_hardware_is_named(setup, given_options)
         service = diagnose_service(scenario.given_trace, setup, work, costs.gpu_price, target)
         capacity = (service.today.capacity_blocks or UNLIMITED) * service.today.replicas
-        if ttl is not None:
-            service.meta.provenance.warnings.append(
-                "--ttl holds for the replay of the cache alone: an engine has no TTL."
-            )
-        # A provider's lifetimes do not hold on one's own GPUs.
-        ttl = math.inf if ttl is None else ttl
-    elif "policy" in given:
+        # The replay is only an appendix here, and trying every policy would take longer than all the simulations.
+        policies = [BETTER_POLICY]
+        if ttl is None:
+            # A provider's lifetimes, which the log may give, do not apply on one's own GPUs.
+            ttl = math.inf
+        else:
+            warning = "--ttl applies only to the replay of the cache, since an engine has no TTL."
+            service.meta.provenance.warnings.append(warning)
+    elif "policy" in given_options:
         raise KvsimError("--policy is for a simulated service. The cache alone is LRU; `kvsim run` compares policies")
-    # Beside a service the replay is an appendix, and the other policies would take longer than all the simulations.
-    policies = [BETTER_POLICY] if service else None
+
     with progress("diagnosing", None):
-        found = run_diagnosis(scenario, capacity, ttl, work.seed, prices, costs.input_price, policies)
-    return replace(
-        found, serving=service, meta=replace(found.meta, flags=scenario.provenance(work.seed, (), flags).flags)
-    )
+        findings = run_diagnosis(scenario, capacity, ttl, work.seed, prices, costs.input_price, policies)
+    meta = replace(findings.meta, flags=scenario.provenance(work.seed, (), flags).flags)
+    return replace(findings, serving=service, meta=meta)
 
 
 def run_diagnosis(
@@ -130,50 +154,86 @@ def run_diagnosis(
     input_price: float | None = None,
     policies: Sequence[str] | None = None,
 ) -> DiagnosisFindings:
-    """The cache alone. With no `ttl`, the log's own lifetimes hold, where it has any."""
-    schedule, replays = scenario.schedule, Counterfactuals(scenario)
+    """Diagnose an LRU cache by replaying the trace.
+
+    With no `capacity`, the cache is unlimited, and the verdict is also given for each range of sizes. With no `ttl`,
+    the log's own lifetimes apply, if it has any. `policies` are tried instead of the usual `POLICIES`.
+    """
+    schedule = scenario.schedule
+    replays = Counterfactuals(scenario)
     size = UNLIMITED if capacity is None else scenario.capacity(capacity)
-    limit: Ttl = ttl if ttl is not None else LOGGED if schedule.trace.lifetime.any() else math.inf
-    price_list, logged_hits = load_prices(prices), schedule.trace.reported_hit_tokens[scenario.skip :]
+    expiry = _ttl_in_effect(schedule.trace, ttl)
+    price_list = load_prices(prices)
 
-    actual = replay_expiring(schedule, replays.lru, size, limit, record=True)
-    measures, hit_tokens = scenario.measure(actual.hit_blocks), scenario.hit_tokens(actual.hit_blocks)
-    by_request = causes_by_request(replays, size, limit, actual)
-    causes = split_causes(replays, size, limit, actual, by_request)
+    actual = replay_expiring(schedule, replays.lru, size, expiry, record=True)
+    measures = scenario.measure(actual.hit_blocks)
+    by_request = causes_by_request(replays, size, expiry, actual)
+    causes = split_causes(replays, size, expiry, actual, by_request)
     age_summary, ages = timeline.ages(schedule, actual)
-    occupancy, verdict = timeline.occupancy(schedule, size, actual), judge(replays, size, limit)
-    overflow_blocks, reported = scenario.overflow_blocks(size), reported_beside(scenario, hit_tokens)
+    occupancy = timeline.occupancy(schedule, size, actual)
+    verdict = judge(replays, size, expiry)
+    overflow_blocks = scenario.overflow_blocks(size)
+    recomputed_by_gap = by_gap(schedule.trace, scenario.recomputed_tokens(actual.hit_blocks), scenario.skip)
 
-    warnings = overflow_warning({size: verdict.overflow_share}) + doubts.too_short(replays, size, limit, age_summary)
+    warnings = overflow_warning({size: verdict.overflow_share}) + doubts.too_short(replays, size, expiry, age_summary)
     if capacity is None or size < UNLIMITED:
-        warnings += doubts.made_up_starts(replays, size, limit, verdict)
-    recomputed = by_gap(schedule.trace, scenario.recomputed_tokens(actual.hit_blocks), scenario.skip)
-    billed = bills(scenario.without_checkpoints(), price_list, input_price) if reported or input_price else []
-    at_stake = causes["evicted_avoidable"] + (0 if schedule.rules.belady_is_a_bound else causes["evicted_unavoidable"])
-    policy_could_matter = at_stake >= max(POLICY_MATTERS * measures.computed_tokens, 1)
-    today = CacheToday(replays, size, limit, (policies or POLICIES) if policy_could_matter else (), seed)
-    tried = {name: try_lever(today) for name, try_lever in CACHE_LEVERS.items()}
-    savings = [LeverSaving(name, saving) for name, saving in tried.items() if saving and saving.saved_tokens > 0]
+        warnings += doubts.made_up_starts(replays, size, expiry, verdict)
+
+    reported = reported_beside(scenario, scenario.hit_tokens(actual.hit_blocks))
+    all_bills = bills(scenario.without_checkpoints(), price_list, input_price) if reported or input_price else []
+
+    tokens_a_policy_could_save = causes["evicted_avoidable"]
+    if not schedule.rules.belady_is_a_bound:
+        tokens_a_policy_could_save += causes["evicted_unavoidable"]
+    policy_could_matter = tokens_a_policy_could_save >= max(POLICY_MATTERS * measures.computed_tokens, 1)
+    policies_to_try = (policies or POLICIES) if policy_could_matter else ()
+    levers = _try_levers(CacheToday(replays=replays, capacity=size, ttl=expiry, policies=policies_to_try, seed=seed))
+
     return DiagnosisFindings(
         regime=verdict.regime,
         parts=verdict.parts,
         saved_share_if_lifted=verdict.shares,
-        ranges=regime_ranges(replays, limit) if capacity is None else [],
+        ranges=regime_ranges(replays, expiry) if capacity is None else [],
         ttl_seconds=None if ttl == math.inf else ttl,
-        logged_lifetimes_seconds=lifetimes_in_use(schedule.trace, limit) if limit == LOGGED else [],
+        logged_lifetimes_seconds=lifetimes_in_use(schedule.trace, expiry) if expiry == LOGGED else [],
         measures=measures,
         capacity_blocks=blocks_or_none(size),
         overflow_blocks=overflow_blocks,
         causes=causes,
         policy_could_matter=policy_could_matter,
-        levers=sorted(savings, key=lambda each: -each.saving.saved_tokens),
-        gaps=[GapCost(label, tokens) for label, tokens in recomputed.items()],
+        levers=levers,
+        gaps=[GapCost(idle_gap=label, recomputed_tokens=tokens) for label, tokens in recomputed_by_gap.items()],
         sessions=costliest_sessions(replays, by_request),
         age_summary=age_summary,
         reported=reported,
-        reported_computed_tokens=None if (logged_hits == UNKNOWN).any() else total(scenario.input_tokens - logged_hits),
-        bills=[bill for bill in billed if bill.provider != "unknown" or input_price],
+        reported_computed_tokens=_reported_computed_tokens(scenario),
+        bills=[bill for bill in all_bills if bill.provider != "unknown" or input_price],
         ages=ages,
         occupancy=occupancy,
         meta=scenario.provenance(seed, warnings),
     )
+
+
+def _ttl_in_effect(trace: Trace, ttl: float | None) -> Ttl:
+    """Return the user's TTL, or else the log's own lifetimes if it has any, or else no expiry at all."""
+    if ttl is not None:
+        return ttl
+    return LOGGED if trace.lifetime.any() else math.inf
+
+
+def _try_levers(today: CacheToday) -> list[LeverSaving]:
+    """Return the levers that save anything, the largest saving first."""
+    levers = []
+    for name, try_lever in CACHE_LEVERS.items():
+        saving = try_lever(today)
+        if saving and saving.saved_tokens > 0:
+            levers.append(LeverSaving(lever=name, saving=saving))
+    return sorted(levers, key=lambda lever: -lever.saving.saved_tokens)
+
+
+def _reported_computed_tokens(scenario: ReplayScenario) -> int | None:
+    """Return the prompt tokens that the log says were computed, or None unless it reports hits for every request."""
+    reported_hits = scenario.schedule.trace.reported_hit_tokens[scenario.skip :]
+    if (reported_hits == UNKNOWN).any():
+        return None
+    return total(scenario.input_tokens - reported_hits)

@@ -1,4 +1,4 @@
-"""How long an idle block may stay: one TTL for all, or the lifetime that the log gives each request."""
+"""Replays in which idle blocks expire, after one TTL or after the lifetime that the log gives each request."""
 
 import math
 from typing import Final, Literal
@@ -13,30 +13,34 @@ from kvsim.replay.replay import Replay, replay
 from kvsim.trace.trace import SECOND, Trace
 
 LOGGED: Final = "logged"
+# A number of seconds, which may be infinite, or LOGGED for each request's own lifetime.
 Ttl = float | Literal["logged"]
 
 
 def lifetimes_in_use(trace: Trace, ttl: Ttl) -> list[float]:
-    """In rising order."""
+    """Return the distinct lifetimes in seconds, from the shortest to the longest."""
     return np.unique(trace.lifetime[trace.lifetime > 0]).tolist() if ttl == LOGGED else [ttl]
 
 
 def idle_seconds(trace: Trace, ttl: Ttl) -> np.ndarray:
-    """How long each request's blocks outlast its end. A provider's clock starts at the arrival."""
+    """Return how long each request's blocks stay cached after the request ends."""
     if ttl != LOGGED:
         return np.full(len(trace), ttl, float)
-    left = np.maximum(trace.lifetime - (trace.end - trace.arrival) / SECOND, 0)
-    return np.where(trace.lifetime > 0, left, math.inf)
+    # A provider counts a lifetime from the request's arrival.
+    remaining = np.maximum(trace.lifetime - (trace.end - trace.arrival) / SECOND, 0)
+    return np.where(trace.lifetime > 0, remaining, math.inf)
 
 
 def replay_expiring(
     schedule: Schedule, factory: PolicyFactory, capacity: int, ttl: Ttl, seed: int = 0, record: bool = False
 ) -> Replay:
-    """Any policy that has no lifetimes of its own, with these."""
+    """Replay a policy in a cache whose idle blocks expire. The policy must not set lifetimes of its own."""
     if ttl != LOGGED:
         return replay(schedule, factory, capacity, seed=seed, ttl=ttl, record=record)
 
     class Expiring(type(factory.make())):  # type: ignore[misc]
+        """The given policy, with the lifetimes of the log."""
+
         def lifetime(self, request: Request) -> float:
             return self.logged_seconds[request.index]
 

@@ -47,23 +47,23 @@ def break_even_team(yours: TeamCost, api_dollars_per_request: float, plan_for: T
         """Return how many developers would spend as much on the API as this team's GPUs cost."""
         return team.developers * team.dollars_per_month / api_dollars(team)
 
-    known = yours
+    latest = yours
     if yours.dollars_per_month <= api_dollars(yours):
         for _ in range(_MOST_SMALLER_TEAMS):
-            smallest = math.ceil(developers_to_pay_for(known))
+            smallest = math.ceil(developers_to_pay_for(latest))
             fewer = min(smallest - 1, math.floor((1 - _RESOLUTION) * smallest))
-            smaller = plan_for(fewer, known.dollars_per_month) if fewer else None
+            smaller = plan_for(fewer, latest.dollars_per_month) if fewer else None
             if not smaller or smaller.dollars_per_month > api_dollars(smaller):
                 return smallest
-            known = smaller
+            latest = smaller
         return None
 
     for _ in range(_MOST_LARGER_TEAMS):
-        developers = math.ceil((1 + _RESOLUTION) * developers_to_pay_for(known))
-        larger = plan_for(developers, _MOST_OVER_THE_API * known.dollars_per_month)
+        developers = math.ceil((1 + _RESOLUTION) * developers_to_pay_for(latest))
+        larger = plan_for(developers, _MOST_OVER_THE_API * latest.dollars_per_month)
         if not larger:
             return None
         if larger.dollars_per_month <= api_dollars(larger):
             return developers
-        known = larger
+        latest = larger
     return None

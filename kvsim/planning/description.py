@@ -1,6 +1,5 @@
-"""A set-up and its runs, as the `Plan` that a reader gets."""
+"""Turns a deployment and its simulations into the `Plan` that the user is shown."""
 
-import math
 import statistics
 from collections.abc import Sequence
 
@@ -51,8 +50,8 @@ def speed_of(rows: Sequence[SimulationRow], agents: int | None) -> Speed:
     """Average the rows of a deployment that has this many agents. They may be the rows of a smaller cell of it."""
 
     def mean(name: str) -> float | None:
-        known = [value for row in rows if (value := getattr(row.measures, name)) is not None]
-        return statistics.fmean(known) if known else None
+        values = [value for row in rows if (value := getattr(row.measures, name)) is not None]
+        return statistics.fmean(values) if values else None
 
     mean_tpot = mean("mean_tpot_seconds")
     cells = agents / (rows[0].agents or agents) if agents else 1
@@ -69,31 +68,55 @@ def speed_of(rows: Sequence[SimulationRow], agents: int | None) -> Speed:
 
 
 def _quality_changes(scenario: Scenario) -> list[str]:
-    setup, own = scenario.setup, find_model(scenario.setup.model)
-    assert own and own.shape
-    cache = [f"an {setup.kv_dtype} cache"] if setup.kv_dtype not in (None, own.kv_dtype, "bf16", "fp16", "fp32") else []
-    weights = [f"{setup.weight_dtype} weights"] if setup.weight_dtype not in (None, own.shape.weight_dtype) else []
-    return cache + weights + ["a shorter context"] * ((setup.max_model_len or math.inf) < (own.context_length or 0))
+    """Return the ways in which a deployment departs from the model as published, and so may change its answers."""
+    setup = scenario.setup
+    model = find_model(setup.model)
+    assert model and model.shape
+    changes = []
+    if setup.kv_dtype not in (None, model.kv_dtype, "bf16", "fp16", "fp32"):
+        changes.append(f"an {setup.kv_dtype} cache")
+    if setup.weight_dtype not in (None, model.shape.weight_dtype):
+        changes.append(f"{setup.weight_dtype} weights")
+    if setup.max_model_len and setup.max_model_len < (model.context_length or 0):
+        changes.append("a shorter context")
+    return changes
 
 
 def _title(scenario: Scenario) -> str:
-    setup, engine = scenario.setup, scenario.engine
+    """Return one line that names a deployment's model, GPUs and workers, and each setting that is not a default."""
+    setup = scenario.setup
+    engine = scenario.engine
+    if engine.prefill:
+        parts = [_workers(engine.entry.setup, "prefill worker"), _workers(engine.setup, "decode worker")]
+    else:
+        parts = [_workers(engine.setup, "replica")]
 
-    def workers(side: Setup, noun: str) -> str:
-        ranks = f" × DP {side.data_parallel_size}" * (side.data_parallel_size > 1)
-        return f"{text.count(side.replicas, noun)} of TP {side.tensor_parallel_size}{ranks}"
-
-    parts = [workers(engine.entry.setup, "prefill worker")] if engine.prefill else []
-    parts += [workers(engine.setup, "decode worker" if engine.prefill else "replica")]
-    parts += ["expert parallel"] * setup.enable_expert_parallel + [f"{setup.kv_dtype} cache"] * bool(setup.kv_dtype)
-    where = "shared pool" if engine.setup.shared_pool and not engine.setup.host_memory else "host memory"
-    parts += [f"{gib:,} GiB of {where}"] if (gib := round(host_gib(scenario) or 0)) else []
-    parts += [text.count(setup.speculative_tokens, "draft token")] * bool(setup.speculative_tokens)
-    parts += [f"at most {setup.max_num_seqs} sequences"] * bool(setup.max_num_seqs)
-    parts += [text.retention(interval)] if (interval := setup.prefix_cache_retention_interval) else []
-    parts += [f"{engine.admission.name} admission"] * (engine.admission.name != "fcfs")
-    parts += [f"{engine.router.name} router"] * (engine.router.name != DEFAULT_ROUTER)
+    if setup.enable_expert_parallel:
+        parts.append("expert parallel")
+    if setup.kv_dtype:
+        parts.append(f"{setup.kv_dtype} cache")
+    if gib := round(host_gib(scenario) or 0):
+        is_all_pooled = engine.setup.shared_pool and not engine.setup.host_memory
+        parts.append(f"{gib:,} GiB of {'shared pool' if is_all_pooled else 'host memory'}")
+    if setup.speculative_tokens:
+        parts.append(text.count(setup.speculative_tokens, "draft token"))
+    if setup.max_num_seqs:
+        parts.append(f"at most {setup.max_num_seqs} sequences")
+    if setup.prefix_cache_retention_interval:
+        parts.append(text.retention(setup.prefix_cache_retention_interval))
+    if engine.admission.name != "fcfs":
+        parts.append(f"{engine.admission.name} admission")
+    if engine.router.name != DEFAULT_ROUTER:
+        parts.append(f"{engine.router.name} router")
     return f"{setup.model} on {scenario.gpus} × {engine.setup.gpu}, {ENGINES[setup.engine]}: {', '.join(parts)}"
+
+
+def _workers(setup: Setup, noun: str) -> str:
+    """Describe the workers of one role, such as "2 replicas of TP 4 × DP 2"."""
+    words = f"{text.count(setup.replicas, noun)} of TP {setup.tensor_parallel_size}"
+    if setup.data_parallel_size > 1:
+        words += f" × DP {setup.data_parallel_size}"
+    return words
 
 
 def limited_by(target: TargetOptions, measures: ServingMeasures) -> str:

@@ -46,7 +46,7 @@ def _replicas_that_start(space: DesignSpace, setup: Setup) -> tuple[list[Setup],
     """Return the shapes of replica that hold a whole context and reject nothing, and why others were left out."""
     replicas: list[Setup] = []
     reason = ""
-    for replica in sorted(_parallel_shapes(space, setup), key=lambda each: (_gpus(each), each.tensor_parallel_size)):
+    for replica in sorted(_parallel_shapes(space, setup), key=lambda shape: (_gpus(shape), shape.tensor_parallel_size)):
         gpus = _gpus(replica)
         is_unusual = gpus > _USUAL_GPUS_IN_A_REPLICA or (replica.tensor_parallel_size or 1) > _GPUS_IN_A_MACHINE
         if is_unusual and any(other.kv_dtype == setup.kv_dtype and _gpus(other) < gpus for other in replicas):

@@ -83,7 +83,8 @@ class Margins:
             """Return the trial for the low end of the range (0) or its high end (1)."""
             if self.demand.planned_agents and (agents_at_end := agents[end]):
                 setup = with_scaled_load(setup, agents_at_end / self.demand.planned_agents)
-            prefill, decode = step_times.prefill[end], step_times.decode[end]
+            prefill = step_times.prefill[end]
+            decode = step_times.decode[end]
             # Erring low at the high end would cost the buyer most, so that end is simulated at full length.
             length = 1 if end else MEDIUM
             return Trial(setup, length=length, prefill_time_factor=prefill, decode_time_factor=decode)
@@ -119,8 +120,9 @@ class Margins:
 
     def cost_curve(self, plan: int) -> list[CostPoint]:
         """Return cost and speed at other sizes. `plan` is this design's place among the plans."""
-        own = self.design.workers
-        counts = sorted({own - 1, own + 1, *(math.ceil(own * share) for share in _SIZES_TO_SHOW)})
+        planned_workers = self.design.workers
+        scaled = [math.ceil(planned_workers * share) for share in _SIZES_TO_SHOW]
+        counts = sorted({planned_workers - 1, planned_workers + 1, *scaled})
         designs = [design for design in map(self._resized, counts) if design]
         fewest_gpus = self.purchaser.gpus(designs[0])
         designs = [other for other in self._smaller_misses if self.purchaser.gpus(other) < fewest_gpus] + designs

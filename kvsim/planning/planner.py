@@ -50,8 +50,8 @@ def make_plan(
     player: Player | None = None,
 ) -> PlanFindings:
     """Find the cheapest deployments that keep the target. After Ctrl-C, return the best so far if there is one."""
-    models = list(dict.fromkeys(each.model for each in shortlist if each.model))
-    gpus = list(dict.fromkeys(each.gpu for each in shortlist if each.gpu))
+    models = list(dict.fromkeys(candidate.model for candidate in shortlist if candidate.model))
+    gpus = list(dict.fromkeys(candidate.gpu for candidate in shortlist if candidate.gpu))
     _check_question(stated.options, models, gpus)
     check_evidence(trace, "plan")
     prices = load_prices(prices_file)
@@ -70,7 +70,7 @@ def make_plan(
     runner = Runner(workload, Simulator(work), target, player)
     space = DesignSpace(runner, stated.names, _host_gib_per_gpu(options.host_memory_per_gpu))
     purchaser = Purchaser(space=space, rent=rent, spare_replica=demand.spare_replica)
-    found = PlanShortlist(purchaser=purchaser, developers=demand.developers)
+    best_plans = PlanShortlist(purchaser=purchaser, developers=demand.developers)
 
     def on_each_gpu(base: Setup, model: str) -> list[Setup]:
         return [replace(base, model=model, gpu=gpu) for gpu in rent.gpus]
@@ -82,22 +82,22 @@ def make_plan(
     api_costs: list[ApiCost] = []
     teams: list[TeamCost] = []
     try:
-        found.search({model: on_each_gpu(with_fixed_duration(workload, setup), model) for model in models})
-        if found.plans:
-            curve, own_rules = _add_margins(found, demand)
-            best = found.plans[found.designs[0]]
+        best_plans.search({model: on_each_gpu(with_fixed_duration(workload, setup), model) for model in models})
+        if best_plans.plans:
+            curve, own_rules = _add_margins(best_plans, demand)
+            best = best_plans.plans[best_plans.designs[0]]
             api_costs = _api_costs(best, runner, prices, apis, demand)
             other_teams = OtherTeams(purchaser=purchaser, demand=demand, setups=on_each_gpu(setup, best.model))
             api_costs, teams = _with_break_evens(api_costs, best, other_teams)
         else:
-            nearest, worst_row = found.nearest_miss()
+            nearest, worst_row = best_plans.nearest_miss()
     except KeyboardInterrupt:
         interrupted = True
-        found.keep_the_best_so_far()
-        if not found.plans:
+        best_plans.keep_the_best_so_far()
+        if not best_plans.plans:
             raise
 
-    plans = [found.plans[design] for design in found.designs]
+    plans = [best_plans.plans[design] for design in best_plans.designs]
     shown = nearest or plans[0]
     flags = Shortlist.given(*shortlist) | stated.given() | given_target.given() | options.given()
     flags |= flags_for(gpu_price=price_words(gpu_price), prices=prices_file)
@@ -113,7 +113,7 @@ def make_plan(
         nearest=nearest,
         limit=targets.broken_targets(target, worst_row.measures) if worst_row else [],
         limited_by=limited_by(target, worst_row.measures) if worst_row else None,
-        left_out=found.left_out,
+        left_out=best_plans.left_out,
         interrupted=interrupted,
         curve=curve,
         kvsim_only=own_rules,
@@ -153,18 +153,22 @@ def _host_gib_per_gpu(given: float | str | None) -> float | None:
     return parse_capacity(given, 1, 1) / 2**30
 
 
-def _add_margins(found: PlanShortlist, demand: Demand) -> tuple[list[CostPoint], list[OwnRule]]:
+def _add_margins(best_plans: PlanShortlist, demand: Demand) -> tuple[list[CostPoint], list[OwnRule]]:
     """Give each plan its spare load and range of GPUs. Return all plans' cost curves, and the first's own rules."""
     curve: list[CostPoint] = []
     own_rules: list[OwnRule] = []
     with progress("finding the margins", None):
-        for place, design in enumerate(found.designs):
-            plan = found.plans[design]
+        for place, design in enumerate(best_plans.designs):
+            plan = best_plans.plans[design]
             margins = Margins(
-                purchaser=found.purchaser, design=design, speed=plan.speed, demand=demand, estimates=found.estimates
+                purchaser=best_plans.purchaser,
+                design=design,
+                speed=plan.speed,
+                demand=demand,
+                estimates=best_plans.estimates,
             )
             spare = margins.spare_load()
-            found.plans[design] = replace(
+            best_plans.plans[design] = replace(
                 plan, most_load=spare.most_load, cliff_load=spare.cliff_load, gpu_range=margins.gpu_range()
             )
             curve += margins.cost_curve(place)

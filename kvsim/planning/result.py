@@ -13,13 +13,14 @@ from kvsim.serving.config import Setup
 
 @dataclass(frozen=True, kw_only=True)
 class Speed:
-    """A user's tokens a second are those of the mean TPOT."""
+    """A deployment's simulated latency and throughput."""
 
     mean_ttft_seconds: float
     p90_ttft_seconds: float
     mean_tpot_seconds: float | None
     p90_tpot_seconds: float | None
     tokens_per_second_per_user: float | None
+    """One over the mean TPOT."""
     requests_per_hour: float
     token_hit_rate: float | None
     mean_summary_seconds: float | None
@@ -48,10 +49,7 @@ class GpuRange:
 
 @dataclass(frozen=True, kw_only=True)
 class Plan:
-    """`kvsim simulate TRACE` with `flags` runs it. Its speed is the mean of `confirmed_seeds`, if it has any.
-
-    `most_load` keeps the target and `cliff_load` has the most throughput, as multiples of the planned load.
-    """
+    """One deployment that `kvsim plan` recommends, with its cost and speed."""
 
     title: str
     model: str
@@ -64,22 +62,30 @@ class Plan:
     dollars_per_developer: float | None
     speed: Speed = field(metadata=INLINE)
     confirmed_seeds: list[int]
+    """The fresh seeds on which the target was confirmed. If there are any, `speed` is their mean."""
     may_change_quality: list[str]
+    """The settings that may change the model's answers."""
     flags: list[str]
+    """With these flags, `kvsim simulate TRACE` simulates the deployment."""
     launch: list[str]
+    """Shell lines that start it on a real engine."""
     timing: str
+    """Where its step times come from."""
     assumptions: list[str]
     setup: Setup = field(metadata=UNLISTED)
     most_load: float | None = None
+    """The highest load that keeps the target, as a multiple of the planned load."""
     cliff_load: float | None = None
+    """The load beyond which throughput stops rising, also as a multiple of the planned load."""
     gpu_range: GpuRange | None = None
 
 
 @dataclass(frozen=True, kw_only=True)
 class CostPoint:
-    """The set-up of the plan at that place in `plans`, at one size."""
+    """The cost and speed of one plan at one of several sizes."""
 
     plan: int
+    """Its index in `PlanFindings.plans`."""
     gpus: int
     dollars_per_month: float
     speed: Speed = field(metadata=INLINE)
@@ -87,18 +93,20 @@ class CostPoint:
 
 @dataclass(frozen=True, kw_only=True)
 class OwnRule:
-    """The first plan with a rule that no engine has. `latency_ratio` is at the plan's size; `gpus` would then do."""
+    """What the best plan would gain from a policy or admission rule that only kvsim has."""
 
     words: str
     flags: list[str]
     latency_ratio: float
+    """The latency with the rule as a multiple of the latency without it, at the plan's size."""
     gpus: int
+    """The GPUs that would keep the target with the rule."""
     dollars_per_month: float
 
 
 @dataclass(frozen=True, kw_only=True)
 class PlanFindings:
-    """With no `plans`, `nearest` came closest, and `limit` names the targets that it broke."""
+    """The whole result of `kvsim plan`."""
 
     meta: Provenance = field(repr=False)
     simulated: bool
@@ -107,10 +115,15 @@ class PlanFindings:
     load: Demand
     plans: list[Plan]
     nearest: Plan | None
+    """If there are no `plans`, the deployment that came closest to the target."""
     limit: list[str]
+    """The targets that `nearest` broke."""
     limited_by: str | None
+    """What held `nearest` back: "decode", "prefill" or "queue"."""
     left_out: list[str]
+    """Notes on the models and layouts that gave no plan, and why."""
     interrupted: bool
+    """True if Ctrl-C ended the search, so that these are only the best plans found until then."""
     curve: list[CostPoint] = field(repr=False)
     kvsim_only: list[OwnRule] = field(repr=False)
     api: list[ApiCost] = field(repr=False)

@@ -57,8 +57,8 @@ class PlanShortlist:
 
         best = self.plans[self.designs[0]]
         on_other_gpus = [start for start in starts_by_model[best.model] if start.layout.setup.gpu != best.gpu]
-        budget = _STILL_OF_INTEREST * best.dollars_per_month
-        self._add_cheapest(self.purchaser, on_other_gpus, "searching other GPUs", budget)
+        max_dollars = _STILL_OF_INTEREST * best.dollars_per_month
+        self._add_cheapest(self.purchaser, on_other_gpus, "searching other GPUs", max_dollars)
 
         if best.may_change_quality and space.is_free("fp8_kv"):
             exact = replace(self.purchaser, space=replace(space, pinned={*space.pinned, "kv_dtype"}))
@@ -93,7 +93,7 @@ class PlanShortlist:
         return self._describe(design, [worst], []), worst
 
     def _add_cheapest(
-        self, purchaser: Purchaser, starts: Sequence[Design], label: str, budget: float = math.inf
+        self, purchaser: Purchaser, starts: Sequence[Design], label: str, max_dollars: float = math.inf
     ) -> bool:
         """Search these layouts, and add the cheapest design to the plans. Return whether there was one."""
         if self.plans:
@@ -101,7 +101,7 @@ class PlanShortlist:
         search = Search(purchaser.judge)
         self._searches.append(search)
         with progress(label, None):
-            design = search.cheapest(starts, budget)
+            design = search.cheapest(starts, max_dollars)
             design = design and purchaser.judge.confirmed_whole(design)
             # With a spare replica, what is bought is more than what was searched.
             confirmation = design and confirm(purchaser.space.runner, purchaser.bought(design).setup)

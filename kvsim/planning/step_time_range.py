@@ -151,11 +151,11 @@ def _output_as_long_as_prefills(scenario: Scenario, context: float, batch: float
     engine = scenario.engine
     times = engine.step_time
     batch = max(batch, 1)
-    budget = min(engine.entry.step_limits[0], len(times.prefill_step_ps) - 1)
-    chunk_ps = float(times.prefill_step_ps[budget])
+    token_budget = min(engine.entry.step_limits[0], len(times.prefill_step_ps) - 1)
+    chunk_ps = float(times.prefill_step_ps[token_budget])
     if times.expert_step_ps is not None:
-        chunk_ps += times.expert_step_ps[min(engine.ranks * budget, len(times.expert_step_ps) - 1)]
-    prefill_ps = context / budget * chunk_ps + times.attention_pair_ps * context**2 / 2
+        chunk_ps += times.expert_step_ps[min(engine.ranks * token_budget, len(times.expert_step_ps) - 1)]
+    prefill_ps = context / token_budget * chunk_ps + times.attention_pair_ps * context**2 / 2
     prefill_ps += times.span_pair_ps * context * min(context, times.span)
     decode_ps = times.decode_step_ps[1] + batch * (times.request_ps + times.kv_read_ps * context)
     return float(batch * prefill_ps / decode_ps * (engine.setup.acceptance_length or 1))

@@ -37,8 +37,8 @@ class OtherTeams:
     setups: Sequence[Setup]
     planned: dict[int, TeamCost] = field(default_factory=dict)
 
-    def plan_for(self, developers: int, budget: float) -> TeamCost | None:
-        """Return the cheapest deployment for a team, or None if none within the budget keeps the target."""
+    def plan_for(self, developers: int, max_dollars: float) -> TeamCost | None:
+        """Return the cheapest deployment for a team, or None if none within `max_dollars` keeps the target."""
         agents = self.demand.agents_for(developers)
         if developers in self.planned or agents > MOST_AGENTS:
             return self.planned.get(developers)
@@ -48,7 +48,7 @@ class OtherTeams:
         with progress(f"planning for {developers:,} developers, to find the break-even", None):
             starts = list_layouts(purchaser.space, setups).starts
             # A plan's cost is rounded to cents.
-            design = Search(purchaser.judge).cheapest(starts, budget + 0.01)
+            design = Search(purchaser.judge).cheapest(starts, max_dollars + 0.01)
         if not design:
             return None
         speed = speed_of(confirm(runner, purchaser.judge.cell(design)).fresh_rows, agents)

@@ -1,4 +1,4 @@
-"""How many agents do these GPUs serve within a latency, or how many GPUs do these agents need?"""
+"""Finds how many agents some GPUs can serve within a latency target, or how many GPUs some agents need."""
 
 from dataclasses import dataclass, field
 
@@ -24,7 +24,7 @@ _LOAD_FOR_LEVERS = 1.5
 
 @dataclass(frozen=True, kw_only=True)
 class RouterFit:
-    """The answer again, where it is behind a router that follows the cache."""
+    """A copy of the answer, given when the best router was a cache-aware one."""
 
     router: str
     agents: int
@@ -35,7 +35,7 @@ class RouterFit:
 
 @dataclass(frozen=True, kw_only=True)
 class FreshSeeds:
-    """How one size, which kept the target on the command's own seed, did on fresh ones."""
+    """The outcome on fresh seeds of one size that kept the target on the command's own seed."""
 
     agents: int
     replicas: int
@@ -60,6 +60,7 @@ class EngineFit:
     """None where only step times were given."""
     router: str
     is_lower_bound: bool
+    """True if even the most agents that could be tried kept the target."""
     ttft_seconds: float | None
     tpot_seconds: float | None
     limit: list[str]
@@ -76,6 +77,7 @@ class EngineFit:
     """For each other router, the simulation in which it failed to do better."""
     cache_aware: RouterFit | None = field(repr=False)
     levers: list[SingleChange] = field(repr=False)
+    """The changes that would each, without more GPUs, clearly cut latency under a heavier load."""
 
     @property
     def is_met(self) -> bool:
@@ -105,8 +107,12 @@ def size_engine(
     assert shown
     scenario = search.scenario(shown)
     result = search.row(shown)
-    agents = setup.agents or (best.agents if best else 0)
-    replicas = (best.replicas if best else None) if setup.agents else setup.replicas
+    if setup.agents:
+        agents = setup.agents
+        replicas = best.replicas if best else None
+    else:
+        agents = best.agents if best else 0
+        replicas = setup.replicas
     gpus = search.scenario(Size(agents=1, replicas=replicas)).gpus if replicas else None
     dollars = gpus * gpu_price if gpus and gpu_price else None
     flags = repeating_flags(trace, work.seed, scenario.setup.given())
@@ -114,7 +120,7 @@ def size_engine(
     cache_aware = None
     if best and answer.other_routers and router in CACHE_AWARE_ROUTERS:
         cache_aware = RouterFit(router=router, agents=agents, replicas=result.replicas, gpus=gpus, flags=flags)
-    # Without a miss, more agents would only queue, or take too long to simulate.
+    # If no size missed the target, more agents would only queue or take too long to simulate, so no lever is tried.
     levers = []
     if miss:
         levers = single_changes(runner, with_scaled_load(scenario.setup, _LOAD_FOR_LEVERS) if best else scenario.setup)

@@ -22,17 +22,17 @@ class SingleChange:
     may_change_quality: bool
     agents: int | None
     latency_over_target: float
-    """In a short simulation."""
+    """The worst latency in a short simulation, as a multiple of its target."""
     keeps_target: bool
-    """On fresh seeds, like any answer."""
+    """Whether the target is confirmed on fresh seeds."""
     flags: list[str]
 
 
 def single_changes(runner: Runner, setup: Setup) -> list[SingleChange]:
-    """Return the levers that clearly gain, the best first. They take no GPU, and leave the router as it is."""
+    """Return the levers that clearly gain, the best first. None adds a GPU or changes the router."""
     pinned = {"router"}
     if not runner.target.ttft:
-        # A limit on sequences keeps any TPOT by making requests queue, so it needs a TTFT to answer to.
+        # A limit on sequences keeps any TPOT by making requests queue, so it is tried only if TTFT has a target too.
         pinned.add("max_num_seqs")
     space = DesignSpace(runner, pinned)
     layout = Layout(setup=setup, fewest_workers=setup.replicas, most_workers=setup.replicas)
@@ -42,7 +42,8 @@ def single_changes(runner: Runner, setup: Setup) -> list[SingleChange]:
     designs = [design for design in designs if space.changes(design)]
 
     setups = [setup, *(space.setup(design) for design in designs)]
-    latency_today, *latencies = runner.latencies_over_target(Trial(each, length=SHORT) for each in setups)
+    trials = [Trial(candidate, length=SHORT) for candidate in setups]
+    latency_today, *latencies = runner.latencies_over_target(trials)
     best: dict[str, SingleChange] = {}
     for latency, design in sorted(zip(latencies, designs, strict=True), key=lambda pair: pair[0]):
         ((lever, change),) = space.changes(design).items()

@@ -129,7 +129,7 @@ def test_warnings(agents):
 
     assert "only 3 requests" in warnings(trace_of(one_by_one("a b a")), 1)
     assert "too short" in warnings(agents, 10**6, 86_400)
-    assert "hangs on made-up start times" in warnings(kvsim.load(BASE, stagger=10), 6_000)
+    assert "depends on made-up start times" in warnings(kvsim.load(BASE, stagger=10), 6_000)
     firm = warnings(kvsim.load(BUILT["ttl-bound"][0], stagger=10), 500_000, 300)
     assert "too short" not in firm
     assert "made-up" not in firm

@@ -129,7 +129,8 @@ def test_what_is_slower_is_not_recommended_however_much_it_serves():
 def test_a_candidate_that_is_slower_loses_to_one_that_is_not():
     def result(per_hour, p90, rejected=0):
         measures = SimpleNamespace(requests_per_hour=per_hour, mean_ttft_seconds=1, p90_ttft_seconds=p90)
-        return TrialResult(SimpleNamespace(measures=measures), rejected, 5, None, None)
+        row = SimpleNamespace(measures=measures)
+        return TrialResult(row=row, rejected=rejected, answer_seconds=5, finishes=None, seconds=None)
 
     assert choose(result(100, 10), [result(200, 11), result(300, 1, rejected=1), result(120, 9)]) == 2
 

@@ -1,4 +1,4 @@
-"""The whole diagnosis of a service."""
+"""Puts together the diagnosis of a simulated service: its limit, its load curve, and what each lever would gain."""
 
 import math
 from dataclasses import dataclass, field, replace
@@ -6,7 +6,7 @@ from itertools import chain
 
 from kvsim.analysis.evidence import check_evidence
 from kvsim.analysis.levers import LEVERS
-from kvsim.analysis.levers.changes import with_capacity
+from kvsim.analysis.levers.changes import Change, with_capacity
 from kvsim.analysis.load import with_load
 from kvsim.analysis.runner import Runner
 from kvsim.analysis.targets import rejections, too_long_for_the_cache
@@ -19,119 +19,163 @@ from kvsim.errors import KvsimError
 from kvsim.plain import IF_SET, INLINE
 from kvsim.serving.config import MOST_REPLICAS, Setup
 from kvsim.serving.run import SimulationRow, Simulator
+from kvsim.serving.scenario import Scenario
 from kvsim.serving.summary import FEWEST_FINISHES_AN_AGENT, SimulationSummary, summarise
 from kvsim.serving.tiers import TIERS
 from kvsim.serving.workload.workload import Workload
 from kvsim.settings import TargetOptions, WorkOptions
 from kvsim.trace.trace import Trace
 
-# The effort, as `Variations.efforts_per_second` counts it, for all the levers together and for one point of the curve.
+# The effort (see trials.py) that is spent on all the levers together, and on one point of the load curve.
 _LEVERS_EFFORT = 1_800_000
 _POINT_EFFORT = 40_000
-# A small log has told all that it knows once it has been played this often.
-_MOST_PLAYS = 40
-_MOST_LENGTHENING = 4
+# Today's set-up, one with an unlimited cache, and one with ample GPUs are simulated besides the levers.
+_NUM_REFERENCE_SETUPS = 3
+# The set-up with ample GPUs may take this many times the effort of any other.
+_AMPLE_EFFORT_FACTOR = 1.5
+# Playing a small log more often than this shows nothing new. A tiny log counts as having the second figure's requests.
+_MAX_PLAYS_OF_A_LOG = 40
+_MIN_REQUESTS_IN_A_PLAY = 250
+# A simulation is lengthened by at most this factor so that every agent finishes enough requests, with this margin.
+_MAX_LENGTHENING = 4
+_FINISHES_MARGIN = 1.25
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class ServiceFindings:
-    """`serving` in the JSON. `kvsim simulate TRACE` with `flags` gives `today`."""
+    """The diagnosis of a simulated service, which is `serving` in the JSON."""
 
     limit: Limit
     today: SimulationRow = field(metadata=INLINE)
+    """The simulation of the service as it is."""
     mean_compute_seconds: float | None
+    """The part of the mean TTFT that is not spent waiting."""
     answer_seconds: AnswerSeconds
     rejections: str
+    """A message about the rejected requests, or empty if there are none."""
     gpu_price: float | None
     dollars_per_hour: float | None
     load: LoadCurve
     levers: list[LeverGain]
+    """The best first."""
     flags: list[str]
+    """With these flags, `kvsim simulate TRACE` gives `today`."""
     meta: SimulationSummary
     remedy: Remedy | None = field(default=None, metadata=IF_SET)
+    """How to reach the latency target, if the user gave one."""
 
 
 def diagnose_service(
     trace: Trace, setup: Setup, work: WorkOptions, gpu_price: float | None, target: TargetOptions
 ) -> ServiceFindings:
-    setup, assumed = with_load(trace, setup)
-    check_evidence(trace, "diagnose", plays_sessions=bool(setup.agents))
-    asked = setup
+    """Simulate a service as it is and with each lever, and return what limits it and what would help."""
+    full_length_setup, load_assumptions = with_load(trace, setup)
+    check_evidence(trace, "diagnose", plays_sessions=bool(full_length_setup.agents))
     runner = Runner(Workload(trace), Simulator(work), target)
     variations = Variations(runner)
-    today = runner.scenario(setup)
+    today = runner.scenario(full_length_setup)
     if gpu_price and not today.hardware.deployment:
         raise KvsimError("--gpu-price needs to know the GPUs: add --model, --gpu and --tensor-parallel-size")
 
-    def with_unlimited_cache(setup: Setup) -> Setup:
-        return setup.changed({**with_capacity(today, "inf"), "policy": "lru", **{kind.setting: 0 for kind in TIERS}})
+    changes_by_lever = _changes_to_try(today)
+    num_simulations = _NUM_REFERENCE_SETUPS + sum(len(changes) for changes in changes_by_lever.values())
+    setup, effort = _within_effort(variations, full_length_setup, num_simulations)
+    today = runner.scenario(setup)
 
-    changes = {name: own for name, lever in LEVERS.items() if not lever.for_a_target and (own := lever.changes(today))}
-    plays = _MOST_PLAYS * max(len(trace), 250)
-    effort = min(_LEVERS_EFFORT / (3 + sum(map(len, changes.values()))), plays)
+    unlimited = _with_unlimited_cache(setup, today)
+    ample = _with_ample_gpus(unlimited, today)
     if setup.agents:
-        rate = max(variations.efforts_per_second([setup, with_unlimited_cache(setup)]))
-        setup = _long_enough(variations, setup, effort / rate) if setup.duration is None else setup
-        today = runner.scenario(setup)
-        effort = rate * (today.load.duration + today.load.warmup)
-    else:
-        effort = len(trace) + trace.input_tokens.sum() / today.engine.step_limits[0]
-
-    unlimited = with_unlimited_cache(setup)
-    ranks = setup.replicas * today.engine.ranks + setup.prefill_replicas * today.engine.entry.ranks
-    workers = {
-        name: min(AMPLE, MOST_REPLICAS // ranks) * getattr(setup, name) for name in ("replicas", "prefill_replicas")
+        (ample,) = variations.shortened([ample], _AMPLE_EFFORT_FACTOR * effort)
+    setups_by_lever = {
+        name: [setup.changed(change.settings) for change in changes] for name, changes in changes_by_lever.items()
     }
-    ample = replace(unlimited.changed(workers), router="sticky", admission="fcfs")
-    if setup.agents:
-        (ample,) = variations.shortened([ample], 1.5 * effort)
-    wanted = {name: [setup.changed(each.settings) for each in own] for name, own in changes.items()}
-    everything = [*chain(*wanted.values()), setup, unlimited, ample]
-    results = dict(zip(everything, variations.results(everything, "simulating the levers"), strict=True))
-    base = results[setup]
-    if not base.requests_per_hour:
+    all_setups = [*chain(*setups_by_lever.values()), setup, unlimited, ample]
+    results = dict(zip(all_setups, variations.results(all_setups, "simulating the levers"), strict=True))
+    baseline = results[setup]
+    if not baseline.requests_per_hour:
         raise KvsimError("no request finished in the measured time; give a longer --duration")
 
-    meta = summarise([today], [base.row])
-    meta = replace(meta, assumptions=assumed + meta.assumptions)
-    by_lever = {name: [results[trial] for trial in own] for name, own in wanted.items()}
-    ranked = [
-        describe_lever(LEVERS[name], own, by_lever[name], base, runner, setup, gpu_price)
-        for name, own in changes.items()
+    results_by_lever = {name: [results[changed] for changed in setups] for name, setups in setups_by_lever.items()}
+    gains = [
+        describe_lever(LEVERS[name], changes, results_by_lever[name], baseline, runner, setup, gpu_price)
+        for name, changes in changes_by_lever.items()
     ]
-    # Where the log fixes the requests, set-ups that keep up differ in throughput only by when the last one ends.
-    # Throughput that is paid for in latency does not count.
-    digits = 9 if setup.agents else 2
-    ranked.sort(
-        key=lambda each: (
-            -round(min(each.gain, 0) if each.harms else each.gain, digits),
-            each.harms,
-            each.p90_ttft_seconds or math.inf,
-        )
-    )
-
-    routed = by_lever.get("router", [])
-    limit, answer_seconds = find_limit(base, results[unlimited], routed, results[ample])
-    waiting = base.row.measures.mean_wait_seconds
+    limit, answer_seconds = find_limit(baseline, results[unlimited], results_by_lever.get("router", []), results[ample])
+    mean_wait_seconds = baseline.row.measures.mean_wait_seconds
+    meta = summarise([today], [baseline.row])
     return ServiceFindings(
         limit="cache" if too_long_for_the_cache(today) else limit,
-        today=base.row,
-        mean_compute_seconds=None if waiting is None else base.ttft_seconds - waiting,
+        today=baseline.row,
+        mean_compute_seconds=None if mean_wait_seconds is None else baseline.ttft_seconds - mean_wait_seconds,
         answer_seconds=answer_seconds,
         rejections=rejections(today),
         gpu_price=gpu_price,
         dollars_per_hour=today.gpus * gpu_price if today.gpus and gpu_price else None,
-        load=load_curve(variations, setup, base, min(_POINT_EFFORT, effort / 2)),
-        levers=ranked,
+        load=load_curve(variations, setup, baseline, min(_POINT_EFFORT, effort / 2)),
+        levers=_best_first(gains, has_agents=bool(setup.agents)),
         flags=meta.provenance.flags,
-        meta=meta,
+        meta=replace(meta, assumptions=load_assumptions + meta.assumptions),
         # A target is tested at full length, as `fit` and `plan` test it, and not in the levers' shorter simulations.
-        remedy=find_remedy(runner, asked) if target.given() else None,
+        remedy=find_remedy(runner, full_length_setup) if target.given() else None,
     )
 
 
+def _changes_to_try(today: Scenario) -> dict[str, list[Change]]:
+    """Return the candidates of each lever that has any, by the lever's name."""
+    changes_by_lever = {name: lever.changes(today) for name, lever in LEVERS.items() if not lever.for_a_target}
+    return {name: changes for name, changes in changes_by_lever.items() if changes}
+
+
+def _with_unlimited_cache(setup: Setup, today: Scenario) -> Setup:
+    """Return the set-up with a GPU cache that never evicts, and so needs neither a policy nor host memory."""
+    no_tiers = {kind.setting: 0 for kind in TIERS}
+    return setup.changed({**with_capacity(today, "inf"), "policy": "lru", **no_tiers})
+
+
+def _with_ample_gpus(setup: Setup, today: Scenario) -> Setup:
+    """Return the set-up with `AMPLE` times the workers, or as many as can be simulated. Sessions stay on one worker."""
+    ranks = setup.replicas * today.engine.ranks + setup.prefill_replicas * today.engine.entry.ranks
+    factor = min(AMPLE, MOST_REPLICAS // ranks)
+    larger = setup.changed({"replicas": factor * setup.replicas, "prefill_replicas": factor * setup.prefill_replicas})
+    return replace(larger, router="sticky", admission="fcfs")
+
+
+def _within_effort(variations: Variations, setup: Setup, num_simulations: int) -> tuple[Setup, float]:
+    """Choose a duration at which that many simulations are quick. Return the set-up, and the effort of one of them.
+
+    A duration that the user gave is kept. Without agents there is none to choose, since the whole trace is played.
+    """
+    today = variations.runner.scenario(setup)
+    trace = today.workload.trace
+    if not setup.agents:
+        tokens_per_chunk = today.engine.step_limits[0]
+        return setup, len(trace) + trace.input_tokens.sum() / tokens_per_chunk
+
+    effort_per_second = max(variations.efforts_per_second([setup, _with_unlimited_cache(setup, today)]))
+    if setup.duration is None:
+        max_useful_effort = _MAX_PLAYS_OF_A_LOG * max(len(trace), _MIN_REQUESTS_IN_A_PLAY)
+        effort = min(_LEVERS_EFFORT / num_simulations, max_useful_effort)
+        setup = _long_enough(variations, setup, effort / effort_per_second)
+    load = variations.runner.scenario(setup).load
+    return setup, effort_per_second * (load.duration + load.warmup)
+
+
 def _long_enough(variations: Variations, setup: Setup, seconds: float) -> Setup:
-    """About that long, or longer if each agent would make too few requests for the service to settle."""
-    (result,) = variations.results([timed(setup, seconds)], "timing the runs")
-    wanted = 1.25 * FEWEST_FINISHES_AN_AGENT * (setup.agents or 0)
-    return timed(setup, seconds * min(max(wanted / max(result.row.measures.requests, 1), 1), _MOST_LENGTHENING))
+    """Return the set-up timed to about `seconds`, or longer if its agents would finish too few requests to settle."""
+    (result,) = variations.results([timed(setup, seconds)], "choosing a duration")
+    wanted_requests = _FINISHES_MARGIN * FEWEST_FINISHES_AN_AGENT * (setup.agents or 0)
+    lengthening = wanted_requests / max(result.row.measures.requests, 1)
+    return timed(setup, seconds * min(max(lengthening, 1), _MAX_LENGTHENING))
+
+
+def _best_first(gains: list[LeverGain], has_agents: bool) -> list[LeverGain]:
+    """Sort levers by their gain in throughput, and then by TTFT. A gain that harms latency counts as none."""
+    # Where the log fixes the requests, set-ups that keep up differ in throughput only by when the last request ends.
+    # Rounding makes those tie, so that latency decides between them.
+    digits = 9 if has_agents else 2
+
+    def rank(lever: LeverGain) -> tuple[float, bool, float]:
+        gain = min(lever.gain, 0) if lever.harms else lever.gain
+        return -round(gain, digits), lever.harms, lever.p90_ttft_seconds or math.inf
+
+    return sorted(gains, key=rank)

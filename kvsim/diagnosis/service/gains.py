@@ -1,4 +1,4 @@
-"""What each lever gains, how surely, and what it takes."""
+"""Chooses the best value of each lever, and describes what it gains, with what certainty and at what cost."""
 
 import math
 from collections.abc import Sequence
@@ -13,23 +13,24 @@ from kvsim.provenance import repeating_flags
 from kvsim.serving.config import Setup
 
 # Student's t at 97.5%, with SLICES - 1 degrees of freedom. Importing scipy.stats for it would take a second.
-_T = {8: 2.365}[SLICES]
+_STUDENTS_T = {8: 2.365}[SLICES]
+# A relative change in throughput or latency that is smaller than this is not worth acting on.
 WORTHWHILE = 0.03
-_ENOUGH = 0.9
+# A cheaper candidate is preferred if it gives this share of what the best one gains.
+_ENOUGH_SHARE = 0.9
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class Candidate:
+    """A value of a lever that was simulated, and not chosen."""
+
     setting: str | None
     requests_per_hour: float
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class LeverGain:
-    """`gain` is the share by which throughput rises. What is `extra_` is over today's, for all replicas together.
-
-    One that `worsens` anything is never recommended, and one that `harms` does so clearly.
-    """
+    """The chosen value of one lever. Each `extra_` field is the increase over today, for all replicas together."""
 
     lever: str
     setting: str | None
@@ -37,13 +38,16 @@ class LeverGain:
     meaning: str = field(metadata=UNLISTED)
     requests_per_hour: float
     gain: float
+    """The share by which throughput rises. The next two fields are its 95% interval."""
     gain_low: float
     gain_high: float
     mean_ttft_seconds: float
     p90_ttft_seconds: float | None
     answer_seconds: float
     worsens: list[str]
+    """The measures that are at all worse than today. A lever that has any is never recommended."""
     harms: bool = field(metadata=UNLISTED)
+    """True if more requests are rejected, or a latency is worse by more than `WORTHWHILE`."""
     extra_replicas: int
     extra_gpus: int | None
     needs_host_memory: bool = field(metadata=UNLISTED)
@@ -54,70 +58,94 @@ class LeverGain:
     note: str
     also_tried: list[Candidate]
     flags: list[str]
+    """With these flags, `kvsim simulate TRACE` repeats the simulation."""
 
 
-def paired_gain(base: TrialResult, other: TrialResult) -> tuple[float, float, float]:
-    """With its 95% interval, from how the two differ in each part of the run (batch means of a ratio)."""
-    ratio = other.requests_per_hour / base.requests_per_hour
-    # Either the parts' lengths or their finishes are the same in both, so this is a ratio of two sums.
-    ours, theirs = other.finishes * base.seconds, base.finishes * other.seconds
-    error = float((ours - ratio * theirs).std(ddof=1) / ours.mean()) / math.sqrt(SLICES) if ratio else 0
-    return ratio - 1, ratio * math.exp(-_T * error) - 1, ratio * math.exp(_T * error) - 1
+def paired_gain(baseline: TrialResult, candidate: TrialResult) -> tuple[float, float, float]:
+    """Return the share by which throughput rises, and the two ends of its 95% interval.
 
-
-def choose(base: TrialResult, results: Sequence[TrialResult]) -> int:
-    """The first that gives most of what the best gives: in throughput or, where that hardly moves, in TTFT.
-
-    Those that make latency worse come into it only if all do.
+    The interval comes from how the two simulations differ in each of their slices (the method of batch means).
     """
-    gains = [each.requests_per_hour - base.requests_per_hour for each in results]
-    if max(map(abs, gains)) < WORTHWHILE * base.requests_per_hour:
-        gains = [base.ttft_seconds - each.ttft_seconds for each in results]
-        gains = [gain if abs(gain) > WORTHWHILE * base.ttft_seconds else 0 for gain in gains]
-    harmless = {index: gain for index, gain in enumerate(gains) if not results[index].worse_than(base)}
-    best = max((eligible := harmless or dict(enumerate(gains))).values())
-    return next(index for index, gain in eligible.items() if gain >= min(_ENOUGH * best, best))
+    ratio = candidate.requests_per_hour / baseline.requests_per_hour
+    relative_error = 0.0
+    if ratio:
+        # Either the slices' lengths or their finishes are the same in both, so the ratio is one of two sums.
+        numerators = candidate.finishes * baseline.seconds
+        denominators = baseline.finishes * candidate.seconds
+        residuals = numerators - ratio * denominators
+        relative_error = float(residuals.std(ddof=1) / numerators.mean()) / math.sqrt(SLICES)
+    margin = _STUDENTS_T * relative_error
+    return ratio - 1, ratio * math.exp(-margin) - 1, ratio * math.exp(margin) - 1
+
+
+def choose(baseline: TrialResult, results: Sequence[TrialResult]) -> int:
+    """Return the index of the first candidate, and so the cheapest, that gains nearly as much as the best.
+
+    The gain is in throughput or, if no candidate moves that, in mean TTFT. A candidate that makes anything worse is
+    chosen only if they all do.
+    """
+    gains = [result.requests_per_hour - baseline.requests_per_hour for result in results]
+    if all(abs(gain) < WORTHWHILE * baseline.requests_per_hour for gain in gains):
+        seconds_saved = [baseline.ttft_seconds - result.ttft_seconds for result in results]
+        gains = [saved if abs(saved) > WORTHWHILE * baseline.ttft_seconds else 0 for saved in seconds_saved]
+
+    harmless = [index for index, result in enumerate(results) if not result.worse_than(baseline)]
+    eligible = harmless or range(len(results))
+    best_gain = max(gains[index] for index in eligible)
+    # If even the best candidate loses, only its equals will do.
+    min_gain = min(_ENOUGH_SHARE * best_gain, best_gain)
+    return next(index for index in eligible if gains[index] >= min_gain)
 
 
 def describe_lever(
     lever: Lever,
     changes: Sequence[Change],
     results: Sequence[TrialResult],
-    base: TrialResult,
+    baseline: TrialResult,
     runner: Runner,
     setup: Setup,
     gpu_price: float | None,
 ) -> LeverGain:
-    """By the candidate that it chooses. Each has its result."""
-    tried = [Candidate(each.value, result.requests_per_hour) for each, result in zip(changes, results, strict=True)]
-    del tried[index := choose(base, results)]
-    change, result = changes[index], results[index]
-    today, changed = runner.scenario(setup), runner.scenario(setup.changed(change.settings))
-    replicas = sum(getattr(changed.setup, name) - getattr(setup, name) for name in ("replicas", "prefill_replicas"))
-    gpus = today.gpus and changed.gpus and changed.gpus - today.gpus
-    # A smaller type of cache has more blocks in the same memory.
-    adds_memory = lever.name != "fp8_kv" and host_blocks(changed) > host_blocks(today)
-    memory = (host_gib(changed) or 0) - (host_gib(today) or 0) if adds_memory else 0
+    """Choose among a lever's `changes` by their `results`, and describe the choice. `baseline` is `setup`'s result."""
+    chosen = choose(baseline, results)
+    change = changes[chosen]
+    result = results[chosen]
+    also_tried = [
+        Candidate(setting=changes[index].value, requests_per_hour=results[index].requests_per_hour)
+        for index in range(len(changes))
+        if index != chosen
+    ]
+
+    today = runner.scenario(setup)
+    changed = runner.scenario(setup.changed(change.settings))
+    workers = setup.replicas + setup.prefill_replicas
+    extra_gpus = today.gpus and changed.gpus and changed.gpus - today.gpus
+    # An fp8 cache has more blocks, but in the same memory.
+    needs_host_memory = lever.name != "fp8_kv" and host_blocks(changed) > host_blocks(today)
+    extra_host_gib = (host_gib(changed) or 0) - (host_gib(today) or 0) if needs_host_memory else 0
+    gain, gain_low, gain_high = paired_gain(baseline, result)
     return LeverGain(
-        lever.name,
-        change.value,
-        change.words,
-        lever.meaning,
-        result.requests_per_hour,
-        *paired_gain(base, result),
+        lever=lever.name,
+        setting=change.value,
+        words=change.words,
+        meaning=lever.meaning,
+        requests_per_hour=result.requests_per_hour,
+        gain=gain,
+        gain_low=gain_low,
+        gain_high=gain_high,
         mean_ttft_seconds=result.ttft_seconds,
         p90_ttft_seconds=result.row.measures.p90_ttft_seconds,
         answer_seconds=result.answer_seconds,
-        worsens=result.worse_than(base),
-        harms=bool(result.worse_than(base, WORTHWHILE)),
-        extra_replicas=replicas,
-        extra_gpus=gpus,
-        needs_host_memory=adds_memory,
-        extra_host_gib=round(memory, 1) if today.layout else None,
-        extra_dollars_per_hour=gpus * gpu_price if gpus is not None and gpu_price else None,
+        worsens=result.worse_than(baseline),
+        harms=bool(result.worse_than(baseline, by=WORTHWHILE)),
+        extra_replicas=changed.setup.replicas + changed.setup.prefill_replicas - workers,
+        extra_gpus=extra_gpus,
+        needs_host_memory=needs_host_memory,
+        extra_host_gib=round(extra_host_gib, 1) if today.layout else None,
+        extra_dollars_per_hour=extra_gpus * gpu_price if extra_gpus is not None and gpu_price else None,
         engine_flags=change.engine_flags,
         kvsim_only=change.kvsim_only,
         note=change.note,
-        also_tried=tried,
+        also_tried=also_tried,
         flags=repeating_flags(today.workload.trace, today.seed, changed.setup.given()),
     )

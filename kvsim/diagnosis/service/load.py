@@ -1,4 +1,4 @@
-"""Today's load, and how far it is from the most that the set-up can carry."""
+"""Simulates a service under lighter and heavier loads, to show how far today's is from the most it can carry."""
 
 import math
 from collections.abc import Sequence
@@ -9,50 +9,78 @@ from kvsim.analysis.load import LoadPoint, busy_agents, find_cliff, throughput_r
 from kvsim.diagnosis.service.trials import TrialResult, Variations
 from kvsim.serving.config import MOST_AGENTS, Setup
 
-_MOST_WIDENINGS = 4
-_REFINEMENTS = 2
+# How many times the range of loads may be extended, and how many times the loads next to the cliff are bisected.
+_MAX_WIDENINGS = 4
+_REFINEMENTS_WITH_AGENTS = 2
+_REFINEMENTS_WITH_RECORDED_ARRIVALS = 1
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class LoadCurve:
-    """`cliff` is None where throughput still grew at the largest load. `collapses` if it falls past the cliff."""
+    """A service's throughput and latency at several loads."""
 
     unit: Literal["agents", "speedup"]
+    """Whether a load is a number of agents, or a factor by which the recorded arrivals are sped up."""
     today: float
     cliff: float | None
+    """The load beyond which throughput stops rising, or None if it still rose at the highest load."""
     collapses: bool
+    """True if throughput falls past the cliff, and False if it only levels off."""
     points: list[LoadPoint]
 
 
-def load_curve(variations: Variations, setup: Setup, base: TrialResult, effort: float) -> LoadCurve:
-    """Doubles and halves the load until both sides of the cliff are seen, and then closes in on it."""
-    recorded = not setup.agents and setup.arrivals != "closed"
+def load_curve(variations: Variations, setup: Setup, baseline: TrialResult, effort: float) -> LoadCurve:
+    """Double and halve the load until the cliff lies within the range, and then close in on the cliff.
+
+    `baseline` is the result of `setup` itself, and `effort` is the most to spend on any other load.
+    """
+    has_recorded_arrivals = not setup.agents and setup.arrivals != "closed"
     points: dict[float, LoadPoint] = {}
 
-    def at(loads: Sequence[float]) -> list[Setup]:
-        if recorded:
+    def rounded(load: float) -> float:
+        return float(f"{load:.3g}") if has_recorded_arrivals else min(max(round(load), 1), MOST_AGENTS)
+
+    def setups_at(loads: Sequence[float]) -> list[Setup]:
+        if has_recorded_arrivals:
             return [replace(setup, speedup=load) for load in loads]
         return variations.shortened([replace(setup, agents=int(load)) for load in loads], effort)
 
-    def simulate(*loads: float) -> list[LoadPoint]:
-        whole = (float(f"{load:.3g}") if recorded else min(max(round(load), 1), MOST_AGENTS) for load in loads)
-        new = sorted(set(whole) - set(points), reverse=True)
-        for load, result in zip(new, variations.results(at(new), "finding the cliff"), strict=True):
+    def add_points(loads: Sequence[float]) -> list[LoadPoint]:
+        """Simulate the loads that are new, and return the whole curve so far."""
+        new_loads = sorted({rounded(load) for load in loads} - set(points), reverse=True)
+        results = variations.results(setups_at(new_loads), "finding the cliff")
+        for load, result in zip(new_loads, results, strict=True):
             points[load] = LoadPoint.of(load, result.row)
         return [points[load] for load in sorted(points)]
 
-    if recorded or setup.agents:
+    if has_recorded_arrivals or setup.agents:
         today = setup.agents or setup.speedup or 1.0
-        points[today] = LoadPoint.of(today, base.row)
+        points[today] = LoadPoint.of(today, baseline.row)
     else:
         today = busy_agents(variations.runner.workload.trace, setup.max_gap)
-    curve = simulate(today / 4, today / 2, today, today * 2)
-    for _ in range(_MOST_WIDENINGS):
-        low, high = curve[0].load, curve[-1].load
-        below = [] if throughput_rises(curve[0], curve[1]) else [low / 2, low / 4]
-        curve = simulate(*below, *([high * 2, high * 4] if find_cliff(curve)[0] is None else []))
-    for _ in range(1 if recorded else _REFINEMENTS):
-        if cliff := find_cliff(curve)[0]:
-            place = [point.load for point in curve].index(cliff)
-            curve = simulate(*(math.sqrt(cliff * point.load) for point in curve[max(place - 1, 0) : place + 2]))
-    return LoadCurve("speedup" if recorded else "agents", today, *find_cliff(curve), curve)
+    curve = add_points([today / 4, today / 2, today, today * 2])
+
+    for _ in range(_MAX_WIDENINGS):
+        wider_loads = []
+        if not throughput_rises(curve[0], curve[1]):
+            wider_loads += [curve[0].load / 2, curve[0].load / 4]
+        cliff, _collapses = find_cliff(curve)
+        if cliff is None:
+            wider_loads += [curve[-1].load * 2, curve[-1].load * 4]
+        curve = add_points(wider_loads)
+
+    refinements = _REFINEMENTS_WITH_RECORDED_ARRIVALS if has_recorded_arrivals else _REFINEMENTS_WITH_AGENTS
+    cliff, collapses = find_cliff(curve)
+    for _ in range(refinements):
+        if cliff:
+            index = [point.load for point in curve].index(cliff)
+            neighbours = curve[max(index - 1, 0) : index + 2]
+            curve = add_points([math.sqrt(cliff * point.load) for point in neighbours])
+            cliff, collapses = find_cliff(curve)
+    return LoadCurve(
+        unit="speedup" if has_recorded_arrivals else "agents",
+        today=today,
+        cliff=cliff,
+        collapses=collapses,
+        points=curve,
+    )

@@ -7,7 +7,7 @@ from kvsim.analysis.design_search.design import MEMORY_STEPS, Design, Layout
 from kvsim.analysis.design_search.judge import SimulatingJudge
 from kvsim.analysis.design_search.space import SETTING_LEVERS, DesignSpace
 from kvsim.analysis.design_search.stages import Search
-from kvsim.analysis.levers.changes import Change, host_gib
+from kvsim.analysis.levers.changes import Change, describe_workers, host_gib
 from kvsim.analysis.runner import Runner, Trial, with_fixed_duration
 from kvsim.progress import progress
 from kvsim.provenance import repeating_flags
@@ -38,7 +38,7 @@ class RemedyStep:
 
 @dataclass(frozen=True, kw_only=True)
 class Remedy:
-    """The steps that lead to the target or, unless `is_met`, to the nearest miss. `flags` simulate the last."""
+    """The steps that lead to the target or, if `is_met` is False, to the nearest miss. `flags` include them all."""
 
     ttft_seconds: float | None
     tpot_seconds: float | None
@@ -79,12 +79,12 @@ def _search(runner: Runner, today: Scenario) -> tuple[bool, list[RemedyStep]]:
     )
     pinned = {"prefill_replicas"}
     if not runner.target.ttft:
-        # A limit on sequences keeps any TPOT by making requests queue, so it needs a TTFT to answer to.
+        # A limit on sequences keeps any TPOT by making requests queue, so it is tried only if TTFT has a target too.
         pinned.add("max_num_seqs")
     space = DesignSpace(runner, pinned)
 
     def price(design: Design) -> float:
-        """Each step of memory costs a little, and all of them together less than one more worker."""
+        """Return a cost in workers, in which all the steps of host memory together cost less than one worker."""
         return 1 + design.workers - workers + design.memory_steps / (MEMORY_STEPS + 1)
 
     judge = SimulatingJudge(space, price)
@@ -112,6 +112,7 @@ def _steps_to(goal: Design, judge: SimulatingJudge, today: Scenario) -> list[Rem
     remaining = dict(space.changes(goal))
 
     def taking(lever: str) -> Design:
+        """Return the design so far, with one more lever set as the goal has it."""
         if lever in SETTING_LEVERS:
             return design.choosing(lever, goal.choice(lever))
         return replace(design, memory_steps=goal.memory_steps, pools_memory=goal.pools_memory)
@@ -120,18 +121,16 @@ def _steps_to(goal: Design, judge: SimulatingJudge, today: Scenario) -> list[Rem
     # A router or a pool may change nothing until there is a second replica, and then it comes with that.
     while possible := [lever for lever in remaining if lever in space.changes(taking(lever))]:
         estimates = judge.estimate([taking(lever) for lever in possible])
-        _, lever = min((each.latency_over_target, name) for each, name in zip(estimates, possible, strict=True))
+        latencies = [estimate.latency_over_target for estimate in estimates]
+        _, lever = min(zip(latencies, possible, strict=True))
         design = taking(lever)
         del remaining[lever]
         steps.append(_step(space, design, today, lever, space.changes(design)[lever]))
 
     if goal.workers > design.workers:
         sized = goal.sized_setup()
-        if goal.prefill_share:
-            words = f"{sized.prefill_replicas:,} prefill and {sized.replicas:,} decode workers"
-        else:
-            words = f"{sized.replicas:,} replicas"
-        words = " and ".join([words, *(change.words for change in remaining.values())])
+        workers = describe_workers(sized.replicas, sized.prefill_replicas)
+        words = " and ".join([workers, *(change.words for change in remaining.values())])
         flags = {engine: flag for change in remaining.values() for engine, flag in change.engine_flags.items()}
         changes_quality = any(change.may_change_quality for change in remaining.values())
         change = Change(settings={}, value=None, words=words, engine_flags=flags, may_change_quality=changes_quality)
@@ -140,6 +139,7 @@ def _steps_to(goal: Design, judge: SimulatingJudge, today: Scenario) -> list[Rem
 
 
 def _step(space: DesignSpace, design: Design, today: Scenario, lever: str, change: Change) -> RemedyStep:
+    """Simulate the design that a change leads to, and describe it as a step."""
     scenario = space.scenario(design)
     measures = space.runner.row(Trial(scenario.setup)).measures
     extra_host_gib = (host_gib(scenario) or 0) - (host_gib(today) or 0)
