@@ -119,7 +119,7 @@ def test_a_larger_cache_is_not_given_the_requests_that_today_s_rejects(cli):
 
 def test_what_is_slower_is_not_recommended_however_much_it_serves():
     spec, settings, _ = BUILT["cache"]
-    found = kvsim.diagnose(spec, timing=TIMING, duration=400, jobs=1, **settings)._found.serving
+    found = kvsim.diagnose(spec, timing=TIMING, duration=400, jobs=1, **settings)._result.serving
     best = service.recommended(found)
     assert best.mean_ttft_seconds < found.today.measures.mean_ttft_seconds and not best.worsens
     slower = replace(best, worsens=["p90 TTFT"])
