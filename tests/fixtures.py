@@ -1,43 +1,55 @@
-"""One small workload of our own, written in every format.
+"""One small workload of our own, written in every format that kvsim reads.
 
-Two sessions share a system prompt of 32 tokens. Each prompt extends its session's last. Blocks are 16 tokens.
+Two sessions share a system prompt of 32 tokens, and each prompt extends its session's previous one. Blocks are 16
+tokens. A function named after a format returns the workload as that format's records.
 """
 
 import itertools
 from datetime import UTC, datetime
 
 EPOCH = 1_780_000_000
-SECRET, TOOL = "zebra", "grep"
-# session, arrival in seconds, prompt tokens
+# This word stands in the logs' prompts, and must never reach an output.
+SECRET = "zebra"
+TOOL = "grep"
+# Each call's session, arrival in seconds, and prompt tokens.
 CALLS = [("a", 0, 70), ("b", 5, 50), ("a", 20, 120), ("b", 31, 100), ("a", 400, 170)]
-OUTPUT, DURATION = 40, 1
+# Every call has this many output tokens, and lasts this many seconds.
+OUTPUT = 40
+DURATION = 1
+# How many blocks of each call an earlier call already had.
 REUSED_BLOCKS = [0, 2, 4, 3, 7]
 
 
 def tokens(session, count):
+    """Return the first `count` token ids of a session's conversation."""
     return [at if at < 32 else ord(session) * 1000 + at for at in range(count)]
 
 
 def text(session, count):
+    """Return the same conversation as text, with four bytes for each token."""
     return "".join(f"{token % 1000:03}{session if token >= 32 else ' '}" for token in tokens(session, count))
 
 
 def block_ids(session, count, first=0):
+    """Return an id for each whole block of a prompt and one for its partly filled last block, offset by `first`."""
     whole = [first + tokens(session, count)[at] for at in range(0, count - 15, 16)]
     return [*whole, first + 10**6 + count]
 
 
 def date(seconds):
+    """Return a time of the workload as an ISO date."""
     return datetime.fromtimestamp(EPOCH + seconds, UTC).isoformat(timespec="milliseconds").replace("+00:00", "Z")
 
 
 def each_call():
+    """Return each call's session, arrival, prompt tokens and cached tokens."""
     return [
         (session, time, count, 16 * reused) for (session, time, count), reused in zip(CALLS, REUSED_BLOCKS, strict=True)
     ]
 
 
 def lengths(session, count):
+    """Return a call's lengths and block ids under Mooncake's field names."""
     return {"input_length": count, "output_length": OUTPUT, "hash_ids": block_ids(session, count)}
 
 
@@ -105,6 +117,7 @@ def dynamo():
 
 
 def claude_lines(session, time, count, hit, **more):
+    """Return the lines that Claude Code logs for one call. `more` is added to each."""
     usage = {"input_tokens": 3, "cache_creation_input_tokens": count - hit - 3, "cache_read_input_tokens": hit}
     usage["cache_creation"] = {"ephemeral_1h_input_tokens": count - hit - 3, "ephemeral_5m_input_tokens": 0}
 

@@ -1,1 +1,1 @@
-"""Holds the manifest of public data sets. In a checkout, downloads land here too."""
+"""Holds manifest.toml, the list of public data sets. In a checkout, downloads are saved in this folder too."""

@@ -1,7 +1,11 @@
-"""Works out what one file is: how it splits into records, and their format."""
+"""Works out what one file is: how it splits into records, and which format those are in.
+
+A folder may hold all kinds of files. So this module also decides which files to pass over, and whether the user
+should be told about them.
+"""
 
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from itertools import chain, islice
 from typing import NamedTuple
 
@@ -10,78 +14,101 @@ from kvsim.ingest.formats import FORMATS, reader_of
 from kvsim.ingest.formats.mooncake import MooncakeReader
 from kvsim.ingest.formats.reader import Reader
 from kvsim.ingest.formats.table import TableReader
-from kvsim.ingest.records.columns import CONTENTS, COUNTS, ROWS_TO_SAMPLE, Lack, Mapped, layout_of, numeric_names
+from kvsim.ingest.records.columns import (
+    CONTENT_ROLES,
+    COUNT_ROLES,
+    ROWS_TO_SAMPLE,
+    Lack,
+    UserColumns,
+    layout_of,
+    numeric_names,
+)
 from kvsim.ingest.records.delimited import delimited_records, find_header
-from kvsim.ingest.records.json_text import LOG_PREFIX, CutOff, NotJson, Record, Unreadable, json_records
+from kvsim.ingest.records.json_text import ARRAY_START, LOG_PREFIX, CutOff, NotJson, Record, Unreadable, json_records
 from kvsim.ingest.records.row import Row, RowError, plain_key
 from kvsim.ingest.records.vllm_lines import is_vllm_log, vllm_records
 from kvsim.ingest.sources import HEAD_BYTES, Source
 
-_ROWS_TO_DETECT, _LINES_TO_DETECT = 200, 20_000
-# A file that does not parse is a broken trace, and not a stranger, if it holds one of these keys.
+# Detection gives up after this many rows, or after this many lines if most are plain text and not rows.
+_ROWS_TO_DETECT = 200
+_LINES_TO_DETECT = 20_000
+# If a file with one of these keys does not parse, it is a broken trace and not some unrelated file.
 _TRACE_KEYS = re.compile(
     rb'"(hash_?ids|hash_id_scope|parentUuid|session_meta|input_length|timing_events|request_received_ms)"\s*:', re.I
 )
 _USAGE_KEYS = re.compile(rb"(prompt|input)_?(tokens|ids)|gen_ai\.usage", re.I)
-_PACKED = r"(\.(gz|zst|xz|bz2|lz4))*$"
+_COMPRESSED = r"(\.(gz|zst|xz|bz2|lz4))*$"
 _DATA_NAME = re.compile(
-    r"\.(jsonl|ndjson|csv|tsv|parquet|xls[xmb]?|ods|feather|arrow|avro|orc|pb)(\.\d+)?" + _PACKED, re.I
+    r"\.(jsonl|ndjson|csv|tsv|parquet|xls[xmb]?|ods|feather|arrow|avro|orc|pb)(\.\d+)?" + _COMPRESSED, re.I
 )
 _TRACE_NAME = re.compile(r"\.(jsonl?|ndjson|csv|tsv|parquet|gz|zst|xz|bz2|zip|tar|tgz)$", re.I)
-_DOCUMENT_NAME = re.compile(r"\.(md|markdown|rst|html?|py|js|ts|sh|ipynb)" + _PACKED, re.I)
+_DOCUMENT_NAME = re.compile(r"\.(md|markdown|rst|html?|py|js|ts|sh|ipynb)" + _COMPRESSED, re.I)
 # Agents save what their tools read or printed beside their logs, and that can look like anything.
 _SAVED_OUTPUT_FOLDERS = frozenset(["tool-results", "tool-outputs", "file-history", "paste-cache"])
-_TELLING_ROLES = {"session", "agent", "model", "duration", "end", "stop", *COUNTS}
+# Columns which suggest that a table's rows are requests to a model.
+_REQUEST_ROLES = {"session", "agent", "model", "duration", "end", "stop", *COUNT_ROLES}
 _DATED_LINE = re.compile(rb"^\[\d{4}-\d\d-\d\d \d\d:\d\d:\d\d[^\]\n]*\] ", re.M)
 
 
 class NotATrace(TraceError):
-    """An error for a file that the user named, and a reason to pass over one that was only lying there.
+    """A file holds no trace. That is an error if the user named it, and else a reason to pass over it.
 
-    `like_data` means that the user may have meant it as a trace, and so must be told.
+    `like_data` is True if the user may have meant the file as a trace, and so must be told that it was left out.
     """
 
-    def __init__(self, place: str, reason: str, like_data: bool) -> None:
+    def __init__(self, place: str, reason: str, *, like_data: bool) -> None:
         super().__init__(f"{place}: {reason}")
         self.like_data = like_data
 
 
 class BrokenTrace(NotATrace):
-    """It has a trace's keys, and no row that parses."""
+    """A file has the keys of a trace, but none of its lines parses. `broken` has each line's place and error."""
 
     def __init__(self, broken: list[tuple[str, RowError]]) -> None:
-        super().__init__(broken[0][0], str(broken[0][1]), like_data=True)
+        first_place, first_error = broken[0]
+        super().__init__(first_place, str(first_error), like_data=True)
         self.broken = broken
 
 
 class Detected(NamedTuple):
+    """The format of a file, with its records."""
+
     reader: type[Reader]
+    # The row that showed the format and, for a format with columns, a few rows after it.
     first_rows: list[Row]
-    records: Iterable[Record]
+    # All the records, including those that detection looked at.
+    records: Iterator[Record]
 
 
 def _unrecognised(source: Source, place: str = "") -> NotATrace:
+    """Return the error for a file that is in no known format."""
     reason = "not a trace in any format that kvsim reads. For a table, name its columns with --column"
-    return NotATrace(place or source.name, reason, _looks_like_data(source))
+    return NotATrace(place or source.name, reason, like_data=_looks_like_data(source))
 
 
 def _looks_like_data(source: Source) -> bool:
+    """Return whether a file's name or first bytes suggest that it was meant as a trace."""
     return any([_DATA_NAME.search(source.name), _USAGE_KEYS.search(source.head), _TRACE_KEYS.search(source.head)])
 
 
 def _is_broken_trace(source: Source) -> bool:
+    """Return whether a file that does not parse has both the name and the keys of a trace."""
     return bool(_TRACE_NAME.search(source.name) and _TRACE_KEYS.search(source.head))
 
 
 def check_may_be_trace(source: Source) -> None:
+    """Raise NotATrace for a workbook, and for a document or tool output that the user did not name."""
     saved_output = not _SAVED_OUTPUT_FOLDERS.isdisjoint(source.place[-3:-1])
     if not source.named and (saved_output or _DOCUMENT_NAME.search(source.name)):
         raise NotATrace(source.name, "a document, or a tool's saved output", like_data=False)
     if source.is_workbook:
-        raise NotATrace(source.name, "it is a spreadsheet's workbook. Save the sheet as CSV, and pass that", True)
+        raise NotATrace(
+            source.name, "it is a spreadsheet's workbook. Save the sheet as CSV, and pass that", like_data=True
+        )
 
 
-def text_records(source: Source, mapped: Mapped) -> Iterator[Record]:
+def text_records(source: Source, user_columns: UserColumns) -> Iterator[Record]:
+    """Return the records of a text file, split as JSON, as a table or as vLLM's log, whichever it is."""
     start = source.head.lstrip()
     if start.startswith(b"version https://git-lfs"):
         problem = "this is a Git LFS pointer, not the data. Run `git lfs pull` to get the data"
@@ -90,28 +117,29 @@ def text_records(source: Source, mapped: Mapped) -> Iterator[Record]:
         raise NotATrace(source.name, problem, like_data=False)
     if not start and len(source.head) < HEAD_BYTES:
         raise NotATrace(source.name, "the file is empty", like_data=False)
-    if not start or start.startswith(b"{") or re.match(rb"\[\s*[{\]\[]", start):
+    if not start or start.startswith(b"{") or ARRAY_START.match(start):
         return json_records(source)
-    header = find_header(source, mapped)
-    # Langfuse's exports keep their counts in one cell.
+    header = find_header(source, user_columns)
+    # A Langfuse export has no column of token counts: they are all in one cell of JSON.
     if header and (not header.layout.lack or "usagedetails" in map(plain_key, header.layout.others)):
-        return delimited_records(source, header, mapped)
+        return delimited_records(source, header, user_columns)
     if is_vllm_log(source.head):
         return vllm_records(source)
     if LOG_PREFIX.search(source.head) or _DATED_LINE.search(source.head) or re.search(rb'^\{"', source.head, re.M):
         return json_records(source)
     if header and header.layout.lack is Lack.TIME and {"block_ids", "session"} <= set(header.layout.columns):
-        # AIPerf's sessions need no time.
-        return delimited_records(source, header, mapped)
+        # AIPerf's sessions may have delays in place of times.
+        return delimited_records(source, header, user_columns)
     if header and (len(header.layout.columns) > 1 or header.layout.missing or not _TRACE_KEYS.search(source.head)):
         like_data = len(header.layout.columns) > 1 or _looks_like_data(source)
-        raise NotATrace(f"{source.name}, line {header.line}", header.layout.problem, like_data)
+        raise NotATrace(f"{source.name}, line {header.line}", header.layout.problem, like_data=like_data)
     if re.search(rb"^\{", source.head, re.M):
         return json_records(source)
     raise _unrecognised(source)
 
 
 def format_of(row: Row) -> type[Reader] | None:
+    """Return the reader of the first format that recognises a row, or None."""
     for reader in map(reader_of, FORMATS):
         try:
             if reader.recognises(row):
@@ -121,61 +149,100 @@ def format_of(row: Row) -> type[Reader] | None:
     return None
 
 
-def detect(source: Source, records: Iterator[Record], mapped: Mapped, forced: type[Reader] | None) -> Detected:
-    """The format of the first row that has one."""
+def detect(
+    source: Source, records: Iterator[Record], user_columns: UserColumns, forced: type[Reader] | None
+) -> Detected:
+    """Return the format of the first row that has one, or raise NotATrace.
+
+    `forced` is the reader that --format asks for. A file that the user named is taken to be in that format. Any
+    other file must be detected as that format.
+    """
+    reader: type[Reader]
+    if forced and source.named:
+        reader = forced
+        seen: list[Record] = []
+    else:
+        reader, seen = _read_until_recognised(source, records, user_columns)
+    first_recognised = max(len(seen) - 1, 0)
+    if reader.takes_columns:
+        seen += islice(records, ROWS_TO_SAMPLE - 1)
+    first_rows = [row for _, row in seen[first_recognised:] if isinstance(row, Row)]
+
+    if forced:
+        is_dialect = issubclass(forced, reader) and reader is not TableReader
+        if reader is not forced and not is_dialect:
+            raise NotATrace(source.name, f"it is {reader.name}, not {forced.name}", like_data=True)
+        reader = forced
+    elif reader is TableReader and not user_columns and any(map(MooncakeReader.is_later_turn, first_rows)):
+        # An AIPerf session's first row can look like a plain table's.
+        reader = MooncakeReader
+    return Detected(reader, first_rows, chain(seen, records))
+
+
+def _read_until_recognised(
+    source: Source, records: Iterator[Record], user_columns: UserColumns
+) -> tuple[type[Reader], list[Record]]:
+    """Take records until one has a known format. Return its reader and all the records taken, or raise NotATrace."""
     seen: list[Record] = []
-    found, tried = forced if source.named else None, 0
+    num_rows = 0
     try:
-        while (
-            not found and tried < _ROWS_TO_DETECT and len(seen) < _LINES_TO_DETECT and (record := next(records, None))
-        ):
-            seen.append(record)
-            tried += not isinstance(row := record[1], NotJson)
-            found = _format_in(source, row, mapped) if isinstance(row, Row) else None
+        for line, row in islice(records, _LINES_TO_DETECT):
+            seen.append((line, row))
+            if isinstance(row, Row) and (reader := _reader_for_row(source, row, user_columns)):
+                return reader, seen
+            if not isinstance(row, NotJson):
+                num_rows += 1
+            if num_rows == _ROWS_TO_DETECT:
+                break
     except Unreadable as error:
         if _is_broken_trace(source):
             raise
-        raise NotATrace(error.place, error.reason, _looks_like_data(source)) from None
-    if not found:
-        raise _why_not(source, seen, mapped)
-    first = max(len(seen) - 1, 0)
-    seen += islice(records, ROWS_TO_SAMPLE - 1 if found.takes_columns else 0)
-    first_rows = [row for _, row in seen[first:] if isinstance(row, Row)]
-    if found is TableReader and not forced and not mapped and any(map(MooncakeReader.is_later_turn, first_rows)):
-        found = MooncakeReader
-    if forced and found is not forced and not (issubclass(forced, found) and found is not TableReader):
-        raise NotATrace(source.name, f"it is {found.name}, not {forced.name}", like_data=True)
-    return Detected(forced or found, first_rows, chain(seen, records))
+        raise NotATrace(error.place, error.reason, like_data=_looks_like_data(source)) from None
+    raise _explain_no_format(source, seen, user_columns)
 
 
-def _format_in(source: Source, row: Row, mapped: Mapped) -> type[Reader] | None:
-    found, roles = format_of(row), {role for role, _ in mapped}
-    if mapped:
-        # Naming a column changes nothing else about a format that has columns.
-        if roles.isdisjoint(CONTENTS):
-            if found and found.takes_columns and found is not TableReader:
-                return found
-            if "time" in roles and reader_of("request-log").recognises(Row({**row.fields, "timestamp": 0})):
-                return reader_of("request-log")
-        if not layout_of(tuple(row.fields), mapped).lack:
-            return TableReader
-        if found and not found.takes_columns:
-            raise NotATrace(source.name, f"it is {found.name}, whose fields are fixed; leave out --column", True)
-        return None
-    if found is TableReader and not source.named:
-        # Many a log that is no trace has a time and a "text".
+def _reader_for_row(source: Source, row: Row, user_columns: UserColumns) -> type[Reader] | None:
+    """Return the reader for a row, given the columns that the user named and whether the user named the file."""
+    reader = format_of(row)
+    if user_columns:
+        return _reader_with_user_columns(source, row, user_columns, reader)
+    if reader is TableReader and not source.named:
+        # Many logs that are not traces have a time and a "text". Ask for more signs of a request.
         columns = layout_of(tuple(row.fields), (), numeric_names([row])).columns
-        if columns.get("text", "").lower() in ("text", "input") and len(_TELLING_ROLES & set(columns)) < 2:
+        has_vague_name = columns.get("text", "").lower() in ("text", "input")
+        if has_vague_name and len(_REQUEST_ROLES & set(columns)) < 2:
             return None
-    return found
+    return reader
 
 
-def _why_not(source: Source, seen: list[Record], mapped: Mapped) -> TraceError:
+def _reader_with_user_columns(
+    source: Source, row: Row, user_columns: UserColumns, recognised: type[Reader] | None
+) -> type[Reader] | None:
+    """Return the reader for a row when --column is given. `recognised` is the row's reader without that option."""
+    roles = {role for role, _ in user_columns}
+    # A format that has columns keeps its own reader, unless the user names another column for the prompt.
+    if roles.isdisjoint(CONTENT_ROLES):
+        if recognised and recognised.takes_columns and recognised is not TableReader:
+            return recognised
+        if "time" in roles and reader_of("request-log").recognises(Row({**row.fields, "timestamp": 0})):
+            return reader_of("request-log")
+    if not layout_of(tuple(row.fields), user_columns).lack:
+        return TableReader
+    if recognised and not recognised.takes_columns:
+        reason = f"it is {recognised.name}, whose fields are fixed; leave out --column"
+        raise NotATrace(source.name, reason, like_data=True)
+    return None
+
+
+def _explain_no_format(source: Source, seen: list[Record], user_columns: UserColumns) -> TraceError:
+    """Return the most helpful error for a file in which none of the records `seen` has a format."""
     if rows := [(line, row) for line, row in seen if isinstance(row, Row)]:
-        place, layout = f"{source.name}, line {rows[0][0]}", layout_of(tuple(rows[0][1].fields), mapped)
-        if layout.lack in (Lack.PREFIXES, Lack.TIME) or mapped:
+        first_line, first_row = rows[0]
+        place = f"{source.name}, line {first_line}"
+        layout = layout_of(tuple(first_row.fields), user_columns)
+        if layout.lack in (Lack.PREFIXES, Lack.TIME) or user_columns:
             like_data = layout.lack is Lack.PREFIXES or _looks_like_data(source)
-            return NotATrace(place, layout.problem, like_data)
+            return NotATrace(place, layout.problem, like_data=like_data)
         return _unrecognised(source, place)
     if is_vllm_log(source.head):
         reason = "a log of vLLM's, with no request. Start vLLM with --enable-log-requests and VLLM_LOGGING_LEVEL=DEBUG"
@@ -186,8 +253,9 @@ def _why_not(source: Source, seen: list[Record], mapped: Mapped) -> TraceError:
     broken = [(f"{source.name}, line {line}", row) for line, row in seen if isinstance(row, RowError)]
     if not broken:
         return NotATrace(source.name, "the file is empty, or has a header and no rows", like_data=False)
+    place, error = broken[0]
     if _is_broken_trace(source) and not source.named:
-        if isinstance(broken[0][1], CutOff) and not source.name.endswith(".json"):
-            return NotATrace(broken[0][0], "its only line is cut off", like_data=True)
+        if isinstance(error, CutOff) and not source.name.endswith(".json"):
+            return NotATrace(place, "its only line is cut off", like_data=True)
         return BrokenTrace(broken)
-    return NotATrace(broken[0][0], str(broken[0][1]), _looks_like_data(source))
+    return NotATrace(place, str(error), like_data=_looks_like_data(source))

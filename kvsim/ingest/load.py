@@ -1,9 +1,9 @@
-"""From whatever names a trace to a Trace that is ready to replay."""
+"""Loads a trace from whatever names it (paths, a data set, a DataFrame, "synthetic"), ready to replay."""
 
 import os
 from dataclasses import asdict, fields, replace
 from pathlib import Path
-from typing import TYPE_CHECKING, TypeAlias
+from typing import TYPE_CHECKING, Any, TypeAlias
 
 from kvsim.errors import TraceError
 from kvsim.ingest.datasets import DataSet, manifest
@@ -24,33 +24,57 @@ if TYPE_CHECKING:
 
 TraceSource: TypeAlias = "str | os.PathLike[str] | Trace | DataFrame"
 
+# The options that each set when sessions start. Only one such rule applies to a trace.
+_START_OPTIONS = {"stagger", "window", "concurrency"}
+
 
 def load_trace(sources: tuple[TraceSource, ...], loading: LoadOptions) -> Trace:
+    """Read the sources into one trace, then choose and time its sessions as `loading` asks.
+
+    With no source, the trace is the synthetic workload.
+    """
     options = ReadOptions.within(loading)
     if options.block_size is not None and not 1 <= options.block_size <= MAX_TOKENS:
         raise TraceError(f"--block-size must be from 1 to {MAX_TOKENS:,} tokens, not {options.block_size}")
     trace = _read(sources or ("synthetic",), options, loading.cache)
     if not trace.origin.inputs:
-        names = [os.fspath(each) if isinstance(each, str | os.PathLike) else trace.origin.name for each in sources]
-        trace = replace(trace, origin=replace(trace.origin, inputs={"sources": names, "read_options": asdict(options)}))
+        names = [
+            os.fspath(source) if isinstance(source, str | os.PathLike) else trace.origin.name for source in sources
+        ]
+        trace = _with_origin(trace, inputs={"sources": names, "read_options": asdict(options)})
     trace = arrange(trace, loading.sessions, loading.stagger, loading.window, loading.concurrency, loading.seed)
-    # A trace may be loaded again, to arrange it anew. A rule for start times then replaces the earlier one.
-    given, earlier = {name: getattr(loading, name) for name in loading.given()}, trace.origin.load_options
-    starts = {"stagger", "window", "concurrency"}
-    kept = {name: value for name, value in earlier.items() if not (name in starts and starts & given.keys())}
-    trace = replace(trace, origin=replace(trace.origin, load_options=kept | given))
+    trace = _record_load_options(trace, loading)
     return with_hints(trace, loading.hints, loading.seed)
 
 
+def _with_origin(trace: Trace, **changes: Any) -> Trace:
+    """Return the trace with some fields of its origin changed."""
+    return replace(trace, origin=replace(trace.origin, **changes))
+
+
+def _record_load_options(trace: Trace, loading: LoadOptions) -> Trace:
+    """Return the trace with the options that the user gave added to its origin.
+
+    A Trace may be loaded again to arrange it anew. A new rule for start times then replaces the earlier one.
+    """
+    new = {name: getattr(loading, name) for name in loading.given()}
+    earlier = trace.origin.load_options
+    if not _START_OPTIONS.isdisjoint(new):
+        earlier = {name: value for name, value in earlier.items() if name not in _START_OPTIONS}
+    return _with_origin(trace, load_options=earlier | new)
+
+
 def load_dataset(name: str) -> Trace:
-    """The data set, or the synthetic workload, even where a local file has the same name."""
-    trace = (
-        generate(SyntheticAgents()) if name == "synthetic" else load_trace((_fetched(manifest()[name]),), LoadOptions())
-    )
-    return arrange(replace(trace, origin=replace(trace.origin, name=name)))
+    """Return a public data set, or the synthetic workload, even if a local file has the same name."""
+    if name == "synthetic":
+        trace = generate(SyntheticAgents())
+    else:
+        trace = load_trace((_download_if_needed(manifest()[name]),), LoadOptions())
+    return arrange(_with_origin(trace, name=name))
 
 
 def _read(sources: tuple[TraceSource, ...], options: ReadOptions, cache: bool) -> Trace:
+    """Return the trace that the sources hold, with its times as recorded. `cache` allows the parse cache."""
     if len(sources) == 1 and isinstance(sources[0], Trace):
         return coarsen(sources[0], options.block_size)
     if len(sources) == 1 and hasattr(sources[0], "iloc"):
@@ -65,27 +89,31 @@ def _read(sources: tuple[TraceSource, ...], options: ReadOptions, cache: bool) -
             return coarsen(generate(SyntheticAgents(**settings)), options.block_size)
     paths = [_locate(name) for name in names]
     will_read(*paths, *([options.tokenizer] if options.tokenizer else []))
-    label = Path(os.path.abspath(names[0])).name if names[0] != "-" else "standard input"
-    label += f" and {len(names) - 1} more" if len(names) > 1 else ""
-    trace = read_cached(label, paths, options) if cache else read_files(label, paths, options)
-    if any(
-        dataset.synthetic and dataset.file in (Path(path).name for path in paths) for dataset in manifest().values()
-    ):
-        caveats = [*trace.origin.caveats, SYNTHETIC]
-        trace = replace(trace, origin=replace(trace.origin, synthetic=True, caveats=caveats))
+    read = read_cached if cache else read_files
+    trace = read(_trace_name(names), paths, options)
+    file_names = {Path(path).name for path in paths}
+    if any(dataset.synthetic and dataset.file in file_names for dataset in manifest().values()):
+        trace = _with_origin(trace, synthetic=True, caveats=[*trace.origin.caveats, SYNTHETIC])
     return trace
 
 
+def _trace_name(paths: list[str]) -> str:
+    """Return what outputs call a trace that was read from these paths."""
+    first = "standard input" if paths[0] == "-" else Path(os.path.abspath(paths[0])).name
+    return first if len(paths) == 1 else f"{first} and {len(paths) - 1} more"
+
+
 def _locate(name: str) -> str | Path:
-    """A path that exists wins over a data set of the same name."""
+    """Return the path that a name stands for. An existing path wins over a data set of the same name."""
     if name == "-" or os.path.exists(name):
         return name
     if name not in manifest():
         raise TraceError(f"{name}: no such file, folder or data set (`kvsim data` lists the data sets)")
-    return _fetched(manifest()[name])
+    return _download_if_needed(manifest()[name])
 
 
-def _fetched(dataset: DataSet) -> Path:
+def _download_if_needed(dataset: DataSet) -> Path:
+    """Return the path of a data set's file, getting the file first if it is not there."""
     if not dataset.path.is_file():
         from kvsim.ingest.download import Downloader, Unavailable
 

@@ -1,6 +1,6 @@
-"""Keeps parsed traces, so that a second run on the same files skips parsing.
+"""Saves parsed traces on disk, so that a second command on the same files need not parse them again.
 
-An entry is only ever a short cut: if it is stale, damaged or unwritable, the files are read again.
+The cache only ever saves time. If an entry is out of date, damaged or cannot be written, the files are simply read.
 """
 
 import hashlib
@@ -11,7 +11,7 @@ from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import asdict, fields
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -23,50 +23,70 @@ from kvsim.settings import ReadOptions
 from kvsim.trace.chains import Chains
 from kvsim.trace.trace import COLUMNS, OPTIONAL_COLUMNS, Origin, Starts, Trace
 
+# Once the entries take more space than this, the oldest are deleted.
 MAX_BYTES = 2 * 2**30
-# File times advance in ticks, so a file changed within the last one could change again unseen.
+# File times advance in ticks. A file that changed within the last tick could change again and keep the same time.
 _TICK_NANOSECONDS = 20_000_000
 
 
+class _FileState(NamedTuple):
+    """What shows that a file has changed. `changed_ns` moves even if an edit restores the size and `modified_ns`."""
+
+    path: str
+    inode: int
+    size: int
+    modified_ns: int
+    changed_ns: int
+
+
 def read_cached(name: str, paths: Sequence[str | Path], options: ReadOptions) -> Trace:
-    started = time.time_ns()
-    stamp = None if switched_on("KVSIM_NO_CACHE") else _stamp(paths, options)
-    if stamp is None:
+    """Return what `read_files` would: from the cache if the files are unchanged, and else by reading and saving it."""
+    started_ns = time.time_ns()
+    states = None if switched_on("KVSIM_NO_CACHE") else _file_states(paths, options)
+    if states is None:
         return read_files(name, paths, options)
-    # A changed file keeps its entry's name, so a growing log does not fill the cache with its past.
+    # The key leaves out the files' states, so a growing log replaces its entry and does not fill the cache.
     key = _digest([name, [(str(path), os.path.abspath(path)) for path in paths], asdict(options)])
     entry = cache_folder() / "kvsim-traces" / f"{key}.npz"
     # Damage can surface as nearly any error, from the zip's checksums or from numpy's headers.
     with suppress(Exception):
-        return _open(entry, _digest(stamp))
+        return _load_entry(entry, _digest(states))
+
     trace = read_files(name, paths, options)
-    if stamp == _stamp(paths, options) and all(abs(started - changed) > _TICK_NANOSECONDS for *_, changed in stamp):
+    just_changed = any(abs(started_ns - state.changed_ns) <= _TICK_NANOSECONDS for state in states)
+    if not just_changed and states == _file_states(paths, options):
         with suppress(OSError, KvsimError):
-            _save(entry, _digest(stamp), trace)
+            _save_entry(entry, _digest(states), trace)
+            _delete_oldest(keep=entry)
     return trace
 
 
 def _digest(value: object) -> str:
+    """Return a short hash of a value's repr."""
     return hashlib.sha256(repr(value).encode(errors="backslashreplace")).hexdigest()[:32]
 
 
-def _stamp(paths: Sequence[str | Path], options: ReadOptions) -> list[tuple[str, int, int, int, int]] | None:
-    """What identifies the files, and the code that reads them; None for a pipe, which has no second read.
+def _file_states(paths: Sequence[str | Path], options: ReadOptions) -> list[_FileState] | None:
+    """Return the state of every file that the trace depends on: the inputs, the tokenizer and kvsim's own readers.
 
-    The change time moves even when an edit keeps the size and restores the modification time.
+    Return None if the trace cannot be cached, because an input is a pipe or cannot be examined.
     """
     if not can_read_again(paths):
         return None
     local_tokenizer = [options.tokenizer] if options.tokenizer and os.path.exists(options.tokenizer) else []
-    code = code_files("trace", "ingest")
+    states = []
     try:
-        stats = [(file, file.stat()) for path in (*paths, *local_tokenizer, *code) for file in files_under(Path(path))]
+        for path in (*paths, *local_tokenizer, *code_files("trace", "ingest")):
+            for file in files_under(Path(path)):
+                stat = file.stat()
+                states.append(_FileState(str(file), stat.st_ino, stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns))
     except OSError:
         return None
-    return [(str(file), stat.st_ino, stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns) for file, stat in stats]
+    return states
 
 
 def arrays_of(trace: Trace) -> dict[str, Any]:
+    """Return all the arrays that a trace consists of, by name."""
     chains = {field.name: getattr(trace.chains, field.name) for field in fields(Chains)}
     arrays = {name: getattr(trace, name) for name in (*COLUMNS, "session_start")} | chains | trace.optional_columns
     if trace.extra_columns:
@@ -75,31 +95,46 @@ def arrays_of(trace: Trace) -> dict[str, Any]:
     return arrays
 
 
-def _save(entry: Path, stamp: str, trace: Trace) -> None:
-    about = {"stamp": stamp, "block_size": trace.block_size, "session_names": trace.session_names}
-    about |= {"origin": asdict(trace.origin), "starts": asdict(trace.starts), "tool_names": trace.tool_names}
-    about["model_names"] = trace.model_names
-    # It holds no prompt, but it does name the user's files and sessions.
+def _save_entry(entry: Path, stamp: str, trace: Trace) -> None:
+    """Write a trace to the cache. `stamp` is the digest of the states of the files that it was read from."""
+    metadata = {
+        "stamp": stamp,
+        "block_size": trace.block_size,
+        "session_names": trace.session_names,
+        "tool_names": trace.tool_names,
+        "model_names": trace.model_names,
+        "origin": asdict(trace.origin),
+        "starts": asdict(trace.starts),
+    }
+    # The folder is private. An entry holds no prompt, but it does name the user's files and sessions.
     entry.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
     with atomic_path(entry) as scratch, scratch.open("wb") as file:
-        np.savez(file, about=np.frombuffer(json.dumps(about).encode(), np.uint8), **arrays_of(trace))
-    held = 0
-    for other in sorted(entry.parent.glob("*.npz"), key=lambda each: -each.stat().st_mtime):
-        held += other.stat().st_size
-        if held > MAX_BYTES and other != entry:
-            other.unlink(missing_ok=True)
+        np.savez(file, about=np.frombuffer(json.dumps(metadata).encode(), np.uint8), **arrays_of(trace))
 
 
-def _open(entry: Path, stamp: str) -> Trace:
+def _delete_oldest(keep: Path) -> None:
+    """Delete the oldest entries until the rest fit in MAX_BYTES, but never the entry `keep`."""
+    total_bytes = 0
+    for entry in sorted(keep.parent.glob("*.npz"), key=lambda path: -path.stat().st_mtime):
+        total_bytes += entry.stat().st_size
+        if total_bytes > MAX_BYTES and entry != keep:
+            entry.unlink(missing_ok=True)
+
+
+def _load_entry(entry: Path, stamp: str) -> Trace:
+    """Return the trace in a cache entry. Raise LookupError if it was saved with another `stamp`."""
     with entry.open("rb") as file, np.load(file) as arrays:
-        about = json.loads(arrays["about"].tobytes())
-        if about.pop("stamp") != stamp:
+        metadata = json.loads(arrays["about"].tobytes())
+        if metadata.pop("stamp") != stamp:
             raise LookupError("the files have changed")
-        names, values = arrays.get("extra_names", np.empty(0)), arrays.get("extra_values", ())
+        metadata["origin"] = Origin(**metadata["origin"])
+        metadata["starts"] = Starts(**metadata["starts"])
+        extra_names = arrays.get("extra_names", np.empty(0)).tolist()
+        extra_values = arrays.get("extra_values", ())
         return Trace(
-            Chains(*(arrays[field.name] for field in fields(Chains))),
+            chains=Chains(**{field.name: arrays[field.name] for field in fields(Chains)}),
             **{name: arrays[name] for name in (*COLUMNS, "session_start")},
             **{name: arrays[name] for name in OPTIONAL_COLUMNS if name in arrays},
-            extra_columns=dict(zip(names.tolist(), values, strict=True)),
-            **about | {"origin": Origin(**about["origin"]), "starts": Starts(**about["starts"])},
+            extra_columns=dict(zip(extra_names, extra_values, strict=True)),
+            **metadata,
         )

@@ -1,4 +1,4 @@
-"""Logs with counts alone: each call once, on the prompt that it continues."""
+"""In agents' logs, which have only token counts, each call must be read once and must extend the right prompt."""
 
 import shutil
 from pathlib import Path

@@ -1,4 +1,4 @@
-"""The inputs of cases/, each with its right answer."""
+"""Each input under cases/ must give the result that cases.toml states for it."""
 
 import json
 import re

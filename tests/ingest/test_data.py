@@ -1,4 +1,4 @@
-"""Downloads, against a server on loopback."""
+"""Tests the download of data sets, against a server on loopback."""
 
 import hashlib
 import io

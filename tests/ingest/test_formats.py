@@ -1,4 +1,4 @@
-"""Each reader on our own workload, on its format's traps, and on real samples."""
+"""Tests each reader on the workload of tests/fixtures.py, on the pitfalls of its format, and on real samples."""
 
 import json
 

@@ -1,4 +1,4 @@
-"""The cache of parsed traces."""
+"""The parse cache must save a second reading, and must never return an out-of-date trace."""
 
 import os
 import time

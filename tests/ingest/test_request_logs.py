@@ -1,4 +1,4 @@
-"""Logs with text or token ids: gateways', SGLang's, vLLM's and AIPerf's."""
+"""Tests the logs that have text or token ids: those of gateways, SGLang, vLLM and AIPerf."""
 
 import json
 

@@ -1,4 +1,4 @@
-"""Files as people save them give the same result as a clean one, or a message. Never a silent misread."""
+"""A file as people really save it must give the same trace as a clean one, or an error that says why not."""
 
 import bz2
 import gzip
@@ -300,7 +300,9 @@ def test_long_lists_of_ids_are_checked_like_any_json(tmp_path, damage):
 
 
 def test_a_list_that_begins_like_an_earlier_one_is_read_the_same():
-    draw, scanner, values = random.Random(0), _ids.ListScanner(), []
+    draw = random.Random(0)
+    scanner = _ids.ListScanner(max_ids=10**6, max_other_bytes=0)
+    values = []
     for _ in range(3000):
         first = draw.choice([7, 99_990, 2**63])
         values = values[: max(len(values) - draw.choice([0, 0, 1, 9, 99]), 0)]
@@ -308,8 +310,12 @@ def test_a_list_that_begins_like_an_earlier_one_is_read_the_same():
         text = bytearray(json.dumps(values, separators=(draw.choice([",", ",", ",", ", "]), ":")).encode())
         if draw.random() < 0.3:
             text[draw.randrange(len(text))] = draw.choice(b'],"- 5')
-        expected, found = _ids.scan(bytes(text), 10**6), scanner.scan(bytes(text), 10**6)
-        assert found == (None if expected is None or not len(expected) else expected.tobytes()), text
+        expected = _ids.scan(bytes(text), 10**6)
+        scanned = scanner.scan(bytes(text))
+        if expected is None or not len(expected):
+            assert scanned is None, text
+        else:
+            assert scanned.tolist() == expected.tolist(), text
 
 
 def test_the_id_scanner_agrees_with_the_standard_parser():

@@ -1,4 +1,4 @@
-"""Tables: their dates, units and columns, and the files that are left out."""
+"""Tests how the dates, units and columns of tables are read, and which files are left out."""
 
 import tracemalloc
 import zipfile

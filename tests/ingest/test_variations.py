@@ -1,4 +1,4 @@
-"""The inputs of cases/, as other tools and versions write them."""
+"""The inputs under cases/ must still be read correctly when written as other tools and versions write them."""
 
 import csv
 import gzip

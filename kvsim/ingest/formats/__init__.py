@@ -1,11 +1,11 @@
-"""One reader a format, each imported when it is first tried."""
+"""One reader for each log format. `reader.Reader` describes what a reader must do."""
 
 from functools import cache
 from importlib import import_module
 
 from kvsim.ingest.formats.reader import Reader
 
-# Detection takes the first that recognises a row, so the general ones come last.
+# Each format's module and reader class. Detection takes the first that recognises a row, so general formats come last.
 FORMATS = {
     "weka": "weka.WekaReader",
     "bailian": "bailian.BailianReader",
@@ -30,6 +30,7 @@ FORMATS = {
 
 @cache
 def reader_of(format: str) -> type[Reader]:
+    """Return the reader class of a format. Its module is imported only now, which keeps start-up quick."""
     module, name = FORMATS[format].split(".")
     reader: type[Reader] = getattr(import_module(f"{__name__}.{module}"), name)
     return reader

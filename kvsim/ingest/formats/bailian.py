@@ -1,8 +1,12 @@
-"""Alibaba Bailian's Qwen traces. Ids hash a block's content alone, and `parent_chat_id` chains a session."""
+"""Reads Alibaba Bailian's Qwen traces.
+
+Each request has its own `chat_id`, and `parent_chat_id` names the turn before it. A block id is a hash of that
+block's content alone, not of the prefix before it.
+"""
 
 from collections.abc import Hashable
 
-from kvsim.ingest.formats.reader import Reader, roots
+from kvsim.ingest.formats.reader import Reader, find_roots
 from kvsim.ingest.records.clock import duration_of
 from kvsim.ingest.records.columns import layout_of
 from kvsim.ingest.records.row import REQUIRED, Row
@@ -11,6 +15,8 @@ from kvsim.trace.trace import UNKNOWN
 
 
 class BailianReader(Reader):
+    """Makes each request a session of its own, and joins the turns of a chat at the end."""
+
     name = "bailian"
     usual_block_size = 16
 
@@ -23,18 +29,24 @@ class BailianReader(Reader):
         return row.has("chat_id", "parent_chat_id", "hash_ids")
 
     def read(self, row: Row) -> None:
-        # Each published file numbers its chats from 0.
-        chat, parent = (self.builder.file, row.label("chat_id", REQUIRED)), row.label("parent_chat_id", "-1")
-        arrival, chain = self.clock.read(row, "timestamp"), self.chain_of("", row.ids("hash_ids"))
-        tokens = row.count("input_length"), row.count("output_length", 0)
+        chat_id = row.label("chat_id", REQUIRED)
+        parent_id = row.label("parent_chat_id", "-1")
+        arrival = self.clock.read(row, "timestamp")
+        chain = self.chain_of("", row.ids("hash_ids"))
+        input_tokens = row.count("input_length")
+        output_tokens = row.count("output_length", 0)
         layout = layout_of(tuple(row.fields))
-        name, unit = layout.columns.get("duration"), layout.units.get("duration", "s")
-        duration = duration_of(row, name, unit, UNKNOWN) if name else UNKNOWN
-        if self.is_repeat((chat[1], arrival, chain, tokens)):
+        duration = UNKNOWN
+        if name := layout.columns.get("duration"):
+            duration = duration_of(row, name, layout.units.get("duration", "s"), UNKNOWN)
+        if self.is_repeat((chat_id, arrival, chain, input_tokens, output_tokens)):
             return
-        self.builder.add(arrival, chain, *tokens, duration=duration, session=chat, kind=row.label("type"))
-        if parent not in ("-1", "-1.0"):
-            self.parents[chat] = (self.builder.file, parent)
+        # Each published file numbers its chats from 0, so an id is unique only together with its file.
+        chat = self.builder.file, chat_id
+        kind = row.label("type")
+        self.builder.add(arrival, chain, input_tokens, output_tokens, duration=duration, session=chat, kind=kind)
+        if parent_id not in ("-1", "-1.0"):
+            self.parents[chat] = self.builder.file, parent_id
 
     def complete(self) -> None:
-        self.builder.join_sessions(roots(self.parents), as_subagents=False)
+        self.builder.join_sessions(find_roots(self.parents), as_subagents=False)

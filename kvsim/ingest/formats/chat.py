@@ -1,30 +1,40 @@
-"""Renders a chat request as the text that an engine would cache."""
+"""Renders a chat request as one text, which shares a prefix with another request's wherever an engine's prompt
+would.
+
+The text is not any model's chat template. It only has to keep equal content equal, and roughly as long.
+"""
 
 import hashlib
 import json
 import re
 from collections.abc import Iterator
 
+from kvsim.ingest.formats.calls import FIVE_MINUTES, ONE_HOUR
 from kvsim.ingest.records.row import plain_key
 
+# The usual estimate for English text and code.
 BYTES_PER_TOKEN = 4
-# An image's address is far shorter than the tokens that it costs, and its inline data far longer.
+# Every image counts as 1,000 tokens. Its URL is far shorter than what it costs, and its inline data far longer.
 _MEDIA_BYTES = 1000 * BYTES_PER_TOKEN
 _MEDIA_TYPES = ("image", "image_url", "input_image", "video_url", "input_audio", "audio_url")
 # Claude Code starts its system prompt with a line that changes on every request. vLLM strips it.
 ATTRIBUTION_HEADER = "x-anthropic-billing-header"
 _ATTRIBUTION_LINE = re.compile(rf"\A{ATTRIBUTION_HEADER}:[^\n]*\n*")
-_LIFETIMES = {"5m": 300, "1h": 3600}
 
 
 def media_text(media: object) -> str:
-    """What stands for an image: the same for the same one, and about as many tokens."""
-    spelled = json.dumps(media, sort_keys=True, default=str)
-    return hashlib.shake_128(spelled.encode()).hexdigest(_MEDIA_BYTES // 2)
+    """Return text to stand in for an image or other media: equal for equal media, and about as many tokens long."""
+    serialised = json.dumps(media, sort_keys=True, default=str)
+    return hashlib.shake_128(serialised.encode()).hexdigest(_MEDIA_BYTES // 2)
+
+
+def media_key(media: object) -> str:
+    """Return a short hash of an image or any other value, for use in a cache key."""
+    return media_text(media)[:32]
 
 
 def render_chat(tools: object, system: object, messages: object) -> str:
-    """Tools, then system, then messages, so that a conversation that grows keeps its prefix."""
+    """Return the tools, the system prompt and the messages in that order, so a growing chat keeps its prefix."""
     if not isinstance(messages, list):
         messages = [{"role": "user", "content": messages}]
     turns = [{"role": role, "content": part} for role, part in (("tools", tools), ("system", system)) if part]
@@ -32,15 +42,19 @@ def render_chat(tools: object, system: object, messages: object) -> str:
 
 
 def _render_turn(message: object) -> str:
-    plain = _canonical(message if isinstance(message, dict) else {"content": message})
-    fields = plain if isinstance(plain, dict) else {"content": plain}
-    role, content = fields.pop("role", ""), fields.pop("content", "")
-    parts = [*(content if isinstance(content, list) else [content]), *([fields] if fields else [])]
-    return f"<{str(role).strip().lower()}>{''.join(map(_render_part, parts))}\n"
+    """Return one message as its role, its content, and then any other fields, such as tool calls."""
+    canonical = _canonical(message if isinstance(message, dict) else {"content": message})
+    fields = canonical if isinstance(canonical, dict) else {"content": canonical}
+    role = str(fields.pop("role", "")).strip().lower()
+    content = fields.pop("content", "")
+    parts = list(content) if isinstance(content, list) else [content]
+    if fields:
+        parts.append(fields)
+    return f"<{role}>{''.join(map(_render_part, parts))}\n"
 
 
 def _render_part(part: object) -> str:
-    """A string and a list of one text block are the same content."""
+    """Return one block of content as text. A text block gives the same as its bare string."""
     if isinstance(part, dict) and isinstance(part.get("text"), str):
         part = part["text"]
     if isinstance(part, str):
@@ -49,7 +63,11 @@ def _render_part(part: object) -> str:
 
 
 def _canonical(value: object, key: str = "") -> object:
-    """Without `cache_control`, which clients move on every turn and the model never sees."""
+    """Return a JSON value without the differences that a model never sees. `key` is the name it stands under.
+
+    Keys get one spelling, nulls are dropped, and media are replaced by `media_text`. `cache_control` is dropped too,
+    because clients move it on every turn.
+    """
     if isinstance(value, dict):
         fields = ((plain_key(str(name)), item) for name, item in value.items() if item is not None)
         kept = {name: _canonical(item, name) for name, item in fields if name != "cachecontrol"}
@@ -62,7 +80,7 @@ def _canonical(value: object, key: str = "") -> object:
 
 
 def _blocks(value: object) -> Iterator[dict[str, object]]:
-    """Each message, and each block of its content."""
+    """Yield each message, and each block of its content at any depth."""
     for item in value if isinstance(value, list) else [value]:
         if isinstance(item, dict):
             yield item
@@ -70,10 +88,16 @@ def _blocks(value: object) -> Iterator[dict[str, object]]:
 
 
 def lifetime_asked(*parts: object) -> int:
-    """The longest lifetime that any `cache_control` in these parts of a request asks for, in seconds; else 0."""
-    controls = (block.get("cache_control") for part in parts for block in _blocks(part))
-    return max((_LIFETIMES.get(str(each.get("ttl")), 300) for each in controls if isinstance(each, dict)), default=0)
+    """Return the longest lifetime, in seconds, that a `cache_control` in these parts of a request asks for, or 0."""
+    longest = 0
+    for part in parts:
+        for block in _blocks(part):
+            control = block.get("cache_control")
+            if isinstance(control, dict):
+                longest = max(longest, ONE_HOUR if control.get("ttl") == "1h" else FIVE_MINUTES)
+    return longest
 
 
 def media_in(messages: object) -> list[object]:
+    """Return the blocks of these messages that are images, video or audio."""
     return [block for block in _blocks(messages) if block.get("type") in _MEDIA_TYPES]

@@ -1,26 +1,34 @@
-"""Codex's session logs (~/.codex/sessions)."""
+"""Reads Codex's session logs (~/.codex/sessions).
+
+A log is a series of events, in which each `token_count` event stands for one call. Codex calls a conversation a
+*thread*. A thread that was forked from another, as a subagent's may be, starts by repeating its parent's history
+under new times, and that copy must be skipped.
+"""
 
 from collections import defaultdict
+from dataclasses import dataclass, field
 from enum import IntEnum
 from pathlib import PurePath
 from typing import NamedTuple
 
 from kvsim.ingest.formats.calls import Call, Place, provider_of
 from kvsim.ingest.formats.counted import CountedReader
-from kvsim.ingest.formats.reader import roots
+from kvsim.ingest.formats.reader import find_roots
 from kvsim.ingest.records.row import REQUIRED, Row
 from kvsim.settings import ReadOptions
 from kvsim.trace.trace import SECOND, UNKNOWN, Provider, Stop
 
 _LINE_TYPES = ("session_meta", "response_item", "event_msg", "turn_context", "compacted")
-# No model answers this soon, so output within it belongs to the count before it.
-_INSTANT = SECOND // 10
-# A fork writes its parent's history without a pause of this length, and a call of its own has one.
-_PAUSE = SECOND // 2
+# No model answers this quickly, so output that follows a token count within this time belongs to that count's call.
+_MIN_ANSWER_TIME = SECOND // 10
+# A fork writes its parent's history without ever pausing this long. A real call does cause such a pause.
+_MIN_PAUSE = SECOND // 2
+# A thread's running totals may be far larger than any one prompt.
+_MAX_TOTAL_TOKENS = 10**15
 
 
 class _Kind(IntEnum):
-    """Events of one instant, in the order in which they can happen."""
+    """The kinds of event. Events that have the same time are taken to happen in this order."""
 
     MODEL = 0
     COMPACTION = 1
@@ -32,79 +40,112 @@ class _Kind(IntEnum):
 
 
 class _Count(NamedTuple):
+    """The token counts of one call."""
+
     input_tokens: int
     output_tokens: int
     cached_tokens: int
     written_tokens: int
+    # The thread's input and output tokens so far, or zeros if the log does not have them.
     totals: tuple[int, int]
+
+    @property
+    def identity(self) -> object:
+        """Return what stays the same when Codex logs this count again, and changes with each new call."""
+        return self.totals if any(self.totals) else self
 
 
 class _Event(NamedTuple):
-    """`name` is a model's or a tool's."""
+    """A line that bears on the calls."""
 
     time: int
     kind: _Kind
     place: Place
+    # How many headers its file had before it.
     headers_before: int
+    # The model for a MODEL event, and the tool for a TOOL_CALL.
     name: str
+    # Only a COUNT has these.
     tokens: _Count | None
 
 
 class _Header(NamedTuple):
-    thread: str
-    parent: str
-    is_subagent: bool
-    time: int
-    events_before: int
+    """A `session_meta` line, which starts the log of a thread."""
+
+    thread: str = ""
+    # The thread that this one was forked from or spawned by, if any.
+    parent: str = ""
+    is_subagent: bool = False
+    time: int = 0
+    # How many events had been read before it, from all files.
+    events_before: int = 0
 
 
 class CodexReader(CountedReader):
+    """Collects the events of all the files, and makes calls of them thread by thread at the end."""
+
     name = "codex"
     is_agent_log = True
 
     def __init__(self, trace_name: str, options: ReadOptions) -> None:
         super().__init__(trace_name, options)
         self.events: list[_Event] = []
+        # The headers of each file. There are several if logs were joined into one file.
         self.headers: dict[int, list[_Header]] = defaultdict(list)
-        self.copied_headers: set[tuple[int, str]] = set()
-        self.call_with: dict[tuple[str, _Count], Call] = {}
+        # A file and a thread, if a header of that thread in that file would be a fork's copy of its ancestor's.
+        self.ancestors_in_file: set[tuple[int, str]] = set()
+        # The calls by thread and token counts, which is how a fork's copies are recognised.
+        self.calls_by_count: dict[tuple[str, _Count], Call] = {}
 
     @staticmethod
     def recognises(row: Row) -> bool:
         return row.has("payload") and row.word("type") in _LINE_TYPES
 
     def read(self, row: Row) -> None:
-        line_type, payload = row.label("type", REQUIRED).lower(), row.child("payload")
+        line_type = row.label("type", REQUIRED).lower()
+        payload = row.child("payload")
         if line_type == "session_meta":
             self._read_header(row, payload)
         kind, name, tokens = _classify(line_type, payload)
         if kind is not None:
-            time, headers = self.clock.read(row, "timestamp"), len(self.headers[self.builder.file])
-            self.events.append(_Event(time, kind, self.place, headers, name, tokens))
+            time = self.clock.read(row, "timestamp")
+            headers_before = len(self.headers[self.builder.file])
+            self.events.append(_Event(time, kind, self.place, headers_before, name, tokens))
         if kind != _Kind.COUNT:
-            self.rows["lines that are no call, skipped"] += 1
+            self.row_counts["lines that are no call, skipped"] += 1
 
     def _read_header(self, row: Row, payload: Row) -> None:
-        """A fork's header is followed by its ancestors'. Any other begins a log that was joined to this file."""
-        headers, thread = self.headers[self.builder.file], payload.label("id")
+        """Start a new thread, unless this header is one of its ancestors', which a fork copies after its own."""
+        file = self.builder.file
+        headers = self.headers[file]
+        thread = payload.label("id")
         spawned_by = payload.child("source").child("subagent").child("thread_spawn").label("parent_thread_id")
         spawned_by = spawned_by or payload.label("parent_thread_id")
         parent = payload.label("forked_from_id") or spawned_by
-        if headers and (
-            headers[-1].events_before == len(self.events) or (self.builder.file, thread) in self.copied_headers
-        ):
-            if thread != headers[-1].thread:
-                headers[-1] = headers[-1]._replace(parent=headers[-1].parent or thread)
+        follows_header = bool(headers) and headers[-1].events_before == len(self.events)
+        if follows_header or (file, thread) in self.ancestors_in_file:
+            if thread != headers[-1].thread and not headers[-1].parent:
+                headers[-1] = headers[-1]._replace(parent=thread)
         else:
             time = self.clock.read(row, "timestamp") if row.has("timestamp") else 0
-            headers.append(_Header(thread, parent, bool(spawned_by), time, len(self.events)))
+            headers.append(
+                _Header(
+                    thread=thread,
+                    parent=parent,
+                    is_subagent=bool(spawned_by),
+                    time=time,
+                    events_before=len(self.events),
+                )
+            )
         if parent:
-            self.copied_headers.add((self.builder.file, parent))
+            self.ancestors_in_file.add((file, parent))
 
     def _header_of(self, event: _Event) -> _Header:
-        headers = self.headers[event.place[0]]
-        header = headers[max(event.headers_before - 1, 0)] if headers else _Header("", "", False, 0, 0)
-        return header if header.thread else header._replace(thread=PurePath(self.files[event.place[0]].name).stem)
+        """Return the header of the thread that an event is in. A thread without an id is named after its file."""
+        file, _ = event.place
+        headers = self.headers[file]
+        header = headers[max(event.headers_before - 1, 0)] if headers else _Header()
+        return header if header.thread else header._replace(thread=PurePath(self.files[file].name).stem)
 
     def complete(self) -> None:
         headers: dict[str, _Header] = {}
@@ -114,96 +155,183 @@ class CodexReader(CountedReader):
             headers.setdefault(header.thread, header)
             events[header.thread].append(event)
         parents = {thread: header.parent for thread, header in headers.items() if header.parent}
-        session_of = roots({thread: parent for thread, parent in parents.items() if headers[thread].is_subagent})
-        # Parents first, so that their counts are known when a fork repeats them.
+        # A subagent is part of its parent's session. A fork that the user made is a session of its own.
+        session_of = find_roots({thread: parent for thread, parent in parents.items() if headers[thread].is_subagent})
+
+        # Parents come first, so that their counts are known when a fork repeats them.
         for thread in sorted(headers, key=lambda thread: (thread in parents, headers[thread].time)):
-            header, ancestors = headers[thread], [thread]
-            while ancestors[-1] in parents and parents[ancestors[-1]] not in ancestors:
-                ancestors.append(parents[ancestors[-1]])
-            own, last_copied = self._own_events(header, events[thread], ancestors[1:], header.parent in headers)
-            first_model = next((each.name for each in events[thread] if each.kind == _Kind.MODEL), "")
-            calls = self._calls(own, first_model, thread)
+            header = headers[thread]
+            own_events, last_copied = self._skip_copied_history(
+                header, events[thread], _ancestors(thread, parents), has_parents_log=header.parent in headers
+            )
+            first_model = next((event.name for event in events[thread] if event.kind == _Kind.MODEL), "")
+            calls = self._calls(own_events, first_model, thread)
             for call in calls:
-                call.session, call.agent = session_of.get(thread, thread), thread if header.is_subagent else None
-                call.epoch += last_copied.epoch if last_copied else 0
+                call.session = session_of.get(thread, thread)
+                call.agent = thread if header.is_subagent else None
+                if last_copied:
+                    call.num_compactions += last_copied.num_compactions
             if calls:
                 calls[0].continues = last_copied
             self.calls += calls
         self.notes.append("A call is taken to arrive at the last input before its first output.")
         super().complete()
 
-    def _own_events(
-        self, header: _Header, events: list[_Event], ancestors: list[str], has_parents_log: bool
+    def _skip_copied_history(
+        self, header: _Header, events: list[_Event], ancestors: list[str], *, has_parents_log: bool
     ) -> tuple[list[_Event], Call | None]:
-        """The events after the history that a fork repeats under new times, and the last call of that history."""
+        """Return a thread's events without those copied from its parent, and the last call that it copied.
+
+        A count is a copy if an ancestor has the same one. Where no ancestor's log shows it, it is a copy if it was
+        written before the first pause.
+        """
         if not header.parent:
             return events, None
-        start, last_copied, written, paused = 0, None, header.time, False
+        num_copied = 0
+        last_copied = None
+        latest_time = header.time
+        has_paused = False
         for index, event in enumerate(events):
-            paused, written = paused or event.time - written >= _PAUSE, max(event.time, written)
+            has_paused = has_paused or event.time - latest_time >= _MIN_PAUSE
+            latest_time = max(event.time, latest_time)
             if event.tokens and event.tokens.input_tokens:
-                original = next(filter(None, (self.call_with.get((each, event.tokens)) for each in ancestors)), None)
-                if original is None and (paused or (has_parents_log and not start)):
+                candidates = (self.calls_by_count.get((ancestor, event.tokens)) for ancestor in ancestors)
+                original = next(filter(None, candidates), None)
+                if original is None and (has_paused or (has_parents_log and not num_copied)):
                     break
-                self.rows["counts that a fork repeats, skipped"] += 1
-                start, last_copied = index + 1, original or last_copied
-        # What follows the last copied count at once is still history: its output, in the older order of lines.
-        while 0 < start < len(events) and events[start].kind in (_Kind.OUTPUT, _Kind.TOOL_CALL):
-            start += 1
-        return [each for each in events[:start] if each.kind == _Kind.MODEL] + events[start:], last_copied
+                self.row_counts["counts that a fork repeats, skipped"] += 1
+                num_copied = index + 1
+                last_copied = original or last_copied
+        # Older versions write a call's output after its count, so output after the last copied count is a copy too.
+        while 0 < num_copied < len(events) and events[num_copied].kind in (_Kind.OUTPUT, _Kind.TOOL_CALL):
+            num_copied += 1
+        model_changes = [event for event in events[:num_copied] if event.kind == _Kind.MODEL]
+        return model_changes + events[num_copied:], last_copied
 
-    def _calls(self, events: list[_Event], model: str, thread: str) -> list[Call]:
-        calls: list[Call] = []
-        epoch, counted, counted_at, counted_first = 0, None, 0, False
-        last_input = arrival = tool = None
+    def _calls(self, events: list[_Event], first_model: str, thread: str) -> list[Call]:
+        """Return the calls that a thread's own events describe."""
+        state = _ThreadState(model=first_model)
         for event in events:
             if event.kind == _Kind.MODEL:
-                model = event.name or model
+                state.model = event.name or state.model
             elif event.kind == _Kind.COMPACTION:
-                epoch += 1
-            elif event.kind >= _Kind.TOOL_RESULT:
-                last_input = event.time
-                # Output that got no count before the user spoke again was of a call that was broken off.
-                arrival, tool = (None, None) if event.kind == _Kind.USER_MESSAGE else (arrival, tool)
-            elif not event.tokens:
-                # Older versions write a call's count before its output.
-                if calls and (event.time - counted_at < _INSTANT or (counted_first and last_input is None)):
-                    if event.kind == _Kind.TOOL_CALL:
-                        calls[-1].stop, calls[-1].tool = Stop.TOOL_USE, calls[-1].tool or event.name
-                    continue
-                arrival = next(time for time in (arrival, last_input, event.time) if time is not None)
-                tool = event.name if tool is None and event.kind == _Kind.TOOL_CALL else tool
-            elif (
-                event.tokens.totals if any(event.tokens.totals) else event.tokens
-            ) == counted or not event.tokens.input_tokens:
-                self.rows["repeated token counts, skipped"] += 1
+                state.num_compactions += 1
+            elif event.kind in (_Kind.TOOL_RESULT, _Kind.USER_MESSAGE):
+                state.note_input(event)
+            elif event.tokens is None:
+                state.note_output(event)
+            elif event.tokens.identity == state.last_count or not event.tokens.input_tokens:
+                self.row_counts["repeated token counts, skipped"] += 1
             else:
-                tokens, counted_first = event.tokens, arrival is None
-                arrival = next(time for time in (arrival, last_input, event.time) if time is not None)
-                call = Call(event.place, arrival, tokens.input_tokens, tokens.output_tokens, model=model, epoch=epoch)
-                call.duration, call.reported, call.tool = event.time - arrival, tokens.cached_tokens, tool
-                call.stop = Stop.END_TURN if tool is None else Stop.TOOL_USE
-                call.provider, call.written = provider_of(model) or Provider.OPENAI_EARLIER, tokens.written_tokens
-                calls.append(call)
-                self.call_with.setdefault((thread, tokens), call)
-                counted, counted_at = tokens.totals if any(tokens.totals) else tokens, event.time
-                last_input, arrival, tool = None if last_input == arrival else last_input, None, None
-        return calls
+                self.calls_by_count.setdefault((thread, event.tokens), state.end_call(event, event.tokens))
+        return state.calls
+
+
+@dataclass(kw_only=True)
+class _ThreadState:
+    """Follows one thread's events in order of time, and makes a call at each new token count."""
+
+    model: str
+    num_compactions: int = 0
+    calls: list[Call] = field(default_factory=list)
+    # The time of the latest input that no call has answered yet.
+    last_input: int | None = None
+    # The arrival and the first tool of the call whose output has begun, and whose count is still to come.
+    arrival: int | None = None
+    tool: str | None = None
+    # The latest count's identity and time, and whether it came before its call's output, as in older versions.
+    last_count: object = None
+    last_count_time: int = 0
+    count_came_first: bool = False
+
+    def note_input(self, event: _Event) -> None:
+        """Take in a tool's result or a user's message."""
+        self.last_input = event.time
+        if event.kind == _Kind.USER_MESSAGE:
+            # Output that got no count before the user spoke again was of a call that was interrupted.
+            self.arrival = None
+            self.tool = None
+
+    def note_output(self, event: _Event) -> None:
+        """Take in the model's text or tool call, which belongs to the call just counted or to the next."""
+        is_too_soon = event.time - self.last_count_time < _MIN_ANSWER_TIME
+        if self.calls and (is_too_soon or (self.count_came_first and self.last_input is None)):
+            if event.kind == _Kind.TOOL_CALL:
+                self.calls[-1].stop = Stop.TOOL_USE
+                self.calls[-1].tool = self.calls[-1].tool or event.name
+            return
+        self.arrival = self._arrival_by(event.time)
+        if self.tool is None and event.kind == _Kind.TOOL_CALL:
+            self.tool = event.name
+
+    def end_call(self, event: _Event, tokens: _Count) -> Call:
+        """Add and return the call that a token count stands for."""
+        arrival = self._arrival_by(event.time)
+        call = Call(
+            place=event.place,
+            arrival=arrival,
+            duration=event.time - arrival,
+            input_tokens=tokens.input_tokens,
+            output_tokens=tokens.output_tokens,
+            model=self.model,
+            provider=provider_of(self.model) or Provider.OPENAI_EARLIER,
+            stop=Stop.END_TURN if self.tool is None else Stop.TOOL_USE,
+            tool=self.tool,
+            reported_hit_tokens=tokens.cached_tokens,
+            written_tokens=tokens.written_tokens,
+            num_compactions=self.num_compactions,
+        )
+        self.calls.append(call)
+        self.last_count = tokens.identity
+        self.last_count_time = event.time
+        self.count_came_first = self.arrival is None
+        if self.last_input == arrival:
+            self.last_input = None
+        self.arrival = None
+        self.tool = None
+        return call
+
+    def _arrival_by(self, now: int) -> int:
+        """Return when the current call arrived: as already settled, else at the latest input, else `now`."""
+        if self.arrival is not None:
+            return self.arrival
+        return now if self.last_input is None else self.last_input
+
+
+def _ancestors(thread: str, parents: dict[str, str]) -> list[str]:
+    """Return a thread's parent, that thread's parent, and so on, stopping if they form a cycle."""
+    lineage = [thread]
+    while lineage[-1] in parents and parents[lineage[-1]] not in lineage:
+        lineage.append(parents[lineage[-1]])
+    return lineage[1:]
+
+
+def _read_count(info: Row) -> _Count:
+    """Return the counts in the `info` of a `token_count` event."""
+    last = info.child("last_token_usage")
+    total = info.child("total_token_usage")
+    return _Count(
+        input_tokens=last.count("input_tokens"),
+        output_tokens=last.count("output_tokens", 0),
+        cached_tokens=last.count("cached_input_tokens", 0),
+        written_tokens=last.count("cache_write_input_tokens", UNKNOWN),
+        totals=(total.count("input_tokens", 0, _MAX_TOTAL_TOKENS), total.count("output_tokens", 0, _MAX_TOTAL_TOKENS)),
+    )
 
 
 def _classify(line_type: str, payload: Row) -> tuple[_Kind | None, str, _Count | None]:
+    """Return a line's `kind`, `name` and `tokens` as an _Event has them. The kind is None if the line is no event."""
     item = payload.word("type")
     if line_type == "turn_context":
         return _Kind.MODEL, payload.label("model"), None
     if line_type == "compacted" or item == "context_compacted":
         return _Kind.COMPACTION, "", None
     if item == "token_count" and payload.child("info").has("last_token_usage"):
-        last, total = (payload.child("info").child(f"{which}_token_usage") for which in ("last", "total"))
-        usage = last.count("input_tokens"), last.count("output_tokens", 0), last.count("cached_input_tokens", 0)
-        totals = total.count("input_tokens", 0, 10**15), total.count("output_tokens", 0, 10**15)
-        return _Kind.COUNT, "", _Count(*usage, last.count("cache_write_input_tokens", UNKNOWN), totals)
-    if item == "user_message" or item.endswith("_output"):
-        return _Kind.USER_MESSAGE if item == "user_message" else _Kind.TOOL_RESULT, "", None
+        return _Kind.COUNT, "", _read_count(payload.child("info"))
+    if item == "user_message":
+        return _Kind.USER_MESSAGE, "", None
+    if item.endswith("_output"):
+        return _Kind.TOOL_RESULT, "", None
     if line_type == "response_item" and item.endswith("_call") and item != "web_search_call":
         return _Kind.TOOL_CALL, payload.label("name") or item.removesuffix("_call"), None
     if item == "reasoning" or (item == "message" and payload.word("role") == "assistant"):

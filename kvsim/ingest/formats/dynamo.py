@@ -1,9 +1,9 @@
-"""NVIDIA Dynamo's request trace (DYN_REQUEST_TRACE)."""
+"""Reads NVIDIA Dynamo's request trace (DYN_REQUEST_TRACE), in which tool `request_end` event is one request."""
 
 from collections.abc import Hashable
 
 from kvsim.ingest.formats.calls import LeftOut, cache_key, has_failed, stop_named
-from kvsim.ingest.formats.reader import Reader, roots
+from kvsim.ingest.formats.reader import Reader, find_roots
 from kvsim.ingest.records.clock import duration_of
 from kvsim.ingest.records.row import REQUIRED, Row, RowError
 from kvsim.settings import ReadOptions
@@ -11,10 +11,13 @@ from kvsim.trace.trace import UNKNOWN
 
 
 def _event(row: Row) -> Row:
+    """Return the event in a line, which is either the line itself or is nested under `event`."""
     return row if row.has("event_type") else row.child("event")
 
 
 class DynamoReader(Reader):
+    """Adds tool request as it is read. At the end, a session that has a parent becomes its subagent."""
+
     name = "dynamo"
     usual_time_unit = "ms"
 
@@ -30,21 +33,25 @@ class DynamoReader(Reader):
     def read(self, row: Row) -> None:
         event = _event(row)
         if event.label("event_type", REQUIRED).lower() != "request_end":
-            self.rows["events that end no request, skipped"] += 1
+            self.row_counts["events that end no request, skipped"] += 1
             return
-        request, context = event.child("request"), event.child("agent_context")
-        replay, finish = request.child("replay"), request.child("finish_reason_metadata")
+        request = event.child("request")
+        context = event.child("agent_context")
+        replay = request.child("replay")
+        finish = request.child("finish_reason_metadata")
         if has_failed(request) or (finish.word("finish_reason") == "error" and not request.count("output_tokens", 0)):
             self.left_out[LeftOut.FAILED] += 1
             return
         if not replay.has("input_sequence_hashes"):
             raise RowError("request.replay has no input_sequence_hashes, so its prefix is unknown")
         self.declare_block_size(replay.count("trace_block_size"))
-        session, parent = context.label("session_id", None), context.label("parent_session_id", None)
+        session = context.label("session_id", None)
+        parent = context.label("parent_session_id", None)
         arrival = self.clock.read(request, "request_received_ms")
         chain = self.chain_of(cache_key(request.label("model"), request), replay.ids("input_sequence_hashes"))
         input_tokens = replay.count("input_length") if replay.has("input_length") else request.count("input_tokens")
-        output_tokens, reported = request.count("output_tokens", 0), request.count("cached_tokens", UNKNOWN)
+        output_tokens = request.count("output_tokens", 0)
+        reported = request.count("cached_tokens", UNKNOWN)
         duration = duration_of(request, "total_time_ms", "ms", UNKNOWN)
         if self.is_repeat((arrival, chain, duration), request.label("request_id")):
             return
@@ -58,11 +65,11 @@ class DynamoReader(Reader):
             kind=parent is not None,
             stop=stop_named(finish.word("finish_reason")),
             reported_hit_tokens=reported,
-            tool=next((each.label("name") for each in finish.items("tool_calls")), None),
+            tool=next((tool.label("name") for tool in finish.items("tool_calls")), None),
         )
         if session and parent:
             self.parents[session] = parent
 
     def complete(self) -> None:
-        self.builder.join_sessions(roots(self.parents), as_subagents=True)
+        self.builder.join_sessions(find_roots(self.parents), as_subagents=True)
         self.notes.append("Dynamo's own hit count includes reused output tokens, which a replay of prompts does not.")

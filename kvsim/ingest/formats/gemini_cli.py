@@ -1,6 +1,9 @@
-"""Gemini CLI's chat logs (~/.gemini/tmp/*/chats): a header and a line a message, or one object that holds both."""
+"""Reads Gemini CLI's chat logs (~/.gemini/tmp/*/chats).
 
-from bisect import bisect_right
+A log is either a header line followed by one line for each message, or a single object that holds both.
+"""
+
+from bisect import bisect_left
 from collections import defaultdict
 from pathlib import PurePath
 
@@ -13,15 +16,21 @@ from kvsim.trace.trace import Stop
 
 
 class GeminiCliReader(CountedReader):
+    """Makes a call of each `gemini` message, which is dated at its end, and finds its arrival afterwards."""
+
     name = "gemini-cli"
     is_agent_log = True
 
     def __init__(self, trace_name: str, options: ReadOptions) -> None:
         super().__init__(trace_name, options)
-        self.messages: dict[object, Call] = {}
-        self.uncounted: set[object] = set()
-        self.inputs: dict[object, set[int]] = defaultdict(set)
-        self.session, self.agent = "", ""
+        # A message is written again when it changes, so calls are kept by its id and time.
+        self.calls_by_key: dict[object, Call] = {}
+        self.without_counts: set[object] = set()
+        # The times of user messages and tool results, by session and agent.
+        self.input_times: dict[object, set[int]] = defaultdict(set)
+        # Whose log is being read.
+        self.session = ""
+        self.agent: str | None = None
 
     @staticmethod
     def recognises(row: Row) -> bool:
@@ -29,49 +38,76 @@ class GeminiCliReader(CountedReader):
 
     def open(self, source: Source, unit: str, first_rows: list[Row]) -> None:
         super().open(source, unit, first_rows)
-        self.session, self.agent = PurePath(source.name).stem, ""
+        self.session = PurePath(source.name).stem
+        self.agent = None
 
     def read(self, row: Row) -> None:
         if row.has("sessionId", "projectHash"):
-            self.session, self.agent = row.label("sessionId"), ""
-            # A subagent's log lies in a folder named after its parent's session.
-            if row.word("kind") == "subagent" and len(place := self.files[-1].place) > 1 and place[-2] != "chats":
-                self.session, self.agent = str(place[-2]), self.session
+            self._read_header(row)
         for message in [*row.items("messages"), *row.child("$set").items("messages"), row]:
             if message.word("type") == "gemini" or message.child("tokens").has("input"):
                 self._read_call(message)
             else:
-                self.rows["lines that are no call, skipped"] += 1
+                self.row_counts["lines that are no call, skipped"] += 1
                 if message.word("type") == "user":
-                    self.inputs[self.session, self.agent or None].add(self.clock.read(message, "timestamp"))
+                    self.input_times[self.session, self.agent].add(self.clock.read(message, "timestamp"))
+
+    def _read_header(self, row: Row) -> None:
+        """Note the session and the agent that the following messages belong to."""
+        self.session = row.label("sessionId")
+        self.agent = None
+        # A subagent's log lies in a folder that is named after its parent's session.
+        path = self.files[-1].place
+        if row.word("kind") == "subagent" and len(path) > 1 and path[-2] != "chats":
+            self.agent = self.session or None
+            self.session = str(path[-2])
 
     def _read_call(self, message: Row) -> None:
-        tokens, tools, agent = message.child("tokens"), message.items("toolCalls"), self.agent or None
+        """Keep a model's message as a call. Until `complete`, its `arrival` is the time at which it ended."""
+        tokens = message.child("tokens")
+        tools = message.items("toolCalls")
         written = self.clock.read(message, "timestamp")
-        output = tokens.count("output", 0) + tokens.count("thoughts", 0)
-        call = Call(self.place, written, tokens.count("input", 0), output, self.session, message.label("model"), agent)
-        call.reported, call.stop = tokens.count("cached", 0), Stop.TOOL_USE if tools else Stop.END_TURN
-        call.tool = tools[0].label("name") if tools else None
-        results = {self.clock.read(tool, "timestamp") for tool in tools if tool.has("timestamp")}
-        self.inputs[self.session, agent] |= results
-        key = (message.label("id"), written) if message.has("id") else (self.place, len(self.messages))
+        call = Call(
+            place=self.place,
+            arrival=written,
+            input_tokens=tokens.count("input", 0),
+            output_tokens=tokens.count("output", 0) + tokens.count("thoughts", 0),
+            session=self.session,
+            agent=self.agent,
+            model=message.label("model"),
+            reported_hit_tokens=tokens.count("cached", 0),
+            stop=Stop.TOOL_USE if tools else Stop.END_TURN,
+            tool=tools[0].label("name") if tools else None,
+        )
+        result_times = {self.clock.read(tool, "timestamp") for tool in tools if tool.has("timestamp")}
+        self.input_times[self.session, self.agent] |= result_times
+        key = (message.label("id"), written) if message.has("id") else (self.place, len(self.calls_by_key))
         if not call.input_tokens:
-            self.uncounted.add(key)
-        elif (known := self.messages.setdefault(key, call)) is not call:
-            self.rows["repeated lines of one call, merged"] += 1
-            known.stop, known.tool = (call.stop, call.tool) if tools else (known.stop, known.tool)
-            known.output_tokens = max(known.output_tokens, call.output_tokens)
+            self.without_counts.add(key)
+            return
+        earlier = self.calls_by_key.setdefault(key, call)
+        if earlier is not call:
+            self.row_counts["repeated lines of one call, merged"] += 1
+            earlier.output_tokens = max(earlier.output_tokens, call.output_tokens)
+            if tools:
+                earlier.stop = call.stop
+                earlier.tool = call.tool
 
     def complete(self) -> None:
-        if uncounted := len(self.uncounted - set(self.messages)):
-            self.left_out[LeftOut.NO_PROMPT] += uncounted
-        inputs = {who: sorted(times) for who, times in self.inputs.items()}
-        latest_end: dict[object, int] = {}
-        for call in sorted(self.messages.values(), key=lambda call: call.arrival):
-            who, end = (call.session, call.agent), call.arrival
-            at = bisect_right(inputs[who], end - 1)
-            call.arrival = max(inputs[who][at - 1], latest_end.get(who, 0)) if at else latest_end.get(who, end)
-            call.duration, latest_end[who] = end - call.arrival, end
+        if num_without_counts := len(self.without_counts - set(self.calls_by_key)):
+            self.left_out[LeftOut.NO_PROMPT] += num_without_counts
+        input_times = {owner: sorted(times) for owner, times in self.input_times.items()}
+        previous_end: dict[object, int] = {}
+        for call in sorted(self.calls_by_key.values(), key=lambda call: call.arrival):
+            owner = call.session, call.agent
+            end = call.arrival
+            # The call arrived at its agent's last input, but not before the agent's previous call ended.
+            if num_earlier_inputs := bisect_left(input_times[owner], end):
+                call.arrival = max(input_times[owner][num_earlier_inputs - 1], previous_end.get(owner, 0))
+            else:
+                call.arrival = previous_end.get(owner, end)
+            call.duration = end - call.arrival
+            previous_end[owner] = end
             self.calls.append(call)
         self.notes.append("A call is taken to arrive at the user's message or the tool's result before it.")
         super().complete()

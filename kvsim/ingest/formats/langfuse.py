@@ -1,8 +1,11 @@
-"""Langfuse's observations, from its exports or its API. Only a generation is a call."""
+"""Reads Langfuse's observations, from its exports or its API.
+
+Only an observation of the type `generation` is a call. Here "trace" has Langfuse's meaning: a tree of observations.
+"""
 
 import re
 
-from kvsim.ingest.formats.calls import Call, LeftOut, generates_no_text, provider_of
+from kvsim.ingest.formats.calls import FIVE_MINUTES, ONE_HOUR, Call, LeftOut, generates_no_text, provider_of
 from kvsim.ingest.formats.chat import render_chat
 from kvsim.ingest.formats.prompts import PromptReader
 from kvsim.ingest.formats.usage import read_usage
@@ -11,29 +14,37 @@ from kvsim.settings import ReadOptions
 from kvsim.trace.trace import UNKNOWN
 
 _TYPES = ("generation", "span", "event", "agent", "tool", "chain", "retriever", "evaluator", "embedding", "guardrail")
-_WRITTEN = re.compile("cache(creation|write)")
+# Clients choose their own names for the counts in `usage_details`. These patterns match their plain keys.
+_TOKEN_COUNT = re.compile("put|cache", re.I)
+_CACHE_READ = re.compile("cacheread|(?<!un)cached")
+_CACHE_WRITE = re.compile("cache(creation|write)")
 
 
 def _is_observation(row: Row) -> bool:
+    """Return whether a row is an observation of any type."""
     return row.word("type") in _TYPES and row.has("id", "trace_id", "start_time")
 
 
 def _is_trace(row: Row) -> bool:
-    """The older export keeps sessions apart from the observations, in a file of traces."""
+    """Return whether a row is a Langfuse trace. The older export has the session ids only in a file of these."""
     return row.has("id", "project_id", "timestamp", "tags") and not row.has("trace_id")
 
 
 def _entries(row: Row) -> list[Row]:
+    """Return a row, and all the traces and observations that an API response may have nested in it."""
     return [row, row.child("trace"), *row.items("data"), *row.items("observations")]
 
 
 class LangfuseReader(PromptReader):
+    """Collects the generations, and gives each the session of its Langfuse trace at the end."""
+
     name = "langfuse"
 
     def __init__(self, trace_name: str, options: ReadOptions) -> None:
         super().__init__(trace_name, options)
-        # By trace and id, each with the id of its parent.
+        # The call and the parent's id for each generation, by its trace's id and its own.
         self.generations: dict[tuple[str, str], tuple[Call, str]] = {}
+        # The session of each trace.
         self.session_of: dict[str, str] = {}
 
     @staticmethod
@@ -50,17 +61,19 @@ class LangfuseReader(PromptReader):
             elif entry.word("type") == "embedding":
                 self.left_out[LeftOut.NO_GENERATION] += 1
             elif trace:
-                self.rows["entries that are no call, skipped"] += 1
+                self.row_counts["entries that are no call, skipped"] += 1
 
     def _read_generation(self, row: Row, trace: str) -> None:
-        key, model = (trace, row.label("id", REQUIRED)), row.label("provided_model_name") or row.label("model")
-        call = Call(self.place, self.clock.read(row, "start_time"), UNKNOWN, 0, model=model)
-        call.provider = provider_of(model)
+        """Keep a generation as a call, unless it failed or has no prompt."""
+        key = trace, row.label("id", REQUIRED)
+        model = row.label("provided_model_name") or row.label("model")
+        arrival = self.clock.read(row, "start_time")
+        call = Call(place=self.place, arrival=arrival, model=model, provider=provider_of(model))
         if not is_empty(row.value("end_time")):
             call.duration = max(self.clock.read(row, "end_time") - call.arrival, 0)
         _read_counts(call, row)
-        if not is_empty(given := decoded(row.value("input"))):
-            body = given if isinstance(given, dict) and "messages" in given else {"messages": given}
+        if not is_empty(prompt := decoded(row.value("input"))):
+            body = prompt if isinstance(prompt, dict) and "messages" in prompt else {"messages": prompt}
             text = render_chat(body.get("tools"), body.get("system"), body["messages"])
             call.prompt = self.logged_prompt(model, self.tokens_of(text))
         if generates_no_text(model):
@@ -71,46 +84,59 @@ class LangfuseReader(PromptReader):
             self.left_out[LeftOut.NO_PROMPT] += 1
         else:
             # A later export repeats an observation that has changed since.
-            if known := self.generations.get(key):
+            if earlier := self.generations.get(key):
                 self.left_out[LeftOut.REPEATED] += 1
-            if not known or call.output_tokens >= known[0].output_tokens:
+            if not earlier or call.output_tokens >= earlier[0].output_tokens:
                 self.generations[key] = call, row.label("parent_observation_id")
 
     def complete(self) -> None:
-        # A framework's generation reports the same call as the client's inside it.
-        outer = {
-            (trace, parent)
-            for (trace, _), (call, parent) in self.generations.items()
-            if (around := self.generations.get((trace, parent)))
-            and around[0].input_tokens in (call.input_tokens, UNKNOWN)
-        }
-        for key, (call, _) in self.generations.items():
-            if key in outer:
-                self.rows["generations that repeat the one inside them, merged"] += 1
+        wrappers = self._wrappers()
+        for (trace, observation), (call, _) in self.generations.items():
+            if (trace, observation) in wrappers:
+                self.row_counts["generations that repeat the one inside them, merged"] += 1
             else:
-                call.session = self.session_of.get(key[0], f"trace {key[0]}")
+                call.session = self.session_of.get(trace, f"trace {trace}")
                 self.calls.append(call)
-        self.check_prefixes_show("Give the traces a session id")
+        self.check_has_prefix_information("Give the traces a session id")
         super().complete()
+
+    def _wrappers(self) -> set[tuple[str, str]]:
+        """Return the keys of the generations in which a framework reports the same call as the client inside it."""
+        wrappers = set()
+        for (trace, _), (call, parent) in self.generations.items():
+            if (trace, parent) in self.generations:
+                outer_call, _ = self.generations[trace, parent]
+                if outer_call.input_tokens in (call.input_tokens, UNKNOWN):
+                    wrappers.add((trace, parent))
+        return wrappers
 
 
 def _read_counts(call: Call, row: Row) -> None:
-    usage = next((each for each in map(row.child, ("usage_details", "usage")) if each.fields), Row({}))
+    """Set the call's token counts from a generation's usage, in Langfuse's own form or in a provider's."""
+    usage = row.child("usage_details")
+    if not usage.fields:
+        usage = row.child("usage")
     if not usage.has("input"):
         read_usage(call, [usage, row])
         return
-    counts = {plain_key(name): usage.count(name, 0) for name in usage.fields if re.search("(?i)put|cache", name)}
+    counts = {plain_key(name): usage.count(name, 0) for name in usage.fields if _TOKEN_COUNT.search(name)}
     counts = {name: count for name, count in counts.items() if not name.endswith("cost")}
-    call.output_tokens = sum(count for name, count in counts.items() if "output" in name)
     inputs = {name: count for name, count in counts.items() if "output" not in name}
-    writes = {name: count for name, count in inputs.items() if _WRITTEN.search(name)}
-    reads = [count for name, count in inputs.items() if re.search("cacheread|(?<!un)cached", name)]
-    # Its parts should not overlap. The total shows where a client counted cached tokens in `input` too.
-    overlaps = usage.count("total", 0) == counts["input"] + counts.get("output", 0) and sum(reads) <= counts["input"]
-    call.input_tokens = (counts["input"] if overlaps else sum(inputs.values())) or UNKNOWN
-    call.output_tokens = counts.get("output", 0) if overlaps else call.output_tokens
-    call.reported, call.written = sum(reads), sum(writes.values()) if writes else UNKNOWN
-    if for_an_hour := sum(count for name, count in writes.items() if "1h" in name):
-        call.lifetime, call.written_5m = 3600, call.written - for_an_hour
+    writes = {name: count for name, count in inputs.items() if _CACHE_WRITE.search(name)}
+    call.reported_hit_tokens = sum(count for name, count in inputs.items() if _CACHE_READ.search(name))
+    call.written_tokens = sum(writes.values()) if writes else UNKNOWN
+
+    # The counts should not overlap, but some clients include the cached tokens in `input`. The total shows that.
+    total_omits_details = usage.count("total", 0) == counts["input"] + counts.get("output", 0)
+    if total_omits_details and call.reported_hit_tokens <= counts["input"]:
+        call.input_tokens = counts["input"] or UNKNOWN
+        call.output_tokens = counts.get("output", 0)
+    else:
+        call.input_tokens = sum(inputs.values()) or UNKNOWN
+        call.output_tokens = sum(count for name, count in counts.items() if "output" in name)
+
+    if written_for_hour := sum(count for name, count in writes.items() if "1h" in name):
+        call.lifetime = ONE_HOUR
+        call.written_5m_tokens = call.written_tokens - written_for_hour
     elif any(count for name, count in writes.items() if "5m" in name):
-        call.lifetime = 300
+        call.lifetime = FIVE_MINUTES

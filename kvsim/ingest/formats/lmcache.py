@@ -1,4 +1,4 @@
-"""LMCache's agent traces: a prompt and its answer, each as one string."""
+"""Reads LMCache's agent traces, in which each row has a prompt (`input`) and its answer (`output`) as strings."""
 
 from kvsim.ingest.formats.calls import Call
 from kvsim.ingest.formats.table import TableReader
@@ -8,6 +8,8 @@ from kvsim.ingest.sources import Source
 
 
 class LMCacheReader(TableReader):
+    """Reads the rows as a table of text, and measures each answer for its output length."""
+
     name = "lmcache"
     usual_time_unit = "us"
 
@@ -15,15 +17,17 @@ class LMCacheReader(TableReader):
     def recognises(row: Row) -> bool:
         if not row.has("timestamp", "input", "output", "session_id"):
             return False
-        prompt, answer = row.value("input"), row.value("output")
+        prompt = row.value("input")
+        answer = row.value("output")
+        # A table of token counts may have the same column names, and an empty or stray cell for its first prompt.
         holds_counts = is_number(prompt) or (is_number(answer) and (is_empty(prompt) or len(str(prompt)) < 16))
         return isinstance(prompt, str) and not holds_counts
 
     def open(self, source: Source, unit: str, first_rows: list[Row]) -> None:
         super().open(source, unit, first_rows)
-        # An answer that is a number is still text.
+        # These columns are text, even where an answer happens to be a number.
         self.numeric -= {"input", "output"}
-        self.not_kept.add("output")
+        self.dropped_columns.add("output")
 
     def call_in(self, row: Row, layout: TableLayout, arrival: int | None) -> Call:
         call = super().call_in(row, layout, arrival)

@@ -1,247 +1,228 @@
-"""Mooncake's JSON lines, and the dialects that borrow its field names.
+"""Reads Mooncake's JSON lines, and the dialects that borrow its field names.
 
-kvcache.ai writes epoch seconds and `block_size`. AIPerf adds `session_id`, may give `delay` for `timestamp`, and
-in a session's later rows has only the new turn.
+A line is `{"timestamp": 0, "input_length": 1024, "output_length": 50, "hash_ids": [0, 1]}`. kvcache.ai writes epoch
+seconds and adds `block_size`. AIPerf adds `session_id`, may give `delay` in place of `timestamp`, and has only the new
+turn in a session's later rows.
 """
 
 from functools import lru_cache
-from typing import Annotated, ClassVar
-
-import msgspec
-import numpy as np
+from typing import ClassVar
 
 from kvsim.errors import TraceError
-from kvsim.ingest._ids import ListScanner
-from kvsim.ingest.formats.calls import Place
+from kvsim.ingest.formats.calls import Call, Place
 from kvsim.ingest.formats.delays import Delays
+from kvsim.ingest.formats.new_turns import join_turns, rows_are_new_turns
 from kvsim.ingest.formats.reader import DEFAULT_BLOCK_SIZE
 from kvsim.ingest.formats.table import TableReader
-from kvsim.ingest.records.columns import Mapped, TableLayout, layout_of
-from kvsim.ingest.records.row import Row, RowError, is_empty, plain_key
+from kvsim.ingest.records import _batch
+from kvsim.ingest.records.columns import TableLayout, UserColumns, layout_of
+from kvsim.ingest.records.json_text import Record
+from kvsim.ingest.records.row import REQUIRED, Row, RowError, is_empty, plain_key
 from kvsim.ingest.sources import Source
 from kvsim.settings import ReadOptions
-from kvsim.trace.builder import EMPTY_CHAIN, Chain, ChainBuilder
-from kvsim.trace.chains import Chains
+from kvsim.trace.builder import EMPTY_CHAIN
 from kvsim.trace.export import MOONCAKE_BLOCK_SIZE
 from kvsim.trace.limits import MAX_CHAIN_BLOCKS, MAX_TOKENS
-from kvsim.trace.trace import TIME_PER_OUTPUT_TOKEN, UNKNOWN
 
-_OWN_NAMES = {"time": "timestamp", "block_ids": "hash_ids", "input_tokens": "input_length"}
+_MOONCAKE_NAMES = {"time": "timestamp", "block_ids": "hash_ids", "input_tokens": "input_length"}
+# The plain keys of fields that this reader handles itself, and that are not columns of the table.
 _SETTINGS = ("delay", "timeunit", "synthetic")
-_SHORT_TURN = 0.75
-_Tokens = Annotated[int, msgspec.Meta(ge=0, le=MAX_TOKENS)]
-
-
-class _PlainRow(msgspec.Struct, forbid_unknown_fields=True, gc=False):
-    """Most files have nothing but these fields, in millions of rows. The ids are scanned apart."""
-
-    timestamp: Annotated[int, msgspec.Meta(ge=0, le=2**62)]
-    input_length: _Tokens
-    hash_ids: tuple[()]
-    output_length: _Tokens = 0
-    block_size: int | None = None
-    time_unit: str = ""
+# Rows that have only these fields can be read in a batch. Most files have nothing else, in millions of rows.
+_BATCHABLE_FIELDS = frozenset(["timestamp", "input_length", "output_length", "hash_ids", "block_size", "time_unit"])
+# A batch has at most this many rows, and fewer if it would otherwise hold much more than this many ids.
+_MAX_BATCH_ROWS = 512
+_MAX_BATCH_IDS = 2**18
 
 
 @lru_cache(maxsize=256)
-def _layout(names: tuple[str, ...], mapped: Mapped, numeric: frozenset[str]) -> TableLayout:
-    """The format's own names come before any other for the same role."""
-    free = set(map(plain_key, names)) - {plain_key(name) for _, name in mapped}
-    own = {role: name for role, name in _OWN_NAMES.items() if plain_key(name) in free}
-    others = tuple(name for name in names if plain_key(name) not in _SETTINGS or name in dict(mapped).values())
-    return layout_of(others, tuple((own | dict(mapped)).items()), numeric)
+def _mooncake_layout(names: tuple[str, ...], user_columns: UserColumns, numeric: frozenset[str]) -> TableLayout:
+    """Return the layout of a row. For each role, the user's choice wins, then Mooncake's name, then any usual name."""
+    user_names = [name for _, name in user_columns]
+    unclaimed = set(map(plain_key, names)) - set(map(plain_key, user_names))
+    mooncake_columns = {role: name for role, name in _MOONCAKE_NAMES.items() if plain_key(name) in unclaimed}
+    column_names = tuple(name for name in names if plain_key(name) not in _SETTINGS or name in user_names)
+    return layout_of(column_names, tuple((mooncake_columns | dict(user_columns)).items()), numeric)
 
 
 class MooncakeReader(TableReader):
+    """Reads rows that have block ids under Mooncake's names. They may have any other column of a table too."""
+
     name = "mooncake"
     usual_time_unit = "ms"
     usual_block_size = MOONCAKE_BLOCK_SIZE
+    # Whether a session's later rows are known to hold only the new turn. If not, the rows themselves must show it.
     holds_new_turns: ClassVar[bool] = False
 
     def __init__(self, trace_name: str, options: ReadOptions) -> None:
         super().__init__(trace_name, options)
         self.delays = Delays(self)
         self.first_without_ids: Place | None = None
-        self.has_session_ids = self.has_delays = False
-        self.scanner = ListScanner()
+        self.has_session_ids = False
+        self.has_delays = False
 
     @staticmethod
     def recognises(row: Row) -> bool:
         if not row.has("input_length") or row.has("time"):
             return False
-        untimed = "time" not in layout_of(tuple(row.fields)).columns
-        if row.has("hash_ids"):
-            return row.has("timestamp") or (untimed and (row.has("delay") or row.has("session_id")))
-        return MooncakeReader.is_later_turn(row)
+        if not row.has("hash_ids"):
+            return MooncakeReader.is_later_turn(row)
+        if row.has("timestamp"):
+            return True
+        has_other_time = "time" in layout_of(tuple(row.fields)).columns
+        return not has_other_time and (row.has("delay") or row.has("session_id"))
 
     @staticmethod
     def is_later_turn(row: Row) -> bool:
+        """Return whether a row looks like a later turn of an AIPerf session, which needs neither a time nor ids."""
         return row.has("session_id", "delay", "input_length")
 
     def open(self, source: Source, unit: str, first_rows: list[Row]) -> None:
         super().open(source, unit, first_rows)
-        self.source = source
-
-    def _take_plain_lines(self, text: bytes, first_line: int) -> tuple[int, int]:
-        """Add all the whole lines of `text` or, if any needs a closer look, none. Returns the lines and bytes taken."""
-        decode, scan = msgspec.json.Decoder(_PlainRow).decode, self.scanner.scan
-        rows, chains, at = [], [], 0
-        try:
-            while end := text.find(b"\n", at) + 1:
-                start, stop = text.find(b"[", at, end), text.rfind(b"]", at, end)
-                if start < 0 or (ids := scan(text[start : stop + 1], MAX_CHAIN_BLOCKS)) is None:
-                    return 0, 0
-                rows.append(decode(text[at : start + 1] + text[stop:end]))
-                chains.append(ids)
-                at = end
-        except (msgspec.DecodeError, UnicodeDecodeError):
-            return 0, 0
-        is_alike = rows and {row.block_size for row in rows} <= {None, self.declared_block_size}
-        if not is_alike or (arrival := self.clock.read_all([row.timestamp for row in rows])) is None:
-            return 0, 0
-        self.builder.add_like_last(
-            arrival=arrival,
-            input_tokens=[row.input_length for row in rows],
-            output_tokens=[row.output_length for row in rows],
-            lane=self.ids.insert_all(self.namespaces[""], chains),
-            length=[len(ids) // 8 for ids in chains],
-            line=range(first_line, first_line + len(rows)),
-        )
-        self.delays.ends[None] = arrival[-1] + rows[-1].output_length * TIME_PER_OUTPUT_TOKEN
-        return len(rows), at
+        self.batch_size = 1
 
     def read(self, row: Row) -> None:
-        self.source.take_lines = None
-        layout = _layout(tuple(row.fields), self.mapped, self.numeric)
+        self._read_rows([self.builder.line], [row])
+
+    def try_batch(self, records: list[Record]) -> bool:
+        lines_and_rows = _batch.split_records(records)
+        if lines_and_rows is None:
+            return False
+        lines, rows = lines_and_rows
+        if not self._can_batch(rows[0]):
+            return False
+        try:
+            self._read_rows(lines, rows)
+        except (RowError, TraceError):
+            return False
+        return True
+
+    def _can_batch(self, row: Row) -> bool:
+        """Return whether rows with this row's fields can be read together.
+
+        Rows from several files cannot, because each must be checked against the other files' rows.
+        """
+        return self.is_one_file and not self.user_columns and row.fields.keys() <= _BATCHABLE_FIELDS
+
+    def _read_rows(self, lines: list[int], rows: list[Row]) -> None:
+        """Add a request for each row or, if any row is bad, raise and add none.
+
+        Times, lengths and ids are read column by column. All else (the session, the model and so on) is read from
+        the first row, so there may be several rows only if `_can_batch` holds for them.
+        """
+        first = rows[0]
+        self.builder.line = lines[0]
+        layout = _mooncake_layout(tuple(first.fields), self.user_columns, self.numeric)
         if layout is not self.layout:
-            self.check(layout)
-        if why := self.why_left_out(row, layout):
-            self.left_out[why] += 1
+            self.check_layout(layout)
+        if reason := self.why_left_out(first, layout):
+            self.left_out[reason] += 1
             return
-        columns = layout.columns
-        if not self.clock.has_read and row.value("time_unit") == "ms":
-            self.clock.forced = self.clock.forced or "ms"
-        timed = "time" in columns and not is_empty(row.value(columns["time"]))
-        timestamp = self.time_in(row, layout, "time") if timed else None
-        call = self.call_in(row, layout, timestamp)
-        self.add_own_columns(call, row, layout)
-        if "block_ids" in columns:
-            chain = self.block_ids(call, row, layout)
-        elif call.session is None:
-            raise RowError("hash_ids is missing")
-        else:
-            chain, call.input_tokens = EMPTY_CHAIN, row.count(columns["input_tokens"])
+
+        timestamps = self._timestamps(rows, layout)
+        timestamp = timestamps[0] if timestamps else None
+        call = self.call_in(first, layout, timestamp)
+        self.add_key_and_extra_columns(call, first, layout)
+        columns = self._lengths_and_chains(rows, layout, call)
+        call.input_tokens = columns["input_tokens"][0]
+        chain = columns["lane"][0], columns["length"][0]
+
+        delay = first.value("delay")
+        when = str(delay) if timestamp is None else timestamp
+        content = when, call.session, chain, call.input_tokens, call.output_tokens
+        if self.is_repeat(content, self.request_id(first, layout)):
+            return
+        call.arrival = self.delays.arrival_of(call.session, first, timestamp)
+        self.has_delays = self.has_delays or not is_empty(delay)
+        self.synthetic = self.synthetic or ("synthetic" in first.fields and first.value("synthetic") is True)
+
+        self.add(call, chain)
+        if len(rows) > 1:
+            later = {name: values[1:] for name, values in columns.items()}
+            self.builder.add_like_last(arrival=timestamps[1:], line=lines[1:], **later)
+            call.arrival = timestamps[-1]
+            call.output_tokens = columns["output_tokens"][-1]
+        self.delays.note_end(call)
+
+        self.batch_size = 1
+        if self._can_batch(first):
+            self.batch_size = min(1 + _MAX_BATCH_IDS // (1 + max(columns["length"])), _MAX_BATCH_ROWS)
+
+    def _timestamps(self, rows: list[Row], layout: TableLayout) -> list[int]:
+        """Return each row's time in microseconds, or an empty list if the first row has no time."""
+        if not self.clock.has_read and rows[0].value("time_unit") == "ms":
+            self.clock.forced_unit = self.clock.forced_unit or "ms"
+        name = layout.columns.get("time")
+        if name is None or is_empty(rows[0].value(name)):
+            return []
+        if "date" in layout.columns:
+            rows = [self.with_date(row, layout, name) for row in rows]
+        return self.clock.read_all(rows, name, layout.units.get("time"))
+
+    def _lengths_and_chains(self, rows: list[Row], layout: TableLayout, call: Call) -> dict[str, list[int]]:
+        """Return the rows' token counts and chains, as columns under the Builder's names. `call` is the first row's."""
+        ids_name = layout.columns.get("block_ids")
+        input_name = layout.columns["input_tokens"]
+        if ids_name is None:
+            # A turn of a session may have only a length. `join_turns` gives it blocks later.
+            if call.session is None:
+                raise RowError("hash_ids is missing")
+            input_tokens = [rows[0].count(input_name)]
             self.first_without_ids = self.first_without_ids or self.place
-        call_id = row.word(columns["request_id"]) if "request_id" in columns else None
-        when = timestamp if timed else str(row.value("delay"))
-        if not self.is_repeat((when, call.session, chain, call.input_tokens, call.output_tokens), call_id):
-            self.delays.date(call, row, timestamp)
-            self.has_delays = self.has_delays or not is_empty(row.value("delay"))
-            self.synthetic = self.synthetic or ("synthetic" in row.fields and row.value("synthetic") is True)
-            self.add(call, chain)
-            if timed and self.is_one_file and not self.mapped and row.fields.keys() <= {*_PlainRow.__struct_fields__}:
-                self.source.take_lines = self._take_plain_lines
+            return {"input_tokens": input_tokens, "lane": [EMPTY_CHAIN[0]], "length": [EMPTY_CHAIN[1]]}
 
-    def check(self, layout: TableLayout) -> None:
-        needed = ["input_tokens"] if "session" in layout.columns else ["block_ids", "input_tokens"]
-        if layout.missing and self.layout is None:
-            raise TraceError(f"{self.here}: {layout.problem}")
-        if missing := layout.missing or next((_OWN_NAMES[role] for role in needed if role not in layout.columns), ""):
-            raise RowError(f"{missing} is missing")
+        output_name = layout.columns.get("output_tokens")
+        output_tokens = _batch.counts(rows, output_name, 0, MAX_TOKENS) if output_name else [0] * len(rows)
+        id_lists = _batch.id_lists(rows, ids_name, MAX_CHAIN_BLOCKS)
+        if size_name := layout.columns.get("block_size"):
+            for size in dict.fromkeys(row.count(size_name, None) for row in rows):
+                self.declare_block_size(size)
+        input_tokens = _batch.counts(rows, input_name, REQUIRED, MAX_TOKENS)
+        namespace = self.namespaces[call.model]
+        return {
+            "input_tokens": input_tokens,
+            "output_tokens": output_tokens,
+            "lane": self.interner.insert_all(namespace, id_lists),
+            "length": list(map(len, id_lists)),
+        }
+
+    def check_layout(self, layout: TableLayout) -> None:
+        """Raise if a row lacks a column that it needs. Unlike a table's, the rows need not all have the same."""
+        if layout.missing:
+            if self.layout is None:
+                raise TraceError(f"{self.location}: {layout.problem}")
+            raise RowError(f"{layout.missing} is missing")
+        needed_roles = ["input_tokens"] if "session" in layout.columns else ["block_ids", "input_tokens"]
+        for role in needed_roles:
+            if role not in layout.columns:
+                raise RowError(f"{_MOONCAKE_NAMES[role]} is missing")
         self.layout = layout
-        named = plain_key(layout.columns.get("session", "")) == "sessionid" and "session" not in self.options.columns
-        self.has_session_ids = self.has_session_ids or named
+        # By naming the session column, the user says that each row is a whole prompt.
+        if plain_key(layout.columns.get("session", "")) == "sessionid" and "session" not in self.options.columns:
+            self.has_session_ids = True
 
-    def doubt_offsets(self) -> None:
-        if self.clock.assumed_unit and (self.clock.fractions or self.declared_block_size) and not self.delays.used:
+    def warn_if_unit_assumed(self) -> None:
+        """Add a caveat only if there is a sign of a dialect that writes seconds. Mooncake itself writes ms."""
+        may_be_seconds = self.clock.has_fractions or self.declared_block_size
+        if self.clock.assumed_unit and may_be_seconds and not self.delays.used:
             self.caveats.append(
                 "Timestamps are taken as ms, but other tools write seconds under these names: --time-unit settles it."
             )
 
-    def block_size(self) -> int:
-        """Only once the size is known can new turns be told from whole prompts, and joined."""
-        if self.first_without_ids and not self.builder.column("length").any():
+    def resolve_block_size(self) -> int:
+        """Return the block size, and make whole prompts of rows that hold only a new turn, which needs that size."""
+        has_no_ids = self.first_without_ids and not self.builder.column("length").any()
+        if has_no_ids:
             self.chosen_block_size = self.options.block_size or DEFAULT_BLOCK_SIZE
-        size = super().block_size()
-        if self.holds_new_turns or (self.has_session_ids and self._rows_are_new_turns(size)):
-            self._join_turns(size)
+        size = super().resolve_block_size()
+        if self.holds_new_turns or (self.has_session_ids and rows_are_new_turns(self, size, self.has_delays)):
+            join_turns(self, size)
         elif self.first_without_ids:
-            raise TraceError(f"{self.place_in(*self.first_without_ids)}: hash_ids is missing")
+            raise TraceError(f"{self.describe_place(*self.first_without_ids)}: hash_ids is missing")
         return size
-
-    def _rows_are_new_turns(self, block_size: int) -> bool:
-        """A whole prompt begins as its session's previous one did, as a rule. A new turn never does."""
-        session, tokens = self.builder.column("session"), self.builder.column("input_tokens")
-        order = np.lexsort((self.builder.column("arrival"), session))
-        follows = (session[order[1:]] == session[order[:-1]]) & (session[order[1:]] != UNKNOWN)
-        before, after = order[:-1][follows], order[1:][follows]
-        lane, length = (self.builder.column(name).astype(np.int32) for name in ("lane", "length"))
-        parent, start = self.lanes.arrays()
-        first_block = Chains(parent, start, lane, length).cut(np.minimum(length, 1)).lane
-        # A part-filled first block has another id once it has grown.
-        telling = (tokens[before] >= block_size) & (length[before] > 0) & (length[after] > 0)
-        begins_alike = (first_block[before] == first_block[after])[telling]
-        if not len(after):
-            return False
-        if self.has_delays or begins_alike.any():
-            new_turns = self.has_delays and 2 * begins_alike.sum() < max(len(begins_alike), 1)
-        else:
-            new_turns = self._lengths_show_turns(tokens[order], follows)
-        if new_turns:
-            self.caveats.append(
-                "A session's later rows are taken to hold only the new turn, as in AIPerf, and are added to its "
-                "earlier inputs and outputs. If they are whole prompts, give --column session=session_id."
-            )
-        else:
-            sure = len(begins_alike) and begins_alike.mean() >= 0.5
-            (self.notes if sure else self.caveats).append(
-                "Each row is taken as a whole prompt. If later rows hold only the new turn, give --format aiperf."
-            )
-        return bool(new_turns)
-
-    def _lengths_show_turns(self, tokens: np.ndarray, follows: np.ndarray) -> bool:
-        """Where no id tells. A rewritten prompt outgrows the one before, and a new turn is far shorter than the first.
-
-        `tokens` are by session and time, and `follows` says which, from the second on, continue a session.
-        """
-        is_first = np.append(True, ~follows)
-        is_short = (tokens <= _SHORT_TURN * tokens[is_first][np.cumsum(is_first) - 1])[1:]
-        second_is_short = is_short[follows & is_first[:-1]].mean() > 0.5
-        grew = (np.diff(tokens) > 0)[follows].mean()
-        if second_is_short and is_short[follows].mean() > 0.5 and grew < 0.8:
-            return True
-        if not second_is_short and grew >= 2 / 3:
-            return False
-        raise TraceError(
-            f"{self.trace_name}: no row begins like the one before it in its session, and their lengths do not show "
-            "why. If a later row holds only the new turn, give --format aiperf; if each is a whole prompt, "
-            "--column session=session_id"
-        )
-
-    def _join_turns(self, block_size: int) -> None:
-        """After its first row a session's blocks hold its own answers, so no other session shares them."""
-        lanes = ChainBuilder()
-        for extended, old in zip((lanes.parent, lanes.start), self.lanes.arrays(), strict=True):
-            extended.extend(old.tolist())
-        names = "session", "lane", "length", "input_tokens", "output_tokens"
-        session, lane, length, tokens, output = map(self.builder.column, names)
-        history: dict[int, tuple[Chain, int, int]] = {}
-        for row in np.argsort(self.builder.column("arrival"), kind="stable").tolist():
-            chain = int(lane[row]), int(length[row])
-            if session[row] in history or not length[row]:
-                base, sent, answered = history.get(session[row], (EMPTY_CHAIN, 0, 0))
-                tokens[row] += sent + answered
-                if tokens[row] > MAX_TOKENS:
-                    raise TraceError(f"{self.trace_name}: a session grows past the limit of {MAX_TOKENS:,} tokens")
-                chain = lanes.extend(base, sent // block_size, -(-int(tokens[row]) // block_size))
-                lane[row], length[row] = chain
-            if session[row] != UNKNOWN:
-                history[session[row]] = chain, int(tokens[row]), int(output[row])
-        self.lanes = lanes
 
 
 class AIPerfReader(MooncakeReader):
-    """For `--format aiperf`, where the ids do not show that later rows hold only the new turn."""
+    """Reads the same rows, but always takes a session's later rows as new turns. Only --format aiperf selects it."""
 
     name = "aiperf"
     holds_new_turns = True

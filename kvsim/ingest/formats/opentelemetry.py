@@ -1,21 +1,25 @@
-"""OpenTelemetry's GenAI spans, as OTLP JSON (from a collector or Tempo), Jaeger's JSON, or the console exporter's."""
+"""Reads OpenTelemetry's GenAI spans.
+
+They may be in OTLP JSON (from a collector or Tempo), in Jaeger's JSON, or as the console exporter prints them. Here
+"trace" has OpenTelemetry's meaning: a tree of spans.
+"""
 
 from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import NamedTuple
 
-from kvsim.ingest.formats.calls import Call, LeftOut, generates_no_text, provider_of, stop_named
+from kvsim.ingest.formats.calls import Call, LeftOut, first_tool_name, generates_no_text, provider_of, stop_named
 from kvsim.ingest.formats.counted import CountedReader
+from kvsim.ingest.formats.spans import LoggedSpan, has_spans, spans_in
 from kvsim.ingest.formats.usage import first_count
-from kvsim.ingest.records.clock import duration_of
-from kvsim.ingest.records.row import REQUIRED, Row, decoded
+from kvsim.ingest.records.row import Row, decoded
 from kvsim.settings import ReadOptions
 from kvsim.trace.trace import UNKNOWN, Stop
 
+# The attributes that instrumentation libraries use for each fact. Names match regardless of their dots and
+# underscores, so each also stands for its older spelling.
 _INPUT = ("gen_ai.usage.input_tokens", "gen_ai.usage.prompt_tokens", "llm.token_count.prompt")
 _OUTPUT = ("gen_ai.usage.output_tokens", "gen_ai.usage.completion_tokens", "llm.token_count.completion")
-# Names match whatever their dots and underscores, so each stands for its older spelling too.
-_READ = (
+_CACHE_READ = (
     "gen_ai.usage.cache_read.input_tokens",
     "gen_ai.usage.cache_read_tokens",
     "gen_ai.usage.cached_tokens",
@@ -24,7 +28,7 @@ _READ = (
     "gen_ai.usage.details.cache_read_tokens",
     "llm.token_count.prompt_details.cache_read",
 )
-_WRITTEN = (
+_CACHE_WRITE = (
     "gen_ai.usage.cache_write.input_tokens",
     "gen_ai.usage.cache_creation.input_tokens",
     "gen_ai.usage.cache_write_tokens",
@@ -35,209 +39,210 @@ _WRITTEN = (
 _MODEL = ("gen_ai.request.model", "gen_ai.response.model", "llm.model_name")
 _SESSION = ("gen_ai.conversation.id", "session.id", "gen_ai.session.id", "gcp.vertex.agent.session_id")
 _OPERATION = ("gen_ai.operation.name", "llm.request.type", "openinference.span.kind")
-_TOOL = ("gen_ai.completion.0.tool_calls.0.name", "llm.output_messages.0.message.tool_calls.0.tool_call.function.name")
+_TOOL_CALLED = (
+    "gen_ai.completion.0.tool_calls.0.name",
+    "llm.output_messages.0.message.tool_calls.0.tool_call.function.name",
+)
+_TOOL_EXECUTED = ("gen_ai.tool.name", "tool.name")
+
 _AGENT_OPERATIONS = ("invoke_agent", "invoke_workflow", "create_agent", "agent", "chain")
 _TOOL_OPERATIONS = ("execute_tool", "tool")
 
+# The id of a trace, and the id of a span in it.
 _SpanId = tuple[str, str]
 
 
-class _Logged(NamedTuple):
-    """A span in any of the layouts."""
-
-    trace: str
-    own: str
-    parent: str
-    start: int
-    duration: int
-    attributes: Row
-    has_failed: bool
-
-
-@dataclass(slots=True)
+@dataclass(slots=True, kw_only=True, eq=False)
 class _Span:
+    """What is kept of a span. Its attributes are not, since they may hold whole prompts."""
+
     parent: _SpanId
     operation: str
     session: str
     agent: str
-    call: Call | None
     response_id: str
+    # A span that describes a call to a model has either the call, or the reason why it is left out.
+    call: Call | None
     left_out: LeftOut | None
 
 
-def _otlp_resources(row: Row) -> list[Row]:
-    holders = row, row.child("trace"), row.child("result")
-    return [each for holder in holders for name in ("resourceSpans", "batches") for each in holder.items(name)]
-
-
-def _jaeger_traces(row: Row) -> list[Row]:
-    return [each for each in (row, *row.items("data")) if each.has("traceID") and each.is_list("spans")]
-
-
-def _label(attributes: Row, names: tuple[str, ...]) -> str:
-    return next(filter(None, map(attributes.label, names)), "")
-
-
-def _otlp_value(value: Row) -> object:
-    if value.has("arrayValue"):
-        return [_otlp_value(each) for each in value.child("arrayValue").items("values")]
-    return next((value.value(name) for name in value.fields), None)
-
-
-def _otlp_attributes(holder: Row) -> dict[str, object]:
-    return {each.label("key"): _otlp_value(each.child("value")) for each in holder.items("attributes")}
-
-
 class OpenTelemetryReader(CountedReader):
+    """Collects all the spans, and at the end picks the innermost one that describes each call."""
+
     name = "opentelemetry"
 
     def __init__(self, trace_name: str, options: ReadOptions) -> None:
         super().__init__(trace_name, options)
         self.spans: dict[_SpanId, _Span] = {}
-        self.tools_run: list[tuple[int, _SpanId, str]] = []
+        # The start, the span and the tool's name for each execution of a tool.
+        self.tool_executions: list[tuple[int, _SpanId, str]] = []
 
     @staticmethod
     def recognises(row: Row) -> bool:
-        is_printed = row.has("attributes", "start_time") and row.child("context").has("span_id")
-        is_otlp = any(each.has("resource") or each.has("scopeSpans") for each in _otlp_resources(row))
-        return is_otlp or bool(_jaeger_traces(row)) or is_printed
+        return has_spans(row)
 
     def read(self, row: Row) -> None:
-        spans = [(logged, self._span(logged)) for logged in self._logged(row)]
+        # All the spans are parsed first, so that a bad row adds none.
+        spans = [(logged, self._summarise(logged)) for logged in spans_in(row, self.clock)]
         for logged, span in spans:
-            if self.spans.setdefault((logged.trace, logged.own), span) is not span:
-                self.rows["repeated spans, merged"] += 1
-            elif span.operation in _TOOL_OPERATIONS and (
-                tool := _label(logged.attributes, ("gen_ai.tool.name", "tool.name"))
-            ):
-                self.tools_run.append((logged.start, (logged.trace, logged.own), tool))
+            span_id = logged.trace_id, logged.span_id
+            if self.spans.setdefault(span_id, span) is not span:
+                self.row_counts["repeated spans, merged"] += 1
+            elif span.operation in _TOOL_OPERATIONS and (tool := _first_label(logged.attributes, _TOOL_EXECUTED)):
+                self.tool_executions.append((logged.start, span_id, tool))
 
-    def _logged(self, row: Row) -> Iterator[_Logged]:
-        for resource in _otlp_resources(row):
-            shared = _otlp_attributes(resource.child("resource"))
-            for scope in (*resource.items("scopeSpans"), *resource.items("instrumentationLibrarySpans")):
-                for span in scope.items("spans"):
-                    start, end = (self.clock.read(span, f"{side}TimeUnixNano", "ns") for side in ("start", "end"))
-                    ids = span.label("traceId"), span.label("spanId", REQUIRED), span.label("parentSpanId")
-                    failed = span.child("status").word("code") in ("2", "status_code_error")
-                    yield _Logged(*ids, start, end - start, Row(shared | _otlp_attributes(span)), failed)
-        for trace in _jaeger_traces(row):
-            for span in trace.children("spans"):
-                tags = Row({each.label("key"): each.raw("value") for each in span.items("tags")})
-                parent = next((each.label("spanID") for each in span.items("references")), span.label("parentSpanID"))
-                ids = span.label("traceID") or trace.label("traceID"), span.label("spanID", REQUIRED), parent
-                times = self.clock.read(span, "startTime", "us"), duration_of(span, "duration", "us")
-                yield _Logged(
-                    *ids, *times, tags, tags.word("error") == "true" or tags.word("otel.status_code") == "error"
-                )
-        if (context := row.child("context")).has("span_id"):
-            start, end = self.clock.read(row, "start_time"), self.clock.read(row, "end_time")
-            ids = context.label("trace_id"), context.label("span_id"), row.label("parent_id")
-            yield _Logged(
-                *ids, start, end - start, row.child("attributes"), row.child("status").word("status_code") == "error"
-            )
-
-    def _span(self, logged: _Logged) -> _Span:
+    def _summarise(self, logged: LoggedSpan) -> _Span:
+        """Return what a span's attributes say about a call, its session and its agent."""
         attributes = logged.attributes
-        operation, model = _label(attributes, _OPERATION).lower(), _label(attributes, _MODEL)
-        prompt, read = first_count([attributes], *_INPUT), first_count([attributes], *_READ)
-        output = max(first_count([attributes], *_OUTPUT), 0)
-        cached = max(read, 0) + max(first_count([attributes], *_WRITTEN), 0)
-        # The convention counts cached tokens among the input. Some spans copy Anthropic's count, which does not.
-        prompt += cached if cached > prompt >= 0 else 0
-        call, left_out = None, None
-        if (model or prompt > 0) and operation not in _AGENT_OPERATIONS + _TOOL_OPERATIONS:
+        operation = _first_label(attributes, _OPERATION).lower()
+        model = _first_label(attributes, _MODEL)
+        call = Call(place=self.place, arrival=logged.start, duration=max(logged.duration, 0), model=model)
+        _read_counts(call, attributes)
+        has_prompt = call.input_tokens > 0
+
+        left_out = None
+        if (model or has_prompt) and operation not in _AGENT_OPERATIONS + _TOOL_OPERATIONS:
             if generates_no_text(f"{operation} {model}"):
                 left_out = LeftOut.NO_GENERATION
-            elif (logged.has_failed or attributes.has("error.type")) and not output:
+            elif (logged.has_failed or attributes.has("error.type")) and not call.output_tokens:
                 left_out = LeftOut.FAILED
-            elif prompt <= 0 and operation:
+            elif not has_prompt and operation:
                 left_out = LeftOut.NO_PROMPT
-        if prompt > 0 and not left_out:
-            call = Call(self.place, logged.start, prompt, output, model=model, duration=max(logged.duration, 0))
-            reasons = decoded(attributes.value("gen_ai.response.finish_reasons"))
-            reason = reasons[0] if isinstance(reasons, list) and reasons else reasons
-            call.stop = stop_named(attributes.word("gen_ai.completion.0.finish_reason") or str(reason or ""))
-            parts = (part for each in attributes.items("gen_ai.output.messages") for part in each.items("parts"))
-            tools = (part.label("name") for part in parts if part.word("type") == "tool_call")
-            call.reported, call.tool = read, _label(attributes, _TOOL) or next(tools, None)
-            call.written = first_count([attributes], *_WRITTEN)
-        names = _label(attributes, _SESSION), attributes.label("gen_ai.agent.name")
+        is_call = has_prompt and not left_out
+        if is_call:
+            _read_stop_and_tool(call, attributes)
         return _Span(
-            (logged.trace, logged.parent), operation, *names, call, attributes.label("gen_ai.response.id"), left_out
+            parent=(logged.trace_id, logged.parent_id),
+            operation=operation,
+            session=_first_label(attributes, _SESSION),
+            agent=attributes.label("gen_ai.agent.name"),
+            response_id=attributes.label("gen_ai.response.id"),
+            call=call if is_call else None,
+            left_out=left_out,
         )
 
     def _ancestors(self, span: _Span) -> Iterator[_Span]:
+        """Yield a span's parent, that span's parent, and so on, stopping if they form a cycle."""
         seen = set()
         while span.parent in self.spans and span.parent not in seen:
             seen.add(span.parent)
             span = self.spans[span.parent]
             yield span
 
+    def _wrappers_of(self, span: _Span) -> list[_Span]:
+        """Return the outer spans that only repeat or sum what this span describes."""
+        wrappers = []
+        is_inside_tool = False
+        for outer in self._ancestors(span):
+            # A call that a tool makes is not the same as the call that asked for the tool.
+            is_inside_tool = is_inside_tool or outer.operation in _TOOL_OPERATIONS
+            wraps_call = span.call and (not is_inside_tool or outer.operation in _AGENT_OPERATIONS)
+            if wraps_call or (span.left_out and outer.left_out):
+                wrappers.append(outer)
+        return wrappers
+
     def _calls(self) -> dict[_SpanId, Call]:
-        """A framework's span repeats or sums the calls inside it. The innermost is the call, with what any knows."""
-        covered: set[int] = set()
-        calls: dict[_SpanId, Call] = {}
-        inner_first = sorted(self.spans.items(), key=lambda item: item[1].call.duration if item[1].call else 0)
-        by_response: dict[object, Call] = {}
-        for _, span in inner_first:
-            is_inside_tool = False
-            for outer in self._ancestors(span) if span.call or span.left_out else ():
-                is_inside_tool = is_inside_tool or outer.operation in _TOOL_OPERATIONS
-                if span.call and (not is_inside_tool or outer.operation in _AGENT_OPERATIONS):
-                    covered.add(id(outer))
-                    if outer.call and _same_counts(outer.call, span.call):
+        """Return each call once. It is that of the innermost span, completed with what the spans around it know."""
+        shortest_first = sorted(self.spans.items(), key=lambda item: item[1].call.duration if item[1].call else 0)
+        wrappers: set[_Span] = set()
+        for _, span in shortest_first:
+            if span.call or span.left_out:
+                for outer in self._wrappers_of(span):
+                    wrappers.add(outer)
+                    if span.call and outer.call and _same_counts(outer.call, span.call):
                         _merge(span.call, outer.call)
-                elif span.left_out and outer.left_out:
-                    covered.add(id(outer))
-        for key, span in inner_first:
-            if id(span) in covered and span.left_out is not LeftOut.NO_GENERATION:
-                self.rows["spans that repeat or sum the calls inside them, merged"] += bool(span.call)
-            elif span.left_out and id(span) not in covered:
+
+        calls: dict[_SpanId, Call] = {}
+        # Two libraries may each write a span for one call, and neither inside the other.
+        by_response: dict[object, Call] = {}
+        for span_id, span in shortest_first:
+            if span in wrappers:
+                if span.call:
+                    self.row_counts["spans that repeat or sum the calls inside them, merged"] += 1
+            elif span.left_out:
                 self.left_out[span.left_out] += 1
             elif span.call:
-                identity = (key[0], span.response_id, span.call.input_tokens) if span.response_id else key
-                if (known := by_response.setdefault(identity, span.call)) is span.call:
-                    calls[key] = known
+                trace_id, _ = span_id
+                identity = (trace_id, span.response_id, span.call.input_tokens) if span.response_id else span_id
+                earlier = by_response.setdefault(identity, span.call)
+                if earlier is span.call:
+                    calls[span_id] = span.call
                 else:
-                    self.rows["repeated spans, merged"] += 1
-                    _merge(known, span.call)
-        self.rows = +self.rows
+                    self.row_counts["repeated spans, merged"] += 1
+                    _merge(earlier, span.call)
         return calls
 
-    def _owner(self, key: _SpanId, sessions: dict[str, str]) -> tuple[str, str]:
-        spans = [self.spans[key], *self._ancestors(self.spans[key])]
-        session = next((span.session for span in spans if span.session), "") or sessions.get(key[0], f"trace {key[0]}")
-        return session, next((span.agent for span in spans if span.agent), "")
+    def _owner(self, span_id: _SpanId, session_of_trace: dict[str, str]) -> tuple[str, str]:
+        """Return a span's session and agent, from the nearest span that names each. A trace is a session otherwise."""
+        trace_id, _ = span_id
+        lineage = [self.spans[span_id], *self._ancestors(self.spans[span_id])]
+        session = next((span.session for span in lineage if span.session), "")
+        agent = next((span.agent for span in lineage if span.agent), "")
+        return session or session_of_trace.get(trace_id, f"trace {trace_id}"), agent
 
     def complete(self) -> None:
-        sessions = {trace: span.session for (trace, _), span in self.spans.items() if span.session}
+        session_of_trace = {trace_id: span.session for (trace_id, _), span in self.spans.items() if span.session}
         events: list[tuple[int, _SpanId, Call | str]] = [
-            (call.arrival, key, call) for key, call in self._calls().items()
+            (call.arrival, span_id, call) for span_id, call in self._calls().items()
         ]
+        events += self.tool_executions
+        # A session's main agent is the one that makes its first call.
         main_agents: dict[str, str] = {}
-        latest: dict[tuple[str, str], Call] = {}
-        for _, key, event in sorted([*events, *self.tools_run], key=lambda each: each[0]):
-            session, agent = who = self._owner(key, sessions)
-            if isinstance(event, Call):
-                event.session, event.agent = session, None if main_agents.setdefault(session, agent) == agent else agent
-                event.provider, latest[who] = provider_of(str(event.model)), event
-                self.calls.append(event)
-            elif who in latest:
-                latest[who].tool, latest[who].stop = latest[who].tool or event, Stop.TOOL_USE
-        self.check_prefixes_show("Set gen_ai.conversation.id on the spans")
+        latest_call: dict[tuple[str, str], Call] = {}
+        for _, span_id, call_or_tool in sorted(events, key=lambda event: event[0]):
+            session, agent = self._owner(span_id, session_of_trace)
+            if isinstance(call_or_tool, Call):
+                call = call_or_tool
+                call.session = session
+                call.agent = None if main_agents.setdefault(session, agent) == agent else agent
+                call.provider = provider_of(str(call.model))
+                latest_call[session, agent] = call
+                self.calls.append(call)
+            elif caller := latest_call.get((session, agent)):
+                caller.tool = caller.tool or call_or_tool
+                caller.stop = Stop.TOOL_USE
+        self.check_has_prefix_information("Set gen_ai.conversation.id on the spans")
         super().complete()
 
 
+def _first_label(attributes: Row, names: tuple[str, ...]) -> str:
+    """Return the first of these attributes that is set, or ""."""
+    return next(filter(None, map(attributes.label, names)), "")
+
+
+def _read_counts(call: Call, attributes: Row) -> None:
+    """Set the call's token counts from a span's attributes."""
+    call.input_tokens = first_count([attributes], *_INPUT)
+    call.reported_hit_tokens = first_count([attributes], *_CACHE_READ)
+    call.output_tokens = max(first_count([attributes], *_OUTPUT), 0)
+    call.written_tokens = first_count([attributes], *_CACHE_WRITE)
+    # By convention the input includes the cached tokens. Some spans copy Anthropic's count, which does not.
+    cached_tokens = max(call.reported_hit_tokens, 0) + max(call.written_tokens, 0)
+    if cached_tokens > call.input_tokens >= 0:
+        call.input_tokens += cached_tokens
+
+
+def _read_stop_and_tool(call: Call, attributes: Row) -> None:
+    """Set why the call's answer ended, and the first tool that it called."""
+    reasons = decoded(attributes.value("gen_ai.response.finish_reasons"))
+    reason = reasons[0] if isinstance(reasons, list) and reasons else reasons
+    call.stop = stop_named(attributes.word("gen_ai.completion.0.finish_reason") or str(reason or ""))
+    parts = (part for message in attributes.items("gen_ai.output.messages") for part in message.items("parts"))
+    call.tool = _first_label(attributes, _TOOL_CALLED) or first_tool_name(parts, "tool_call")
+
+
 def _same_counts(one: Call, other: Call) -> bool:
+    """Return whether two spans' counts show them to describe the same call."""
     return one.input_tokens == other.input_tokens or one.output_tokens == other.output_tokens > 0
 
 
 def _merge(call: Call, other: Call) -> None:
-    call.input_tokens, call.output_tokens = (
-        max(call.input_tokens, other.input_tokens),
-        call.output_tokens or other.output_tokens,
-    )
-    call.reported = other.reported if call.reported == UNKNOWN else call.reported
-    call.written = max(call.written, other.written)
-    call.model, call.stop, call.tool = call.model or other.model, call.stop or other.stop, call.tool or other.tool
+    """Complete a call with what another span knows of it."""
+    call.input_tokens = max(call.input_tokens, other.input_tokens)
+    call.output_tokens = call.output_tokens or other.output_tokens
+    if call.reported_hit_tokens == UNKNOWN:
+        call.reported_hit_tokens = other.reported_hit_tokens
+    call.written_tokens = max(call.written_tokens, other.written_tokens)
+    call.model = call.model or other.model
+    call.stop = call.stop or other.stop
+    call.tool = call.tool or other.tool

@@ -1,7 +1,8 @@
-"""Turns prompts into chains. Only hashes are kept, and only while reading.
+"""Builds chains from the text or token ids of logged prompts. Only hashes of them are kept, and only while reading.
 
-Text says what prompts share, and the log's counts say how long they are. So text goes into a tree of short pieces,
-and that tree is then stretched to the counts.
+The text shows what prompts share, and the log's token counts show how long they really are. The two rarely agree,
+because kvsim has neither the model's tokenizer nor its chat template. So the text is first put into a tree of
+*pieces* of a few tokens each. Positions in that tree are then scaled so that each prompt ends at its logged count.
 """
 
 import math
@@ -15,7 +16,7 @@ from kvsim.errors import TraceError
 from kvsim.ingest._ids import Interner, hash_blocks
 from kvsim.ingest.formats.calls import Call, LoggedPrompt
 from kvsim.ingest.formats.chat import BYTES_PER_TOKEN
-from kvsim.ingest.formats.counted import RECONSTRUCTED, CountedReader, Reconstruction
+from kvsim.ingest.formats.counted import RECONSTRUCTED, ChainReconstruction, CountedReader
 from kvsim.ingest.formats.reader import DEFAULT_BLOCK_SIZE
 from kvsim.ingest.records.row import RowError
 from kvsim.settings import ReadOptions
@@ -26,133 +27,178 @@ from kvsim.trace.trace import UNKNOWN
 
 APPROXIMATED = f"Tokens are approximated as {BYTES_PER_TOKEN} bytes of UTF-8 each; --tokenizer NAME counts them."
 _PIECE_TOKENS = 4
-# Marks a last token of fewer bytes than the others, which a longer text would fill.
-_PART_FILLED = np.uint64(1 << 63)
-# No tokenizer and chat template make more tokens of a text than this many times the estimate, and this many more.
-_MOST_TOKENS = 3, 100
-# A shorter text that begins another may do so by chance.
-_TELLING_TOKENS = 64
+# This bit marks an approximated last token that has fewer bytes than the others. A longer text would fill it up.
+_PARTLY_FILLED = np.uint64(1 << 63)
+# No tokenizer makes more than this many tokens for each approximated one, and no chat template adds more than this.
+# If the logged count is higher still, the logged text is not the whole prompt.
+_MAX_TOKENS_PER_ESTIMATE = 3
+_MAX_TEMPLATE_TOKENS = 100
+# Fewer tokens than this prove nothing. For example, a text this short may be the start of another by chance.
+_SIGNIFICANT_TOKENS = 64
 
 
 class PromptTree:
-    """The logged prompts. Each point in it gets its place in tokens from the first whole prompt that passes it."""
+    """The radix tree of all the logged prompts, whose nodes are given positions in real tokens as calls arrive.
+
+    A node gets its position from the first whole prompt that passes through it.
+    """
 
     def __init__(self, pieces: Interner, piece_tokens: int, calls: list[Call]) -> None:
-        lane, length = np.array([call.prompt.chain for call in calls if call.prompt], np.int32).reshape(-1, 2).T.copy()
-        nodes = Chains(*pieces.arrays(), lane, length).nodes()
+        piece_chains = {call: call.prompt.chain for call in calls if call.prompt}
+        lane, length = np.array(list(piece_chains.values()), np.int32).reshape(-1, 2).T.copy()
+        lane_parent, lane_start = pieces.arrays()
+        nodes = Chains(lane_parent=lane_parent, lane_start=lane_start, lane=lane, length=length).nodes()
         self.piece_tokens = piece_tokens
-        self.parent, self.depth = nodes.parent.tolist(), nodes.depth.tolist()
-        self.end_of = dict(zip((call for call in calls if call.prompt), nodes.of_chain.tolist(), strict=True))
-        self.placed: dict[int, tuple[int, Chain]] = {0: (0, EMPTY_CHAIN)}
+        # Each node's parent, and the number of pieces from the root to the node's end. Node 0 is the root.
+        self.parent = nodes.parent.tolist()
+        self.depth = nodes.depth.tolist()
+        self.end_node = dict(zip(piece_chains, nodes.of_chain.tolist(), strict=True))
+        # For each node that has a position: the real tokens up to its end, and a chain that passes through it.
+        self.positions: dict[int, tuple[int, Chain]] = {0: (0, EMPTY_CHAIN)}
+        # For each node that any call has passed through: the latest call whose text ends there, if any.
         self.last_to_end_at: dict[int, Call | None] = {0: None}
-        self.same_prompt: dict[Hashable, tuple[int, Chain]] = {}
-        self.partial_prompts = 0
+        # The token count and the chain of each whole prompt so far, by its end node and the hash of its tail.
+        self.by_text: dict[Hashable, tuple[int, Chain]] = {}
+        self.num_partial_prompts = 0
 
-    def chain_for(self, call: Call, prompt: LoggedPrompt, chains: Reconstruction) -> Chain:
-        end, tokens = self.end_of[call], call.input_tokens
-        extended = self._visit(end, call)
-        same_tokens, same_chain = self.same_prompt.get((end, prompt.tail), (tokens, None))
-        # Equal texts of unequal counts are the starts of longer prompts.
-        is_whole = abs(same_tokens - tokens) <= tokens / 10 and not call.is_partial
-        if is_whole and tokens <= _MOST_TOKENS[0] * prompt.tokens + _MOST_TOKENS[1]:
-            if same_chain and same_tokens == tokens:
-                return same_chain
-            if chain := self._stretch(call, prompt, chains):
-                self.same_prompt[end, prompt.tail] = tokens, chain
+    def chain_for(self, call: Call, prompt: LoggedPrompt, chains: ChainReconstruction) -> Chain:
+        """Return a call's chain: from its text if that is the whole prompt, and else from its counts."""
+        end_node = self.end_node[call]
+        tokens = call.input_tokens
+        extended_call = self._visit(end_node, call)
+        earlier_tokens, earlier_chain = self.by_text.get((end_node, prompt.tail_hash), (tokens, None))
+        # If equal texts have clearly unequal counts, they are only the starts of longer prompts.
+        agrees_with_earlier = abs(earlier_tokens - tokens) <= tokens / 10
+        is_long_enough = tokens <= _MAX_TOKENS_PER_ESTIMATE * prompt.num_tokens + _MAX_TEMPLATE_TOKENS
+        if agrees_with_earlier and is_long_enough and not call.is_partial:
+            if earlier_chain and earlier_tokens == tokens:
+                return earlier_chain
+            if chain := self._chain_from_text(call, prompt, chains):
+                self.by_text[end_node, prompt.tail_hash] = tokens, chain
                 return chain
-        self.partial_prompts += 1
-        call.continues = call.continues or extended
+        self.num_partial_prompts += 1
+        call.continues = call.continues or extended_call
         return chains.from_counts(call)
 
-    def _visit(self, end: int, call: Call) -> Call | None:
-        """The earlier call whose whole text this one's extends, if there is one."""
-        node = end
+    def _visit(self, end_node: int, call: Call) -> Call | None:
+        """Record a call's path through the tree. Return the earlier call whose whole text it extends, if any."""
+        node = end_node
         while node not in self.last_to_end_at:
             self.last_to_end_at[node] = None
             node = self.parent[node]
-        is_telling = node != end and self.depth[node] * self.piece_tokens >= _TELLING_TOKENS
-        extended = self.last_to_end_at[node] if is_telling else None
-        self.last_to_end_at[end] = call
-        return extended
+        extends_enough = node != end_node and self.depth[node] * self.piece_tokens >= _SIGNIFICANT_TOKENS
+        extended_call = self.last_to_end_at[node] if extends_enough else None
+        self.last_to_end_at[end_node] = call
+        return extended_call
 
-    def _stretch(self, call: Call, prompt: LoggedPrompt, chains: Reconstruction) -> Chain | None:
-        """None if the text turns out to be only the new turn."""
-        own, known, tokens = [], self.end_of[call], call.input_tokens
-        while known not in self.placed:
-            own.append(known)
-            known = self.parent[known]
-        shared, base = self.placed[known]
-        shared, new_text = min(shared, tokens), prompt.tokens - self.depth[known] * self.piece_tokens
-        if (previous := chains.previous(call)) and shared < previous.input_tokens / 2:
-            growth = tokens - previous.input_tokens
-            if growth >= new_text / 2 and tokens - shared > 1.5 * new_text + _TELLING_TOKENS:
+    def _chain_from_text(self, call: Call, prompt: LoggedPrompt, chains: ChainReconstruction) -> Chain | None:
+        """Return a chain that shares what the call's text shares, and give positions to the nodes that are new.
+
+        Return None if the text turns out to be only the new turn of a conversation.
+        """
+        tokens = call.input_tokens
+        new_nodes = []
+        shared_node = self.end_node[call]
+        while shared_node not in self.positions:
+            new_nodes.append(shared_node)
+            shared_node = self.parent[shared_node]
+        shared_tokens, base = self.positions[shared_node]
+        shared_tokens = min(shared_tokens, tokens)
+        shared_depth = self.depth[shared_node]
+
+        new_text_tokens = prompt.num_tokens - shared_depth * self.piece_tokens
+        previous = chains.previous(call)
+        if previous and shared_tokens < previous.input_tokens / 2:
+            # The text does not repeat the previous prompt. The counts show whether the real prompt did.
+            grew_by_new_text = tokens - previous.input_tokens >= new_text_tokens / 2
+            has_unlogged_tokens = tokens - shared_tokens > 1.5 * new_text_tokens + _SIGNIFICANT_TOKENS
+            if grew_by_new_text and has_unlogged_tokens:
                 return None
-        chain = chains.lanes.extend(base, shared // chains.block_size, -(-tokens // chains.block_size))
-        # A count covers the text's last few bytes too, so that a prompt that extends this one shares all of it.
-        end = max(self.depth[own[0]] * self.piece_tokens, shared) if own and tokens == prompt.tokens else tokens
-        for node in own:
-            done, whole = self.depth[node] - self.depth[known], self.depth[own[0]] - self.depth[known]
-            self.placed[node] = shared + (end - shared) * done // whole, chain
+
+        chain = chains.lanes.extend(base, shared_tokens // chains.block_size, math.ceil(tokens / chains.block_size))
+        end_depth = self.depth[self.end_node[call]]
+        # The last node stands for the text's last few bytes too, so a prompt that extends this one shares all of it.
+        end_position = tokens
+        if tokens == prompt.num_tokens:
+            # The count is that of the logged tokens themselves, so positions need no scaling.
+            end_position = max(end_depth * self.piece_tokens, shared_tokens)
+        for node in new_nodes:
+            offset = (end_position - shared_tokens) * (self.depth[node] - shared_depth) // (end_depth - shared_depth)
+            self.positions[node] = shared_tokens + offset, chain
         return chain
 
 
 class PromptReader(CountedReader):
-    """A reader of text or token ids. A call's `input_tokens` stay UNKNOWN where the log has no count."""
+    """The base of readers whose logs may have the text or the token ids of prompts.
+
+    A subclass sets a call's `prompt` with `logged_prompt`, and leaves its `input_tokens` UNKNOWN if the log has no
+    count.
+    """
 
     def __init__(self, trace_name: str, options: ReadOptions) -> None:
         super().__init__(trace_name, options)
         self.pieces = Interner()
+        # A block must be a whole number of pieces.
         self.piece_tokens = math.gcd(_PIECE_TOKENS, options.block_size or DEFAULT_BLOCK_SIZE)
+        # Whether any text was cut into tokens without a tokenizer.
         self.approximates = False
 
     def tokens_of(self, text: str) -> np.ndarray:
+        """Return a text's tokens: those of --tokenizer, or else one for every BYTES_PER_TOKEN bytes."""
         if self.options.tokenizer:
             return np.array(self._encode(text.encode(errors="backslashreplace").decode()), np.uint64)
         self.approximates = True
         data = text.encode(errors="surrogatepass")
         padding = -len(data) % BYTES_PER_TOKEN
         tokens = np.frombuffer(data + bytes(padding), f"<u{BYTES_PER_TOKEN}").astype(np.uint64)
-        tokens[len(tokens) - bool(padding) :] |= _PART_FILLED
+        if padding:
+            tokens[-1] |= _PARTLY_FILLED
         return tokens
 
     def logged_prompt(self, model: Hashable, tokens: np.ndarray) -> LoggedPrompt:
+        """Add a prompt's tokens to the tree of pieces, and return what identifies the prompt."""
         if len(tokens) > MAX_CHAIN_BLOCKS * (self.options.block_size or DEFAULT_BLOCK_SIZE):
             raise RowError(f"the prompt is longer than the limit of {MAX_CHAIN_BLOCKS:,} blocks")
-        whole = len(tokens) - int(len(tokens) > 0 and tokens[-1] >= _PART_FILLED)
-        whole -= whole % self.piece_tokens
-        pieces = hash_blocks(tokens[:whole], self.piece_tokens)
+        num_full_tokens = len(tokens)
+        if num_full_tokens and tokens[-1] >= _PARTLY_FILLED:
+            num_full_tokens -= 1
+        tail_start = num_full_tokens - num_full_tokens % self.piece_tokens
+        pieces = hash_blocks(tokens[:tail_start], self.piece_tokens)
         chain = self.pieces.insert(self.namespaces[model], pieces), len(pieces)
-        return LoggedPrompt(chain, hash((model, tokens[whole:].tobytes())), len(tokens))
+        return LoggedPrompt(chain, tail_hash=hash((model, tokens[tail_start:].tobytes())), num_tokens=len(tokens))
 
     @cached_property
     def tree(self) -> PromptTree:
+        """Return the tree of the prompts. Use it only once all the calls have been read."""
         return PromptTree(self.pieces, self.piece_tokens, self.calls)
 
-    def chain_for(self, call: Call, chains: Reconstruction) -> Chain:
+    def chain_for(self, call: Call, chains: ChainReconstruction) -> Chain:
         return self.tree.chain_for(call, call.prompt, chains) if call.prompt else chains.from_counts(call)
 
     def complete(self) -> None:
-        uncounted = [call for call in self.calls if call.input_tokens == UNKNOWN]
-        for call in sorted(uncounted, key=lambda call: call.arrival):
-            before = call.continues
-            history = max(before.input_tokens, 0) + before.output_tokens if before else 0
-            call.input_tokens = history + (call.prompt.tokens if call.prompt else 0)
-        if self.approximates and uncounted:
+        """Give a length to each call that has no count, then build the chains."""
+        without_count = [call for call in self.calls if call.input_tokens == UNKNOWN]
+        for call in sorted(without_count, key=lambda call: call.arrival):
+            previous = call.continues
+            history_tokens = max(previous.input_tokens, 0) + previous.output_tokens if previous else 0
+            call.input_tokens = history_tokens + (call.prompt.num_tokens if call.prompt else 0)
+        if self.approximates and without_count:
             self.caveats.append(APPROXIMATED)
         elif self.approximates:
             self.caveats.append(
                 "Prompt lengths are the log's own. Where two prompts part is estimated from their text."
             )
         super().complete()
-        if self.calls and (partial := self.tree.partial_prompts):
+        if self.calls and (num_partial := self.tree.num_partial_prompts):
             self.caveats.append(
-                f"In {partial:,} of {len(self.calls):,} requests the logged text is not the whole prompt (a preview, "
-                "only the new turn, or far short of prompt_tokens), so it cannot be used. "
+                f"In {num_partial:,} of {len(self.calls):,} requests the logged text is not the whole prompt "
+                "(a preview, only the new turn, or far short of prompt_tokens), so it cannot be used. "
                 + (RECONSTRUCTED if RECONSTRUCTED not in self.caveats else "Their counts are used.")
             )
 
     @cached_property
     def _encode(self) -> Callable[[str], list[int]]:
+        """Return the function that turns text into token ids, loading --tokenizer on first use."""
         name = str(self.options.tokenizer)
         try:
             from tokenizers import Tokenizer

@@ -1,4 +1,11 @@
-"""What every format's reader is given, and what it must provide."""
+"""Defines Reader, the base class of every format's reader.
+
+Some terms that the readers share:
+
+- A request's *chain* is the sequence of blocks that its prompt consists of. Two requests share a prefix as far as
+  their chains agree.
+- A *caveat* is a doubt about the trace that is shown with every result. A *note* is a detail for `kvsim inspect`.
+"""
 
 from collections import Counter
 from collections.abc import Hashable
@@ -10,6 +17,7 @@ from kvsim.errors import TraceError
 from kvsim.ingest._ids import Interner
 from kvsim.ingest.formats.calls import Call, LeftOut, Place
 from kvsim.ingest.records.clock import Clock
+from kvsim.ingest.records.json_text import Record
 from kvsim.ingest.records.row import Row, RowError
 from kvsim.ingest.sources import Source
 from kvsim.settings import ReadOptions
@@ -17,100 +25,136 @@ from kvsim.trace.block_size import coarsen, settle_block_size
 from kvsim.trace.builder import Builder, Chain, Lanes, Numbering
 from kvsim.trace.trace import SYNTHETIC, UNKNOWN, Origin, Trace
 
-# As in vLLM.
+# The block size for logs that have no blocks of their own. It is vLLM's default.
 DEFAULT_BLOCK_SIZE = 16
-# Shares of the input tokens. Rounding to blocks, a warm start and reused output explain less than this.
-_FAR_APART = 0.2
+# Warn if the log's hit rate differs from the trace's by more than this. Rounding to blocks, a warm start and reused
+# output tokens explain a smaller difference.
+_MAX_HIT_RATE_GAP = 0.2
+# The time unit is suspect if, of at least this many later turns, over this share arrive during the turn before.
+_MIN_TURNS_TO_JUDGE = 20
+_MAX_OVERLAPPING_SHARE = 0.8
 
 
 class NoRequest(TraceError):
-    """Every row was bad, or was no request."""
+    """The input is in a known format, but every row was bad or was not a request."""
 
 
 class InputFile(NamedTuple):
-    """`unit` is what its records are counted in: lines or rows."""
+    """A file that was read. `name` and `place` are those of its Source, and `unit` is "line" or "row"."""
 
     name: str
     place: tuple[int | str, ...]
     unit: str
 
 
-def roots(parents: dict[Hashable, Hashable]) -> dict[Hashable, Hashable]:
-    """Each key's furthest ancestor. In a cycle, which only a broken log has, one member stands for all."""
-    found: dict[Hashable, Hashable] = {}
+def find_roots(parents: dict[Hashable, Hashable]) -> dict[Hashable, Hashable]:
+    """Return the furthest ancestor of each key. In a cycle, which only a broken log has, one member is the root."""
+    roots: dict[Hashable, Hashable] = {}
     for key in parents:
         path: dict[Hashable, None] = {}
-        while key in parents and key not in found and key not in path:
+        while key in parents and key not in roots and key not in path:
             path[key] = None
             key = parents[key]
-        found.update(dict.fromkeys(path, found.get(key, key)))
-    return found
+        roots.update(dict.fromkeys(path, roots.get(key, key)))
+    return roots
 
 
 class Reader:
     """Reads the rows of one format, from any number of files, into one Trace.
 
-    `read` raises RowError for a bad row, and must have added nothing by then, since the row may be skipped.
+    A subclass sets `name`, and implements `recognises` and `read`. The caller calls `open` for each file, `read` for
+    each of its rows, and `finish` at the end.
     """
 
+    # The format's name, as --format takes it.
     name: ClassVar[str]
+    # What to assume if neither the log nor the user says.
     usual_time_unit: ClassVar[str] = "s"
     usual_block_size: ClassVar[int | None] = None
+    # Whether --column applies to the format.
     takes_columns: ClassVar[bool] = False
+    # Whether a coding agent writes the format, in a folder that also holds the agent's other files.
     is_agent_log: ClassVar[bool] = False
-    # Whether lines of plain text may stand among its records, as in a server's output.
-    among_other_lines: ClassVar[bool] = False
+    # Whether lines of plain text may stand among the records, as they do in a server's output.
+    allows_text_lines: ClassVar[bool] = False
 
     def __init__(self, trace_name: str, options: ReadOptions) -> None:
-        self.trace_name, self.options = trace_name, options
+        self.trace_name = trace_name
+        self.options = options
+        self.files: list[InputFile] = []
+        self.is_one_file = False
+        # How many records the reader would like to be offered next. See `try_batch`.
+        self.batch_size = 1
+
         self.builder = Builder()
         self.clock = Clock(self.usual_time_unit, options.time_unit)
-        self.ids = Interner()
-        # What made the chains: the ids, unless they had to be reconstructed.
-        self.lanes: Lanes = self.ids
+        self.interner = Interner()
+        # A number for each model or other key that keeps prompts apart in the interner.
         self.namespaces = Numbering()
-        self.own_clock = self.synthetic = self.is_one_file = False
+        # The tree that the chains lie in. A reader that has no ids to intern replaces it.
+        self.lanes: Lanes = self.interner
+        # The size that kvsim cut blocks at, if the log has no blocks, and the size that the log states, if it does.
         self.chosen_block_size: int | None = None
         self.declared_block_size: int | None = None
-        self.stub_outputs = 0
-        self.files: list[InputFile] = []
+
+        # Whether each session's times count from its own start.
+        self.own_clock = False
+        self.synthetic = False
+        # How many requests have an output length that was estimated from text.
+        self.num_estimated_outputs = 0
         self.caveats: list[str] = []
         self.notes: list[str] = []
-        self.rows: Counter[str] = Counter()
+        # How many rows were skipped or merged, by a phrase that says why.
+        self.row_counts: Counter[str] = Counter()
         self.left_out: Counter[LeftOut] = Counter()
+        # For `is_repeat`: the first file that had each request, by the request's hash.
         self._first_file_with: dict[int, int] = {}
 
     @staticmethod
     def recognises(row: Row) -> bool:
+        """Return whether a row shows its file to be in this format."""
         raise NotImplementedError
 
     def read(self, row: Row) -> None:
+        """Read one row. For a bad row, raise RowError before adding anything, because the row may be skipped."""
         raise NotImplementedError
 
+    def try_batch(self, records: list[Record]) -> bool:
+        """Read several records at once and return True, or add none of them and return False.
+
+        After False the caller gives them to `read` one by one. Only a reader that raises `batch_size` is asked.
+        """
+        return False
+
     def open(self, source: Source, unit: str, first_rows: list[Row]) -> None:
+        """Start on the next file. `unit` is "line" or "row", and `first_rows` are those that detection sampled."""
         self.builder.file = len(self.files)
         self.files.append(InputFile(source.name, source.place, unit))
 
     def complete(self) -> None:
-        """Add the requests that had to wait for the last file."""
+        """Add the requests that could not be added until all the files were read."""
 
     def is_repeat(self, content: Hashable, call_id: str | None = None) -> bool:
-        """Whether this request was read before, and so is left out. `content` holds its time and prompt.
+        """Return whether this request was read before, and if so count it as left out.
 
-        One file may well hold equal requests, so there it takes an id to tell.
+        `content` holds the request's time and prompt. Equal content in two files means that the files overlap. One
+        file may really hold equal requests, so within a file only an equal `call_id` makes a repeat.
         """
         if self.is_one_file and not call_id:
             return False
-        key, known = hash((content, call_id)), len(self._first_file_with)
-        first_file = self._first_file_with.setdefault(key, self.builder.file)
-        repeated = first_file != self.builder.file or (bool(call_id) and len(self._first_file_with) == known)
-        if repeated:
-            self.left_out[LeftOut.REPEATED] += 1
-        return repeated
+        key = hash((content, call_id))
+        if key not in self._first_file_with:
+            self._first_file_with[key] = self.builder.file
+            return False
+        if not call_id and self._first_file_with[key] == self.builder.file:
+            return False
+        self.left_out[LeftOut.REPEATED] += 1
+        return True
 
     def add(self, call: Call, chain: Chain) -> None:
+        """Add a call to the trace as a request whose prompt is `chain`."""
         model = call.model
-        # A salt, an adapter or an image stands after the model's name.
+        # Take the model's name out of a key that also has a salt, an adapter or an image.
         while isinstance(model, tuple):
             model = model[0]
         self.builder.add(
@@ -123,129 +167,165 @@ class Reader:
             agent=call.agent,
             kind=call.agent is not None,
             stop=call.stop,
-            reported_hit_tokens=call.reported,
+            reported_hit_tokens=call.reported_hit_tokens,
             provider=call.provider,
             model=str(model),
             lifetime=call.lifetime,
             tool=call.tool,
             hint=call.hint,
             follows=call.follows,
-            written_tokens=call.written,
-            written_5m_tokens=call.written_5m,
-            columns=call.columns,
+            written_tokens=call.written_tokens,
+            written_5m_tokens=call.written_5m_tokens,
+            columns=call.extra_columns,
         )
 
     def chain_of(self, namespace: Hashable, ids: np.ndarray) -> Chain:
-        return self.ids.insert(self.namespaces[namespace], ids), len(ids)
+        """Return the chain for a list of block ids. Chains in different namespaces share no block."""
+        return self.interner.insert(self.namespaces[namespace], ids), len(ids)
 
     def declare_block_size(self, size: int | None) -> None:
+        """Note the block size that a row states, if any. Raise if an earlier row stated another."""
         if size == 0:
             raise RowError("the block size is 0")
         if size and self.declared_block_size and size != self.declared_block_size:
             raise TraceError(
-                f"{self.here}: a mix of block sizes, {size} here and "
+                f"{self.location}: a mix of block sizes, {size} here and "
                 f"{self.declared_block_size} before. One cache has one block size: replay them apart"
             )
         self.declared_block_size = size or self.declared_block_size
 
-    def place_in(self, file: int, line: int) -> str:
+    def describe_place(self, file: int, line: int) -> str:
+        """Return a place as messages give it, such as "log.jsonl, line 3"."""
         return f"{self.files[file].name}, {self.files[file].unit} {line}"
 
     @property
     def place(self) -> Place:
+        """Return the place of the row being read."""
         return self.builder.file, self.builder.line
 
     @property
-    def here(self) -> str:
-        return self.place_in(self.builder.file, self.builder.line)
+    def location(self) -> str:
+        """Return the place of the row being read, as messages give it."""
+        return self.describe_place(self.builder.file, self.builder.line)
 
-    def doubt_offsets(self) -> None:
-        """For a format that sets no unit for bare numbers."""
+    def warn_if_unit_assumed(self) -> None:
+        """Add a caveat if the times' unit was a guess. This is for formats that fix no unit."""
         if self.clock.assumed_unit:
-            self.caveats.append(f"The times have no unit, and are taken as {self.clock.usual}: --time-unit settles it.")
+            self.caveats.append(
+                f"The times have no unit, and are taken as {self.clock.usual_unit}: --time-unit settles it."
+            )
 
-    def block_size(self) -> int:
-        """The size of the blocks that the chains were built with."""
+    def resolve_block_size(self) -> int:
+        """Return the size of the blocks that the chains consist of, inferring it if the log does not state it."""
         if self.chosen_block_size:
             self.notes.append(f"The source has no blocks, so they are {self.chosen_block_size} tokens (--block-size).")
             return self.chosen_block_size
+        column = self.builder.column
         size, caveat = settle_block_size(
-            self.builder.column("input_tokens"),
-            self.builder.column("length"),
+            column("input_tokens"),
+            column("length"),
             declared=self.declared_block_size,
             usual=self.usual_block_size,
             asked=self.options.block_size,
-            place_of=lambda request: self.place_in(*(self.builder.column(name)[request] for name in ("file", "line"))),
+            place_of=lambda request: self.describe_place(column("file")[request], column("line")[request]),
         )
-        self.caveats += [caveat] if caveat else []
+        if caveat:
+            self.caveats.append(caveat)
         if not self.declared_block_size:
             self.notes.append(f"The ids' block size, {size}, is inferred from lengths and id counts.")
         return size
 
     def file_rank(self) -> np.ndarray:
+        """Return each file's position in name order, so that the order of reading changes no result."""
         return np.argsort(sorted(range(len(self.files)), key=lambda file: self.files[file].place))
 
     def finish(self) -> Trace:
+        """Return the trace of all the rows read, or raise NoRequest if they held none."""
         self.complete()
-        counts = ", ".join(f"{what.value} ({count:,})" for what, count in self.left_out.items())
+        counts = ", ".join(f"{reason.value} ({count:,})" for reason, count in self.left_out.items())
         left_out = [f"Left out: {counts}."] if counts else []
         if not len(self.builder):
             raise NoRequest(" ".join([f"{self.trace_name}: it is {self.name}, but holds no request.", *left_out]))
-        block_size = self.block_size()
-        if self.stub_outputs:
-            self.caveats.append(
-                f"In {self.stub_outputs:,} of {len(self.builder):,} requests the log has only the opening count of the "
-                "output. It is estimated from the answer's text, and is too low where the model's thinking is hidden."
+        block_size = self.resolve_block_size()
+        origin = self._origin()
+        trace = self.builder.finish(self.lanes, block_size, origin, self.file_rank())
+        _check_durations(trace, origin)
+        self._check_time_unit(trace, origin)
+        _check_reported_hits(trace, origin)
+        origin.caveats.extend(left_out)
+        return coarsen(trace, self.options.block_size)
+
+    def _origin(self) -> Origin:
+        """Return the record of where the trace came from, and of what was assumed in reading it."""
+        caveats = list(self.caveats)
+        if self.num_estimated_outputs:
+            caveats.append(
+                f"In {self.num_estimated_outputs:,} of {len(self.builder):,} requests the log has only the opening "
+                "count of the output. It is estimated from the answer's text, and is too low where the model's "
+                "thinking is hidden."
             )
-        origin = Origin(
+        caveats += self.clock.caveats
+        if self.synthetic:
+            caveats.append(SYNTHETIC)
+        left_out = {f"{reason.value}, left out": count for reason, count in self.left_out.items()}
+        return Origin(
             name=self.trace_name,
             format=self.name,
             time_unit=self.clock.unit(self.trace_name),
             own_clock=self.own_clock,
             files=len(self.files),
             synthetic=self.synthetic,
-            stub_output_share=self.stub_outputs / len(self.builder),
-            caveats=self.caveats + self.clock.caveats + [SYNTHETIC] * self.synthetic,
+            stub_output_share=self.num_estimated_outputs / len(self.builder),
+            caveats=caveats,
             notes=self.notes,
-            rows=dict(self.rows) | {f"{what.value}, left out": count for what, count in self.left_out.items()},
+            rows=dict(self.row_counts) | left_out,
         )
-        trace = self.builder.finish(self.lanes, block_size, origin, self.file_rank())
-        timeless = int(np.count_nonzero((trace.duration == UNKNOWN) & (trace.output_tokens == 0)))
-        if timeless:
-            remark = f"{timeless:,} requests have neither a duration nor an output length, so they hold no pins."
-            (origin.caveats if timeless > len(trace) / 2 else origin.notes).append(remark)
-        if self.clock.assumed_unit and _mostly_overlapping(trace):
-            problem = f"times in {self.clock.usual}, most turns arrive before their predecessor could have finished"
-            # Fractions of a millisecond are a second sign that these are seconds.
-            if self.clock.fractions and self.clock.usual == "ms":
-                raise TraceError(f"{self.trace_name}: with {problem}. Give --time-unit s, or --time-unit ms")
-            origin.caveats.append(f"With {problem}. If the unit is another, set --time-unit.")
-        origin.caveats.extend([*_disagreement(trace), *left_out])
-        return coarsen(trace, self.options.block_size)
+
+    def _check_time_unit(self, trace: Trace, origin: Origin) -> None:
+        """Add a caveat, or raise, if the assumed time unit makes a session's turns overlap."""
+        if not self.clock.assumed_unit or not _turns_mostly_overlap(trace):
+            return
+        unit = self.clock.usual_unit
+        problem = f"times in {unit}, most turns arrive before their predecessor could have finished"
+        # Fractions of a millisecond are a second sign that the times are in seconds.
+        if self.clock.has_fractions and unit == "ms":
+            raise TraceError(f"{self.trace_name}: with {problem}. Give --time-unit s, or --time-unit ms")
+        origin.caveats.append(f"With {problem}. If the unit is another, set --time-unit.")
 
 
-def _disagreement(trace: Trace) -> list[str]:
-    """The log's own hits are the one check on a reading that does not rest on the same assumptions."""
-    reports = trace.reported_hit_tokens != UNKNOWN
-    if not reports.any():
-        return []
-    total = max(int(trace.input_tokens[reports].sum()), 1)
-    reported = int(trace.reported_hit_tokens[reports].sum()) / total
-    reusable = int(trace.whole_chains.reuse.seen_blocks[reports].sum()) * trace.block_size / total
-    if abs(reported - reusable) <= _FAR_APART:
-        return []
-    meaning = (
-        "Either its cache was warm before the log began, or the log hides what prompts share and hits are undercounted."
-        if reported > reusable
-        else "Either its cache lost that much, or the log hides what tells prompts apart and hits are overcounted."
-    )
-    return [
+def _check_durations(trace: Trace, origin: Origin) -> None:
+    """Remark on requests that take no time in a replay: in a caveat if most do, and else in a note."""
+    num_instant = int(np.count_nonzero((trace.duration == UNKNOWN) & (trace.output_tokens == 0)))
+    if num_instant:
+        remarks = origin.caveats if num_instant > len(trace) / 2 else origin.notes
+        remarks.append(f"{num_instant:,} requests have neither a duration nor an output length, so they hold no pins.")
+
+
+def _check_reported_hits(trace: Trace, origin: Origin) -> None:
+    """Add a caveat if the hits that the log reports are far from those of an unlimited cache.
+
+    The log's own counts are the only check that does not rest on the assumptions made in reading it.
+    """
+    has_report = trace.reported_hit_tokens != UNKNOWN
+    if not has_report.any():
+        return
+    total_tokens = max(int(trace.input_tokens[has_report].sum()), 1)
+    reported = int(trace.reported_hit_tokens[has_report].sum()) / total_tokens
+    reusable = int(trace.whole_chains.reuse.seen_blocks[has_report].sum()) * trace.block_size / total_tokens
+    if abs(reported - reusable) <= _MAX_HIT_RATE_GAP:
+        return
+    if reported > reusable:
+        causes = "was warm before the log began, or the log hides what prompts share and hits are undercounted"
+    else:
+        causes = "lost that much, or the log hides what tells prompts apart and hits are overcounted"
+    origin.caveats.append(
         f"The log reports hits on {reported:.0%} of input tokens, far from the {reusable:.0%} of an unlimited "
-        f"replay. {meaning}"
-    ]
+        f"replay. Either its cache {causes}."
+    )
 
 
-def _mostly_overlapping(trace: Trace) -> bool:
-    previous = trace.turns[0]
-    early = (trace.arrival < trace.end[previous])[previous >= 0]
-    return len(early) >= 20 and bool(early.mean() > 0.8)
+def _turns_mostly_overlap(trace: Trace) -> bool:
+    """Return whether nearly all later turns arrive before the turn before them has ended."""
+    previous_turn = trace.turns[0]
+    overlaps = (trace.arrival < trace.end[previous_turn])[previous_turn >= 0]
+    return len(overlaps) >= _MIN_TURNS_TO_JUDGE and bool(overlaps.mean() > _MAX_OVERLAPPING_SHARE)

@@ -1,14 +1,16 @@
-"""TraceLab's rows: one a call, with token counts, and times only in its events."""
+"""Reads TraceLab's data set. Each row is one call, with token counts and a list of timed events."""
 
 from kvsim.ingest.formats.calls import Call, LeftOut, provider_of
 from kvsim.ingest.formats.counted import CountedReader
 from kvsim.ingest.records.row import REQUIRED, Row, RowError
 from kvsim.trace.trace import UNKNOWN, Stop
 
-_INPUTS = ("user_message", "tool_result")
+_INPUT_EVENTS = ("user_message", "tool_result")
 
 
 class TraceLabReader(CountedReader):
+    """Takes a call to last from the last input before its first output, until its last output."""
+
     name = "tracelab"
 
     @staticmethod
@@ -23,17 +25,28 @@ class TraceLabReader(CountedReader):
         ]
         if not events:
             raise RowError("timing_events has no timestamp")
-        outputs = [time for time, kind in events if kind not in _INPUTS]
-        inputs = [time for time, kind in events if kind in _INPUTS and (not outputs or time <= min(outputs))]
-        arrival = max(inputs) if inputs else min(outputs)
-        model, session = row.label("model"), row.label("session_id", REQUIRED)
+        output_times = [time for time, kind in events if kind not in _INPUT_EVENTS]
+        input_times = [
+            time for time, kind in events if kind in _INPUT_EVENTS and (not output_times or time <= min(output_times))
+        ]
+        arrival = max(input_times) if input_times else min(output_times)
+        model = row.label("model")
+        session = row.label("session_id", REQUIRED)
         tools = [event for event in row.children("timing_events") if event.word("event_type") == "tool_call"]
-        call = Call(self.place, arrival, row.count("input_tokens_total"), row.count("output_tokens", 0), session, model)
-        call.duration = max(outputs) - arrival if outputs else UNKNOWN
-        call.reported, call.provider = row.count("prefix_tokens", UNKNOWN), provider_of(model)
-        call.written = row.count("claude_cache_creation_input_tokens", UNKNOWN)
-        call.stop = Stop.TOOL_USE if tools else Stop.END_TURN
-        call.tool = tools[0].label("tool_name") if tools else None
+        call = Call(
+            place=self.place,
+            arrival=arrival,
+            duration=max(output_times) - arrival if output_times else UNKNOWN,
+            input_tokens=row.count("input_tokens_total"),
+            output_tokens=row.count("output_tokens", 0),
+            session=session,
+            model=model,
+            provider=provider_of(model),
+            stop=Stop.TOOL_USE if tools else Stop.END_TURN,
+            tool=tools[0].label("tool_name") if tools else None,
+            reported_hit_tokens=row.count("prefix_tokens", UNKNOWN),
+            written_tokens=row.count("claude_cache_creation_input_tokens", UNKNOWN),
+        )
         if not call.input_tokens:
             self.left_out[LeftOut.NO_PROMPT] += 1
         elif not self.is_repeat((session, arrival, call.input_tokens), row.label("round_id")):

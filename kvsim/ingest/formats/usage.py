@@ -1,34 +1,49 @@
-"""A provider's `usage` object, in OpenAI's and Anthropic's spellings."""
+"""Reads the token counts in a provider's `usage` object, in OpenAI's or Anthropic's spelling."""
 
 from collections.abc import Sequence
 
-from kvsim.ingest.formats.calls import Call
+from kvsim.ingest.formats.calls import FIVE_MINUTES, ONE_HOUR, Call
 from kvsim.ingest.records.row import Row
 from kvsim.trace.trace import UNKNOWN
 
-_WRITTEN = ("cache_creation_input_tokens", "cache_write_tokens", "cache_write_input_tokens", "cache_creation_tokens")
-_LIFETIMES = {"ephemeral_1h_input_tokens": 3600, "ephemeral_5m_input_tokens": 300}
+_WRITE_NAMES = (
+    "cache_creation_input_tokens",
+    "cache_write_tokens",
+    "cache_write_input_tokens",
+    "cache_creation_tokens",
+)
 
 
 def first_count(rows: Sequence[Row], *names: str) -> int:
+    """Return the first count that any of the rows has under any of the names, or UNKNOWN."""
     counts = (row.count(name, UNKNOWN) for row in rows for name in names)
     return next((count for count in counts if count != UNKNOWN), UNKNOWN)
 
 
 def read_usage(call: Call, usages: Sequence[Row]) -> None:
-    """Fill the call's counts from the first of `usages` that has each. A prompt of 0 tokens is UNKNOWN."""
-    details = [each.child(f"{side}_tokens_details") for each in usages for side in ("prompt", "input")]
-    read = first_count(usages, "cache_read_input_tokens")
-    # Anthropic's input_tokens leave out what its cache read or wrote. OpenAI's count everything.
+    """Set each of the call's token counts from the first of `usages` that has it. A prompt of 0 tokens is UNKNOWN."""
+    details = [usage.child(name) for usage in usages for name in ("prompt_tokens_details", "input_tokens_details")]
+    cache_read = first_count(usages, "cache_read_input_tokens")
+    # Anthropic's input_tokens leaves out what its cache read or wrote. OpenAI's counts include everything.
     uncached = first_count(usages, "input_tokens")
-    cached = max(read, 0) + max(first_count(usages, "cache_creation_input_tokens"), 0)
-    whole = max(first_count(usages, "prompt_tokens"), 0) or (uncached + cached if uncached != UNKNOWN else 0)
-    call.input_tokens = whole or UNKNOWN
+    cached = max(cache_read, 0) + max(first_count(usages, "cache_creation_input_tokens"), 0)
+    prompt_tokens = max(first_count(usages, "prompt_tokens"), 0)
+    if not prompt_tokens and uncached != UNKNOWN:
+        prompt_tokens = uncached + cached
+    call.input_tokens = prompt_tokens or UNKNOWN
     call.output_tokens = call.output_tokens or max(first_count(usages, "completion_tokens", "output_tokens"), 0)
-    if call.reported == UNKNOWN:
-        others = first_count([*usages, *details], "cached_tokens", "prompt_cache_hit_tokens")
-        call.reported = max(read, others)
-    writes = [each.child("cache_creation") for each in usages]
-    call.lifetime = next((seconds for name, seconds in _LIFETIMES.items() if first_count(writes, name) > 0), 0)
-    call.written = max(call.written, first_count([*usages, *details], *_WRITTEN))
-    call.written_5m = max(first_count(writes, "ephemeral_5m_input_tokens"), 0) if call.lifetime > 300 else 0
+
+    if call.reported_hit_tokens == UNKNOWN:
+        other_spellings = first_count([*usages, *details], "cached_tokens", "prompt_cache_hit_tokens")
+        call.reported_hit_tokens = max(cache_read, other_spellings)
+    call.written_tokens = max(call.written_tokens, first_count([*usages, *details], *_WRITE_NAMES))
+
+    writes = [usage.child("cache_creation") for usage in usages]
+    written_for_hour = first_count(writes, "ephemeral_1h_input_tokens")
+    written_for_5m = max(first_count(writes, "ephemeral_5m_input_tokens"), 0)
+    if written_for_hour > 0:
+        call.lifetime = ONE_HOUR
+        call.written_5m_tokens = written_for_5m
+    else:
+        call.lifetime = FIVE_MINUTES if written_for_5m else 0
+        call.written_5m_tokens = 0

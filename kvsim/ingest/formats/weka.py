@@ -1,7 +1,11 @@
-"""WEKA and AgentX: one object a session, with its own clock and, usually, its own ids."""
+"""Reads WEKA's and AgentX's traces.
+
+Each JSON object is a whole session, with its own clock and usually its own block ids. Its list of `requests` may
+hold subagents, each with a list of its own.
+"""
 
 from collections.abc import Hashable, Iterator
-from typing import NamedTuple
+from dataclasses import dataclass
 
 from kvsim.ingest.formats.calls import provider_of, stop_named
 from kvsim.ingest.formats.reader import Reader
@@ -10,19 +14,28 @@ from kvsim.ingest.records.row import Row, RowError
 from kvsim.trace.builder import Chain
 from kvsim.trace.trace import UNKNOWN
 
+_DEFAULT_BLOCK_SIZE = 64
 
-class _Call(NamedTuple):
-    times: tuple[int, ...]  # of the subagent groups around it, and then its own
+
+@dataclass(slots=True, kw_only=True)
+class _Call:
+    """One request of a session. Times are in microseconds."""
+
+    # The start of each subagent that the request is nested in, from the outermost, and then its own time.
+    times: tuple[int, ...]
+    # The index of each of those subagents in its parent's list. It is empty for the main agent.
+    agent: tuple[int, ...]
     chain: Chain
     input_tokens: int
     output_tokens: int
     duration: int
-    agent: tuple[int, ...]
     stop: int
     model: str
 
 
 class WekaReader(Reader):
+    """Reads one whole session from each row."""
+
     name = "weka"
 
     @staticmethod
@@ -34,18 +47,24 @@ class WekaReader(Reader):
         scope = row.label("hash_id_scope", "local").lower()
         if scope not in ("local", "global"):
             raise RowError("hash_id_scope must be 'local' or 'global'")
-        session = (self.builder.file, self.builder.line, len(self.builder), row.label("id", "unnamed"))
-        self.declare_block_size(row.count("block_size", 64))
-        calls = list(self._calls(row, session if scope == "local" else None, (), ()))
-        if self.is_repeat((session[-1], tuple((call.times, call.input_tokens, call.output_tokens) for call in calls))):
+        session_name = row.label("id", "unnamed")
+        # Two rows may have the same id, and are still two sessions.
+        session = (self.builder.file, self.builder.line, len(self.builder), session_name)
+        self.declare_block_size(row.count("block_size", _DEFAULT_BLOCK_SIZE))
+        calls = list(self._calls(row, scope=session if scope == "local" else None, times=(), agent=()))
+        content = tuple((call.times, call.input_tokens, call.output_tokens) for call in calls)
+        if self.is_repeat((session_name, content)):
             return
-        # No field says whose clock a subagent's times are on. One that precedes its group settles it.
-        restarts = any(len(call.times) > 1 and call.times[-1] < call.times[-2] for call in calls)
-        if any(len(call.times) > 1 for call in calls):
-            self.rows[f"sessions with subagent times {'from 0' if restarts else 'on the session clock'}"] += 1
+        # No field says whether a subagent's times count from its own start or from the session's. A request that is
+        # earlier than its subagent's start proves the former.
+        subagent_calls = [call for call in calls if call.agent]
+        times_restart = any(call.times[-1] < call.times[-2] for call in subagent_calls)
+        if subagent_calls:
+            clock = "from 0" if times_restart else "on the session clock"
+            self.row_counts[f"sessions with subagent times {clock}"] += 1
         for call in calls:
             self.builder.add(
-                sum(call.times) if restarts else call.times[-1],
+                sum(call.times) if times_restart else call.times[-1],
                 call.chain,
                 call.input_tokens,
                 call.output_tokens,
@@ -59,16 +78,26 @@ class WekaReader(Reader):
             )
 
     def _calls(self, group: Row, scope: Hashable, times: tuple[int, ...], agent: tuple[int, ...]) -> Iterator[_Call]:
+        """Yield the requests of a session or a subagent, with those of the subagents inside it.
+
+        Equal ids are the same block only within one `scope`. `times` and `agent` are those of the group itself.
+        """
         for index, entry in enumerate(group.children("requests")):
             try:
-                own_times = (*times, duration_of(entry, "t", self.options.time_unit or "s"))
+                entry_times = (*times, duration_of(entry, "t", self.options.time_unit or "s"))
                 if entry.label("type").lower() == "subagent":
-                    yield from self._calls(entry, scope, own_times, (*agent, index))
+                    yield from self._calls(entry, scope, entry_times, (*agent, index))
                     continue
                 model = entry.label("model")
-                chain = self.chain_of((scope, model), entry.ids("hash_ids"))
-                tokens = entry.count("in"), entry.count("out", 0)
-                duration, stop = duration_of(entry, "api_time", "s", UNKNOWN), stop_named(entry.label("stop"))
-                yield _Call(own_times, chain, *tokens, duration, agent, stop, model)
+                yield _Call(
+                    times=entry_times,
+                    agent=agent,
+                    chain=self.chain_of((scope, model), entry.ids("hash_ids")),
+                    input_tokens=entry.count("in"),
+                    output_tokens=entry.count("out", 0),
+                    duration=duration_of(entry, "api_time", "s", UNKNOWN),
+                    stop=stop_named(entry.label("stop")),
+                    model=model,
+                )
             except RowError as error:
                 raise RowError(f"requests[{index}]: {error}") from None

@@ -1,1 +1,1 @@
-"""Splits text and tables into rows, and reads their fields."""
+"""Splits JSON, CSV and Parquet into rows, and reads numbers, times and ids from a row's fields."""

@@ -1,4 +1,4 @@
-"""Which column of a table holds what."""
+"""Works out the role of each column of a table, such as "time" or "input_tokens", from the column's name."""
 
 import re
 from collections.abc import Iterable, Sequence
@@ -12,9 +12,10 @@ from kvsim.errors import TraceError
 from kvsim.ingest.records.row import Row, is_empty, plain_key
 from kvsim.specs import unknown
 
-Mapped = tuple[tuple[str, str], ...]
+# The (role, column name) pairs that the user gave with --column.
+UserColumns = tuple[tuple[str, str], ...]
 
-# The likeliest name first.
+# The names that each role's column usually has. If a table has several of them, the earliest here wins.
 USUAL_NAMES = {
     "time": "arrival arrival_time arrived_at start_time started_at request_time timestamp time ts t start created_at "
     "created datetime time_of_day date",
@@ -48,12 +49,14 @@ USUAL_NAMES = {
     "hint": "hint",
     "block_size": "block_size",
 }
-COUNTS = ("input_tokens", "output_tokens", "cached_tokens", "cache_write_tokens", "block_size")
-TIMES = ("time", "duration", "end", "hint")
-CONTENTS = ("block_ids", "token_ids", "text")
+COUNT_ROLES = ("input_tokens", "output_tokens", "cached_tokens", "cache_write_tokens", "block_size")
+TIME_ROLES = ("time", "duration", "end", "hint")
+# The roles that show what a prompt contains, the most exact first.
+CONTENT_ROLES = ("block_ids", "token_ids", "text")
+# How many of a file's first rows are looked at to tell columns of text from columns of numbers.
 ROWS_TO_SAMPLE = 20
-# Only their values say whether these hold text or a number.
-_EITHER = frozenset(["input", "prompt", "text", "messages", "output", "completion", "response", "hint"])
+# A column with one of these names may hold text or a number. Only its values tell which.
+_TEXT_OR_NUMBER = frozenset(["input", "prompt", "text", "messages", "output", "completion", "response", "hint"])
 _UNITS = {
     "s": ("s", "sec", "secs", "second", "seconds"),
     "ms": ("ms", "msec", "msecs", "milli", "millis", "milliseconds"),
@@ -69,7 +72,7 @@ _LOOKS_NUMERIC = re.compile(r"\s*[-+]?\d[\d.,' \u00a0\u202f]*([eE][-+]?\d+)?\s*"
 
 
 class Lack(Enum):
-    """Why a table is no trace."""
+    """What a table lacks to be a trace. Each value is the message for the user."""
 
     NAMED_COLUMN = "no column is named {!r}"
     PREFIXES = (
@@ -80,23 +83,32 @@ class Lack(Enum):
     TIME = "no column holds the time; name one with --column time=NAME"
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class TableLayout:
-    """`columns` maps a role to the table's name for it, and `units` a role to the unit in that name."""
+    """Which column of a table has which role."""
 
+    # The column's name for each role that the table has.
     columns: dict[str, str]
+    # The time unit for each role whose column names one, as `latency_ms` does.
     units: dict[str, str] = field(default_factory=dict)
+    # The columns that have no role.
     others: tuple[str, ...] = ()
+    # A column that the user named and the table does not have.
     missing: str = ""
 
     @property
     def content(self) -> str | None:
-        """The role that chains are built from."""
-        best = next((role for role in CONTENTS if role in self.columns), None)
-        return best or ("input_tokens" if {"session", "input_tokens"} <= set(self.columns) else None)
+        """Return the role that shows which requests share a prefix, or None if no column does."""
+        for role in CONTENT_ROLES:
+            if role in self.columns:
+                return role
+        if "session" in self.columns and "input_tokens" in self.columns:
+            return "input_tokens"
+        return None
 
     @property
     def lack(self) -> Lack | None:
+        """Return what the table lacks to be a trace, or None if it lacks nothing."""
         if self.missing:
             return Lack.NAMED_COLUMN
         if not self.content:
@@ -105,63 +117,79 @@ class TableLayout:
 
     @property
     def problem(self) -> str:
+        """Return the message that says what the table lacks, or "" if it lacks nothing."""
         return self.lack.value.format(self.missing) if self.lack else ""
 
 
 def is_number(value: object) -> bool:
+    """Return whether a value is a number, or is text that looks like one in some locale."""
     if isinstance(value, str):
         return _LOOKS_NUMERIC.fullmatch(value) is not None
     return isinstance(value, Real | Decimal) and not isinstance(value, bool)
 
 
 def numeric_names(rows: Sequence[Row]) -> frozenset[str]:
-    """Of the names that could stand over text, those that stand over numbers in a file's first rows."""
-    found = set()
-    for name in {plain_key(name) for row in rows for name in row.fields} & _EITHER:
-        numbers = [is_number(value) for row in rows if not is_empty(value := row.value(name))]
-        # A few stray cells must be reported as such, not turn the counts into text.
-        if sum(numbers) > len(numbers) / 2 or (name == "hint" and not numbers):
-            found.add(name)
-    return frozenset(found)
+    """Return the names that could head either text or numbers, and that head numbers in these rows."""
+    names = {plain_key(name) for row in rows for name in row.fields}
+    numeric = set()
+    for name in names & _TEXT_OR_NUMBER:
+        values = [value for row in rows if not is_empty(value := row.value(name))]
+        # The majority decides, so that a few stray cells are reported as errors and do not turn counts into text.
+        mostly_numbers = sum(map(is_number, values)) > len(values) / 2
+        if mostly_numbers or (name == "hint" and not values):
+            numeric.add(name)
+    return frozenset(numeric)
 
 
 def unit_in(name: str) -> str | None:
-    """The unit that `totalMs`, `latency (s)`, `ms_taken` or `totalms` names."""
+    """Return the time unit in a name such as `totalMs`, `latency (s)`, `ms_taken` or `totalms`, or None."""
     words = [word.lower() for word in _WORDS.findall(name)]
-    # Elsewhere than at the end, these are more often "minimum" and the like.
-    inner = (word for word in words[:-1] if word not in ("s", "h", "us", "min", "second"))
-    joined = (end for end in ("ms", "millis", "micros", "nanos", "milliseconds") if name.lower().endswith(end))
-    last = words[-1:] if len(words) > 1 or name.lower() != "s" else []
-    return next((_UNIT_OF[word] for word in (*last, *inner, *joined) if word in _UNIT_OF), None)
+    # A column that is called just "s" names no unit.
+    candidates = words[-1:] if name.lower() != "s" else []
+    # Before the end of a name, these words more often mean something else, such as "minimum".
+    candidates += [word for word in words[:-1] if word not in ("s", "h", "us", "min", "second")]
+    candidates += [end for end in ("ms", "millis", "micros", "nanos", "milliseconds") if name.lower().endswith(end)]
+    return next((_UNIT_OF[word] for word in candidates if word in _UNIT_OF), None)
 
 
-def _spellings(role: str, stem: str, numeric: frozenset[str]) -> Iterable[tuple[str, str | None]]:
-    """The plain keys under which `stem` can have this role, each with its unit."""
-    if stem not in _EITHER or (stem in numeric) == (role != "text"):
-        yield stem, None
-    if role in TIMES:
-        yield from ((stem + word, unit) for word, unit in _UNIT_OF.items())
+def _spellings(role: str, numeric: frozenset[str]) -> Iterable[tuple[str, str | None]]:
+    """Yield the plain keys that a role's column may have, the likeliest first, each with the unit that it names."""
+    needs_numbers = role != "text"
+    for name in map(plain_key, USUAL_NAMES[role].split()):
+        if name not in _TEXT_OR_NUMBER or (name in numeric) == needs_numbers:
+            yield name, None
+        if role in TIME_ROLES:
+            for suffix, unit in _UNIT_OF.items():
+                yield name + suffix, unit
 
 
 @lru_cache(maxsize=256)
-def layout_of(names: tuple[str, ...], mapped: Mapped = (), numeric: frozenset[str] = frozenset()) -> TableLayout:
-    """`mapped` holds the user's own (role, name) pairs, and `numeric` comes from `numeric_names`."""
-    free = {plain_key(name): name for name in reversed(names)}
+def layout_of(
+    names: tuple[str, ...], user_columns: UserColumns = (), numeric: frozenset[str] = frozenset()
+) -> TableLayout:
+    """Return the layout of a table with these column names. `numeric` is what `numeric_names` found in its rows."""
+    # Reversed, so that the first of two columns with the same plain key wins.
+    unassigned = {plain_key(name): name for name in reversed(names)}
     columns: dict[str, str] = {}
-    units: dict[str, str | None] = {}
-    for role, name in mapped:
+    units: dict[str, str] = {}
+    for role, name in user_columns:
         if role not in USUAL_NAMES:
             raise TraceError(unknown("column role", role, USUAL_NAMES))
-        if plain_key(name) not in free:
-            return TableLayout(columns, missing=name)
-        columns[role] = free.pop(plain_key(name))
-        units[role] = unit_in(columns[role]) if role in TIMES else None
-    chose_content = not set(CONTENTS).isdisjoint(columns)
-    for role, usual in USUAL_NAMES.items():
-        if role in columns or (chose_content and role in CONTENTS):
+        if plain_key(name) not in unassigned:
+            return TableLayout(columns=columns, missing=name)
+        columns[role] = unassigned.pop(plain_key(name))
+        if role in TIME_ROLES and (unit := unit_in(columns[role])):
+            units[role] = unit
+
+    user_chose_content = any(role in columns for role in CONTENT_ROLES)
+    for role in USUAL_NAMES:
+        if role in columns or (user_chose_content and role in CONTENT_ROLES):
             continue
-        spellings = (each for stem in usual.split() for each in _spellings(role, plain_key(stem), numeric))
-        if found := next((each for each in spellings if each[0] in free), None):
-            columns[role], units[role] = free.pop(found[0]), found[1]
-    others = tuple(name for name in names if plain_key(name) and plain_key(name) in free)
-    return TableLayout(columns, {role: unit for role, unit in units.items() if unit}, others)
+        for key, unit in _spellings(role, numeric):
+            if key in unassigned:
+                columns[role] = unassigned.pop(key)
+                if unit:
+                    units[role] = unit
+                break
+    others = tuple(name for name in names if plain_key(name) and plain_key(name) in unassigned)
+    return TableLayout(columns=columns, units=units, others=others)

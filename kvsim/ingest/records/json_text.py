@@ -1,12 +1,10 @@
-"""Splits a stream into JSON records: one a line, the items of an array, or pretty-printed objects."""
+"""Splits a stream into JSON records. They may be one to a line, the items of an array, or pretty-printed objects."""
 
 import re
 from collections.abc import Iterator
+from functools import partial
 from io import BufferedReader
 from typing import cast
-
-import msgspec
-import numpy as np
 
 from kvsim.errors import TraceError
 from kvsim.ingest._ids import ListScanner
@@ -15,15 +13,17 @@ from kvsim.ingest.records.row import Row, RowError
 from kvsim.ingest.sources import CHUNK_BYTES, Source
 from kvsim.trace import limits
 
+# A line number, with the row on that line or the reason why there is none.
 Record = tuple[int, Row | RowError]
-# Too few bytes to nest past the limit, or to hold a prompt that is better left undecoded.
-_SHORT_REST = limits.MAX_JSON_DEPTH * 2
-_decode = msgspec.json.Decoder().decode
-_ID_LISTS = (b"hash_ids", b"block_ids", b"input_ids", b"token_ids")
-_BEFORE_IDS = tuple(b'"%b":%b' % (name, space) for name in _ID_LISTS for space in (b"", b" "))
-_BRACE = ord("{")
+
+# This many bytes are too few to nest past the limit, or to hold a prompt that is better left undecoded.
+_MAX_BYTES_AROUND_IDS = limits.MAX_JSON_DEPTH * 2
+_OPENING_BRACE = ord("{")
+# The start of an array of objects or arrays. A log line that starts with "[2026-..." does not match.
+ARRAY_START = re.compile(rb"\[\s*[{\]\[]")
 _NOT_SPACE = re.compile(rb"[^ \t\r\n]")
-# What stands before a message: a time, and perhaps a level and a name; or the name of a container, pod or process.
+# What a logger writes before a JSON message: a time, perhaps with a level and a name, or else the name of a
+# container, pod or process.
 LOG_PREFIX = re.compile(
     rb'^(?:[^{"\n]{0,160}?\d\d:\d\d:\d\d[^{"\n]{0,120}?|[^{"\n]{1,160}?[|\])])'
     rb'(?:\s|\x1b\[[\d;]*m){1,8}(?=\{\s*")',
@@ -36,40 +36,49 @@ class CutOff(RowError):
 
 
 class NotJson(RowError):
-    """A line of plain text, as a server writes among its JSON lines."""
+    """The line is plain text, such as a server prints among its JSON lines."""
 
 
 class Unreadable(TraceError):
     """The text is too long or too broken to find the next record in."""
 
     def __init__(self, source: Source, line: int, reason: str) -> None:
-        self.place, self.reason = f"{source.name}, line {line}", reason
+        self.place = f"{source.name}, line {line}"
+        self.reason = reason
         super().__init__(f"{self.place}: {reason}")
 
 
 def json_records(source: Source) -> Iterator[Record]:
-    """Each record with its line number. A broken one comes as its error, so that the caller may skip it."""
-    return _documents(source) if _spans_lines(source.head.lstrip()) else _lines(source)
+    """Yield each record with its line number. A broken record is yielded as an error, so the caller can skip it."""
+    if _is_one_record_per_line(source.head.lstrip()):
+        return _line_records(source)
+    return _multiline_records(source)
 
 
-def _spans_lines(head: bytes) -> bool:
-    first, _, rest = head.partition(b"\n")
-    if not first.startswith(b"{"):
-        return re.match(rb"\[\s*[{\]\[]", head) is not None
-    closed_at = Nesting().close(first)
-    if closed_at >= 0:
-        return first[closed_at:].lstrip().startswith(b"{")
-    return bool(rest.strip()) and (first.rstrip().endswith((b"[", b"{")) or not rest.startswith(b"{"))
+def _is_one_record_per_line(head: bytes) -> bool:
+    """Return whether the start of a file looks like JSON lines, and not like an array or pretty-printed objects."""
+    first_line, _, rest = head.partition(b"\n")
+    if not first_line.startswith(b"{"):
+        return not ARRAY_START.match(head)
+    end = Nesting().find_end(first_line)
+    if end >= 0:
+        return not first_line[end:].lstrip().startswith(b"{")
+    # The first object stays open. Either it is pretty-printed, or it is a broken line among JSON lines.
+    if not rest.strip():
+        return True
+    return rest.startswith(b"{") and not first_line.rstrip().endswith((b"[", b"{"))
 
 
 def too_long(source: Source, line: int) -> Unreadable:
+    """Return the error for a line or record that is longer than kvsim will hold in memory."""
     return Unreadable(source, line, f"longer than the limit of {limits.MAX_LINE_BYTES >> 20} MiB")
 
 
 def _parse(text: bytes | bytearray) -> Row | RowError:
+    """Return the row that a JSON object holds, or the error that says what is wrong with the text."""
     if len(text) > limits.MAX_JSON_DEPTH and may_nest_past(text, limits.MAX_JSON_DEPTH):
         nesting = Nesting()
-        nesting.close(text)
+        nesting.find_end(text)
         if nesting.deepest > limits.MAX_JSON_DEPTH:
             return RowError(f"nested deeper than the limit of {limits.MAX_JSON_DEPTH} levels")
     try:
@@ -78,101 +87,109 @@ def _parse(text: bytes | bytearray) -> Row | RowError:
         return error
 
 
-def _parse_around_ids(line: bytes, scanner: ListScanner) -> Row | None:
-    """Ids are nearly all of a line that has them, so they are read once, and the JSON parser gets only the rest."""
-    start = line.find(b"[", 0, _SHORT_REST)
-    if start < 0 or not line.endswith(_BEFORE_IDS, 0, start):
-        return None
-    stop = line.find(b"]", start) + 1
-    if len(line) - stop > _SHORT_REST or (ids := scanner.scan(line[start:stop], limits.MAX_CHAIN_BLOCKS)) is None:
-        return None
-    try:
-        fields = _decode(line[:start] + b"[]" + line[stop:])
-    except (msgspec.DecodeError, UnicodeDecodeError):
-        return None
-    name = line[:start].rsplit(b'"', 2)[1].decode()
-    if line.count(b"{", 0, start) != 1 or fields.get(name) != []:
-        return None
-    fields[name] = np.frombuffer(ids, np.uint64)
-    return Row(fields)
+def numbered_lines(source: Source) -> Iterator[tuple[int, bytes]]:
+    """Yield each line with its number. Raise Unreadable at a line that is too long to hold."""
+    for number, line in enumerate(iter(partial(source.stream.readline, CHUNK_BYTES), b""), start=1):
+        yield number, line if len(line) < CHUNK_BYTES else finish_long_line(source, line, number)
 
 
-def bounded_line(source: Source, number: int) -> bytes:
-    """The next line; empty at the end."""
-    line = source.stream.readline(CHUNK_BYTES)
-    if len(line) < CHUNK_BYTES:
-        return line
-    # One readline with the limit would hold twice that much.
-    long = bytearray(line)
-    while not long.endswith(b"\n") and (more := source.stream.readline(CHUNK_BYTES)):
-        long += more
-        if len(long) > limits.MAX_LINE_BYTES:
+def finish_long_line(source: Source, start: bytes, number: int) -> bytes:
+    """Read the rest of a line that begins with `start`, and return the whole. Raise Unreadable if it is too long."""
+    # A single readline() up to the limit would need twice the limit in memory.
+    line = bytearray(start)
+    while not line.endswith(b"\n") and (more := source.stream.readline(CHUNK_BYTES)):
+        line += more
+        if len(line) > limits.MAX_LINE_BYTES:
             raise too_long(source, number)
-    return bytes(long)
+    return bytes(line)
 
 
-def _lines(source: Source) -> Iterator[Record]:
-    stream, number, next_offer, scanner = cast(BufferedReader, source.stream), 0, 0, ListScanner()
-    while line := bounded_line(source, number + 1):
+def _line_records(source: Source) -> Iterator[Record]:
+    """Yield a record for each line that is not blank."""
+    stream = cast(BufferedReader, source.stream)
+    scanner = new_scanner()
+    number = 0
+    while line := stream.readline(CHUNK_BYTES):
         number += 1
+        if len(line) == CHUNK_BYTES:
+            line = finish_long_line(source, line, number)
         if line.isspace():
-            ahead = stream.peek()
-            number += stream.read(len(ahead) - len(ahead.lstrip())).count(b"\n")
-            continue
-        yield number, line_record(line, scanner)
-        if source.take_lines and number >= next_offer:
-            lines, size = source.take_lines(ahead := stream.peek(), number + 1)
-            stream.read(size)
-            number += lines
-            next_offer = 0 if lines else number + ahead.count(b"\n")
+            # Skip all the buffered white space at once, so that a file of blank lines takes no time.
+            buffered = stream.peek()
+            number += stream.read(len(buffered) - len(buffered.lstrip())).count(b"\n")
+        else:
+            yield number, parse_line(line, scanner)
 
 
-def line_record(line: bytes, scanner: ListScanner) -> Row | RowError:
-    if line[0] != _BRACE and (prefix := LOG_PREFIX.match(line)):
-        line = line[prefix.end() :]
-    row = _parse_around_ids(line, scanner) or _parse(line)
-    if isinstance(row, RowError) and not line.lstrip().startswith(b"{"):
-        is_remark = line.startswith((b"```", b"//", b"#"))
-        return NotJson("a comment or a code fence is not valid JSON; delete it" if is_remark else str(row))
-    if isinstance(row, RowError) and not line.endswith(b"\n") and _is_unfinished(line):
-        return CutOff(f"the file ends inside this line: {row}")
-    return row
+def new_scanner() -> ListScanner:
+    """Return the scanner that `parse_line` needs. One scanner serves all the lines of a file."""
+    return ListScanner(limits.MAX_CHAIN_BLOCKS, _MAX_BYTES_AROUND_IDS)
+
+
+def parse_line(line: bytes, scanner: ListScanner) -> Row | RowError:
+    """Return the row on one line of JSON, or the error that says what is wrong with the line."""
+    if fields := scanner.parse_object(line):
+        return Row(fields)
+    if line[0] != _OPENING_BRACE and (prefix := LOG_PREFIX.match(line)):
+        return parse_line(line[prefix.end() :], scanner)
+    row = _parse(line)
+    return row if isinstance(row, Row) else _classify_error(line, row)
+
+
+def _classify_error(line: bytes, error: RowError) -> RowError:
+    """Return a NotJson or a CutOff if that is why the line did not parse, and otherwise the error itself."""
+    if line.startswith((b"```", b"//", b"#")):
+        return NotJson("a comment or a code fence is not valid JSON; delete it")
+    if not line.lstrip().startswith(b"{"):
+        return NotJson(str(error))
+    if not line.endswith(b"\n") and _is_unfinished(line):
+        return CutOff(f"the file ends inside this line: {error}")
+    return error
 
 
 def _is_unfinished(line: bytes) -> bool:
+    """Return whether the line opens an object and ends before closing it."""
     nesting = Nesting()
-    return nesting.close(line) < 0 and nesting.deepest <= limits.MAX_JSON_DEPTH
+    return nesting.find_end(line) < 0 and nesting.deepest <= limits.MAX_JSON_DEPTH
 
 
-def _documents(source: Source) -> Iterator[Record]:
-    line, in_array = 1, False
+def _multiline_records(source: Source) -> Iterator[Record]:
+    """Yield each object of an array, or of a series of objects, with the line on which it starts."""
+    line = 1
+    in_array = False
+    # The text so far of the object being read, or None between objects.
     record: bytearray | None = None
     nesting = Nesting()
     while chunk := source.stream.read(CHUNK_BYTES):
-        at = 0
-        while at < len(chunk):
+        position = 0
+        while position < len(chunk):
             if record is None:
-                found = _NOT_SPACE.search(chunk, at)
-                stop = found.start() if found else len(chunk)
-                line += chunk.count(b"\n", at, stop)
-                mark, at = chunk[stop : stop + 1], stop
-                if mark == b"{":
-                    record, nesting = bytearray(), Nesting()
+                next_token = _NOT_SPACE.search(chunk, position)
+                stop = next_token.start() if next_token else len(chunk)
+                line += chunk.count(b"\n", position, stop)
+                character = chunk[stop : stop + 1]
+                if character == b"{":
+                    record = bytearray()
+                    nesting = Nesting()
+                    position = stop
                     continue
-                if mark and mark not in (b",]" if in_array else b"["):
+                if character and character not in (b",]" if in_array else b"["):
                     raise Unreadable(source, line, "expected a JSON object")
-                in_array, at = in_array ^ (mark in (b"[", b"]")), at + 1
+                if character in (b"[", b"]"):
+                    in_array = not in_array
+                position = stop + 1
                 continue
-            closed_at = nesting.close(chunk, at)
-            stop = len(chunk) if closed_at < 0 else closed_at
-            record += chunk[at:stop]
+            end = nesting.find_end(chunk, position)
+            stop = len(chunk) if end < 0 else end
+            record += chunk[position:stop]
             if len(record) > limits.MAX_LINE_BYTES:
                 raise too_long(source, line)
-            at = stop
-            if closed_at >= 0:
+            position = stop
+            if end >= 0:
                 yield line, _parse(record)
-                line, record = line + record.count(b"\n"), None
+                line += record.count(b"\n")
+                record = None
     if record is not None or in_array:
-        # Not a row to skip: an open bracket may have swallowed any number of records.
+        # This cannot be skipped like a bad row: an open bracket may have swallowed any number of records.
         problem = _parse(record) if record else "the array never closes"
         raise Unreadable(source, line, str(problem))

@@ -1,4 +1,4 @@
-"""One record of a trace, with fields read the way that people write them."""
+"""Defines Row, one record of a log, whose methods read a field however people and programs tend to write it."""
 
 import json
 import math
@@ -14,59 +14,71 @@ import numpy as np
 from kvsim.ingest import _ids
 from kvsim.trace import limits
 
+# Pass this as a default to get a RowError when the field is missing.
 REQUIRED: Any = object()
 Default = TypeVar("Default")
 
 _decode = msgspec.json.Decoder().decode
 _decode_object = msgspec.json.Decoder(dict[str, msgspec.Raw]).decode
 _decode_objects = msgspec.json.Decoder(list[dict[str, msgspec.Raw]]).decode
-# The standard parser takes what msgspec will not (NaN, half a surrogate pair) but needs far more memory.
-_LENIENT_BYTES = 64 * 2**20
+_NESTED_TYPES = (list, dict, np.ndarray)
+
+# From here on, a float cannot hold every integer.
+_MAX_EXACT_FLOAT = 2**53
+# Python's own JSON parser accepts what msgspec refuses (NaN, half a surrogate pair), but needs far more memory.
+_MAX_LENIENT_BYTES = 64 * 2**20
 # What databases, R, pandas and spreadsheets write in an empty cell.
-_NO_VALUE = frozenset(
+_EMPTY_SPELLINGS = frozenset(
     ["", "-", "na", "n/a", "#n/a", "<na>", "nan", "nat", "none", "null", "(null)", "\\n", "undefined"]
 )
+# Values that cannot be part of a prompt: numbers, dates, and a spreadsheet's error codes.
 _SAFE_TO_SHOW = re.compile(r"[-+.,:/%eE\d]{1,24}|#[A-Z/0]{3,6}[!?]|-?[Ii]nf(inity)?|True|False")
-_ROUNDED_ID = re.compile(r"-?\d[.,](\d+)[eE]\+(\d\d)")
+# A number in scientific notation, as in 1.23457E+17. The groups are its decimals and its exponent.
+_SCIENTIFIC = re.compile(r"-?\d[.,](\d+)[eE]\+(\d\d)")
 
 
 class RowError(Exception):
-    """What is wrong with one record. The caller knows the file and the line."""
+    """Says what is wrong with one record. The caller adds the file and the line."""
 
 
 @lru_cache(maxsize=4096)
 def plain_key(key: str) -> str:
-    """`Input_Length`, `inputLength` and `input length` are one name."""
+    """Return a name without case or punctuation, so that `Input_Length` and `inputLength` compare equal."""
     return re.sub(r"[\W_]+", "", key.lower())
 
 
 def _parse_leniently(text: bytes | bytearray | msgspec.Raw) -> Any:
-    if len(text) > _LENIENT_BYTES:
+    """Parse JSON that msgspec refused. Raise a RowError that says where, if it really is invalid."""
+    if len(text) > _MAX_LENIENT_BYTES:
         raise RowError("not valid JSON")
     try:
         return json.loads(bytes(text).decode(errors="surrogateescape"))
     except json.JSONDecodeError as error:
-        where = f"column {error.colno}" + (f" of the record's line {error.lineno}" if error.lineno > 1 else "")
+        where = f"column {error.colno}"
+        if error.lineno > 1:
+            where += f" of the record's line {error.lineno}"
         raise RowError(f"not valid JSON ({error.msg.removesuffix(' at')} at {where})") from None
     except ValueError:
         raise RowError("not valid JSON (a number has too many digits)") from None
 
 
-def _show(value: object) -> str:
-    # Text may be a prompt in the wrong column, and prompts never reach an output.
-    if isinstance(value, list | dict | np.ndarray):
+def _describe(value: object) -> str:
+    """Return how an error message may refer to a value."""
+    # Text is never quoted: it may be a prompt in the wrong column, and prompts must not reach any output.
+    if isinstance(value, _NESTED_TYPES):
         return "an object" if isinstance(value, dict) else "a list"
     return repr(value) if _SAFE_TO_SHOW.fullmatch(str(value)) else "text"
 
 
 def is_empty(value: object) -> bool:
+    """Return whether a value stands for "no value": None, NaN, or text such as "", "NA" and "null"."""
     if isinstance(value, str):
-        return len(value) < 16 and value.strip().lower() in _NO_VALUE
+        return len(value) < 16 and value.strip().lower() in _EMPTY_SPELLINGS
     return value is None or (isinstance(value, float) and math.isnan(value))
 
 
 def decoded(value: object) -> Any:
-    """The list or object that a cell holds as JSON text, as an export from a database has it; else the value."""
+    """Return the list or object in a cell that holds JSON text, as database exports do. Leave other values."""
     if isinstance(value, np.ndarray):
         return value.tolist()
     if isinstance(value, str) and value.startswith(("[", "{")):
@@ -75,17 +87,21 @@ def decoded(value: object) -> Any:
     return value
 
 
-class Row:
-    """A JSON object or a table row. JSON values stay undecoded until asked for, so prompts cost nothing."""
+class Row(msgspec.Struct, eq=False, gc=False):
+    """A JSON object or a table's row.
 
-    __slots__ = ("_by_plain_key", "fields")
+    Field names match regardless of case and punctuation. JSON values stay undecoded until they are asked for, so a
+    long prompt that no reader needs costs almost nothing. A method raises RowError if the field holds the wrong kind
+    of value, or if it is missing and `default` is REQUIRED.
+    """
 
-    def __init__(self, fields: Mapping[str, object]) -> None:
-        self.fields = fields
-        self._by_plain_key: dict[str, object] | None = None
+    fields: Mapping[str, object]
+    # The same values under `plain_key` of their names, built when a name first fails to match exactly.
+    _by_plain_key: dict[str, object] | None = None
 
     @classmethod
     def parse(cls, text: bytes | bytearray | msgspec.Raw) -> "Row":
+        """Return the row that the text of a JSON object holds."""
         try:
             return cls(_decode_object(text))
         except (msgspec.DecodeError, UnicodeDecodeError):
@@ -95,132 +111,144 @@ class Row:
         return cls(fields)
 
     def raw(self, name: str) -> Any:
-        found = self.fields.get(name)
-        if found is not None:
-            return found
+        """Return a field as it is stored, which may be undecoded JSON, or None if there is no such field."""
+        value = self.fields.get(name)
+        if value is not None:
+            return value
         if self._by_plain_key is None:
             self._by_plain_key = {plain_key(key): value for key, value in self.fields.items()}
         return self._by_plain_key.get(plain_key(name))
 
     def has(self, *names: str) -> bool:
+        """Return whether the row has all of these fields."""
         return all(self.raw(name) is not None for name in names)
 
     def value(self, name: str, default: object = None) -> Any:
-        found = self.raw(name)
-        if type(found) is msgspec.Raw:
+        """Return a field's decoded value, or `default` if it is missing or null."""
+        value = self.raw(name)
+        if type(value) is msgspec.Raw:
             try:
-                found = _decode(found)
+                value = _decode(value)
             except (msgspec.DecodeError, UnicodeDecodeError):
-                found = _parse_leniently(found)
-        return or_default(name, default) if found is None else found
+                value = _parse_leniently(value)
+        return or_default(name, default) if value is None else value
 
     def number(self, name: str, default: Default = REQUIRED, most: float = 1e19) -> float | Default:
-        """A finite number from 0 to `most`."""
-        found = self.value(name)
-        if type(found) is not int:
-            if is_empty(found):
+        """Return a field as a finite number from 0 to `most`."""
+        value = self.value(name)
+        if type(value) is not int:
+            if is_empty(value):
                 return or_default(name, default)
-            found = to_number(name, found)
-        if not 0 <= found <= most:
-            problem = "negative" if found < 0 else f"past the limit of {most:,.0f}"
-            raise RowError(f"{name} is {problem} ({_show(found)})")
-        return found
+            value = to_number(name, value)
+        if not 0 <= value <= most:
+            problem = "negative" if value < 0 else f"past the limit of {most:,.0f}"
+            raise RowError(f"{name} is {problem} ({_describe(value)})")
+        return value
 
     def count(self, name: str, default: Default = REQUIRED, most: int = limits.MAX_TOKENS) -> int | Default:
-        """A whole number of tokens."""
-        if type(found := self.fields.get(name)) is int and 0 <= found <= most:
-            return found
+        """Return a field as a whole number from 0 to `most`, such as a number of tokens."""
+        value = self.fields.get(name)
+        if type(value) is int and 0 <= value <= most:
+            return value
         number = self.number(name, None, most)
-        if number is not None and number % 1:
+        if number is None:
+            return or_default(name, default)
+        if number % 1:
             raise RowError(f"{name} must be a whole number, not {number}")
-        return or_default(name, default) if number is None else int(number)
+        return int(number)
 
     def label(self, name: str, default: str | Default = "") -> str | Default:
-        """A name or an id as text, so that 7, 7.0 and "7" are the same."""
-        found = self.value(name)
-        if isinstance(found, list | dict | np.ndarray):
-            raise RowError(f"{name} must be a name or a number, not {_show(found)}")
-        if is_empty(found):
+        """Return a name or an id as text, so that 7, 7.0 and "7" are the same label."""
+        value = self.value(name)
+        if isinstance(value, _NESTED_TYPES):
+            raise RowError(f"{name} must be a name or a number, not {_describe(value)}")
+        if is_empty(value):
             return or_default(name, default)
-        if isinstance(found, float) and found.is_integer() and abs(found) < 2**53:
-            found = int(found)
-        text = str(found).strip()
-        if "+" in text and (short := _ROUNDED_ID.fullmatch(text)) and int(short[2]) > max(min(len(short[1]), 14), 8):
+        if isinstance(value, float) and value.is_integer() and abs(value) < _MAX_EXACT_FLOAT:
+            value = int(value)
+        text = str(value).strip()
+        if "+" in text and _is_rounded_id(text):
             raise RowError(f"{name} was rounded to {text}, so different ids may have become one; save it as text")
         return text or or_default(name, default)
 
     def word(self, name: str) -> str:
-        """A keyword in lower case, such as a type or a status; empty if the field holds anything else."""
-        found = self.value(name)
-        return "" if isinstance(found, list | dict | np.ndarray) or is_empty(found) else str(found).strip().lower()
+        """Return a keyword, such as a type or a status, in lower case. Return "" if it is missing or nested."""
+        value = self.value(name)
+        return "" if isinstance(value, _NESTED_TYPES) or is_empty(value) else str(value).strip().lower()
 
     def text(self, name: str) -> str:
-        found = self.value(name, REQUIRED)
-        if isinstance(found, list | dict):
-            raise RowError(f"{name} must be text, not {_show(found)}")
-        return str(found)
+        """Return a required field as text, exactly as it was written."""
+        value = self.value(name, REQUIRED)
+        if isinstance(value, list | dict):
+            raise RowError(f"{name} must be text, not {_describe(value)}")
+        return str(value)
 
     def is_list(self, name: str) -> bool:
-        found = self.raw(name)
-        if type(found) is msgspec.Raw:
-            return memoryview(found)[:1] == b"["
-        return isinstance(decoded(found), list)
+        """Return whether a field holds a list, or the JSON text of one."""
+        value = self.raw(name)
+        if type(value) is msgspec.Raw:
+            return memoryview(value)[:1] == b"["
+        return isinstance(decoded(value), list)
 
     def is_nested(self, name: str) -> bool:
-        found = self.raw(name)
-        return (
-            memoryview(found)[0] in b"[{" if type(found) is msgspec.Raw else isinstance(found, list | dict | np.ndarray)
-        )
+        """Return whether a field holds a list or an object."""
+        value = self.raw(name)
+        if type(value) is msgspec.Raw:
+            return memoryview(value)[0] in b"[{"
+        return isinstance(value, _NESTED_TYPES)
 
     def child(self, name: str) -> "Row":
-        """A nested object; an empty one if it is missing or is something else."""
-        found = self.raw(name)
-        if type(found) is msgspec.Raw and memoryview(found)[:1] == b"{":
-            return Row.parse(found)
-        if type(found) is msgspec.Raw and memoryview(found)[:2] == b'"{':
-            found = self.value(name)
-        found = decoded(found)
-        return Row(found if isinstance(found, dict) else {})
+        """Return a nested object as a row. The row is empty if the field is missing or holds something else."""
+        value = self.raw(name)
+        if type(value) is msgspec.Raw and memoryview(value)[:1] == b"{":
+            return Row.parse(value)
+        if type(value) is msgspec.Raw and memoryview(value)[:2] == b'"{':
+            value = self.value(name)
+        value = decoded(value)
+        return Row(value if isinstance(value, dict) else {})
 
     def items(self, name: str) -> list["Row"]:
-        """The objects of a list; none if it is missing or is something else."""
+        """Return a list of objects as rows. The list is empty if the field is missing or holds something else."""
         try:
             return self.children(name, [])
         except RowError:
             return []
 
     def children(self, name: str, default: object = REQUIRED) -> list["Row"]:
-        found = self.raw(name)
-        if type(found) is msgspec.Raw:
+        """Return a list of objects as rows, and raise RowError if the field holds something else."""
+        value = self.raw(name)
+        if type(value) is msgspec.Raw:
             try:
-                return [Row(fields) for fields in _decode_objects(found)]
+                return [Row(fields) for fields in _decode_objects(value)]
             except (msgspec.DecodeError, UnicodeDecodeError):
                 pass
-        found = decoded(self.value(name, default))
-        if not isinstance(found, list) or not all(isinstance(item, dict) for item in found):
+        value = decoded(self.value(name, default))
+        if not isinstance(value, list) or not all(isinstance(item, dict) for item in value):
             raise RowError(f"{name} must be a list of objects")
-        return [Row(fields) for fields in found]
+        return [Row(fields) for fields in value]
 
     def ids(self, name: str) -> np.ndarray:
-        """A list of block or token ids, as uint64."""
-        found = self.raw(name)
-        ids = _ids.scan(found, limits.MAX_CHAIN_BLOCKS) if type(found) is msgspec.Raw else None
-        if isinstance(found, np.ndarray) and found.dtype.kind in "iu":
-            ids = found.astype(np.uint64, order="C", copy=False)
+        """Return a list of block ids or token ids as a contiguous array of uint64."""
+        value = self.raw(name)
+        ids = _ids.scan(value, limits.MAX_CHAIN_BLOCKS) if type(value) is msgspec.Raw else None
+        if isinstance(value, np.ndarray) and value.dtype.kind in "iu":
+            ids = value.astype(np.uint64, order="C", copy=False)
         elif ids is None:
-            ids = _unusual_ids(name, self.value(name, REQUIRED))
+            ids = _convert_ids(name, self.value(name, REQUIRED))
         if len(ids) > limits.MAX_CHAIN_BLOCKS:
             raise RowError(f"{name} is longer than the limit of {limits.MAX_CHAIN_BLOCKS:,} ids")
         return ids
 
 
 def or_default(name: str, default: Default) -> Default:
+    """Return the default for a missing field, or raise RowError if the field is REQUIRED."""
     if default is REQUIRED:
         raise RowError(f"{name} is missing")
     return default
 
 
 def to_number(name: str, value: Any) -> int | float:
+    """Return a value as a finite number, or raise RowError."""
     try:
         if isinstance(value, bool) or (isinstance(value, str) and "_" in value):
             raise ValueError
@@ -229,43 +257,57 @@ def to_number(name: str, value: Any) -> int | float:
             return number
     except (TypeError, ValueError, OverflowError):
         pass
-    raise RowError(f"{name} must be a number, not {_show(value)}")
+    raise RowError(f"{name} must be a number, not {_describe(value)}")
 
 
-def _unusual_ids(name: str, values: object) -> np.ndarray:
+def _is_rounded_id(text: str) -> bool:
+    """Return whether an id is in scientific notation with digits lost, as a spreadsheet saves long numbers."""
+    scientific = _SCIENTIFIC.fullmatch(text)
+    if not scientific:
+        return False
+    decimals, exponent = scientific.groups()
+    # A spreadsheet keeps at most 14 decimals, and does not round numbers under 1e9.
+    return int(exponent) > max(min(len(decimals), 14), 8)
+
+
+def _convert_ids(name: str, values: object) -> np.ndarray:
+    """Return the ids in a Python list, or in text such as "1 2 3" or "('a', 'b')"."""
     if is_empty(values) and str(values).strip():
         raise RowError(f"{name} is missing")
     if isinstance(values, str):
         ids = _ids.scan(values.encode(errors="surrogatepass"), limits.MAX_CHAIN_BLOCKS)
         if ids is not None:
             return ids
-        inner = values.strip()
-        if inner[:1] + inner[-1:] in ("[]", "()", "{}"):
-            inner = inner[1:-1]
-        elif inner[:1] in ("[", "(", "{"):
-            raise RowError(f"{name} is cut off: its list never closes")
-        values = [item.strip("'\"") for item in re.split(r"[\s,;|]+", inner, maxsplit=limits.MAX_CHAIN_BLOCKS)]
-        values = [item for item in values if item]
-        if "..." in values:
-            raise RowError(f"{name} was shortened with '...' when it was saved")
-    if (
-        isinstance(values, list)
-        and set(map(type, values)) <= {int}
-        and -1 < min(values, default=0) <= max(values, default=0) < 2**64
-    ):
-        return np.array(values, np.uint64)
+        values = _split_list(name, values)
     if not isinstance(values, list | tuple | np.ndarray):
-        raise RowError(f"{name} must be a list of ids, not {_show(values)}")
-    return np.array([_one_id(name, value) for value in values], np.uint64)
+        raise RowError(f"{name} must be a list of ids, not {_describe(values)}")
+    are_integers = set(map(type, values)) <= {int}
+    if are_integers and min(values, default=0) >= 0 and max(values, default=0) < 2**64:
+        return np.array(values, np.uint64)
+    return np.array([_convert_id(name, value) for value in values], np.uint64)
 
 
-def _one_id(name: str, value: object) -> int:
+def _split_list(name: str, text: str) -> list[str]:
+    """Return the items of a list written as text, with or without brackets and quotes."""
+    text = text.strip()
+    if text[:1] + text[-1:] in ("[]", "()", "{}"):
+        text = text[1:-1]
+    elif text[:1] in ("[", "(", "{"):
+        raise RowError(f"{name} is cut off: its list never closes")
+    items = [item.strip("'\"") for item in re.split(r"[\s,;|]+", text, maxsplit=limits.MAX_CHAIN_BLOCKS)]
+    if "..." in items:
+        raise RowError(f"{name} was shortened with '...' when it was saved")
+    return [item for item in items if item]
+
+
+def _convert_id(name: str, value: object) -> int:
+    """Return one id as a 64-bit number. Refuse a float that may have lost digits."""
     if isinstance(value, str) and re.fullmatch(r"-?\d{1,20}\.\d+([eE]\+?\d{1,2})?", value):
         value = float(value)
     if isinstance(value, float):
-        if not value.is_integer() or abs(value) >= 2**53:
+        if not value.is_integer() or abs(value) >= _MAX_EXACT_FLOAT:
             raise RowError(f"{name} holds {value}, which is not an exact id; save ids as integers or text")
         value = int(value)
     if isinstance(value, bool) or not isinstance(value, int | str | np.integer):
-        raise RowError(f"{name} must hold integers or strings, not {_show(value)}")
+        raise RowError(f"{name} must hold integers or strings, not {_describe(value)}")
     return _ids.id_of_text(str(value).encode(errors="surrogatepass"))
