@@ -1,4 +1,8 @@
-"""The experiments of "LRU is harder to beat than the KV-cache papers suggest" and five more, a file each."""
+"""The experiments that `kvsim repro` runs, each in a module of its own.
+
+`validate`, `characterize`, `gap` and `ablation` repeat those of "LRU is harder to beat than the KV-cache papers
+suggest", which this package calls the published study. The other five are kvsim's own.
+"""
 
 from collections.abc import Callable
 
@@ -13,6 +17,7 @@ from kvsim.study.levers import levers
 from kvsim.study.lifetimes import lifetimes
 from kvsim.study.validate import validate
 
+# An experiment returns None if it does not apply to the trace.
 EXPERIMENTS: dict[str, Callable[[StudyTrace], ExperimentResult | None]] = {
     "validate": validate,
     "characterize": characterize,

@@ -1,4 +1,4 @@
-"""What an experiment is given, and what it hands back."""
+"""What an experiment is given, and what it returns."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
@@ -9,33 +9,47 @@ from kvsim.trace.arrange import arrange
 from kvsim.trace.trace import Trace
 
 Row = TypeVar("Row")
+# The published study replayed this many sessions, in blocks of this many tokens.
 STUDY_SESSIONS = 40
 STUDY_BLOCK_SIZE = 64
 
 
 @dataclass(frozen=True)
 class StudyTrace:
+    """A data set's name and its trace, and how many processes an experiment may use."""
+
     name: str
     trace: Trace
     jobs: int | None = None
 
     @cached_property
     def scopes(self) -> dict[str, Trace]:
-        """The study's 40 sessions and all of them; or the whole trace, where sessions share one clock."""
+        """Return the parts of the trace to replay, by name.
+
+        If each session has a clock of its own, they are the first 40 sessions, as in the published study, and all
+        sessions. A trace whose sessions share one clock is only replayed whole.
+        """
         if not self.trace.origin.own_clock:
             return {"whole trace": self.trace}
         return {f"{STUDY_SESSIONS} sessions": arrange(self.trace, STUDY_SESSIONS), "all sessions": self.trace}
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class ExperimentResult(Generic[Row]):
-    """`rows` become the experiment's CSV file and plot, and each of `more_tables` a CSV file of its name.
+    """The text and the tables of an experiment's page. Every row of a table is a dataclass.
 
-    A row is a dataclass. `method` and `findings` head the page.
+    Attributes:
+        question: What the experiment asks. It opens the page.
+        findings: The answer, in short paragraphs.
+        method: How the answer was found, in paragraphs.
+        rows: The main table, which becomes the experiment's CSV file and its plot.
+        more_tables: Further tables, each by the name of its CSV file.
+        uses_start_times: Whether the result depends on when sessions start. If so, the page says when they do.
     """
 
-    rows: list[Row]
-    method: str
+    question: str
     findings: list[str]
+    method: list[str]
+    rows: list[Row]
     more_tables: Mapping[str, Sequence[object]] = field(default_factory=dict)
     uses_start_times: bool = True

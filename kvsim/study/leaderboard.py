@@ -1,4 +1,4 @@
-"""Every built-in policy on one data set, and a closer look at `adaptive`."""
+"""Ranks every built-in eviction policy on one data set, and looks more closely at `adaptive`."""
 
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
@@ -16,103 +16,174 @@ from kvsim.study.experiment import ExperimentResult, StudyTrace
 from kvsim.trace.arrange import arrange, select
 from kvsim.trace.trace import Trace
 
+# Cache sizes in blocks, for the data sets that have fixed ones.
 SIZES = {
     "claude-code": [50_000, 75_000, 100_000],
     "mooncake-conversation": [2_000, 5_000, 10_000, 20_000],
 }
 DOUBLING_SIZES = [1_000 * 2**step for step in range(10)]
+# The inputs of `adaptive` that its `without` parameter can switch off.
 SIGNALS = ("stop", "gaps", "output", "abandoned", "seen", "size")
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class PolicyScore:
+    """How a policy did at one cache size."""
+
     capacity_blocks: int | None
     block_hit_rate: float | None
     recompute_cost_vs_lru: float | None
     gap_closed: float | None
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class Standing:
+    """A policy's name with its score at one cache size."""
+
     policy: str
     score: PolicyScore = field(metadata=INLINE)
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class HeldOutRow:
+    """The score of `adaptive` on a part of the trace that was not used to design it."""
+
     part: str
     score: PolicyScore = field(metadata=INLINE)
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class SizeRow:
+    """All tokens that `adaptive` computes at one cache size, new content included, and their ratio to LRU's."""
+
     capacity_blocks: int | None
     computed_tokens: int
     gap_closed: float | None
     computed_vs_lru: float
 
 
-def _score(row: PolicyRow) -> PolicyScore:
-    return PolicyScore(row.capacity_blocks, row.measures.block_hit_rate, row.recompute_cost_vs_lru, row.gap_closed)
-
-
 def mean_gap_closed(rows: Iterable[Standing]) -> float:
+    """Return the mean share of the gap from LRU to Belady that is closed. A size with no gap counts as 0."""
     return float(np.mean([row.score.gap_closed or 0 for row in rows]))
 
 
 def leaderboard_sizes(name: str, scenario: ReplayScenario) -> list[int]:
+    """Return the data set's fixed cache sizes, or else sizes that put the trace under heavy to light pressure."""
     return SIZES.get(name) or list(pressure_capacities(scenario.schedule).values())
 
 
 def held_out_third(trace: Trace) -> Trace:
+    """Return every third session. These were not used to design kvsim's own policies."""
     return arrange(select(trace, np.arange(2, trace.sessions, 3)), stagger=trace.starts.value)
 
 
 def leaderboard(data: StudyTrace) -> ExperimentResult[Standing]:
-    trace, scenario = data.trace, ReplayScenario.of(data.trace)
+    """Score every built-in policy. Score `adaptive` also without each signal, on held-out data, and at many sizes."""
+    scenario = ReplayScenario.of(data.trace)
     sizes = leaderboard_sizes(data.name, scenario)
-
-    def play(scenario: ReplayScenario, specs: list[str], sizes: list[int]) -> list[PolicyRow]:
-        return entrants_rows(scenario, Lineup.of_builtins(specs, scenario.schedule, len(sizes)), sizes, jobs=data.jobs)
-
-    def standings(scenario: ReplayScenario, specs: list[str]) -> list[Standing]:
-        return [Standing(row.policy, _score(row)) for row in play(scenario, specs, sizes)]
-
-    everyone = standings(scenario, list(BUILT_IN))
-    variants = ["adaptive", *(f"adaptive:without={each}" for each in (*SIGNALS, "+".join(SIGNALS)))]
-    # A task for each variant, so that checking its compiled code against Python is shared out too.
-    signals = parallel_map(lambda variant: standings(scenario, [variant]), variants, data.jobs, "signals")
-
-    # `adaptive` was designed on the other two thirds of the sessions, and on the first half of a fixed clock.
-    if trace.origin.own_clock:
-        held_out = {"every third session, alone": ReplayScenario.of(held_out_third(trace))}
-    else:
-        half = int(np.searchsorted(trace.arrival, trace.arrival[-1] / 2))
-        held_out = {
-            "second half, after the first": ReplayScenario.of(trace, ReplayOptions(warmup=half)),
-            "second half, alone": ReplayScenario.of(trace.take(slice(half, None))),
-        }
-    apart = {part: standings(own, ["adaptive"]) for part, own in held_out.items()}
-
-    pairs = play(scenario, ["lru", "adaptive"], DOUBLING_SIZES)
-    doubling = []
-    for lru, own in zip(pairs[::2], pairs[1::2], strict=True):
-        computed = own.measures.computed_tokens
-        doubling.append(SizeRow(own.capacity_blocks, computed, own.gap_closed, computed / lru.measures.computed_tokens))
-
-    means = {name: mean_gap_closed([row for row in everyone if row.policy == name]) for name in BUILT_IN}
-    best = sorted((name for name in means if name != "belady"), key=lambda name: -means[name])[:3]
-    worst = max(doubling, key=lambda row: row.computed_vs_lru)
-    findings = [
-        f"Best mean gap closed: {', '.join(f'{name} {means[name]:.3f}' for name in best)}.",
-        *(f"adaptive, {part}: {mean_gap_closed(rows):.3f}." for part, rows in apart.items()),
-        f"At its worst size, {worst.capacity_blocks:,} blocks, adaptive computes "
-        f"{worst.computed_vs_lru - 1:+z.2%} tokens against LRU.",
-    ]
-    tables: dict[str, Sequence[object]] = {
-        "leaderboard-signals": [row for at_one_size in zip(*signals, strict=True) for row in at_one_size],
-        "leaderboard-held-out": [HeldOutRow(part, row.score) for part, rows in apart.items() for row in rows],
-        "leaderboard-sizes": doubling,
+    standings = _standings(scenario, list(BUILT_IN), sizes, data.jobs)
+    signal_standings = _standings_without_signals(scenario, sizes, data.jobs)
+    held_out = {
+        part: _standings(part_scenario, ["adaptive"], sizes, data.jobs)
+        for part, part_scenario in _held_out_scenarios(data.trace).items()
     }
-    method = "Every policy has its default parameters, and the replay its default rules."
-    return ExperimentResult(everyone, method, findings, tables)
+    size_rows = _adaptive_at_doubling_sizes(scenario, data.jobs)
+
+    more_tables: dict[str, Sequence[object]] = {
+        "leaderboard-signals": signal_standings,
+        "leaderboard-held-out": [
+            HeldOutRow(part=part, score=row.score) for part, rows in held_out.items() for row in rows
+        ],
+        "leaderboard-sizes": size_rows,
+    }
+    return ExperimentResult(
+        question="Which built-in eviction policy does best? The measure is how much of the gap it closes between "
+        "LRU and Belady, the ideal policy that knows the future.",
+        findings=[_ranking_finding(standings), _held_out_finding(held_out), _worst_size_finding(size_rows)],
+        method=["Every policy has its default parameters, and the replay has its default settings."],
+        rows=standings,
+        more_tables=more_tables,
+    )
+
+
+def _replay_policies(scenario: ReplayScenario, specs: list[str], sizes: list[int], jobs: int | None) -> list[PolicyRow]:
+    """Return a row for each policy at each size, ordered by size and then by policy."""
+    lineup = Lineup.of_builtins(specs, scenario.schedule, len(sizes))
+    return entrants_rows(scenario, lineup, sizes, jobs=jobs)
+
+
+def _standings(scenario: ReplayScenario, specs: list[str], sizes: list[int], jobs: int | None) -> list[Standing]:
+    standings = []
+    for row in _replay_policies(scenario, specs, sizes, jobs):
+        score = PolicyScore(
+            capacity_blocks=row.capacity_blocks,
+            block_hit_rate=row.measures.block_hit_rate,
+            recompute_cost_vs_lru=row.recompute_cost_vs_lru,
+            gap_closed=row.gap_closed,
+        )
+        standings.append(Standing(policy=row.policy, score=score))
+    return standings
+
+
+def _standings_without_signals(scenario: ReplayScenario, sizes: list[int], jobs: int | None) -> list[Standing]:
+    """Return the standings of `adaptive` as it is, without each signal, and without all, ordered by size."""
+    switched_off = [*SIGNALS, "+".join(SIGNALS)]
+    variants = ["adaptive", *(f"adaptive:without={signals}" for signals in switched_off)]
+    # Each variant is a task of its own, so that checking its compiled code against Python is done in parallel too.
+    by_variant = parallel_map(lambda variant: _standings(scenario, [variant], sizes, jobs), variants, jobs, "signals")
+    return [standing for at_one_size in zip(*by_variant, strict=True) for standing in at_one_size]
+
+
+def _held_out_scenarios(trace: Trace) -> dict[str, ReplayScenario]:
+    """Return the parts of the trace that were not used to design `adaptive`, by name.
+
+    It was designed on two thirds of the sessions or, where sessions share one clock, on the first half of the trace.
+    """
+    if trace.origin.own_clock:
+        return {"every third session, alone": ReplayScenario.of(held_out_third(trace))}
+    halfway = int(np.searchsorted(trace.arrival, trace.arrival[-1] / 2))
+    return {
+        "second half, after the first": ReplayScenario.of(trace, ReplayOptions(warmup=halfway)),
+        "second half, alone": ReplayScenario.of(trace.take(slice(halfway, None))),
+    }
+
+
+def _adaptive_at_doubling_sizes(scenario: ReplayScenario, jobs: int | None) -> list[SizeRow]:
+    rows = _replay_policies(scenario, ["lru", "adaptive"], DOUBLING_SIZES, jobs)
+    return [
+        SizeRow(
+            capacity_blocks=adaptive.capacity_blocks,
+            computed_tokens=adaptive.measures.computed_tokens,
+            gap_closed=adaptive.gap_closed,
+            computed_vs_lru=adaptive.measures.computed_tokens / lru.measures.computed_tokens,
+        )
+        for lru, adaptive in zip(rows[::2], rows[1::2], strict=True)
+    ]
+
+
+def _ranking_finding(standings: list[Standing]) -> str:
+    means = {
+        policy: mean_gap_closed(row for row in standings if row.policy == policy)
+        for policy in BUILT_IN
+        if policy != "belady"
+    }
+    first, second, third, *_ = sorted(means, key=lambda policy: -means[policy])
+    return (
+        f"`{first}` does best: it closes {means[first]:z.0%} of the gap from LRU to Belady, on average over the cache "
+        f"sizes. Next come `{second}` with {means[second]:z.0%} and `{third}` with {means[third]:z.0%}."
+    )
+
+
+def _held_out_finding(held_out: dict[str, list[Standing]]) -> str:
+    scores = " and ".join(f"{mean_gap_closed(rows):z.0%} of the gap ({part})" for part, rows in held_out.items())
+    return f"On data that was not used to design it, `adaptive` closes {scores}."
+
+
+def _worst_size_finding(size_rows: list[SizeRow]) -> str:
+    worst = max(size_rows, key=lambda row: row.computed_vs_lru)
+    if worst.computed_vs_lru <= 1:
+        return "At no size that was tried does `adaptive` compute more tokens than LRU."
+    return (
+        f"At its worst size, {worst.capacity_blocks:,} blocks, `adaptive` computes {worst.computed_vs_lru - 1:.2%} "
+        "more tokens than LRU."
+    )

@@ -1,13 +1,21 @@
-"""In an engine, what moves the result: a better eviction policy, or a change in what it is handed?"""
+"""Measures what helps an engine more: a better eviction policy, or a change to what surrounds the cache."""
 
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, replace
 from functools import cache
-from itertools import product, starmap
+from itertools import product
 
 import numpy as np
 
-from kvsim.analysis.criteria import GOODPUT, OF_AN_ENGINE, P99_TURN_WAIT, START_WAIT, THROUGHPUT, TOKEN_HIT_RATE
+from kvsim.analysis.criteria import (
+    GOODPUT,
+    OF_AN_ENGINE,
+    P99_TURN_WAIT,
+    START_WAIT,
+    THROUGHPUT,
+    TOKEN_HIT_RATE,
+    Criterion,
+)
 from kvsim.analysis.levers import LEVERS
 from kvsim.evaluation.best_cap import best_cap
 from kvsim.policy.loader import builtin
@@ -22,82 +30,173 @@ from kvsim.stats import margin
 from kvsim.study.experiment import ExperimentResult, StudyTrace
 from kvsim.trace.hints import with_hints
 
-SEEDS = 5
-HOURS = 24
-TTFT = 5
+NUM_SEEDS = 5
+MEASURED_HOURS = 24
+WARMUP_HOURS = 12
+GOODPUT_TTFT_SECONDS = 5
+# The value of --max-num-seqs in the treatments that throttle the engine.
 FEW_SEQUENCES = 2
-_AGENTS_TRIED = (2, 4, 6, 8, 12, 16, 24, 32)
-_LOADS = {"below the cliff": 0.5, "at the cliff": 1, "past the cliff": 2.5}
+# The cliff is whichever of these numbers of agents gives the most throughput. Each load is a multiple of it.
+_CLIFF_CANDIDATES = (2, 4, 6, 8, 12, 16, 24, 32)
+_LOAD_OVER_CLIFF = {"below the cliff": 0.5, "at the cliff": 1, "past the cliff": 2.5}
 _SETUP = Setup(
     model=DEFAULT_MODEL,
     gpu=DEFAULT_GPU,
     tensor_parallel_size=DEFAULT_GPUS,
-    duration=HOURS * 3600,
-    warmup_seconds=HOURS * 1800,
+    duration=MEASURED_HOURS * 3600,
+    warmup_seconds=WARMUP_HOURS * 3600,
 )
-NOTHING, COMPONENT, INTERFACE, CONTROL = "nothing", "component", "interface", "control"
-_builtin = cache(builtin)
+_cached_builtin = cache(builtin)
+
+# The arms of the experiment.
+NOTHING = "nothing"  # a baseline that other treatments are compared with
+COMPONENT = "component"  # a better eviction policy
+INTERFACE = "interface"  # a change to what the cache is told or given
+CONTROL = "control"  # a change that should gain nothing
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class Treatment:
-    """`levers` are some of `LEVERS`, each with its value."""
+    """One set-up to simulate.
 
-    arm: str
+    Attributes:
+        name: Its name in the tables.
+        arm: The kind of change that it is.
+        description: What it changes, as a phrase that can stand in a sentence.
+        levers: The value of each lever that it sets, by the lever's name in `LEVERS`.
+        against: The name of the treatment that it is compared with.
+        hints: The hints to add to the trace, as --hints takes them.
+        max_num_seqs: The most requests in one engine step, if not the default.
+    """
+
     name: str
+    arm: str
+    description: str
     levers: Mapping[str, int | str]
     against: str = "none"
     hints: str | None = None
     max_num_seqs: int | None = None
 
 
-_CAP, _GATE, _FEW = "session-cap", "session-gate", f"{FEW_SEQUENCES} sequences"
-# Hints need a policy that reads them, and a router needs replicas. So those are set against the same without them.
+_CAP = "session-cap"
+_GATE = "session-gate"
+_THROTTLED = f"{FEW_SEQUENCES} sequences"
+_ADAPTIVE = {"better_policy": "adaptive"}
+_UNCHANGED = Treatment(name="none", arm=NOTHING, description="LRU eviction and `fcfs` admission", levers={})
+# Hints need a policy that reads them, and a router needs replicas. So each is compared with the same set-up without it.
 TREATMENTS = (
-    Treatment(NOTHING, "none", {}),
-    Treatment(COMPONENT, "adaptive", {"better_policy": "adaptive"}),
-    Treatment(INTERFACE, "hints", {"better_policy": "adaptive"}, "adaptive", "oracle:sigma=1"),
-    *(Treatment(INTERFACE, rule, {"admission": rule}) for rule in (_CAP, "working-set", _GATE)),
-    *(Treatment(INTERFACE, f"{rule} over {_CAP}", {"admission": rule}, _CAP) for rule in ("working-set", _GATE)),
-    Treatment(COMPONENT, f"adaptive behind {_GATE}", {"better_policy": "adaptive", "admission": _GATE}, _GATE),
-    Treatment(NOTHING, _FEW, {}, _FEW, max_num_seqs=FEW_SEQUENCES),
-    Treatment(COMPONENT, f"adaptive with {_FEW}", {"better_policy": "adaptive"}, _FEW, max_num_seqs=FEW_SEQUENCES),
-    Treatment(INTERFACE, f"queue-aware with {_FEW}", {"better_policy": "queue-aware"}, _FEW, None, FEW_SEQUENCES),
-    Treatment(INTERFACE, "host memory", {"host_memory": "1TiB"}),
-    Treatment(NOTHING, "two replicas", {"more_replicas": 2}, "two replicas"),
-    Treatment(INTERFACE, "routing", {"more_replicas": 2, "router": "dynamo"}, "two replicas"),
-    Treatment(CONTROL, "shuffled hints", {"better_policy": "adaptive"}, "adaptive", "shuffled:sigma=1"),
+    _UNCHANGED,
+    Treatment(name="adaptive", arm=COMPONENT, description="`adaptive` eviction in place of LRU", levers=_ADAPTIVE),
+    Treatment(
+        name="hints",
+        arm=INTERFACE,
+        description="giving `adaptive` oracle hints, which are made from the future with an error of sigma 1",
+        levers=_ADAPTIVE,
+        against="adaptive",
+        hints="oracle:sigma=1",
+    ),
+    Treatment(name=_CAP, arm=INTERFACE, description="a constant cap on live sessions", levers={"admission": _CAP}),
+    *(
+        Treatment(name=rule, arm=INTERFACE, description=f"`{rule}` admission", levers={"admission": rule})
+        for rule in ("working-set", _GATE)
+    ),
+    *(
+        Treatment(
+            name=f"{rule} over {_CAP}",
+            arm=INTERFACE,
+            description=f"`{rule}` admission in place of the constant cap",
+            levers={"admission": rule},
+            against=_CAP,
+        )
+        for rule in ("working-set", _GATE)
+    ),
+    Treatment(
+        name=f"adaptive behind {_GATE}",
+        arm=COMPONENT,
+        description=f"`adaptive` eviction in an engine that has `{_GATE}` admission",
+        levers={**_ADAPTIVE, "admission": _GATE},
+        against=_GATE,
+    ),
+    Treatment(
+        name=_THROTTLED,
+        arm=NOTHING,
+        description=f"LRU in an engine that is throttled by `--max-num-seqs {FEW_SEQUENCES}`",
+        levers={},
+        against=_THROTTLED,
+        max_num_seqs=FEW_SEQUENCES,
+    ),
+    Treatment(
+        name=f"adaptive with {_THROTTLED}",
+        arm=COMPONENT,
+        description="`adaptive` eviction in the throttled engine",
+        levers=_ADAPTIVE,
+        against=_THROTTLED,
+        max_num_seqs=FEW_SEQUENCES,
+    ),
+    Treatment(
+        name=f"queue-aware with {_THROTTLED}",
+        arm=INTERFACE,
+        description="eviction that sees the waiting requests, in the throttled engine",
+        levers={"better_policy": "queue-aware"},
+        against=_THROTTLED,
+        max_num_seqs=FEW_SEQUENCES,
+    ),
+    Treatment(name="host memory", arm=INTERFACE, description="1 TiB of host memory", levers={"host_memory": "1TiB"}),
+    Treatment(
+        name="two replicas",
+        arm=NOTHING,
+        description="two replicas with twice the agents, behind a round-robin router",
+        levers={"more_replicas": 2},
+        against="two replicas",
+    ),
+    Treatment(
+        name="routing",
+        arm=INTERFACE,
+        description="Dynamo's router in place of round-robin on two replicas",
+        levers={"more_replicas": 2, "router": "dynamo"},
+        against="two replicas",
+    ),
+    Treatment(
+        name="shuffled hints",
+        arm=CONTROL,
+        description="giving `adaptive` the same hints on the wrong requests",
+        levers=_ADAPTIVE,
+        against="adaptive",
+        hints="shuffled:sigma=1",
+    ),
 )
+_TREATMENTS_BY_NAME = {treatment.name: treatment for treatment in TREATMENTS}
 
 
-def _setup(change: Treatment, agents: int) -> Setup:
-    """`agents` are for each replica. A local policies/ folder must not change the study, so rules are built-ins."""
-    setup = _SETUP.changed({LEVERS[lever].setting: value for lever, value in change.levers.items()})
-    rules = {name: _builtin(getattr(setup, name) or DEFAULT_ROUTER, contract) for name, contract in PARTS.items()}
-    return setup.changed({**rules, "agents": agents * setup.replicas, "max_num_seqs": change.max_num_seqs})
-
-
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class Ratio:
-    """The geometric mean over the seeds, with its 95% interval."""
+    """The geometric mean of a ratio over the seeds, with its 95% interval."""
 
     middle: float
     low: float
     high: float
 
     @classmethod
-    def of(cls, own: list[float], other: list[float]) -> "Ratio":
-        logs = np.log(own) - np.log(other)
+    def of(cls, values: list[float], baseline_values: list[float]) -> "Ratio":
+        """Return the ratio of the values to the baseline's. Both lists have one value for each seed."""
+        log_ratios = np.log(values) - np.log(baseline_values)
+        mean = log_ratios.mean()
         # Seeds are independent draws of the work, so their mean is known better than any one of them.
-        spread = margin(logs, len(logs) - 1) / np.sqrt(len(logs))
-        return cls(*np.exp(logs.mean() + np.array([0, -spread, spread])).tolist())
+        spread = margin(log_ratios, len(log_ratios) - 1) / np.sqrt(len(log_ratios))
+        return cls(middle=float(np.exp(mean)), low=float(np.exp(mean - spread)), high=float(np.exp(mean + spread)))
 
     def __str__(self) -> str:
         return f"{self.middle:.2f}× [{self.low:.2f}, {self.high:.2f}]"
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class LeverRow:
+    """One treatment, named by `change`, at one load.
+
+    Figures are means over the seeds. The ratios divide by the treatment named by `against`, and the one of TTFT is at
+    p90. `agents` counts those of all replicas.
+    """
+
     load: str
     agents: int
     arm: str
@@ -118,75 +217,157 @@ class LeverRow:
 
     @property
     def throughput(self) -> Ratio:
-        return Ratio(self.throughput_ratio, self.throughput_ratio_low, self.throughput_ratio_high)
+        return Ratio(middle=self.throughput_ratio, low=self.throughput_ratio_low, high=self.throughput_ratio_high)
 
     @property
     def ttft(self) -> Ratio:
-        return Ratio(self.ttft_ratio, self.ttft_ratio_low, self.ttft_ratio_high)
+        return Ratio(middle=self.ttft_ratio, low=self.ttft_ratio_low, high=self.ttft_ratio_high)
+
+
+def _setup(treatment: Treatment, agents_per_replica: int) -> Setup:
+    """Return the engine's settings under a treatment."""
+    setup = _SETUP.changed({LEVERS[lever].setting: value for lever, value in treatment.levers.items()})
+    # Rules are taken from the built-ins, so that a local policies/ folder cannot change the study.
+    rules = {
+        name: _cached_builtin(getattr(setup, name) or DEFAULT_ROUTER, contract) for name, contract in PARTS.items()
+    }
+    agents = agents_per_replica * setup.replicas
+    return setup.changed({**rules, "agents": agents, "max_num_seqs": treatment.max_num_seqs})
+
+
+class _Simulations:
+    """Simulates treatments with every seed, and keeps the results so that no set-up is simulated twice.
+
+    A load is a number of agents for each replica.
+    """
+
+    def __init__(self, data: StudyTrace) -> None:
+        hint_specs = {treatment.hints for treatment in TREATMENTS}
+        self._workloads = {hints: Workload(with_hints(data.trace, hints)) for hints in hint_specs}
+        self._simulator = Simulator(WorkOptions(jobs=data.jobs), TargetOptions(ttft=GOODPUT_TTFT_SECONDS))
+        self._measures: dict[tuple[str | None, Setup], list[ServingMeasures]] = {}
+        self._capped_setups: dict[int, Setup] = {}
+
+    def choose_cap(self, load: int) -> str:
+        """Find the best constant cap at a load and return its name. Call this before simulating the cap there."""
+        cap = best_cap(self._simulator, self._workloads[None], _setup(_UNCHANGED, load), THROUGHPUT)
+        self._capped_setups[load] = replace(_setup(_TREATMENTS_BY_NAME[_CAP], load), admission=cap)
+        return str(cap)
+
+    def simulate(self, treatments: Iterable[Treatment], loads: Iterable[int]) -> None:
+        """Simulate each treatment at each load, all in one parallel batch."""
+        keys = dict.fromkeys(self._key(treatment, load) for treatment, load in product(treatments, loads))
+        new_keys = [key for key in keys if key not in self._measures]
+        scenarios = [
+            self._simulator.scenario(self._workloads[hints], setup, seed)
+            for hints, setup in new_keys
+            for seed in range(NUM_SEEDS)
+        ]
+        measures = [result.row.measures for result in self._simulator.run(scenarios)]
+        for index, key in enumerate(new_keys):
+            self._measures[key] = measures[index * NUM_SEEDS : (index + 1) * NUM_SEEDS]
+
+    def measures(self, treatment: Treatment, load: int) -> list[ServingMeasures]:
+        """Return the measures of each seed, for a treatment that was simulated at this load."""
+        return self._measures[self._key(treatment, load)]
+
+    def _key(self, treatment: Treatment, load: int) -> tuple[str | None, Setup]:
+        setup = self._capped_setups[load] if treatment.name == _CAP else _setup(treatment, load)
+        return treatment.hints, setup
 
 
 def levers(data: StudyTrace) -> ExperimentResult[LeverRow] | None:
-    """Only for a trace of agents' sessions: one of single chat turns has no closed loop to speak of."""
+    """Simulate every treatment below, at and past the cliff.
+
+    Return None unless the trace consists of agents' sessions, since single chat turns make no closed loop.
+    """
     if not data.trace.origin.own_clock:
         return None
-    workloads = {hints: Workload(with_hints(data.trace, hints)) for hints in {change.hints for change in TREATMENTS}}
-    simulator = Simulator(WorkOptions(jobs=data.jobs), TargetOptions(ttft=TTFT))
-    named, none = {change.name: change for change in TREATMENTS}, TREATMENTS[0]
-    played: dict[tuple[str | None, Setup], list[ServingMeasures]] = {}
-
-    def case(change: Treatment, agents: int) -> tuple[str | None, Setup]:
-        setup = _setup(change, agents)
-        return change.hints, replace(setup, admission=caps[agents]) if change.name == _CAP else setup
-
-    def play(changes: Iterable[Treatment], loads: Iterable[int]) -> None:
-        cases = [each for each in dict.fromkeys(starmap(case, product(changes, loads))) if each not in played]
-        runs = [simulator.scenario(workloads[hints], setup, seed) for hints, setup in cases for seed in range(SEEDS)]
-        found = [each.row.measures for each in simulator.run(runs)]
-        played.update({each: found[SEEDS * at :][:SEEDS] for at, each in enumerate(cases)})
-
-    play([none], _AGENTS_TRIED)
-    peak = max(_AGENTS_TRIED, key=lambda agents: sum(_rates(played[case(none, agents)])))
-    loads = {name: round(share * peak) for name, share in _LOADS.items()}
-    caps = {each: best_cap(simulator, workloads[None], _setup(none, each), THROUGHPUT) for each in loads.values()}
-    play(TREATMENTS, loads.values())
-    rows = [
-        _row(load, agents, change, played[case(change, agents)], played[case(named[change.against], agents)])
-        for load, agents in loads.items()
-        for change in TREATMENTS
-    ]
-    findings = [
-        f"{load.capitalize()} ({agents} agents a replica), requests an hour: "
-        + "; ".join(f"{row.change} {row.throughput}" for row in rows if row.load == load and row.arm != NOTHING)
-        + "."
-        for load, agents in loads.items()
-    ]
-    method = (
-        f"All times are simulated, for {DEFAULT_MODEL} on {DEFAULT_GPUS} {DEFAULT_GPU.upper()}s a replica. Agents play "
-        f"the same seeded sessions in every arm, for {HOURS} h after a warm-up of {HOURS // 2} h, over {SEEDS} seeds; "
-        "intervals are paired, at 95%. The cliff is where LRU with `fcfs` has its best throughput. The component arm "
-        f"evicts by `adaptive`: as the engine is, behind `session-gate`, and with `--max-num-seqs {FEW_SEQUENCES}`. "
-        "The interface arm makes one change each: oracle hints at sigma 1, which are made from the future; an "
-        "admission rule; eviction that sees the queue; 1 TiB of host memory; or Dynamo's router in place of "
-        "round-robin, on two replicas with twice the agents. The control deals the same hints out at random. The cap "
-        f"is the best on other seeds: {', '.join(f'`{cap}`' for cap in caps.values())}, by load. Goodput is the "
-        f"requests an hour with a TTFT of at most {TTFT} s."
+    simulations = _Simulations(data)
+    simulations.simulate([_UNCHANGED], _CLIFF_CANDIDATES)
+    cliff = max(_CLIFF_CANDIDATES, key=lambda load: sum(_throughputs(simulations.measures(_UNCHANGED, load))))
+    loads = {name: round(multiple * cliff) for name, multiple in _LOAD_OVER_CLIFF.items()}
+    caps = [f"`{simulations.choose_cap(load)}` {name}" for name, load in loads.items()]
+    simulations.simulate(TREATMENTS, loads.values())
+    rows = [_row(simulations, treatment, name, load) for name, load in loads.items() for treatment in TREATMENTS]
+    return ExperimentResult(
+        question="What helps a serving engine more: a better eviction policy, or a change around the cache, such as "
+        "admission control, host memory, routing or hints? The answer depends on the load, so it is asked below, at "
+        "and past the cliff, which is the number of agents at which the unchanged engine serves the most requests. "
+        "All times and throughputs are simulated.",
+        findings=[_finding(name, [row for row in rows if row.load == name]) for name in loads],
+        method=[
+            f"A replica is {DEFAULT_MODEL} on {DEFAULT_GPUS} {DEFAULT_GPU.upper()}s. Under every change, agents play "
+            f"the same randomly drawn sessions, for {MEASURED_HOURS} h after a warm-up of {WARMUP_HOURS} h. That is "
+            f"repeated with {NUM_SEEDS} seeds, and the 95% intervals pair each seed with the same seed of the "
+            "baseline.",
+            f"The constant cap is the one that did best on other seeds: {', '.join(caps)}.",
+        ],
+        rows=rows,
+        uses_start_times=False,
     )
-    return ExperimentResult(rows, method, findings, uses_start_times=False)
 
 
-def _rates(measures: list[ServingMeasures]) -> list[float]:
-    return [each.requests_per_hour for each in measures]
+def _throughputs(measures: list[ServingMeasures]) -> list[float]:
+    return [of_seed.requests_per_hour for of_seed in measures]
 
 
-def _ttfts(measures: list[ServingMeasures]) -> list[float]:
-    return [each.p90_ttft_seconds or np.nan for each in measures]
+def _p90_ttfts(measures: list[ServingMeasures]) -> list[float]:
+    return [of_seed.p90_ttft_seconds or np.nan for of_seed in measures]
 
 
-def _row(
-    load: str, agents: int, change: Treatment, own: list[ServingMeasures], other: list[ServingMeasures]
-) -> LeverRow:
-    columns = TOKEN_HIT_RATE, THROUGHPUT, GOODPUT, OF_AN_ENGINE["p90-ttft"], START_WAIT, P99_TURN_WAIT
-    means = (float(np.mean([column.of(each) for each in own])) for column in columns)
-    ratios = (Ratio.of(values(own), values(other)) for values in (_rates, _ttfts))
-    figures = [*means, *(end for ratio in ratios for end in (ratio.middle, ratio.low, ratio.high))]
-    return LeverRow(load, agents * _setup(change, agents).replicas, change.arm, change.name, change.against, *figures)
+def _row(simulations: _Simulations, treatment: Treatment, load_name: str, load: int) -> LeverRow:
+    measures = simulations.measures(treatment, load)
+    baseline_measures = simulations.measures(_TREATMENTS_BY_NAME[treatment.against], load)
+    throughput = Ratio.of(_throughputs(measures), _throughputs(baseline_measures))
+    ttft = Ratio.of(_p90_ttfts(measures), _p90_ttfts(baseline_measures))
+
+    def mean(criterion: Criterion) -> float:
+        return float(np.mean([criterion.of(of_seed) for of_seed in measures]))
+
+    return LeverRow(
+        load=load_name,
+        agents=load * _setup(treatment, load).replicas,
+        arm=treatment.arm,
+        change=treatment.name,
+        against=treatment.against,
+        token_hit_rate=mean(TOKEN_HIT_RATE),
+        simulated_requests_per_hour=mean(THROUGHPUT),
+        simulated_goodput_per_hour=mean(GOODPUT),
+        simulated_p90_ttft_seconds=mean(OF_AN_ENGINE["p90-ttft"]),
+        simulated_mean_start_wait_seconds=mean(START_WAIT),
+        simulated_p99_turn_wait_seconds=mean(P99_TURN_WAIT),
+        throughput_ratio=throughput.middle,
+        throughput_ratio_low=throughput.low,
+        throughput_ratio_high=throughput.high,
+        ttft_ratio=ttft.middle,
+        ttft_ratio_low=ttft.low,
+        ttft_ratio_high=ttft.high,
+    )
+
+
+def _finding(load_name: str, rows: list[LeverRow]) -> str:
+    """Return a paragraph on one load: the best change, what eviction alone does, and what a simple cap does."""
+    by_change = {row.change: row for row in rows}
+    best = max((row for row in rows if row.arm != NOTHING), key=lambda row: row.throughput_ratio)
+    adaptive = by_change["adaptive"]
+    return (
+        f"{load_name.capitalize()}, with {by_change[_UNCHANGED.name].agents} agents a replica, the change that does "
+        f"most for throughput is {_TREATMENTS_BY_NAME[best.change].description}: it "
+        f"{_describe_effect(best.throughput, 'throughput')}. "
+        f"Replacing LRU with `adaptive` {_describe_effect(adaptive.throughput, 'throughput')}, and "
+        f"{_describe_effect(adaptive.ttft, 'p90 TTFT')}. "
+        f"A constant cap on live sessions {_describe_effect(by_change[_CAP].throughput, 'throughput')}."
+    )
+
+
+def _describe_effect(ratio: Ratio, measure: str) -> str:
+    """Return a phrase such as "raises throughput by 51%"."""
+    percent_change = round(100 * (ratio.middle - 1))
+    if ratio.low <= 1 <= ratio.high or percent_change == 0:
+        return f"makes no clear difference to {measure}"
+    if ratio.middle >= 2:
+        return f"multiplies {measure} by {ratio.middle:.1f}"
+    if percent_change > 0:
+        return f"raises {measure} by {percent_change}%"
+    return f"cuts {measure} by {-percent_change}%"

@@ -1,4 +1,4 @@
-"""The TTL-bound regime: room is unlimited, and the price is memory held over time. Does prediction pay?"""
+"""Tests whether predicting each request's TTL beats a fixed one, when room is unlimited but memory costs by time."""
 
 from dataclasses import dataclass
 
@@ -14,13 +14,26 @@ from kvsim.stats import ratio
 from kvsim.study.experiment import ExperimentResult, StudyTrace
 from kvsim.trace.trace import SECOND
 
-TTLS = (10, 30, 60, 120, 300, 600, 1800, 3600, 14_400)
-PATIENCES = (100, 200, 300, 500, 1000, 3000, 10_000, 30_000)
-FIXED, PREDICTED, OFFLINE = "fixed TTL", "hazard-chosen TTL", "offline best"
+TTL_SECONDS = (10, 30, 60, 120, 300, 600, 1800, 3600, 14_400)
+# Values of `hazard-ttl`'s patience, which is how long it is worth holding a block for one hit.
+PATIENCE_SECONDS = (100, 200, 300, 500, 1000, 3000, 10_000, 30_000)
+FIXED = "fixed TTL"
+PREDICTED = "hazard-chosen TTL"
+OFFLINE = "offline best"
+# Limits on the median ratio of recomputed tokens, predicted over fixed. Between the two, prediction "pays little".
+_PAYS_BELOW = 0.95
+_DOES_NOT_PAY_ABOVE = 0.99
+# The search for a fixed TTL ends when its upper bound is within this factor of its lower one.
+_SEARCH_PRECISION = 1.005
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class LifetimeRow:
+    """The memory held and the tokens recomputed under one rule.
+
+    `seconds` is the rule's parameter. `recomputed_vs_fixed` compares with a fixed TTL that holds as much memory.
+    """
+
     rule: str
     seconds: int
     block_seconds: int
@@ -28,58 +41,115 @@ class LifetimeRow:
     recomputed_vs_fixed: float | None = None
 
 
-def holding(scenario: ReplayScenario, factory: PolicyFactory) -> tuple[int, float, float]:
-    """Recomputed tokens, block-seconds held until the trace ends, and the part of those that led to no hit."""
-    schedule = scenario.schedule
-    result = replay(schedule, factory, UNLIMITED, record=True)
-    gone = result.departures
-    blocks, left_at = gone["stop"] - gone["start"], gone["time"] / SECOND
-    entered = (schedule.chains.length - result.hit_blocks) * (schedule.trace.arrival / SECOND)
-    wasted = blocks * (left_at - schedule.end[gone["last_user"]] / SECOND)
-    recomputed = scenario.measure(result.hit_blocks).recomputed_tokens
-    return recomputed, float((blocks * left_at).sum() - entered.sum()), float(wasted.sum())
+@dataclass(frozen=True, kw_only=True)
+class _HoldingCost:
+    """What a policy costs in an unlimited cache. Block-seconds are wasted if they lead to no later hit."""
 
-
-def _fixed_ttl_with(scenario: ReplayScenario, block_seconds: float) -> int:
-    """The recomputed tokens of the longest fixed TTL that holds no more memory."""
-    low, high, recomputed = 0.01, 1e6, holding(scenario, builtin("ttl:seconds=0"))[0]
-    while high > 1.005 * low:
-        middle = (low * high) ** 0.5
-        tokens, held, _ = holding(scenario, builtin(f"ttl:seconds={middle}"))
-        low, high, recomputed = (middle, high, tokens) if held <= block_seconds else (low, middle, recomputed)
-    return recomputed
+    recomputed_tokens: int
+    block_seconds: float
+    wasted_block_seconds: float
 
 
 def lifetimes(data: StudyTrace) -> ExperimentResult[LifetimeRow]:
+    """Compare fixed TTLs, predicted TTLs, and the best that could be done with knowledge of the future."""
     scenario = ReplayScenario.of(data.trace)
 
-    def predicted(patience: int) -> LifetimeRow:
-        requests = len(PATIENCES) * len(data.trace)
-        tokens, held, _ = holding(
-            scenario, prepare(builtin(f"hazard-ttl:patience={patience}"), scenario.schedule, requests)
+    def predicted_row(patience: int) -> LifetimeRow:
+        num_requests = len(PATIENCE_SECONDS) * len(data.trace)
+        policy = prepare(builtin(f"hazard-ttl:patience={patience}"), scenario.schedule, num_requests)
+        cost = _holding_cost(scenario, policy)
+        return LifetimeRow(
+            rule=PREDICTED,
+            seconds=patience,
+            block_seconds=round(cost.block_seconds),
+            recomputed_tokens=cost.recomputed_tokens,
+            recomputed_vs_fixed=ratio(cost.recomputed_tokens, _recomputed_by_fixed_ttl(scenario, cost.block_seconds)),
         )
-        return LifetimeRow(PREDICTED, patience, round(held), tokens, ratio(tokens, _fixed_ttl_with(scenario, held)))
 
-    fixed = {seconds: holding(scenario, builtin(f"ttl:seconds={seconds}")) for seconds in TTLS}
-    chosen = parallel_map(predicted, PATIENCES, data.jobs, "lifetimes")
-    rows = [LifetimeRow(FIXED, seconds, round(held), tokens) for seconds, (tokens, held, _) in fixed.items()] + chosen
-    # Keeping exactly the blocks that return within a limit is the best trade. It hits what that TTL hits.
-    rows += [
-        LifetimeRow(OFFLINE, seconds, round(held - wasted), tokens) for seconds, (tokens, held, wasted) in fixed.items()
+    cost_by_ttl = {ttl: _holding_cost(scenario, builtin(f"ttl:seconds={ttl}")) for ttl in TTL_SECONDS}
+    fixed_rows = [
+        LifetimeRow(
+            rule=FIXED, seconds=ttl, block_seconds=round(cost.block_seconds), recomputed_tokens=cost.recomputed_tokens
+        )
+        for ttl, cost in cost_by_ttl.items()
+    ]
+    predicted_rows = parallel_map(predicted_row, PATIENCE_SECONDS, data.jobs, "lifetimes")
+    # The best trade is to keep exactly the blocks that return within some time. That hits what a TTL of that length
+    # hits, and wastes no memory.
+    offline_rows = [
+        LifetimeRow(
+            rule=OFFLINE,
+            seconds=ttl,
+            block_seconds=round(cost.block_seconds - cost.wasted_block_seconds),
+            recomputed_tokens=cost.recomputed_tokens,
+        )
+        for ttl, cost in cost_by_ttl.items()
     ]
 
-    ratios = [each.recomputed_vs_fixed for each in chosen if each.recomputed_vs_fixed is not None]
-    median = float(np.median(ratios))
-    answer = "pays" if median < 0.95 else "does not pay" if median > 0.99 else "pays little"
-    _, held, wasted = fixed[300]
-    findings = [
-        f"Prediction {answer}: for the same memory, a hazard-chosen TTL recomputes {min(ratios):.2f} to "
-        f"{max(ratios):.2f} times what a fixed one does (median {median:.2f}).",
-        f"The offline best hits what a 300 s TTL hits with {1 - wasted / held:.0%} of its memory.",
-    ]
-    method = (
-        "Memory is block-seconds, pinned or idle, until the trace ends. `seconds` is the TTL; for `hazard-ttl`, the "
-        "holding time that a hit is worth; and for the offline best, the longest gap that it keeps a block through. "
-        "Prediction is said to pay if the median ratio is under 0.95."
+    useful_share = 1 - cost_by_ttl[300].wasted_block_seconds / cost_by_ttl[300].block_seconds
+    return ExperimentResult(
+        question="An API provider's cache has no fixed size: it keeps each prompt for a time to live (TTL), and the "
+        "cost is the memory held over that time. Does it pay to predict a TTL for each request, instead of giving "
+        "all the same one?",
+        findings=[
+            _prediction_finding(predicted_rows),
+            f"A rule that knew the future would get all the hits of a 300 s TTL with {useful_share:.0%} of its memory.",
+        ],
+        method=[
+            "The cache is unlimited. Memory counts every block, pinned or idle, until it expires or the trace ends. "
+            f"The predictions are those of `hazard-ttl`, with {len(PATIENCE_SECONDS)} settings. Prediction is said to "
+            f"pay if the median of their ratios to a fixed TTL is under {_PAYS_BELOW}."
+        ],
+        rows=[*fixed_rows, *predicted_rows, *offline_rows],
     )
-    return ExperimentResult(rows, method, findings)
+
+
+def _prediction_finding(predicted_rows: list[LifetimeRow]) -> str:
+    ratios = [row.recomputed_vs_fixed for row in predicted_rows if row.recomputed_vs_fixed is not None]
+    median = float(np.median(ratios))
+    if median < _PAYS_BELOW:
+        verdict = "pays"
+    elif median > _DOES_NOT_PAY_ABOVE:
+        verdict = "does not pay"
+    else:
+        verdict = "pays little"
+    return (
+        f"Prediction {verdict}. For the same memory, predicted TTLs recompute {median:.2f} times as many tokens as a "
+        f"fixed one. That is the median over their settings, which range from {min(ratios):.2f} to {max(ratios):.2f}."
+    )
+
+
+def _holding_cost(scenario: ReplayScenario, policy: PolicyFactory) -> _HoldingCost:
+    """Replay a policy in an unlimited cache, and return the memory that it holds until the trace ends."""
+    schedule = scenario.schedule
+    result = replay(schedule, policy, UNLIMITED, record=True)
+    departures = result.departures
+    departed_blocks = departures["stop"] - departures["start"]
+    departure_seconds = departures["time"] / SECOND
+    inserted_blocks = schedule.chains.length - result.hit_blocks
+    arrival_seconds = schedule.trace.arrival / SECOND
+    # Every block that enters the cache also leaves it, so the total time held is the sum of the times at which
+    # blocks leave, less the sum of the times at which they enter.
+    block_seconds = (departed_blocks * departure_seconds).sum() - (inserted_blocks * arrival_seconds).sum()
+    seconds_since_last_use = departure_seconds - schedule.end[departures["last_user"]] / SECOND
+    return _HoldingCost(
+        recomputed_tokens=scenario.measure(result.hit_blocks).recomputed_tokens,
+        block_seconds=float(block_seconds),
+        wasted_block_seconds=float((departed_blocks * seconds_since_last_use).sum()),
+    )
+
+
+def _recomputed_by_fixed_ttl(scenario: ReplayScenario, block_seconds: float) -> int:
+    """Return the recomputed tokens of the longest fixed TTL that holds at most this much memory, by bisection."""
+    low_seconds = 0.01
+    high_seconds = 1e6
+    recomputed_tokens = _holding_cost(scenario, builtin("ttl:seconds=0")).recomputed_tokens
+    while high_seconds > _SEARCH_PRECISION * low_seconds:
+        ttl = (low_seconds * high_seconds) ** 0.5
+        cost = _holding_cost(scenario, builtin(f"ttl:seconds={ttl}"))
+        if cost.block_seconds <= block_seconds:
+            low_seconds = ttl
+            recomputed_tokens = cost.recomputed_tokens
+        else:
+            high_seconds = ttl
+    return recomputed_tokens
