@@ -295,7 +295,7 @@ def levers(data: StudyTrace) -> ExperimentResult[LeverRow] | None:
         "admission control, host memory, routing or hints? The answer depends on the load, so it is asked below, at "
         "and past the cliff, which is the number of agents at which the unchanged engine serves the most requests. "
         "All times and throughputs are simulated.",
-        findings=[_finding(name, [row for row in rows if row.load == name]) for name in loads],
+        findings=[finding_at_load(name, [row for row in rows if row.load == name]) for name in loads],
         method=[
             f"A replica is {DEFAULT_MODEL} on {DEFAULT_GPUS} {DEFAULT_GPU.upper()}s. Under every change, agents play "
             f"the same randomly drawn sessions, for {MEASURED_HOURS} h after a warm-up of {WARMUP_HOURS} h. That is "
@@ -346,28 +346,44 @@ def _row(simulations: _Simulations, treatment: Treatment, load_name: str, load: 
     )
 
 
-def _finding(load_name: str, rows: list[LeverRow]) -> str:
+def finding_at_load(load_name: str, rows: list[LeverRow]) -> str:
     """Return a paragraph on one load: the best change, what eviction alone does, and what a simple cap does."""
     by_change = {row.change: row for row in rows}
-    best = max((row for row in rows if row.arm != NOTHING), key=lambda row: row.throughput_ratio)
+    gains = [row for row in rows if row.throughput_ratio > 1 and _is_clear(row.throughput)]
+    if best := max(gains, key=lambda row: row.throughput_ratio, default=None):
+        best_change = (
+            f"the largest gain comes from {_TREATMENTS_BY_NAME[best.change].description}: "
+            f"it {_describe_effects({'throughput': best.throughput})}"
+        )
+    else:
+        best_change = "no change clearly raises throughput"
     adaptive = by_change["adaptive"]
+    eviction_effects = _describe_effects({"throughput": adaptive.throughput, "p90 TTFT": adaptive.ttft})
+    cap_effects = _describe_effects({"throughput": by_change[_CAP].throughput})
     return (
-        f"{load_name.capitalize()}, with {by_change[_UNCHANGED.name].agents} agents a replica, the change that does "
-        f"most for throughput is {_TREATMENTS_BY_NAME[best.change].description}: it "
-        f"{_describe_effect(best.throughput, 'throughput')}. "
-        f"Replacing LRU with `adaptive` {_describe_effect(adaptive.throughput, 'throughput')}, and "
-        f"{_describe_effect(adaptive.ttft, 'p90 TTFT')}. "
-        f"A constant cap on live sessions {_describe_effect(by_change[_CAP].throughput, 'throughput')}."
+        f"{load_name.capitalize()}, with {by_change[_UNCHANGED.name].agents} agents a replica, {best_change}. "
+        f"Replacing LRU with `adaptive` {eviction_effects}. A constant cap on live sessions {cap_effects}."
     )
 
 
-def _describe_effect(ratio: Ratio, measure: str) -> str:
-    """Return a phrase such as "raises throughput by 51%"."""
-    percent_change = round(100 * (ratio.middle - 1))
-    if ratio.low <= 1 <= ratio.high or percent_change == 0:
-        return f"makes no clear difference to {measure}"
-    if ratio.middle >= 2:
-        return f"multiplies {measure} by {ratio.middle:.1f}"
-    if percent_change > 0:
-        return f"raises {measure} by {percent_change}%"
-    return f"cuts {measure} by {-percent_change}%"
+def _is_clear(ratio: Ratio) -> bool:
+    """Return whether the interval excludes 1, and the change is large enough not to be shown as 0%."""
+    return (ratio.low > 1 or ratio.high < 1) and round(100 * (ratio.middle - 1)) != 0
+
+
+def _describe_effects(ratio_by_measure: dict[str, Ratio]) -> str:
+    """Return a phrase such as "raises throughput by 2% and cuts p90 TTFT by 59%"."""
+    effects = []
+    unchanged = []
+    for measure, ratio in ratio_by_measure.items():
+        if not _is_clear(ratio):
+            unchanged.append(measure)
+        elif ratio.middle >= 2:
+            effects.append(f"multiplies {measure} by {ratio.middle:.1f}")
+        elif ratio.middle > 1:
+            effects.append(f"raises {measure} by {ratio.middle - 1:.0%}")
+        else:
+            effects.append(f"cuts {measure} by {1 - ratio.middle:.0%}")
+    if unchanged:
+        effects.append(f"makes no clear difference to {' or '.join(unchanged)}")
+    return " and ".join(effects)
