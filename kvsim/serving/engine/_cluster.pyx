@@ -1,4 +1,4 @@
-"""The clock: ends steps, routes arrivals and starts steps, in that order at each instant."""
+"""The simulation's event loop. At each instant, steps end, then arrivals are routed, and then steps begin."""
 
 cimport cython
 from cpython.buffer cimport PyBuffer_FillInfo
@@ -7,18 +7,21 @@ from libc.stdint cimport int32_t, int64_t
 from libcpp.algorithm cimport sort
 from libcpp.vector cimport vector
 
+from kvsim.serving.engine._costs cimport to_microseconds
 from kvsim.serving.engine._replica cimport Replica, Timetable
 from kvsim.serving.engine._workers cimport Workers
-from kvsim.serving.rules._router_caller cimport RouterCaller
-from kvsim.serving.workload._traffic cimport NEVER, UNPLACED, Agenda, Due, Job, Traffic
+from kvsim.serving.rules._views cimport RouterCaller
+from kvsim.serving.workload._agenda cimport NEVER, Agenda, add_event, next_event_time, pop_event
+from kvsim.serving.workload._traffic cimport UNPLACED, Job, Traffic
 
 import numpy as np
 
-from kvsim.serving.workload._traffic import JOB
+from kvsim.serving.workload._traffic import JOB_DTYPE
 
 
-cdef inline int64_t earliest(const Agenda& agenda) noexcept:
-    return NEVER if agenda.empty() else -agenda.top().first
+cdef enum:
+    INSTANTS_PER_SIGNAL_CHECK = 64
+    INSTANTS_PER_PROGRESS_REPORT = 4096
 
 
 @cython.final
@@ -33,20 +36,32 @@ cdef class JobMemory:
 
 @cython.final
 cdef class Cluster:
-    cdef Traffic traffic
-    cdef list replicas
-    cdef Timetable timetable
-    cdef Workers entry           # those that arrivals go to
-    cdef RouterCaller router     # theirs, or None
-    cdef const unsigned char[::1] rejected
-    cdef int64_t front_ps, front_token_ps
-    cdef Agenda in_front         # the arrivals that have yet to reach the router
-    cdef vector[int32_t] ready   # the replicas that start a step at this instant
+    """All the replicas of one simulation, and its clock. Times are in microseconds."""
 
-    def __init__(self, list replicas, Timetable timetable, Workers entry, rejected, step_time):
-        self.traffic, self.replicas, self.timetable, self.rejected = entry.traffic, replicas, timetable, rejected
-        self.entry, self.router = entry, entry.router
-        self.front_ps, self.front_token_ps = step_time.front_ps, step_time.front_token_ps
+    cdef Traffic traffic
+    cdef list replicas                        # by id, prefill and decode workers alike
+    cdef Timetable timetable
+    cdef Workers entry_workers                # those that arrivals go to
+    cdef RouterCaller router                  # of those workers, or None
+    cdef const unsigned char[::1] rejected    # by row of the trace
+    cdef int64_t front_ps, front_token_ps     # what the front end takes for a request, and to tokenize each token
+    cdef Agenda in_front_end                  # arrivals that have yet to reach the router
+    cdef vector[int32_t] woken                # the replicas that schedule a step at this instant
+
+    def __init__(self, *, list replicas, Timetable timetable, Workers entry_workers, rejected, step_time):
+        self.traffic = entry_workers.traffic
+        self.replicas = replicas
+        self.timetable = timetable
+        self.entry_workers = entry_workers
+        self.router = entry_workers.router
+        self.rejected = rejected
+        self.front_ps = step_time.front_ps
+        self.front_token_ps = step_time.front_token_ps
+
+    @property
+    def num_jobs(self):
+        """How many requests have arrived so far."""
+        return self.traffic.jobs.size()
 
     def reserve_jobs(self, size_t count):
         """Make room for that many arrivals. Unused room takes no memory, whereas growing holds every job twice."""
@@ -56,86 +71,105 @@ cdef class Cluster:
         """Return the jobs as an array, without copying them. The simulation cannot go on afterwards."""
         cdef JobMemory memory = JobMemory()
         memory.jobs.swap(self.traffic.jobs)
-        return np.frombuffer(memory, JOB)
+        return np.frombuffer(memory, JOB_DTYPE)
 
-    def run(self, int64_t until, size_t most_jobs, report):
-        """Up to and including `until`, or until there are more than `most_jobs`. `report` gets the time and jobs."""
-        cdef Traffic traffic = self.traffic
-        cdef int64_t now, rounds = 0
-        while traffic.jobs.size() <= most_jobs:
-            now = min(traffic.next_arrival(), earliest(self.timetable.ends), earliest(self.in_front))
-            if self.router is not None:
-                now = min(now, self.router.ask_again)
+    def run(self, int64_t until, size_t max_jobs, report_progress):
+        """Simulate up to and including the time `until`. Return False if more than `max_jobs` arrive before that.
+
+        Now and then, `report_progress` is called with the time and the number of arrivals.
+        """
+        cdef int64_t now
+        cdef size_t num_instants = 0
+        while self.traffic.jobs.size() <= max_jobs:
+            now = self.next_instant()
             if now > until or now == NEVER:
                 return True
-            traffic.now = now
+            self.traffic.now = now
             self.end_steps(now)
-            self.route_arrivals(now, most_jobs)
-            # An arrival may have cut a stretch short, or woken an idle replica.
+            self.route_arrivals(now, max_jobs)
+            # An arrival may have woken an idle replica, or cut a sequence of decode steps short.
             self.end_steps(now)
-            self.start_steps(now)
-            rounds += 1
-            if not rounds & 63:
+            self.begin_steps(now)
+
+            num_instants += 1
+            if num_instants % INSTANTS_PER_SIGNAL_CHECK == 0:
                 PyErr_CheckSignals()
-            if not rounds & 4095:
-                report(now, traffic.jobs.size())
-                # Lets other threads run, such as a cluster worker's heartbeat.
+            if num_instants % INSTANTS_PER_PROGRESS_REPORT == 0:
+                report_progress(now, self.traffic.jobs.size())
+                # Let other threads run, such as a cluster worker's heartbeat.
                 with nogil:
                     pass
         return False
 
+    cdef inline int64_t next_instant(self) noexcept:
+        """Return the next time at which anything happens, or NEVER."""
+        cdef int64_t time = min(
+            self.traffic.next_arrival(), next_event_time(&self.timetable.wakes), next_event_time(&self.in_front_end))
+        return time if self.router is None else min(time, self.router.ask_again)
+
     cdef inline int end_steps(self, int64_t now) except -1:
         cdef Replica replica
-        while earliest(self.timetable.ends) == now:
-            replica = <Replica>self.replicas[-self.timetable.ends.top().second]
-            self.timetable.ends.pop()
-            if replica.wake == now:
-                replica.end()
-                self.ready.push_back(replica.number)
+        while next_event_time(&self.timetable.wakes) == now:
+            replica = <Replica>self.replicas[pop_event(&self.timetable.wakes)]
+            # The event is stale if the replica has been woken sooner.
+            if replica.wake_at == now:
+                replica.end_steps()
+                self.woken.push_back(replica.replica_id)
         return 0
 
-    cdef inline int route_arrivals(self, int64_t now, size_t most_jobs) except -1:
-        cdef int32_t number
-        cdef int64_t delay
-        cdef Job* job
-        while earliest(self.in_front) == now:
-            number = -self.in_front.top().second
-            self.in_front.pop()
-            self.route(number)
-        while self.traffic.next_arrival() == now and self.traffic.jobs.size() <= most_jobs:
-            number = self.traffic.arrive()
-            job = &self.traffic.jobs[number]
-            if self.rejected[job.row]:
-                self.traffic.leave(number)
-            elif delay := (self.front_ps + self.front_token_ps * job.prompt) // 1000000:
-                job.replica = UNPLACED
-                self.in_front.push(Due(-now - delay, -number))
-            else:
-                self.route(number)
-        while self.router is not None and self.router.ask_again == now and (number := self.router.route_held()) >= 0:
-            self.entry.send(number, self.traffic.jobs[number].replica)
+    cdef inline int route_arrivals(self, int64_t now, size_t max_jobs) except -1:
+        """Route the requests that leave the front end now, then new arrivals, then those that the router held back."""
+        cdef int32_t job_id
+        while next_event_time(&self.in_front_end) == now:
+            self.route(pop_event(&self.in_front_end))
+        while self.traffic.next_arrival() == now and self.traffic.jobs.size() <= max_jobs:
+            self.receive(self.traffic.arrive())
+        while self.router is not None and self.router.ask_again == now:
+            job_id = self.router.route_held()
+            if job_id < 0:
+                break
+            self.entry_workers.send(job_id, self.traffic.jobs[job_id].replica)
         return 0
 
-    cdef inline int route(self, int32_t job) except -1:
-        cdef int32_t rank = self.entry.pick(job)
-        return self.entry.send(job, rank) if rank >= 0 else 0
+    cdef inline int receive(self, int32_t job_id) except -1:
+        """Reject a new arrival, or pass it through the front end to the router."""
+        cdef Job* job = &self.traffic.jobs[job_id]
+        if self.rejected[job.row]:
+            return self.traffic.leave(job_id)
+        cdef int64_t delay_us = to_microseconds(self.front_ps + self.front_token_ps * job.prompt)
+        if delay_us == 0:
+            return self.route(job_id)
+        job.replica = UNPLACED
+        return add_event(&self.in_front_end, self.traffic.now + delay_us, job_id)
 
-    cdef inline int start_steps(self, int64_t now) except -1:
-        cdef int32_t number, last = -1
-        if self.ready.size() > 1:
-            sort(self.ready.begin(), self.ready.end())
-        for number in self.ready:
-            if number != last:
-                (<Replica>self.replicas[number]).start(now)
-            last = number
-        self.ready.clear()
+    cdef inline int route(self, int32_t job_id) except -1:
+        cdef int32_t rank = self.entry_workers.pick_rank(job_id)
+        if rank >= 0:
+            self.entry_workers.send(job_id, rank)
+        return 0
+
+    cdef inline int begin_steps(self, int64_t now) except -1:
+        """Let each woken replica schedule once, in the order of their ids."""
+        cdef int32_t replica_id
+        cdef int32_t previous_id = -1
+        if self.woken.size() > 1:
+            sort(self.woken.begin(), self.woken.end())
+        for replica_id in self.woken:
+            if replica_id != previous_id:
+                (<Replica>self.replicas[replica_id]).begin_steps(now)
+            previous_id = replica_id
+        self.woken.clear()
         return 0
 
     def totals(self, int64_t now):
-        """Up to `now`, over all replicas: arrivals, steps ended, and microseconds busy, in prefill and in loading."""
+        """Return what all the replicas together have done up to `now`, by the names of `serve.py`'s `_Totals`."""
         cdef Replica replica
-        totals = np.array([self.traffic.jobs.size(), 0, 0, 0, 0], np.int64)
+        cdef int64_t steps = 0, busy_us = 0, prefill_us = 0, loading_us = 0
         for replica in self.replicas:
-            totals += (0, replica.steps_ended(now), replica.busy_us + (now - replica.began if replica.stretch else 0),
-                       replica.prefill_us, replica.loading_us)
-        return totals
+            steps += replica.steps_ended_by(now)
+            busy_us += replica.busy_us
+            if replica.num_steps_under_way:
+                busy_us += now - replica.began_at
+            prefill_us += replica.prefill_us
+            loading_us += replica.loading_us
+        return dict(arrivals=self.num_jobs, steps=steps, busy_us=busy_us, prefill_us=prefill_us, loading_us=loading_us)

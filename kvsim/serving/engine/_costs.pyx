@@ -1,4 +1,4 @@
-"""A step's time. `_costs.pxd` has the sums, and `step_time.py` what each figure means."""
+"""Copies a `StepTime` into typed fields. The formulas are in `_costs.pxd`, where other modules can inline them."""
 
 cimport cython
 
@@ -6,9 +6,15 @@ cimport cython
 @cython.final
 cdef class StepCosts:
     def __init__(self, step_time):
-        self.decode_step, self.prefill_step = step_time.decode_step_ps, step_time.prefill_step_ps
-        self.request, self.kv_read = step_time.request_ps, step_time.kv_read_ps
-        self.attention_pair, self.prefix_read = step_time.attention_pair_ps, step_time.prefix_read_ps
-        self.span, self.span_read, self.span_pair = step_time.span, step_time.span_read_ps, step_time.span_pair_ps
-        self.expert_step, self.graph_tokens = step_time.expert_step_ps, step_time.graph_tokens
-        self.transfer_token = step_time.transfer_token_ps or 0
+        self.decode_step_ps = step_time.decode_step_ps
+        self.prefill_step_ps = step_time.prefill_step_ps
+        self.expert_step_ps = step_time.expert_step_ps
+        self.request_ps = step_time.request_ps
+        self.kv_read_ps = step_time.kv_read_ps
+        self.attention_pair_ps = step_time.attention_pair_ps
+        self.prefix_read_ps = step_time.prefix_read_ps
+        self.transfer_token_ps = step_time.transfer_token_ps or 0
+        self.span = step_time.span
+        self.span_read_ps = step_time.span_read_ps
+        self.span_pair_ps = step_time.span_pair_ps
+        self.graph_tokens = step_time.graph_tokens

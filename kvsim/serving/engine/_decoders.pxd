@@ -1,68 +1,115 @@
-# The requests that decode. Each gets the same number of tokens in every step, whatever the scheduler.
+# The decode batch: the running requests that are past their prefill.
 #
-# They are kept as sums, and a request is touched only when its slots change or it finishes. Steps in which none is
-# touched are a *stretch*, and pass in one go. While a job is here, its `computed` and `decode_steps` are as they
-# would have been at step 0.
+# Each of them is scheduled the same number of tokens in every step, so a step's time depends only on a few sums. The
+# batch keeps those sums, and visits a request only at its *events*: when its slots may change, and when it finishes.
+# The steps between two events pass in one go.
+#
+# So that steps need not update each request, a job's `num_computed_tokens` and `num_decode_steps` are stored here as
+# they would have been at the batch's step 0. `computed_tokens_of` gives the true count, and `remove` restores both.
 
 cimport cython
 from libc.stdint cimport int32_t, int64_t, uint32_t
+from libcpp.vector cimport vector
 
 from kvsim.serving.engine._costs cimport Batch, StepCosts
 from kvsim.serving.engine._drafts cimport Drafts
-from kvsim.serving.workload._traffic cimport NEVER, Agenda, Due, Job, Traffic
+from kvsim.serving.workload._agenda cimport NEVER, Event, low_half
+from kvsim.serving.workload._traffic cimport Job, Traffic
+
+
+# An event's time is counted in half steps. A request finishes at the end of one step, before any takes slots at the
+# start of the next.
+cdef inline int64_t start_of_step(int64_t step) noexcept:
+    return 2 * step
+
+
+cdef inline int64_t end_of_step(int64_t step) noexcept:
+    return 2 * step + 1
 
 
 @cython.final
 cdef class DecodeBatch:
     cdef Traffic traffic
     cdef StepCosts costs
-    cdef Drafts drafts                       # None without speculation
-    cdef int32_t width                       # the tokens that each is given
+    cdef Drafts drafts                     # None without speculative decoding
+    cdef int32_t tokens_per_request        # in each step: one, and the draft tokens
     cdef uint32_t block_size
-    cdef int32_t[3] touched_at               # the tokens in a request's last block at which its slots may change
-    cdef bint touches_first_step
-    cdef int64_t steps, size, computed
-    cdef int64_t within, within_computed     # the same sums, of those within the span of the step costs
-    cdef Agenda due                          # by step and then by admission: twice the step, plus 1 for a finish
+    cdef int32_t[3] event_offsets          # a request's slots may change when its last block has this many tokens
+    cdef bint visits_in_first_step         # whether a request also has an event in its first step here
 
-    cdef int add(self, int32_t number) except -1
-    cdef void remove(self, Job* job) noexcept
-    cdef int plan(self, int32_t number) except -1
-    cdef int advance(self, int64_t steps) except -1
-    cdef int64_t growth_ps(self, int64_t steps) except -1
+    cdef int64_t num_steps                 # that have ended
+    cdef int64_t size                      # requests
+    cdef int64_t num_computed_tokens       # over all of them
+    # The same two sums, over the requests whose context is still shorter than the attention span.
+    cdef int64_t size_within_span
+    cdef int64_t num_computed_within_span
 
-    cdef inline Batch batch(self) noexcept:
-        cdef int64_t spanned = self.within_computed + self.within * self.width
-        return Batch(self.size, self.size * self.width, 0, self.computed + self.size * self.width,
-                     spanned + (self.size - self.within) * self.costs.span, 0)
+    # Each request's next event, sorted with the earliest last. Ties go by admission. A batch is small, so this is
+    # quicker than a heap.
+    cdef vector[Event] events
 
-    cdef inline int64_t computed_by(self, const Job* job) noexcept:
-        return job.computed + (self.steps if self.drafts is None else self.drafts.gained(job.decode_steps + self.steps))
+    cdef int add(self, int32_t job_id) except -1
+    cdef void remove(self, int32_t job_id) noexcept
+    cdef int add_next_event(self, int32_t job_id) except -1
 
-    cdef inline int64_t next_due(self) noexcept:
-        cdef Job* job
-        while not self.due.empty():
-            # A request that is taken out leaves its entry behind.
-            job = &self.traffic.jobs[-self.due.top().second & 0x7FFFFFFF]
-            if job.decoding and job.due == -self.due.top().first and job.ticket == -self.due.top().second >> 32:
-                return job.due
-            self.due.pop()
-        return NEVER
+    cdef inline int64_t num_step_tokens(self) noexcept:
+        return self.size * self.tokens_per_request
 
-    cdef inline int32_t pop(self) noexcept:
-        cdef int32_t number = -self.due.top().second & 0x7FFFFFFF
-        self.due.pop()
-        self.traffic.jobs[number].due = -1
-        return number
+    cdef inline Batch as_batch(self) noexcept:
+        """Return the sums that the time of the coming step depends on."""
+        cdef int64_t context_within = self.num_computed_within_span + self.size_within_span * self.tokens_per_request
+        cdef int64_t context_beyond = (self.size - self.size_within_span) * self.costs.span
+        return Batch(
+            num_requests=self.size,
+            num_tokens=self.num_step_tokens(),
+            num_chunks=0,
+            decode_context=self.num_computed_tokens + self.num_step_tokens(),
+            decode_span_context=context_within + context_beyond,
+            chunk_attention_ps=0,
+        )
 
-    cdef inline int32_t next_to_grow(self) noexcept:
-        """The earliest admitted whose slots may change in the coming step, or -1. `plan` it again afterwards."""
-        return self.pop() if self.next_due() == 2 * self.steps else -1
+    cdef inline int64_t computed_tokens_of(self, const Job* job) noexcept:
+        """Return how many tokens a request in the batch has computed by now."""
+        if self.drafts is None:
+            return job.num_computed_tokens + self.num_steps
+        return job.num_computed_tokens + self.drafts.tokens_after(job.num_decode_steps + self.num_steps)
 
-    cdef inline int32_t next_finished(self) noexcept:
-        """The earliest admitted that has had its last token, or -1."""
-        return self.pop() if self.next_due() < 2 * self.steps else -1
+    cdef inline int advance(self, int64_t num_steps) except -1:
+        """Let some steps pass, in which no request has an event before the end of the last."""
+        self.num_steps += num_steps
+        if self.drafts is None:
+            self.num_computed_tokens += self.size * num_steps
+            self.num_computed_within_span += self.size_within_span * num_steps
+        else:
+            self.drafts.advance(num_steps)
+            self.num_computed_tokens += self.drafts.gain
+            self.num_computed_within_span += self.drafts.gain_within_span
+        return 0
 
-    cdef inline int64_t quiet_steps(self) noexcept:
-        """How many steps can pass before a request must be touched."""
-        return (self.next_due() + 1) // 2 - self.steps
+    cdef inline int64_t growth_ps(self, int64_t num_steps) except -1:
+        """Return how much longer a step will take after `num_steps` more, since the contexts grow."""
+        if self.drafts is None:
+            return num_steps * (self.costs.kv_read_ps * self.size + self.costs.span_read_ps * self.size_within_span)
+        self.drafts.look_ahead(num_steps)
+        return self.costs.kv_read_ps * self.drafts.gain + self.costs.span_read_ps * self.drafts.gain_within_span
+
+    cdef inline int32_t pop_needing_slots(self) noexcept:
+        """Return the next request whose slots may change in the coming step, or -1. Call `add_next_event` for it."""
+        return self.pop_event() if self.next_event_time() == start_of_step(self.num_steps) else -1
+
+    cdef inline int32_t pop_finished(self) noexcept:
+        """Return the next request that has sampled its last token, or -1."""
+        return self.pop_event() if self.next_event_time() < start_of_step(self.num_steps) else -1
+
+    cdef inline int64_t steps_until_event(self) noexcept:
+        """Return how many steps can pass before a request must be visited."""
+        return (self.next_event_time() + 1) // 2 - self.num_steps
+
+    cdef inline int64_t next_event_time(self) noexcept:
+        return NEVER if self.events.empty() else self.events.back().time
+
+    cdef inline int32_t pop_event(self) noexcept:
+        cdef int32_t job_id = low_half(self.events.back().key)
+        self.events.pop_back()
+        self.traffic.jobs[job_id].decode_event = -1
+        return job_id

@@ -1,100 +1,132 @@
-"""The decode batch. `_decoders.pxd` explains it."""
+"""Adds requests to the decode batch, removes them, and works out their events. `_decoders.pxd` explains the idea."""
 
 cimport cython
 from libc.stdint cimport int32_t, int64_t, uint32_t
 
 from kvsim.serving.engine._memory cimport KvMemory
-
-
-cdef inline int64_t step_reaching(DecodeBatch self, const Job* job, int64_t computed) noexcept:
-    """The first at whose start it has computed that many tokens."""
-    if self.drafts is None:
-        return computed - job.computed
-    return self.drafts.steps_to_gain(computed - job.computed) - job.decode_steps
-
-
-cdef inline int touch(DecodeBatch self, int32_t number, int64_t step) except -1:
-    cdef Job* job = &self.traffic.jobs[number]
-    job.due = min(2 * step, 2 * step_reaching(self, job, <int64_t>job.prompt + job.output - 1) - 1)
-    self.due.push(Due(-job.due, -(<int64_t>job.ticket << 32 | number)))
-    return 0
-
-
-cdef inline int64_t next_change(DecodeBatch self, int64_t computed) noexcept:
-    """The first count of tokens, from this one on, at which a request's slots may change."""
-    cdef int32_t filled = <uint32_t>computed % self.block_size, wait = self.block_size, at
-    for at in self.touched_at:
-        wait = min(wait, at - filled + (<int32_t>self.block_size if at < filled else 0))
-    return computed + wait
-
-
-cdef inline void count_within(DecodeBatch self, Job* job, bint within_span) noexcept:
-    if within_span != job.within_span:
-        self.within += within_span - job.within_span
-        self.within_computed += (within_span - job.within_span) * self.computed_by(job)
-        job.within_span = within_span
-        if self.drafts is not None:
-            self.drafts.within_span[job.place], self.drafts.ahead = within_span, -1
+from kvsim.serving.workload._agenda cimport is_earlier, pack_key
+from kvsim.serving.workload._traffic cimport final_num_tokens
 
 
 @cython.final
 cdef class DecodeBatch:
     def __init__(self, KvMemory memory, StepCosts costs, acceptance_length):
-        cdef int32_t size = memory.block_size, drafts = memory.drafts
-        self.traffic, self.costs, self.block_size, self.width = memory.traffic, costs, size, 1 + drafts
-        self.drafts = Drafts(acceptance_length) if drafts else None
-        needs_a_slot = (size - 2 * drafts % size) % size
-        # Where it can wait for the next slot, filling a block costs no touch of its own.
-        fills = 0 if drafts or memory.may_lag else size - 1
-        self.touched_at = [needs_a_slot, fills, needs_a_slot if memory.passing < 0 else memory.passing]
-        self.touches_first_step = drafts or memory.passing >= 0 or costs.span
+        cdef int32_t block_size = memory.block_size
+        cdef int32_t num_drafts = memory.num_draft_tokens
+        self.traffic = memory.traffic
+        self.costs = costs
+        self.block_size = block_size
+        self.tokens_per_request = 1 + num_drafts
+        self.drafts = Drafts(acceptance_length) if num_drafts else None
 
-    cdef int add(self, int32_t number) except -1:
-        cdef Job* job = &self.traffic.jobs[number]
-        cdef int64_t computed = job.computed
-        self.size, self.computed, job.decoding = self.size + 1, self.computed + computed, True
+        # A step verifies one set of drafts and keeps room for the next, so it needs a slot that much sooner.
+        needs_new_slot = (block_size - 2 * num_drafts % block_size) % block_size
+        # A block is cached in the step that fills it, or else in the next.
+        caches_full_block = 0 if num_drafts or memory.caches_lazily else block_size - 1
+        is_hybrid = memory.hybrid_release_offset >= 0
+        releases_hybrid_block = memory.hybrid_release_offset if is_hybrid else needs_new_slot
+        self.event_offsets = [needs_new_slot, caches_full_block, releases_hybrid_block]
+        self.visits_in_first_step = num_drafts > 0 or is_hybrid or costs.span > 0
+
+    cdef int add(self, int32_t job_id) except -1:
+        """Add a request that has just sampled a token."""
+        cdef Job* job = &self.traffic.jobs[job_id]
+        cdef int64_t num_computed_tokens = job.num_computed_tokens
+        self.size += 1
+        self.num_computed_tokens += num_computed_tokens
+        job.decoding = True
         if self.drafts is None:
-            job.computed -= self.steps
+            job.num_computed_tokens -= self.num_steps
         else:
-            self.drafts.add(self.traffic.jobs.data(), number)
-            job.computed -= self.drafts.gained(job.decode_steps)
-            job.decode_steps -= self.steps
-        if self.touches_first_step:
-            return touch(self, number, self.steps)
-        return touch(self, number, step_reaching(self, job, next_change(self, computed)))
+            self.drafts.add(self.traffic.jobs.data(), job_id)
+            job.num_computed_tokens -= self.drafts.tokens_after(job.num_decode_steps)
+            job.num_decode_steps -= self.num_steps
+        if self.visits_in_first_step:
+            return insert_event(self, job_id, self.num_steps)
+        return insert_event(self, job_id, step_reaching(self, job, next_slot_change(self, num_computed_tokens)))
 
-    cdef void remove(self, Job* job) noexcept:
-        count_within(self, job, False)
-        job.computed = self.computed_by(job)
-        self.size, self.computed, job.decoding = self.size - 1, self.computed - job.computed, False
-        job.known = min(job.computed + 1, <int64_t>job.prompt + job.output)
+    cdef void remove(self, int32_t job_id) noexcept:
+        """Take a request out, and bring its counts up to date."""
+        cdef Job* job = &self.traffic.jobs[job_id]
+        if job.decode_event >= 0:
+            self.events.erase(self.events.begin() + index_of(self, event_of(job, job_id)))
+        set_within_span(self, job, False)
+        job.num_computed_tokens = self.computed_tokens_of(job)
+        job.num_tokens = min(job.num_computed_tokens + 1, final_num_tokens(job))
+        job.decoding = False
+        self.size -= 1
+        self.num_computed_tokens -= job.num_computed_tokens
         if self.drafts is not None:
             self.drafts.remove(self.traffic.jobs.data(), job)
-            job.decode_steps += self.steps
+            job.num_decode_steps += self.num_steps
 
-    cdef int plan(self, int32_t number) except -1:
-        """Note when a request that has its slots for the coming step must next be touched."""
-        cdef Job* job = &self.traffic.jobs[number]
-        cdef int64_t computed = self.computed_by(job), change = next_change(self, computed + 1)
-        count_within(self, job, computed + self.width < self.costs.span)
+    cdef int add_next_event(self, int32_t job_id) except -1:
+        """Note when to visit a request again, now that it has its slots for the coming step."""
+        cdef Job* job = &self.traffic.jobs[job_id]
+        cdef int64_t num_computed_tokens = self.computed_tokens_of(job)
+        cdef int64_t num_tokens_at_event = next_slot_change(self, num_computed_tokens + 1)
+        set_within_span(self, job, num_computed_tokens + self.tokens_per_request < self.costs.span)
         if job.within_span:
-            change = min(change, self.costs.span - self.width)
-        return touch(self, number, step_reaching(self, job, change))
+            num_tokens_at_event = min(num_tokens_at_event, self.costs.span - self.tokens_per_request)
+        return insert_event(self, job_id, step_reaching(self, job, num_tokens_at_event))
 
-    cdef int advance(self, int64_t steps) except -1:
-        self.steps += steps
-        if self.drafts is None:
-            self.computed += self.size * steps
-            self.within_computed += self.within * steps
-        else:
-            self.drafts.advance(steps)
-            self.computed += self.drafts.gain
-            self.within_computed += self.drafts.gain_within
-        return 0
 
-    cdef int64_t growth_ps(self, int64_t steps) except -1:
-        """How much longer than the coming step is the one that many steps later."""
-        if self.drafts is None:
-            return steps * (self.costs.kv_read * self.size + self.costs.span_read * self.within)
-        self.drafts.look_ahead(steps)
-        return self.costs.kv_read * self.drafts.gain + self.costs.span_read * self.drafts.gain_within
+cdef inline int64_t next_slot_change(DecodeBatch batch, int64_t num_computed_tokens) noexcept:
+    """Return the first count of computed tokens, from this one on, at which a request's slots may change."""
+    cdef int32_t block_size = batch.block_size
+    cdef int32_t offset = <uint32_t>num_computed_tokens % batch.block_size
+    cdef int32_t least_distance = block_size
+    cdef int32_t event_offset, distance
+    for event_offset in batch.event_offsets:
+        distance = event_offset - offset
+        if distance < 0:
+            distance += block_size
+        least_distance = min(least_distance, distance)
+    return num_computed_tokens + least_distance
+
+
+cdef inline int64_t step_reaching(DecodeBatch batch, const Job* job, int64_t num_computed_tokens) noexcept:
+    """Return the first step at whose start a request has computed that many tokens."""
+    if batch.drafts is None:
+        return num_computed_tokens - job.num_computed_tokens
+    return batch.drafts.steps_to_gain(num_computed_tokens - job.num_computed_tokens) - job.num_decode_steps
+
+
+cdef inline int insert_event(DecodeBatch batch, int32_t job_id, int64_t step) except -1:
+    """Give a request an event at the start of `step`, or at its finish if that comes first."""
+    cdef Job* job = &batch.traffic.jobs[job_id]
+    # The last token is sampled, and never computed.
+    cdef int64_t last_step = step_reaching(batch, job, final_num_tokens(job) - 1) - 1
+    job.decode_event = min(start_of_step(step), end_of_step(last_step))
+    cdef Event event = event_of(job, job_id)
+    batch.events.insert(batch.events.begin() + index_of(batch, event), event)
+    return 0
+
+
+cdef inline Event event_of(const Job* job, int32_t job_id) noexcept:
+    return Event(job.decode_event, pack_key(job.admission_id, job_id))
+
+
+cdef inline size_t index_of(DecodeBatch batch, Event event) noexcept:
+    """Return where an event is, or belongs, in `events`. Unlike `lower_bound`, this search has no branch to miss."""
+    cdef const Event* events = batch.events.data()
+    cdef size_t first = 0
+    cdef size_t num_candidates = batch.events.size() + 1
+    cdef size_t half
+    while num_candidates > 1:
+        half = num_candidates // 2
+        first += half * is_earlier(event, events[first + half - 1])
+        num_candidates -= half
+    return first
+
+
+cdef inline void set_within_span(DecodeBatch batch, Job* job, bint within_span) noexcept:
+    """Move a request into or out of the sums over those whose context is shorter than the attention span."""
+    if within_span == job.within_span:
+        return
+    cdef int64_t sign = 1 if within_span else -1
+    batch.size_within_span += sign
+    batch.num_computed_within_span += sign * batch.computed_tokens_of(job)
+    job.within_span = within_span
+    if batch.drafts is not None:
+        batch.drafts.set_within_span(job, within_span)

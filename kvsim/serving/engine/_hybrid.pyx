@@ -1,4 +1,9 @@
-"""The memory of a model with window or recurrent layers: a request resumes at a checkpoint, and holds side blocks."""
+"""The memory of a model with sliding-window or recurrent layers. docs/hybrid.md has the rules.
+
+Beside its full-attention blocks, a request holds *hybrid blocks*: the window's KV, or the recurrent state, at one
+position of its chain. Positions count blocks from 1. A cached prefix can be used only up to a *checkpoint*, which is a
+position whose hybrid blocks are still cached.
+"""
 
 cimport cython
 from libc.stdint cimport int32_t, int64_t
@@ -7,137 +12,211 @@ from kvsim.cache._cache cimport Cache
 from kvsim.cache._checkpoints cimport Checkpoints, Holder, Path
 from kvsim.cache._records cimport Holding
 from kvsim.serving.engine._memory cimport KvMemory
-from kvsim.serving.engine._tiers cimport Prefix, TierCache
-from kvsim.serving.workload._traffic cimport Job, Traffic, blocks_for, blocks_in
+from kvsim.serving.engine._tiers cimport CacheHit, TierCache, max_hit_blocks
+from kvsim.serving.workload._traffic cimport Job, Traffic, blocks_for, final_num_tokens, full_blocks_in
 
 
 @cython.final
 cdef class HybridMemory(KvMemory):
-    cdef Checkpoints side
-    cdef int64_t budget
+    """`KvMemory` documents the methods that this overrides."""
+
+    cdef Checkpoints checkpoints
+    cdef int64_t window               # tokens; 0 for a recurrent model
+    cdef int64_t slots_per_hybrid_block
+    cdef int64_t max_chunk_tokens
 
     def __init__(self, Traffic traffic, Cache cache, TierCache tiers, int32_t block_size, engine):
         super().__init__(traffic, cache, tiers, block_size, engine)
-        self.side, self.budget = <Checkpoints?>cache.side_blocks, engine.step_limits[0]
-        self.passing = (self.side.window - 1 if self.side.window else 1) % self.block_size
+        self.checkpoints = <Checkpoints?>cache.side_blocks
+        self.window = self.checkpoints.window
+        self.slots_per_hybrid_block = self.checkpoints.slots
+        self.max_chunk_tokens = engine.step_limits.token_budget
+        self.hybrid_release_offset = (self.window - 1 if self.window else 1) % self.block_size
 
-    cdef inline Path path_of(self, Job* job) noexcept:
-        return Path(job.chain, job - self.traffic.jobs.data())
+    cdef bint can_admit(self, Job* job, int64_t num_reserved_slots) except -1:
+        cdef CacheHit hit = self.hit_on_gpu(job)
+        cdef int32_t num_shared_blocks = min(self.cache.pinned_prefix(job.chain), hit.num_computed)
+        cdef int64_t num_slots = (self.blocks_needed(job.num_tokens) - num_shared_blocks
+                                  + self.slots_per_hybrid_block * self.peak_hybrid_blocks(job, hit))
+        # A request that grew before its preemption may not fit in whole chunks. It starts alone, in smaller ones.
+        return min(num_slots + num_reserved_slots, self.cache.capacity) <= self.cache.available()
 
-    cdef Prefix on_gpu(self, Job* job) except *:
-        cdef int32_t matched = self.cache.match(self.traffic.now, job.chain, job.ticket)
-        cdef int32_t usable = min(matched, blocks_in(job.known - 1, self.block_size))
-        return Prefix(matched, self.side.deepest(self.path_of(job), usable), usable, 0)
-
-    cdef inline int32_t output_end(self, Job* job) noexcept:
-        """vLLM also keeps the last state that an answer leaves on a block's boundary."""
-        return 0 if self.side.window else blocks_in(<int64_t>job.prompt + job.output - 1, self.block_size)
-
-    cdef inline int32_t passed(self, int64_t computed) noexcept:
-        """The deepest side block that it no longer reads."""
-        if self.side.window:
-            return blocks_in(max(computed - self.side.window + 1, 0), self.block_size)
-        return max(blocks_for(computed, self.block_size) - 1, 0)
-
-    cdef int32_t held(self, Job* job, const Holder* holder, int64_t computed, int64_t tokens) noexcept:
-        """Side blocks, while it is given these tokens. Each draft leaves a state of its own."""
-        cdef int32_t last = self.reach(computed + tokens), position
-        cdef int32_t read = blocks_for(computed, self.block_size), count = 1 + (0 < read < last) + self.drafts
-        if self.side.window:
-            return last - self.passed(computed)
-        cdef int32_t filled = self.filled(job, computed + tokens)
-        for position in range(read + 1, min(last, filled + 1)):
-            count += self.side.keeps(holder, position, filled)
-        return count
-
-    cdef int64_t slots_for(self, Job* job, const Holder* holder, int32_t blocks, int64_t computed,
-                           int64_t tokens) noexcept:
-        """All that it takes while it is given these tokens, if it pins at least `blocks`."""
-        return (max(blocks, self.reach(computed + tokens)) + job.copies
-                + <int64_t>self.side.slots * self.held(job, holder, computed, tokens))
-
-    cdef bint has_room_to_start(self, Job* job, int64_t spare) except -1:
-        """For all that it knows, and for the most side blocks that its prefill will hold."""
-        cdef Prefix found = self.on_gpu(job)
-        cdef Holder holder
-        cdef int64_t computed = <int64_t>self.block_size * found.resumed, most
-        cdef int32_t blocks = self.reach(job.known)
-        holder.prompt_end, holder.fork = blocks_in(job.prompt - 1, self.block_size), found.fork
-        holder.output_end = self.output_end(job)
-        most = self.held(job, &holder, computed, job.known - computed)
-        if self.side.window:
-            # A chunk need not start where a block does.
-            most = min(most, self.side.width + self.reach(min(self.budget, job.known)) + 1)
-        else:
-            # Any chunk but a first one reads a state too.
-            most = min(max(most + (not computed and job.known > self.budget), 2 + self.drafts), blocks + self.drafts)
-        most = blocks - min(self.cache.pinned_prefix(job.chain), found.resumed) + self.side.slots * most
-        # One that has grown since a preemption may not fit in whole chunks. It starts alone, in smaller ones.
-        return min(most + spare, self.cache.capacity) <= self.cache.available()
-
-    cdef int64_t start(self, Job* job, int64_t budget) except -1:
-        cdef int64_t now = self.traffic.now, tokens, size = self.block_size
-        cdef int32_t request = self.cache.arrived, pinned = self.cache.pinned_prefix(job.chain)
-        cdef Prefix found = self.on_gpu(job)
+    cdef int64_t admit(self, Job* job, int64_t token_budget) except -1:
+        cdef int64_t now = self.traffic.now
+        cdef int32_t admission_id = self.cache.arrived    # the one that the cache is about to give
+        cdef int32_t num_pinned_blocks = self.cache.pinned_prefix(job.chain)
+        cdef CacheHit hit = self.hit_on_gpu(job)
         if self.tiers is not None:
-            self.tiers.load(now, job, &found)
-        cdef Holder* holder = self.side.begin(request, self.path_of(job), blocks_in(job.prompt - 1, size),
-                                              found.fork if found.fork > found.resumed else 0)
+            self.tiers.load(now, job, &hit)
+        self.load_wait_us = hit.wait_us
+
+        # Where the prompt matches past its checkpoint, it keeps one at the fork, for later prompts that part there.
+        cdef int32_t fork = hit.num_matched if hit.num_matched > hit.num_computed else 0
+        cdef Holder* holder = self.checkpoints.begin(admission_id, self.path_of(job), self.prompt_end(job), fork)
         holder.output_end = self.output_end(job)
-        job.computed, job.copies = size * found.resumed, max(pinned - found.resumed, 0)
-        tokens, self.wait_us = 0 if found.wait_us else min(job.known - job.computed, budget), found.wait_us
-        while tokens > 1 and (self.slots_for(job, holder, found.present, job.computed, tokens)
-                              > self.cache.available() + pinned):
-            tokens //= 2
-        self.side.pin_checkpoint(request, found.resumed)
-        cdef int32_t blocks = max(found.present, self.filled(job, job.computed + tokens))
-        job.ticket = self.cache.admit(now, job.chain, job.ticket, self.arrival_of(job), blocks_for(job.known, size),
-                                      blocks, self.keep(job, request, job.computed, tokens, blocks))
-        return tokens
+        cdef int64_t num_computed_tokens = <int64_t>self.block_size * hit.num_computed
+        job.num_computed_tokens = num_computed_tokens
+        job.duplicate_slots = max(num_pinned_blocks - hit.num_computed, 0)
 
-    cdef int64_t receive(self, Job* job) except -1:
-        cdef int64_t now = self.traffic.now, size = self.block_size
-        cdef int32_t request = self.cache.arrived, prompt_end = blocks_in(job.prompt - 1, size)
-        cdef Prefix found = self.on_gpu(job)
-        cdef Holder* holder = self.side.begin(request, self.path_of(job), prompt_end, 0)
-        holder.output_end, job.computed, job.copies = self.output_end(job), job.known - 1, 0
-        self.side.pin_checkpoint(request, prompt_end)
-        self.side.let_go(now, request, self.passed(job.computed))
-        cdef int64_t slots = self.slots_for(job, holder, found.present, job.computed, 1)
-        job.ticket = self.cache.admit(now, job.chain, -1, self.arrival_of(job), blocks_for(job.known, size),
-                                      found.present, slots - self.side.slots * <int64_t>holder.pinned.size())
-        cdef int32_t side = self.side.slots * min(self.side.width, prompt_end - found.resumed)
-        return job.known + size * (side - found.present)
+        cdef int64_t num_new_tokens = 0 if hit.wait_us else min(job.num_tokens - num_computed_tokens, token_budget)
+        num_new_tokens = self.halve_until_it_fits(
+            job, holder, hit.num_resident, num_new_tokens, self.cache.available() + num_pinned_blocks)
+        cdef int32_t num_blocks = max(
+            hit.num_resident, self.cacheable_blocks(job, num_computed_tokens + num_new_tokens))
+        self.checkpoints.pin_checkpoint(admission_id, hit.num_computed)
+        self.keep_checkpoints(job, admission_id, num_computed_tokens, num_new_tokens)
+        cdef int64_t num_slots = self.slots_beside_checkpoints(
+            job, holder, num_blocks, num_computed_tokens, num_new_tokens)
+        cdef int32_t num_expected_blocks = blocks_for(job.num_tokens, self.block_size)
+        job.admission_id = self.cache.admit(
+            now, job.chain, job.admission_id, self.arrival_of(job), num_expected_blocks, num_blocks, num_slots)
+        return num_new_tokens
 
-    cdef int64_t chunk(self, Job* job, int64_t tokens) noexcept:
-        cdef Holder* holder = &self.side.holders[job.ticket]
-        cdef int32_t blocks = self.cache.holdings[job.ticket].blocks
-        while tokens > 1 and self.slots_for(job, holder, blocks, job.computed, tokens) > self.cache.capacity:
-            tokens //= 2
-        return tokens
+    cdef int64_t admit_prefilled(self, Job* job) except -1:
+        cdef int64_t now = self.traffic.now
+        cdef int32_t admission_id = self.cache.arrived    # the one that the cache is about to give
+        cdef int32_t prompt_end = self.prompt_end(job)
+        cdef CacheHit hit = self.hit_on_gpu(job)
+        cdef Holder* holder = self.checkpoints.begin(admission_id, self.path_of(job), prompt_end, 0)
+        holder.output_end = self.output_end(job)
+        job.num_computed_tokens = job.num_tokens - 1
+        job.duplicate_slots = 0
+        self.checkpoints.pin_checkpoint(admission_id, prompt_end)
+        self.checkpoints.let_go(now, admission_id, self.last_unneeded_position(job.num_computed_tokens))
 
-    cdef bint allocate(self, Job* job, int64_t computed, int64_t tokens) except -1:
-        cdef Holding* holding = &self.cache.holdings[job.ticket]
-        cdef Holder* holder = &self.side.holders[job.ticket]
-        cdef int32_t blocks = max(self.filled(job, computed + tokens), holding.blocks)
-        self.side.let_go(self.traffic.now, job.ticket, self.passed(computed))
-        cdef int64_t more = self.slots_for(job, holder, blocks, computed, tokens) - holding.slots
-        if more - self.side.slots * <int64_t>holder.pinned.size() > self.cache.available():
+        cdef int64_t num_slots = self.slots_beside_checkpoints(
+            job, holder, hit.num_resident, job.num_computed_tokens, 1)
+        cdef int32_t num_expected_blocks = blocks_for(job.num_tokens, self.block_size)
+        job.admission_id = self.cache.admit(
+            now, job.chain, -1, self.arrival_of(job), num_expected_blocks, hit.num_resident, num_slots)
+        cdef int64_t num_hybrid_slots_sent = (
+            self.slots_per_hybrid_block * min(self.checkpoints.width, prompt_end - hit.num_computed))
+        return job.num_tokens + self.block_size * (num_hybrid_slots_sent - hit.num_resident)
+
+    cdef int64_t limit_chunk(self, Job* job, int64_t num_new_tokens) noexcept:
+        cdef Holder* holder = &self.checkpoints.holders[job.admission_id]
+        cdef int32_t num_blocks = self.cache.holdings[job.admission_id].blocks
+        return self.halve_until_it_fits(job, holder, num_blocks, num_new_tokens, self.cache.capacity)
+
+    cdef bint allocate_slots(self, Job* job, int64_t num_computed_tokens, int64_t num_new_tokens) except -1:
+        cdef Holding* holding = &self.cache.holdings[job.admission_id]
+        cdef Holder* holder = &self.checkpoints.holders[job.admission_id]
+        cdef int32_t num_blocks = max(self.cacheable_blocks(job, num_computed_tokens + num_new_tokens), holding.blocks)
+        self.checkpoints.let_go(self.traffic.now, job.admission_id, self.last_unneeded_position(num_computed_tokens))
+        cdef int64_t num_slots = self.slots_beside_checkpoints(
+            job, holder, num_blocks, num_computed_tokens, num_new_tokens)
+        if num_slots - holding.slots > self.cache.available():
             return False
-        self.cache.extend(self.traffic.now, job.ticket, blocks, self.keep(job, job.ticket, computed, tokens, blocks))
+        self.keep_checkpoints(job, job.admission_id, num_computed_tokens, num_new_tokens)
+        num_slots = self.slots_beside_checkpoints(job, holder, num_blocks, num_computed_tokens, num_new_tokens)
+        self.cache.extend(self.traffic.now, job.admission_id, num_blocks, num_slots)
         return True
 
-    cdef int32_t keep(self, Job* job, int32_t request, int64_t computed, int64_t tokens, int32_t blocks) except -1:
-        """Pin the checkpoints that these tokens fill. Returns its slots apart from those, when it pins `blocks`."""
-        cdef Holder* holder = &self.side.holders[request]
-        cdef int32_t position, filled = self.filled(job, computed + tokens)
-        for position in range(blocks_in(computed, self.block_size) + 1, filled + 1):
-            if self.side.keeps(holder, position, filled):
-                self.side.keep(request, position)
-        return self.slots_for(job, holder, blocks, computed, tokens) - self.side.slots * <int64_t>holder.pinned.size()
+    cdef int offload(self, Job* job) except -1:
+        cdef Holder* holder = &self.checkpoints.holders[job.admission_id]
+        job.in_tiers = True
+        return self.tiers.store(self.traffic.now, job, self.arrival_of(job), holder.checkpoints)
 
-    cdef int store(self, Job* job) except -1:
-        job.stored = self.tiers is not None
-        if job.stored:
-            self.tiers.store(self.traffic.now, job, self.arrival_of(job), self.side.holders[job.ticket].checkpoints)
+    # Checkpoints
+
+    cdef inline Path path_of(self, Job* job) noexcept:
+        """Return a request's chain with its job id, which together name its hybrid blocks."""
+        return Path(job.chain, job - self.traffic.jobs.data())
+
+    cdef CacheHit hit_on_gpu(self, Job* job) except *:
+        """Return how much of a request's prefix the GPU has, and the deepest checkpoint in that."""
+        cdef int32_t num_resident = self.cache.match(self.traffic.now, job.chain, job.admission_id)
+        cdef int32_t num_usable = min(num_resident, max_hit_blocks(job, self.block_size))
+        cdef int32_t checkpoint = self.checkpoints.deepest(self.path_of(job), num_usable)
+        return CacheHit(num_resident=num_resident, num_computed=checkpoint, num_matched=num_usable, wait_us=0)
+
+    cdef inline int32_t prompt_end(self, Job* job) noexcept:
+        """Return the position of the checkpoint that a request keeps for its prompt."""
+        return full_blocks_in(job.prompt - 1, self.block_size)
+
+    cdef inline int32_t output_end(self, Job* job) noexcept:
+        """Return the last block boundary of a request's output, where vLLM keeps a recurrent state too; or 0."""
+        return 0 if self.window else full_blocks_in(final_num_tokens(job) - 1, self.block_size)
+
+    cdef inline int32_t last_unneeded_position(self, int64_t num_computed_tokens) noexcept:
+        """Return the deepest position whose hybrid block a request no longer reads."""
+        if self.window:
+            return full_blocks_in(max(num_computed_tokens - self.window + 1, 0), self.block_size)
+        return max(blocks_for(num_computed_tokens, self.block_size) - 1, 0)
+
+    cdef int keep_checkpoints(
+            self, Job* job, int32_t admission_id, int64_t num_computed_tokens, int64_t num_new_tokens) except -1:
+        """Cache and pin those of the hybrid blocks that the new tokens fill which belong to a checkpoint."""
+        cdef Holder* holder = &self.checkpoints.holders[admission_id]
+        cdef int32_t last_filled = self.cacheable_blocks(job, num_computed_tokens + num_new_tokens)
+        cdef int32_t position
+        for position in range(full_blocks_in(num_computed_tokens, self.block_size) + 1, last_filled + 1):
+            if self.checkpoints.keeps(holder, position, last_filled):
+                self.checkpoints.keep(admission_id, position)
         return 0
+
+    # Counting slots
+
+    cdef int32_t hybrid_blocks_held(
+            self, Job* job, const Holder* holder, int64_t num_computed_tokens, int64_t num_new_tokens) noexcept:
+        """Return how many window or state blocks a request holds while it computes `num_new_tokens` more."""
+        cdef int32_t last_position = self.blocks_needed(num_computed_tokens + num_new_tokens)
+        if self.window:
+            return last_position - self.last_unneeded_position(num_computed_tokens)
+
+        # It writes one state, and one more for each draft token.
+        cdef int32_t num_states = 1 + self.num_draft_tokens
+        # It reads the state that it has reached, which takes a block of its own if the new tokens cross a boundary.
+        cdef int32_t read_position = blocks_for(num_computed_tokens, self.block_size)
+        if 0 < read_position < last_position:
+            num_states += 1
+        # It also writes any checkpoints that lie between the two.
+        cdef int32_t last_filled = self.cacheable_blocks(job, num_computed_tokens + num_new_tokens)
+        cdef int32_t position
+        for position in range(read_position + 1, min(last_position, last_filled + 1)):
+            if self.checkpoints.keeps(holder, position, last_filled):
+                num_states += 1
+        return num_states
+
+    cdef int64_t peak_hybrid_blocks(self, Job* job, CacheHit hit) noexcept:
+        """Return the most window or state blocks that a waiting request would hold during its prefill."""
+        cdef Holder holder
+        holder.prompt_end = self.prompt_end(job)
+        holder.fork = hit.num_matched
+        holder.output_end = self.output_end(job)
+        cdef int64_t num_computed_tokens = <int64_t>self.block_size * hit.num_computed
+        cdef int64_t peak = self.hybrid_blocks_held(
+            job, &holder, num_computed_tokens, job.num_tokens - num_computed_tokens)
+        cdef int32_t num_chunk_blocks
+        if self.window:
+            # A chunk need not start where a block does, so it may touch one block more.
+            num_chunk_blocks = self.blocks_needed(min(self.max_chunk_tokens, job.num_tokens)) + 1
+            return min(peak, self.checkpoints.width + num_chunk_blocks)
+
+        # That count is for one chunk. A prompt's first chunk reads no state, but any later one does.
+        if num_computed_tokens == 0 and job.num_tokens > self.max_chunk_tokens:
+            peak += 1
+        peak = max(peak, 2 + self.num_draft_tokens)
+        return min(peak, self.blocks_needed(job.num_tokens) + self.num_draft_tokens)
+
+    cdef int64_t slots_needed(self, Job* job, const Holder* holder, int32_t num_pinned_blocks,
+                              int64_t num_computed_tokens, int64_t num_new_tokens) noexcept:
+        """Return all the slots that a request takes while it computes `num_new_tokens` more."""
+        cdef int32_t num_blocks = max(num_pinned_blocks, self.blocks_needed(num_computed_tokens + num_new_tokens))
+        cdef int32_t num_hybrid_blocks = self.hybrid_blocks_held(job, holder, num_computed_tokens, num_new_tokens)
+        return num_blocks + job.duplicate_slots + self.slots_per_hybrid_block * num_hybrid_blocks
+
+    cdef int64_t slots_beside_checkpoints(self, Job* job, const Holder* holder, int32_t num_pinned_blocks,
+                                          int64_t num_computed_tokens, int64_t num_new_tokens) noexcept:
+        """Return `slots_needed`, less the slots of the cached hybrid blocks that it pins. The cache counts those."""
+        cdef int64_t num_slots = self.slots_needed(job, holder, num_pinned_blocks, num_computed_tokens, num_new_tokens)
+        return num_slots - self.slots_per_hybrid_block * <int64_t>holder.pinned.size()
+
+    cdef int64_t halve_until_it_fits(self, Job* job, const Holder* holder, int32_t num_pinned_blocks,
+                                     int64_t num_new_tokens, int64_t max_slots) noexcept:
+        """Return a chunk's tokens, halved until the request takes at most `max_slots`, or one token is left."""
+        while num_new_tokens > 1:
+            if self.slots_needed(job, holder, num_pinned_blocks, job.num_computed_tokens, num_new_tokens) <= max_slots:
+                break
+            num_new_tokens //= 2
+        return num_new_tokens

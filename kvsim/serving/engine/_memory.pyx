@@ -1,91 +1,94 @@
-"""What a scheduler asks of the caches, in requests and tokens: the part of vLLM's `KVCacheManager`."""
+"""Turns a scheduler's requests and tokens into the cache's blocks and slots, as vLLM's `KVCacheManager` does.
+
+This class is for models with full attention alone. `_hybrid.pyx` and `_uncached.pyx` have its subclasses.
+"""
 
 from libc.stdint cimport int32_t, int64_t
 from libcpp.vector cimport vector
 
 from kvsim.cache._records cimport Holding
-from kvsim.serving.engine._tiers cimport Prefix
+from kvsim.serving.engine._tiers cimport CacheHit, max_hit_blocks
+from kvsim.serving.workload._traffic cimport final_num_tokens
 
 
 cdef class KvMemory:
     def __init__(self, Traffic traffic, Cache cache, TierCache tiers, int32_t block_size, engine):
-        self.traffic, self.cache, self.tiers, self.passing = traffic, cache, tiers, -1
-        self.block_size, self.drafts, self.caches_late = block_size, engine.drafts, engine.caches_late
-        self.may_lag = not (self.drafts or self.caches_late or cache.overridden or cache.sides)
+        self.traffic = traffic
+        self.cache = cache
+        self.tiers = tiers
+        self.block_size = block_size
+        self.num_draft_tokens = engine.drafts
+        self.caches_output_at_finish = engine.caches_output_at_finish
+        self.caches_lazily = not (
+            self.num_draft_tokens or self.caches_output_at_finish or cache.overridden or cache.sides)
+        self.hybrid_release_offset = -1
 
-    cdef bint has_room_to_start(self, Job* job, int64_t spare) except -1:
-        """For all that it knows, less the blocks that others pin, with that many slots to spare."""
-        cdef int64_t short_by = self.reach(job.known) + spare - self.cache.available()
-        return short_by <= 0 or short_by <= self.cache.pinned_prefix(job.chain)
+    cdef bint can_admit(self, Job* job, int64_t num_reserved_slots) except -1:
+        """Return whether all of a request's tokens fit, with `num_reserved_slots` left over.
 
-    cdef int64_t start(self, Job* job, int64_t budget) except -1:
-        """Pin its match, load what the tiers have, and set `computed` and `wait_us`.
-
-        Returns the tokens that it has slots for, which is none if it must wait.
+        Blocks that other requests have pinned are shared, and take no more slots.
         """
-        cdef int64_t now = self.traffic.now, size = self.block_size, tokens
-        cdef int32_t matched = self.cache.match(now, job.chain, job.ticket), blocks
-        cdef Prefix found = Prefix(matched, matched, 0, 0)
+        cdef int64_t shortfall = self.blocks_needed(job.num_tokens) + num_reserved_slots - self.cache.available()
+        return shortfall <= 0 or shortfall <= self.cache.pinned_prefix(job.chain)
+
+    cdef int64_t admit(self, Job* job, int64_t token_budget) except -1:
+        """Pin a request's cached prefix, load more of it from the tiers, and take the slots for its first chunk.
+
+        Set `job.num_computed_tokens` and `load_wait_us`. Return the chunk's tokens, which are 0 if it must wait.
+        """
+        cdef int64_t now = self.traffic.now
+        cdef int32_t num_matched = self.cache.match(now, job.chain, job.admission_id)
+        cdef CacheHit hit = CacheHit(num_resident=num_matched, num_computed=num_matched, num_matched=0, wait_us=0)
         if self.tiers is not None:
-            self.tiers.load(now, job, &found)
-        # The last token is always computed, since sampling needs its logits.
-        job.computed, self.wait_us = size * min(found.present, blocks_in(job.known - 1, size)), found.wait_us
-        tokens = 0 if found.wait_us else min(job.known - job.computed, budget)
-        blocks = max(found.present, self.filled(job, job.computed + tokens))
-        job.ticket = self.cache.admit(now, job.chain, job.ticket, self.arrival_of(job), blocks_for(job.known, size),
-                                      blocks, max(blocks, self.reach(job.computed + tokens)))
-        return tokens
+            self.tiers.load(now, job, &hit)
+        self.load_wait_us = hit.wait_us
+        job.num_computed_tokens = <int64_t>self.block_size * min(hit.num_resident, max_hit_blocks(job, self.block_size))
 
-    cdef int64_t receive(self, Job* job) except -1:
-        """Take the slots for a prompt that another replica has computed. Returns the tokens that must be sent."""
-        cdef int32_t matched = self.cache.match(self.traffic.now, job.chain, -1)
-        job.ticket = self.cache.admit(self.traffic.now, job.chain, -1, self.arrival_of(job),
-                                      blocks_for(job.known, self.block_size), matched, self.reach(job.known))
-        job.computed = job.known - 1
-        return job.known - <int64_t>self.block_size * matched
+        cdef int64_t num_new_tokens = 0 if hit.wait_us else min(job.num_tokens - job.num_computed_tokens, token_budget)
+        cdef int64_t chunk_end = job.num_computed_tokens + num_new_tokens
+        cdef int32_t num_blocks = max(hit.num_resident, self.cacheable_blocks(job, chunk_end))
+        cdef int32_t num_slots = max(num_blocks, self.blocks_needed(chunk_end))
+        cdef int32_t num_expected_blocks = blocks_for(job.num_tokens, self.block_size)
+        job.admission_id = self.cache.admit(
+            now, job.chain, job.admission_id, self.arrival_of(job), num_expected_blocks, num_blocks, num_slots)
+        return num_new_tokens
 
-    cdef int64_t chunk(self, Job* job, int64_t tokens) noexcept:
-        """As many of these tokens of a prefill as the cache could hold with nothing else in it."""
-        return tokens
+    cdef int64_t admit_prefilled(self, Job* job) except -1:
+        """Take the slots for a prompt that a prefill worker computes. Return how many tokens' worth must be sent."""
+        cdef int64_t now = self.traffic.now
+        cdef int32_t num_matched = self.cache.match(now, job.chain, -1)
+        cdef int32_t num_slots = self.blocks_needed(job.num_tokens)
+        cdef int32_t num_expected_blocks = blocks_for(job.num_tokens, self.block_size)
+        job.admission_id = self.cache.admit(
+            now, job.chain, -1, self.arrival_of(job), num_expected_blocks, num_matched, num_slots)
+        job.num_computed_tokens = job.num_tokens - 1
+        return job.num_tokens - <int64_t>self.block_size * num_matched
 
-    cdef bint allocate(self, Job* job, int64_t computed, int64_t tokens) except -1:
-        """Take the slots for more tokens, unless too few are available."""
-        cdef Holding* held = &self.cache.holdings[job.ticket]
-        cdef int32_t slots = max(self.reach(computed + tokens), held.slots)
-        if slots > held.slots and slots - held.slots > self.cache.available():
+    cdef int64_t limit_chunk(self, Job* job, int64_t num_new_tokens) noexcept:
+        """Return as many of a chunk's tokens as an otherwise empty cache could hold. Here that is all of them."""
+        return num_new_tokens
+
+    cdef bint allocate_slots(self, Job* job, int64_t num_computed_tokens, int64_t num_new_tokens) except -1:
+        """Take the slots for a running request's new tokens. Return False if too few are available."""
+        cdef Holding* holding = &self.cache.holdings[job.admission_id]
+        cdef int64_t num_tokens = num_computed_tokens + num_new_tokens
+        cdef int32_t num_slots = max(self.blocks_needed(num_tokens), holding.slots)
+        if num_slots > holding.slots and num_slots - holding.slots > self.cache.available():
             return False
-        self.cache.extend(self.traffic.now, job.ticket, max(self.filled(job, computed + tokens), held.blocks), slots)
+        cdef int32_t num_blocks = max(self.cacheable_blocks(job, num_tokens), holding.blocks)
+        self.cache.extend(self.traffic.now, job.admission_id, num_blocks, num_slots)
         return True
 
-    cdef int store(self, Job* job) except -1:
-        """Copy a prompt that has been computed to the tiers."""
-        job.stored = self.tiers is not None
-        return self.tiers.store(self.traffic.now, job, self.arrival_of(job), vector[int32_t]()) if job.stored else 0
+    cdef int offload(self, Job* job) except -1:
+        """Copy a prompt that has been computed to the tiers, of which there must be one."""
+        job.in_tiers = True
+        return self.tiers.store(self.traffic.now, job, self.arrival_of(job), vector[int32_t]())
 
-    cdef int catch_up(self, Job* job, int64_t computed) except -1:
-        """Cache the blocks that it has filled."""
-        cdef Holding* held = &self.cache.holdings[job.ticket]
-        cdef int32_t blocks = blocks_in(computed, self.block_size)
-        return self.cache.extend(self.traffic.now, job.ticket, blocks, held.slots) if blocks > held.blocks else 0
-
-    cdef int finish(self, Job* job) except -1:
+    cdef int free_finished(self, Job* job) except -1:
+        """Cache the rest of a finished request's output, and unpin its blocks."""
         cdef Outcome outcome
-        if self.caches_late or self.may_lag:
-            self.catch_up(job, <int64_t>job.prompt + job.output - 1)
+        if self.caches_output_at_finish or self.caches_lazily:
+            self.cache_full_blocks(job, final_num_tokens(job) - 1)
         if self.cache.requests:
             outcome = self.traffic.facts.outcome(job.row)
-        return self.release(job, outcome)
-
-    cdef int release(self, Job* job, Outcome outcome) except -1:
-        self.cache.release(self.traffic.now, job.ticket, outcome)
-        if job.stored:
-            self.tiers.release(self.traffic.now, job, outcome)
-        job.stored = False
-        return 0
-
-    cdef Arrival arrival_of(self, Job* job) noexcept:
-        cdef Arrival arrival
-        if self.cache.requests:
-            arrival = self.traffic.facts.arrival(job.row)
-            arrival.session, arrival.agent = job.session, job.agent
-        return arrival
+        return self.free(job, outcome)

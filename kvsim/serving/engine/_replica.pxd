@@ -4,38 +4,54 @@ from libcpp.vector cimport vector
 
 from kvsim.serving.engine._costs cimport StepCosts
 from kvsim.serving.engine._scheduler cimport Scheduler
-from kvsim.serving.workload._traffic cimport Agenda
+from kvsim.serving.workload._agenda cimport NEVER, Agenda
 
 
-# When each replica's steps end. A replica that is woken sooner leaves its old entry behind.
+# When each replica next needs the event loop. A replica that is woken sooner leaves its old event behind.
 @cython.final
 cdef class Timetable:
-    cdef Agenda ends
-
-
-# What the ranks' batches come to in one step.
-cdef struct Step:
-    int64_t slowest_ps, tokens, most_tokens, chunks
+    cdef Agenda wakes    # an event's key is the replica's id
 
 
 @cython.final
 cdef class Replica:
-    cdef list ranks                      # their schedulers
-    cdef Scheduler only                  # or None, where there are several
+    cdef list schedulers               # one for each of the ranks that step together
+    cdef Scheduler only_scheduler      # None where there are several
     cdef StepCosts costs
     cdef Timetable timetable
-    cdef int32_t number
-    cdef int64_t stretch, began, wake    # the steps under way: how many, since when and until when
-    cdef int64_t shared_ps               # of a stretch's first step: what its ranks spend together
-    cdef vector[int64_t] own_ps          # and each by itself
-    cdef int64_t steps, busy_us, prefill_us, loading_us
+    cdef int32_t replica_id
 
-    cdef int enqueue(self, Scheduler rank, int32_t job, int64_t now) except -1
+    # The steps that are under way. There are several only if they are decodes with no event between them.
+    cdef int64_t num_steps_under_way   # 0 while the replica is idle
+    cdef int64_t began_at
+    cdef int64_t wake_at               # when they end, or when an idle replica schedules again; or NEVER
+    cdef vector[int64_t] rank_ps       # the first step's time on each rank
+    cdef int64_t experts_ps            # and in the experts that the ranks share
+
+    # Totals.
+    cdef int64_t num_steps_ended
+    cdef int64_t busy_us
+    cdef int64_t prefill_us            # what prefills added to the steps
+    cdef int64_t loading_us            # what loads from the tiers added to them
+
+    cdef int add_request(self, Scheduler scheduler, int32_t job_id, int64_t now) except -1
     cdef int wake_by(self, int64_t time) except -1
-    cdef int start(self, int64_t now) except -1
-    cdef int end(self) except -1
-    cdef int64_t steps_ended(self, int64_t now) except -1
+    cdef int begin_steps(self, int64_t now) except -1
+    cdef int64_t steps_ended_by(self, int64_t now) except -1
 
-    cdef int time_one_step(self) except -1
-    cdef int64_t experts_ps(self, const Step* step) noexcept
-    cdef int64_t steps_until(self, int64_t most, int64_t until, int64_t* end) except -1
+    # Private.
+    cdef int64_t time_single_step(self, int64_t compute_us) except -1
+    cdef int64_t count_steps_until(self, int64_t max_steps, int64_t time, int64_t* end) except -1
+
+    cdef inline int end_steps(self) except -1:
+        """End the steps that are under way, if any, now that the clock has reached `wake_at`."""
+        cdef int64_t num_steps = self.num_steps_under_way
+        cdef size_t rank
+        if num_steps:
+            self.num_steps_ended += num_steps
+            self.busy_us += self.wake_at - self.began_at
+        self.num_steps_under_way = 0
+        self.wake_at = NEVER
+        for rank in range(self.rank_ps.size()):
+            (<Scheduler>self.schedulers[rank]).end_steps(num_steps)
+        return 0

@@ -1,276 +1,328 @@
-"""A request's moves: queued, admitted, given tokens, preempted, finished. `_scheduler.pxd` explains the state."""
+"""The moves that every scheduler makes with a request: queue, admit, schedule tokens, preempt, sample and finish.
 
-from libc.stdint cimport int32_t, int64_t
+`_scheduler.pxd` explains the state. `_vllm.pyx` and `_sglang.pyx` decide which moves to make.
+"""
+
+from libc.stdint cimport INT32_MAX, int32_t, int64_t
 from libcpp.algorithm cimport find
 
 from kvsim.cache._records cimport Outcome
-from kvsim.serving.workload._traffic cimport NEVER, Due, blocks_in
+from kvsim.serving.engine._costs cimport empty_batch, to_microseconds
+from kvsim.serving.workload._agenda cimport NEVER, add_event, next_event_time, pop_event
+from kvsim.serving.workload._traffic cimport final_num_tokens, full_blocks_in
 
 
 cdef class Listener:
+    """What a scheduler tells routers and admission rules, and asks them. `serving/rules` implements it."""
+
     cdef int32_t choose(self, bint idle) except -2:
-        """The waiting job to try next, or -1 for none."""
+        """Return the waiting job to try next, or -1 for none. `idle` says that no request is under way."""
         raise NotImplementedError
 
     cdef int queued(self, int32_t job) except -1:
+        """Hear that a request has joined the waiting queue."""
         raise NotImplementedError
 
     cdef int started(self, int32_t job) except -1:
+        """Hear that a request has been admitted here for the first time."""
         raise NotImplementedError
 
     cdef int answering(self, int32_t job) except -1:
+        """Hear that a request has sampled its first token."""
         raise NotImplementedError
 
     cdef int finished(self, int32_t job) except -1:
+        """Hear that a request has sampled its last token."""
         raise NotImplementedError
 
     cdef void publish_load(self) noexcept:
-        pass
+        """Copy the scheduler's load to where routers read it."""
 
 
 cdef class Handover:
-    cdef bint may_prefill(self, int32_t job) except -1:
+    """Moves requests from prefill workers to decode workers. `_handover.pyx` implements it for each engine."""
+
+    cdef bint may_prefill(self, int32_t job_id) except -1:
+        """Return whether the decode workers are ready for this request's prefill to begin."""
         return True
 
-    cdef int prefilled(self, int32_t job) except -1:
+    cdef int on_prefilled(self, int32_t job_id) except -1:
+        """Send on a request whose prefill has ended."""
         raise NotImplementedError
 
-    cdef int landed(self, int32_t job) except -1:
+    cdef int on_landed(self, int32_t job_id) except -1:
+        """Hear that a request's KV blocks have reached its decode worker."""
         raise NotImplementedError
 
-    cdef int finished(self, int32_t job) except -1:
+    cdef int on_finished(self, int32_t job_id) except -1:
+        """Hear that a request has finished on its decode worker."""
         raise NotImplementedError
 
 
 cdef class Scheduler:
+    """The waiting and running requests of one data-parallel rank."""
+
     def __init__(self, KvMemory memory, StepCosts costs, engine):
-        self.traffic, self.memory, self.costs, self.only_prefills = memory.traffic, memory, costs, engine.only_prefills
-        self.decoders = DecodeBatch(memory, costs, engine.setup.acceptance_length)
-        self.budget, self.most_running = engine.step_limits
-        self.last_admitted = self.prefilling = -1
+        self.traffic = memory.traffic
+        self.memory = memory
+        self.costs = costs
+        self.decode_batch = DecodeBatch(memory, costs, engine.setup.acceptance_length)
+        self.only_prefills = engine.only_prefills
+        self.token_budget, self.max_num_seqs = engine.step_limits
+        self.last_running = -1
+        self.prefilling = -1
 
     def close(self):
         """Let go of what refers back to this scheduler, once the simulation is over."""
         self.listener = None
         self.handover = None
 
-    cdef bint enqueue(self, int32_t number) except -1:
-        """Returns whether it could be admitted next, with no other request moving first."""
-        self.waiting.push_back(number)
+    cdef bint add_request(self, int32_t job_id) except -1:
+        """Queue a request. Return whether it could be the next one admitted, and so change the coming step."""
+        self.waiting.push_back(job_id)
         if self.listener is not None:
-            self.listener.queued(number)
+            self.listener.queued(job_id)
         self.publish_load()
-        return self.waiting.size() == 1 or (self.listener is not None and self.listener.chooses)
+        return self.waiting.front() == job_id or self.has_admission_rule()
 
-    # A step's start
+    # The start of a step
 
-    cdef int form_step(self) except -1:
-        self.steady = self.decodes = True
+    cdef int begin_step(self) except -1:
+        """Decide what the next step computes, and describe that in `batch`."""
+        self.is_repeatable = True
+        self.runs_decode_batch = True
         while True:
-            self.batch, self.preempted, self.ask_again = Batch(0, 0, 0, 0, 0, 0), False, NEVER
+            self.batch = empty_batch()
+            self.has_preempted = False
+            self.reschedule_at = NEVER
             self.schedule()
-            # A step that would only have preempted takes no time.
-            if self.batch.requests or not self.preempted:
+            # A step that only preempts takes no time, so the one after it is scheduled at once.
+            if self.batch.num_requests or not self.has_preempted:
                 break
-        if not self.parked.empty():
-            self.ask_again = min(self.ask_again, -self.parked.top().first)
+        self.reschedule_at = min(self.reschedule_at, next_event_time(&self.parked))
         self.publish_load()
         return 0
 
     cdef int schedule(self) except -1:
-        """Give out the tokens of the next step, into `batch`."""
+        """Share out the token budget of the next step, and add the scheduled tokens to `batch`."""
         raise NotImplementedError
 
-    cdef bint allocate_decode(self, Job* job) except -1:
-        """The slots of a request in the decode batch."""
-        job.known = self.decoders.computed_by(job) + 1
-        return self.memory.allocate(job, job.known - 1, self.decoders.width)
+    cdef bint allocate_decode_slots(self, Job* job) except -1:
+        """Take the slots for a decoding request's next step. Return False if too few are available."""
+        cdef int64_t num_computed_tokens = self.decode_batch.computed_tokens_of(job)
+        job.num_tokens = num_computed_tokens + 1
+        return self.memory.allocate_slots(job, num_computed_tokens, self.decode_batch.tokens_per_request)
 
     cdef bint continue_prefill(self) except -1:
-        """Give the unfinished prefill what is left of the budget, unless it lacks the slots."""
-        cdef Job* job = &self.traffic.jobs[self.prefilling]
-        cdef int64_t tokens = self.memory.chunk(job, min(job.known - job.computed, self.budget - self.batch.tokens))
-        if not self.memory.allocate(job, job.computed, tokens):
+        """Schedule the next chunk of the unfinished prefill. Return False if too few slots are available."""
+        cdef Job* job = self.job(self.prefilling)
+        cdef int64_t num_new_tokens = min(job.num_tokens - job.num_computed_tokens, self.token_budget_left())
+        num_new_tokens = self.memory.limit_chunk(job, num_new_tokens)
+        if not self.memory.allocate_slots(job, job.num_computed_tokens, num_new_tokens):
             return False
-        self.give(self.prefilling, tokens)
+        schedule_chunk(self, self.prefilling, num_new_tokens)
         return True
 
     cdef bint resume_landed(self) except -1:
-        """Start those whose transfers have landed. Returns whether the queue may follow them."""
-        cdef int32_t number
-        while not self.landed.empty() and self.prefilling < 0 and self.batch.tokens < self.budget:
-            number = self.prefilling = self.landed.front()
+        """Start the parked requests whose transfers have landed. Return whether all of them have started."""
+        cdef int32_t job_id
+        while not self.landed.empty() and self.prefilling < 0 and self.token_budget_left() > 0:
+            job_id = self.landed.front()
+            self.prefilling = job_id
             if self.continue_prefill():
-                self.join(number)
-            elif self.last_admitted >= 0:
+                self.append_running(job_id)
+            elif self.last_running >= 0:
+                # A running request will free slots in time.
                 self.prefilling = -1
                 return False
             else:
-                # Only other parked requests hold what it needs, and they may be waiting for its slots.
-                self.join(number)
-                self.preempt(number, True)
+                # Only other parked requests hold the slots that it needs, and they may be waiting for its own.
+                self.append_running(job_id)
+                self.preempt(job_id, to_front=True)
             self.landed.pop_front()
         return self.landed.empty()
 
-    cdef int32_t next_waiting(self) except -2:
-        """The request to try next; or -1 where the step is full, or the admission rule starts nobody."""
-        if (self.waiting.empty() or self.preempted or self.prefilling >= 0 or self.batch.tokens >= self.budget
-                or self.running >= self.most_running):
-            return -1
-        cdef int32_t number = self.waiting.front()
-        if self.listener is None or not self.listener.chooses or self.traffic.jobs[number].preemptions:
-            return number
+    cdef int32_t ask_admission_rule(self) except -2:
+        """Return the waiting request that the admission rule picks, or -1, and note when to ask it again."""
+        cdef bint is_idle = self.num_running == 0 and self.num_handed_over == 0
         self.listener.ask_again = NEVER
-        number = self.listener.choose(not self.running and not self.handed_over)
-        self.ask_again = self.listener.ask_again
-        if self.running:
-            # What expires changes the matches that a rule may go by.
-            self.ask_again = min(self.ask_again, self.memory.cache.next_expiry())
-        return number
+        cdef int32_t job_id = self.listener.choose(is_idle)
+        self.reschedule_at = self.listener.ask_again
+        if self.num_running:
+            # A rule may go by cache hits, which change when blocks expire.
+            self.reschedule_at = min(self.reschedule_at, self.memory.cache.next_expiry())
+        return job_id
 
-    cdef int admit(self, int32_t number) except -1:
-        cdef Job* job = &self.traffic.jobs[number]
-        cdef bint is_new = job.scheduled < 0 or job.in_transit
-        cdef int64_t now = self.traffic.now, tokens = 0, wait_us
+    cdef int admit(self, int32_t job_id) except -1:
+        """Take a request out of the queue. Schedule its first chunk, or park it until its KV blocks have come."""
+        cdef Job* job = self.job(job_id)
+        cdef bint is_new_here = job.scheduled < 0 or job.in_transit
+        cdef int64_t num_new_tokens = 0
+        cdef int64_t transfer_us
         if job.in_transit:
-            wait_us = self.receive(job)
+            transfer_us = self.allocate_for_transfer(job)
         else:
-            tokens = self.memory.start(job, self.budget - self.batch.tokens)
-            wait_us = self.memory.wait_us
-        if number == self.waiting.front():
+            num_new_tokens = self.memory.admit(job, self.token_budget_left())
+            transfer_us = self.memory.load_wait_us
+
+        if job_id == self.waiting.front():
             self.waiting.pop_front()
         else:
-            self.waiting.erase(find(self.waiting.begin(), self.waiting.end(), number))
-        self.running += 1
+            self.waiting.erase(find(self.waiting.begin(), self.waiting.end(), job_id))
+        self.num_running += 1
         if job.scheduled < 0:
-            job.scheduled, job.hit_tokens = now, job.computed
-        self.count_to_compute(job)
-        if tokens:
-            self.join(number)
-            self.give(number, tokens)
+            job.scheduled = self.traffic.now
+            job.hit_tokens = job.num_computed_tokens
+        update_blocks_to_compute(self, job)
+
+        if num_new_tokens:
+            self.append_running(job_id)
+            schedule_chunk(self, job_id, num_new_tokens)
         else:
-            self.park(number, self.transfer(now, wait_us))
-        return self.listener.started(number) if is_new and self.listener is not None else 0
-
-    cdef int64_t receive(self, Job* job) except -1:
-        """Take the slots for a prompt from a prefill worker. Returns the microseconds that sending it takes."""
-        cdef int64_t tokens = self.memory.receive(job)
-        job.transferred = min(tokens, 2 ** 31 - 1)
-        return self.costs.transfer_token * tokens // 1000000
-
-    cdef int64_t transfer(self, int64_t start, int64_t microseconds) noexcept:
-        """When one that takes this long ends."""
-        self.link_free = max(self.link_free, start) + microseconds
-        return self.link_free
-
-    cdef int park(self, int32_t number, int64_t until) except -1:
-        self.parked.push(Due(-until, -number))
+            self.park(job_id, self.queue_transfer(transfer_us))
+        if is_new_here and self.listener is not None:
+            self.listener.started(job_id)
         return 0
 
-    cdef void join(self, int32_t number) noexcept:
-        """The list of those that are given tokens, which is in the order of admission."""
-        cdef Job* job = &self.traffic.jobs[number]
-        job.running, job.before, job.after = True, self.last_admitted, -1
-        if self.last_admitted >= 0:
-            self.traffic.jobs[self.last_admitted].after = number
-        self.last_admitted = number
-
-    cdef int give(self, int32_t number, int64_t tokens) except -1:
-        """Tokens of a prefill, for which it has the slots."""
-        cdef Job* job = &self.traffic.jobs[number]
-        self.costs.add_prefill(&self.batch, tokens, job.computed)
-        job.computed += tokens
-        self.prefilling, self.steady = number if job.computed < job.known else -1, False
-        if job.computed == job.known:
-            self.sampling.push_back(number)
-        return 0
-
-    cdef int preempt(self, int32_t number, bint to_the_head) except -1:
-        cdef Job* job = &self.traffic.jobs[number]
+    cdef int preempt(self, int32_t job_id, bint to_front) except -1:
+        """Free a running request's blocks, and put it back at the front or the back of the waiting queue."""
+        cdef Job* job = self.job(job_id)
         if job.decoding:
-            self.decoders.remove(job)
-            if self.memory.may_lag:
-                self.memory.catch_up(job, job.computed)
-        if number == self.prefilling:
+            self.decode_batch.remove(job_id)
+            if self.memory.caches_lazily:
+                self.memory.cache_full_blocks(job, job.num_computed_tokens)
+        if job_id == self.prefilling:
             self.prefilling = -1
         job.preemptions += 1
-        self.preempted, self.steady = True, False
-        if to_the_head:
-            self.waiting.push_front(number)
+        self.has_preempted = True
+        self.is_repeatable = False
+        if to_front:
+            self.waiting.push_front(job_id)
         else:
-            self.waiting.push_back(number)
-        # A policy learns only what it has sampled so far.
-        self.memory.release(job, Outcome(job.known - job.prompt, 0, 0, True))
-        self.leave(job)
+            self.waiting.push_back(job_id)
+        # The eviction policy learns only how many tokens have been sampled so far.
+        self.memory.free(job, Outcome(job.num_tokens - job.prompt, 0, 0, True))
+        remove_running(self, job)
         return 0
 
-    # A step's end
+    # Transfers of KV blocks to this rank
 
-    cdef int end_steps(self, int64_t steps) except -1:
-        cdef int32_t number
-        if steps and self.decodes:
-            self.decoders.advance(steps)
-            while (number := self.decoders.next_finished()) >= 0:
-                self.decoders.remove(&self.traffic.jobs[number])
-                self.finish(number)
-        if steps and not self.steady:
-            self.end_decodes()
-            for number in self.sampling:
-                self.sample(number)
+    cdef int64_t allocate_for_transfer(self, Job* job) except -1:
+        """Take the slots for a prompt from a prefill worker. Return the microseconds that sending it takes."""
+        cdef int64_t num_tokens_sent = self.memory.admit_prefilled(job)
+        job.transferred = min(num_tokens_sent, INT32_MAX)
+        return to_microseconds(self.costs.transfer_token_ps * num_tokens_sent)
+
+    cdef int64_t queue_transfer(self, int64_t duration_us) noexcept:
+        """Start a transfer as soon as the earlier ones have ended. Return when it ends."""
+        self.link_free_at = max(self.link_free_at, self.traffic.now) + duration_us
+        return self.link_free_at
+
+    cdef int park(self, int32_t job_id, int64_t until) except -1:
+        return add_event(&self.parked, until, job_id)
+
+    # The end of a step
+
+    cdef int end_steps(self, int64_t num_steps) except -1:
+        """Apply the results of the steps that end now. `num_steps` is 0 when an idle rank has been woken."""
+        cdef int32_t job_id
+        if num_steps and self.runs_decode_batch:
+            self.decode_batch.advance(num_steps)
+            while (job_id := self.decode_batch.pop_finished()) >= 0:
+                self.decode_batch.remove(job_id)
+                self.finish(job_id)
+
+        if num_steps and not self.is_repeatable:
+            self.end_deferred_decodes()
+            for job_id in self.sampling:
+                self.sample(job_id)
             self.sampling.clear()
             if self.prefilling >= 0:
-                self.count_to_compute(&self.traffic.jobs[self.prefilling])
-        while not self.parked.empty() and -self.parked.top().first <= self.traffic.now:
-            number = -self.parked.top().second
-            self.parked.pop()
-            if self.traffic.jobs[number].in_transit:
-                self.handover.landed(number)
+                update_blocks_to_compute(self, self.job(self.prefilling))
+
+        while next_event_time(&self.parked) <= self.traffic.now:
+            job_id = pop_event(&self.parked)
+            if self.job(job_id).in_transit:
+                self.handover.on_landed(job_id)
             else:
-                self.landed.push_back(number)
+                self.landed.push_back(job_id)
         self.publish_load()
         return 0
 
-    cdef int end_decodes(self) except -1:
-        """Of any requests that `schedule` took out of the decode batch."""
+    cdef int end_deferred_decodes(self) except -1:
+        """End the step of any requests that `schedule` took out of the decode batch."""
         return 0
 
-    cdef int sample(self, int32_t number) except -1:
-        """The first token since its admission."""
-        cdef Job* job = &self.traffic.jobs[number]
+    cdef int sample(self, int32_t job_id) except -1:
+        """Sample the token that ends a prefill. The request then decodes, finishes, or goes to a decode worker."""
+        cdef Job* job = self.job(job_id)
         if job.first_token < 0:
-            job.first_token = -1 if self.only_prefills else self.traffic.now
+            # The client gets no token from a prefill worker.
+            if not self.only_prefills:
+                job.first_token = self.traffic.now
             if self.listener is not None:
-                self.listener.answering(number)
-        self.count_to_compute(job)
-        self.memory.store(job)
+                self.listener.answering(job_id)
+        update_blocks_to_compute(self, job)
+        if self.memory.tiers is not None:
+            self.memory.offload(job)
+
         if self.only_prefills:
-            self.leave(job)
-            self.handed_over += 1
-            return self.handover.prefilled(number)
-        return self.finish(number) if job.known + 1 == <int64_t>job.prompt + job.output else self.decoders.add(number)
-
-    cdef int finish(self, int32_t number) except -1:
-        cdef Job* job = &self.traffic.jobs[number]
-        job.finish = self.traffic.now
-        self.memory.finish(job)
-        self.leave(job)
-        if self.handover is not None:
-            self.handover.finished(number)
-        if self.listener is not None:
-            self.listener.finished(number)
-        return self.traffic.leave(number)
-
-    cdef void leave(self, Job* job) noexcept:
-        job.running, self.running, self.departures = False, self.running - 1, self.departures + 1
-        if job.before >= 0:
-            self.traffic.jobs[job.before].after = job.after
-        if job.after >= 0:
-            self.traffic.jobs[job.after].before = job.before
+            remove_running(self, job)
+            self.num_handed_over += 1
+            self.handover.on_prefilled(job_id)
+        elif job.num_tokens + 1 == final_num_tokens(job):
+            self.finish(job_id)
         else:
-            self.last_admitted = job.before
+            self.decode_batch.add(job_id)
+        return 0
 
-    cdef void count_to_compute(self, Job* job) noexcept:
+    cdef int finish(self, int32_t job_id) except -1:
+        """Free the blocks of a request that has sampled its last token, and tell whoever waits for that."""
+        cdef Job* job = self.job(job_id)
+        job.finish = self.traffic.now
+        self.memory.free_finished(job)
+        remove_running(self, job)
+        if self.handover is not None:
+            self.handover.on_finished(job_id)
         if self.listener is not None:
-            self.to_compute -= job.to_compute
-            job.to_compute = max(job.chain.length - blocks_in(job.computed, self.memory.block_size), 0)
-            self.to_compute += job.to_compute
+            self.listener.finished(job_id)
+        return self.traffic.leave(job_id)
+
+
+# These are functions, so that the compiler can inline them. A method could be overridden.
+
+cdef inline int schedule_chunk(Scheduler scheduler, int32_t job_id, int64_t num_new_tokens) except -1:
+    """Add tokens of a prefill to the step. The request already has the slots for them."""
+    cdef Job* job = scheduler.job(job_id)
+    scheduler.costs.add_prefill(&scheduler.batch, num_new_tokens, job.num_computed_tokens)
+    scheduler.is_repeatable = False
+    job.num_computed_tokens += num_new_tokens
+    if job.num_computed_tokens < job.num_tokens:
+        scheduler.prefilling = job_id
+    else:
+        scheduler.prefilling = -1
+        scheduler.sampling.push_back(job_id)
+    return 0
+
+
+cdef inline void remove_running(Scheduler scheduler, Job* job) noexcept:
+    """Take a request out of the list of running requests."""
+    job.running = False
+    scheduler.num_running -= 1
+    scheduler.num_departures += 1
+    if job.previous_running >= 0:
+        scheduler.job(job.previous_running).next_running = job.next_running
+    if job.next_running >= 0:
+        scheduler.job(job.next_running).previous_running = job.previous_running
+    else:
+        scheduler.last_running = job.previous_running
+
+
+cdef inline void update_blocks_to_compute(Scheduler scheduler, Job* job) noexcept:
+    """Recount the prompt blocks that a request has left to compute, for routers to see."""
+    if scheduler.listener is None:
+        return
+    cdef int32_t num_computed_blocks = full_blocks_in(job.num_computed_tokens, scheduler.memory.block_size)
+    scheduler.blocks_to_compute -= job.blocks_to_compute
+    job.blocks_to_compute = max(job.chain.length - num_computed_blocks, 0)
+    scheduler.blocks_to_compute += job.blocks_to_compute

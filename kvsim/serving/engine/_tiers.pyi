@@ -4,5 +4,5 @@ from kvsim.serving.tiers import Tier
 
 class TierCache:
     def __init__(
-        self, tier: Tier, number: int, cache: Cache, below: TierCache | None, costs: StepCosts, block_size: int
+        self, *, tier: Tier, number: int, cache: Cache, below: TierCache | None, costs: StepCosts, block_size: int
     ) -> None: ...

@@ -1,72 +1,112 @@
-"""A replica's caches below the GPU's. Each call goes down the list."""
+"""The caches below a rank's GPU: host memory, disk and the shared pool. Each passes a call on to the next."""
 
 cimport cython
 from libc.stdint cimport INT32_MAX, int32_t, int64_t
 
 from kvsim.cache._checkpoints cimport Path
-from kvsim.serving.workload._traffic cimport MOST_TIERS, blocks_in
+from kvsim.serving.engine._costs cimport to_microseconds
+from kvsim.serving.workload._traffic cimport MOST_TIERS
 
 
 @cython.final
 cdef class TierCache:
-    def __init__(self, tier, int32_t number, Cache cache, TierCache below, StepCosts costs, int32_t block_size):
-        """`number` is its place in a job's arrays."""
+    def __init__(self, *, tier, int32_t number, Cache cache, TierCache below, StepCosts costs, int32_t block_size):
         if number >= MOST_TIERS:
             raise ValueError("a job has no room for another tier: raise MOST_TIERS")
-        self.number, self.cache, self.below, self.costs, self.block_size = number, cache, below, costs, block_size
-        self.side = <Checkpoints>cache.side_blocks
-        self.beside_steps = tier.kind.shared
-        self.token_ps, self.skipped_if_slower = tier.token_ps, tier.kind.skipped_if_slower
+        self.cache = cache
+        self.checkpoints = <Checkpoints>cache.side_blocks
+        self.below = below
+        self.costs = costs
+        self.number = number
+        self.block_size = block_size
+        self.token_ps = tier.token_ps
+        self.skipped_if_slower = tier.kind.skipped_if_slower
+        self.loads_beside_steps = tier.kind.shared
 
-    cdef int load(self, int64_t now, Job* job, Prefix* found) except -1:
-        """Supply what it has past that which has been found."""
-        cdef int64_t size = self.block_size, before = found.resumed
-        cdef int32_t reach = self.cache.match(now, job.chain, -1), usable = blocks_in(job.known - 1, size), side = 0
-        if self.side is not None:
-            found.fork = max(found.fork, min(reach, usable))
-            reach = self.side.deepest(Path(job.chain, 0), min(reach, usable))
-            side = self.side.slots * min(self.side.width, reach)
-        cdef int32_t blocks = max(reach - found.present, 0), loaded = 0
-        if reach > before and not (self.skipped_if_slower and (reach - before) * self.costs.computing_ps(
-                size * (reach - before), size * before) < <double>self.token_ps * (blocks + side)):
-            found.present, found.resumed, loaded = found.present + blocks, reach, blocks
+    cdef int load(self, int64_t now, Job* job, CacheHit* hit) except -1:
+        """Extend a request's hit with the blocks that this tier and those below it have, and count the loading time."""
+        cdef int64_t block_size = self.block_size
+        cdef int32_t max_blocks = max_hit_blocks(job, self.block_size)
+        # This tier can take the request from block `start` to block `stop`.
+        cdef int32_t start = hit.num_computed
+        cdef int32_t stop = self.cache.match(now, job.chain, -1)
+        cdef int32_t num_checkpoint_slots = 0
+        if self.checkpoints is not None:
+            stop = min(stop, max_blocks)
+            hit.num_matched = max(hit.num_matched, stop)
+            stop = self.checkpoints.deepest(Path(job.chain, 0), stop)
+            num_checkpoint_slots = self.checkpoints.slots * min(self.checkpoints.width, stop)
+
+        cdef int32_t num_missing_blocks = max(stop - hit.num_resident, 0)
+        cdef int32_t num_slots_loaded = 0
+        if stop > start and self.is_worth_loading(start, stop, num_missing_blocks + num_checkpoint_slots):
+            hit.num_resident += num_missing_blocks
+            hit.num_computed = stop
+            num_slots_loaded = num_missing_blocks
             if job.scheduled < 0:
-                job.tier_hit_tokens[self.number] = size * (min(reach, usable) - min(before, usable))
+                job.tier_hit_tokens[self.number] = block_size * (min(stop, max_blocks) - min(start, max_blocks))
         if self.below is not None:
-            self.below.load(now, job, found)
-        # Only the checkpoint at which it resumes is loaded.
-        loaded += side if found.resumed == reach > before else 0
-        # A request that must wait for one load takes its others meanwhile.
-        if self.beside_steps or found.wait_us:
-            found.wait_us += self.token_ps * size * loaded // 1000000
+            self.below.load(now, job, hit)
+
+        # Only the checkpoint at which the request resumes is loaded, and a lower tier may have had a deeper one.
+        if stop > start and hit.num_computed == stop:
+            num_slots_loaded += num_checkpoint_slots
+        # A request that must wait for one load takes its other loads meanwhile.
+        if self.loads_beside_steps or hit.wait_us:
+            hit.wait_us += to_microseconds(self.token_ps * block_size * num_slots_loaded)
         else:
-            self.loaded += loaded
+            self.num_slots_loaded += num_slots_loaded
         return 0
 
-    cdef int64_t loading_us(self) noexcept:
-        """What the loads since the last call add to a step."""
-        cdef int64_t time = self.token_ps * self.block_size * self.loaded // 1000000
-        self.loaded = 0
-        return time if self.below is None else time + self.below.loading_us()
+    cdef bint is_worth_loading(self, int64_t start, int64_t stop, int64_t num_slots) noexcept:
+        """Return whether to load `num_slots`, in order not to compute the blocks from `start` to `stop`."""
+        if not self.skipped_if_slower:
+            return True
+        cdef double compute_ps = self.costs.prefill_token_ps(self.block_size * (stop - start), self.block_size * start)
+        return (stop - start) * compute_ps >= <double>self.token_ps * num_slots
 
-    cdef int store(self, int64_t now, Job* job, Arrival arrival, const vector[int32_t]& checkpoints) except -1:
-        """As much of its chain as fits beside the pins of others, and then of its checkpoints, the deepest first."""
-        cdef int32_t room = min(self.cache.available() + self.cache.pinned_prefix(job.chain), INT32_MAX)
-        cdef int32_t kept = min(job.chain.length, room), first = checkpoints.size(), position, needed
+    cdef int64_t take_loading_us(self) noexcept:
+        """Return what the loads since the last call add to a step, in this tier and those below it."""
+        cdef int64_t loading_us = to_microseconds(self.token_ps * self.block_size * self.num_slots_loaded)
+        self.num_slots_loaded = 0
+        if self.below is not None:
+            loading_us += self.below.take_loading_us()
+        return loading_us
+
+    cdef int store(self, int64_t now, Job* job, Arrival arrival, const vector[int32_t]& positions) except -1:
+        """Store and pin as much of a prompt as fits, and then its checkpoints, which are at `positions`."""
+        cdef int32_t num_slots = min(self.cache.available() + self.cache.pinned_prefix(job.chain), INT32_MAX)
+        cdef int32_t num_blocks = min(job.chain.length, num_slots)
+        if self.checkpoints is not None:
+            self.pin_checkpoints(job, positions, num_blocks, num_slots - num_blocks)
+        job.tier_admission_ids[self.number] = self.cache.admit(
+            now, job.chain, -1, arrival, num_blocks, num_blocks, num_blocks)
+        if self.below is not None:
+            self.below.store(now, job, arrival, positions)
+        return 0
+
+    cdef int pin_checkpoints(self, Job* job, const vector[int32_t]& positions, int32_t num_blocks,
+                             int32_t num_spare_slots) except -1:
+        """Pin as many checkpoints within the first `num_blocks` as the spare slots hold, preferring the deepest."""
+        cdef int32_t admission_id = self.cache.arrived    # the one that the cache is about to give
         cdef Path path = Path(job.chain, 0)
-        if self.side is not None:
-            self.side.begin(self.cache.arrived, path, 0, 0)
-            while first:
-                needed = self.side.unpinned_in(path, checkpoints[first - 1]) if checkpoints[first - 1] <= kept else 0
-                if kept + needed > room:
-                    break
-                room, first = room - needed, first - 1
-            for position in range(first, <int32_t>checkpoints.size()):
-                if checkpoints[position] <= kept:
-                    self.side.pin_checkpoint(self.cache.arrived, checkpoints[position])
-        job.tier_ticket[self.number] = self.cache.admit(now, job.chain, -1, arrival, kept, kept, kept)
-        return 0 if self.below is None else self.below.store(now, job, arrival, checkpoints)
+        cdef int32_t first_kept = positions.size()
+        cdef int32_t index
+        self.checkpoints.begin(admission_id, path, 0, 0)
+        while first_kept > 0:
+            if positions[first_kept - 1] <= num_blocks:
+                num_spare_slots -= self.checkpoints.unpinned_in(path, positions[first_kept - 1])
+            if num_spare_slots < 0:
+                break
+            first_kept -= 1
+        for index in range(first_kept, <int32_t>positions.size()):
+            if positions[index] <= num_blocks:
+                self.checkpoints.pin_checkpoint(admission_id, positions[index])
+        return 0
 
-    cdef int release(self, int64_t now, Job* job, Outcome outcome) except -1:
-        self.cache.release(now, job.tier_ticket[self.number], outcome)
-        return 0 if self.below is None else self.below.release(now, job, outcome)
+    cdef int free(self, int64_t now, Job* job, Outcome outcome) except -1:
+        """Unpin a stored prompt, in this tier and those below it."""
+        self.cache.release(now, job.tier_admission_ids[self.number], outcome)
+        if self.below is not None:
+            self.below.free(now, job, outcome)
+        return 0

@@ -7,9 +7,10 @@ from kvsim.serving.workload._traffic import Traffic
 class Workers:
     def __init__(
         self,
+        *,
         traffic: Traffic,
-        ranks: list[Scheduler],
-        timed_by: list[Replica],
+        schedulers: list[Scheduler],
+        replica_by_rank: list[Replica],
         router: RouterCaller | None,
         engine: Engine,
     ) -> None: ...

@@ -1,7 +1,7 @@
-"""Builds a cluster from an `Engine`: caches, schedulers, replicas, and the callers of its rules."""
+"""Builds a cluster from an `Engine`: its caches, schedulers and replicas, and the callers of its rules."""
 
 from collections.abc import Callable
-from dataclasses import dataclass, field, replace
+from dataclasses import replace
 from functools import partial
 
 import numpy as np
@@ -15,12 +15,11 @@ from kvsim.policy.loader import PolicyFactory, builtin
 from kvsim.policy.rule_contracts import ADMISSION, ROUTING
 from kvsim.serving.engine._cluster import Cluster
 from kvsim.serving.engine._costs import StepCosts
-from kvsim.serving.engine._memory import KvMemory
 from kvsim.serving.engine._replica import Replica, Timetable
 from kvsim.serving.engine._scheduler import Scheduler
 from kvsim.serving.engine._tiers import TierCache
 from kvsim.serving.engine._workers import Workers
-from kvsim.serving.engine.schedulers import HANDOVERS, SCHEDULERS, memory_of
+from kvsim.serving.engine.schedulers import HANDOVERS, SCHEDULERS, memory_class
 from kvsim.serving.engine.spec import Engine
 from kvsim.serving.rules._listener import ReplicaListener
 from kvsim.serving.rules._needs import QueueNeeds
@@ -30,95 +29,141 @@ from kvsim.serving.rules._router_caller import RouterCaller
 from kvsim.serving.tiers import TIERS, Tier
 from kvsim.serving.workload._traffic import Traffic
 
+# Each cache draws random numbers of its own. Their seeds are this far apart, so that no user's seed reaches the next.
+_SEED_SPACING = 2**40
 
-@dataclass
+
 class Assembly:
-    traffic: Traffic
-    maker: CacheMaker
-    seed: int
-    columns: dict[str, np.ndarray]
-    replicas: list[Replica] = field(default_factory=list)
-    rules: dict[RuleCaller, PolicyFactory] = field(default_factory=dict)
+    """Builds the objects of one simulation, and takes them apart when it is over."""
 
-    def __post_init__(self) -> None:
-        self._timetable, self._views = Timetable(), RequestViews(self.traffic, self.columns)
-        self._needs: list[Callable[[Cache], Needs]] = []
+    def __init__(self, *, traffic: Traffic, cache_maker: CacheMaker, seed: int, columns: dict[str, np.ndarray]) -> None:
+        """`columns` are the trace's extra columns, which rules may read."""
+        self.replicas: list[Replica] = []
+        self.rules: dict[RuleCaller, PolicyFactory] = {}
+        self._traffic = traffic
+        self._cache_maker = cache_maker
+        self._seed = seed
+        self._timetable = Timetable()
+        self._request_views = RequestViews(traffic, columns)
         self._schedulers: list[Scheduler] = []
         self._listeners: list[ReplicaListener] = []
+        # For each cache, in the order of their making: how its eviction policy gets a view of the waiting queue.
+        self._queue_views: list[Callable[[Cache], Needs]] = []
 
-    def cluster(self, engine: Engine, rejected: np.ndarray) -> Cluster:
+    def build_cluster(self, engine: Engine, rejected: np.ndarray) -> Cluster:
+        """Return a cluster that is ready to run. `rejected` says by request whether it is turned away."""
         entry = engine.entry
-        pools = {tier: self._cache(entry, tier.blocks, tier) for tier in entry.tiers if tier.kind.shared}
-        # A pool is told of no replica's queue.
-        self._needs += [lambda cache: Needs()] * len(pools)
-        decode = None
-        # Decode workers come first, so that at one instant their steps end before they are handed a request.
-        if engine.prefill:
-            # A router that holds sessions back has done so already.
-            router = builtin("sticky", ROUTING) if "route_held" in engine.router.overridden else engine.router
-            decode = self._workers(replace(engine, tiers=(), router=router, admission=builtin("fcfs", ADMISSION)), {})
-        workers = self._workers(entry, pools)
-        if decode:
-            HANDOVERS[engine.setup.engine](workers, decode)
-        self.maker.show_queues(self._needs)
-        return Cluster(self.replicas, self._timetable, workers, rejected.view(np.uint8), entry.step_time)
+        shared_caches = {}
+        for tier in entry.tiers:
+            if tier.kind.shared:
+                shared_caches[tier] = self._build_cache(entry, tier.blocks, tier)
+                self._queue_views.append(_no_queue)
+
+        # Decode workers are built first, so that at one instant their steps end before they are handed a request.
+        decode_workers = self._build_workers(_for_decode_workers(engine), {}) if engine.prefill else None
+        entry_workers = self._build_workers(entry, shared_caches)
+        if decode_workers:
+            HANDOVERS[engine.setup.engine](entry_workers, decode_workers)
+        self._cache_maker.show_queues(self._queue_views)
+        return Cluster(
+            replicas=self.replicas,
+            timetable=self._timetable,
+            entry_workers=entry_workers,
+            rejected=rejected.view(np.uint8),
+            step_time=entry.step_time,
+        )
 
     def close(self) -> None:
         """Break the cluster's reference cycles, so that its memory is freed without a garbage collection."""
-        self._views.close()
+        self._request_views.close()
         for listener in self._listeners:
             listener.close()
         for scheduler in self._schedulers:
             scheduler.close()
         # A policy may outlive the simulation, and would keep all of it alive through its view of the queue.
-        self.maker.show_queues([lambda cache: Needs()] * len(self.maker.made))
+        self._cache_maker.show_queues([_no_queue] * len(self._cache_maker.made))
 
-    def _workers(self, engine: Engine, pools: dict[Tier, Cache]) -> Workers:
+    def _build_workers(self, engine: Engine, shared_caches: dict[Tier, Cache]) -> Workers:
+        """Return the engine's replicas, behind their router."""
         costs = StepCosts(engine.step_time)
-        ranks = [self._rank(engine, costs, pools) for _ in range(engine.setup.replicas * engine.ranks)]
-        # Ranks that are independent are each timed as a replica.
-        together, timed_by = engine.ranks if engine.ranks_step_together else 1, []
-        for first in range(0, len(ranks), together):
-            self.replicas.append(Replica(len(self.replicas), ranks[first : first + together], self._timetable))
-            timed_by += [self.replicas[-1]] * together
-        return Workers(self.traffic, ranks, timed_by, self._router(engine, ranks), engine)
+        num_ranks = engine.setup.replicas * engine.ranks
+        schedulers = [self._build_rank(engine, costs, shared_caches) for _ in range(num_ranks)]
 
-    def _rank(self, engine: Engine, costs: StepCosts, pools: dict[Tier, Cache]) -> Scheduler:
-        cache, nearest, block_size = self._cache(engine, engine.rank_capacity), None, self.maker.trace.block_size
-        own = {
-            tier: self._cache(engine, engine.per_rank(tier.blocks), tier) for tier in engine.tiers if tier not in pools
+        # Ranks that do not step together are each timed as a replica.
+        group_size = engine.ranks if engine.ranks_step_together else 1
+        replica_by_rank = []
+        for first in range(0, num_ranks, group_size):
+            replica = Replica(len(self.replicas), schedulers[first : first + group_size], self._timetable)
+            self.replicas.append(replica)
+            replica_by_rank += [replica] * group_size
+
+        router = self._connect_rules(engine, schedulers) if engine.calls_rules else None
+        return Workers(
+            traffic=self._traffic, schedulers=schedulers, replica_by_rank=replica_by_rank, router=router, engine=engine
+        )
+
+    def _build_rank(self, engine: Engine, costs: StepCosts, shared_caches: dict[Tier, Cache]) -> Scheduler:
+        """Return the scheduler of one rank, with its GPU cache and its tiers."""
+        block_size = self._cache_maker.trace.block_size
+        gpu_cache = self._build_cache(engine, engine.rank_capacity)
+        private_caches = {
+            tier: self._build_cache(engine, engine.per_rank(tier.blocks), tier)
+            for tier in engine.tiers
+            if tier not in shared_caches
         }
+        tier_caches = private_caches | shared_caches
+        top_tier = None
         for tier in reversed(engine.tiers):
-            nearest = TierCache(tier, TIERS.index(tier.kind), (own | pools)[tier], nearest, costs, block_size)
-        memory: KvMemory = memory_of(engine)(self.traffic, cache, nearest, block_size, engine)
+            top_tier = TierCache(
+                tier=tier,
+                number=TIERS.index(tier.kind),
+                cache=tier_caches[tier],
+                below=top_tier,
+                costs=costs,
+                block_size=block_size,
+            )
+
+        memory = memory_class(engine)(self._traffic, gpu_cache, top_tier, block_size, engine)
         scheduler = SCHEDULERS[engine.setup.engine](memory, costs, engine)
-        self._needs += [partial(QueueNeeds, scheduler)] * (1 + len(own))
         self._schedulers.append(scheduler)
+        self._queue_views += [partial(QueueNeeds, scheduler)] * (1 + len(private_caches))
         return scheduler
 
-    def _cache(self, engine: Engine, capacity: int, tier: Tier | None = None) -> Cache:
-        # Each cache draws random numbers of its own.
-        stream = (1 + len(TIERS)) * len(self._schedulers) + (1 + TIERS.index(tier.kind) if tier else 0)
-        cache = self.maker.make(capacity, self.seed + (stream << 40), lanes=self.traffic.lanes)
+    def _build_cache(self, engine: Engine, capacity: int, tier: Tier | None = None) -> Cache:
+        """Return a cache of `capacity` blocks for the next rank: that of a tier, or else the GPU's."""
+        level = 0 if tier is None else 1 + TIERS.index(tier.kind)
+        cache_number = len(self._schedulers) * (1 + len(TIERS)) + level
+        seed = self._seed + cache_number * _SEED_SPACING
+        cache = self._cache_maker.make(capacity, seed, lanes=self._traffic.lanes)
         if engine.hybrid:
-            Checkpoints(cache, self.traffic.lanes, engine.hybrid, engine.setup.prefix_cache_retention_interval)
+            # It attaches itself to the cache.
+            Checkpoints(cache, self._traffic.lanes, engine.hybrid, engine.setup.prefix_cache_retention_interval)
         return cache
 
-    def _router(self, engine: Engine, ranks: list[Scheduler]) -> RouterCaller | None:
-        """Gives the ranks their listeners too. Round-robin and fcfs override nothing, so they are never called."""
-        if not (engine.router.runs_python or engine.admission.runs_python):
-            return None
-        fleet = Fleet(self.traffic, len(ranks))
+    def _connect_rules(self, engine: Engine, schedulers: list[Scheduler]) -> RouterCaller | None:
+        """Give each rank a listener and its own admission rule. Return the router's caller, or None for round-robin."""
+        fleet = Fleet(self._traffic, len(schedulers))
         listeners = []
-        for number, rank in enumerate(ranks):
+        for rank, scheduler in enumerate(schedulers):
             admission = None
             if engine.admission.runs_python:
                 admission = AdmissionCaller(engine.admission.make(), engine.admission.overridden)
                 self.rules[admission] = engine.admission
-            listeners.append(ReplicaListener(number, rank, self._views, fleet, admission))
+            listeners.append(ReplicaListener(rank, scheduler, self._request_views, fleet, admission))
         self._listeners += listeners
         if not engine.router.runs_python:
             return None
-        router = RouterCaller(engine.router.make(), engine.router.overridden, self._views, fleet, listeners)
+        router = RouterCaller(engine.router.make(), engine.router.overridden, self._request_views, fleet, listeners)
         self.rules[router] = engine.router
         return router
+
+
+def _for_decode_workers(engine: Engine) -> Engine:
+    """Return the engine without what belongs to its prefill workers: the tiers, and holding requests back."""
+    router = builtin("sticky", ROUTING) if engine.router_holds_requests else engine.router
+    return replace(engine, tiers=(), router=router, admission=builtin("fcfs", ADMISSION))
+
+
+def _no_queue(cache: Cache) -> Needs:
+    """Return a view of an empty queue, for a cache that belongs to no rank."""
+    return Needs()

@@ -1,4 +1,4 @@
-"""What differs by `--engine`, and by a model's layers."""
+"""Picks the classes that differ with `--engine`, and with the model's layers."""
 
 from kvsim.serving.engine._handover import PulledTransfers, PushedTransfers, Transfers
 from kvsim.serving.engine._hybrid import HybridMemory
@@ -13,7 +13,9 @@ SCHEDULERS: dict[str, type[Scheduler]] = {"vllm": VllmScheduler, "sglang": Sglan
 HANDOVERS: dict[str, type[Transfers]] = {"vllm": PulledTransfers, "sglang": PushedTransfers}
 
 
-def memory_of(engine: Engine) -> type[KvMemory]:
-    if engine.prefill and engine.setup.engine == "sglang":
+def memory_class(engine: Engine) -> type[KvMemory]:
+    """Return the class that manages the KV cache of this engine's ranks."""
+    only_decodes = engine.prefill is not None
+    if only_decodes and engine.setup.engine == "sglang":
         return UncachedMemory
     return HybridMemory if engine.hybrid else KvMemory

@@ -1,7 +1,10 @@
-"""Runs one simulation: one set-up of the engine under one load."""
+"""Simulates one set-up of the engine under one load."""
 
 import time
-from dataclasses import KW_ONLY, dataclass
+from collections.abc import Callable
+from dataclasses import dataclass
+from operator import sub
+from typing import NamedTuple
 
 import numpy as np
 
@@ -19,133 +22,209 @@ from kvsim.serving.workload.workload import Workload
 from kvsim.trace.trace import Trace
 
 MOST_REQUESTS = 10_000_000
-_FOR_EVER = 2**62
+# A step's time is summed in 64-bit picoseconds. This is about 53 days.
+_MAX_STEP_PS = 2**62
+# No real cache holds more tokens than this.
+_MAX_TOKENS_IN_A_BATCH = 2**34
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class Served:
-    """`jobs` has a `Job` of `_traffic.pxd` for each arrival. Times are a replica's mean, over the measured time."""
+    """The raw result of a simulation. The steps and the three times cover the measured period alone."""
 
     jobs: np.ndarray
+    """A record for each arrival, in order. `Job`, in `workload/_traffic.pxd`, explains the fields."""
+    trace: Trace
+    """The trace whose rows the jobs name. It includes the requests for summaries that compaction adds."""
     engine: Engine
     load: Load
+    """The load as it was measured: its warm-up and duration may have been doubled."""
     steps: int
+    """Summed over the replicas."""
     busy_us: float
+    """How long the mean replica spent in steps."""
     prefill_us: float
+    """The part of `busy_us` that prefills added."""
     loading_us: float
-    _: KW_ONLY
+    """The part of `busy_us` that loads from the tiers added."""
     seconds: float
-    trace: Trace
-    """The one whose rows the jobs name, with its summaries."""
+    """The real time that simulating took."""
 
     @property
     def measured_us(self) -> tuple[int, int]:
+        """Return the start and the end of the measured period."""
         if self.load.agents:
             return self.load.measured_us
         return int(self.jobs["arrival"][0]), int(self.jobs["finish"].max())
 
     @property
     def taken(self) -> np.ndarray:
-        """By arrival, whether it was not rejected. A router may still hold it."""
+        """Return, by arrival, whether the engine accepted it. A router may still be holding it."""
         return (self.jobs["replica"] >= 0) | (self.jobs["replica"] == HELD)
 
 
-def serve(workload: Workload, engine: Engine, load: Load, seed: int = 0) -> Served:
-    rejected = engine.rejects(workload)
-    _refuse_the_impossible(workload, engine, rejected)
+class _Totals(NamedTuple):
+    """What all the replicas together have done."""
 
-    def drive(maker: CacheMaker) -> Served:
+    arrivals: int
+    steps: int
+    busy_us: int
+    prefill_us: int
+    loading_us: int
+
+    def since(self, earlier: "_Totals") -> "_Totals":
+        return _Totals(*map(sub, self, earlier))
+
+
+def serve(workload: Workload, engine: Engine, load: Load, seed: int = 0) -> Served:
+    """Simulate the engine serving the workload, and return what became of each request."""
+    rejected = engine.rejects(workload)
+    _check_policy_is_online(engine)
+    _check_some_request_fits(workload, engine, rejected)
+    _check_step_times(engine, longest_request=int(workload.tokens[~rejected].max()))
+
+    def simulate(cache_maker: CacheMaker) -> Served:
         traffic = workload.traffic(load, rejected, seed)
         started = time.perf_counter()
-        assembly = Assembly(traffic, maker, seed, workload.trace.extra_columns)
-        cluster, rules = assembly.cluster(engine, rejected), assembly.rules
-        if load.agents:
-            # The estimate is rough, and a quick engine serves more.
-            cluster.reserve_jobs(min(2 * workload.expected_requests(load), MOST_REQUESTS))
+        assembly = Assembly(traffic=traffic, cache_maker=cache_maker, seed=seed, columns=workload.trace.extra_columns)
+        cluster = assembly.build_cluster(engine, rejected)
         try:
-            with stopping_endless_calls(list(rules)):
-                measured, totals = _run(cluster, load, len(workload.trace))
+            with stopping_endless_calls(list(assembly.rules)):
+                measured_load, totals = _run(cluster, workload, load)
         except (Exception, SystemExit) as error:
-            for rule, factory in rules.items():
-                if rule.running:
-                    raise HookFailure(error, factory, rule.rule, rule.running, rule.request) from None
+            _blame_running_rule(assembly, error)
             raise
         finally:
             assembly.close()
-        seconds = time.perf_counter() - started
-        steps, shares = int(totals[1]), (totals[2:] / len(assembly.replicas)).tolist()
-        jobs = cluster.take_jobs()
-        return Served(jobs, engine, measured, steps, *shares, seconds=seconds, trace=workload.trace)
+        num_replicas = len(assembly.replicas)
+        return Served(
+            jobs=cluster.take_jobs(),
+            trace=workload.trace,
+            engine=engine,
+            load=measured_load,
+            steps=totals.steps,
+            busy_us=totals.busy_us / num_replicas,
+            prefill_us=totals.prefill_us / num_replicas,
+            loading_us=totals.loading_us / num_replicas,
+            seconds=time.perf_counter() - started,
+        )
 
     maker = CacheMaker(engine.policy, workload.trace, engine.attention_length)
-    return maker.drive(drive, seed, engine.router.runs_python or engine.admission.runs_python)
+    return maker.drive(simulate, seed, engine.calls_rules)
 
 
 def check_length(workload: Workload, load: Load) -> None:
+    """Raise if the agents are expected to send more requests than one simulation may hold."""
     if load.agents and (requests := workload.expected_requests(load)) > MOST_REQUESTS:
-        raise _too_long(load, requests)
+        raise _too_many_requests(load, requests)
 
 
-def _too_long(load: Load, requests: float) -> KvsimError:
+def _run(cluster: Cluster, workload: Workload, load: Load) -> tuple[Load, _Totals]:
+    """Run the cluster. Return the load as it was measured, and the totals over the measured period."""
+    with progress("simulating", 1) as advance:
+        tracker = _ProgressTracker(load, len(workload.trace), advance)
+        if not load.agents:
+            cluster.run(Load.NEVER, len(workload.trace), tracker.report)
+            return load, _Totals(**cluster.totals(0))
+        # The estimate is rough, and a quick engine serves more.
+        cluster.reserve_jobs(min(2 * workload.expected_requests(load), MOST_REQUESTS))
+        return _run_agents(cluster, load, tracker)
+
+
+def _run_agents(cluster: Cluster, load: Load, tracker: "_ProgressTracker") -> tuple[Load, _Totals]:
+    """Run to the end of the first of the load's attempts whose measured period has enough arrivals, or of the last.
+
+    One simulation serves all the attempts. It pauses to take totals wherever one of their periods starts or ends.
+    """
+    attempt_ending_at = {attempt.measured_us[1]: attempt for attempt in load.attempts()}
+    boundaries = {boundary for attempt in attempt_ending_at.values() for boundary in attempt.measured_us}
+    totals_before: dict[int, _Totals] = {}
+    for boundary in sorted(boundaries):
+        if not cluster.run(boundary - 1, MOST_REQUESTS, tracker.report):
+            raise _too_many_requests(load, _extrapolate(cluster.num_jobs, tracker.share_done))
+        totals_before[boundary] = _Totals(**cluster.totals(boundary - 1))
+        if boundary in attempt_ending_at:
+            attempt = attempt_ending_at[boundary]
+            measured = totals_before[boundary].since(totals_before[attempt.measured_us[0]])
+            if measured.arrivals >= load.least_requests:
+                break
+    return attempt, measured
+
+
+@dataclass
+class _ProgressTracker:
+    """Moves the progress bar, and stops a simulation that is bound to exceed `MOST_REQUESTS`."""
+
+    load: Load
+    trace_length: int
+    advance: Callable[[float], None]
+    share_done: float = 0.0
+
+    def report(self, now: int, num_arrived: int) -> None:
+        load = self.load
+        if load.agents:
+            share = now / load.measured_us[1]
+            # An engine that is quicker than expected shows it long before it gets to the limit.
+            rate_is_known = num_arrived > MOST_REQUESTS / 100 + 10 * load.agents
+            if rate_is_known and num_arrived > 2 * MOST_REQUESTS * share:
+                raise _too_many_requests(load, _extrapolate(num_arrived, share))
+        else:
+            share = num_arrived / self.trace_length
+        if load.least_requests:
+            # The duration may yet be doubled.
+            share = min(share, num_arrived / (2 * load.least_requests), 0.99)
+        self.advance(share - self.share_done)
+        self.share_done = share
+
+
+def _extrapolate(num_arrived: int, share_done: float) -> float:
+    """Return how many requests would arrive in the whole simulation, at the rate so far."""
+    return num_arrived / max(share_done, 1e-12)
+
+
+def _too_many_requests(load: Load, requests: float) -> KvsimError:
+    rounded = float(f"{requests:.2g}")
     return KvsimError(
-        f"--agents {load.agents} would make about {float(f'{requests:.2g}'):,.0f} requests in "
+        f"--agents {load.agents} would make about {rounded:,.0f} requests in "
         f"{load.warmup + load.duration:,.0f} s, and the limit is {MOST_REQUESTS:,}; give a shorter --duration"
     )
 
 
-def _refuse_the_impossible(workload: Workload, engine: Engine, rejected: np.ndarray) -> None:
-    times, trace = engine.step_time, workload.trace
+def _blame_running_rule(assembly: Assembly, error: BaseException) -> None:
+    """If the error came from a router or an admission rule, raise one that names the rule and its hook."""
+    for caller, factory in assembly.rules.items():
+        if caller.running:
+            raise HookFailure(error, factory, caller.rule, caller.running, caller.request) from None
+
+
+def _check_policy_is_online(engine: Engine) -> None:
     if engine.policy.offline:
         raise KvsimError(
             f"policy {engine.policy.name} is offline, and cannot run in an engine: there the order of requests "
             "depends on the policy, so no future is known beforehand. `kvsim run` takes it"
         )
-    if rejected.all():
-        limits = f"{engine.rank_capacity * trace.block_size:,} tokens of cache"
-        limits += f" and --max-model-len {engine.setup.max_model_len:,}" if engine.setup.max_model_len else ""
-        needs = workload.tokens[trace.input_tokens > 0]
-        reason = f"the shortest has {needs.min():,} tokens, against {limits}" if len(needs) else "no prompt has a token"
-        raise KvsimError(f"every request of {trace.label} would be rejected: {reason}")
-    longest = int(workload.tokens[~rejected].max())
-    budget, sequences = engine.step_limits
-    held = min(sequences * longest, 2**34)
-    per_token = (
-        max((tier.token_ps for tier in engine.tiers), default=0)
-        + times.kv_read_ps
-        + times.prefix_read_ps
-        + times.span_read_ps
-    )
-    if (times.attention_pair_ps + times.span_pair_ps) * longest * min(budget, held) + per_token * held > _FOR_EVER:
+
+
+def _check_some_request_fits(workload: Workload, engine: Engine, rejected: np.ndarray) -> None:
+    if not rejected.all():
+        return
+    trace = workload.trace
+    limits = f"{engine.rank_capacity * trace.block_size:,} tokens of cache"
+    if engine.setup.max_model_len:
+        limits += f" and --max-model-len {engine.setup.max_model_len:,}"
+    lengths = workload.tokens[trace.input_tokens > 0]
+    reason = f"the shortest has {lengths.min():,} tokens, against {limits}" if len(lengths) else "no prompt has a token"
+    raise KvsimError(f"every request of {trace.label} would be rejected: {reason}")
+
+
+def _check_step_times(engine: Engine, longest_request: int) -> None:
+    """Raise if the longest possible step would overflow the engine's sums."""
+    times = engine.step_time
+    token_budget, max_num_seqs = engine.step_limits
+    context_tokens = min(max_num_seqs * longest_request, _MAX_TOKENS_IN_A_BATCH)
+    load_token_ps = max((tier.token_ps for tier in engine.tiers), default=0)
+    reading_ps = context_tokens * (load_token_ps + times.kv_read_ps + times.prefix_read_ps + times.span_read_ps)
+    attention_pairs = longest_request * min(token_budget, context_tokens)
+    attention_ps = attention_pairs * (times.attention_pair_ps + times.span_pair_ps)
+    if reading_ps + attention_ps > _MAX_STEP_PS:
         raise KvsimError("a single step could take over 50 days; check the units of the step times")
-
-
-def _run(cluster: Cluster, load: Load, requests: int) -> tuple[Load, np.ndarray]:
-    """The load as it was measured, and the cluster's totals over that time."""
-    attempts = {attempt.measured_us[1]: attempt for attempt in load.attempts()}
-    with progress("simulating", 1) as advance:
-        done = 0.0
-
-        def report(now: int, arrived: int) -> None:
-            nonlocal done
-            share = now / load.measured_us[1] if load.agents else arrived / requests
-            # An engine that is quicker than expected shows it long before it gets to the limit.
-            if load.agents and arrived > MOST_REQUESTS / 100 + 10 * load.agents and arrived > 2 * MOST_REQUESTS * share:
-                raise _too_long(load, arrived / max(share, 1e-12))
-            if load.least_requests:
-                share = min(share, arrived / (2 * load.least_requests), 0.99)
-            advance(share - done)
-            done = share
-
-        if not load.agents:
-            cluster.run(_FOR_EVER, requests, report)
-            return load, cluster.totals(0)
-        totals = {}
-        for moment in sorted({each for attempt in attempts.values() for each in attempt.measured_us}):
-            if not cluster.run(moment - 1, MOST_REQUESTS, report):
-                raise _too_long(load, cluster.totals(0)[0] / max(done, 1e-12))
-            totals[moment] = cluster.totals(moment - 1)
-            if moment in attempts:
-                measured = attempts[moment], totals[moment] - totals[attempts[moment].measured_us[0]]
-                if measured[1][0] >= load.least_requests:
-                    break
-        return measured

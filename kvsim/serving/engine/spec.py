@@ -1,4 +1,4 @@
-"""What the replicas of one simulation are made from."""
+"""Describes the replicas of one simulation: their settings, step times, caches and rules."""
 
 from dataclasses import dataclass, replace
 from functools import cached_property
@@ -15,9 +15,13 @@ from kvsim.serving.workload.workload import Workload
 from kvsim.settings import DEFAULT_ATTENTION_LENGTH
 from kvsim.sizes import UNLIMITED
 
+# The engine counts tokens in 32 bits. A request stays a block and this margin below the limit, for its draft tokens.
+_INT32_MAX = 2**31 - 1
+_TOKEN_COUNT_MARGIN = 1023
+
 
 class Side(NamedTuple):
-    """What prefill and decode workers each have of their own. These are fields of `Engine` too."""
+    """The fields of `Engine` in which prefill workers differ from decode workers."""
 
     setup: Setup
     step_time: StepTime
@@ -26,83 +30,137 @@ class Side(NamedTuple):
     ranks_step_together: bool
 
 
+class StepLimits(NamedTuple):
+    """The most tokens and the most requests in one step of one rank."""
+
+    token_budget: int
+    max_num_seqs: int
+
+
 @dataclass(frozen=True)
 class Engine:
-    """`setup` has every default filled in. Sizes are blocks for one replica, and its ranks divide them evenly."""
+    """Everything that it takes to build a simulation's replicas."""
 
     setup: Setup
+    """The user's settings, with every default filled in."""
     step_time: StepTime
     capacity: int
+    """The blocks of one replica's GPU cache. Its ranks divide them evenly, as they do those of its own tiers."""
     tiers: tuple[Tier, ...]
     policy: PolicyFactory
     router: PolicyFactory
     admission: PolicyFactory
     attention_length: float = DEFAULT_ATTENTION_LENGTH
     hybrid: CacheLayout | None = None
-    """None for a model with neither window nor recurrent layers."""
+    """The layout of the model's window or recurrent layers, or None if it has neither."""
     ranks_step_together: bool = True
+    """Whether a replica's data-parallel ranks wait for each other in every step, as they do to share experts."""
     prefill: Side | None = None
-    """With prefill workers, the tiers and the admission rule are theirs, and these replicas only decode."""
+    """The prefill workers, if any. They then have the tiers and the admission rule, and these replicas only decode."""
     only_prefills: bool = False
 
     @cached_property
     def entry(self) -> "Engine":
-        """That of the replicas to which arrivals go."""
-        return replace(self, **self.prefill._asdict(), prefill=None, only_prefills=True) if self.prefill else self
+        """Return the engine that arrivals go to: that of the prefill workers if there are any, or else this one."""
+        if self.prefill is None:
+            return self
+        return replace(self, **self.prefill._asdict(), prefill=None, only_prefills=True)
+
+    @property
+    def router_holds_requests(self) -> bool:
+        """Return whether the router may hold a request back, and route it later."""
+        return "route_held" in self.router.overridden
 
     @property
     def holds_requests(self) -> bool:
-        return self.admission.runs_python or "route_held" in self.router.overridden
+        """Return whether the admission rule or the router may keep a request waiting, though there is room for it."""
+        return self.admission.runs_python or self.router_holds_requests
+
+    @property
+    def calls_rules(self) -> bool:
+        """Return whether the router or the admission rule has hooks to call. Round-robin and fcfs have none."""
+        return self.router.runs_python or self.admission.runs_python
 
     @property
     def ranks(self) -> int:
-        """Of one replica."""
+        """Return how many data-parallel ranks one replica has."""
         return self.setup.data_parallel_size
 
     def per_rank(self, blocks: int) -> int:
+        """Return one rank's share of a replica's blocks."""
         return blocks if blocks >= UNLIMITED else blocks // self.ranks
 
     @property
     def rank_capacity(self) -> int:
+        """Return the blocks of one rank's GPU cache."""
         return self.per_rank(self.capacity)
 
     @property
     def drafts(self) -> int:
+        """Return how many draft tokens a request verifies in each decode step."""
         return 0 if self.only_prefills else self.setup.speculative_tokens
 
     @property
-    def caches_late(self) -> bool:
-        """Whether an answer's blocks are cached only once it has finished."""
+    def caches_output_at_finish(self) -> bool:
+        """Return whether the blocks of a request's output are cached only once it has finished."""
         return self.setup.engine == "sglang"
 
     @property
-    def step_limits(self) -> tuple[int, int]:
-        """The most tokens and requests in a rank's step."""
-        budget, sequences = self.setup.max_num_batched_tokens, self.setup.max_num_seqs
-        assert budget and sequences
+    def step_limits(self) -> StepLimits:
+        """Return the limits of one rank's step."""
+        token_budget = self.setup.max_num_batched_tokens
+        assert token_budget and self.setup.max_num_seqs
         if self.setup.engine == "sglang":
-            budget = max(budget // self.ranks, 1)
-        return min(budget, 2**31 - 1), min(sequences, 2**31 - 1)
+            # SGLang divides its chunk size among the ranks.
+            token_budget = max(token_budget // self.ranks, 1)
+        return StepLimits(min(token_budget, _INT32_MAX), min(self.setup.max_num_seqs, _INT32_MAX))
 
     @property
-    def decoding_side_blocks(self) -> int:
-        """The most that a request holds in a decode step."""
+    def max_decode_hybrid_blocks(self) -> int:
+        """Return the most window or state blocks that a request holds in a decode step."""
         assert self.hybrid
-        ahead = -(-2 * self.drafts // self.hybrid.block_size) if self.hybrid.window else self.drafts + (self.drafts > 0)
-        return self.hybrid.checkpoint_blocks + 1 + ahead
+        without_drafts = self.hybrid.checkpoint_blocks + 1
+        if self.drafts == 0:
+            return without_drafts
+        if self.hybrid.window:
+            # A step verifies one set of drafts, and keeps room for the next.
+            return without_drafts + int(_blocks_for(2 * self.drafts, self.hybrid.block_size))
+        return without_drafts + self.drafts + 1
 
     def rejects(self, workload: Workload) -> np.ndarray:
-        """By request: whether it is empty, is over the context limit, or could not run alone."""
-        size, prompt = workload.trace.block_size, workload.trace.input_tokens
-        # The last token is never computed, and drafts reach past the one before it.
-        reach = prompt if self.only_prefills else workload.tokens - 1
-        reach = reach + self.drafts * np.where(reach > prompt, 2, 1) if self.drafts else reach
-        slots = -(-reach // size)
-        if self.hybrid:
-            side, blocks = self.hybrid.side_slots, -(-prompt // size)
-            chunk = -(-self.step_limits[0] // size) if self.hybrid.window else 1
-            prefill = blocks + side * np.minimum(blocks, self.hybrid.checkpoint_blocks + chunk)
-            slots = np.maximum(prefill, slots + side * np.minimum(slots + self.drafts, self.decoding_side_blocks))
-        longest = min(self.setup.max_model_len or 2**31, 2**31 - 1024 - size)
-        rejected: np.ndarray = (prompt == 0) | (workload.tokens > longest) | (slots > self.rank_capacity)
-        return rejected | self.entry.rejects(workload) if self.prefill else rejected
+        """Return, by request, whether it is rejected: it is empty, is over the context limit, or cannot run alone."""
+        max_tokens = _INT32_MAX - _TOKEN_COUNT_MARGIN - workload.trace.block_size
+        if self.setup.max_model_len:
+            max_tokens = min(max_tokens, self.setup.max_model_len)
+        rejected: np.ndarray = workload.trace.input_tokens == 0
+        rejected |= workload.tokens > max_tokens
+        rejected |= self._peak_slots(workload) > self.rank_capacity
+        if self.prefill:
+            rejected |= self.entry.rejects(workload)
+        return rejected
+
+    def _peak_slots(self, workload: Workload) -> np.ndarray:
+        """Return, by request, the most slots that it ever holds on one of these replicas."""
+        block_size = workload.trace.block_size
+        prompt_tokens = workload.trace.input_tokens
+        # The last token of the output is never computed.
+        num_tokens = prompt_tokens if self.only_prefills else workload.tokens - 1
+        if self.drafts:
+            # A prefill keeps room for one set of drafts. A decode also verifies one.
+            num_tokens = num_tokens + self.drafts * np.where(num_tokens > prompt_tokens, 2, 1)
+        blocks = _blocks_for(num_tokens, block_size)
+        if not self.hybrid:
+            return blocks
+
+        prompt_blocks = _blocks_for(prompt_tokens, block_size)
+        chunk_blocks = _blocks_for(self.step_limits.token_budget, block_size) if self.hybrid.window else 1
+        prefill_hybrid_blocks = np.minimum(prompt_blocks, self.hybrid.checkpoint_blocks + chunk_blocks)
+        decode_hybrid_blocks = np.minimum(blocks + self.drafts, self.max_decode_hybrid_blocks)
+        prefill_slots = prompt_blocks + self.hybrid.side_slots * prefill_hybrid_blocks
+        decode_slots = blocks + self.hybrid.side_slots * decode_hybrid_blocks
+        return np.maximum(prefill_slots, decode_slots)
+
+
+def _blocks_for(num_tokens: np.ndarray | int, block_size: int) -> np.ndarray:
+    """Return how many blocks it takes to hold the tokens, a partly filled one included."""
+    return np.asarray(-(-num_tokens // block_size))

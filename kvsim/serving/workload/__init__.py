@@ -1,1 +1,1 @@
-"""Who sends what, and when."""
+"""The load on a simulated engine: which requests are sent, and when."""

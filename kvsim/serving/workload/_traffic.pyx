@@ -1,191 +1,259 @@
-"""Says which request arrives next: at recorded times, or as agents get their answers. `workload.py` prepares it."""
+"""Says which request arrives next: at its recorded time, or once the answers that it depends on have come.
+
+`Workload.traffic` builds a `Traffic` for each simulation, and `_traffic.pxd` explains the fields.
+"""
 
 cimport cython
 from libc.stdint cimport int32_t, int64_t, uint64_t
 
 from kvsim.cache._lanes cimport Lane
 from kvsim.cache._random cimport uniform
+from kvsim.serving.workload._agenda cimport add_event, high_half, low_half, pack_key, pop_event
 
 import numpy as np
 
 from kvsim.serving.workload.compaction import awaited_summaries, requests_after_summaries
 
-cdef Job blank
-JOB = np.asarray(<Job[:1]>&blank).dtype
+cdef Job blank_job    # all zeros
+JOB_DTYPE = np.asarray(<Job[:1]>&blank_job).dtype
 
 
 @cython.final
 cdef class Traffic:
+    """The source of one simulation's requests. They come at the times in `arrival`, unless the loop is closed."""
+
     def __init__(self, trace, chains, arrival):
-        self.facts, self.lanes = RequestFacts(trace, chains.length), LaneTable(chains.lane_parent, chains.lane_start)
-        self.arrival, self.lane, self.turn = arrival, chains.lane, trace.turns[1]
+        self.facts = RequestFacts(trace, chains.length)
+        self.lanes = LaneTable(chains.lane_parent, chains.lane_start)
+        self.recorded_arrival = arrival
+        self.lane = chains.lane
+        self.turn = trace.turns[1]
         self.session_of = trace.session
         self.awaited_summary = awaited_summaries(trace)
         self.after_summary = requests_after_summaries(trace)
         self.jobs.reserve(len(trace))
 
     def close_loop(self, order, int64_t max_gap):
-        self.closed, self.max_gap = True, max_gap
-        self.offsets, self.row_at, self.place_of, self.wait = order.offsets, order.row_at, order.place_of, order.wait
-        self.ended_before, self.by_end = order.ended_before, order.by_end
-        self.previous, self.follower = order.previous, order.follower
+        """Make requests wait for those that they depend on, and then pause for at most `max_gap` microseconds.
+
+        Call `play_each_session` or `fill_seats` next.
+        """
+        self.is_closed_loop = True
+        self.max_gap = max_gap
+        self.offsets = order.offsets
+        self.row_at = order.row_at
+        self.place_of = order.place_of
+        self.wait = order.wait
+        self.ended_before = order.ended_before
+        self.by_end = order.by_end
+        self.previous = order.previous
+        self.follower = order.follower
 
     def play_each_session(self):
+        """Play every session once, from its recorded start."""
         cdef int32_t session
         self.plays.resize(self.offsets.shape[0] - 1)
         for session in range(<int32_t>self.plays.size()):
-            self.begin(session, session, 0)
+            self.begin_play(session, session, 0)
 
-    def fill_seats(self, const uint64_t[::1] seeds, drawable, owner, bint repeats_sessions):
-        """Start a session in each seat. `owner` is the session that first sent each lane.
+    def fill_seats(self, const uint64_t[::1] seeds, sessions, lane_owner, bint repeats_sessions):
+        """Make a seat for each seed, and start a session in it. `lane_owner` is the session that first sent each lane.
 
-        With `repeats_sessions`, a seat draws each of its sessions from `drawable` at random. Without it, seats take
+        With `repeats_sessions`, a seat draws each of its sessions from `sessions` at random. Without it, seats take
         them in the order given, and stay empty once none is left.
         """
-        cdef int32_t play
+        cdef int32_t seat
+        self.has_seats = True
         self.repeats_sessions = repeats_sessions
-        self.seated, self.drawable, self.owner = True, drawable, owner
-        self.latest_copy = range(len(owner))
+        self.playable_sessions = sessions
+        self.lane_owner = lane_owner
+        self.latest_lane_copy = range(len(lane_owner))
         self.plays.resize(seeds.shape[0])
-        for play in range(seeds.shape[0]):
-            self.plays[play].random_state = seeds[play]
-            self.seat(play, True)
+        for seat in range(seeds.shape[0]):
+            self.plays[seat].random_state = seeds[seat]
+            self.take_next_session(seat, starts_midway=True)
 
-    cdef int64_t next_arrival(self) noexcept:
-        cdef int64_t awaited = NEVER if self.agenda.empty() else -self.agenda.top().first
-        if self.closed or self.next_row == self.arrival.shape[0]:
-            return awaited
-        return min(awaited, self.arrival[self.next_row])
+    cdef int32_t arrive(self) except -1:
+        """Make a job of the request that arrives now, and return its id."""
+        cdef int32_t job_id = self.jobs.size()
+        cdef int32_t row
+        cdef int64_t key
+        self.jobs.push_back(blank_job)
+        cdef Job* job = &self.jobs[job_id]
+        if self.is_closed_loop:
+            key = pop_event(&self.arrivals)
+            row = low_half(key)
+            job.play = high_half(key) if self.has_seats else self.session_of[row]
+        else:
+            row = self.pop_recorded_row()
 
-    cdef int32_t pop_recorded(self) noexcept:
+        job.row = row
+        job.chain = Chain(self.lane[row], self.facts.blocks[row])
+        job.prompt = job.num_tokens = self.facts.input_tokens[row]
+        job.output = max(self.facts.output_tokens[row], 1)
+        job.arrival = self.now
+        job.scheduled = job.first_token = job.finish = -1
+        job.replica = job.prefill_rank = -1
+        job.admission_id = job.other_admission_id = -1
+        if self.is_closed_loop:
+            self.join_play(job_id)
+        else:
+            job.session = self.facts.session[row]
+            job.agent = self.facts.agent[row]
+            job.turn = self.turn[row]
+        return job_id
+
+    cdef int leave(self, int32_t job_id) except -1:
+        """Note that a request has finished or been rejected, and schedule the requests that waited for it."""
+        cdef Job* job = &self.jobs[job_id]
+        if self.is_closed_loop:
+            self.leave_play(job.play, self.place_of[job.row])
+        elif self.after_summary[job.row] >= 0:
+            add_event(&self.arrivals, self.now, self.after_summary[job.row])
+        return 0
+
+    # Recorded arrivals
+
+    cdef int32_t pop_recorded_row(self) noexcept:
         """Return the row that arrives now: a request whose summary has just been written, or else the next."""
+        if not self.arrivals.empty():
+            return pop_event(&self.arrivals)
         cdef int32_t row = self.next_row
-        if not self.agenda.empty():
-            row = -self.agenda.top().second
-            self.agenda.pop()
-            return row
         self.next_row += 1
-        while self.next_row < self.arrival.shape[0] and self.awaited_summary[self.next_row] >= 0:
+        while self.next_row < self.recorded_arrival.shape[0] and self.awaited_summary[self.next_row] >= 0:
             self.next_row += 1
         return row
 
-    cdef int32_t arrive(self) except -1:
-        """Jobs are numbered as they arrive, and so are sessions and agents, so that no number tells of the future."""
-        cdef int32_t number = self.jobs.size(), row, place, previous
-        cdef Play* play
-        self.jobs.resize(number + 1)
-        cdef Job* job = &self.jobs[number]
-        if self.closed:
-            row, job.play = -self.agenda.top().second & 0x7FFFFFFF, -self.agenda.top().second >> 32
-            self.agenda.pop()
-        else:
-            row = self.pop_recorded()
-        job.row, job.chain = row, Chain(self.lane[row], self.facts.blocks[row])
-        job.prompt = job.known = self.facts.input_tokens[row]
-        job.output = max(self.facts.output_tokens[row], 1)
-        job.arrival, job.scheduled, job.first_token, job.finish = self.now, -1, -1, -1
-        job.replica = job.prefill_rank = job.ticket = job.other_ticket = -1
-        if not self.closed:
-            job.session, job.agent, job.turn = self.facts.session[row], self.facts.agent[row], self.turn[row]
-            return number
+    # The closed loop. A request waits for two conditions: that its agent's previous request is done, and that all
+    # the requests of its session are done which had ended before it on record.
 
-        if not self.seated:
-            job.play = self.session_of[row]
-        play, place = &self.plays[job.play], self.place_of[row]
-        previous, play.job[place] = self.previous[play.offset + place], number
-        if play.session < 0:
-            play.session, self.sessions = self.sessions, self.sessions + 1
-        job.session = play.session
-        if previous >= play.first:
-            job.agent, job.turn = self.jobs[play.job[previous]].agent, self.jobs[play.job[previous]].turn + 1
-        else:
-            job.agent, self.agents = self.agents, self.agents + 1
-        if self.seated:
-            job.chain.lane = self.rename(play, self.session_of[row], job.chain.lane)
-        return number
+    cdef int join_play(self, int32_t job_id) except -1:
+        """Give a new job its session, agent and turn, and in a seat the play's own copy of its blocks.
 
-    cdef int leave(self, int32_t job) except -1:
-        """A request has finished, or been rejected."""
-        if not self.closed:
-            if self.after_summary[self.jobs[job].row] >= 0:
-                self.agenda.push(Due(-self.now, -self.after_summary[self.jobs[job].row]))
-            return 0
-        cdef int32_t number = self.jobs[job].play, place = self.place_of[self.jobs[job].row]
-        cdef Play* play = &self.plays[number]
-        play.done[place] = True
-        play.left -= 1
-        if not play.left:
-            return self.seat(number, False) if self.seated else 0
-        if self.follower[play.offset + place] >= 0:
-            self.satisfy(number, self.follower[play.offset + place])
-        while play.done_prefix < play.size and play.done[self.by_end[play.offset + play.done_prefix]]:
-            play.done_prefix += 1
-        while play.unlocked < play.size and self.ended_before[play.offset + play.unlocked] <= play.done_prefix:
-            self.satisfy(number, play.unlocked)
-            play.unlocked += 1
+        Sessions and agents are numbered as they arrive, so that no number tells a policy anything of the future.
+        """
+        cdef Job* job = &self.jobs[job_id]
+        cdef Play* play = &self.plays[job.play]
+        cdef int32_t place = self.place_of[job.row]
+        cdef int32_t previous_place = self.previous[play.offset + place]
+        cdef Job* previous_job
+        play.job_ids[place] = job_id
+        if play.session_id < 0:
+            play.session_id = self.num_sessions
+            self.num_sessions += 1
+        job.session = play.session_id
+        if previous_place >= play.first_place:
+            previous_job = &self.jobs[play.job_ids[previous_place]]
+            job.agent = previous_job.agent
+            job.turn = previous_job.turn + 1
+        else:
+            job.agent = self.num_agents
+            self.num_agents += 1
+        if self.has_seats:
+            job.chain.lane = self.lane_copy(play, self.session_of[job.row], job.chain.lane)
         return 0
 
-    cdef int seat(self, int32_t play, bint midway) except -1:
-        cdef uint64_t* state = &self.plays[play].random_state
+    cdef int leave_play(self, int32_t play_id, int32_t place) except -1:
+        """Mark a request as done, and pass that on to those that wait for it. After the last, its seat moves on."""
+        cdef Play* play = &self.plays[play_id]
+        play.is_done[place] = True
+        play.num_unfinished -= 1
+        if play.num_unfinished == 0:
+            if self.has_seats:
+                self.take_next_session(play_id, starts_midway=False)
+            return 0
+
+        cdef int32_t follower = self.follower[play.offset + place]
+        if follower >= 0:
+            self.meet_condition(play_id, follower)
+        self.count_done_in_order(play)
+        while (play.first_locked_place < play.size
+               and self.ended_before[play.offset + play.first_locked_place] <= play.num_done_in_order):
+            self.meet_condition(play_id, play.first_locked_place)
+            play.first_locked_place += 1
+        return 0
+
+    cdef int take_next_session(self, int32_t play_id, bint starts_midway) except -1:
+        """Start a session in a seat. With `starts_midway`, start at a random request, as in a steady state."""
+        cdef uint64_t* random_state = &self.plays[play_id].random_state
+        cdef Py_ssize_t num_playable = self.playable_sessions.shape[0]
         cdef int32_t session
         if self.repeats_sessions:
-            session = self.drawable[<Py_ssize_t>(uniform(state) * self.drawable.shape[0])]
-        elif self.sessions_taken < self.drawable.shape[0]:
-            session = self.drawable[self.sessions_taken]
-            self.sessions_taken += 1
+            session = self.playable_sessions[<Py_ssize_t>(uniform(random_state) * num_playable)]
+        elif self.num_sessions_taken < num_playable:
+            session = self.playable_sessions[self.num_sessions_taken]
+            self.num_sessions_taken += 1
         else:
             return 0
         cdef int64_t size = self.offsets[session + 1] - self.offsets[session]
-        return self.begin(play, session, <int32_t>(uniform(state) * size) if midway else 0)
+        cdef int32_t first_place = <int32_t>(uniform(random_state) * size) if starts_midway else 0
+        return self.begin_play(play_id, session, first_place)
 
-    cdef int begin(self, int32_t number, int32_t session, int32_t first) except -1:
-        cdef Play* play = &self.plays[number]
-        cdef int32_t place
+    cdef int begin_play(self, int32_t play_id, int32_t session, int32_t first_place) except -1:
+        """Reset a play for a session, and schedule those of its requests that wait for no other."""
+        cdef Play* play = &self.plays[play_id]
+        play.offset = self.offsets[session]
+        play.size = self.offsets[session + 1] - self.offsets[session]
+        play.first_place = play.first_locked_place = first_place
+        play.num_unfinished = play.size - first_place
+        play.session_id = -1
+        play.is_done.assign(first_place, True)
+        play.is_done.resize(play.size, False)
+        play.num_conditions.resize(play.size)
+        play.job_ids.resize(play.size)
+        play.lane_copies.clear()
+        play.num_done_in_order = 0
+        self.count_done_in_order(play)
+
+        cdef int64_t recorded_start = self.recorded_arrival[self.row_at[play.offset + first_place]]
         cdef int64_t time
-        play.offset, play.size = self.offsets[session], self.offsets[session + 1] - self.offsets[session]
-        play.first, play.left, play.session = first, play.size - first, -1
-        play.done_prefix, play.unlocked = 0, first
-        play.done.assign(first, True)
-        play.done.resize(play.size, False)
-        play.awaited.resize(play.size)
-        play.job.resize(play.size)
-        play.renamed.clear()
-        while play.done_prefix < play.size and play.done[self.by_end[play.offset + play.done_prefix]]:
-            play.done_prefix += 1
-        for place in range(first, play.size):
-            if self.ended_before[play.offset + place] <= play.done_prefix:
-                play.unlocked = place + 1
-            play.awaited[place] = (place >= play.unlocked) + (self.previous[play.offset + place] >= first)
-            if not play.awaited[place]:
-                time = self.arrival[self.row_at[play.offset + place]]
-                if self.seated:
-                    time = self.now + min(time - self.arrival[self.row_at[play.offset + first]], self.max_gap)
-                self.expect(number, place, time)
+        cdef int32_t place
+        for place in range(first_place, play.size):
+            play.num_conditions[place] = 0
+            if self.ended_before[play.offset + place] <= play.num_done_in_order:
+                play.first_locked_place = place + 1
+            else:
+                play.num_conditions[place] += 1
+            if self.previous[play.offset + place] >= first_place:
+                play.num_conditions[place] += 1
+            if play.num_conditions[place] == 0:
+                time = self.recorded_arrival[self.row_at[play.offset + place]]
+                if self.has_seats:
+                    time = self.now + min(time - recorded_start, self.max_gap)
+                self.schedule_arrival(play_id, place, time)
         return 0
 
-    cdef inline int satisfy(self, int32_t play, int32_t place) except -1:
-        self.plays[play].awaited[place] -= 1
-        if self.plays[play].awaited[place]:
-            return 0
-        return self.expect(play, place, self.now + min(self.wait[self.plays[play].offset + place], self.max_gap))
+    cdef inline void count_done_in_order(self, Play* play) noexcept:
+        while play.num_done_in_order < play.size and play.is_done[self.by_end[play.offset + play.num_done_in_order]]:
+            play.num_done_in_order += 1
 
-    cdef inline int expect(self, int32_t play, int32_t place, int64_t time) except -1:
-        """Ties go in replay order, and among seats by seat."""
-        cdef int64_t tie = self.row_at[self.plays[play].offset + place] | (<int64_t>play << 32 if self.seated else 0)
-        self.agenda.push(Due(-time, -tie))
+    cdef inline int meet_condition(self, int32_t play_id, int32_t place) except -1:
+        """Count one of a request's conditions as met. After the last, it arrives once its recorded pause is over."""
+        cdef Play* play = &self.plays[play_id]
+        play.num_conditions[place] -= 1
+        if play.num_conditions[place] == 0:
+            self.schedule_arrival(play_id, place, self.now + min(self.wait[play.offset + place], self.max_gap))
         return 0
 
-    cdef int32_t rename(self, Play* play, int32_t session, int32_t lane) except -2:
-        """The copy of a lane that this play uses.
+    cdef inline int schedule_arrival(self, int32_t play_id, int32_t place, int64_t time) except -1:
+        """Put a request on the agenda. Those that arrive at one time go by seat, and then by their row in the trace."""
+        cdef int32_t seat = play_id if self.has_seats else 0
+        return add_event(&self.arrivals, time, pack_key(seat, self.row_at[self.plays[play_id].offset + place]))
 
-        What its session was the first to send, it sends anew. For the rest it takes the latest copy that another
-        session made. So it can hit only what it could in the trace, and a system prompt is still shared.
+    cdef int32_t lane_copy(self, Play* play, int32_t session, int32_t lane) except -2:
+        """Return the copy of a lane that this play uses.
+
+        Playing a session again must not hit the blocks of its earlier plays. So a play gets new copies of the lanes
+        that its session was the first to send. For any other lane it takes the latest copy that the owner made. It
+        can then hit only what it could hit in the trace, and a system prompt is still shared.
         """
         cdef int32_t parent
-        if lane >= 0 and not play.renamed.count(lane):
-            if self.owner[lane] == session:
-                parent = self.rename(play, session, self.lanes.lanes[lane].parent)
-                self.latest_copy[lane] = self.lanes.lanes.size()
+        if lane < 0:
+            return lane
+        if not play.lane_copies.count(lane):
+            if self.lane_owner[lane] == session:
+                parent = self.lane_copy(play, session, self.lanes.lanes[lane].parent)
+                self.latest_lane_copy[lane] = self.lanes.lanes.size()
                 self.lanes.lanes.push_back(Lane(parent, self.lanes.lanes[lane].start))
-            play.renamed[lane] = self.latest_copy[lane]
-        return play.renamed[lane] if lane >= 0 else lane
+            play.lane_copies[lane] = self.latest_lane_copy[lane]
+        return play.lane_copies[lane]

@@ -1,8 +1,8 @@
-"""What agents would have sent to a model with a shorter context: on reaching it, they compact.
+"""Rewrites a trace as agents would have sent it to a model with a shorter context: on reaching it, they compact.
 
-A compaction drops the middle of a prompt. The last blocks before it stand for the summary: they follow the head as
-new blocks, and whatever continues them in the trace continues the summary. Each request is rewritten from itself and
-from earlier ones alone.
+A compaction drops the middle of a prompt, and keeps its *head*: the system prompt and the tools. The prompt's last
+blocks stand for the summary. They follow the head as new blocks, and whatever continues them in the trace continues
+the summary. Each request is rewritten from itself and from earlier ones alone.
 
 The model must write that summary. So a request for it is added just before the compacted one, which waits for its
 answer. `Trace.is_summary` marks the added requests.
@@ -21,10 +21,11 @@ from kvsim.trace.trace import ASKS_FOR_SUMMARY, OPTIONAL_COLUMNS, UNKNOWN, Stop,
 
 _SUMMARY_TOKENS = 4096
 # About the system prompt and tools of a coding agent.
-_MOST_OPENING_TOKENS = 20_000
+_MAX_OPENING_TOKENS = 20_000
 
 
 def summary_blocks(limit: int, block_size: int) -> int:
+    """Return the blocks of a summary under a context of `limit` tokens, of which it takes at most an eighth."""
     return max(min(_SUMMARY_TOKENS, limit // 8) // block_size, 1)
 
 
@@ -47,110 +48,176 @@ def requests_after_summaries(trace: Trace) -> np.ndarray:
 
 
 class Compacted(NamedTuple):
-    """By request of the new trace: whether it is the first after a compaction, and whether its answer was cut."""
+    """A compacted trace, with two arrays by its requests."""
 
     trace: Trace
     compacts: np.ndarray
+    """Whether the request is the first after a compaction."""
     cut_short: np.ndarray
+    """Whether its output was cut to fit the limit."""
 
 
 class _Gap(NamedTuple):
-    """The recorded blocks `start:stop` are gone."""
+    """The blocks `start:stop` of a recorded prompt, which compactions have dropped."""
 
     start: int
     stop: int
 
+    @property
+    def blocks(self) -> int:
+        return self.stop - self.start
+
 
 @dataclass(frozen=True)
-class _Heads:
-    """Finds what a prompt keeps: its system prompt and tools, as far as earlier requests show them."""
+class _HeadFinder:
+    """Finds the head that a compacted prompt keeps: its system prompt and tools, as far as earlier requests show."""
 
     trace: Trace
     chains: Chains
 
     @cached_property
     def _tree(self) -> tuple[Nodes, np.ndarray, np.ndarray]:
-        """The nodes, the first request through each, and the first at which two sessions had been through it."""
-        reuse, session, count = self.chains.reuse, self.trace.session, len(self.trace)
-        crosses = session[reuse.request] != session[reuse.earlier]
-        meetings = reuse.request[crosses]
-        nodes = self.chains.followed_by(self.chains.take(meetings).cut(reuse.stop[crosses])).nodes()
-        first = nodes.least(np.append(np.arange(count), meetings))
-        return nodes, first, nodes.least(np.append(np.full(count, count), meetings))
+        """Return the tree, and by node the first request through it and the first from a second session."""
+        reuse = self.chains.reuse
+        count = len(self.trace)
+        crosses_sessions = self.trace.session[reuse.request] != self.trace.session[reuse.earlier]
+        sharers = reuse.request[crosses_sessions]
+        shared_prefixes = self.chains.take(sharers).cut(reuse.stop[crosses_sessions])
+        nodes = self.chains.followed_by(shared_prefixes).nodes()
+        first_request = nodes.least(np.append(np.arange(count), sharers))
+        shared_since = nodes.least(np.append(np.full(count, count), sharers))
+        return nodes, first_request, shared_since
 
-    def blocks(self, request: int, context_blocks: int) -> int:
-        nodes, first, shared_since = self._tree
-        node = below = nodes.of_chain[request]
+    def head_blocks(self, request: int, context_blocks: int) -> int:
+        """Return the length of a request's head: the prefix that it shares with another session so far."""
+        nodes, first_request, shared_since = self._tree
+        node = child = nodes.of_chain[request]
         while node and shared_since[node] > request:
-            node, below = nodes.parent[node], node
+            child = node
+            node = nodes.parent[node]
         if node:
             return min(int(nodes.depth[node]), context_blocks // 2)
         # Many traces hide what sessions share. There, the conversation's opening prompt stands for it.
-        opening = self.chains.shared_length(request, first[below]) if below else 0
-        return min(opening, context_blocks // 4, _MOST_OPENING_TOKENS // self.trace.block_size)
+        opening_blocks = self.chains.shared_length(request, first_request[child]) if child else 0
+        return min(opening_blocks, context_blocks // 4, _MAX_OPENING_TOKENS // self.trace.block_size)
+
+
+class _Compactor:
+    """Rewrites a trace's prompts one by one, in order. Its lists are by request, and hold the results."""
+
+    def __init__(self, trace: Trace, chains: Chains, limit: int) -> None:
+        self.builder = ChainBuilder()
+        self.builder.parent.extend(chains.lane_parent.tolist())
+        self.builder.start.extend(chains.lane_start.tolist())
+        self.chains: list[Chain] = list(zip(chains.lane.tolist(), chains.length.tolist(), strict=True))
+        self.prompt_tokens: list[int] = trace.input_tokens.tolist()
+        self.output_tokens: list[int] = np.maximum(trace.output_tokens, 1).tolist()
+        self.compacts = np.zeros(len(trace), bool)
+        # By compaction: the prompt that no longer fits, which the model is asked to summarize.
+        self.summarized_chains: list[Chain] = []
+        self.summarized_tokens: list[int] = []
+
+        self._limit = limit
+        self._block_size = trace.block_size
+        self._summary_blocks = summary_blocks(limit, trace.block_size)
+        self._heads = _HeadFinder(trace, chains)
+        self._agent = trace.agent.tolist()
+        # A request's *base* is the earlier one with which it shares its longest prefix, or -1.
+        self._base = chains.reuse.deepest(chains.reuse.earlier, -1).tolist()
+        self._shared_blocks = chains.reuse.seen_blocks.tolist()
+        self._gap_of_request: dict[int, _Gap] = {}
+        self._latest_gap_of_agent: dict[int, _Gap] = {}
+
+    def rewrite(self, request: int) -> None:
+        """Drop from a prompt what earlier compactions dropped. If it is still too long, compact it again."""
+        excess_tokens = self.prompt_tokens[request] + self.output_tokens[request] - self._limit
+        gap = self._gap_of_request.get(self._base[request])
+        continues_base = gap is not None and self._shared_blocks[request] > gap.stop
+        if not continues_base:
+            if excess_tokens <= 0:
+                return
+            gap = self._gap_of_rewritten_prompt(request, base_has_gap=gap is not None)
+
+        if excess_tokens > self._dropped_tokens(gap) and (wider_gap := self._wider_gap(request, gap)):
+            self.summarized_chains.append(self._chain_without(gap, request, continues_base))
+            self.summarized_tokens.append(self.prompt_tokens[request] - self._dropped_tokens(gap))
+            self.compacts[request] = True
+            gap = wider_gap
+            continues_base = False
+        if gap:
+            self.chains[request] = self._chain_without(gap, request, continues_base)
+            self.prompt_tokens[request] -= self._dropped_tokens(gap)
+            self._gap_of_request[request] = gap
+            self._latest_gap_of_agent[self._agent[request]] = gap
+
+    def _gap_of_rewritten_prompt(self, request: int, base_has_gap: bool) -> _Gap | None:
+        """Return the agent's latest gap if it has rewritten this prompt, or else None.
+
+        Such a prompt is a miss on record too, so it counts as no new compaction.
+        """
+        full_blocks = self.prompt_tokens[request] // self._block_size
+        was_rewritten = base_has_gap or 2 * self._shared_blocks[request] < full_blocks
+        gap = self._latest_gap_of_agent.get(self._agent[request])
+        return gap if was_rewritten and gap and gap.stop < full_blocks else None
+
+    def _wider_gap(self, request: int, gap: _Gap | None) -> _Gap | None:
+        """Return the gap from the prompt's head to its summary, or None if that would drop nothing more."""
+        head_blocks = self._heads.head_blocks(request, self._limit // self._block_size)
+        summary_start = self.prompt_tokens[request] // self._block_size - self._summary_blocks
+        if summary_start <= (gap.stop if gap else head_blocks):
+            return None
+        return _Gap(min(head_blocks, summary_start), summary_start)
+
+    def _dropped_tokens(self, gap: _Gap | None) -> int:
+        return self._block_size * gap.blocks if gap else 0
+
+    def _chain_without(self, gap: _Gap | None, request: int, continues_base: bool) -> Chain:
+        """Return a request's chain less the gap. Past the gap, only what it shares with its base is not new."""
+        recorded = self.chains[request]
+        if gap is None:
+            return recorded
+        _, recorded_length = recorded
+        length = max(recorded_length - gap.blocks, min(recorded_length, gap.start))
+        if continues_base:
+            base = self.chains[self._base[request]]
+            return self.builder.extend(base, self._shared_blocks[request] - gap.blocks, length)
+        return self.builder.extend(recorded, gap.start, length)
 
 
 def compact(trace: Trace, chains: Chains, limit: int) -> Compacted:
-    """`chains` are the prompts' full blocks. No request of the result has over `limit` tokens with its answer."""
-    size, heads, builder = trace.block_size, _Heads(trace, chains), ChainBuilder()
-    builder.parent.extend(chains.lane_parent.tolist())
-    builder.start.extend(chains.lane_start.tolist())
-    built = list(zip(chains.lane.tolist(), chains.length.tolist(), strict=True))
-    prompts, outputs = trace.input_tokens.tolist(), np.maximum(trace.output_tokens, 1).tolist()
-    compacts, summary = np.zeros(len(trace), bool), summary_blocks(limit, size)
-    # What each summary is asked about: the chain and the tokens of the prompt that no longer fits.
-    contexts: list[Chain] = []
-    context_tokens: list[int] = []
+    """Return the trace rewritten so that no request has over `limit` tokens, its output included.
 
-    def without(gap: _Gap, request: int, base: int | None, shared: int) -> Chain:
-        """Return the request's chain less the gap. It has `shared` recorded blocks in common with `base`, if any."""
-        dropped, length = gap.stop - gap.start, built[request][1]
-        source, kept = (built[request], gap.start) if base is None else (built[base], shared - dropped)
-        return builder.extend(source, kept, max(length - dropped, min(length, gap.start)))
+    `chains` are the prompts' full blocks.
+    """
+    compactor = _Compactor(trace, chains, limit)
+    for request in range(len(trace)):
+        compactor.rewrite(request)
 
-    gaps: dict[int, _Gap] = {}
-    agents_gaps: dict[int, _Gap] = {}
-    earlier = chains.reuse.deepest(chains.reuse.earlier, -1).tolist(), chains.reuse.seen_blocks.tolist()
-    for request, (base, shared, agent) in enumerate(zip(*earlier, trace.agent.tolist(), strict=True)):
-        gap, excess = gaps.get(base), prompts[request] + outputs[request] - limit
-        continues = gap is not None and shared > gap.stop
-        if not continues and excess <= 0:
-            continue
-        full = prompts[request] // size
-        if not continues:
-            # A prompt that its agent rewrote is a miss on record too, and no new compaction.
-            gap = agents_gaps.get(agent) if gap or 2 * shared < full else None
-            gap = gap if gap and gap.stop < full else None
-        if not gap or excess > size * (gap.stop - gap.start):
-            head = heads.blocks(request, limit // size)
-            if full - summary > (gap.stop if gap else head):
-                contexts.append(without(gap, request, base if continues else None, shared) if gap else built[request])
-                context_tokens.append(prompts[request] - (size * (gap.stop - gap.start) if gap else 0))
-                gap, continues, compacts[request] = _Gap(min(head, full - summary), full - summary), False, True
-        if not gap:
-            continue
-        built[request] = without(gap, request, base if continues else None, shared)
-        prompts[request] -= size * (gap.stop - gap.start)
-        gaps[request] = agents_gaps[agent] = gap
+    # What is still too long is cut: the prompt to leave room for one token, and then the output.
+    prompt_tokens = np.minimum(compactor.prompt_tokens, max(limit - 1, 1))
+    cut_short = prompt_tokens + compactor.output_tokens > limit
+    output_tokens = np.where(cut_short, limit - prompt_tokens, trace.output_tokens)
 
-    prompt = np.minimum(prompts, max(limit - 1, 1))
-    cut_short = prompt + outputs > limit
-    output = np.where(cut_short, limit - prompt, trace.output_tokens)
-
-    # A context that leaves no room for the summary loses its end, so that what remains is still cached.
-    places = np.flatnonzero(compacts)
-    summary_tokens = max(min(size * summary, limit // 2), 1)
-    prompt = np.insert(prompt, places, np.minimum(context_tokens, max(limit - summary_tokens, 1)))
-    lanes_and_lengths = np.insert(np.array(built, np.int32), places, np.reshape(contexts, (-1, 2)), axis=0)
-    rebuilt = Chains(*builder.arrays(), *lanes_and_lengths.T.copy())
-    rewritten = replace(
+    # Insert the requests for summaries. One that leaves no room for its answer loses its end, so that the rest hits.
+    places = np.flatnonzero(compactor.compacts)
+    summary_tokens = max(min(trace.block_size * summary_blocks(limit, trace.block_size), limit // 2), 1)
+    summarized_tokens = np.minimum(compactor.summarized_tokens, max(limit - summary_tokens, 1))
+    prompt_tokens = np.insert(prompt_tokens, places, summarized_tokens)
+    summarized_chains = np.reshape(compactor.summarized_chains, (-1, 2))
+    lanes, lengths = np.insert(np.array(compactor.chains, np.int32), places, summarized_chains, axis=0).T.copy()
+    new_chains = Chains(*compactor.builder.arrays(), lanes, lengths)
+    new_trace = replace(
         _with_summaries_before(trace, places),
-        chains=rebuilt.cut(np.minimum(rebuilt.length, prompt // size)).balanced(),
-        partial=np.zeros(len(prompt), bool),
-        input_tokens=prompt,
-        output_tokens=np.insert(output, places, summary_tokens),
+        chains=new_chains.cut(np.minimum(lengths, prompt_tokens // trace.block_size)).balanced(),
+        partial=np.zeros(len(prompt_tokens), bool),
+        input_tokens=prompt_tokens,
+        output_tokens=np.insert(output_tokens, places, summary_tokens),
     )
-    return Compacted(rewritten, np.insert(compacts, places, False), np.insert(cut_short, places, False))
+    return Compacted(
+        trace=new_trace,
+        compacts=np.insert(compactor.compacts, places, False),
+        cut_short=np.insert(cut_short, places, False),
+    )
 
 
 def _with_summaries_before(trace: Trace, places: np.ndarray) -> Trace:
@@ -161,13 +228,13 @@ def _with_summaries_before(trace: Trace, places: np.ndarray) -> Trace:
     """
     rows = np.insert(np.arange(len(trace)), places, places)
     # Nothing of the request's own outcome may show in its summary, which finishes before it is sent.
-    of_a_summary: dict[str, ArrayLike] = {
+    summary_values: dict[str, ArrayLike] = {
         "follows": ASKS_FOR_SUMMARY,
         "stop": Stop.UNKNOWN,
         "hint": np.where(np.isnan(trace.hint[places]), np.nan, 0),
         "reported_hit_tokens": UNKNOWN,
         **{name: OPTIONAL_COLUMNS[name] for name in ("tool", "written_tokens", "written_5m_tokens")},
     }
-    columns = {name: np.insert(getattr(trace, name), places, value) for name, value in of_a_summary.items()}
+    columns = {name: np.insert(getattr(trace, name), places, value) for name, value in summary_values.items()}
     # Durations are stated, so that an answer that is cut leaves the pause after it as it was.
     return trace.take(rows, duration=(trace.end - trace.arrival)[rows], **columns)

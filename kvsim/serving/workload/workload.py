@@ -1,4 +1,4 @@
-"""A trace as an engine meets it."""
+"""A trace as an engine gets it, with whatever can be worked out once for all of its simulations."""
 
 import math
 from collections.abc import Callable
@@ -17,141 +17,199 @@ from kvsim.trace.chains import Chains
 from kvsim.trace.limits import MAX_SECONDS
 from kvsim.trace.trace import SECOND, TIME_PER_OUTPUT_TOKEN, Trace
 
-# Throughput varies with the sessions that are drawn, so the default time is long enough to play about this many.
+# Throughput varies with the sessions that are drawn, so the default duration is long enough to play about this many,
 _SESSIONS_MEASURED = 1500
+# within these bounds on the requests,
 _REQUESTS_MEASURED = (20_000, 150_000)
+# and for each seat to play a few, of which a long one counts only up to a limit.
 _SESSIONS_A_SEAT = 4
+_MAX_REQUESTS_COUNTED_A_SESSION = 100
 _WARMUP_SHARE = 0.25
+_TYPICAL_TTFT_SECONDS = 1
+_HOUR = 3600
+_TEN_MINUTES = 600
+# A longer gap would overflow the engine's clock.
+_LONGEST_GAP_SECONDS = 1e11
 
 
 @dataclass(frozen=True, eq=False)
 class Workload:
-    """What is worked out here serves every simulation of the trace."""
+    """A trace, and what its simulations share. Its variants, such as a compacted one, are made once and kept."""
 
     trace: Trace
     compacts: np.ndarray | None = None
-    """By request, whether it is the first after a compaction."""
+    """By request, whether it is the first after a compaction. None unless the trace has been compacted."""
     cut_short: np.ndarray | None = None
-    joined_from: int | None = None
+    """By request, whether its output was cut to fit the context limit. None unless the trace has been compacted."""
+    original_block_size: int | None = None
+    """The trace's block size before its blocks were joined into larger ones, if they were."""
     _variants: dict[tuple[str, int], "Workload"] = field(default_factory=dict, init=False, repr=False)
 
     @cached_property
     def chains(self) -> Chains:
-        whole, full_blocks = self.trace.whole_chains, self.trace.input_tokens // self.trace.block_size
-        return whole.cut(np.minimum(whole.length, full_blocks)) if (whole.length > full_blocks).any() else whole
+        """Return each prompt's full blocks. An engine cannot share a partly filled one."""
+        chains = self.trace.whole_chains
+        full_blocks = self.trace.input_tokens // self.trace.block_size
+        if (chains.length > full_blocks).any():
+            return chains.cut(np.minimum(chains.length, full_blocks))
+        return chains
 
     @cached_property
     def tokens(self) -> np.ndarray:
-        """Of prompt and output together."""
+        """Return, by request, the tokens of its prompt and its output. Every request generates at least one."""
         return self.trace.input_tokens + np.maximum(self.trace.output_tokens, 1)
 
     @cached_property
     def order(self) -> SessionOrder:
+        """Return which requests wait for which in a closed loop."""
         return SessionOrder.of(self.trace)
 
     @cached_property
     def owned_lanes(self) -> tuple[Chains, np.ndarray]:
-        """The chains on lanes that can be copied one by one, and for each lane the session that sent it first."""
+        """Return the chains on lanes that each have one owner, and by lane that owner: the session that first sent it.
+
+        A seat that plays a session makes new copies of the lanes that the session owns.
+        """
         nodes = self.chains.nodes()
+        parent = nodes.parent
         owner = self.trace.session[nodes.least(np.arange(len(self.trace)))]
-        lane, above = nodes._replace(of_chain=np.arange(len(owner), dtype=np.int32)).chains().lane, nodes.parent
-        shared = ~nodes.private_to(self.trace.session)
-        opens = (lane != lane[above]) | shared | shared[above]
-        number = (np.cumsum(opens, dtype=np.int32) - 2)[nodes.nearest(opens)]
-        first = np.flatnonzero(opens)[1:]
-        lanes = number[above[first]], nodes.depth[above[first]]
-        return Chains(*lanes, number[nodes.of_chain], self.chains.length), owner[first]
+        every_node = np.arange(len(owner), dtype=np.int32)
+        usual_lane = nodes._replace(of_chain=every_node).chains().lane
+        # A node that several sessions share gets a lane to itself.
+        is_shared = ~nodes.private_to(self.trace.session)
+        starts_lane = (usual_lane != usual_lane[parent]) | is_shared | is_shared[parent]
+        # The root counts as the first of these nodes, and its lane is -1.
+        lane = (np.cumsum(starts_lane, dtype=np.int32) - 2)[nodes.nearest(starts_lane)]
+        first_nodes = np.flatnonzero(starts_lane)[1:]
+        lane_parent = lane[parent[first_nodes]]
+        lane_start = nodes.depth[parent[first_nodes]]
+        return Chains(lane_parent, lane_start, lane[nodes.of_chain], self.chains.length), owner[first_nodes]
+
+    @property
+    def usual_block_size(self) -> int:
+        """Return the block size that the trace came with. A recurrent model's is a multiple of it."""
+        return self.original_block_size or self.trace.block_size
+
+    # Variants
 
     def with_outputs(self, tokens: int) -> "Workload":
-        """Where the log has no output length, or mostly stubs of one, the answers have this many tokens."""
+        """Return the workload with outputs of `tokens` wherever the log has no length, or mostly placeholders."""
 
         def make() -> Workload:
-            unknown = (self.trace.output_tokens == 0) | (self.trace.origin.stub_output_share > 0.5)
-            lengths = np.where(unknown, tokens, self.trace.output_tokens)
+            is_unknown = (self.trace.output_tokens == 0) | (self.trace.origin.stub_output_share > 0.5)
+            lengths = np.where(is_unknown, tokens, self.trace.output_tokens)
             origin = replace(self.trace.origin, stub_output_share=0)
             return replace(self, trace=self.trace.take(slice(None), output_tokens=lengths, origin=origin))
 
         return self._variant(("outputs", tokens), make)
 
-    @property
-    def usual_block_size(self) -> int:
-        """The trace's own, which a recurrent model's is a multiple of."""
-        return self.joined_from or self.trace.block_size
-
     def in_blocks_of(self, tokens: int) -> "Workload":
-        if tokens == self.trace.block_size:
-            return self
-        usual = self.usual_block_size
-        return self._variant(
-            ("block", tokens), lambda: replace(self, trace=coarsen(self.trace, tokens), joined_from=usual)
-        )
+        """Return the workload with its blocks joined into blocks of `tokens`."""
+
+        def make() -> Workload:
+            return replace(self, trace=coarsen(self.trace, tokens), original_block_size=self.usual_block_size)
+
+        return self if tokens == self.trace.block_size else self._variant(("block size", tokens), make)
 
     def within(self, limit: int) -> "Workload":
-        """As it would be on a model with that context, where agents compact."""
-        if self.tokens.max() <= limit:
-            return self
-        return self._variant(
-            ("limit", limit), lambda: Workload(*compact(self.trace, self.chains, limit), self.joined_from)
-        )
+        """Return the workload as agents would send it to a model with a context of `limit` tokens, by compacting."""
+
+        def make() -> Workload:
+            trace, compacts, cut_short = compact(self.trace, self.chains, limit)
+            return replace(self, trace=trace, compacts=compacts, cut_short=cut_short)
+
+        return self if self.tokens.max() <= limit else self._variant(("context limit", limit), make)
 
     def _variant(self, key: tuple[str, int], make: Callable[[], "Workload"]) -> "Workload":
         if key not in self._variants:
             self._variants[key] = make()
         return self._variants[key]
 
+    # Loads
+
     def steady(
         self, agents: int, max_gap: float | None = None, duration: float | None = None, warmup: float | None = None
     ) -> Load:
-        max_gap, least_requests = DEFAULT_MAX_GAP if max_gap is None else max_gap, 0
+        """Return the load of `agents` agents in a closed loop, with a default for each time that is None."""
+        if max_gap is None:
+            max_gap = DEFAULT_MAX_GAP
+        least_requests = 0
         if duration is None:
-            size, (fewest, most) = len(self.trace) / self.trace.sessions, _REQUESTS_MEASURED
-            requests = min(max(_SESSIONS_MEASURED * size, fewest), most)
-            seconds = self._cycle(max_gap) * max(requests / agents, _SESSIONS_A_SEAT * min(size, 100))
-            unit = 3600 if seconds > 7200 else 600
-            duration, least_requests = float(math.ceil(seconds / unit) * unit), round(requests * 2 / 3)
-        lead_in = _WARMUP_SHARE * duration if warmup is None else warmup
-        return Load(True, 1.0, max_gap, agents, duration, lead_in, least_requests, warmup is None)
+            duration, least_requests = self._default_duration(agents, max_gap)
+        return Load(
+            closed=True,
+            max_gap=max_gap,
+            agents=agents,
+            duration=duration,
+            warmup=_WARMUP_SHARE * duration if warmup is None else warmup,
+            least_requests=least_requests,
+            warmup_grows=warmup is None,
+        )
 
-    def _cycle(self, max_gap: float) -> float:
-        """Roughly the seconds from one of an agent's requests to the next, on an engine that keeps up."""
-        answer = 1 + self.trace.output_tokens.mean() * TIME_PER_OUTPUT_TOKEN / SECOND
-        return float(np.minimum(self.order.wait / SECOND, max_gap).mean() + answer)
+    def _default_duration(self, agents: int, max_gap: float) -> tuple[float, int]:
+        """Return a round number of seconds over which seeds agree, and the least requests that should arrive in it."""
+        requests_per_session = len(self.trace) / self.trace.sessions
+        fewest, most = _REQUESTS_MEASURED
+        requests = min(max(_SESSIONS_MEASURED * requests_per_session, fewest), most)
+        least_per_seat = _SESSIONS_A_SEAT * min(requests_per_session, _MAX_REQUESTS_COUNTED_A_SESSION)
+        seconds = self._seconds_per_request(max_gap) * max(requests / agents, least_per_seat)
+        unit = _HOUR if seconds > 2 * _HOUR else _TEN_MINUTES
+        # The estimate is rough, so two thirds of it are enough.
+        least_requests = round(requests * 2 / 3)
+        return float(math.ceil(seconds / unit) * unit), least_requests
+
+    def _seconds_per_request(self, max_gap: float) -> float:
+        """Return roughly the time from one of an agent's requests to the next, on an engine that keeps up."""
+        answer_seconds = _TYPICAL_TTFT_SECONDS + self.trace.output_tokens.mean() * TIME_PER_OUTPUT_TOKEN / SECOND
+        pause_seconds = np.minimum(self.order.wait / SECOND, max_gap).mean()
+        return float(pause_seconds + answer_seconds)
 
     def idle_share_cut(self, max_gap: float) -> float:
-        """How much of the pauses between requests `max_gap` takes away."""
+        """Return the share of the time between requests that is lost by capping each pause at `max_gap` seconds."""
         pauses = self.order.wait / SECOND
         return float(np.maximum(pauses - max_gap, 0).sum() / max(pauses.sum(), 1e-9))
 
     def expected_requests(self, load: Load) -> int:
+        """Return about how many requests a simulation under this load will have, if the engine keeps up."""
         if not load.agents:
             return len(self.trace)
-        return round(load.agents * (load.warmup + load.duration) / self._cycle(load.max_gap or 0))
+        return round(load.agents * (load.warmup + load.duration) / self._seconds_per_request(load.max_gap or 0))
 
     def playable_sessions(self, rejected: np.ndarray) -> np.ndarray:
         """Return the sessions that agents may play: those with a request that is not `rejected`."""
         return np.flatnonzero(np.bincount(self.trace.session[~rejected])).astype(np.int32)
+
+    # Traffic
 
     def prepare_for(self, load: Load) -> None:
         """Work out now what simulations under this load share, so that forked processes need not each do so."""
         self.traffic(load, np.zeros(len(self.trace), bool), seed=0)
 
     def traffic(self, load: Load, rejected: np.ndarray, seed: int) -> Traffic:
-        arrival = self.trace.arrival if load.arrivals is None else load.arrivals
-        if load.speedup != 1:
-            if arrival[-1] / load.speedup > 100 * MAX_SECONDS * SECOND:
-                raise KvsimError(f"--speedup {load.speedup:g} spreads the trace over too long a time")
-            arrival = np.rint(arrival / load.speedup).astype(np.int64)
-        traffic = Traffic(self.trace, self.owned_lanes[0] if load.agents else self.chains, arrival)
+        """Return the source of one simulation's requests. `rejected` marks those that the engine will turn away."""
+        chains = self.owned_lanes[0] if load.agents else self.chains
+        traffic = Traffic(self.trace, chains, self._arrivals(load))
         if not load.closed:
             return traffic
-        traffic.close_loop(self.order, round(min(MAX_SECONDS if load.max_gap is None else load.max_gap, 1e11) * SECOND))
+        max_gap = MAX_SECONDS if load.max_gap is None else load.max_gap
+        traffic.close_loop(self.order, round(min(max_gap, _LONGEST_GAP_SECONDS) * SECOND))
         if load.agents is None:
             traffic.play_each_session()
-        else:
-            # A longer list of seeds starts with the shorter one, so a seat does the same work however many there are.
-            seeds = np.random.SeedSequence(seed).generate_state(load.agents, np.uint64)
-            sessions = self.playable_sessions(rejected)
-            if not load.repeats_sessions:
-                sessions = np.random.default_rng(seed).permutation(sessions)
-            traffic.fill_seats(seeds, sessions, self.owned_lanes[1], load.repeats_sessions)
+            return traffic
+
+        # A longer list of seeds starts with the shorter one, so a seat does the same work however many there are.
+        seeds = np.random.SeedSequence(seed).generate_state(load.agents, np.uint64)
+        sessions = self.playable_sessions(rejected)
+        if not load.repeats_sessions:
+            sessions = np.random.default_rng(seed).permutation(sessions)
+        traffic.fill_seats(seeds, sessions, self.owned_lanes[1], load.repeats_sessions)
         return traffic
+
+    def _arrivals(self, load: Load) -> np.ndarray:
+        """Return each request's recorded arrival under this load, in microseconds."""
+        arrivals = self.trace.arrival if load.arrivals is None else load.arrivals
+        if load.speedup == 1:
+            return arrivals
+        if arrivals[-1] / load.speedup > 100 * MAX_SECONDS * SECOND:
+            raise KvsimError(f"--speedup {load.speedup:g} spreads the trace over too long a time")
+        return np.rint(arrivals / load.speedup).astype(np.int64)
