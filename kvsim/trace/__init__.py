@@ -1,1 +1,1 @@
-"""The Trace and its chains, arranging sessions, the stored form and the generator."""
+"""The `Trace`, which holds a workload's requests; and arranging, storing and generating traces."""

@@ -1,4 +1,4 @@
-"""Collects requests in any order and makes a Trace of them."""
+"""Collects requests in any order, and makes a `Trace` of them. Every reader and generator uses it."""
 
 from array import array
 from collections import defaultdict
@@ -22,9 +22,12 @@ from kvsim.trace.trace import (
     number_by_first_use,
 )
 
+# The lane of its last block, and its length in blocks. `chains.py` explains lanes.
 Chain = tuple[int, int]
 EMPTY_CHAIN: Chain = (-1, 0)
-_AS_LATIN = {0xDC00 + byte: byte for byte in range(0xA0, 0x100)}
+# Python keeps a byte that is not UTF-8 as a surrogate. This maps the printable ones to their Latin-1 characters.
+_SURROGATES_AS_LATIN = {0xDC00 + byte: byte for byte in range(0xA0, 0x100)}
+# What `Builder` stores for every request, in the order in which `add` lists them.
 _FIELDS = (
     *("arrival", "duration", "input_tokens", "output_tokens", "reported_hit_tokens", "lifetime"),
     *("session", "agent", "kind", "stop", "provider", "lane", "length", "file", "line"),
@@ -32,12 +35,12 @@ _FIELDS = (
 
 
 def legible(text: str) -> str:
-    """For showing a name. Bytes that were not UTF-8 are kept apart as surrogates, which cannot be printed."""
-    return text.translate(_AS_LATIN).encode(errors="backslashreplace").decode()
+    """Return a name in a form that can be printed, even if it was read from bytes that were not UTF-8."""
+    return text.translate(_SURROGATES_AS_LATIN).encode(errors="backslashreplace").decode()
 
 
 class Numbering(dict[Hashable, int]):
-    """Gives each new key the next number."""
+    """A dictionary that gives each new key the next number."""
 
     def __missing__(self, key: Hashable) -> int:
         self[key] = len(self)
@@ -45,21 +48,25 @@ class Numbering(dict[Hashable, int]):
 
 
 class Lanes(Protocol):
+    """Anything that has laid chains out on lanes."""
+
     def arrays(self) -> tuple[np.ndarray, np.ndarray]:
-        """Each lane's parent and start."""
+        """Return each lane's parent and start."""
 
 
 class ChainBuilder:
     """Builds chains from lengths alone, where there are no ids to compare."""
 
     def __init__(self) -> None:
-        self.parent, self.start = array("i"), array("i")
+        self.parent = array("i")
+        self.start = array("i")
 
     def extend(self, chain: Chain, shared: int, length: int) -> Chain:
-        """A chain of `length` blocks: at most `shared` from `chain`, and new ones after them."""
+        """Return a chain of `length` blocks: at most `shared` from the start of `chain`, and new ones after them."""
         if length > MAX_CHAIN_BLOCKS:
             raise TraceError(f"a prompt of {length:,} blocks is past the limit of {MAX_CHAIN_BLOCKS:,}")
-        lane, shared = chain[0], min(shared, chain[1], length)
+        lane, old_length = chain
+        shared = min(shared, old_length, length)
         while lane >= 0 and self.start[lane] >= shared:
             lane = self.parent[lane]
         if length == shared:
@@ -69,32 +76,41 @@ class ChainBuilder:
         return len(self.parent) - 1, length
 
     def arrays(self) -> tuple[np.ndarray, np.ndarray]:
+        """Return each lane's parent and start."""
         return np.array(self.parent, np.int32), np.array(self.start, np.int32)
 
 
 class SparseColumn:
-    """Values for only some requests, so that a file without any pays nothing."""
+    """A column in which only some requests have a value. It takes no memory for the others."""
 
     def __init__(self) -> None:
-        self.requests, self.values = array("i"), array("d")
+        self.requests = array("i")
+        self.values = array("d")
 
     def set(self, request: int, value: float) -> None:
         self.requests.append(request)
         self.values.append(value)
 
-    def filled(self, requests: int, none: np.generic) -> np.ndarray:
-        column = np.full(requests, none)
+    def to_array(self, num_requests: int, missing_value: np.generic) -> np.ndarray:
+        """Return the whole column, with `missing_value` wherever none was set."""
+        column = np.full(num_requests, missing_value)
         column[self.requests] = self.values
         return column
 
 
 class Builder:
-    """`file` and `line` say where the requests being added come from."""
+    """Collects requests with `add`, and then makes a trace of them with `finish`."""
 
     def __init__(self) -> None:
-        self.file, self.line = 0, 0
-        self.sessions, self.agents, self.kinds = Numbering(), Numbering(), Numbering()
-        self.tools, self.models = Numbering({"": 0}), Numbering({"": 0})
+        # Where the requests that are being added come from. A reader keeps these up to date.
+        self.file = 0
+        self.line = 0
+        self.sessions = Numbering()
+        self.agents = Numbering()
+        self.kinds = Numbering()
+        self.tools = Numbering({"": 0})
+        self.models = Numbering({"": 0})
+        # The `_FIELDS` of one request after another.
         self._values = array("q")
         self._optional: defaultdict[str, SparseColumn] = defaultdict(SparseColumn)
         self._extra: defaultdict[str, SparseColumn] = defaultdict(SparseColumn)
@@ -125,9 +141,10 @@ class Builder:
         written_5m_tokens: int = 0,
         columns: Mapping[str, float] | None = None,
     ) -> None:
-        """A session's key is its name, or a tuple that ends in its name. An agent's is local to its session.
+        """Add a request. `RequestTable` explains the columns, and `columns` holds the user's own numbers by name.
 
-        `hint` is in seconds, `follows` is a Follows, and `columns` holds the user's own numbers by name.
+        `session` is the session's name, or a tuple that ends in its name; or None to have it inferred. `agent` need
+        only be unique within its session.
         """
         if tool:
             self._optional["tool"].set(len(self), self.tools[tool])
@@ -144,10 +161,10 @@ class Builder:
         if columns:
             for name, value in columns.items():
                 self._extra[name].set(len(self), value)
-        number = UNKNOWN if session is None else self.sessions[session]
+        session_number = UNKNOWN if session is None else self.sessions[session]
         self._values.fromlist([
-            arrival, duration, input_tokens, output_tokens, reported_hit_tokens, lifetime, number,
-            self.agents[number, agent], self.kinds[kind], stop, provider, *chain, self.file, self.line,
+            arrival, duration, input_tokens, output_tokens, reported_hit_tokens, lifetime, session_number,
+            self.agents[session_number, agent], self.kinds[kind], stop, provider, *chain, self.file, self.line,
         ])  # fmt: skip
 
     def add_like_last(self, **columns: Sequence[int]) -> None:
@@ -158,66 +175,84 @@ class Builder:
         self._values.frombytes(rows.tobytes())
 
     def join_sessions(self, joined_to: dict[Hashable, Hashable], as_subagents: bool) -> None:
-        """Make each session part of another, as an agent of its own or as more turns of the same."""
-        # The extra entry keeps UNKNOWN, which is -1, as it is.
-        target = np.array([*(self.sessions[joined_to.get(key, key)] for key in list(self.sessions)), UNKNOWN])
-        self.column("session")[:] = target[self.column("session")]
+        """Merge each session in `joined_to` into the one that it maps to: as a subagent, or as more turns."""
+        new_numbers = [self.sessions[joined_to.get(key, key)] for key in list(self.sessions)]
+        # UNKNOWN is -1, so it indexes this last entry and stays as it is.
+        new_numbers.append(UNKNOWN)
+        self.column("session")[:] = np.array(new_numbers)[self.column("session")]
         if not as_subagents:
             self.column("agent")[:] = self.column("session")
 
     def column(self, name: str) -> np.ndarray:
-        """A writable view; nothing more can be added while it lives."""
+        """Return a writable view of one of the `_FIELDS`. No request can be added while the view exists."""
         return np.frombuffer(self._values, np.int64).reshape(-1, len(_FIELDS))[:, _FIELDS.index(name)]
 
     def finish(self, lanes: Lanes, block_size: int, origin: Origin, file_rank: np.ndarray | None = None) -> Trace:
-        """`lanes` is what made the chains, and `file_rank` each file's place in name order."""
+        """Return the trace, and empty the builder.
+
+        `lanes` is what made the chains. `file_rank` is each file's place in the order of their names.
+        """
         if len(self) > MAX_REQUESTS:
             raise TraceError(f"{origin.name}: more than the limit of {MAX_REQUESTS:,} requests")
-        columns: dict[str, np.ndarray] = {
-            name: self.column(name).astype(kind) for name, kind in COLUMNS.items() if name in _FIELDS
-        }
-        lane, length = (self.column(name).astype(np.int32) for name in ("lane", "length"))
-        file = self.column("file") if file_rank is None else file_rank[self.column("file")]
-        columns["input_order"] = np.argsort(np.lexsort((self.column("line"), file))).astype(np.int32)
+        lane = self.column("lane").astype(np.int32)
+        length = self.column("length").astype(np.int32)
+        columns = self._built_in_columns(file_rank)
         columns["partial"] = length.astype(np.int64) * block_size > columns["input_tokens"]
-        columns |= {name: given.filled(len(self), OPTIONAL_COLUMNS[name]) for name, given in self._optional.items()}
-        extra = {name: given.filled(len(self), np.float64("nan")) for name, given in self._extra.items()}
-        self._values = array("q")
         if not origin.own_clock:
             columns["arrival"] -= columns["arrival"].min()
-        parent, start = lanes.arrays()
+        extra_columns = {name: column.to_array(len(self), np.float64("nan")) for name, column in self._extra.items()}
+        # Free the rows before the tree is laid out, to lower the peak of memory.
+        self._values = array("q")
+
         trace = Trace(
-            Chains(parent, start, lane, length).balanced(),
+            Chains(*lanes.arrays(), lane, length).balanced(),
             **columns,
             block_size=block_size,
             session_names=[],
             session_start=np.empty(0, np.int64),
             origin=origin,
             starts=Starts(),
-            extra_columns=extra,
+            extra_columns=extra_columns,
             tool_names=[legible(str(name)) for name in self.tools] if "tool" in columns else [],
             model_names=[legible(str(name)) for name in self.models],
         )
-        return self._number_sessions(trace.in_replay_order())
+        return self._with_sessions(trace.in_replay_order())
 
-    def _number_sessions(self, trace: Trace) -> Trace:
-        """Number sessions in input order where each has its own clock, and by arrival where they share one."""
+    def _built_in_columns(self, file_rank: np.ndarray | None) -> dict[str, np.ndarray]:
+        """Return the columns that `add` was given, each in its own type, and `input_order`."""
+        columns: dict[str, np.ndarray] = {
+            name: self.column(name).astype(dtype) for name, dtype in COLUMNS.items() if name in _FIELDS
+        }
+        for name, column in self._optional.items():
+            columns[name] = column.to_array(len(self), OPTIONAL_COLUMNS[name])
+        file = self.column("file") if file_rank is None else file_rank[self.column("file")]
+        columns["input_order"] = np.argsort(np.lexsort((self.column("line"), file))).astype(np.int32)
+        return columns
+
+    def _with_sessions(self, trace: Trace) -> Trace:
+        """Return the trace with missing sessions inferred, and with every session's final number, name and start."""
         names = [legible(str(key[-1] if isinstance(key, tuple) else key)) for key in self.sessions]
-        session, agent, unnamed = trace.session, trace.agent, trace.session == UNKNOWN
-        if unnamed.any():
-            inferred = infer_sessions(trace.whole_chains.take(unnamed))
-            session[unnamed], agent[unnamed] = len(names) + inferred, agent.max() + 1 + inferred
-            names += [f"inferred {number}" for number in range(inferred.max() + 1)] if names else []
+        session = trace.session
+        agent = trace.agent
+        is_unnamed = session == UNKNOWN
+        if is_unnamed.any():
+            inferred = infer_sessions(trace.whole_chains.take(is_unnamed))
+            session[is_unnamed] = len(names) + inferred
+            agent[is_unnamed] = agent.max() + 1 + inferred
+            if names:
+                names += [f"inferred {number}" for number in range(inferred.max() + 1)]
+
+        # Sessions that share a clock are numbered by arrival, and others by their place in the files.
         order = np.argsort(trace.input_order) if trace.origin.own_clock else np.arange(len(trace))
-        numbered = np.empty_like(session)
-        numbered[order] = number_by_first_use(session[order])
-        first = np.unique(numbered, return_index=True)[1]
+        new_session = np.empty_like(session)
+        new_session[order] = number_by_first_use(session[order])
+        first_rows = np.unique(new_session, return_index=True)[1]
         return replace(
             trace,
-            session=numbered,
+            session=new_session,
             agent=number_by_first_use(agent),
             kind=number_by_first_use(trace.kind),
-            session_names=[names[number] for number in session[first]] if names else [],
-            session_start=np.zeros(len(first), np.int64) if trace.origin.own_clock else trace.arrival[first],
-            origin=replace(trace.origin, sessions_inferred=bool(unnamed.any())),
+            session_names=[names[number] for number in session[first_rows]] if names else [],
+            session_start=np.zeros(len(first_rows), np.int64) if trace.origin.own_clock else trace.arrival[first_rows],
+            origin=replace(trace.origin, sessions_inferred=bool(is_unnamed.any())),
         )

@@ -1,4 +1,4 @@
-"""A trace as a DataFrame, and columns that come back from one."""
+"""Turns a trace into a pandas DataFrame, and takes columns back from one."""
 
 from collections.abc import Mapping
 from dataclasses import replace
@@ -9,10 +9,11 @@ import pandas as pd
 from numpy.typing import ArrayLike
 
 from kvsim.errors import TraceError
-from kvsim.trace.trace import SECOND, UNKNOWN, Follows, Provider, Stop, Trace
+from kvsim.trace.table import SECOND, UNKNOWN, AnyTrace, Follows, Provider, RequestTable, Stop
 
 
-def to_frame(trace: Trace) -> pd.DataFrame:
+def to_frame(trace: RequestTable) -> pd.DataFrame:
+    """Return a DataFrame with a row for each request. Times are in seconds, and codes are spelled out."""
     session, agent, kind = trace.labels_by_arrival
     tools = trace.tool_names[1:] or range(1, trace.tool.max(initial=0) + 1)
     columns = {
@@ -27,54 +28,68 @@ def to_frame(trace: Trace) -> pd.DataFrame:
         "input_tokens": trace.input_tokens,
         "output_tokens": trace.output_tokens,
         "blocks": trace.whole_chains.length,
-        "stop": _named(trace.stop, Stop),
+        "stop": _as_categories(trace.stop, Stop),
         "tool": pd.Categorical.from_codes(trace.tool - 1, tools),
         "hint": trace.hint,
-        "follows": _named(trace.follows, Follows),
-        "provider": _named(trace.provider, Provider),
+        "follows": _as_categories(trace.follows, Follows),
+        "provider": _as_categories(trace.provider, Provider),
         "reported_hit_tokens": np.where(trace.reported_hit_tokens == UNKNOWN, np.nan, trace.reported_hit_tokens),
         "lifetime_seconds": np.where(trace.lifetime == 0, np.nan, trace.lifetime),
     }
-    columns |= {f"extra_{name}" if name in columns else name: values for name, values in trace.extra_columns.items()}
+    built_in_names = set(columns)
+    for name, values in trace.extra_columns.items():
+        columns[f"extra_{name}" if name in built_in_names else name] = values
     frame = pd.DataFrame(columns).rename_axis("request")
     frame.attrs = {"trace": trace.label, "warnings": trace.origin.warnings}
     return frame
 
 
-def _named(codes: np.ndarray, kind: type[IntEnum]) -> pd.Categorical:
-    return pd.Categorical.from_codes(codes, [member.name.lower() for member in kind])
+def _as_categories(codes: np.ndarray, enum: type[IntEnum]) -> pd.Categorical:
+    return pd.Categorical.from_codes(codes, [member.name.lower() for member in enum])
 
 
-def with_columns(trace: Trace, columns: Mapping[str, ArrayLike | None]) -> Trace:
-    fixed = set(to_frame(trace.take(slice(1), extra_columns={})).columns)
-    for name, given in columns.items():
-        values = _in_replay_order(name, np.full(len(trace), np.nan) if given is None else given, len(trace))
+def with_columns(trace: AnyTrace, columns: Mapping[str, ArrayLike | None]) -> AnyTrace:
+    """Return the trace with these columns set, or removed where they are None."""
+    built_in_names = set(to_frame(trace.take(slice(1), extra_columns={})).columns)
+    for name, column in columns.items():
+        values = _in_replay_order(name, np.full(len(trace), np.nan) if column is None else column, len(trace))
         if name == "tool":
-            codes, names = pd.factorize(values.astype("string").replace("", None))
-            trace = replace(trace, tool=(codes + 1).astype(np.int32), tool_names=["", *names])
+            codes, tool_names = pd.factorize(values.astype("string").replace("", None))
+            trace = replace(trace, tool=(codes + 1).astype(np.int32), tool_names=["", *tool_names])
         elif name == "hint":
-            hint = _numbers(name, values)
-            if (hint < 0).any():
-                request = int(np.argmax(hint < 0))
-                raise TraceError(f"hint: request {request} has {hint[request]:g}; give seconds from 0 up, or NaN")
-            trace = replace(trace, hint=hint, origin=replace(trace.origin, oracle_hints=""))
-        elif name in fixed:
+            trace = replace(trace, hint=_as_hints(values), origin=replace(trace.origin, oracle_hints=""))
+        elif name in built_in_names:
             raise TraceError(f"{name} is the trace's own column and cannot be replaced; choose another name")
         else:
-            others = {other: kept for other, kept in trace.extra_columns.items() if other != name}
-            trace = replace(trace, extra_columns=others if given is None else others | {name: _numbers(name, values)})
+            extra_columns = dict(trace.extra_columns)
+            extra_columns.pop(name, None)
+            if column is not None:
+                extra_columns[name] = _as_numbers(name, values)
+            trace = replace(trace, extra_columns=extra_columns)
     return trace
 
 
-def _in_replay_order(name: str, given: ArrayLike, requests: int) -> pd.Series:
-    if np.shape(given) != (requests,):
-        raise TraceError(f"{name}: give one value for each of the {requests:,} requests, not shape {np.shape(given)}")
-    values = pd.Series(given)
+def _in_replay_order(name: str, column: ArrayLike, requests: int) -> pd.Series:
+    """Return a user's column as a Series in the order of the trace. Raise unless it has one value for each request."""
+    if np.shape(column) != (requests,):
+        raise TraceError(f"{name}: give one value for each of the {requests:,} requests, not shape {np.shape(column)}")
+    values = pd.Series(column)
     # A column of a frame that was sorted since `to_frame` still says which request each value belongs to.
-    return values.sort_index() if values.index.sort_values().equals(pd.RangeIndex(requests)) else values
+    is_indexed_by_request = values.index.sort_values().equals(pd.RangeIndex(requests))
+    return values.sort_index() if is_indexed_by_request else values
 
 
-def _numbers(name: str, values: pd.Series) -> np.ndarray:
+def _as_hints(values: pd.Series) -> np.ndarray:
+    """Return a column as seconds. Raise if one is negative."""
+    hints = _as_numbers("hint", values)
+    if (hints < 0).any():
+        request = int(np.argmax(hints < 0))
+        raise TraceError(f"hint: request {request} has {hints[request]:g}; give seconds from 0 up, or NaN")
+    return hints
+
+
+def _as_numbers(name: str, values: pd.Series) -> np.ndarray:
+    """Return a column as floats, with NaN for none. Durations become seconds."""
     if values.dtype.kind == "m":
         values = values.dt.total_seconds()
     if values.dtype.kind == "M":

@@ -6,28 +6,29 @@ from kvsim.trace.chains import Chains
 
 
 def infer_sessions(chains: Chains) -> np.ndarray:
-    """Number the sessions of `chains`, which are in replay order, using earlier requests only.
+    """Return a session number for each of `chains`, which are in replay order. Only earlier requests are used.
 
-    A request can continue only the last user of its deepest known block. It does if it extends that whole
-    chain, or if it shares more with it than that session's first request held, as when an agent rewrites
-    the end of its history. Either way it must share more than the session found already there when it
-    began, which is what keeps a common system prompt from joining strangers.
+    A request can continue only the session of the request that last used its deepest known block. It does so if it
+    extends that request's whole chain. It also does if it shares more than that session's whole first prompt, as when
+    an agent rewrites the end of its history. Either way, it must share more than the session's first request found
+    in the cache already. That keeps a common system prompt from joining strangers.
     """
     reuse = chains.reuse
     lengths = chains.length.tolist()
-    session: list[int] = []
-    found_there: list[int] = []
+    shared_blocks = reuse.seen_blocks.tolist()
+    last_users = reuse.deepest(reuse.earlier, -1).tolist()
+    session_of: list[int] = []
+    # By session: the blocks of its first request, and how many of those had been seen before.
     first_length: list[int] = []
-    for length, shared, earlier in zip(
-        lengths, reuse.seen_blocks.tolist(), reuse.deepest(reuse.earlier, -1).tolist(), strict=True
-    ):
-        if earlier >= 0:
-            candidate = session[earlier]
-            extends = shared == lengths[earlier] and (length > shared or found_there[candidate] > 0)
-            if shared > found_there[candidate] and (extends or shared > first_length[candidate]):
-                session.append(candidate)
+    first_shared: list[int] = []
+    for length, shared, last_user in zip(lengths, shared_blocks, last_users, strict=True):
+        if last_user >= 0:
+            session = session_of[last_user]
+            extends_it = shared == lengths[last_user] and (length > shared or first_shared[session] > 0)
+            if shared > first_shared[session] and (extends_it or shared > first_length[session]):
+                session_of.append(session)
                 continue
-        session.append(len(found_there))
-        found_there.append(shared)
+        session_of.append(len(first_length))
         first_length.append(length)
-    return np.array(session, np.int32)
+        first_shared.append(shared)
+    return np.array(session_of, np.int32)

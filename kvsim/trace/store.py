@@ -1,6 +1,6 @@
-"""kvsim's own Parquet form of a trace. docs/parquet.md has the schema.
+"""Writes and reads kvsim's own Parquet form of a trace. docs/parquet.md has the schema.
 
-It holds no text, path, tool name or original id. A user's own columns keep their names, since a policy asks for them
+A file holds no text, path, tool name or original id. A user's own columns keep their names, since a policy asks for them
 by name, and so do models on the price list. A released version must stay readable for ever, so a change of meaning
 needs a new version and a file in tests/stored/.
 """
@@ -19,6 +19,7 @@ from kvsim.trace import _chains, limits
 from kvsim.trace.chains import Chains
 from kvsim.trace.trace import (
     COLUMNS,
+    OPTIONAL_COLUMNS,
     SECOND,
     UNKNOWN,
     Follows,
@@ -37,27 +38,24 @@ if TYPE_CHECKING:
 VERSION = 2
 METADATA_KEY = b"kvsim"
 _STORED_NAMES = {"arrival": "arrival_us", "duration": "duration_us", "lifetime": "lifetime_s", "hint": "hint_s"}
-_EXTRA = "extra_"
+_EXTRA_PREFIX = "extra_"
 _ORIGIN_FIELDS = ("own_clock", "synthetic", "sessions_inferred", "caveats", "rows")
+_INT32_MAX = 2**31 - 1
+_MAX_TIME = 20 * limits.MAX_SECONDS * SECOND
+_MAX_TOKENS = 3 * limits.MAX_TOKENS
 
 
 def write_stored(trace: Trace, path: str | Path, public_models: Sequence[str]) -> None:
+    """Write a trace as Parquet, with `public_models` in place of its models' names."""
     import pyarrow
     import pyarrow.parquet
 
-    chains, count = trace.chains, len(trace)
-    shared = chains.reuse.seen_blocks
-    nodes = chains.followed_by(chains.cut(shared)).nodes()
-    first_user = nodes.least(np.tile(np.arange(count), 2))[nodes.of_chain[count:]]
-    columns = {_STORED_NAMES.get(name, name): getattr(trace, name) for name in COLUMNS} | {
-        "session_start_us": trace.session_start[trace.session],
-        "blocks": chains.length,
-        "shared_blocks": shared,
-        "shared_with": np.where(shared > 0, first_user, -1).astype(np.int32),
-    }
-    columns |= {_STORED_NAMES.get(name, name): values for name, values in trace.optional_columns.items()}
-    columns |= {_EXTRA + name: values for name, values in trace.extra_columns.items()}
-    about = {
+    columns = {_stored_name(name): getattr(trace, name) for name in COLUMNS}
+    columns["session_start_us"] = trace.session_start[trace.session]
+    columns |= _chain_columns(trace.chains)
+    columns |= {_stored_name(name): values for name, values in trace.optional_columns.items()}
+    columns |= {_EXTRA_PREFIX + name: values for name, values in trace.extra_columns.items()}
+    metadata = {
         "version": VERSION,
         "block_size": trace.block_size,
         "source_format": trace.origin.format,
@@ -67,88 +65,71 @@ def write_stored(trace: Trace, path: str | Path, public_models: Sequence[str]) -
         "models": list(public_models) or [""] * len(trace.model_names),
         **{name: getattr(trace.origin, name) for name in _ORIGIN_FIELDS},
     }
-    table = pyarrow.table(columns, metadata={METADATA_KEY: json.dumps(about)})
+    table = pyarrow.table(columns, metadata={METADATA_KEY: json.dumps(metadata)})
     with atomic_path(path) as scratch:
         pyarrow.parquet.write_table(table, scratch, compression="zstd", write_page_checksum=True)
 
 
+def _stored_name(column: str) -> str:
+    return _STORED_NAMES.get(column, column)
+
+
+def _chain_columns(chains: Chains) -> dict[str, np.ndarray]:
+    """Return each chain as its length, the length of its known prefix, and the first request that sent that prefix."""
+    count = len(chains.length)
+    shared_blocks = chains.reuse.seen_blocks
+    nodes = chains.followed_by(chains.cut(shared_blocks)).nodes()
+    first_sender = nodes.least(np.tile(np.arange(count), 2))[nodes.of_chain[count:]]
+    return {
+        "blocks": chains.length,
+        "shared_blocks": shared_blocks,
+        "shared_with": np.where(shared_blocks > 0, first_sender, -1).astype(np.int32),
+    }
+
+
 def read_stored(file: "ParquetFile", name: str, place: str) -> Trace:
-    """`file` is an open ParquetFile. It may come from anyone, so every index is checked before C code sees it."""
+    """Return the trace in an open Parquet file. It gets the `name`, and errors refer to the file as `place`.
+
+    The file may come from anyone, so every index is checked before compiled code sees it.
+    """
     import pyarrow
 
     try:
-        about = json.loads(file.schema_arrow.metadata[METADATA_KEY])
-        if about["version"] not in range(1, VERSION + 1):
-            raise TraceError(f"{place}: it is in version {about['version']} of kvsim's format; update kvsim to read it")
+        metadata = json.loads(file.schema_arrow.metadata[METADATA_KEY])
+        version = metadata["version"]
+        if version not in range(1, VERSION + 1):
+            raise TraceError(f"{place}: it is in version {version} of kvsim's format; update kvsim to read it")
         if not 0 < file.metadata.num_rows <= limits.MAX_REQUESTS:
             raise ValueError(f"it has {file.metadata.num_rows:,} rows")
-        return _trace(file.read(), about, name)
+        return _read_trace(file.read(), metadata, name)
     except (pyarrow.ArrowException, OSError, ValueError, KeyError, TypeError) as error:
         raise TraceError(f"{place}: a damaged kvsim trace ({error})") from None
 
 
-def _trace(table: "Table", about: dict[str, Any], name: str) -> Trace:
-    count, block_size, longest = table.num_rows, int(about["block_size"]), 20 * limits.MAX_SECONDS * SECOND
-
-    def column(stored: str, least: int | np.ndarray, most: int | np.ndarray) -> np.ndarray:
-        values: np.ndarray = table[stored].to_numpy()
-        if values.dtype.kind not in "iub":
-            raise ValueError(f"{stored} does not hold whole numbers")
-        wrong = (values < least) | (values > most)
-        if wrong.any():
-            raise ValueError(f"row {np.argmax(wrong) + 1}: {stored} is out of range")
-        return values
-
-    def numbers(stored: str, least: float) -> np.ndarray:
-        values: np.ndarray = table[stored].to_numpy().astype(np.float64)
-        if (values < least).any():
-            raise ValueError(f"row {np.argmax(values < least) + 1}: {stored} is out of range")
-        return values
-
-    ranges: dict[str, tuple[int | np.ndarray, int]] = {
-        "arrival": (np.maximum.accumulate(np.maximum(table["arrival_us"].to_numpy(), 0)), longest),
-        "duration": (UNKNOWN, longest),
-        "reported_hit_tokens": (UNKNOWN, 3 * limits.MAX_TOKENS),
-        "input_tokens": (0, 3 * limits.MAX_TOKENS),
-        "session": (0, count),
-        "stop": (0, max(Stop)),
-        "provider": (0, max(Provider)),
-    }
-    columns: dict[str, np.ndarray] = {
-        each: column(_STORED_NAMES.get(each, each), *ranges.get(each, (0, 2**31 - 1))).astype(kind)
-        for each, kind in COLUMNS.items()
-    }
-    held = table.column_names
-    if "tool" in held:
-        columns["tool"] = number_by_first_use(np.append(0, column("tool", 0, 2**31 - 1)))[1:]
-    models = [str(each) for each in about.get("models", [""])]
-    if "model" in held:
-        columns["model"] = column("model", 0, len(models) - 1).astype(np.int32)
-    if "follows" in held:
-        columns["follows"] = column("follows", 0, max(Follows)).astype(np.int8)
-    for each in {"written_tokens", "written_5m_tokens"} & {*held}:
-        columns[each] = column(each, UNKNOWN, 2**31 - 1).astype(np.int32)
-    if "hint_s" in held:
-        columns["hint"] = numbers("hint_s", 0)
-    extra = {each.removeprefix(_EXTRA): numbers(each, -np.inf) for each in held if each.startswith(_EXTRA)}
+def _read_trace(table: "Table", metadata: dict[str, Any], name: str) -> Trace:
+    block_size = int(metadata["block_size"])
     if block_size < 1:
         raise ValueError("the block size is not positive")
-    blocks = column("blocks", columns["partial"], limits.MAX_CHAIN_BLOCKS)
-    shared_with = column("shared_with", -1, np.arange(count) - 1)
-    shared = column("shared_blocks", 0, np.minimum(blocks, np.where(shared_with < 0, 0, blocks[shared_with])))
-    shared_with, shared, blocks = (each.astype(np.int32) for each in (shared_with, shared, blocks))
-    chains = Chains(*_chains.link(shared_with, shared, blocks), blocks).balanced()
+    model_names = [str(model) for model in metadata.get("models", [""])]
+    columns = _read_required_columns(table) | _read_optional_columns(table, len(model_names))
+    extra_columns = {
+        stored_name.removeprefix(_EXTRA_PREFIX): _floats(table, stored_name, -np.inf)
+        for stored_name in table.column_names
+        if stored_name.startswith(_EXTRA_PREFIX)
+    }
+    chains = _read_chains(table, columns["partial"])
     session_start = np.zeros(columns["session"].max() + 1, np.int64)
-    session_start[columns["session"]] = column("session_start_us", 0, columns["arrival"])
-    starts = Starts(**about["starts"])
+    session_start[columns["session"]] = _integers(table, "session_start_us", 0, columns["arrival"])
+    starts = Starts(**metadata["starts"])
+    note = f"Converted from {metadata['source_format']}, in version {metadata['version']} of the format; {starts}."
     origin = Origin(
         name,
         "kvsim",
         files=1,
-        oracle_hints=str(about.get("oracle_hints", "")),
-        stub_output_share=float(about.get("stub_output_share", 0)),
-        notes=[f"Converted from {about['source_format']}, in version {about['version']} of the format; {starts}."],
-        **{field: about[field] for field in _ORIGIN_FIELDS},
+        oracle_hints=str(metadata.get("oracle_hints", "")),
+        stub_output_share=float(metadata.get("stub_output_share", 0)),
+        notes=[note],
+        **{field: metadata[field] for field in _ORIGIN_FIELDS},
     )
     return Trace(
         chains,
@@ -158,7 +139,78 @@ def _trace(table: "Table", about: dict[str, Any], name: str) -> Trace:
         session_start=session_start,
         origin=origin,
         starts=starts,
-        extra_columns=extra,
+        extra_columns=extra_columns,
         tool_names=[],
-        model_names=models,
+        model_names=model_names,
     )
+
+
+def _read_required_columns(table: "Table") -> dict[str, np.ndarray]:
+    # No arrival may be before an earlier row's.
+    latest_arrival = np.maximum.accumulate(np.maximum(table["arrival_us"].to_numpy(), 0))
+    ranges: dict[str, tuple[int | np.ndarray, int]] = {
+        "arrival": (latest_arrival, _MAX_TIME),
+        "duration": (UNKNOWN, _MAX_TIME),
+        "reported_hit_tokens": (UNKNOWN, _MAX_TOKENS),
+        "input_tokens": (0, _MAX_TOKENS),
+        "session": (0, table.num_rows),
+        "stop": (0, max(Stop)),
+        "provider": (0, max(Provider)),
+    }
+    columns: dict[str, np.ndarray] = {}
+    for name, dtype in COLUMNS.items():
+        least, most = ranges.get(name, (0, _INT32_MAX))
+        columns[name] = _integers(table, _stored_name(name), least, most).astype(dtype)
+    return columns
+
+
+def _read_optional_columns(table: "Table", num_models: int) -> dict[str, np.ndarray]:
+    """Return those of the optional columns that the file has."""
+    ranges = {
+        "tool": (0, _INT32_MAX),
+        "model": (0, num_models - 1),
+        "follows": (0, max(Follows)),
+        "written_tokens": (UNKNOWN, _INT32_MAX),
+        "written_5m_tokens": (UNKNOWN, _INT32_MAX),
+    }
+    columns = {
+        name: _integers(table, name, least, most).astype(OPTIONAL_COLUMNS[name].dtype)
+        for name, (least, most) in ranges.items()
+        if name in table.column_names
+    }
+    if "tool" in columns:
+        # The leading 0 keeps that number for "no tool".
+        columns["tool"] = number_by_first_use(np.append(0, columns["tool"]))[1:]
+    if "hint_s" in table.column_names:
+        columns["hint"] = _floats(table, "hint_s", 0)
+    return columns
+
+
+def _read_chains(table: "Table", partial: np.ndarray) -> Chains:
+    """Return the chains that `_chain_columns` stored."""
+    blocks = _integers(table, "blocks", np.where(partial, 1, 0), limits.MAX_CHAIN_BLOCKS).astype(np.int32)
+    shared_with = _integers(table, "shared_with", -1, np.arange(table.num_rows) - 1).astype(np.int32)
+    max_shared_blocks = np.minimum(blocks, np.where(shared_with < 0, 0, blocks[shared_with]))
+    shared_blocks = _integers(table, "shared_blocks", 0, max_shared_blocks).astype(np.int32)
+    return Chains(*_chains.lanes_from_sharing(shared_with, shared_blocks, blocks), blocks).balanced()
+
+
+def _integers(table: "Table", name: str, least: int | np.ndarray, most: int | np.ndarray) -> np.ndarray:
+    """Return a column of whole numbers. Raise if one is outside its bounds, which may differ by row."""
+    values: np.ndarray = table[name].to_numpy()
+    if values.dtype.kind not in "iub":
+        raise ValueError(f"{name} does not hold whole numbers")
+    _check_range(name, (values < least) | (values > most))
+    return values
+
+
+def _floats(table: "Table", name: str, least: float) -> np.ndarray:
+    """Return a column of numbers, which may be NaN. Raise if one is below `least`."""
+    values: np.ndarray = table[name].to_numpy().astype(np.float64)
+    _check_range(name, values < least)
+    return values
+
+
+def _check_range(name: str, is_out_of_range: np.ndarray) -> None:
+    if is_out_of_range.any():
+        raise ValueError(f"row {np.argmax(is_out_of_range) + 1}: {name} is out of range")
