@@ -10,7 +10,7 @@ from libcpp.vector cimport vector
 from kvsim.serving.engine._costs cimport to_microseconds
 from kvsim.serving.engine._replica cimport Replica, Timetable
 from kvsim.serving.engine._workers cimport Workers
-from kvsim.serving.rules._views cimport RouterCaller
+from kvsim.serving.rules._router_caller cimport RouterCaller
 from kvsim.serving.workload._agenda cimport NEVER, Agenda, add_event, next_event_time, pop_event
 from kvsim.serving.workload._traffic cimport UNPLACED, Job, Traffic
 

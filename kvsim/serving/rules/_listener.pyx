@@ -8,7 +8,8 @@ from kvsim.serving.engine._scheduler cimport Listener, Scheduler
 from kvsim.serving.rules._replica_views cimport Fleet, SimulatedReplica, new_replica_view
 from kvsim.serving.rules._request_views cimport RequestViews
 from kvsim.serving.rules._router_caller cimport RouterCaller
-from kvsim.serving.workload._traffic cimport NEVER, Job
+from kvsim.serving.workload._agenda cimport NEVER
+from kvsim.serving.workload._traffic cimport Job
 
 
 @cython.final
@@ -52,8 +53,8 @@ cdef class ReplicaListener(Listener):
         cdef Job* job = &self.views.traffic.jobs[request_id]
         self.fleet.queued.add(job.chain, self.replica.index)
         self.replica.num_active_blocks += self.fleet.active.add(job.chain, self.replica.index)
-        job.to_compute = job.chain.length - self.replica.gpu.match(self.views.traffic.now, job.chain, -1)
-        self.scheduler.to_compute += job.to_compute
+        job.blocks_to_compute = job.chain.length - self.replica.gpu.match(self.views.traffic.now, job.chain, -1)
+        self.scheduler.blocks_to_compute += job.blocks_to_compute
         request = self.views.view(request_id)
         self.replica.queue.add(request_id, request, job.chain)
         if self.admission is not None:
@@ -100,6 +101,6 @@ cdef class ReplicaListener(Listener):
         # The engine skips over decode steps in which nothing changes. But if the chosen request does not fit, a rule
         # that goes by the clock may prefer another at the very next step.
         cdef bint goes_by_clock = self.replica.clock_was_read and self.admission.watches_slots
-        if request_id >= 0 and goes_by_clock and self.scheduler.decoders.size:
+        if request_id >= 0 and goes_by_clock and self.scheduler.decode_batch.size:
             self.ask_again = now + 1
         return request_id

@@ -60,8 +60,8 @@ cdef class QueueNeeds(Needs):
             return num_resident if key == self.cache.sides[node].key else 0
 
         # A preempted request also needs the output that it had generated.
-        if job.ticket >= 0 and self.cache is self.scheduler.memory.cache:
-            if self.cache.holdings[job.ticket].own_run == node:
+        if job.admission_id >= 0 and self.cache is self.scheduler.memory.cache:
+            if self.cache.holdings[job.admission_id].own_run == node:
                 return num_resident
 
         # Otherwise the node must lie on the request's prompt.

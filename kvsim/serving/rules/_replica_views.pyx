@@ -113,11 +113,11 @@ cdef class SimulatedReplica:
         elif gauge == WAITING:
             return self.scheduler.waiting.size()
         elif gauge == RUNNING:
-            return self.scheduler.running
+            return self.scheduler.num_running
         elif gauge == LOAD:
-            return self.scheduler.waiting.size() + self.scheduler.running
+            return self.scheduler.waiting.size() + self.scheduler.num_running
         elif gauge == BLOCKS_TO_COMPUTE:
-            return self.scheduler.to_compute
+            return self.scheduler.blocks_to_compute
         return self.num_active_blocks
 
     cdef inline int64_t checked_gauge(self, Gauge gauge) except? -1:

@@ -6,7 +6,8 @@ from libc.stdint cimport int32_t, int64_t
 from kvsim.policy._rule_caller cimport is_number
 from kvsim.serving.rules._replica_views cimport SimulatedReplica
 from kvsim.serving.rules._request_views cimport SimulatedRequest
-from kvsim.serving.workload._traffic cimport NEVER, UNPLACED, Job
+from kvsim.serving.workload._agenda cimport NEVER
+from kvsim.serving.workload._traffic cimport UNPLACED, Job
 
 from numbers import Integral
 
