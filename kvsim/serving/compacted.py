@@ -68,7 +68,7 @@ def _make_unsent(requests: np.ndarray, unsent: np.ndarray, served: Served) -> No
     requests["row"][unsent] = rows
     requests["prompt"][unsent] = served.trace.input_tokens[rows]
     requests["output"][unsent] = np.maximum(served.trace.output_tokens[rows], 1)
-    for name in ("replica", "prefill_rank", "other_ticket", "scheduled", "first_token"):
+    for name in ("replica", "prefill_rank", "other_admission_id", "scheduled", "first_token"):
         requests[name][unsent] = -1
     for name in ("hit_tokens", "tier_hit_tokens", "transferred", "preemptions"):
         requests[name][unsent] = 0

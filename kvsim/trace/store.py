@@ -1,8 +1,8 @@
 """Writes and reads kvsim's own Parquet form of a trace. docs/parquet.md has the schema.
 
-A file holds no text, path, tool name or original id. A user's own columns keep their names, since a policy asks for them
-by name, and so do models on the price list. A released version must stay readable for ever, so a change of meaning
-needs a new version and a file in tests/stored/.
+A file holds no text, path, tool name or original id. A user's own columns keep their names, since a policy asks for
+them by name, and so do models on the price list. A released version must stay readable for ever, so a change of
+meaning needs a new version and a file in tests/stored/.
 """
 
 import json
