@@ -143,7 +143,7 @@ def per_request(served: Served) -> dict[str, np.ndarray]:
     engine, rank = served.engine, done["replica"]
     if engine.prefill:
         # Until it has a decode worker, it has only its prefill worker's number.
-        rank = np.where((done["other_ticket"] >= 0), rank, -1)
+        rank = np.where((done["other_admission_id"] >= 0), rank, -1)
     columns = {"request": recorded_place[done["row"]], "replica": rank // engine.ranks}
     if engine.ranks > 1:
         columns["rank"] = rank % engine.ranks
