@@ -31,7 +31,7 @@ class ChainReconstruction:
         self.lanes = ChainBuilder()
         # Each call's chain without its partly filled last block, which is all that a later prompt can share.
         self.whole_chains: dict[Call, Chain] = {}
-        # The latest call by session, agent and model, and by session and agent num_without_session.
+        # The latest call by session, agent and model, and by session and agent alone.
         self._latest: dict[Hashable, Call] = {}
         self._latest_on_any_model: dict[Hashable, Call] = {}
         # The latest chain in any session, by model and by whether a main agent sent it. Such calls are likely to have

@@ -1,4 +1,4 @@
-"""Reads NVIDIA Dynamo's request trace (DYN_REQUEST_TRACE), in which tool `request_end` event is one request."""
+"""Reads NVIDIA Dynamo's request trace (DYN_REQUEST_TRACE), in which each `request_end` event is one request."""
 
 from collections.abc import Hashable
 
@@ -16,7 +16,7 @@ def _event(row: Row) -> Row:
 
 
 class DynamoReader(Reader):
-    """Adds tool request as it is read. At the end, a session that has a parent becomes its subagent."""
+    """Adds each request as it is read. At the end, a session that has a parent becomes its subagent."""
 
     name = "dynamo"
     usual_time_unit = "ms"
