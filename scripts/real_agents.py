@@ -1,6 +1,7 @@
-"""Rebuilds two measured replays of Claude Code sessions on claude-code, and sets simulated beside measured.
+"""Simulates two sets of published benchmarks that replayed Claude Code sessions, and compares the results.
 
-Nothing is fitted here.
+The simulations use kvsim's `claude-code` trace, and nothing is fitted to these benchmarks. FOLDER holds the
+measurements that docs/hardware.md lists.
 """
 
 import sys
@@ -10,6 +11,7 @@ from functools import lru_cache
 from pathlib import Path
 
 import click
+import fit_outputs
 import measurements
 import numpy as np
 import pandas as pd
@@ -28,21 +30,44 @@ from kvsim.serving.workload.workload import Workload
 from kvsim.text import Numeral
 from kvsim.trace.trace import SECOND, Trace, number_by_first_use
 
-GPUS, GPU_TOKENS, HOST_TOKENS = 2, 2_237_040, 8_740_000
+NUM_GPUS = 2
+# The cache sizes that the source reports.
+GPU_TOKENS = 2_237_040
+HOST_TOKENS = 8_740_000
 SERVER = Setup(
     model="qwen3-coder-30b-a3b-fp8",
     gpu="h100",
-    tensor_parallel_size=GPUS,
+    tensor_parallel_size=NUM_GPUS,
     kv_dtype="fp8",
     capacity=f"{GPU_TOKENS}-tokens",
     max_num_batched_tokens=8192,
 )
-# More than a client gets through in a measured run.
-MOST_REQUESTS_A_CLIENT = 150
-GATED_TOKENS = {"GPU": GPU_TOKENS, "host": HOST_TOKENS}
-GATES = {"none": "none", "thunder": "GPU", "gate-gpu": "GPU", "gate-host": "host"}
-RUN = ["host", "gate", "agents"]
+
+# AgentX caps pauses at this length. Its benchmarks take an hour, of which the first five minutes are not measured.
+AGENTX_MAX_PAUSE_SECONDS = 300
+AGENTX_WARM_UP_SECONDS = 300
+AGENTX_END_SECONDS = 3600
+# With this many agents or fewer, no request has to queue.
+MAX_AGENTS_WITHOUT_QUEUE = 12
+# inference-perf caps pauses at this length, and its sessions were filtered by the other two limits.
+INFERENCE_PERF_MAX_PAUSE_SECONDS = 10
+INFERENCE_PERF_MAX_PROMPT_TOKENS = 245_000
+INFERENCE_PERF_MAX_SESSION_REQUESTS = 400
+# No client gets through this many requests in one benchmark.
+MAX_REQUESTS_PER_CLIENT = 150
+# A gate holds sessions back until they fit one tier of the cache. This gives that tier for each of the source's arms.
+GATE_OF_ARM = {"none": "none", "thunder": "GPU", "gate-gpu": "GPU", "gate-host": "host"}
+TOKENS_OF_GATE = {"GPU": GPU_TOKENS, "host": HOST_TOKENS}
+GATE_IDLE_SECONDS = 30
+# The server is past the cliff once the hit rate without a gate is below this.
+CLIFF_HIT_RATE = 0.75
+
+# The columns that identify a benchmark: whether it has host memory, its gate, and its number of agents.
+SETTINGS = ["host", "gate", "agents"]
+# The columns that are compared, with their headings.
 MEASURES = {"throughput": "output tokens a second", "tpot": "TPOT, ms", "ttft": "median TTFT, s", "hit": "hit rate"}
+VERDICT_HEADINGS = ["simulated over measured", "median", "range", "aim", "within the aim"]
+# The colour of each line in the figure, by host memory and gate.
 COLOURS = {
     (False, "none"): figure.RED,
     (False, "GPU"): figure.ORANGE,
@@ -50,256 +75,410 @@ COLOURS = {
     (True, "GPU"): figure.SKY,
     (True, "host"): figure.GREEN,
 }
-ABOUT = (
-    "Qwen3-Coder-30B-A3B in FP8 on two H100s under vLLM, as zetxqx/thunderagent-original-verification measured it with "
-    "two clients, AgentX and inference-perf. The caches have their reported sizes. Simulated figures are means of "
-    "{seeds} seeds, each as short as the measured run. The cliff is the fewest agents at which, with no gate, over a "
-    "quarter of prompt tokens miss. A gain is throughput over that of the same run without the remedy."
-)
-DIFFERENCES = """## What differs
 
-- **The sessions.** Theirs are other recordings of Claude Code. Outputs are scaled to their mean.
-- **AgentX's agents pause less** than claude-code's do under the same cap of 300 s, so the cap is lowered until the
-  mean pause is theirs. They also run more subagents at once, with up to 1.3 requests in flight an agent. Nothing makes
-  up for that, which may be why their queues form at fewer agents.
-- **inference-perf's sessions begin shorter.** It starts each at its first request, and an earlier run of that source
-  kept those of up to 400 requests and 245,000 tokens. Of these, the ones that begin longest are left out, until the
-  mean early prompt is theirs. It reports no TPOT, which is here the running requests over their output rate.
-- **The gate** is `thunderagent`, which here forgets an agent after 30 s. Theirs holds whole sessions, in a router.
-- **Host memory** loads at kvsim's default of 32 GB/s a GPU. Their counters give 21.
+METHOD = """## How the benchmarks were rebuilt
 
-## What was chosen with these runs in view
+The measurements are from zetxqx/thunderagent-original-verification. It served Qwen3-Coder-30B-A3B in FP8 on two H100s
+under vLLM, and replayed sessions with two different clients, AgentX and inference-perf. The simulated caches have the
+sizes that it reports. Each simulated figure is a mean of {seeds} seeds, and each simulation is as short as the real
+benchmark. The simulations differ from the real benchmarks in these ways:
 
-No constant is fitted to them, but they are no blind test. They prompted two terms: Hopper's slow reading of an fp8
-cache, which is fitted to other runs, and the time to tokenize, which was timed by itself. The pauses and the sessions
-were matched after a first comparison. The last two sections show the result without that."""
+- **The sessions are other recordings of Claude Code.** We scale our outputs to the source's mean length.
+- **AgentX's agents pause less** than those of `claude-code` do under the same cap of 300 s, so we lower the cap until
+  the mean pauses agree. They also run more subagents at once, with up to 1.3 requests in flight for each agent. We do
+  not make up for that, which may be why the real queues form with fewer agents.
+- **inference-perf's sessions begin with shorter prompts.** It starts each session at its first request, and an earlier
+  benchmark of that source kept only sessions of up to 400 requests and 245,000 tokens. We apply the same filter, and
+  then drop the sessions that begin longest until the mean early prompts agree. inference-perf reports no TPOT, so we
+  use the number of running requests divided by their output rate.
+- **Our gate is `thunderagent`,** set to forget an agent that is idle for 30 s. The real gate is in a router, and holds
+  back whole sessions.
+- **Host memory** loads at kvsim's default of 32 GB/s for each GPU. The source's counters give 21.
+
+No constant is fitted to these benchmarks, but they are not a blind test either. They led us to add two terms to the
+step time. One is Hopper's slow reading of an fp8 cache, which is fitted to other benchmarks. The other is the time to
+tokenize, which we timed separately. We also matched the pauses and the sessions only after a first comparison. The
+last two sections show the results without that matching."""
 
 
-@dataclass(frozen=True, eq=False)
-class Replay:
-    """`runs` has the columns of `RUN` and `MEASURES`, and the seconds from `start` to `end` that were measured."""
+@dataclass(frozen=True, eq=False, kw_only=True)
+class Experiment:
+    """One client's measured benchmarks, and the workload with which kvsim simulates them."""
 
     name: str
-    runs: pd.DataFrame
+    measured: pd.DataFrame
+    """A row for each benchmark, with `SETTINGS`, `MEASURES`, and the `start` and `end` of its measured seconds."""
     workload: Workload
-    max_gap: float
+    max_pause_seconds: float
     starts_sessions: bool = False
-    """Whether each client begins at a session's first request, or somewhere inside one."""
+    """True if each client begins at a session's first request, and False if it begins somewhere inside a session."""
     has_tpot: bool = True
-    """If not, that is the running requests over their output rate, on both sides."""
+    """If False, both the measured and the simulated TPOT are the running requests divided by their output rate."""
 
 
-def _runs(rows: pd.DataFrame, **columns: object) -> pd.DataFrame:
-    settings = {"host": rows.host_gib > 0, "gate": rows.arm.map(GATES), "agents": rows.concurrency}
-    return pd.DataFrame(settings | {"ttft": rows.ttft_p50_s} | columns)
+def _measured_table(rows: pd.DataFrame, **columns: object) -> pd.DataFrame:
+    """Return `Experiment.measured`, from the columns that both files have and the others as keywords."""
+    common_columns = {
+        "host": rows.host_gib > 0,
+        "gate": rows.arm.map(GATE_OF_ARM),
+        "agents": rows.concurrency,
+        "ttft": rows.ttft_p50_s,
+    }
+    return pd.DataFrame(common_columns | columns)
 
 
-def one_replica(folder: Path, trace: Trace) -> list[Replay]:
-    """With pauses as long as theirs on average, and then with their cap alone."""
+def agentx_experiments(folder: Path, trace: Trace) -> tuple[Experiment, Experiment]:
+    """Return AgentX's experiment twice: with our mean pause matched to the real one, and with only AgentX's cap."""
     rows = pd.read_csv(folder / "agents-one-replica.csv")
-    rate = GPUS * rows.output_tok_s_per_gpu
-    runs = _runs(rows, throughput=rate, tpot=rows.itl_p50_ms, hit=rows.hit, start=300, end=3600)
-    workload = with_mean_output(trace, rate.sum() / rows.requests_s.sum())
-    # By Little's law, in the runs too light for any queue.
-    light = rows[rows.concurrency <= 12]
-    pause = (light.concurrency - light.in_flight_client).sum() / light.requests_s.sum()
-    cap = brentq(lambda cap: np.minimum(workload.order.wait / SECOND, cap).mean() - pause, 0, 300)
-    return [Replay("AgentX", runs, workload, round(cap)), Replay("AgentX, with longer pauses", runs, workload, 300)]
+    throughput = NUM_GPUS * rows.output_tok_s_per_gpu
+    measured = _measured_table(
+        rows,
+        throughput=throughput,
+        tpot=rows.itl_p50_ms,
+        hit=rows.hit,
+        start=AGENTX_WARM_UP_SECONDS,
+        end=AGENTX_END_SECONDS,
+    )
+    workload = with_mean_output(trace, throughput.sum() / rows.requests_s.sum())
+
+    # By Little's law, the mean pause is the number of agents that are pausing divided by the request rate.
+    light_loads = rows[rows.concurrency <= MAX_AGENTS_WITHOUT_QUEUE]
+    real_mean_pause = (light_loads.concurrency - light_loads.in_flight_client).sum() / light_loads.requests_s.sum()
+    pauses = workload.order.wait / SECOND
+    matching_cap = brentq(lambda cap: np.minimum(pauses, cap).mean() - real_mean_pause, 0, AGENTX_MAX_PAUSE_SECONDS)
+
+    matched = Experiment(name="AgentX", measured=measured, workload=workload, max_pause_seconds=round(matching_cap))
+    return matched, replace(matched, name="AgentX, with longer pauses", max_pause_seconds=AGENTX_MAX_PAUSE_SECONDS)
 
 
-def offload(folder: Path, trace: Trace) -> list[Replay]:
-    """With sessions that begin as short as theirs, and then with their filter alone."""
+def inference_perf_experiments(folder: Path, trace: Trace) -> tuple[Experiment, Experiment]:
+    """Return inference-perf's experiment twice: with our early prompts matched to the real ones, and without that."""
     rows = pd.read_csv(folder / "agents-offload.csv")
-    rate, seconds, hit = rows.output_tok_s, 60 * rows.window_min, rows.gpu_hit + rows.cpu_hit
-    runs = _runs(rows, throughput=rate, tpot=1000 * rows.running / rate, hit=hit, start=0, end=seconds)
-    prompts = pd.Series(trace.input_tokens).groupby(trace.session)
-    kept = (prompts.max() <= 245_000) & (prompts.size() <= 400)
-    # Where nothing hits, the computed tokens give the mean prompt of each session's first few requests.
-    cold = rows[hit == 0]
-    mean_prompt = 1000 * (cold.prefill_ktok_s * seconds[hit == 0]).sum() / cold.requests.sum()
-    first_few = round(cold.requests.sum() / cold.concurrency.sum())
-    early = prompts.apply(lambda each: each.head(first_few).mean())[kept].sort_values()
-    found = []
-    for name, sessions in (("", early[early.expanding().mean() <= mean_prompt]), (", with longer prompts", early)):
-        own = np.flatnonzero(np.isin(trace.session, sessions.index))
-        chosen = trace.take(own, session=number_by_first_use(trace.session[own]))
-        workload = with_mean_output(chosen, (rate * seconds).sum() / rows.requests.sum())
-        found.append(Replay(f"inference-perf{name}", runs, workload, 10, starts_sessions=True, has_tpot=False))
-    return found
+    seconds = 60 * rows.window_min
+    measured = _measured_table(
+        rows,
+        throughput=rows.output_tok_s,
+        tpot=1000 * rows.running / rows.output_tok_s,
+        hit=rows.gpu_hit + rows.cpu_hit,
+        start=0,
+        end=seconds,
+    )
+    mean_output_tokens = (rows.output_tok_s * seconds).sum() / rows.requests.sum()
+
+    # A benchmark without hits computes every prompt in full, and gets only through each session's first few requests.
+    # Its computed tokens therefore give the mean length of those early prompts.
+    has_no_hits = measured.hit == 0
+    uncached = rows[has_no_hits]
+    real_early_prompt = 1000 * (uncached.prefill_ktok_s * seconds[has_no_hits]).sum() / uncached.requests.sum()
+    num_early_requests = round(uncached.requests.sum() / uncached.concurrency.sum())
+
+    prompts_by_session = pd.Series(trace.input_tokens).groupby(trace.session)
+    is_small_enough = prompts_by_session.max() <= INFERENCE_PERF_MAX_PROMPT_TOKENS
+    is_short_enough = prompts_by_session.size() <= INFERENCE_PERF_MAX_SESSION_REQUESTS
+    early_prompts = prompts_by_session.apply(lambda prompts: prompts.head(num_early_requests).mean())
+    filtered = early_prompts[is_small_enough & is_short_enough].sort_values()
+    matched = filtered[filtered.expanding().mean() <= real_early_prompt]
+
+    def experiment(name: str, sessions: pd.Index) -> Experiment:
+        requests = np.flatnonzero(np.isin(trace.session, sessions))
+        subset = trace.take(requests, session=number_by_first_use(trace.session[requests]))
+        return Experiment(
+            name=name,
+            measured=measured,
+            workload=with_mean_output(subset, mean_output_tokens),
+            max_pause_seconds=INFERENCE_PERF_MAX_PAUSE_SECONDS,
+            starts_sessions=True,
+            has_tpot=False,
+        )
+
+    return (
+        experiment("inference-perf", matched.index),
+        experiment("inference-perf, with longer prompts", filtered.index),
+    )
 
 
-def with_mean_output(trace: Trace, tokens: float) -> Workload:
-    """The recorded ends stay, and so the pauses between requests."""
-    outputs = np.rint(trace.output_tokens * tokens / trace.output_tokens.mean()).astype(trace.output_tokens.dtype)
+def with_mean_output(trace: Trace, mean_tokens: float) -> Workload:
+    """Return the trace with its outputs scaled to this mean. Requests keep their recorded ends, and so their pauses."""
+    outputs = np.rint(trace.output_tokens * mean_tokens / trace.output_tokens.mean()).astype(trace.output_tokens.dtype)
     return Workload(trace.take(slice(None), output_tokens=outputs, duration=trace.end - trace.arrival))
 
 
 @lru_cache(64)
-def dealt_out(workload: Workload, clients: int, seed: int) -> Workload:
-    """Sessions in a random order, dealt to clients. Each client's become one session, which starts at time 0."""
+def dealt_to_clients(workload: Workload, num_clients: int, seed: int) -> Workload:
+    """Return the sessions shuffled and dealt out in turn. Each client's are joined into one, which starts at time 0."""
     trace = workload.trace
-    place = np.random.default_rng(seed).permutation(trace.session.max() + 1)[trace.session]
-    rows = pd.DataFrame({"client": place % clients, "turn": place // clients, "arrival": trace.arrival})
-    rows["arrival"] += rows.turn * trace.end.max() - rows.groupby(place).arrival.transform("min")
-    rows = rows.sort_values("arrival", kind="stable").groupby("client").head(MOST_REQUESTS_A_CLIENT)
-    changes = {"arrival": rows.arrival.to_numpy(), "session": number_by_first_use(rows.client.to_numpy())}
-    return Workload(trace.take(rows.index.to_numpy(), **changes))
+    # For each request, the position of its session in the shuffled order.
+    position = np.random.default_rng(seed).permutation(trace.session.max() + 1)[trace.session]
+    rows = pd.DataFrame({"client": position % num_clients, "round": position // num_clients, "arrival": trace.arrival})
+    # Each round of sessions starts after the longest possible session of the round before.
+    session_start = rows.groupby(position).arrival.transform("min")
+    rows["arrival"] += rows["round"] * trace.end.max() - session_start
+    rows = rows.sort_values("arrival", kind="stable").groupby("client").head(MAX_REQUESTS_PER_CLIENT)
+    sessions = number_by_first_use(rows.client.to_numpy())
+    return Workload(trace.take(rows.index.to_numpy(), arrival=rows.arrival.to_numpy(), session=sessions))
 
 
 class Gate(ThunderAgent):
-    """Theirs takes back the room of a session that is idle for 30 s. `level` is its share of both tiers."""
+    """`thunderagent`, set up like the source's gate, which takes back the room of a session that is idle for 30 s."""
 
-    def __init__(self, level: float) -> None:
-        super().__init__(release_after=30, pause_above=level, pause_to=level, restore_to=level)
-        # So short a lease ends many programs at their first request, which must not open the gate.
+    def __init__(self, share: float) -> None:
+        """Let the admitted sessions fill this share of the GPU cache and the host memory together."""
+        super().__init__(release_after=GATE_IDLE_SECONDS, pause_above=share, pause_to=share, restore_to=share)
+        # With so short a timeout, many agents seem to end after one request. That must not open the gate.
         self.lone_requests = -sys.maxsize
 
 
-def admission(gate: str, host_tokens: int) -> str | Gate:
-    return "fcfs" if gate == "none" else Gate(GATED_TOKENS[gate] / (GPU_TOKENS + host_tokens))
+def admission_rule(gate: str, host_tokens: int) -> str | Gate:
+    """Return the admission rule for a benchmark's `gate`."""
+    if gate == "none":
+        return "fcfs"
+    return Gate(TOKENS_OF_GATE[gate] / (GPU_TOKENS + host_tokens))
 
 
-def finished(replay: Replay, run: pd.Series, seed: int) -> np.ndarray:
-    """The requests that end in the measured time. The sources know of no others."""
-    host_tokens, workload = HOST_TOKENS * run.host, replay.workload
-    rule = admission(run.gate, host_tokens)
-    setup = replace(SERVER, host_memory=f"{host_tokens}-tokens", admission=rule, max_gap=replay.max_gap)
-    if replay.starts_sessions:
-        workload, setup = dealt_out(workload, run.agents, seed), replace(setup, arrivals="closed")
+def finished_requests(experiment: Experiment, benchmark: pd.Series, seed: int) -> np.ndarray:
+    """Simulate one benchmark, and return the requests that end in its measured time. The source counts no others."""
+    host_tokens = HOST_TOKENS if benchmark.host else 0
+    setup = replace(
+        SERVER,
+        host_memory=f"{host_tokens}-tokens",
+        admission=admission_rule(benchmark.gate, host_tokens),
+        max_gap=experiment.max_pause_seconds,
+    )
+    if experiment.starts_sessions:
+        workload = dealt_to_clients(experiment.workload, benchmark.agents, seed)
+        setup = replace(setup, arrivals="closed")
     else:
-        setup = replace(setup, agents=run.agents, warmup_seconds=run.start, duration=run.end - run.start)
+        workload = experiment.workload
+        duration = benchmark.end - benchmark.start
+        setup = replace(setup, agents=benchmark.agents, warmup_seconds=benchmark.start, duration=duration)
     jobs = serve_scenario(Scenario.of(workload, setup, seed, measurements.LOOKUPS)).jobs
-    return jobs[(run.start * SECOND <= jobs["finish"]) & (jobs["finish"] <= run.end * SECOND)]
+    return jobs[(benchmark.start * SECOND <= jobs["finish"]) & (jobs["finish"] <= benchmark.end * SECOND)]
 
 
-def measures(replay: Replay, run: pd.Series, seed: int) -> dict[str, float]:
-    done = finished(replay, run, seed)
-    if replay.has_tpot:
-        tpot = np.median((done["finish"] - done["first_token"]) / np.maximum(done["output"] - 1, 1))
+def simulate_benchmark(experiment: Experiment, benchmark: pd.Series, seed: int) -> dict[str, float]:
+    """Return one simulation's `MEASURES`, worked out as the source does, and its median `prompt`."""
+    jobs = finished_requests(experiment, benchmark, seed)
+    if experiment.has_tpot:
+        tpot = np.median((jobs["finish"] - jobs["first_token"]) / np.maximum(jobs["output"] - 1, 1))
     else:
-        tpot = (done["finish"] - done["scheduled"]).sum() / done["output"].sum()
-    # As in the source, hits leave out the time in which every session is new.
-    warm = done[done["finish"] >= run.end * SECOND / 3] if replay.starts_sessions else done
+        tpot = (jobs["finish"] - jobs["scheduled"]).sum() / jobs["output"].sum()
+    # Where all sessions start cold, the source leaves the first third of the time out of the hit rate.
+    warm_jobs = jobs[jobs["finish"] >= benchmark.end * SECOND / 3] if experiment.starts_sessions else jobs
     return {
-        "throughput": done["output"].sum() / (run.end - run.start),
+        "throughput": jobs["output"].sum() / (benchmark.end - benchmark.start),
         "tpot": 1000 * tpot / SECOND,
-        "ttft": np.median(done["first_token"] - done["arrival"]) / SECOND,
-        "hit": warm["hit_tokens"].sum() / warm["prompt"].sum(),
-        "prompt": np.median(done["prompt"]),
+        "ttft": np.median(jobs["first_token"] - jobs["arrival"]) / SECOND,
+        "hit": warm_jobs["hit_tokens"].sum() / warm_jobs["prompt"].sum(),
+        "prompt": np.median(jobs["prompt"]),
     }
 
 
-def simulated(replay: Replay, seeds: int) -> pd.DataFrame:
-    """Means over seeds, each as short as the measured run."""
-    by_run = (pd.DataFrame(measures(replay, run, seed) for seed in range(seeds)) for _, run in replay.runs.iterrows())
-    return replay.runs[RUN].join(pd.DataFrame([each.mean() for each in by_run], replay.runs.index))
+def simulate(experiment: Experiment, seeds: int) -> pd.DataFrame:
+    """Return a table like `experiment.measured`, with each benchmark's simulated figures averaged over seeds."""
+    means = []
+    for _, benchmark in experiment.measured.iterrows():
+        by_seed = pd.DataFrame([simulate_benchmark(experiment, benchmark, seed) for seed in range(seeds)])
+        means.append(by_seed.mean())
+    return experiment.measured[SETTINGS].join(pd.DataFrame(means, experiment.measured.index))
 
 
-def cliffs(runs: pd.DataFrame) -> pd.Series:
-    """With and without host memory: the fewest agents at which, with no gate, over a quarter of tokens miss."""
-    ungated = runs[runs.gate == "none"]
-    return ungated.agents.where(ungated.hit < 0.75).groupby(ungated.host).min().fillna(np.inf)
+def cliffs(benchmarks: pd.DataFrame) -> pd.Series:
+    """Return the fewest agents at which the server is past the cliff, with and without host memory."""
+    ungated = benchmarks[benchmarks.gate == "none"]
+    return ungated.agents.where(ungated.hit < CLIFF_HIT_RATE).groupby(ungated.host).min().fillna(np.inf)
 
 
-def gains(runs: pd.DataFrame) -> dict[str, pd.Series]:
-    """Of throughput, wherever a run has a twin without that remedy."""
-    rate = runs.set_index(RUN).throughput
-    ungated = rate.xs("none", level="gate")
-    gated = rate.drop("none", level="gate")
+def gains(benchmarks: pd.DataFrame) -> dict[str, pd.Series]:
+    """Return the factors by which host memory and a gate raise throughput, wherever a benchmark has a twin without."""
+    throughput = benchmarks.set_index(SETTINGS).throughput
+    ungated = throughput.xs("none", level="gate")
+    gated = throughput.drop("none", level="gate")
+    ungated_twins = ungated.reindex(gated.index.droplevel("gate")).to_numpy()
     return {
         "host memory": (ungated[True] / ungated[False]).dropna(),
-        "a gate": (gated / ungated.reindex(gated.index.droplevel("gate")).to_numpy()).dropna(),
+        "a gate": (gated / ungated_twins).dropna(),
     }
 
 
-def verdicts(theirs: pd.DataFrame, ours: pd.DataFrame) -> str:
-    before = theirs.agents < theirs.host.map(cliffs(theirs))
+def verdict_table(measured: pd.DataFrame, simulated: pd.DataFrame) -> TextTable:
+    """Return a table that says, for each measure, how many simulated figures are as close as we aimed for."""
+    is_before_cliff = measured.agents < measured.host.map(cliffs(measured))
+    tpot_ratios = simulated.tpot / measured.tpot
+    ttft_ratios = simulated.ttft / measured.ttft
+    # Each check has its ratios of simulated to measured, and the lowest and highest ratio that meet the aim.
     checks = {
-        "throughput": (ours.throughput / theirs.throughput, 0.75, 1.25),
-        "TPOT": (ours.tpot / theirs.tpot, 0.75, 1.25),
-        "TPOT before the cliff": ((ours.tpot / theirs.tpot)[before], 0.75, 1.25),
-        "median TTFT before the cliff": ((ours.ttft / theirs.ttft)[before], 1 / 1.5, 1.5),
-        **{f"gain of {name}": (gains(ours)[name] / gain, 2 / 3, 4 / 3) for name, gain in gains(theirs).items()},
+        "throughput": (simulated.throughput / measured.throughput, 0.75, 1.25),
+        "TPOT": (tpot_ratios, 0.75, 1.25),
+        "TPOT before the cliff": (tpot_ratios[is_before_cliff], 0.75, 1.25),
+        "median TTFT before the cliff": (ttft_ratios[is_before_cliff], 1 / 1.5, 1.5),
     }
+    simulated_gains = gains(simulated)
+    for remedy, measured_gains in gains(measured).items():
+        checks[f"gain of {remedy}"] = (simulated_gains[remedy] / measured_gains, 2 / 3, 4 / 3)
+
     rows = []
-    for name, (ratios, low, high) in checks.items():
-        figures = f"{ratios.median():.2f}", f"{ratios.min():.2f} to {ratios.max():.2f}", f"{low:.2f} to {high:.2f}"
-        rows.append([name, *map(Numeral, (*figures, f"{ratios.between(low, high).sum()} of {len(ratios)}"))])
-    places = (
-        f"{'With' if host else 'Without'} host memory the cliff is at {cliffs(ours)[host]:g} agents, for {at:g}."
-        for host, at in cliffs(theirs).items()
+    for name, (ratios, lowest, highest) in checks.items():
+        figures = [
+            f"{ratios.median():.2f}",
+            f"{ratios.min():.2f} to {ratios.max():.2f}",
+            f"{lowest:.2f} to {highest:.2f}",
+            f"{ratios.between(lowest, highest).sum()} of {len(ratios)}",
+        ]
+        rows.append([name, *map(Numeral, figures)])
+    return TextTable(VERDICT_HEADINGS, rows)
+
+
+def describe_cliffs(measured: pd.DataFrame, simulated: pd.DataFrame) -> str:
+    """Return the sentences that say where the simulated and the real cliffs are."""
+    simulated_cliffs = cliffs(simulated)
+    return " ".join(
+        f"{'With' if host else 'Without'} host memory, the simulated cliff is at {simulated_cliffs[host]:g} agents and "
+        f"the real one at {real_cliff:g}."
+        for host, real_cliff in cliffs(measured).items()
     )
-    table = TextTable(["simulated over measured", "median", "range", "aim", "within it"], rows).markdown()
-    return f"{table}\n\n{' '.join(places)}"
 
 
-def errors(theirs: pd.DataFrame, ours: pd.DataFrame) -> str:
+def benchmark_table(measured: pd.DataFrame, simulated: pd.DataFrame) -> TextTable:
+    """Return a table of every benchmark's simulated figures, with their errors in brackets."""
     rows = []
-    for run, measured in zip(ours.itertuples(), theirs.itertuples(), strict=True):
-        cells = (
-            f"{run.throughput:.0f} ({run.throughput / measured.throughput - 1:+z.0%})",
-            f"{run.tpot:.0f} ({run.tpot / measured.tpot - 1:+z.0%})",
-            f"{run.ttft:.1f} (× {run.ttft / measured.ttft:.2f})",
-            f"{run.hit:.0%} ({100 * (run.hit - measured.hit):+z.0f} points)",
-            f"{run.prompt / 1000:.0f}k",
+    for ours, real in zip(simulated.itertuples(), measured.itertuples(), strict=True):
+        figures = [
+            str(ours.agents),
+            f"{ours.throughput:.0f} ({ours.throughput / real.throughput - 1:+z.0%})",
+            f"{ours.tpot:.0f} ({ours.tpot / real.tpot - 1:+z.0%})",
+            f"{ours.ttft:.1f} (× {ours.ttft / real.ttft:.2f})",
+            f"{ours.hit:.0%} ({100 * (ours.hit - real.hit):+z.0f} points)",
+            f"{ours.prompt / 1000:.0f}k",
+        ]
+        rows.append(["yes" if ours.host else "no", ours.gate, *map(Numeral, figures)])
+    return TextTable(["host memory", "gate", "agents", *MEASURES.values(), "median prompt"], rows)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Comparison:
+    """What the page says about one experiment."""
+
+    experiment: Experiment
+    verdicts: TextTable
+    cliff_sentences: str
+    benchmarks: TextTable
+
+    @classmethod
+    def of(cls, experiment: Experiment, simulated: pd.DataFrame) -> "Comparison":
+        """Return the comparison of an experiment's measurements with their simulation."""
+        return cls(
+            experiment=experiment,
+            verdicts=verdict_table(experiment.measured, simulated),
+            cliff_sentences=describe_cliffs(experiment.measured, simulated),
+            benchmarks=benchmark_table(experiment.measured, simulated),
         )
-        rows.append(["yes" if run.host else "no", run.gate, *map(Numeral, (str(run.agents), *cells))])
-    return TextTable(["host memory", "gate", "agents", *MEASURES.values(), "median prompt"], rows).markdown()
+
+    def finding(self) -> str:
+        """Return this experiment's bullet in the page's opening summary."""
+        within_aim = {row[0]: row[-1] for row in self.verdicts.rows}
+        return (
+            f"- **{self.experiment.name}.** Throughput is within 25% in {within_aim['throughput']} benchmarks, and "
+            f"TPOT in {within_aim['TPOT']}. {self.cliff_sentences}"
+        )
+
+    def section(self) -> list[str]:
+        """Return the heading of this experiment's section, and the paragraphs up to its table of verdicts."""
+        trace = self.experiment.workload.trace
+        return [
+            f"## {self.experiment.name}",
+            f"The simulation uses {trace.session.max() + 1} sessions, with pauses capped at "
+            f"{self.experiment.max_pause_seconds} s and outputs scaled to a mean of {trace.output_tokens.mean():.0f} "
+            "tokens. The table divides each simulated figure by the measured one, so 1 is exact. Its last column "
+            "counts the ratios that fall in the range that we aimed for.",
+            self.verdicts.markdown(),
+        ]
 
 
-def draw(axes: Axes, name: str, theirs: pd.DataFrame, ours: pd.DataFrame) -> None:
+def page(matched: Sequence[Comparison], unmatched: Sequence[Comparison], seeds: int) -> list[str]:
+    """Return the paragraphs of results/hardware/agents.md."""
+    paragraphs = [
+        "# Does kvsim predict a server that runs real agents?",
+        "Past some number of agents, their contexts no longer fit in the KV cache, and throughput collapses. We call "
+        "that the *cliff*: the fewest agents at which over a quarter of prompt tokens miss, if nothing holds "
+        "sessions back. This page asks whether kvsim finds the cliff of a real server, and the gains of two remedies. "
+        "One is host memory. The other is a *gate*, which holds sessions back until they fit. A *gain* is the "
+        "throughput with the remedy divided by that without it. There are two sets of benchmarks, named after their "
+        "clients:",
+        "\n".join(comparison.finding() for comparison in matched),
+        "In the figure, dots are measured and lines are simulated.",
+        "![Measured beside simulated](agents.png)",
+        METHOD.format(seeds=seeds),
+    ]
+    for comparison in matched:
+        paragraphs += [
+            *comparison.section(),
+            "The next table has each benchmark's simulated figures. The brackets compare them with the measured ones: "
+            "as an error, as a factor for TTFT, and as a difference for the hit rate. The column *gate* names the tier "
+            "of the cache that the admitted sessions must fit in.",
+            comparison.benchmarks.markdown(),
+        ]
+    for comparison in unmatched:
+        paragraphs += [*comparison.section(), comparison.cliff_sentences]
+    return paragraphs
+
+
+def draw_measure(axes: Axes, measure: str, measured: pd.DataFrame, simulated: pd.DataFrame) -> None:
+    """Draw one measure against the number of agents, with dots for the measurements and lines for the simulation."""
     for (host, gate), colour in COLOURS.items():
-        own = (theirs.host == host) & (theirs.gate == gate)
-        axes.plot(theirs.agents[own], theirs[name][own], "o", color=colour, markersize=5)
-        axes.plot(ours.agents[own], ours[name][own], color=colour)
+        in_series = (measured.host == host) & (measured.gate == gate)
+        axes.plot(measured.agents[in_series], measured[measure][in_series], "o", color=colour, markersize=5)
+        axes.plot(simulated.agents[in_series], simulated[measure][in_series], color=colour)
     figure.log_axis(axes.xaxis)
-    if name == "ttft":
+    if measure == "ttft":
         figure.log_axis(axes.yaxis)
     else:
         axes.set_ylim(bottom=0)
-    if name == "hit":
+    if measure == "hit":
         figure.percent_axis(axes.yaxis)
 
 
-def plot(replays: Sequence[Replay], found: list[pd.DataFrame], path: Path) -> None:
+def legend_label(host: bool, gate: str) -> str:
+    """Return the legend's name for one series of the figure."""
+    memory = "host memory" if host else "GPU only"
+    return memory if gate == "none" else f"{memory}, gate sized to the {gate}"
+
+
+def plot(simulations: dict[Experiment, pd.DataFrame], path: Path) -> None:
+    """Save a figure with a row of panels for each experiment, and a column for each measure."""
     title = "Claude Code replays on two H100s: measured (dots) and simulated (lines)"
-    with figure.figure(title, size=(13, 6.8)) as (made, (whole,)):
-        whole.remove()
-        for replay, ours, row in zip(replays, found, made.subplots(len(replays), len(MEASURES)), strict=True):
-            for axes, (name, label) in zip(row, MEASURES.items(), strict=True):
-                draw(axes, name, replay.runs, ours)
-                axes.set(title=f"{replay.name}: {label}", xlabel="agents")
-        labels = [
-            ("host memory" if host else "GPU only") + f", gate sized to the {gate}" * (gate != "none")
-            for host, gate in COLOURS
-        ]
-        keys = [Line2D([], [], color=colour, marker="o") for colour in COLOURS.values()]
-        made.legend(keys, labels, loc="outside lower center", ncols=len(keys))
-        figure.save(made, path)
+    with figure.figure(title, size=(13, 6.8)) as (canvas, (default_axes,)):
+        default_axes.remove()
+        panel_rows = canvas.subplots(len(simulations), len(MEASURES))
+        for (experiment, simulated), panels in zip(simulations.items(), panel_rows, strict=True):
+            for axes, (measure, label) in zip(panels, MEASURES.items(), strict=True):
+                draw_measure(axes, measure, experiment.measured, simulated)
+                axes.set(title=f"{experiment.name}: {label}", xlabel="agents")
+        handles = [Line2D([], [], color=colour, marker="o") for colour in COLOURS.values()]
+        labels = [legend_label(host, gate) for host, gate in COLOURS]
+        canvas.legend(handles, labels, loc="outside lower center", ncols=len(handles))
+        figure.save(canvas, path)
 
 
 @click.command(help=__doc__)
 @click.argument("folder", type=click.Path(exists=True, file_okay=False, path_type=Path))
-@click.option("--seeds", type=click.IntRange(1), default=5, show_default=True)
+@click.option("--seeds", type=click.IntRange(1), default=5, show_default=True, help="Seeds to average over.")
 @click.option("--write", is_flag=True, help="Replace results/hardware/agents.md and its figure.")
 def main(folder: Path, seeds: int, write: bool) -> None:
     trace = load_dataset("claude-code")
-    matched, unmatched = zip(one_replica(folder, trace), offload(folder, trace), strict=True)
-    replays = [*matched, *unmatched]
-    found = [simulated(replay, seeds) for replay in replays]
-    paragraphs = [ABOUT.format(seeds=seeds), "![Measured beside simulated](agents.png)", DIFFERENCES]
-    for replay, ours in zip(replays, found, strict=True):
-        played = replay.workload.trace
-        about = (
-            f"{played.session.max() + 1} sessions, with pauses capped at {replay.max_gap} s and outputs scaled to a "
-            f"mean of {played.output_tokens.mean():.0f} tokens."
-        )
-        paragraphs += [f"## {replay.name}", about, verdicts(replay.runs, ours)]
-        if replay in matched:
-            paragraphs += ["Simulated, with the error:", errors(replay.runs, ours)]
-    measurements.report("agents", "Real agents", "agents", paragraphs, write)
+    matched = {}
+    unmatched = {}
+    for load_experiments in (agentx_experiments, inference_perf_experiments):
+        matched_experiment, unmatched_experiment = load_experiments(folder, trace)
+        matched[matched_experiment] = simulate(matched_experiment, seeds)
+        unmatched[unmatched_experiment] = simulate(unmatched_experiment, seeds)
+    paragraphs = page(
+        matched=[Comparison.of(experiment, simulated) for experiment, simulated in matched.items()],
+        unmatched=[Comparison.of(experiment, simulated) for experiment, simulated in unmatched.items()],
+        seeds=seeds,
+    )
+    fit_outputs.publish_page("agents", paragraphs, make_target="agents", write=write)
     if write:
-        plot(matched, found[: len(matched)], measurements.ROOT / "results/hardware/agents.png")
+        plot(matched, fit_outputs.PAGES_FOLDER / "agents.png")
 
 
 if __name__ == "__main__":

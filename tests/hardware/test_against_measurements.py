@@ -10,6 +10,7 @@ import measurements
 import pytest
 import real_agents
 import real_clusters
+import step_time_pages
 from helpers import MIRROR, ROOT
 
 from kvsim.calibration.held_out import Errors, check_fit
@@ -30,8 +31,8 @@ def benchmarks():
 
 def assert_tpot_bounds(benchmarks, constants):
     for kind, bound in (("dense", 0.12), ("mixtures of experts", 0.2)):
-        own = [each for each in benchmarks if fit_step_time.kind_of(each) == kind]
-        assert Errors.of([each.simulate(constants).tpot_ms / each.run.tpot_ms for each in own]).median < bound
+        of_kind = [each for each in benchmarks if step_time_pages.model_kind(each) == kind]
+        assert Errors.of([each.simulate(constants).tpot_ms / each.run.tpot_ms for each in of_kind]).median < bound
 
 
 def test_the_shipped_constants_still_fit_tpot(benchmarks):
@@ -49,15 +50,16 @@ def test_the_shipped_constants_still_fit_prefills_and_long_prefixes():
     probes = measurements.prefills_and_decodes(MEASURED) + measurements.attention_kernels(MEASURED)
     for kind in {probe.kind for probe in probes}:
         own = [probe for probe in probes if probe.kind == kind][::2]
-        ratios = [probe.simulated_seconds(fitted_constants()) / probe.observation.seconds for probe in own]
+        ratios = [probe.simulated_over_measured(fitted_constants()) for probe in own]
         # Its engine is years older than those of the other runs, and slower.
         assert Errors.of(ratios).median < (0.2 if "Splitwise" in kind else 0.15), kind
 
 
 def test_runs_that_no_fit_has_seen():
     for log in measurements.request_logs(MEASURED):
-        ours, theirs = map(measurements.summary, (log.simulated(fitted_constants()), log.rows))
-        assert ours[0] == pytest.approx(theirs[0], rel=0.25), log.name
+        simulated = measurements.summarize(log.simulated(fitted_constants()))
+        measured = measurements.summarize(log.requests)
+        assert simulated.mean_tpot_ms == pytest.approx(measured.mean_tpot_ms, rel=0.25), log.name
 
 
 def test_the_shipped_constants_still_fit_servers_and_long_decodes():
@@ -65,7 +67,7 @@ def test_the_shipped_constants_still_fit_servers_and_long_decodes():
     assert Errors.of([ours.tpot_ms / run.tpot_ms for ours, run in runs]).median < 0.15
     assert Errors.of([ours.ttft_ms / run.ttft_ms for ours, run in runs]).median < 0.3
     probes = measurements.long_decodes(MEASURED)[::20]
-    ratios = [probe.simulated_seconds(fitted_constants()) / probe.observation.seconds for probe in probes]
+    ratios = [probe.simulated_over_measured(fitted_constants()) for probe in probes]
     assert Errors.of(ratios).median < 0.1
 
 
@@ -75,9 +77,9 @@ def test_default_acceptance_lengths_are_those_measured():
 
 
 def test_real_agents_before_and_past_the_cliff():
-    replay = real_agents.one_replica(MEASURED, load_dataset("claude-code"))[0]
-    theirs = replay.runs.query("not host and gate == 'none' and agents in (12, 32)")
-    ours = real_agents.simulated(replace(replay, runs=theirs), seeds=2)
+    experiment, _ = real_agents.agentx_experiments(MEASURED, load_dataset("claude-code"))
+    theirs = experiment.measured.query("not host and gate == 'none' and agents in (12, 32)")
+    ours = real_agents.simulate(replace(experiment, measured=theirs), seeds=2)
     assert ours.throughput.tolist() == pytest.approx(theirs.throughput.tolist(), rel=0.25)
     assert real_agents.cliffs(ours).equals(real_agents.cliffs(theirs))
 
@@ -97,7 +99,8 @@ def test_weights_and_caches_are_those_that_engines_logged():
             assert ours.weight_bytes_per_gpu == pytest.approx(log.weight_bytes, rel=0.07), ours.model_name
         if not math.isnan(log.cache_bytes):
             assert ours.cache_bytes_per_gpu == pytest.approx(log.cache_bytes, rel=0.1, abs=5 << 30), ours.model_name
-    assert fit_reserve.comparison(logs, fitted_reserve()) in (ROOT / "results/hardware/capacities.md").read_text()
+    page = (ROOT / "results/hardware/capacities.md").read_text()
+    assert fit_reserve.comparison_table(logs, fitted_reserve()) in page
 
 
 def test_clusters():
