@@ -1,7 +1,8 @@
-"""The cache's four verbs, a block at a time, with views of its own for any policy to run on.
+"""A slow reference for the cache's `match`, `admit`, `extend` and `release`, which works a block at a time.
 
-A block is the tuple of ids from the root to it. Every block of a request is pinned, counted and stamped, where
-the real cache touches one run. A run is the list of blocks between two boundaries.
+It has views of its own, so that any policy can be tried on it. A block is the tuple of ids from the root to it, and a
+node is a list of blocks. Every block of a request is pinned, counted and stamped, where the real cache touches only
+the deepest node.
 """
 
 import itertools
@@ -12,14 +13,23 @@ from types import SimpleNamespace
 from slow_model import blocks_of
 
 
-class SlowRun:
+class SlowNode:
+    """A node of the tree, with the attributes of `kvsim.Leaf`."""
+
     def __init__(self, cache, parent, blocks):
-        self.cache, self.id, self.parent, self.blocks = cache, len(cache.runs), parent or self, blocks
+        self.cache = cache
+        self.id = len(cache.nodes)
+        self.parent = parent or self
+        self.blocks = blocks
         self.start = len(blocks[0]) - 1 if blocks else 0
-        self.tag = self.value = self.stamp = self.admitted = self.uses_before = 0
-        self.queue, self.priority, self.ranked_size = -1, 0, 0
-        cache.runs.append(self)
-        cache.run_of.update(dict.fromkeys(blocks, self))
+        self.tag = self.value = self.stamp = 0
+        self.admitted = 0
+        self.uses_before = 0
+        self.queue = -1
+        self.priority = 0
+        self.ranked_size = 0
+        cache.nodes.append(self)
+        cache.node_of.update(dict.fromkeys(blocks, self))
 
     is_checkpoint = False
     size = property(lambda self: sum(b in self.cache.resident or b in self.cache.shown for b in self.blocks))
@@ -42,27 +52,48 @@ class SlowRun:
 
     def place(self, queue, priority):
         assert self.evictable
-        self.queue, self.priority = queue, priority
+        self.queue = queue
+        self.priority = priority
 
 
 class SlowRequest(SimpleNamespace):
+    """A request, with the attributes of `kvsim.Request`."""
+
     @property
     def leaf(self):
-        return self.cache.run_of[self.path[self.showing - 1]] if self.showing else self.cache.runs[0]
+        return self.cache.node_of[self.path[self.shown_blocks - 1]] if self.shown_blocks else self.cache.nodes[0]
 
 
 class SlowCache:
-    """`samples` are the leaves that `sample` is to give, since a random pick among equals has no right answer."""
+    """The cache, which is also the policy's `self.cache`.
+
+    `samples` are the ids of the leaves that `sample` returns in turn, since a random choice has no right answer.
+    """
 
     def __init__(self, capacity, policy, block_size=1, samples=()):
-        self.capacity, self.policy, self.block_size, self.samples = capacity, policy, block_size, iter(samples)
+        self.capacity = capacity
+        self.policy = policy
+        self.block_size = block_size
+        self.samples = iter(samples)
         policy.cache = self
-        self.resident, self.shown, self.spare_slots, self.time = set(), set(), 0, 0
-        self.pins, self.uses, self.deadline = Counter(), Counter(), Counter()
-        self.recency, self.last_user, self.run_of, self.latest = {}, {}, {}, {}
-        self.runs, self.requests, self.released = [], [], []
+        self.time = 0
+        self.resident = set()
+        self.shown = set()  # Blocks that the policy sees as cached while it is told of an arrival.
+        self.spare_slots = 0  # Slots that requests hold besides their full blocks.
+        # By block:
+        self.pins = Counter()
+        self.uses = Counter()
+        self.deadline = Counter()
+        self.recency = {}
+        self.last_user = {}
+        self.node_of = {}
+
+        self.nodes = []
+        self.requests = []
+        self.released = []
+        self.latest = {}  # By agent: its latest request.
         self.numbers = defaultdict(dict)
-        SlowRun(self, None, [])
+        SlowNode(self, None, [])
 
     # What a policy sees
 
@@ -71,31 +102,32 @@ class SlowCache:
     leaves = property(lambda self: len(self.all_leaves()))
 
     def all_leaves(self):
-        return sorted((run for run in self.runs if run.evictable), key=lambda run: (run.priority, run.recency))
+        return sorted((node for node in self.nodes if node.evictable), key=lambda node: (node.priority, node.recency))
 
     def count(self, queue):
-        return sum(run.queue == queue for run in self.runs)
+        return sum(node.queue == queue for node in self.nodes)
 
     def first(self, queue):
-        return next(run for run in self.all_leaves() if run.queue == queue)
+        return next(node for node in self.all_leaves() if node.queue == queue)
 
     def last(self, queue):
-        return [run for run in self.all_leaves() if run.queue == queue][-1]
+        return [node for node in self.all_leaves() if node.queue == queue][-1]
 
     def sample(self, queue):
-        return self.runs[next(self.samples)]
+        return self.nodes[next(self.samples)]
 
     def leaf(self, number):
-        return self.runs[number]
+        return self.nodes[number]
 
     def request(self, number):
         return self.requests[number]
 
-    # The verbs
+    # What a driver calls
 
     def path(self, chain, earlier):
-        own = self.requests[earlier].path[len(chain) :] if earlier >= 0 else []
-        return blocks_of(chain) + own
+        """Return the chain's blocks, followed by the private blocks of request `earlier`, unless that is -1."""
+        private = self.requests[earlier].path[len(chain) :] if earlier >= 0 else []
+        return blocks_of(chain) + private
 
     def match(self, now, chain, earlier=-1):
         self.expire(now)
@@ -108,45 +140,18 @@ class SlowCache:
         return self.capacity - len(+self.pins) - self.spare_slots
 
     def admit(self, now, chain, earlier, arrival, expected, blocks, slots):
-        hit, path = self.match(now, chain, earlier), self.path(chain, earlier)
-        known = [block for block in path[: len(chain)] if block in self.run_of]
-        parent = self.cut_after(known)
-        if len(known) < len(chain):
-            SlowRun(self, parent, path[len(known) : len(chain)])
+        hit = self.match(now, chain, earlier)
+        path = self.path(chain, earlier)
+        seen = [block for block in path[: len(chain)] if block in self.node_of]
+        parent = self.split_after(seen)
+        if len(seen) < len(chain):
+            SlowNode(self, parent, path[len(seen) : len(chain)])
         reused = path[: min(expected, len(chain))]
-        self.cut_after(reused)
+        self.split_after(reused)
 
-        labels = {key: self.numbered(key, arrival[key]) for key in ("session", "agent", "kind")}
-        previous = self.latest.get(labels["agent"])
-        request = self.latest[labels["agent"]] = SlowRequest(
-            **labels,
-            **{key: arrival[key] for key in ("blocks", "input_tokens")},
-            cache=self,
-            index=len(self.requests),
-            arrival=self.now,
-            hint=None if math.isnan(arrival["hint"]) else arrival["hint"],
-            previous=previous,
-            turn=previous.turn + 1 if previous else 0,
-            kept_blocks=expected,
-            hit_blocks=hit,
-            finished=False,
-            path=path,
-            shared=len(chain),
-            held=0,
-            slots=0,
-        )
-        self.requests.append(request)
+        request = self.new_request(arrival, path, len(chain), expected, hit)
         self.hold(request, blocks, slots)
-
-        self.lengthen(request, expected)
-        self.shown, request.showing = set(path[:expected]), expected
-        users = [(self.last_user[block], len(block)) for block in reused if block in self.last_user]
-        for user, stretch in itertools.groupby(users, lambda pair: pair[0]):
-            depths = [depth for _, depth in stretch]
-            self.policy.on_reuse(request, self.requests[user], depths[0] - 1, depths[-1])
-        self.last_user.update(dict.fromkeys(reused, request.index))
-        self.policy.on_arrival(request)
-        self.shown, request.showing = set(), blocks
+        self.announce(request, reused)
         self.make_room()
         return request.index
 
@@ -158,15 +163,17 @@ class SlowCache:
         self.make_room()
 
     def release(self, now, number, outcome):
-        self.time, request = now, self.requests[number]
+        self.time = now
+        request = self.requests[number]
         held = request.path[: request.held]
         if request.held < request.shared:
-            self.cut_after(held)
+            self.split_after(held)
         self.spare_slots -= request.slots - request.held
-        told, request.kept_blocks = request.kept_blocks, request.held
-        between = request.path[min(told, request.held) : max(told, request.held)]
-        for run, blocks in Counter(self.run_of[block] for block in reversed(between)).items():
-            self.policy.on_resize(run, blocks if request.held > told else -blocks)
+        expected = request.kept_blocks
+        request.kept_blocks = request.held
+        between = request.path[min(expected, request.held) : max(expected, request.held)]
+        for node, blocks in Counter(self.node_of[block] for block in reversed(between)).items():
+            self.policy.on_resize(node, blocks if request.held > expected else -blocks)
         vars(request).update(outcome, finished=True, ended_at=now, end=self.now)
         request.duration = (now - round(request.arrival * 1e6)) / 1e6
         request.hint = None if outcome["preempted"] else request.hint
@@ -177,96 +184,148 @@ class SlowCache:
         for block in held:
             self.deadline[block] = max(self.deadline[block], now + lifetime * 1e6)
             self.pins[block] -= 1
-        self.settle()
+        self.rank_leaves()
 
-    # Behind them
+    # Helpers
+
+    def new_request(self, arrival, path, chain_length, expected, hit):
+        """Record an arriving request, which holds nothing yet, and return it."""
+        labels = {key: self.numbered(key, arrival[key]) for key in ("session", "agent", "kind")}
+        previous = self.latest.get(labels["agent"])
+        request = SlowRequest(
+            **labels,
+            blocks=arrival["blocks"],
+            input_tokens=arrival["input_tokens"],
+            cache=self,
+            index=len(self.requests),
+            arrival=self.now,
+            hint=None if math.isnan(arrival["hint"]) else arrival["hint"],
+            previous=previous,
+            turn=previous.turn + 1 if previous else 0,
+            kept_blocks=expected,
+            hit_blocks=hit,
+            finished=False,
+            path=path,
+            shared=chain_length,
+            held=0,
+            slots=0,
+        )
+        self.latest[labels["agent"]] = request
+        self.requests.append(request)
+        return request
+
+    def announce(self, request, reused):
+        """Tell the policy of an arrival, as if the request held all the blocks that it is expected to keep."""
+        self.lengthen(request, request.kept_blocks)
+        self.shown = set(request.path[: request.kept_blocks])
+        request.shown_blocks = request.kept_blocks
+        used_before = [block for block in reused if block in self.last_user]
+        for user, span in itertools.groupby(used_before, self.last_user.get):
+            depths = [len(block) for block in span]
+            self.policy.on_reuse(request, self.requests[user], depths[0] - 1, depths[-1])
+        self.last_user.update(dict.fromkeys(reused, request.index))
+        self.policy.on_arrival(request)
+        self.shown = set()
+        request.shown_blocks = request.held
 
     def numbered(self, kind, label):
+        """Return a label's number. Labels of each kind are numbered in the order in which they first come."""
         return self.numbers[kind].setdefault(label, len(self.numbers[kind]))
 
     def lengthen(self, request, blocks):
-        """Give the request own blocks down to that depth."""
+        """Add private blocks to the request's path until it is `blocks` long."""
         path = request.path
         while len(path) < blocks:
-            above = self.run_of[path[-1]] if path else self.runs[0]
+            above = self.node_of[path[-1]] if path else self.nodes[0]
             path.append((*(path[-1] if path else ()), ("own", request.index)))
             if len(path) > request.shared + 1:
                 above.blocks.append(path[-1])
-                self.run_of[path[-1]] = above
+                self.node_of[path[-1]] = above
                 continue
-            own = SlowRun(self, above, path[-1:])
+            private = SlowNode(self, above, path[-1:])
             if blocks > request.kept_blocks:
-                own.tag, own.value, own.stamp = above.tag, above.value, above.stamp
+                private.tag, private.value, private.stamp = above.tag, above.value, above.stamp
 
     def hold(self, request, blocks, slots):
+        """Cache and pin the request's first `blocks` blocks, in `slots` slots."""
         shared = request.path[: min(blocks, request.shared)]
         cached = [block for block in shared if block in self.resident]
-        # A pin's end is a boundary once the run holds more below it than the request does.
+        # A node is split at a pin as soon as it has cached blocks below what the pinning request holds.
         others_stop_here = any(
             other is not request and not other.finished and other.path[: other.held] == cached
             for other in self.requests
         )
         if cached and len(cached) < len(shared) and others_stop_here:
-            self.cut_after(cached)
-        if request.held < blocks < request.shared and self.run_of[shared[-1]].depth > blocks:
-            self.cut_after(shared)
+            self.split_after(cached)
+        if request.held < blocks < request.shared and self.node_of[shared[-1]].depth > blocks:
+            self.split_after(shared)
         self.lengthen(request, blocks)
         for block in request.path[request.held : blocks]:
-            run = self.run_of[block]
-            if not run.size:
-                run.admitted, run.uses_before = request.index, run.uses
+            node = self.node_of[block]
+            if not node.size:
+                node.admitted = request.index
+                node.uses_before = node.uses
             self.resident.add(block)
             self.pins[block] += 1
             self.uses[block] += 1
         self.spare_slots += slots - blocks - (request.slots - request.held)
-        request.held, request.showing, request.slots = blocks, blocks, slots
+        request.held = request.shown_blocks = blocks
+        request.slots = slots
         assert self.available() >= 0
-        self.settle()
+        self.rank_leaves()
 
-    def cut_after(self, path):
+    def split_after(self, path):
+        """Return the node that ends with the path's last block, splitting a node if none does."""
         if not path:
-            return self.runs[0]
-        lower = self.run_of[path[-1]]
+            return self.nodes[0]
+        lower = self.node_of[path[-1]]
         if lower.blocks[-1] == path[-1]:
             return lower
-        at = len(path) - lower.start
-        upper = SlowRun(self, lower.parent, lower.blocks[:at])
+        cut = len(path) - lower.start
+        upper = SlowNode(self, lower.parent, lower.blocks[:cut])
         for note in ("tag", "value", "stamp", "admitted", "uses_before"):
             setattr(upper, note, getattr(lower, note))
-        lower.parent, lower.blocks, lower.start = upper, lower.blocks[at:], len(path)
-        self.settle()
+        lower.parent = upper
+        lower.blocks = lower.blocks[cut:]
+        lower.start = len(path)
+        self.rank_leaves()
         return upper
 
-    def settle(self):
+    def rank_leaves(self):
         """Rank the leaves that have become evictable, or changed size."""
         parents = {block[:-1] for block in self.resident}
-        free = {self.run_of[block] for block in self.resident - parents if not self.pins[block]}
-        for run in self.runs:
-            if run not in free:
-                run.queue = -1
-        for run in free:
-            if not run.evictable or run.ranked_size != run.size:
-                queue, run.priority = self.policy.queue(run), self.policy.priority(run)
-                run.queue, run.ranked_size = queue, run.size
+        leaves = {self.node_of[block] for block in self.resident - parents if not self.pins[block]}
+        for node in self.nodes:
+            if node not in leaves:
+                node.queue = -1
+        for node in leaves:
+            if not node.evictable or node.ranked_size != node.size:
+                queue = self.policy.queue(node)
+                node.priority = self.policy.priority(node)
+                node.queue = queue
+                node.ranked_size = node.size
 
-    def trim(self, run, blocks):
-        assert run.evictable
-        self.policy.on_evict(run, blocks)
-        self.resident -= set(run.blocks[run.size - blocks : run.size])
-        self.settle()
+    def trim(self, node, blocks):
+        """Evict a leaf's last `blocks` blocks."""
+        assert node.evictable
+        self.policy.on_evict(node, blocks)
+        self.resident -= set(node.blocks[node.size - blocks : node.size])
+        self.rank_leaves()
 
     def expire(self, now):
+        """Set the clock, and evict the leaves whose deadline has passed."""
         self.time = now
-        while late := [run for run in self.all_leaves() if self.deadline[run.blocks[0]] < now]:
-            run = min(late, key=lambda run: (self.deadline[run.blocks[0]], run.recency))
-            self.trim(run, run.size)
+        while expired := [node for node in self.all_leaves() if self.deadline[node.blocks[0]] < now]:
+            node = min(expired, key=lambda node: (self.deadline[node.blocks[0]], node.recency))
+            self.trim(node, node.size)
 
     def make_room(self):
+        """Evict down to the capacity, and then for as long as the policy wants."""
         if self.used <= self.capacity:
             return
         while self.used > self.capacity:
-            run = self.policy.choose()
-            self.trim(run, min(run.size, self.used - self.capacity))
+            node = self.policy.choose()
+            self.trim(node, min(node.size, self.used - self.capacity))
         while self.leaves and self.policy.keep_evicting():
-            run = self.policy.choose()
-            self.trim(run, run.size)
+            node = self.policy.choose()
+            self.trim(node, node.size)

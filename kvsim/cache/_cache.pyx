@@ -1,4 +1,7 @@
-"""A radix-tree block cache with refcount pins. `_cache.pxd` explains its state."""
+"""A prefix cache as a radix tree with pins. Read `_cache.pxd` first: it has the contract and explains the state.
+
+The class has what other modules call. The functions after it are private, and are grouped by subject.
+"""
 
 cimport cython
 from libc.math cimport INFINITY, NAN, llround
@@ -14,713 +17,938 @@ from kvsim.cache._random cimport uniform
 import numpy as np
 
 cdef int64_t NEVER = 2 ** 62
-# Above the bits of the hooks. Any bit in `overridden` takes the cache off its plain-LRU path.
+# A lifetime of this many seconds counts as infinite, since it would overflow as microseconds.
+cdef double ENDLESS_SECONDS = 1e12
+# A bit of `Cache.overridden` above those of the hooks. Any bit there takes the cache off its fast path for plain LRU.
 cdef int HAS_TTL = 1 << 16
+# Recencies are 32-bit numbers.
+cdef int64_t MAX_HYBRID_RELEASES = 2 ** 30
 
 
 cdef class Hooks:
-    """A policy that overrides nothing. `policy/_hooks.pyx` has the ones that do."""
+    """A policy that overrides no hook, which is LRU. `policy/_hooks.pyx` has the subclasses that call a policy."""
 
     cdef double call(self, Hook hook, int32_t a, int32_t b, int32_t c, int32_t d) except? -1:
         raise NotImplementedError
 
 
-cdef class SideBlocks:
+cdef class HybridBlocks:
+    """What the cache calls to keep a hybrid model's window or state blocks in step with its tree."""
+
     cdef int before_release(self, int32_t request) except -1:
+        """Unpin the request's hybrid blocks, before the policy hears of its release."""
         raise NotImplementedError
 
     cdef int after_release(self, int32_t request) except -1:
+        """Show the policy the hybrid blocks that the request left idle."""
         raise NotImplementedError
 
-    cdef int evict(self, int32_t run) except -1:
+    cdef int evict(self, int32_t node) except -1:
+        """Evict one hybrid block, whole."""
         raise NotImplementedError
 
-    cdef int32_t next_use(self, int32_t run) noexcept:
-        """For an offline policy: the next request to resume there, or -1."""
+    cdef int32_t next_use(self, int32_t node) noexcept:
+        """Return the next request that will resume from this hybrid block, or -1. For offline policies."""
         return -1
 
 
 @cython.final
 cdef class Cache:
+    """A cache of `capacity` slots that evicts as `hooks` say, and expires blocks that are idle for `ttl` seconds.
+
+    `lanes` describes the driver's chains. It is None for a driver that uses `admit_precomputed`.
+    """
+
     def __init__(self, int64_t capacity, Hooks hooks, uint64_t seed, double ttl, LaneTable lanes):
-        """`lanes` names the driver's chains. A driver that takes the short cut has none."""
-        self.hooks, self.overridden = hooks, hooks.overridden
+        self.capacity = capacity
+        self.hooks = hooks
+        self.random_state = seed
+        self.ttl = ttl
+        self.overridden = hooks.overridden
+        # A policy that only sets lifetimes still evicts in LRU order, and needs no queues.
         self.ranked = self.overridden & ~(1 << LIFETIME)
-        self.capacity, self.random_state, self.ttl = capacity, seed, ttl
         if ttl < INFINITY:
             self.overridden |= HAS_TTL
         if lanes is not None:
-            self.index = RunIndex(lanes)
+            self.index = NodeIndex(lanes)
             self.pinned = PinnedBlocks(self.index.table)
         if self.ranked:
             self.queues.resize(MAX_QUEUES)
-        self.arrays = {}
+        self.oldest_recency = 1
+        self.watched_request = -1
+        self.buffers = {}
         self.reserve(1, 1)
-        self.runs[0].end = 0
-        self.create(0, 0)
-        # The root's own pin keeps it from ever looking evictable.
-        self.runs[0].pins, self.oldest, self.watched_request = 1, 1, -1
+        # The root is its own parent. A permanent pin keeps it from ever being evictable.
+        self.nodes[0].end = 0
+        self.create_node(0, 0)
+        self.nodes[0].pins = 1
 
-    cdef int grow(self, void* pointer, size_t size) except -1:
-        """Give the array behind one of the cache's pointers that many bytes.
-
-        numpy asks for huge pages. With `realloc`, page faults make a replay of a million leaves half as long again.
-        """
-        cdef void** array = <void**>pointer
-        cdef unsigned char[::1] larger = np.empty(max(size, 1), np.uint8)
-        if array[0]:
-            memcpy(&larger[0], array[0], min(size, <size_t>len(self.arrays[<size_t>pointer])))
-        array[0], self.arrays[<size_t>pointer] = &larger[0], larger.base
-        return 0
-
-    cdef int reserve(self, size_t runs, size_t requests) except -1:
-        self.reserve_runs(runs)
-        return self.reserve_requests(requests)
-
-    cdef int reserve_runs(self, size_t count) except -1:
-        self.grow(&self.runs, count * sizeof(Run))
-        if self.overridden:
-            self.grow(&self.details, count * sizeof(Details))
-        if self.ranked:
-            self.grow(&self.slots, count * sizeof(int32_t))
-        if self.reversed_slots:
-            self.grow(&self.reversed_slots, count * sizeof(int32_t))
-        if self.overridden & (HAS_TTL | 1 << LIFETIME):
-            self.grow(&self.expired_top, count * sizeof(int32_t))
-            self.grow(&self.expiry_slots, count * sizeof(int32_t))
-            self.grow(&self.deadline, count * sizeof(int64_t))
-        if self.side_blocks is not None:
-            self.grow(&self.sides, count * sizeof(Side))
-        self.run_room = count
-        return 0
-
-    cdef int reserve_requests(self, size_t count) except -1:
-        self.grow(&self.pins, count * sizeof(Pin))
-        self.grow(&self.released, (count + self.side_releases + 1) * sizeof(int32_t))
-        self.grow(&self.holder, (count + self.side_releases + 1) * sizeof(int32_t))
-        if self.hooks.overridden:
-            self.grow(&self.requests, count * sizeof(Request))
-        self.request_room = count
-        return 0
-
-    cdef int attach(self, SideBlocks side_blocks) except -1:
-        """Before the first request."""
-        self.side_blocks = side_blocks
-        self.reserve_runs(self.run_room)
-        self.sides[0] = Side(0, 0, 0, False)
-        return 0
-
-    cdef int reserve_side_releases(self, int64_t count) except -1:
-        if count > 2 ** 30:
-            raise MemoryError("too many checkpoints were kept: give a shorter run, or a longer retention interval")
-        self.side_releases = count
-        return self.reserve_requests(self.request_room)
-
-    cdef inline int32_t position(self, int32_t run) noexcept:
-        """Of a side block, and 0 for a run of the tree."""
-        return self.sides[run].position if self.sides else 0
-
-    cdef inline bint has(self, Hook hook) noexcept:
-        return self.overridden >> hook & 1
-
-    cdef inline bint evictable(self, int32_t run) noexcept:
-        cdef Run* it = &self.runs[run]
-        return it.top > it.start and not it.children and not it.pins
-
-    cdef inline int pass_time(self, int64_t now) except -1:
-        self.now = now
-        return self.expire() if self.deadline else 0
-
-    # The verbs
+    # A request's life
 
     cpdef int32_t match(self, int64_t now, Chain chain, int32_t earlier) except -1:
-        """The resident prefix. `earlier` is -1, or a released request whose own blocks continue the chain."""
-        self.pass_time(now)
-        cdef int32_t blocks = self.index.resident(self.index.known(chain), self.runs)
-        if earlier >= 0 and blocks == chain.length and self.holdings[earlier].own_run:
-            return self.runs[self.holdings[earlier].own_run].top
-        return blocks
+        """Return how many leading blocks of the chain are cached, after expiring what is due.
+
+        `earlier` is -1, or a released request whose private blocks continue the chain. Those then count too.
+        """
+        advance_time(self, now)
+        cdef int32_t cached = self.index.resident(self.index.known_prefix(chain), self.nodes)
+        if earlier >= 0 and cached == chain.length and self.holdings[earlier].private_node:
+            return self.nodes[self.holdings[earlier].private_node].cached_end
+        return cached
 
     cpdef int32_t admit(self, int64_t now, Chain chain, int32_t earlier, Arrival arrival, int32_t expected,
                         int32_t blocks, int32_t slots) except -1:
-        """Pin a request's first `blocks`, which are at least its match, in `slots` in all. Returns its number.
+        """Pin a new request's first `blocks` blocks, in `slots` slots in all, and return the request's number.
 
-        The policy is told that it keeps `expected` blocks. It may come to hold fewer; or more, if those
-        cover its chain.
+        `blocks` must be at least what `match` returns. The policy is told that the request will keep `expected`
+        blocks. It may end up with fewer. It may end up with more only if `expected` covers its whole chain.
         """
-        cdef int32_t request = self.arrived, run, depth = min(expected, chain.length)
+        cdef int32_t request = self.num_requests
         self.current = request
-        self.pass_time(now)
-        cdef Chain known = self.index.known(chain)
-        run = self.boundary(known)
-        if known.length < chain.length:
-            run = self.create(run, chain.length)
-            known = Chain(self.index.add(chain, known.length, run), chain.length)
-        if depth < chain.length:
-            run = self.boundary(prefix(self.index.table, known, depth))
-        self.holdings.push_back(Holding(known, 0, 0, expected, self.holdings[earlier].own_run if earlier >= 0 else 0))
+        advance_time(self, now)
+
+        cdef Chain indexed = self.index.known_prefix(chain)
+        cdef int32_t node = node_ending_at(self, indexed)
+        if indexed.length < chain.length:
+            node = self.create_node(node, chain.length)
+            indexed = Chain(self.index.add(chain, indexed.length, node), chain.length)
+        if expected < chain.length:
+            node = node_ending_at(self, prefix(self.index.table, indexed, expected))
+
+        cdef int32_t private_node = self.holdings[earlier].private_node if earlier >= 0 else 0
+        self.holdings.push_back(Holding(chain=indexed, blocks=0, slots=0, expected=expected, private_node=private_node))
         if self.has(ON_REUSE):
-            self.list_reuse(request, run)
-        self.remember(request, &arrival, expected)
-        # It starts out pinned at the root, so that taking its first blocks is the same as taking more.
-        self.pin(request, 0, 0)
-        self.pins[request].hit = self.hold(request, blocks, slots)
+            list_reuse_spans(self, request, node)
+        register_request(self, request, &arrival, expected)
+        # The request starts out pinned at the root, so that taking its first blocks is the same as taking more.
+        pin_path(self, request, 0, 0)
+        self.pins[request].hit = grow_holding(self, request, blocks, slots)
         if self.details:
-            self.announce_expected(request)
+            announce_with_expected_blocks(self, request)
         if self.used > self.capacity:
             self.make_room()
         return request
 
     cpdef int extend(self, int64_t now, int32_t request, int32_t blocks, int32_t slots) except -1:
-        """Let a request hold more. Past its chain, blocks are its own."""
+        """Grow a running request to `blocks` blocks in `slots` slots. Blocks past its chain are private to it."""
         self.current = request
         if slots > self.holdings[request].slots:
-            self.pass_time(now)
+            advance_time(self, now)
         self.now = now
-        self.hold(request, blocks, slots)
-        return self.make_room() if self.used > self.capacity else 0
+        grow_holding(self, request, blocks, slots)
+        if self.used > self.capacity:
+            self.make_room()
+        return 0
 
     cpdef int release(self, int64_t now, int32_t request, Outcome outcome) except -1:
+        """Unpin a request. Its full blocks stay cached, and its other slots become free."""
         cdef Holding* holding = &self.holdings[request]
         cdef Chain shared = prefix(self.index.table, holding.chain, holding.blocks)
-        self.now, self.current = now, request
+        self.now = now
+        self.current = request
         if holding.blocks < holding.chain.length:
-            # What it never reached must not count as used.
-            self.boundary(shared)
-            self.forget_partway(request)
+            # Split off the blocks that the request never reached, so that they do not count as used.
+            node_ending_at(self, shared)
+            forget_mid_node_pin(self, request)
         self.pinned.remove(shared)
         self.private_slots -= holding.slots - shared.length
         self.used -= holding.slots - holding.blocks
         if self.requests:
             self.requests[request].kept = holding.blocks
             if self.has(ON_RESIZE):
-                self.announce_resize(request)
+                announce_resize(self, request)
         return self.unpin(now, request, &outcome)
 
     cpdef int64_t available(self) noexcept:
-        """Slots that are empty, or hold an idle block."""
+        """Return how many slots are free or hold an evictable block."""
         return self.capacity - self.pinned.blocks - self.private_slots
 
     cpdef int32_t pinned_prefix(self, Chain chain) noexcept:
-        return self.pinned.overlap(self.index.known(chain))
+        """Return how many leading blocks of the chain are pinned already, and so cost nothing to pin again."""
+        return self.pinned.overlap(self.index.known_prefix(chain))
 
     cdef int64_t next_expiry(self) noexcept:
-        """The first time at which some block is gone."""
-        return NEVER if self.expiring.empty() else self.deadline[self.expiring[0].run] + 1
+        """Return the first time at which some block will have expired."""
+        if self.expiring.empty():
+            return NEVER
+        return self.deadline[self.expiring[0].node] + 1
 
-    cdef int admit_planned(self, int64_t now, const Arrival* arrival, int32_t run, int32_t runs,
-                           const int32_t* origin, const int32_t* run_end,
-                           const int32_t* earlier, const int32_t* stop, size_t stretches, bint evicts) except -1:
-        """Grow the tree to `runs`, and pin all of `run`.
+    # The faster way for a replay
 
-        Run n ends at `run_end[n]`. It is new content under run `origin[n]`, or, where that is negative, the upper
-        part of run `-origin[n]`. `earlier`, `stop` and `stretches` are for `on_reuse`.
+    cdef int reserve(self, size_t num_nodes, size_t num_requests) except -1:
+        """Allocate the arrays once, instead of doubling them as they fill."""
+        reserve_nodes(self, num_nodes)
+        return reserve_requests(self, num_requests)
+
+    cdef int admit_precomputed(self, int64_t now, const Arrival* arrival, int32_t node, const TreeGrowth* growth,
+                               const ReuseSpans* reuse, bint evict) except -1:
+        """Add the nodes that `growth` lists, and pin the next request down to the end of `node`.
+
+        A caller that has more to pin for this request passes `evict=False`, and calls `make_room` itself.
         """
-        cdef int32_t request = self.arrived
+        cdef int32_t request = self.num_requests
+        cdef int32_t origin
         self.current = request
-        self.pass_time(now)
-        while self.run_count < runs:
-            if origin[self.run_count] < 0:
-                self.split(-origin[self.run_count], run_end[self.run_count])
+        advance_time(self, now)
+        while self.num_nodes < growth.num_nodes:
+            origin = growth.origin[self.num_nodes]
+            if origin < 0:
+                split_node(self, -origin, growth.end[self.num_nodes])
             else:
-                self.create(origin[self.run_count], run_end[self.run_count])
-        self.remember(request, arrival, self.runs[run].end)
+                self.create_node(origin, growth.end[self.num_nodes])
+        register_request(self, request, arrival, self.nodes[node].end)
         if self.deadline:
-            self.count_expired(request, run)
-        self.pins[request].hit = self.pin(request, run, self.runs[run].end)
+            count_expired_misses(self, request, node)
+        self.pins[request].hit = pin_path(self, request, node, self.nodes[node].end)
         if self.ranked:
-            self.announce(request, earlier, stop, stretches)
-        return self.make_room() if evicts and self.used > self.capacity else 0
-
-    cdef int drain(self) except -1:
-        """Record how the blocks that outlast the last release leave, without consulting the policy."""
-        cdef int32_t run
-        self.overridden, self.current = 0, self.arrived
-        self.pass_time(self.now)
-        while self.used:
-            run = self.victim()
-            self.trim(run, self.runs[run].top - self.runs[run].start, TRACE_ENDED)
+            announce_arrival(self, request, reuse)
+        if evict and self.used > self.capacity:
+            self.make_room()
         return 0
 
-    # What the policy is told
-
-    cdef inline int remember(self, int32_t request, const Arrival* arrival, int32_t kept) except -1:
-        if <size_t>request == self.request_room:
-            self.reserve_requests(2 * self.request_room)
-        self.arrived, self.pins[request].expired = request + 1, 0
-        if not self.requests:
+    cdef inline int make_room(self) except -1:
+        """Evict until the cache fits its capacity, and then for as long as the policy's `keep_evicting` asks."""
+        cdef int32_t node
+        if not self.overridden and not self.recording and not self.hybrid_info:
+            evict_plain_lru(self)
             return 0
-        cdef Request* it = &self.requests[request]
-        it.arrival, it.arrived_at, it.kept, it.finished = arrival[0], self.now, kept, False
-        it.arrival.session = number_of(&self.sessions, arrival.session)
-        it.arrival.agent = number_of(&self.agents, arrival.agent)
-        it.arrival.kind = number_of(&self.kinds, arrival.kind)
-        if <size_t>it.arrival.agent == self.latest_of_agent.size():
-            self.latest_of_agent.push_back(-1)
-        it.previous, self.latest_of_agent[it.arrival.agent] = self.latest_of_agent[it.arrival.agent], request
-        it.turn = self.requests[it.previous].turn + 1 if it.previous >= 0 else 0
+        while self.used > self.capacity:
+            # The policy cannot choose a hidden hybrid block, so one is evicted when LRU would take it.
+            node = least_recent_leaf(self) if self.num_hidden else 0
+            if not node or not self.hybrid_info[node].hidden:
+                node = choose_victim(self)
+            trim_leaf(self, node, min(self.leaf_size(node), self.used - self.capacity), EVICTED)
+        while self.has(KEEP_EVICTING) and self.num_leaves and self.hooks.call(KEEP_EVICTING, 0, 0, 0, 0):
+            node = choose_victim(self)
+            trim_leaf(self, node, self.leaf_size(node), EVICTED)
         return 0
-
-    cdef int list_reuse(self, int32_t request, int32_t run) except -1:
-        """Cut the chain that ends with `run` into stretches by their last user, and become that user."""
-        cdef int32_t user
-        self.reused_from.clear()
-        self.reused_to.clear()
-        while run:
-            user, self.details[run].newest_user = self.details[run].newest_user, request
-            if user >= 0 and (self.reused_from.empty() or self.reused_from.back() != user):
-                self.reused_from.push_back(user)
-                self.reused_to.push_back(self.runs[run].end)
-            run = self.runs[run].parent
-        reverse(self.reused_from.begin(), self.reused_from.end())
-        reverse(self.reused_to.begin(), self.reused_to.end())
-        return 0
-
-    cdef inline int announce(self, int32_t request, const int32_t* earlier, const int32_t* stop,
-                             size_t stretches) except -1:
-        cdef size_t at
-        for at in range(stretches):
-            self.hooks.call(ON_REUSE, request, earlier[at], stop[at - 1] if at else 0, stop[at])
-        if self.has(ON_ARRIVAL):
-            self.hooks.call(ON_ARRIVAL, request, 0, 0, 0)
-        return 0
-
-    cdef int announce_expected(self, int32_t request) except -1:
-        """Policies file an arrival's blocks when they hear of it, so for that moment it is shown whole."""
-        cdef Holding* holding = &self.holdings[request]
-        cdef int32_t held = self.pins[request].run, deepest = self.run_holding(holding, holding.expected)
-        cdef int32_t run = deepest
-        if not self.has(ON_ARRIVAL) and not self.has(ON_REUSE):
-            return 0
-        cdef vector[int32_t] tops
-        while run and self.runs[run].top < min(self.runs[run].end, holding.expected):
-            tops.push_back(self.runs[run].top)
-            self.runs[run].top = min(self.runs[run].end, holding.expected)
-            run = self.runs[run].parent
-        self.pins[request].run = deepest
-        self.announce(request, self.reused_from.data(), self.reused_to.data(), self.reused_to.size())
-        self.pins[request].run, run = held, deepest
-        for held in tops:
-            self.runs[run].top, run = held, self.runs[run].parent
-        return 0
-
-    cdef int announce_resize(self, int32_t request) except -1:
-        cdef Holding* holding = &self.holdings[request]
-        cdef int32_t low = min(holding.blocks, holding.expected), high = max(holding.blocks, holding.expected)
-        cdef int32_t run = self.run_holding(holding, high), blocks
-        while low < high:
-            blocks = high - max(self.runs[run].start, low)
-            self.hooks.call(ON_RESIZE, run, blocks if holding.blocks > holding.expected else -blocks, 0, 0)
-            high, run = high - blocks, self.runs[run].parent
-        return 0
-
-    # Pins
-
-    cdef int32_t hold(self, int32_t request, int32_t blocks, int32_t slots) except -1:
-        """Move a request's pin down to `blocks`. Returns how many of them were resident."""
-        cdef Holding* holding = &self.holdings[request]
-        cdef int32_t before = min(holding.blocks, holding.chain.length), hit = blocks, run, old
-        cdef Chain shared
-        if blocks > holding.blocks:
-            if before < holding.chain.length:
-                shared = prefix(self.index.table, holding.chain, blocks)
-                self.pinned.add(shared)
-                self.pinned.remove(prefix(self.index.table, shared, before))
-                # A pin holds its run down to the top. So the run is cut where this pin would stop above
-                # the top, or would push the top past another's pin.
-                if self.partway.size() > 1 or (self.partway.size() and self.partway[0] != request):
-                    hit = self.index.resident(shared, self.runs)
-                    run = self.index.run_at(prefix(self.index.table, shared, hit))
-                    if hit < shared.length and self.runs[run].pins > (run == self.pins[request].run):
-                        self.boundary(prefix(self.index.table, shared, hit))
-            run = self.run_holding(holding, blocks)
-            if self.runs[run].top > blocks:
-                run = self.boundary(shared)
-            old = self.pins[request].run
-            hit = self.pin(request, run, blocks)
-            self.runs[old].pins -= 1
-            if self.details:
-                self.details[old].uses -= 1
-            self.forget_partway(request)
-            if blocks < min(self.runs[run].end, holding.chain.length):
-                self.partway.push_back(request)
-        self.used += slots - blocks - (holding.slots - holding.blocks)
-        self.private_slots += slots - min(blocks, holding.chain.length) - (holding.slots - before)
-        holding.blocks, holding.slots = blocks, slots
-        if self.available() < 0:
-            raise OverflowError("the driver pinned more than the cache holds")
-        return hit
-
-    cdef inline void forget_partway(self, int32_t request) noexcept:
-        cdef size_t at
-        for at in range(self.partway.size()):
-            if self.partway[at] == request:
-                self.partway[at] = self.partway.back()
-                self.partway.pop_back()
-                return
-
-    cdef inline int32_t pin(self, int32_t request, int32_t deepest, int32_t depth) except -1:
-        """Make a path resident, even past the capacity, and pin it. Returns how much of it was resident."""
-        cdef int32_t run = deepest, hit
-        cdef Run* runs = self.runs
-        cdef bint extended = False
-        while run and runs[run].top == runs[run].start:
-            runs[run].top = runs[run].end
-            runs[run].children = extended
-            if self.details:
-                self.details[run].uses_before_admission = self.details[run].uses
-                self.details[run].admitted_by = request
-            extended, run = True, runs[run].parent
-        if self.overridden:
-            if self.evictable(run):
-                self.withdraw(run)
-            self.details[deepest].uses += 1
-            self.details[deepest].newest_user = max(self.details[deepest].newest_user, request)
-        hit = runs[run].top
-        runs[run].top = runs[run].end
-        runs[run].children += extended
-        runs[deepest].top = depth
-        runs[deepest].pins += 1
-        self.pins[request].run = deepest
-        self.used += depth - hit
-        return hit
 
     cdef int unpin(self, int64_t now, int32_t request, const Outcome* outcome) except -1:
-        cdef int32_t run = self.pins[request].run
-        cdef double seconds
-        self.now, self.current = now, request
-        if self.sides:
-            self.side_blocks.before_release(request)
-        self.mark_released(request, run)
+        """Remove a request's pin, give its blocks their recency and deadline, and tell the policy."""
+        cdef int32_t node = self.pins[request].node
+        self.now = now
+        self.current = request
+        if self.hybrid_info:
+            self.hybrid_blocks.before_release(request)
+        self.mark_released(request, node)
         if self.requests:
-            self.requests[request].outcome, self.requests[request].ended_at = outcome[0], now
+            self.requests[request].outcome = outcome[0]
+            self.requests[request].ended_at = now
             self.requests[request].finished = True
             if self.has(ON_RELEASE):
                 self.hooks.call(ON_RELEASE, request, 0, 0, 0)
         if self.deadline:
-            seconds = min(self.hooks.call(LIFETIME, request, 0, 0, 0), self.ttl) if self.has(LIFETIME) else self.ttl
-            self.deadline[run] = max(self.deadline[run], now + llround(seconds * 1e6) if seconds < 1e12 else NEVER)
-        if self.sides:
-            self.side_blocks.after_release(request)
-        self.runs[run].pins -= 1
-        if self.overridden and self.evictable(run):
-            self.offer(run)
+            extend_deadline(self, request, node)
+        if self.hybrid_info:
+            self.hybrid_blocks.after_release(request)
+        self.nodes[node].pins -= 1
+        if self.overridden and is_evictable(self, node):
+            self.add_leaf(node)
         return 0
 
-    cdef inline void mark_released(self, int32_t request, int32_t run) noexcept:
-        self.releases += 1
-        self.released[self.releases], self.holder[self.releases] = request, run
-        self.runs[run].recency = self.releases
-
-    cdef void count_expired(self, int32_t request, int32_t run) noexcept:
-        while self.runs[run].top < self.runs[run].end:
-            self.pins[request].expired += max(self.expired_top[run] - self.runs[run].top, 0)
-            self.expired_top[run] = 0
-            run = self.runs[run].parent
-
-    # The tree
-
-    cdef int32_t run_holding(self, Holding* holding, int32_t depth) except -1:
-        """The run of a request's block at that depth. Its own run is made, or made longer, as needed."""
-        cdef int32_t parent, own = holding.own_run
-        if depth <= holding.chain.length:
-            return self.index.run_at(prefix(self.index.table, holding.chain, depth))
-        if not own:
-            parent = self.index.run_at(holding.chain)
-            own = holding.own_run = self.create(parent, depth)
-            if self.details and depth > holding.expected:
-                # The policy has not been shown it, so it is filed as the prompt was.
-                self.copy_notes(parent, own)
-        self.runs[own].end = max(self.runs[own].end, depth)
-        return own
-
-    cdef inline void copy_notes(self, int32_t source, int32_t run) noexcept:
-        self.details[run].tag = self.details[source].tag
-        self.details[run].value = self.details[source].value
-        self.details[run].stamp = self.details[source].stamp
-
-    cdef int32_t boundary(self, Chain chain) except -1:
-        """The run that ends where a known chain does, split off if there is none."""
-        cdef int32_t lower = self.index.run_at(chain), upper, request
-        if self.runs[lower].end == chain.length:
-            return lower
-        upper = self.split(lower, chain.length)
-        self.index.split(chain, self.runs[upper].start, upper)
-        if self.runs[lower].pins and not self.runs[upper].children:
-            for request in self.partway:
-                if self.pins[request].run == lower:
-                    self.pins[request].run = upper
-            if self.details:
-                self.details[lower].uses -= self.runs[lower].pins
-                self.details[lower].uses_passed_up = self.details[lower].uses
-            self.runs[upper].pins, self.runs[lower].pins = self.runs[lower].pins, 0
-        return upper
-
-    cdef inline int32_t create(self, int32_t parent, int32_t end) except -1:
-        cdef int32_t run = self.run_count, start = self.runs[parent].end
-        if <size_t>run == self.run_room:
-            self.reserve_runs(2 * self.run_room)
-        self.run_count += 1
-        self.runs[run] = Run(parent, start, end, start, 0, 0, 0)
-        if self.details:
-            self.details[run] = Details(0, 0, 0, 0, -1, -1, 0, 0, 0)
-        if self.deadline:
-            self.deadline[run] = self.expired_top[run] = 0
-        if self.sides:
-            self.sides[run] = Side(0, 0, 0, False)
-        return run
-
-    cdef int32_t split(self, int32_t lower, int32_t depth) except -1:
-        """The lower part keeps its number. Returns the upper."""
-        cdef int32_t upper = self.create(0, depth)
-        cdef Run* low = &self.runs[lower]
-        cdef bint offered = self.overridden and self.evictable(lower), stays = low.top > depth
-        if offered:
-            self.withdraw(lower)
-        self.runs[upper] = Run(low.parent, low.start, depth, min(low.top, depth), stays, 0, low.recency)
-        if low.top > low.start and not stays and low.recency and self.holder[low.recency] == lower:
-            self.holder[low.recency] = upper
-        low.parent, low.start, low.top = upper, depth, max(low.top, depth)
-        if self.details:
-            self.details[upper] = self.details[lower]
-            self.details[lower].uses_passed_up = self.details[lower].uses
-        if self.deadline:
-            self.deadline[upper] = self.deadline[lower]
-            self.expired_top[upper] = min(self.expired_top[lower], depth)
-        if offered:
-            self.offer(lower if stays else upper)
-        return upper
-
-    cdef inline void pass_up(self, int32_t run) noexcept:
-        """Hand the parent what it was never told while `run` stood below it."""
-        cdef int32_t parent = self.runs[run].parent, recency = self.runs[run].recency
-        cdef Details* own
-        self.runs[parent].children -= 1
-        if recency >= self.runs[parent].recency:
-            self.runs[parent].recency, self.holder[recency] = recency, parent
-        if self.details:
-            own = &self.details[run]
-            self.details[parent].uses += own.uses - own.uses_passed_up
-            self.details[parent].newest_user = max(self.details[parent].newest_user, own.newest_user)
-            own.uses_passed_up = own.uses
-        if self.deadline:
-            self.deadline[parent] = max(self.deadline[parent], self.deadline[run])
-
-    # The evictable leaves
-
-    cdef inline int offer(self, int32_t run) except -1:
-        if self.deadline:
-            push(&self.expiring, self.expiry_slots, Entry(self.deadline[run], self.runs[run].recency, run))
-        return self.rank(run) if self.ranked else 0
-
-    cdef inline int rank(self, int32_t run) except -1:
-        cdef int32_t queue = <int32_t>self.hooks.call(QUEUE, run, 0, 0, 0) if self.has(QUEUE) else 0
-        return self.place(run, queue, self.hooks.call(PRIORITY, run, 0, 0, 0) if self.has(PRIORITY) else 0)
-
-    cdef int place(self, int32_t run, int32_t queue, double priority) except -1:
-        cdef int32_t recency = self.runs[run].recency
-        self.unqueue(run)
-        push(&self.queues[queue], self.slots, Entry(priority, recency, run))
-        if self.reversed_slots:
-            push(&self.reversed_queues[queue], self.reversed_slots, Entry(-priority, -recency, run))
-        self.details[run].queue = queue
-        self.leaves += 1
-        self.queues_in_use = max(self.queues_in_use, queue + 1)
+    cdef int drain(self) except -1:
+        """Empty the cache after the last release, so that every block gets a departure record. No hook is called."""
+        cdef int32_t node
+        self.overridden = 0
+        self.current = self.num_requests
+        advance_time(self, self.now)
+        while self.used:
+            node = choose_victim(self)
+            trim_leaf(self, node, self.nodes[node].cached_end - self.nodes[node].start, TRACE_ENDED)
         return 0
 
-    cdef inline void unqueue(self, int32_t run) noexcept:
-        cdef int32_t queue = self.details[run].queue
-        if queue >= 0:
-            remove(&self.queues[queue], self.slots, run)
-            if self.reversed_slots:
-                remove(&self.reversed_queues[queue], self.reversed_slots, run)
-            self.details[run].queue = -1
-            self.leaves -= 1
+    # For the policy's views
 
-    cdef inline void withdraw(self, int32_t run) noexcept:
-        if self.deadline:
-            remove(&self.expiring, self.expiry_slots, run)
-        self.unqueue(run)
+    cdef inline bint has(self, Hook hook) noexcept:
+        """Return whether the policy overrides the hook."""
+        return (self.overridden >> hook) & 1
+
+    cdef int place(self, int32_t node, int32_t queue, double priority) except -1:
+        """Put an evictable leaf in a queue with this priority, taking it out of any queue that it was in."""
+        cdef int32_t recency = self.nodes[node].recency
+        remove_from_queue(self, node)
+        push(&self.queues[queue], self.queue_positions, Entry(priority, recency, node))
+        if self.reversed_positions:
+            push(&self.reversed_queues[queue], self.reversed_positions, Entry(-priority, -recency, node))
+        self.details[node].queue = queue
+        self.num_leaves += 1
+        self.num_queues = max(self.num_queues, queue + 1)
+        return 0
 
     cdef int32_t last_in(self, int32_t queue) except -1:
-        """The far end of a queue. Few policies want it, so its heaps are built on first use."""
-        cdef Entry entry
-        cdef int32_t each
-        if not self.reversed_slots:
-            self.grow(&self.reversed_slots, self.run_room * sizeof(int32_t))
-            self.reversed_queues.resize(MAX_QUEUES)
-            for each in range(self.queues_in_use):
-                for entry in self.queues[each]:
-                    push(&self.reversed_queues[each], self.reversed_slots,
-                         Entry(-entry.key, -entry.tie, entry.run))
-        return self.reversed_queues[queue][0].run
+        """Return the leaf with the highest priority in a queue that is not empty."""
+        if not self.reversed_positions:
+            build_reversed_queues(self)
+        return self.reversed_queues[queue][0].node
 
-    # Eviction
+    cdef inline int32_t leaf_size(self, int32_t node) noexcept:
+        """Return how many blocks the policy sees in a leaf.
 
-    cdef int32_t victim(self) except -1:
-        cdef int32_t queue = 0
-        if self.has(CHOOSE):
-            return <int32_t>self.hooks.call(CHOOSE, 0, 0, 0, 0)
-        if self.ranked:
-            while self.queues[queue].empty():
-                queue += 1
-            return self.queues[queue][0].run
-        return self.least_recent()
+        That is all its cached blocks, except that an offline policy sees only the last ones that share a next use.
+        """
+        cdef int32_t start = self.nodes[node].start
+        cdef int64_t use
+        if self.offline and self.ranked and self.nodes[node].cached_end > start and not self.hybrid_position(node):
+            use = self.next_use_index(node)
+            if use > self.future_offsets[self.details[node].newest_user]:
+                start = max(start, self.future_stop[use - 1])
+        return self.nodes[node].cached_end - start
 
-    cdef inline int32_t least_recent(self) noexcept:
-        cdef int32_t run
-        while True:
-            run = self.holder[self.oldest]
-            if self.runs[run].recency == self.oldest and self.evictable(run):
-                return run
-            self.oldest += 1
+    cdef int64_t next_use_index(self, int32_t node) noexcept:
+        """Return the index in `future_request` of the next use of the node's deepest cached block.
 
-    cdef int64_t next_stretch(self, int32_t run) noexcept:
-        """Where the future lists the next use of the run's deepest block; the list's end if it has none."""
-        cdef int32_t user = self.details[run].newest_user
-        cdef int64_t low = self.future_offsets[user], high = self.future_offsets[user + 1], middle
+        If it is never used again, return the index just past the entries of the node's newest user.
+        """
+        cdef int32_t user = self.details[node].newest_user
+        cdef int64_t low = self.future_offsets[user]
+        cdef int64_t high = self.future_offsets[user + 1]
+        cdef int64_t middle
         while low < high:
             middle = (low + high) // 2
-            if self.future_stop[middle] < self.runs[run].top:
+            if self.future_stop[middle] < self.nodes[node].cached_end:
                 low = middle + 1
             else:
                 high = middle
         return low
 
-    cdef inline int32_t leaf_size(self, int32_t run) noexcept:
-        """For an offline policy, a leaf also ends where the next use changes."""
-        cdef int32_t start = self.runs[run].start
-        cdef int64_t stretch
-        if self.offline and self.ranked and self.runs[run].top > start and not self.position(run):
-            stretch = self.next_stretch(run)
-            if stretch > self.future_offsets[self.details[run].newest_user]:
-                start = max(start, self.future_stop[stretch - 1])
-        return self.runs[run].top - start
-
-    cdef inline int make_room(self) except -1:
-        cdef int32_t run
-        if not self.overridden and not self.recording and not self.sides:
-            self.drop_oldest()
-            return 0
-        while self.used > self.capacity:
-            run = self.least_recent() if self.hidden else 0
-            if not run or not self.sides[run].hidden:
-                run = self.victim()
-            self.trim(run, min(self.leaf_size(run), self.used - self.capacity), EVICTED)
-        while self.has(KEEP_EVICTING) and self.leaves and self.hooks.call(KEEP_EVICTING, 0, 0, 0, 0):
-            run = self.victim()
-            self.trim(run, self.leaf_size(run), EVICTED)
-        return 0
-
-    cdef inline void drop_oldest(self) noexcept:
-        """`make_room` where nobody is told: the oldest release's blocks go in one climb."""
-        cdef int64_t shortfall = self.used - self.capacity
-        cdef int32_t oldest = self.oldest
-        cdef Run* runs = self.runs
-        cdef Run* run = &runs[self.holder[oldest]]
-        while shortfall:
-            if run.recency > oldest or run.children or run.pins or run.top == run.start:
-                oldest += 1
-                run = &runs[self.holder[oldest]]
-            elif run.top - run.start > shortfall:
-                run.top -= shortfall
-                break
-            else:
-                shortfall -= run.top - run.start
-                run.top = run.start
-                run = &runs[run.parent]
-                run.children -= 1
-        self.holder[oldest], self.oldest, self.used = run - runs, oldest, self.capacity
-
-    cdef int expire(self) except -1:
-        cdef int32_t run
-        while not self.expiring.empty() and self.deadline[self.expiring[0].run] < self.now:
-            run = self.expiring[0].run
-            self.expired_top[run] = self.runs[run].top
-            self.trim(run, self.runs[run].top - self.runs[run].start, EXPIRED)
-        return 0
-
-    cdef int trim(self, int32_t run, int32_t blocks, Departure departure) except -1:
-        cdef Run* it = &self.runs[run]
-        cdef int32_t parent = it.parent
-        if self.position(run):
-            return self.side_blocks.evict(run)
-        if self.recording:
-            self.record(run, blocks, departure)
-        if self.has(ON_EVICT):
-            self.hooks.call(ON_EVICT, run, blocks, 0, 0)
-        it.top -= blocks
-        self.used -= blocks
-        if it.top > it.start:
-            return self.rank(run) if self.ranked else 0
-        self.pass_up(run)
-        if not self.details:
-            return 0
-        if not self.evictable(parent):
-            self.withdraw(run)
-            return 0
-        # The parent usually has the same deadline, so taking over the slot saves two trips through the heap.
-        if self.deadline:
-            settle(&self.expiring, self.expiry_slots, self.expiry_slots[run],
-                   Entry(self.deadline[parent], self.runs[parent].recency, parent))
-        self.unqueue(run)
-        return self.rank(parent) if self.ranked else 0
-
-    cdef int record(self, int32_t run, int32_t blocks, Departure departure) except -1:
-        cdef Run* it = &self.runs[run]
-        cdef DepartureRecord entry = DepartureRecord(
-            self.deadline[run] if departure == EXPIRED else self.now, NAN, self.current,
-            self.released[it.recency], it.top - blocks, it.top, 0, 0, 0, departure)
-        cdef DepartureRecord* last = <DepartureRecord*>NULL if self.records.empty() else &self.records.back()
-        cdef int32_t other
-        if self.current == self.watched_request and entry.start < self.watched_depth <= entry.stop:
-            for other in range(self.run_count):
-                entry.leaves += self.evictable(other)
-                entry.rank += self.evictable(other) and self.runs[other].recency <= it.recency
-            if self.ranked:
-                entry.queue = self.details[run].queue
-                if self.has(PRIORITY):
-                    entry.priority = self.queues[entry.queue][self.slots[run]].key
-        elif (last and last.start == entry.stop and last.time == entry.time and last.request == entry.request
-              and last.last_user == entry.last_user and last.departure == departure):
-            last.start = entry.start
-            return 0
-        self.records.push_back(entry)
-        return 0
-
     cdef double random(self) noexcept:
+        """Return the next number in [0, 1) of this cache's seeded sequence."""
         return uniform(&self.random_state)
 
+    # For hybrid blocks, and for the cache itself
+
+    cdef int attach(self, HybridBlocks hybrid_blocks) except -1:
+        """Make this the cache of a hybrid model. It must be called before the first request."""
+        self.hybrid_blocks = hybrid_blocks
+        reserve_nodes(self, self.allocated_nodes)
+        self.hybrid_info[0] = HybridInfo(key=0, idle_since=0, position=0, hidden=False)
+        return 0
+
+    cdef int reserve_hybrid_releases(self, int64_t count) except -1:
+        """Allocate recencies for `count` releases of hybrid blocks, on top of one for each request."""
+        if count > MAX_HYBRID_RELEASES:
+            raise MemoryError("too many checkpoints were kept: use fewer requests, or a longer retention interval")
+        self.allocated_hybrid_releases = count
+        return reserve_requests(self, self.allocated_requests)
+
+    cdef inline int32_t hybrid_position(self, int32_t node) noexcept:
+        """Return the depth that a hybrid block belongs to, or 0 for an ordinary node."""
+        return self.hybrid_info[node].position if self.hybrid_info else 0
+
+    cdef inline int32_t create_node(self, int32_t parent, int32_t end) except -1:
+        """Add a child of `parent` that ends at depth `end` and has nothing cached, and return its number."""
+        cdef int32_t node = self.num_nodes
+        cdef int32_t start = self.nodes[parent].end
+        if <size_t>node == self.allocated_nodes:
+            reserve_nodes(self, 2 * self.allocated_nodes)
+        self.num_nodes += 1
+        self.nodes[node] = Node(parent=parent, start=start, end=end, cached_end=start, children=0, pins=0, recency=0)
+        if self.details:
+            self.details[node] = Details(uses=0, uses_passed_up=0, uses_before_admission=0, admitted_by=0,
+                                         newest_user=-1, queue=-1, tag=0, value=0, stamp=0)
+        if self.deadline:
+            self.deadline[node] = 0
+            self.expired_end[node] = 0
+        if self.hybrid_info:
+            self.hybrid_info[node] = HybridInfo(key=0, idle_since=0, position=0, hidden=False)
+        return node
+
+    cdef inline void mark_released(self, int32_t request, int32_t node) noexcept:
+        """Make the node the most recently used one."""
+        self.num_releases += 1
+        self.request_by_recency[self.num_releases] = request
+        self.node_by_recency[self.num_releases] = node
+        self.nodes[node].recency = self.num_releases
+
+    cdef inline void copy_notes(self, int32_t source, int32_t node) noexcept:
+        """Give `node` the policy's notes on `source`."""
+        self.details[node].tag = self.details[source].tag
+        self.details[node].value = self.details[source].value
+        self.details[node].stamp = self.details[source].stamp
+
+    cdef inline int add_leaf(self, int32_t node) except -1:
+        """Enter a node that has become evictable in the expiry heap and the policy's queues."""
+        if self.deadline:
+            push(&self.expiring, self.expiry_positions, Entry(self.deadline[node], self.nodes[node].recency, node))
+        if self.ranked:
+            self.rank(node)
+        return 0
+
+    cdef inline void remove_leaf(self, int32_t node) noexcept:
+        """Take a node that is no longer evictable out of the expiry heap and the policy's queues."""
+        if self.deadline:
+            remove(&self.expiring, self.expiry_positions, node)
+        remove_from_queue(self, node)
+
+    cdef inline int rank(self, int32_t node) except -1:
+        """Ask the policy for a leaf's queue and priority, and place it accordingly."""
+        cdef int32_t queue = <int32_t>self.hooks.call(QUEUE, node, 0, 0, 0) if self.has(QUEUE) else 0
+        cdef double priority = self.hooks.call(PRIORITY, node, 0, 0, 0) if self.has(PRIORITY) else 0
+        return self.place(node, queue, priority)
+
+    # For Python
+
     def keep_records(self, int32_t watched_request, int32_t watched_depth):
-        """Log every departure, and rank the leaf if that request evicts a block at that depth."""
-        self.recording, self.watched_request, self.watched_depth = True, watched_request, watched_depth
+        """Log every departure. If that request evicts a block at that depth, also log how its leaf was ranked."""
+        self.recording = True
+        self.watched_request = watched_request
+        self.watched_depth = watched_depth
 
     def departures(self):
+        """Return the logged departures as a structured array with the fields of `DepartureRecord`."""
         if self.records.empty():
+            # Cython cannot view an empty array, and the result still needs its fields.
             self.records.reserve(1)
             return np.array(<DepartureRecord[:1]>self.records.data())[:0]
         return np.array(<DepartureRecord[:self.records.size()]>self.records.data())
 
-    def foresee(self, offsets, request, stop, arrival):
-        """Show an offline policy the future."""
-        self.future_offsets, self.future_request, self.future_stop = offsets, request, stop
-        self.future_arrival, self.offline = arrival, True
+    def set_future(self, offsets, request, stop, arrival):
+        """Let an offline policy see the future: the arrays of a replay's `Future`, and each request's arrival."""
+        self.future_offsets = offsets
+        self.future_request = request
+        self.future_stop = stop
+        self.future_arrival = arrival
+        self.offline = True
 
     def forget_hooks(self):
-        self.hooks = self.side_blocks = None
+        """Break the reference cycles through this cache, so that its memory is freed as soon as it is dropped."""
+        self.hooks = None
+        self.hybrid_blocks = None
 
     def hits_and_expiries(self, Py_ssize_t requests):
-        """By request, the blocks that it hit, and those that it missed because they had expired."""
-        cdef int32_t[:, ::1] counts = np.zeros((2, max(requests, self.arrived)), np.int32)
+        """Return two rows by request: the blocks that it hit, and those that it missed because they had expired."""
+        cdef int32_t[:, ::1] counts = np.zeros((2, max(requests, self.num_requests)), np.int32)
         cdef int32_t request
-        for request in range(self.arrived):
-            counts[0, request], counts[1, request] = self.pins[request].hit, self.pins[request].expired
+        for request in range(self.num_requests):
+            counts[0, request] = self.pins[request].hit
+            counts[1, request] = self.pins[request].expired
         return counts.base
 
     def references(self):
-        """Pins still held, the root's own aside."""
-        cdef int64_t total = -1
-        cdef int32_t run
-        for run in range(self.run_count):
-            total += self.runs[run].pins
-        return total
+        """Return how many pins are held, not counting the root's permanent one."""
+        cdef int64_t total = 0
+        cdef int32_t node
+        for node in range(self.num_nodes):
+            total += self.nodes[node].pins
+        return total - 1
+
+
+# Memory
+
+cdef int resize_array(Cache cache, void* address_of_pointer, size_t num_bytes) except -1:
+    """Reallocate the array behind one of the cache's pointers, keeping its contents.
+
+    numpy allocates it because numpy asks for huge pages. With `realloc`, page faults make a replay of a million
+    leaves take half as long again.
+    """
+    cdef void** pointer = <void**>address_of_pointer
+    cdef size_t key = <size_t>address_of_pointer
+    cdef unsigned char[::1] resized = np.empty(max(num_bytes, 1), np.uint8)
+    if pointer[0]:
+        memcpy(&resized[0], pointer[0], min(num_bytes, <size_t>len(cache.buffers[key])))
+    pointer[0] = &resized[0]
+    cache.buffers[key] = resized.base
+    return 0
+
+
+cdef int reserve_nodes(Cache cache, size_t count) except -1:
+    """Allocate `count` nodes in each array that this cache's policy and model need."""
+    resize_array(cache, &cache.nodes, count * sizeof(Node))
+    if cache.overridden:
+        resize_array(cache, &cache.details, count * sizeof(Details))
+    if cache.ranked:
+        resize_array(cache, &cache.queue_positions, count * sizeof(int32_t))
+    if cache.reversed_positions:
+        resize_array(cache, &cache.reversed_positions, count * sizeof(int32_t))
+    if cache.overridden & HAS_TTL or cache.has(LIFETIME):
+        resize_array(cache, &cache.expired_end, count * sizeof(int32_t))
+        resize_array(cache, &cache.expiry_positions, count * sizeof(int32_t))
+        resize_array(cache, &cache.deadline, count * sizeof(int64_t))
+    if cache.hybrid_blocks is not None:
+        resize_array(cache, &cache.hybrid_info, count * sizeof(HybridInfo))
+    cache.allocated_nodes = count
+    return 0
+
+
+cdef int reserve_requests(Cache cache, size_t count) except -1:
+    """Allocate `count` requests, and a recency for each one's release."""
+    cdef size_t num_recencies = count + cache.allocated_hybrid_releases + 1
+    resize_array(cache, &cache.pins, count * sizeof(Pin))
+    resize_array(cache, &cache.request_by_recency, num_recencies * sizeof(int32_t))
+    resize_array(cache, &cache.node_by_recency, num_recencies * sizeof(int32_t))
+    if cache.hooks.overridden:
+        resize_array(cache, &cache.requests, count * sizeof(Request))
+    cache.allocated_requests = count
+    return 0
+
+
+# What the policy is told about requests
+
+cdef inline int register_request(Cache cache, int32_t request, const Arrival* arrival, int32_t kept) except -1:
+    """Count a new request, and store what the policy may read about it."""
+    if <size_t>request == cache.allocated_requests:
+        reserve_requests(cache, 2 * cache.allocated_requests)
+    cache.num_requests = request + 1
+    cache.pins[request].expired = 0
+    if not cache.requests:
+        return 0
+
+    cdef Request* record = &cache.requests[request]
+    record.arrival = arrival[0]
+    record.arrived_at = cache.now
+    record.kept = kept
+    record.finished = False
+    record.arrival.session = number_of(&cache.sessions, arrival.session)
+    record.arrival.agent = number_of(&cache.agents, arrival.agent)
+    record.arrival.kind = number_of(&cache.kinds, arrival.kind)
+
+    cdef size_t agent = record.arrival.agent
+    if agent == cache.latest_of_agent.size():
+        cache.latest_of_agent.push_back(-1)
+    record.previous = cache.latest_of_agent[agent]
+    record.turn = cache.requests[record.previous].turn + 1 if record.previous >= 0 else 0
+    cache.latest_of_agent[agent] = request
+    return 0
+
+
+cdef int list_reuse_spans(Cache cache, int32_t request, int32_t node) except -1:
+    """Divide the path that ends with `node` into spans by their last user, and make `request` their newest user."""
+    cdef int32_t user
+    cache.reuse_earlier.clear()
+    cache.reuse_stop.clear()
+    while node:
+        user = cache.details[node].newest_user
+        cache.details[node].newest_user = request
+        if user >= 0 and (cache.reuse_earlier.empty() or cache.reuse_earlier.back() != user):
+            cache.reuse_earlier.push_back(user)
+            cache.reuse_stop.push_back(cache.nodes[node].end)
+        node = cache.nodes[node].parent
+    reverse(cache.reuse_earlier.begin(), cache.reuse_earlier.end())
+    reverse(cache.reuse_stop.begin(), cache.reuse_stop.end())
+    return 0
+
+
+cdef inline int announce_arrival(Cache cache, int32_t request, const ReuseSpans* reuse) except -1:
+    """Call the policy's `on_reuse` for each span, and then its `on_arrival`."""
+    cdef size_t span
+    cdef int32_t start = 0
+    for span in range(reuse.count):
+        cache.hooks.call(ON_REUSE, request, reuse.earlier[span], start, reuse.stop[span])
+        start = reuse.stop[span]
+    if cache.has(ON_ARRIVAL):
+        cache.hooks.call(ON_ARRIVAL, request, 0, 0, 0)
+    return 0
+
+
+cdef int announce_with_expected_blocks(Cache cache, int32_t request) except -1:
+    """Announce an arrival as if the request already held all the blocks that it is expected to keep.
+
+    An engine computes a prompt in chunks, but policies classify all of a request's blocks when it arrives.
+    """
+    cdef Holding* holding = &cache.holdings[request]
+    cdef int32_t pinned_node = cache.pins[request].node
+    cdef int32_t expected_node = node_at_depth(cache, holding, holding.expected)
+    if not cache.has(ON_ARRIVAL) and not cache.has(ON_REUSE):
+        return 0
+
+    cdef vector[int32_t] true_ends
+    cdef int32_t node = expected_node
+    while node and cache.nodes[node].cached_end < min(cache.nodes[node].end, holding.expected):
+        true_ends.push_back(cache.nodes[node].cached_end)
+        cache.nodes[node].cached_end = min(cache.nodes[node].end, holding.expected)
+        node = cache.nodes[node].parent
+    cache.pins[request].node = expected_node
+
+    cdef ReuseSpans reuse = ReuseSpans(cache.reuse_stop.size(), cache.reuse_earlier.data(), cache.reuse_stop.data())
+    announce_arrival(cache, request, &reuse)
+
+    cdef int32_t true_end
+    cache.pins[request].node = pinned_node
+    node = expected_node
+    for true_end in true_ends:
+        cache.nodes[node].cached_end = true_end
+        node = cache.nodes[node].parent
+    return 0
+
+
+cdef int announce_resize(Cache cache, int32_t request) except -1:
+    """Call `on_resize` for each node in which the request holds more or fewer blocks than it was expected to."""
+    cdef Holding* holding = &cache.holdings[request]
+    cdef int32_t low = min(holding.blocks, holding.expected)
+    cdef int32_t high = max(holding.blocks, holding.expected)
+    cdef int32_t node = node_at_depth(cache, holding, high)
+    cdef int32_t blocks
+    while low < high:
+        blocks = high - max(cache.nodes[node].start, low)
+        cache.hooks.call(ON_RESIZE, node, blocks if holding.blocks > holding.expected else -blocks, 0, 0)
+        high -= blocks
+        node = cache.nodes[node].parent
+    return 0
+
+
+# Pins
+
+cdef int32_t grow_holding(Cache cache, int32_t request, int32_t blocks, int32_t slots) except -1:
+    """Let a request hold `blocks` blocks in `slots` slots. Return how many of those blocks were cached already."""
+    cdef Holding* holding = &cache.holdings[request]
+    cdef int32_t private_before = holding.slots - min(holding.blocks, holding.chain.length)
+    cdef int32_t private_after = slots - min(blocks, holding.chain.length)
+    cdef int32_t hit = blocks
+    if blocks > holding.blocks:
+        hit = move_pin_down(cache, request, blocks)
+    # Moving the pin has counted the full blocks. This adds the other slots.
+    cache.used += (slots - blocks) - (holding.slots - holding.blocks)
+    cache.private_slots += private_after - private_before
+    holding.blocks = blocks
+    holding.slots = slots
+    if cache.available() < 0:
+        raise OverflowError("the driver pinned more than the cache holds")
+    return hit
+
+
+cdef inline int32_t move_pin_down(Cache cache, int32_t request, int32_t depth) except -1:
+    """Move a request's pin down to `depth`. Return how many blocks down to there were cached already."""
+    cdef Holding* holding = &cache.holdings[request]
+    cdef Chain shared
+    if holding.blocks < holding.chain.length:
+        shared = prefix(cache.index.table, holding.chain, depth)
+        cache.pinned.add(shared)
+        cache.pinned.remove(prefix(cache.index.table, shared, holding.blocks))
+        split_at_other_pins(cache, request, shared)
+
+    cdef int32_t node = node_at_depth(cache, holding, depth)
+    if cache.nodes[node].cached_end > depth:
+        # A pin holds every cached block of its node, so split off those that this request does not need yet.
+        node = node_ending_at(cache, shared)
+
+    cdef int32_t old_node = cache.pins[request].node
+    cdef int32_t hit = pin_path(cache, request, node, depth)
+    cache.nodes[old_node].pins -= 1
+    if cache.details:
+        cache.details[old_node].uses -= 1
+    forget_mid_node_pin(cache, request)
+    if depth < min(cache.nodes[node].end, holding.chain.length):
+        cache.pinned_mid_node.push_back(request)
+    return hit
+
+
+cdef inline int split_at_other_pins(Cache cache, int32_t request, Chain chain) except -1:
+    """Split the node where the chain's cached prefix ends, if another request is pinned there.
+
+    A pin holds every cached block of its node. Caching more of that node would make the other request hold too much.
+    """
+    cdef size_t num_mid_node = cache.pinned_mid_node.size()
+    if num_mid_node == 0 or (num_mid_node == 1 and cache.pinned_mid_node[0] == request):
+        return 0
+    cdef Chain cached = prefix(cache.index.table, chain, cache.index.resident(chain, cache.nodes))
+    cdef int32_t node = cache.index.node_at(cached)
+    cdef int32_t own_pins = 1 if node == cache.pins[request].node else 0
+    if cached.length < chain.length and cache.nodes[node].pins > own_pins:
+        node_ending_at(cache, cached)
+    return 0
+
+
+cdef inline void forget_mid_node_pin(Cache cache, int32_t request) noexcept:
+    """Remove the request from `pinned_mid_node`, if it is there."""
+    cdef size_t i
+    for i in range(cache.pinned_mid_node.size()):
+        if cache.pinned_mid_node[i] == request:
+            cache.pinned_mid_node[i] = cache.pinned_mid_node.back()
+            cache.pinned_mid_node.pop_back()
+            return
+
+
+cdef inline int32_t pin_path(Cache cache, int32_t request, int32_t deepest, int32_t depth) except -1:
+    """Cache the path down to `depth` in node `deepest`, even beyond the capacity, and pin it.
+
+    Return how many of its blocks were cached already.
+    """
+    cdef Node* nodes = cache.nodes
+    cdef int32_t node = deepest
+    cdef int32_t new_children = 0
+    # Fill the empty nodes, climbing to the first that has a cached block.
+    while node and nodes[node].cached_end == nodes[node].start:
+        nodes[node].cached_end = nodes[node].end
+        nodes[node].children = new_children
+        if cache.details:
+            cache.details[node].uses_before_admission = cache.details[node].uses
+            cache.details[node].admitted_by = request
+        new_children = 1
+        node = nodes[node].parent
+    if cache.overridden:
+        if is_evictable(cache, node):
+            cache.remove_leaf(node)
+        cache.details[deepest].uses += 1
+        cache.details[deepest].newest_user = max(cache.details[deepest].newest_user, request)
+    cdef int32_t hit = nodes[node].cached_end
+    nodes[node].cached_end = nodes[node].end
+    nodes[node].children += new_children
+    nodes[deepest].cached_end = depth
+    nodes[deepest].pins += 1
+    cache.pins[request].node = deepest
+    cache.used += depth - hit
+    return hit
+
+
+# The shape of the tree
+
+cdef inline bint is_evictable(Cache cache, int32_t node) noexcept:
+    """Return whether the node has a cached block, no cached child and no pin."""
+    cdef Node* record = &cache.nodes[node]
+    return record.cached_end > record.start and not record.children and not record.pins
+
+
+cdef int32_t node_at_depth(Cache cache, Holding* holding, int32_t depth) except -1:
+    """Return the node of a request's block at this depth. Past its chain, create or lengthen its private node."""
+    if depth <= holding.chain.length:
+        return cache.index.node_at(prefix(cache.index.table, holding.chain, depth))
+    cdef int32_t node = holding.private_node
+    cdef int32_t parent
+    if not node:
+        parent = cache.index.node_at(holding.chain)
+        node = cache.create_node(parent, depth)
+        holding.private_node = node
+        if cache.details and depth > holding.expected:
+            # The policy did not see this node on arrival, so it gets the notes of the prompt's last node.
+            cache.copy_notes(parent, node)
+    cache.nodes[node].end = max(cache.nodes[node].end, depth)
+    return node
+
+
+cdef int32_t node_ending_at(Cache cache, Chain chain) except -1:
+    """Return the node that ends where an indexed chain ends, splitting a node if none does."""
+    cdef int32_t lower = cache.index.node_at(chain)
+    if cache.nodes[lower].end == chain.length:
+        return lower
+    cdef int32_t upper = split_node(cache, lower, chain.length)
+    cdef int32_t request
+    cache.index.split(chain, cache.nodes[upper].start, upper)
+    if cache.nodes[lower].pins and not cache.nodes[upper].children:
+        # Nothing of the lower part is cached, so its pins really stop in the upper part. Move them there.
+        for request in cache.pinned_mid_node:
+            if cache.pins[request].node == lower:
+                cache.pins[request].node = upper
+        if cache.details:
+            cache.details[lower].uses -= cache.nodes[lower].pins
+            cache.details[lower].uses_passed_up = cache.details[lower].uses
+        cache.nodes[upper].pins = cache.nodes[lower].pins
+        cache.nodes[lower].pins = 0
+    return upper
+
+
+cdef int32_t split_node(Cache cache, int32_t lower, int32_t depth) except -1:
+    """Split a node at `depth`, and return the new upper part. The lower part keeps the node's number."""
+    cdef int32_t upper = cache.create_node(0, depth)
+    cdef Node* old = &cache.nodes[lower]
+    cdef bint was_leaf = cache.overridden and is_evictable(cache, lower)
+    cdef bint lower_is_cached = old.cached_end > depth
+    cdef bint only_upper_is_cached = old.start < old.cached_end <= depth
+    if was_leaf:
+        cache.remove_leaf(lower)
+    cache.nodes[upper] = Node(parent=old.parent, start=old.start, end=depth, cached_end=min(old.cached_end, depth),
+                              children=1 if lower_is_cached else 0, pins=0, recency=old.recency)
+    if only_upper_is_cached and old.recency and cache.node_by_recency[old.recency] == lower:
+        cache.node_by_recency[old.recency] = upper
+    old.parent = upper
+    old.start = depth
+    old.cached_end = max(old.cached_end, depth)
+    if cache.details:
+        cache.details[upper] = cache.details[lower]
+        cache.details[lower].uses_passed_up = cache.details[lower].uses
+    if cache.deadline:
+        cache.deadline[upper] = cache.deadline[lower]
+        cache.expired_end[upper] = min(cache.expired_end[lower], depth)
+    if was_leaf:
+        cache.add_leaf(lower if lower_is_cached else upper)
+    return upper
+
+
+cdef inline void pass_up_to_parent(Cache cache, int32_t node) noexcept:
+    """Give the parent of a node that has just become empty the recency, uses and deadline that stopped at the node."""
+    cdef int32_t parent = cache.nodes[node].parent
+    cdef int32_t recency = cache.nodes[node].recency
+    cdef Details* details
+    cache.nodes[parent].children -= 1
+    if recency >= cache.nodes[parent].recency:
+        cache.nodes[parent].recency = recency
+        cache.node_by_recency[recency] = parent
+    if cache.details:
+        details = &cache.details[node]
+        cache.details[parent].uses += details.uses - details.uses_passed_up
+        cache.details[parent].newest_user = max(cache.details[parent].newest_user, details.newest_user)
+        details.uses_passed_up = details.uses
+    if cache.deadline:
+        cache.deadline[parent] = max(cache.deadline[parent], cache.deadline[node])
+
+
+# The policy's queues
+
+cdef inline void remove_from_queue(Cache cache, int32_t node) noexcept:
+    """Take the node out of its queue, if it is in one."""
+    cdef int32_t queue = cache.details[node].queue
+    if queue >= 0:
+        remove(&cache.queues[queue], cache.queue_positions, node)
+        if cache.reversed_positions:
+            remove(&cache.reversed_queues[queue], cache.reversed_positions, node)
+        cache.details[node].queue = -1
+        cache.num_leaves -= 1
+
+
+cdef int build_reversed_queues(Cache cache) except -1:
+    """Start keeping each queue in reverse order too. Few policies need that, so it waits for the first use."""
+    cdef Entry entry
+    cdef int32_t queue
+    resize_array(cache, &cache.reversed_positions, cache.allocated_nodes * sizeof(int32_t))
+    cache.reversed_queues.resize(MAX_QUEUES)
+    for queue in range(cache.num_queues):
+        for entry in cache.queues[queue]:
+            push(&cache.reversed_queues[queue], cache.reversed_positions, Entry(-entry.key, -entry.tie, entry.node))
+    return 0
+
+
+# Eviction
+
+cdef int32_t choose_victim(Cache cache) except -1:
+    """Return the leaf to evict from: the policy's choice, the head of its lowest queue, or the least recent."""
+    cdef int32_t queue = 0
+    if cache.has(CHOOSE):
+        return <int32_t>cache.hooks.call(CHOOSE, 0, 0, 0, 0)
+    if cache.ranked:
+        while cache.queues[queue].empty():
+            queue += 1
+        return cache.queues[queue][0].node
+    return least_recent_leaf(cache)
+
+
+cdef inline int32_t least_recent_leaf(Cache cache) noexcept:
+    """Return the evictable leaf that was released first. There must be one."""
+    cdef int32_t node
+    while True:
+        node = cache.node_by_recency[cache.oldest_recency]
+        if cache.nodes[node].recency == cache.oldest_recency and is_evictable(cache, node):
+            return node
+        cache.oldest_recency += 1
+
+
+cdef inline void evict_plain_lru(Cache cache) noexcept:
+    """Evict down to the capacity in LRU order, when no policy or log needs to hear of each leaf.
+
+    The blocks of the oldest release go in one climb towards the root, and then those of the next oldest.
+    """
+    cdef int64_t excess = cache.used - cache.capacity
+    cdef int32_t oldest = cache.oldest_recency
+    cdef Node* nodes = cache.nodes
+    cdef Node* node = &nodes[cache.node_by_recency[oldest]]
+    while excess:
+        if node.recency > oldest or node.children or node.pins or node.cached_end == node.start:
+            oldest += 1
+            node = &nodes[cache.node_by_recency[oldest]]
+        elif node.cached_end - node.start > excess:
+            node.cached_end -= excess
+            break
+        else:
+            excess -= node.cached_end - node.start
+            node.cached_end = node.start
+            node = &nodes[node.parent]
+            node.children -= 1
+    cache.node_by_recency[oldest] = node - nodes
+    cache.oldest_recency = oldest
+    cache.used = cache.capacity
+
+
+cdef int trim_leaf(Cache cache, int32_t node, int32_t blocks, Departure departure) except -1:
+    """Remove the last `blocks` cached blocks of a leaf. If that empties it, its parent may become a leaf."""
+    cdef Node* leaf = &cache.nodes[node]
+    cdef int32_t parent = leaf.parent
+    if cache.hybrid_position(node):
+        return cache.hybrid_blocks.evict(node)
+    if cache.recording:
+        record_departure(cache, node, blocks, departure)
+    if cache.has(ON_EVICT):
+        cache.hooks.call(ON_EVICT, node, blocks, 0, 0)
+    leaf.cached_end -= blocks
+    cache.used -= blocks
+    if leaf.cached_end > leaf.start:
+        return cache.rank(node) if cache.ranked else 0
+
+    pass_up_to_parent(cache, node)
+    if not cache.details:
+        return 0
+    if not is_evictable(cache, parent):
+        cache.remove_leaf(node)
+        return 0
+    if cache.deadline:
+        # The parent usually has the same deadline, so taking the node's place saves two trips through the heap.
+        settle(&cache.expiring, cache.expiry_positions, cache.expiry_positions[node],
+               Entry(cache.deadline[parent], cache.nodes[parent].recency, parent))
+    remove_from_queue(cache, node)
+    return cache.rank(parent) if cache.ranked else 0
+
+
+# Expiry
+
+cdef inline int advance_time(Cache cache, int64_t now) except -1:
+    """Set the clock, and remove the leaves whose deadline has passed."""
+    cdef int32_t node
+    cache.now = now
+    while not cache.expiring.empty() and cache.deadline[cache.expiring[0].node] < now:
+        node = cache.expiring[0].node
+        cache.expired_end[node] = cache.nodes[node].cached_end
+        trim_leaf(cache, node, cache.nodes[node].cached_end - cache.nodes[node].start, EXPIRED)
+    return 0
+
+
+cdef inline int extend_deadline(Cache cache, int32_t request, int32_t node) except -1:
+    """Keep the node for at least the lifetime of the request that is being released."""
+    cdef double seconds = cache.ttl
+    if cache.has(LIFETIME):
+        seconds = min(cache.hooks.call(LIFETIME, request, 0, 0, 0), cache.ttl)
+    cdef int64_t deadline = cache.now + llround(seconds * 1e6) if seconds < ENDLESS_SECONDS else NEVER
+    cache.deadline[node] = max(cache.deadline[node], deadline)
+    return 0
+
+
+cdef void count_expired_misses(Cache cache, int32_t request, int32_t node) noexcept:
+    """Count the blocks on the path to `node` that the request misses because they expired."""
+    while cache.nodes[node].cached_end < cache.nodes[node].end:
+        cache.pins[request].expired += max(cache.expired_end[node] - cache.nodes[node].cached_end, 0)
+        cache.expired_end[node] = 0
+        node = cache.nodes[node].parent
+
+
+# The log of departures
+
+cdef int record_departure(Cache cache, int32_t node, int32_t blocks, Departure departure) except -1:
+    """Log that the last `blocks` cached blocks of a leaf are about to leave."""
+    cdef Node* leaf = &cache.nodes[node]
+    cdef DepartureRecord record = DepartureRecord(
+        time=cache.deadline[node] if departure == EXPIRED else cache.now, priority=NAN, request=cache.current,
+        last_user=cache.request_by_recency[leaf.recency], start=leaf.cached_end - blocks, stop=leaf.cached_end,
+        leaves=0, rank=0, queue=0, departure=departure)
+    if cache.current == cache.watched_request and record.start < cache.watched_depth <= record.stop:
+        add_ranking(cache, node, &record)
+    elif not cache.records.empty() and continues(&cache.records.back(), &record):
+        cache.records.back().start = record.start
+        return 0
+    cache.records.push_back(record)
+    return 0
+
+
+cdef inline bint continues(const DepartureRecord* earlier, const DepartureRecord* later) noexcept:
+    """Return whether two departures are adjacent spans of one event, which one record can describe."""
+    return (earlier.start == later.stop and earlier.time == later.time and earlier.request == later.request
+            and earlier.last_user == later.last_user and earlier.departure == later.departure)
+
+
+cdef void add_ranking(Cache cache, int32_t node, DepartureRecord* record) noexcept:
+    """Fill in how the leaf stood among the evictable leaves, which `kvsim explain` reports."""
+    cdef int32_t other
+    for other in range(cache.num_nodes):
+        if is_evictable(cache, other):
+            record.leaves += 1
+            if cache.nodes[other].recency <= cache.nodes[node].recency:
+                record.rank += 1
+    if cache.ranked:
+        record.queue = cache.details[node].queue
+        if cache.has(PRIORITY):
+            record.priority = cache.queues[record.queue][cache.queue_positions[node]].key

@@ -1,169 +1,227 @@
-"""Where a hybrid model's prefix can be resumed. `_checkpoints.pxd` explains the state."""
+"""Tracks where a hybrid model can resume a prefix. `_checkpoints.pxd` explains the terms and the state."""
 
 from cython.operator cimport dereference, predecrement
 from libc.stdint cimport INT32_MAX, int32_t, int64_t
 
 from kvsim.cache._cache cimport Hook
 from kvsim.cache._lanes cimport above, prefix
-from kvsim.cache._records cimport Details, Run, Side
+from kvsim.cache._records cimport Details, HybridInfo, Node
 
 
 cdef inline int64_t key_of(int64_t lane, int32_t position) noexcept:
+    """Pack a lane and a position into one number, so that the keys of a lane sort together by position."""
     return lane * (<int64_t>1 << 32) + position
 
 
-cdef class Checkpoints(SideBlocks):
+cdef class Checkpoints(HybridBlocks):
+    """The hybrid blocks of one cache. Creating this attaches it to the cache."""
+
     def __init__(self, Cache cache, LaneTable lanes, layout, int64_t interval_tokens):
-        self.cache, self.lanes, self.block_size = cache, lanes, layout.block_size
-        self.slots, self.window, self.width = layout.side_slots, layout.window, max(layout.checkpoint_blocks, 1)
+        self.cache = cache
+        self.lanes = lanes
+        self.block_size = layout.block_size
+        self.slots = layout.side_slots
+        self.window = layout.window
+        self.width = max(layout.checkpoint_blocks, 1)
         self.interval = min(interval_tokens // layout.block_size, INT32_MAX)
         cache.attach(self)
 
     cdef int64_t key(self, Path path, int32_t position) noexcept:
+        """Return the key of the hybrid block at this position. Requests with the same prefix get the same key."""
         if position > path.chain.length:
+            # Blocks past the prompt are private, so they get a negative lane that no other request has.
             return key_of(-1 - <int64_t>path.owner, position)
         return key_of(prefix(self.lanes, path.chain, position).lane, position)
 
-    cdef int32_t deepest(self, Path path, int32_t limit) noexcept:
-        """The deepest whole checkpoint, at or above `limit`."""
-        cdef int32_t found = 0, wanted = -1, position
-        cdef int64_t last, lane
-        cdef map[int64_t, int32_t].iterator at
+    cdef int32_t deepest_checkpoint(self, Path path, int32_t limit) noexcept:
+        """Return the position of the deepest fully cached checkpoint that is no deeper than `limit`, or 0."""
+        # Walk the cached hybrid blocks towards the root, a lane at a time, looking for `width` consecutive ones.
+        cdef int32_t candidate = 0
+        cdef int32_t next_needed = -1
+        cdef int32_t position
+        cdef int64_t limit_key, lane_key
+        cdef map[int64_t, int32_t].iterator entry
         while limit > 0:
-            last = self.key(path, limit)
-            at, lane = self.resident.upper_bound(last), last - limit
-            while at != self.resident.begin() and dereference(predecrement(at)).first > lane:
-                position = dereference(at).first - lane
-                found, wanted = found if position == wanted else position, position - 1
-                if found - wanted >= self.width or not wanted:
-                    return found
+            limit_key = self.key(path, limit)
+            lane_key = limit_key - limit
+            entry = self.resident.upper_bound(limit_key)
+            while entry != self.resident.begin() and dereference(predecrement(entry)).first > lane_key:
+                position = dereference(entry).first - lane_key
+                if position != next_needed:
+                    candidate = position
+                next_needed = position - 1
+                if candidate - next_needed >= self.width or next_needed == 0:
+                    return candidate
             if limit <= path.chain.length:
                 path.chain = above(self.lanes, prefix(self.lanes, path.chain, limit))
             limit = path.chain.length
         return 0
 
-    # A request's side blocks. Pinning makes no room: the driver's next verb does.
+    cdef int32_t slots_to_pin(self, Path path, int32_t position) noexcept:
+        """Return how many of the available slots it would take to pin the checkpoint at this position."""
+        cdef int32_t num_unpinned = 0
+        cdef int32_t block
+        cdef map[int64_t, int32_t].iterator entry
+        for block in range(max(position - self.width, 0) + 1, position + 1):
+            entry = self.resident.find(self.key(path, block))
+            if entry == self.resident.end() or not self.cache.nodes[dereference(entry).second].pins:
+                num_unpinned += 1
+        return num_unpinned * self.slots
+
+    # A running request's hybrid blocks
 
     cdef Holder* begin(self, int32_t request, Path path, int32_t prompt_end, int32_t fork) except NULL:
+        """Start tracking a request's hybrid blocks, and return its record."""
         cdef Holder* holder = &self.holders[request]
-        holder.path, holder.prompt_end, holder.fork = path, prompt_end, fork
+        holder.path = path
+        holder.prompt_end = prompt_end
+        holder.fork = fork
         return holder
 
+    cdef int pin_checkpoint(self, int32_t request, int32_t position) except -1:
+        """Pin the whole checkpoint at this position, which must be deeper than any that the request pins."""
+        cdef Holder* holder = &self.holders[request]
+        cdef int32_t pinned_through = 0
+        cdef int32_t block
+        if not holder.pinned.empty():
+            pinned_through = self.cache.hybrid_info[holder.pinned.back()].position
+        if position:
+            holder.checkpoints.push_back(position)
+        for block in range(max(position - self.width, pinned_through) + 1, position + 1):
+            self.pin(request, block)
+        return 0
+
     cdef bint keeps(self, const Holder* holder, int32_t position, int32_t chunk_end) noexcept:
-        """Whether it belongs to a checkpoint. A state is at hand only at `chunk_end`, its chunk's last full block."""
+        """Return whether the request keeps the hybrid block at this position, as part of a checkpoint.
+
+        `chunk_end` is the last full block of the prefill chunk. A recurrent state can be saved only there.
+        """
         if 0 <= holder.prompt_end - position < self.width or 0 <= holder.fork - position < self.width:
             return True
         if position == holder.output_end:
             return True
         if not self.interval or not (self.window or position == chunk_end):
             return False
-        return self.interval - 1 - (position - 1) % self.interval < self.width
+        cdef int32_t blocks_to_next_interval = self.interval - 1 - (position - 1) % self.interval
+        return blocks_to_next_interval < self.width
 
     cdef int keep(self, int32_t request, int32_t position) except -1:
+        """Pin a hybrid block that `keeps` has accepted, and note any checkpoint that it completes."""
         cdef Holder* holder = &self.holders[request]
-        if position == holder.prompt_end or position == holder.fork or (self.interval and not position % self.interval):
+        cdef bint ends_interval = self.interval and position % self.interval == 0
+        if position == holder.prompt_end or position == holder.fork or ends_interval:
             holder.checkpoints.push_back(position)
         return self.pin(request, position)
 
-    cdef int pin_checkpoint(self, int32_t request, int32_t position) except -1:
-        """All of one that is deeper than any which the request pins."""
-        cdef Holder* holder = &self.holders[request]
-        cdef int32_t each, held = 0 if holder.pinned.empty() else self.cache.sides[holder.pinned.back()].position
-        if position:
-            holder.checkpoints.push_back(position)
-        for each in range(max(position - self.width, held) + 1, position + 1):
-            self.pin(request, each)
-        return 0
-
-    cdef int32_t unpinned_in(self, Path path, int32_t position) noexcept:
-        """The slots that pinning this checkpoint would take from those available."""
-        cdef int32_t each, count = 0
-        cdef map[int64_t, int32_t].iterator at
-        for each in range(max(position - self.width, 0) + 1, position + 1):
-            at = self.resident.find(self.key(path, each))
-            count += at == self.resident.end() or not self.cache.runs[dereference(at).second].pins
-        return count * self.slots
-
     cdef int pin(self, int32_t request, int32_t position) except -1:
+        """Pin one hybrid block, caching it first if need be."""
         cdef Cache cache = self.cache
         cdef Holder* holder = &self.holders[request]
         cdef int64_t key = self.key(holder.path, position)
-        cdef int32_t run = self.resident[key]
-        if not run:
-            if self.unused_runs.empty():
-                self.unused_runs.push_back(cache.create(0, 0))
-            run = self.resident[key] = self.unused_runs.back()
-            self.unused_runs.pop_back()
-            cache.runs[run], cache.sides[run] = Run(0, 0, self.slots, self.slots, 0, 0, 0), Side(key, 0, position, 0)
-            cache.used += self.slots
-            if cache.details:
-                cache.details[run] = Details(0, 0, 0, request, -1, -1, 0, 0, 0)
-        elif cache.sides[run].hidden:
-            cache.sides[run].hidden, cache.hidden = False, cache.hidden - 1
-        elif cache.details and not cache.runs[run].pins:
+        cdef int32_t node = self.resident[key]
+        if not node:
+            node = add_block(self, request, key, position)
+        elif cache.hybrid_info[node].hidden:
+            unhide(cache, node)
+        elif cache.details and not cache.nodes[node].pins:
             if cache.has(Hook.ON_RESIZE):
-                cache.hooks.call(Hook.ON_RESIZE, run, -self.slots, 0, 0)
-            cache.withdraw(run)
+                cache.hooks.call(Hook.ON_RESIZE, node, -self.slots, 0, 0)
+            cache.remove_leaf(node)
         if cache.details:
-            cache.details[run].uses += 1
-        cache.private_slots += 0 if cache.runs[run].pins else self.slots
-        cache.runs[run].pins += 1
-        holder.pinned.push_back(run)
+            cache.details[node].uses += 1
+        if not cache.nodes[node].pins:
+            cache.private_slots += self.slots
+        cache.nodes[node].pins += 1
+        holder.pinned.push_back(node)
         return 0
 
-    cdef int let_go(self, int64_t now, int32_t request, int32_t through) except -1:
-        """Unpin its side blocks down to that position, the deepest first."""
+    cdef int unpin_through(self, int64_t now, int32_t request, int32_t through) except -1:
+        """Unpin the request's hybrid blocks at positions up to and including `through`, the deepest first."""
         cdef Cache cache = self.cache
         cdef Holder* holder = &self.holders[request]
-        cdef int32_t count = 0, at, run
-        while <size_t>count < holder.pinned.size() and cache.sides[holder.pinned[count]].position <= through:
+        cdef int32_t count = 0
+        cdef int32_t i, node
+        while <size_t>count < holder.pinned.size() and cache.hybrid_info[holder.pinned[count]].position <= through:
             count += 1
-        self.releases += count
-        if self.releases > cache.side_releases:
-            cache.reserve_side_releases(2 * self.releases)
-        for at in range(count - 1, -1, -1):
-            run = holder.pinned[at]
-            cache.runs[run].pins -= 1
-            if not cache.runs[run].pins:
-                cache.private_slots -= self.slots
-                cache.mark_released(request, run)
-                cache.sides[run].idle_since = now
-                if cache.details:
-                    cache.sides[run].hidden, cache.hidden = True, cache.hidden + 1
-                    holder.passed.push_back(run)
+        self.num_releases += count
+        if self.num_releases > cache.allocated_hybrid_releases:
+            cache.reserve_hybrid_releases(2 * self.num_releases)
+        for i in range(count - 1, -1, -1):
+            node = holder.pinned[i]
+            cache.nodes[node].pins -= 1
+            if cache.nodes[node].pins:
+                continue
+            cache.private_slots -= self.slots
+            cache.mark_released(request, node)
+            cache.hybrid_info[node].idle_since = now
+            if cache.details:
+                cache.hybrid_info[node].hidden = True
+                cache.num_hidden += 1
+                holder.passed.push_back(node)
         holder.pinned.erase(holder.pinned.begin(), holder.pinned.begin() + count)
         return 0
 
     # What the cache calls
 
     cdef int before_release(self, int32_t request) except -1:
-        return self.let_go(self.cache.now, request, INT32_MAX)
+        """Unpin all the request's hybrid blocks."""
+        return self.unpin_through(self.cache.now, request, INT32_MAX)
 
     cdef int after_release(self, int32_t request) except -1:
-        """Show the policy what the request let go, filed as its blocks were."""
+        """Show the policy the hybrid blocks that the request left idle, with the notes and deadline of its leaf."""
         cdef Cache cache = self.cache
-        cdef int32_t run, leaf = cache.pins[request].run
-        for run in self.holders[request].passed:
-            if cache.sides[run].hidden and cache.released[cache.runs[run].recency] == request:
-                cache.sides[run].hidden, cache.hidden = False, cache.hidden - 1
-                cache.copy_notes(leaf, run)
+        cdef int32_t leaf = cache.pins[request].node
+        cdef int32_t node
+        for node in self.holders[request].passed:
+            # Since the request unpinned it, the node may have been evicted, or used by another request.
+            if cache.hybrid_info[node].hidden and cache.request_by_recency[cache.nodes[node].recency] == request:
+                unhide(cache, node)
+                cache.copy_notes(leaf, node)
                 if cache.deadline:
-                    cache.deadline[run] = cache.deadline[leaf]
+                    cache.deadline[node] = cache.deadline[leaf]
                 if cache.has(Hook.ON_RESIZE):
-                    cache.hooks.call(Hook.ON_RESIZE, run, self.slots, 0, 0)
-                cache.offer(run)
+                    cache.hooks.call(Hook.ON_RESIZE, node, self.slots, 0, 0)
+                cache.add_leaf(node)
         self.holders.erase(request)
         return 0
 
-    cdef int evict(self, int32_t run) except -1:
+    cdef int evict(self, int32_t node) except -1:
+        """Evict a hybrid block, and keep its node for reuse."""
         cdef Cache cache = self.cache
-        if cache.sides[run].hidden:
-            cache.sides[run].hidden, cache.hidden = False, cache.hidden - 1
+        if cache.hybrid_info[node].hidden:
+            unhide(cache, node)
         elif cache.details:
             if cache.has(Hook.ON_EVICT):
-                cache.hooks.call(Hook.ON_EVICT, run, self.slots, 0, 0)
-            cache.withdraw(run)
-        cache.runs[run].top, cache.used = 0, cache.used - self.slots
-        self.resident.erase(cache.sides[run].key)
-        self.unused_runs.push_back(run)
+                cache.hooks.call(Hook.ON_EVICT, node, self.slots, 0, 0)
+            cache.remove_leaf(node)
+        cache.nodes[node].cached_end = 0
+        cache.used -= self.slots
+        self.resident.erase(cache.hybrid_info[node].key)
+        self.unused_nodes.push_back(node)
         return 0
+
+
+cdef inline int32_t add_block(Checkpoints checkpoints, int32_t request, int64_t key, int32_t position) except -1:
+    """Cache a new hybrid block, and return its node."""
+    cdef Cache cache = checkpoints.cache
+    cdef int32_t slots = checkpoints.slots
+    cdef int32_t node
+    if checkpoints.unused_nodes.empty():
+        node = cache.create_node(0, 0)
+    else:
+        node = checkpoints.unused_nodes.back()
+        checkpoints.unused_nodes.pop_back()
+    checkpoints.resident[key] = node
+    cache.nodes[node] = Node(parent=0, start=0, end=slots, cached_end=slots, children=0, pins=0, recency=0)
+    cache.hybrid_info[node] = HybridInfo(key=key, idle_since=0, position=position, hidden=False)
+    cache.used += slots
+    if cache.details:
+        cache.details[node] = Details(uses=0, uses_passed_up=0, uses_before_admission=0, admitted_by=request,
+                                      newest_user=-1, queue=-1, tag=0, value=0, stamp=0)
+    return node
+
+
+cdef inline void unhide(Cache cache, int32_t node) noexcept:
+    """Stop counting a hybrid block as hidden."""
+    cache.hybrid_info[node].hidden = False
+    cache.num_hidden -= 1

@@ -1,5 +1,5 @@
-# A binary heap of runs that knows where each run sits, so that any of them can be moved or removed.
-# Equal keys are ordered by `tie`, which no two leaves share.
+# A binary min-heap of nodes. `positions[node]` is each node's index in the heap, so that any node can be moved or
+# removed in logarithmic time.
 
 from libc.stdint cimport int32_t
 from libcpp.vector cimport vector
@@ -7,46 +7,50 @@ from libcpp.vector cimport vector
 
 cdef struct Entry:
     double key
-    int32_t tie
-    int32_t run
+    int32_t tie   # Orders equal keys. No two leaves have the same.
+    int32_t node
 
 ctypedef vector[Entry] Heap
 
 
 cdef inline bint precedes(Entry a, Entry b) noexcept:
+    """Return whether `a` leaves the heap before `b`."""
     return a.key < b.key or (a.key == b.key and a.tie < b.tie)
 
 
-cdef inline void settle(Heap* heap, int32_t* slots, size_t slot, Entry entry) noexcept:
-    """Write `entry` over `slot`, and move it to where it belongs."""
+cdef inline void settle(Heap* heap, int32_t* positions, size_t position, Entry entry) noexcept:
+    """Overwrite the entry at `position`, and sift the new one up or down to where it belongs."""
     cdef Entry* entries = heap.data()
-    cdef size_t size = heap.size(), other
-    while slot and precedes(entry, entries[(slot - 1) // 2]):
-        other = (slot - 1) // 2
-        entries[slot] = entries[other]
-        slots[entries[slot].run] = slot
-        slot = other
-    while 2 * slot + 1 < size:
-        other = 2 * slot + 1
+    cdef size_t size = heap.size()
+    cdef size_t other
+    while position and precedes(entry, entries[(position - 1) // 2]):
+        other = (position - 1) // 2
+        entries[position] = entries[other]
+        positions[entries[position].node] = position
+        position = other
+    while 2 * position + 1 < size:
+        other = 2 * position + 1
         if other + 1 < size and precedes(entries[other + 1], entries[other]):
             other += 1
         if not precedes(entries[other], entry):
             break
-        entries[slot] = entries[other]
-        slots[entries[slot].run] = slot
-        slot = other
-    entries[slot] = entry
-    slots[entry.run] = slot
+        entries[position] = entries[other]
+        positions[entries[position].node] = position
+        position = other
+    entries[position] = entry
+    positions[entry.node] = position
 
 
-cdef inline int push(Heap* heap, int32_t* slots, Entry entry) except -1:
+cdef inline int push(Heap* heap, int32_t* positions, Entry entry) except -1:
+    """Add an entry for a node that is not in the heap."""
     heap.push_back(entry)
-    settle(heap, slots, heap.size() - 1, entry)
+    settle(heap, positions, heap.size() - 1, entry)
     return 0
 
 
-cdef inline void remove(Heap* heap, int32_t* slots, int32_t run) noexcept:
+cdef inline void remove(Heap* heap, int32_t* positions, int32_t node) noexcept:
+    """Remove a node that is in the heap."""
     cdef Entry last = heap.back()
     heap.pop_back()
-    if last.run != run:
-        settle(heap, slots, slots[run], last)
+    if last.node != node:
+        settle(heap, positions, positions[node], last)

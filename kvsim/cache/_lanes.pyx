@@ -1,4 +1,4 @@
-"""Questions about whole chains, answered by lane. `_lanes.pxd` explains the idea."""
+"""Counts pinned blocks and finds tree nodes, a lane at a time. `_lanes.pxd` explains what a lane is."""
 
 cimport cython
 from libc.stdint cimport int32_t
@@ -10,6 +10,8 @@ from kvsim.cache._number_map cimport look_up, number_of
 
 @cython.final
 cdef class LaneTable:
+    """The parent and the start of each lane."""
+
     def __init__(self, const int32_t[::1] parent=None, const int32_t[::1] start=None):
         cdef Py_ssize_t lane
         if parent is not None:
@@ -20,20 +22,23 @@ cdef class LaneTable:
 
 @cython.final
 cdef class PinnedBlocks:
-    """The union of the pinned chains, as sorted depths on each lane.
+    """Counts the distinct blocks of a set of pinned chains.
 
-    A lane is pinned down to its deepest mark, and a pinned lane holds one mark on its parent.
+    Each chain puts a mark on its last lane, and each marked lane puts one mark on its parent where it branches off.
+    A lane is pinned down to its deepest mark.
     """
 
     def __init__(self, LaneTable table):
         self.table = table
 
     cdef int32_t overlap(self, Chain chain) noexcept:
+        """Return how many leading blocks of the chain are pinned."""
         while chain.lane >= 0 and (<size_t>chain.lane >= self.marks.size() or self.marks[chain.lane].empty()):
             chain = above(self.table, chain)
         return min(chain.length, self.marks[chain.lane].back()) if chain.lane >= 0 else 0
 
     cdef int add(self, Chain chain) except -1:
+        """Pin a chain."""
         cdef vector[int32_t]* marks
         if self.marks.size() < self.table.lanes.size():
             self.marks.resize(self.table.lanes.size())
@@ -43,7 +48,7 @@ cdef class PinnedBlocks:
                 self.blocks += max(chain.length - marks.back(), 0)
                 marks.insert(upper_bound(marks.begin(), marks.end(), chain.length), chain.length)
                 break
-            # Room for a second mark, which a chain that grows sets before it lifts the first.
+            # A growing request adds its new mark before it removes the old one, so avoid a reallocation then.
             marks.reserve(4)
             marks.push_back(chain.length)
             self.blocks += chain.length - self.table.lanes[chain.lane].start
@@ -51,6 +56,7 @@ cdef class PinnedBlocks:
         return 0
 
     cdef void remove(self, Chain chain) noexcept:
+        """Undo one `add` of this chain."""
         cdef vector[int32_t]* marks
         while chain.lane >= 0:
             marks = &self.marks[chain.lane]
@@ -63,37 +69,47 @@ cdef class PinnedBlocks:
 
 
 @cython.final
-cdef class RunIndex:
-    """Finds the run that holds a block. `known` and `add` take the driver's lanes, and the rest the index's own."""
+cdef class NodeIndex:
+    """Finds the tree node that holds a block.
 
-    def __init__(self, LaneTable named):
-        self.named, self.table = named, LaneTable()
+    `known_prefix` and `add` take chains on the driver's lanes. The other methods take chains on the index's own.
+    """
 
-    cdef Chain known(self, Chain named) noexcept:
-        """The longest prefix that has been added."""
+    def __init__(self, LaneTable driver_table):
+        self.driver_table = driver_table
+        self.table = LaneTable()
+
+    cdef Chain known_prefix(self, Chain driver_chain) noexcept:
+        """Return the longest prefix of the chain that has been added, on the index's own lanes."""
         cdef int32_t lane
-        while named.lane >= 0:
-            lane = look_up(&self.own_lane, named.lane)
+        while driver_chain.lane >= 0:
+            lane = look_up(&self.own_lane, driver_chain.lane)
             if lane >= 0:
-                return Chain(lane, min(named.length, self.pieces[lane].back().stop))
-            named = above(self.named, named)
-        return named
+                return Chain(lane, min(driver_chain.length, self.pieces[lane].back().stop))
+            driver_chain = above(self.driver_table, driver_chain)
+        return driver_chain
 
-    cdef int32_t add(self, Chain named, int32_t fork, int32_t run) except -2:
-        """Give the blocks past `fork`, where the known prefix ends, to `run`. Returns the index's own lane."""
-        if named.length <= fork:
-            return look_up(&self.own_lane, named.lane) if named.lane >= 0 else -1
-        cdef int32_t parent = self.add(above(self.named, named), fork, run)
-        cdef int32_t lane = number_of(&self.own_lane, named.lane)
+    cdef int32_t add(self, Chain driver_chain, int32_t fork, int32_t node) except -2:
+        """Record that the blocks past `fork`, where the known prefix ends, belong to `node`.
+
+        Return the index's own number for the chain's lane.
+        """
+        if driver_chain.length <= fork:
+            return look_up(&self.own_lane, driver_chain.lane) if driver_chain.lane >= 0 else -1
+        cdef int32_t parent = self.add(above(self.driver_table, driver_chain), fork, node)
+        cdef int32_t lane = number_of(&self.own_lane, driver_chain.lane)
         if <size_t>lane == self.pieces.size():
-            self.table.lanes.push_back(Lane(parent, self.named.lanes[named.lane].start))
+            self.table.lanes.push_back(Lane(parent, self.driver_table.lanes[driver_chain.lane].start))
             self.pieces.resize(lane + 1)
-        self.pieces[lane].push_back(Piece(named.length, run))
+        self.pieces[lane].push_back(Piece(driver_chain.length, node))
         return lane
 
     cdef inline size_t piece_at(self, Chain chain) noexcept:
+        """Return which piece of its lane holds the chain's last block."""
         cdef const Piece* pieces = self.pieces[chain.lane].data()
-        cdef size_t low = 0, high = self.pieces[chain.lane].size() - 1, middle
+        cdef size_t low = 0
+        cdef size_t high = self.pieces[chain.lane].size() - 1
+        cdef size_t middle
         while low < high:
             middle = (low + high) // 2
             if pieces[middle].stop < chain.length:
@@ -102,36 +118,42 @@ cdef class RunIndex:
                 high = middle
         return low
 
-    cdef int32_t run_at(self, Chain chain) noexcept:
-        return self.pieces[chain.lane][self.piece_at(chain)].run if chain.lane >= 0 else 0
+    cdef int32_t node_at(self, Chain chain) noexcept:
+        """Return the node that holds the chain's last block, or the root for an empty chain."""
+        return self.pieces[chain.lane][self.piece_at(chain)].node if chain.lane >= 0 else 0
 
-    cdef int32_t resident(self, Chain chain, const Run* runs) noexcept:
-        """The length of the resident prefix."""
-        while chain.lane >= 0 and runs[self.pieces[chain.lane][0].run].top <= self.table.lanes[chain.lane].start:
+    cdef int32_t resident(self, Chain chain, const Node* nodes) noexcept:
+        """Return how many leading blocks of the chain are cached."""
+        # Climb to the deepest lane whose first block is cached, and then search its pieces.
+        while chain.lane >= 0:
+            if nodes[self.pieces[chain.lane][0].node].cached_end > self.table.lanes[chain.lane].start:
+                break
             chain = above(self.table, chain)
         if chain.lane < 0:
             return 0
         cdef const Piece* pieces = self.pieces[chain.lane].data()
-        cdef size_t low = 0, high = self.pieces[chain.lane].size() - 1, middle
+        cdef size_t low = 0
+        cdef size_t high = self.pieces[chain.lane].size() - 1
+        cdef size_t middle
         while low < high:
             middle = (low + high + 1) // 2
-            if runs[pieces[middle].run].top > pieces[middle - 1].stop:
+            if nodes[pieces[middle].node].cached_end > pieces[middle - 1].stop:
                 low = middle
             else:
                 high = middle - 1
-        return min(chain.length, runs[pieces[low].run].top)
+        return min(chain.length, nodes[pieces[low].node].cached_end)
 
     cdef int split(self, Chain chain, int32_t start, int32_t upper) except -1:
-        """Give the chain's blocks past `start`, all of one run, to `upper`."""
+        """Record that the chain's blocks past depth `start`, which were all in one node, now belong to `upper`."""
         cdef vector[Piece]* pieces = &self.pieces[chain.lane]
-        cdef size_t at = self.piece_at(chain)
-        if pieces[0][at].stop > chain.length:
-            pieces.insert(pieces.begin() + at, Piece(chain.length, upper))
+        cdef size_t piece = self.piece_at(chain)
+        if pieces[0][piece].stop > chain.length:
+            pieces.insert(pieces.begin() + piece, Piece(chain.length, upper))
         else:
-            pieces[0][at].run = upper
+            pieces[0][piece].node = upper
         chain = above(self.table, chain)
         while chain.length > start:
-            # A run that leaves a lane is its last piece: anything further along would have split it there.
-            self.pieces[chain.lane].back().run = upper
+            # A node that continues on another lane is this lane's last piece: a later piece would have split it.
+            self.pieces[chain.lane].back().node = upper
             chain = above(self.table, chain)
         return 0

@@ -10,11 +10,11 @@ from libcpp.vector cimport vector
 
 cdef struct MapEntry:
     int32_t key      # -1 where the entry is empty
-    int32_t value    # likewise
+    int32_t value    # -1 where the entry is empty
 
 
 cdef struct NumberMap:
-    vector[MapEntry] entries    # none, or a power of two of which at most half are in use
+    vector[MapEntry] entries    # Empty, or a power of two in size and at most half full
     int32_t count
 
 
@@ -22,10 +22,10 @@ cdef inline MapEntry* entry_for(NumberMap* table, int32_t key) noexcept:
     """Return the entry that holds the key, or the empty one where it would go."""
     cdef size_t size = table.entries.size()
     # Fibonacci hashing: the top bits of the product spread consecutive keys evenly.
-    cdef size_t at = <uint64_t><uint32_t>(<uint32_t>key * 2654435769U) * size >> 32
-    while table.entries[at].key != key and table.entries[at].key >= 0:
-        at = (at + 1) & (size - 1)
-    return &table.entries[at]
+    cdef size_t index = <uint64_t><uint32_t>(<uint32_t>key * 2654435769U) * size >> 32
+    while table.entries[index].key != key and table.entries[index].key >= 0:
+        index = (index + 1) & (size - 1)
+    return &table.entries[index]
 
 
 cdef inline int32_t look_up(NumberMap* table, int32_t key) noexcept:

@@ -1,3 +1,5 @@
+# A trace's columns, split into what is known when a request arrives and what is known at its release.
+
 cimport cython
 from libc.stdint cimport int8_t, int32_t, int64_t
 
@@ -12,8 +14,10 @@ cdef class RequestFacts:
     cdef const double[::1] hint
 
     cdef inline Arrival arrival(self, int32_t row) noexcept:
+        """Return what is known of the request in this row when it arrives."""
         return Arrival(self.session[row], self.agent[row], self.kind[row], row, self.blocks[row],
                        self.input_tokens[row], self.hint[row])
 
     cdef inline Outcome outcome(self, int32_t row) noexcept:
+        """Return how the request in this row ends, if it is not preempted."""
         return Outcome(self.output_tokens[row], self.tool[row], self.stop[row], False)

@@ -1,4 +1,4 @@
-"""Makes caches that obey a policy, for any driver, and says where the policy went wrong if it does."""
+"""Makes caches that follow a policy, for any driver, and reports where the policy went wrong if it does."""
 
 import math
 import random
@@ -27,19 +27,22 @@ Result = TypeVar("Result")
 
 @dataclass(eq=False)
 class KeepingFactory(PolicyFactory):
-    """Keeps what it has made, so that what those have learned can be read after the run."""
+    """A factory that keeps every instance that it makes, so that what they learned can be read afterwards."""
 
     made: list[Any] = field(default_factory=list)
 
     @classmethod
     def of(cls, factory: PolicyFactory) -> Self:
+        """Return a keeping factory for the same policy."""
         return cls(factory.name, factory.source, factory.settings, factory.compiled, factory.contract)
 
     def make(self) -> Any:
+        """Return a new instance, and keep it in `made`."""
         self.made.append(super().make())
         return self.made[-1]
 
     def check_repeated(self, same: bool) -> None:
+        """Raise PolicyError unless repeating a simulation gave the `same` results."""
         if not same:
             raise PolicyError(
                 f"{self.contract.noun} {self.name}: a second run gave other results, so what it learned in the first "
@@ -50,31 +53,39 @@ class KeepingFactory(PolicyFactory):
 
 @dataclass
 class CacheMaker:
-    """Each cache gets a fresh copy of the policy."""
+    """Makes the caches of one replay or simulation, each with a fresh instance of the policy."""
 
     factory: PolicyFactory
     trace: Trace
     attention_length: float
+    """The position at which a token costs twice as much as the first, for `leaf.cost`."""
     made: list[tuple[Cache, Policy, Hooks]] = field(default_factory=list)
     packed: list[tuple[Policy, np.ndarray]] = field(default_factory=list)
+    """The compiled policies whose state must be copied back to them at the end, and the words that hold it."""
 
     def make(self, capacity: int, seed: int, ttl: float = math.inf, lanes: LaneTable | None = None) -> Cache:
+        """Return a new cache of `capacity` slots. See `Cache` for the other arguments."""
         policy = self.factory.make()
         hooks = self._hooks(policy)
         cache = Cache(capacity, hooks, seed, ttl, lanes)
         if isinstance(hooks, PolicyHooks):
             hooks.gateway = Gateway(cache, self.trace.block_size, self.attention_length, self.trace.extra_columns)
+            # Plain assignment would fail if the policy is a frozen dataclass.
             object.__setattr__(policy, "cache", cache_view(CacheView, hooks.gateway))
         self.made.append((cache, policy, hooks))
         return cache
 
     def show_queues(self, needs: list[Callable[[Cache], Needs]]) -> None:
-        """`needs` has an entry for each cache, in the order in which they were made."""
+        """Let each policy see its engine's waiting requests.
+
+        `needs` has a function for each cache, in the order in which they were made.
+        """
         for needs_of, (cache, _, hooks) in zip(needs, self.made, strict=True):
             if isinstance(hooks, PolicyHooks):
                 hooks.gateway.needs = needs_of(cache)
 
     def _hooks(self, policy: Policy) -> Hooks:
+        """Return the object through which a cache calls this policy."""
         overridden = sum(1 << hook for hook in overridden_hooks(policy))
         if not overridden:
             return Hooks()
@@ -87,43 +98,47 @@ class CacheMaker:
         return native
 
     def drive(self, driver: Callable[["CacheMaker"], Result], seed: int, runs_python: bool = False) -> Result:
-        """Run `driver`, which makes its caches here. `runs_python` says that it runs a user's code of its own."""
+        """Return `driver(self)`. If a hook fails, raise a PolicyError that names the line and the request.
 
-        def attempt(maker: CacheMaker) -> Result:
-            try:
-                with _isolated(seed) if runs_python or maker.factory.runs_python else nullcontext():
-                    return driver(maker)
-            except (Exception, SystemExit) as error:
-                for cache, policy, hooks in maker.made:
-                    if isinstance(hooks, PolicyHooks) and hooks.running >= 0:
-                        hook = Hook(hooks.running).name.lower()
-                        raise HookFailure(error, maker.factory, policy, hook, cache.current) from None
-                raise
-            finally:
-                # A cache and its hooks refer to each other, and may hold hundreds of megabytes.
-                for cache, _, _ in maker.made:
-                    cache.forget_hooks()
-                for policy, words in maker.packed:
-                    assert maker.factory.compiled
-                    unpack(policy, maker.factory.compiled.slots, words)
-
+        `runs_python` says that the driver also calls other code of the user's, such as a router.
+        """
         try:
-            return attempt(self)
+            return self._attempt(driver, seed, runs_python)
         except HookFailure as failure:
-            # Compiled code has no traceback, and a bad answer has none anywhere. A second run finds the line.
             in_python = replace(self, factory=replace(self.factory, compiled=None), made=[], packed=[])
-            raise PolicyError(failure.located(lambda: attempt(in_python))) from failure.error
+            message = failure.located(lambda: in_python._attempt(driver, seed, runs_python))
+            raise PolicyError(message) from failure.error
+
+    def _attempt(self, driver: Callable[["CacheMaker"], Result], seed: int, runs_python: bool) -> Result:
+        """Return `driver(self)`, turning an error inside a hook into a HookFailure."""
+        try:
+            with _seeded_and_quiet(seed) if runs_python or self.factory.runs_python else nullcontext():
+                return driver(self)
+        except (Exception, SystemExit) as error:
+            for cache, policy, hooks in self.made:
+                if isinstance(hooks, PolicyHooks) and hooks.running >= 0:
+                    hook = Hook(hooks.running).name.lower()
+                    raise HookFailure(error, self.factory, policy, hook, cache.current) from None
+            raise
+        finally:
+            # A cache and its hooks refer to each other, and may hold hundreds of megabytes.
+            for cache, _, _ in self.made:
+                cache.forget_hooks()
+            for policy, words in self.packed:
+                assert self.factory.compiled
+                unpack(policy, self.factory.compiled.slots, words)
 
 
 @contextmanager
-def _isolated(seed: int) -> Iterator[None]:
+def _seeded_and_quiet(seed: int) -> Iterator[None]:
     """Seed the global generators that a policy may use, and keep its prints out of kvsim's own output."""
-    states = random.getstate(), np.random.get_state()
+    python_state = random.getstate()
+    numpy_state = np.random.get_state()
     random.seed(seed)
     np.random.seed(seed % 2**32)
     try:
         with redirect_stdout(sys.stderr):
             yield
     finally:
-        random.setstate(states[0])
-        np.random.set_state(states[1])
+        random.setstate(python_state)
+        np.random.set_state(numpy_state)

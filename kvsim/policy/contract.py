@@ -1,4 +1,4 @@
-"""The contract between the engine and every policy, built in or not."""
+"""The base class of every eviction policy, built in or not. docs/policies.md shows how to write one."""
 
 import math
 from typing import ClassVar
@@ -7,59 +7,71 @@ from kvsim.policy.views import CacheView, Leaf, Request
 
 
 class Policy:
-    """Chooses what to evict. The engine owns residency, pins, the leaf rule and all counting.
+    """Chooses what to evict.
+
+    The cache does the rest: it tracks what is cached and pinned, offers only leaves for eviction, and counts hits.
 
     Override only what you need: a hook that is not overridden is never called, and with none this is LRU.
     Each replay works on a fresh copy. Keywords of `__init__` are the parameters in `name:key=value`.
     """
 
     offline: ClassVar[bool] = False
-    """Whether it may read the future, through `leaf.next_use`."""
+    """Whether the policy may read the future, through `leaf.next_use`."""
 
     compile_above: ClassVar[float] = math.inf
-    """Compile with numba once a job replays more requests than this in all, and run in Python below."""
+    """The policy is compiled with numba if a job replays more requests than this in all."""
 
     cache: CacheView
-    """Set by the engine after `__init__`, before the first hook."""
+    """The cache that this instance serves. It is set after `__init__`, before the first hook."""
 
     def priority(self, leaf: Leaf) -> float:
-        """Rank a leaf that became evictable or changed size. The lowest goes first; ties go in LRU order."""
+        """Return the rank of a leaf that became evictable or changed size.
+
+        The lowest is evicted first, and ties go in LRU order.
+        """
         return 0.0
 
     def queue(self, leaf: Leaf) -> int:
-        """Which queue the leaf waits in, from 0 to 1023. Each queue is ordered by `priority`."""
+        """Return which queue the leaf waits in, from 0 to 1023. Each queue is ordered by `priority`."""
         return 0
 
     def choose(self) -> Leaf:
-        """The evictable leaf to trim next. By default, the first of the lowest queue that has one."""
+        """Return the evictable leaf to evict from next. By default it is the first of the lowest queue that has one."""
         queue = 0
         while not self.cache.count(queue):
             queue += 1
         return self.cache.first(queue)
 
     def keep_evicting(self) -> bool:
-        """Asked once an arrival's shortfall is met. While it is true, the chosen leaves go whole."""
+        """Return True to evict more than is needed.
+
+        It is asked once enough room has been made. While it returns True, the chosen leaves are evicted whole.
+        """
         return False
 
     def lifetime(self, request: Request) -> float:
-        """Seconds for which a released request's blocks may stay idle. A block keeps its latest deadline."""
+        """Return the seconds for which a released request's blocks may stay idle before they expire.
+
+        A block that several requests used keeps the latest of their deadlines.
+        """
         return math.inf
 
     def on_reuse(self, request: Request, earlier: Request, start: int, stop: int) -> None:
-        """An arriving request uses blocks `start:stop`, cached or not, which `earlier` used last."""
+        """Called when an arriving request uses blocks `start:stop`, cached or not, that `earlier` used last."""
 
     def on_arrival(self, request: Request) -> None:
-        """A request has been matched and pinned. Room is made for it next."""
+        """Called when a request has been matched and pinned, before room is made for it."""
 
     def on_release(self, request: Request) -> None:
-        """A request has finished. Its blocks become evictable next."""
+        """Called when a request has finished, before its blocks become evictable."""
 
     def on_evict(self, leaf: Leaf, blocks: int) -> None:
-        """The last `blocks` of a leaf are about to be evicted, or to expire."""
+        """Called just before the last `blocks` blocks of a leaf are evicted or expire."""
 
     def on_resize(self, leaf: Leaf, blocks: int) -> None:
-        """A run holds `blocks` more than `on_arrival` showed, or fewer.
+        """Called when a node holds `blocks` more blocks than `on_arrival` showed, or fewer if that is negative.
 
-        In an engine, just before `on_release`, that is the request's output, or what a preemption kept it from
-        computing. With a hybrid model it is also a checkpoint's leaf that is released, or is taken up again.
+        In an engine this happens just before `on_release`, for the request's output, or for the blocks that a
+        preemption kept it from computing. With a hybrid model it also happens when a checkpoint's leaf is released
+        or pinned again.
         """

@@ -1,4 +1,4 @@
-"""Runs a user's policy or rule in a process of its own, so that nothing that it learns there reaches a later run.
+"""Runs a user's policy or rule in a process of its own, so that nothing it learns there reaches a later replay.
 
 A fresh instance is not enough: a class attribute, a closure or an imported module would still remember the trace.
 """
@@ -18,6 +18,8 @@ from kvsim.policy.loader import PolicyFactory
 
 Result = TypeVar("Result")
 
+_PARENT_CHECK_SECONDS = 0.5
+
 
 def run_isolated(factories: Iterable[PolicyFactory], work: Callable[[], Result]) -> Result:
     """Return `work()`, computed in a forked process that then ends. Its result must be picklable.
@@ -30,7 +32,7 @@ def run_isolated(factories: Iterable[PolicyFactory], work: Callable[[], Result])
         return work()
     context = multiprocessing.get_context("fork")
     receiver, sender = context.Pipe(duplex=False)
-    child = context.Process(target=_answer, args=(work, sender, os.getpid()))
+    child = context.Process(target=_work_in_child, args=(work, sender, os.getpid()))
     with warnings.catch_warnings():
         # Python warns of forking beside any thread, such as numpy's idle ones.
         warnings.simplefilter("ignore", DeprecationWarning)
@@ -49,12 +51,18 @@ def run_isolated(factories: Iterable[PolicyFactory], work: Callable[[], Result])
     return outcome
 
 
-def _answer(work: Callable[[], object], sender: Connection, parent: int) -> None:
-    # Ctrl-C reaches the whole process group. The parent answers it, and ends this process.
+def _work_in_child(work: Callable[[], object], sender: Connection, parent: int) -> None:
+    """Send the parent what `work()` returns, or the exception that it raises."""
+
+    def exit_if_orphaned(*_: object) -> None:
+        if os.getppid() != parent:
+            os._exit(1)
+
+    # Ctrl-C reaches the whole process group. The parent handles it, and ends this process.
     signal.signal(signal.SIGINT, signal.SIG_IGN)
-    # If the parent is killed outright, nobody else would end it.
-    signal.signal(signal.SIGALRM, lambda *_: os.getppid() == parent or os._exit(1))
-    signal.setitimer(signal.ITIMER_REAL, 0.5, 0.5)
+    # If the parent is killed outright, nothing else would end this process.
+    signal.signal(signal.SIGALRM, exit_if_orphaned)
+    signal.setitimer(signal.ITIMER_REAL, _PARENT_CHECK_SECONDS, _PARENT_CHECK_SECONDS)
     try:
         outcome = work()
     except Exception as error:

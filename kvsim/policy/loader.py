@@ -13,39 +13,49 @@ from functools import cached_property
 from importlib.resources import files
 from pathlib import Path
 from types import ModuleType
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from kvsim.cache._cache import Hook
 from kvsim.errors import KvsimError, PolicyError
 from kvsim.policy._gateway import ContractError
+from kvsim.policy.compiled import Compiled
 from kvsim.policy.contract import Policy
 from kvsim.policy.snapshot import Snapshot
 from kvsim.specs import check_settings, format_spec, parse_spec, split_list, unknown
 
-if TYPE_CHECKING:
-    from kvsim.policy.compiler import Compiled
-
-_LIBRARY = str(Path(__file__).parents[1])
-# A file called random.py would shadow the standard module for any script run from its folder.
-_RENAMED = {"random_leaf": "random", "random_replica": "random"}
+_KVSIM_FOLDER = str(Path(__file__).parents[1])
+# The built-in files whose name is not their policy's. A file called random.py would shadow the standard module.
+_NAME_OF_FILE = {"random_leaf": "random", "random_replica": "random"}
+# How similar, from 0 to 1, a method's name must be to a hook's to count as a misspelling of it.
+_MISSPELLING_SIMILARITY = 0.87
 
 
 @dataclass(frozen=True)
 class Contract:
-    """A kind of thing that a user can replace. A file may hold just the function `main_hook`, with no `self`."""
+    """A kind of decision that a user can replace: eviction, admission or routing."""
 
     noun: str
+    """What messages call it."""
     base: type
+    """The class that users subclass. Its methods are the hooks."""
     main_hook: str
+    """The hook that a file may define as a plain function, with no class and no `self`."""
     folder: str
+    """Where files are found by name, both inside kvsim and under the current folder."""
 
     @property
     def hooks(self) -> list[str]:
+        """Return the names of the methods that a subclass may override."""
         return [name for name, value in vars(self.base).items() if inspect.isfunction(value)]
 
     def overridden(self, instance: object) -> list[str]:
-        methods = {name: getattr(instance, name) for name in self.hooks}
-        return [name for name, each in methods.items() if getattr(each, "__func__", each) is not vars(self.base)[name]]
+        """Return the names of the hooks that this instance or class overrides."""
+        names = []
+        for name in self.hooks:
+            method = getattr(instance, name)
+            if getattr(method, "__func__", method) is not vars(self.base)[name]:
+                names.append(name)
+        return names
 
 
 EVICTION = Contract("policy", Policy, "priority", "policies")
@@ -53,117 +63,146 @@ EVICTION = Contract("policy", Policy, "priority", "policies")
 
 @dataclass(eq=False)
 class PolicyFactory:
-    """Makes a fresh policy or rule for each use. `source` is a Snapshot, or a class, instance or function."""
+    """Makes a fresh instance of a policy or a rule for each cache or simulation."""
 
     name: str
     source: object
+    """A Snapshot of a file, or a class, an instance or a function."""
     settings: Mapping[str, object] = field(default_factory=dict)
-    compiled: "Compiled | None" = None
+    """The keywords for the class's `__init__`."""
+    compiled: Compiled | None = None
     contract: Contract = EVICTION
 
     def __str__(self) -> str:
         return self.name
 
     def __reduce__(self) -> tuple[type, tuple[object, ...]]:
+        """Pickle without the compiled code and the loaded class, which another process must make for itself."""
         return type(self), (self.name, self.source, self.settings, None, self.contract)
 
     @cached_property
     def _template(self) -> Any:
+        """Return the class or instance that `_load` gave the first time."""
         return self._load()
 
     def _load(self) -> Any:
-        found = self.source
-        if isinstance(found, Snapshot):
+        """Return the class to call or the instance to copy. If the source is a file, run it."""
+        template = self.source
+        if isinstance(template, Snapshot):
             with redirect_stdout(sys.stderr):
-                found = _defined_in(found.run(), self.contract)
-        return _from_function(found, self.contract) if inspect.isfunction(found) else found
+                template = _policy_defined_in(template.run(), self.contract)
+        if inspect.isfunction(template):
+            return _class_from_function(template, self.contract)
+        return template
 
     @property
     def offline(self) -> bool:
+        """Return whether the policy may read the future."""
         return bool(self._template.offline)
 
     @cached_property
     def is_builtin(self) -> bool:
-        """Whether its code is a file that ships with kvsim."""
+        """Return whether all its code is in files that ship with kvsim."""
         if not isinstance(self.source, Snapshot):
             return False
         return all(Path(path).parent == _builtin_folder(self.contract) for path, _ in self.source.files.values())
 
     @cached_property
     def overridden(self) -> list[str]:
+        """Return the names of the hooks that it overrides."""
         return self.contract.overridden(self._template)
 
     @cached_property
     def runs_python(self) -> bool:
+        """Return whether any of its hooks will be called in the interpreter."""
         return not self.compiled and bool(self.overridden)
 
     def make(self) -> Any:
-        who = f"{self.contract.noun} {self.name}"
+        """Return a new instance. Raise PolicyError if the user's code fails."""
+        subject = f"{self.contract.noun} {self.name}"
         try:
-            # A file is run again, so that state in its globals or on its class cannot outlive a replay.
+            # Run the file again, so that state in its globals or on its class cannot outlive a replay.
             template = self._load() if self.runs_python else self._template
             if isinstance(template, self.contract.base):
                 return copy.deepcopy(template)
             if self.settings:
-                _check_parameters(who, template, self.settings)
+                _check_parameters(subject, template, self.settings)
             with redirect_stdout(sys.stderr):
                 return template(**self.settings)
         except KvsimError:
             raise
         except (Exception, SystemExit) as error:
-            raise PolicyError(f"{who} could not start: {describe(error)}") from error
+            raise PolicyError(f"{subject} could not start: {describe(error)}") from error
 
 
 def overridden_hooks(policy: Policy | type[Policy]) -> list[Hook]:
+    """Return the hooks that an eviction policy overrides, in order."""
     return sorted(Hook[name.upper()] for name in EVICTION.overridden(policy))
 
 
 def describe(error: BaseException) -> str:
-    """An error, and the deepest line of the user's own code that led to it."""
+    """Return an error's message, followed by the deepest line of the user's own code that led to it."""
     text = str(error) if isinstance(error, ContractError) else f"{type(error).__name__}: {error}"
-    frames = [
-        frame
-        for frame in traceback.extract_tb(error.__traceback__)
-        if not frame.filename.endswith(".pyx")
-        and (not frame.filename.startswith(_LIBRARY + os.sep) or "policies" in Path(frame.filename).parts[-3:])
-    ]
-    own = [frame for frame in frames if frame.filename == frames[0].filename or "/lib/" not in frame.filename]
-    return f"{text}\n  {own[-1].filename}, line {own[-1].lineno}: {own[-1].line}" if own else text
+    frame = user_frame(error)
+    if frame is None:
+        return text
+    return f"{text}\n  {frame.filename}, line {frame.lineno}: {frame.line}"
 
 
-def _check_parameters(who: str, template: type, settings: Mapping[str, object]) -> None:
-    """The keywords of a user's own `__init__` are the only declaration that its parameters have."""
+def user_frame(error: BaseException) -> traceback.FrameSummary | None:
+    """Return the deepest entry of the error's traceback that is in the user's own code, if there is one."""
+    frames = [frame for frame in traceback.extract_tb(error.__traceback__) if not _is_machinery(frame.filename)]
+    for frame in reversed(frames):
+        # Pass over the libraries that the policy called. The first frame is the policy's, wherever it is installed.
+        if frame.filename == frames[0].filename or "/lib/" not in frame.filename:
+            return frame
+    return None
+
+
+def _is_machinery(filename: str) -> bool:
+    """Return whether a file belongs to Python's import system or to kvsim, other than its built-in policies."""
+    if filename.endswith(".pyx") or filename.startswith("<frozen "):
+        return True
+    return filename.startswith(_KVSIM_FOLDER + os.sep) and "policies" not in Path(filename).parts[-3:]
+
+
+def _check_parameters(subject: str, template: type, settings: Mapping[str, object]) -> None:
+    """Raise an error if a setting is no keyword of the class's `__init__`, or is text where a number belongs."""
     parameters = inspect.signature(template).parameters
     if not any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters.values()):
-        check_settings(who, settings, parameters)
+        check_settings(subject, settings, parameters)
     for key, value in settings.items():
         if key in parameters and isinstance(parameters[key].default, int | float) and isinstance(value, str):
-            raise PolicyError(f"{who}: {key} must be a number, true or false, not {value!r}")
+            raise PolicyError(f"{subject}: {key} must be a number, true or false, not {value!r}")
 
 
-def _defined_in(module: ModuleType, contract: Contract) -> type | Callable[..., object]:
-    """The file's most derived subclass, or else its one function."""
+def _policy_defined_in(module: ModuleType, contract: Contract) -> type | Callable[..., object]:
+    """Return the module's most derived subclass of the contract's base, or else its function for the main hook."""
     classes = [
         value
         for value in vars(module).values()
         if isinstance(value, type) and issubclass(value, contract.base) and value.__module__ == module.__name__
     ]
-    leaves = {each for each in classes if not any(other is not each and issubclass(other, each) for other in classes)}
-    if len(leaves) > 1:
-        names = " and ".join(sorted(each.__name__ for each in leaves))
+    ancestors = {ancestor for subclass in classes for ancestor in subclass.__mro__[1:]}
+    most_derived = set(classes) - ancestors
+    if len(most_derived) > 1:
+        names = " and ".join(sorted(subclass.__name__ for subclass in most_derived))
         raise PolicyError(f"{module.__file__}: defines {names}; keep one {contract.noun} in a file")
-    if leaves:
-        return leaves.pop()
+    if most_derived:
+        return most_derived.pop()
     if inspect.isfunction(function := vars(module).get(contract.main_hook)):
         return function
-    code = vars(contract.base)[contract.main_hook].__code__
-    call = f"{contract.main_hook}({', '.join(code.co_varnames[1 : code.co_argcount])})"
+    _self, *parameters = inspect.signature(getattr(contract.base, contract.main_hook)).parameters
+    call = f"{contract.main_hook}({', '.join(parameters)})"
     raise PolicyError(
         f"{module.__file__}: defines no subclass of kvsim.{contract.base.__name__}, and no function {call}"
     )
 
 
-def _from_function(function: Callable[..., object], contract: Contract) -> type:
+def _class_from_function(function: Callable[..., object], contract: Contract) -> type:
+    """Return a subclass of the contract's base whose main hook calls the function."""
+
+    # Each has a fixed number of arguments, since numba may have to compile it.
     def priority(self: object, leaf: object) -> object:
         return function(leaf)
 
@@ -176,23 +215,27 @@ def _from_function(function: Callable[..., object], contract: Contract) -> type:
 
 
 def _builtin_folder(contract: Contract) -> Path:
+    """Return the folder of the files that ship with kvsim."""
     return Path(str(files("kvsim." + contract.folder.replace("/", "."))))
 
 
 def named_policies(*extra_folders: Path, contract: Contract = EVICTION) -> dict[str, Path]:
-    folders = [*extra_folders, _builtin_folder(contract)]
-    paths = (file for folder in folders for file in folder.glob("[!_]*.py"))
-    found = {_RENAMED.get(file.stem, file.stem.replace("_", "-")): file for file in paths}
-    return dict(sorted(found.items()))
+    """Return the file of each policy that can be given by name. A built-in one wins over those in `extra_folders`."""
+    paths = {}
+    for folder in [*extra_folders, _builtin_folder(contract)]:
+        for file in folder.glob("[!_]*.py"):
+            paths[_NAME_OF_FILE.get(file.stem, file.stem.replace("_", "-"))] = file
+    return dict(sorted(paths.items()))
 
 
 def builtin(spec: str, contract: Contract = EVICTION) -> PolicyFactory:
-    """The one that ships with kvsim, whatever a local policies/ folder holds."""
+    """Return the built-in policy that `name:key=value` stands for, whatever a local policies/ folder holds."""
     name, settings = parse_spec(spec)
     return PolicyFactory(spec, Snapshot.take(named_policies(contract=contract)[name]), settings, contract=contract)
 
 
 def policy_path(name: str, contract: Contract = EVICTION) -> Path:
+    """Return the file that a name or a path stands for. Raise PolicyError if there is none."""
     named = named_policies(Path(contract.folder), contract=contract)
     path = named.get(name.replace("_", "-")) or Path(name).expanduser()
     if path.is_file():
@@ -203,12 +246,14 @@ def policy_path(name: str, contract: Contract = EVICTION) -> Path:
 
 
 def find_policy(policy: object, contract: Contract = EVICTION) -> PolicyFactory:
+    """Return a factory for a name, a path, a class, an instance or a function, after checking that it starts."""
     if isinstance(policy, PolicyFactory):
         return policy
     settings: Mapping[str, object] = {}
     if isinstance(policy, str | os.PathLike):
         name, settings = parse_spec(os.fspath(policy))
-        name, policy = format_spec(name, settings), Snapshot.take(policy_path(name, contract))
+        policy = Snapshot.take(policy_path(name, contract))
+        name = format_spec(name, settings)
     elif isinstance(policy, contract.base):
         name = type(policy).__name__
     elif inspect.isfunction(policy) or (isinstance(policy, type) and issubclass(policy, contract.base)):
@@ -222,25 +267,31 @@ def find_policy(policy: object, contract: Contract = EVICTION) -> PolicyFactory:
 
 
 def _refuse_misspelt_hooks(name: str, instance: object, contract: Contract) -> None:
-    """A hook under a wrong name is never called, and a policy would silently be LRU."""
+    """Raise PolicyError if a method's name is nearly a hook's. It would never be called, and nothing would say so."""
     unused = set(contract.hooks) - set(contract.overridden(instance))
-    for method in (key for key, value in vars(type(instance)).items() if inspect.isfunction(value)):
-        if not method.startswith("_") and (close := get_close_matches(method, unused, 1, 0.87)):
+    for method, value in vars(type(instance)).items():
+        if method.startswith("_") or not inspect.isfunction(value):
+            continue
+        if similar := get_close_matches(method, unused, n=1, cutoff=_MISSPELLING_SIMILARITY):
             raise PolicyError(
-                f"{contract.noun} {name}: {method} is no hook. Did you mean {close[0]}? If not, start its name with _"
+                f"{contract.noun} {name}: {method} is not a hook. Did you mean {similar[0]}? "
+                "If not, start its name with _"
             )
 
 
 def find_policies(policies: object, contract: Contract = EVICTION) -> list[PolicyFactory]:
-    """From a comma-separated string, one policy, a list of them, or a dict that names them."""
+    """Return a factory for each policy in a comma-separated string, a list, or a dict by name, or for one policy."""
     if isinstance(policies, dict):
         return [replace(find_policy(policy, contract), name=name, compiled=None) for name, policy in policies.items()]
     if isinstance(policies, str):
         policies = split_list(policies)
     factories: dict[str, PolicyFactory] = {}
-    for policy in dict.fromkeys(policies) if isinstance(policies, Iterable) else [policies]:
-        factory, number = find_policy(policy, contract), 1
+    distinct = dict.fromkeys(policies) if isinstance(policies, Iterable) else [policies]
+    for policy in distinct:
+        factory = find_policy(policy, contract)
+        # Different policies may have the same name, as all lambdas do. The later ones are numbered.
         name = factory.name
+        number = 1
         while factory.name in factories:
             number += 1
             factory.name = f"{name} {number}"

@@ -1,75 +1,89 @@
-"""Runs a policy file, and the helper modules beside it, from a snapshot of their source.
+"""Takes a snapshot of the source of a policy file and of the helper modules beside it.
 
-A snapshot is never stale, as Python's bytecode and module caches can be, and it can be sent to another
-machine. Helpers stay private to their policy, so two policies may each have a `helper.py`.
+A snapshot is never stale, as Python's bytecode and module caches can be. It can be sent to another machine, and its
+digest changes whenever any code that the policy depends on is edited. `private_package.py` runs it.
 """
 
 import ast
-import builtins
 import hashlib
 import importlib.util
-import linecache
 import sys
 import sysconfig
-from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from functools import lru_cache
 from importlib import resources
 from pathlib import Path
-from types import CodeType, ModuleType
-from typing import Any
+from types import ModuleType
 
 from kvsim.errors import PolicyError
 from kvsim.overwrite import will_read
+from kvsim.policy.private_package import run_as_private_package
 
+# A package with more files than this is a library. Following its imports could take a minute.
 _MOST_FILES_FOLLOWED = 50
 
 
 @dataclass(frozen=True)
 class Snapshot:
-    """`files` maps a module's name to its path and source; the policy's own comes first."""
+    """The source of a policy file and its helpers at one moment."""
 
     files: dict[str, tuple[str, str]]
+    """The path and source of each module, by its name. The policy's own file comes first."""
     outside_digest: str
+    """A digest of the other code that it imports and the user may edit. That code is imported in the usual way."""
 
     @classmethod
     def take(cls, path: Path) -> "Snapshot":
+        """Read the policy file at `path`, and every module that it imports, directly or not."""
         path = path.absolute()
         files: dict[str, tuple[str, str]] = {}
         outside = hashlib.sha256()
-        pending, seen = [(path.stem, path, True)], {path}
-        libraries: dict[str, str] = {}
+        library_stamps: dict[str, str] = {}
+        seen = {path}
+        pending = [(path.stem, path, True)]
         while pending:
-            name, file, local = pending.pop()
+            name, file, is_beside_policy = pending.pop()
             source = _read(file) if file.is_file() else ""
-            if local:
+            if is_beside_policy:
                 files[name] = (str(file), source)
             else:
                 outside.update(source.encode())
             for imported in sorted(_imports(name, file, source)):
-                top = imported.split(".")[0]
-                if top not in libraries:
-                    libraries[top] = _library_stamp(top)
-                    outside.update(libraries[top].encode())
-                if libraries[top]:
+                package = _top_level(imported)
+                if package not in library_stamps:
+                    library_stamps[package] = _library_stamp(package)
+                    outside.update(library_stamps[package].encode())
+                if library_stamps[package]:
                     continue
-                beside = None if top == "kvsim" else _find(imported, [path.parent])
-                found = beside or _find_elsewhere(imported)
-                if found and found not in seen:
-                    seen.add(found)
-                    pending.append((imported, found, beside is not None))
+                helper_file = None if package == "kvsim" else _find(imported, [path.parent])
+                imported_file = helper_file or _find_elsewhere(imported)
+                if imported_file and imported_file not in seen:
+                    seen.add(imported_file)
+                    pending.append((imported, imported_file, helper_file is not None))
         return cls(files, outside.hexdigest())
 
     @property
     def digest(self) -> str:
+        """Return a hash of all the code that the policy depends on."""
         sources = [self.outside_digest, *(source for _, source in self.files.values())]
         return hashlib.sha256(repr(sources).encode()).hexdigest()
 
     def run(self) -> ModuleType:
-        return _Importer(self).module(next(iter(self.files)))
+        """Run the policy's file afresh, with fresh copies of its helpers, and return its module."""
+        main = next(iter(self.files))
+        private_names = {name for name in self.files if "." not in name}
+        if _is_installed(_top_level(main)):
+            # In a policy file called random.py, `import random` means the real module.
+            private_names.discard(main)
+        return run_as_private_package(f"_kvsim_policy_{self.digest[:12]}", self.files, frozenset(private_names))
+
+
+def _top_level(module_name: str) -> str:
+    """Return the first part of a dotted name."""
+    return module_name.partition(".")[0]
 
 
 def _read(file: Path) -> str:
+    """Return a Python file's source, decoded as Python would decode it."""
     will_read(file)
     try:
         return importlib.util.decode_source(file.read_bytes())
@@ -78,113 +92,85 @@ def _read(file: Path) -> str:
 
 
 def _imports(name: str, file: Path, source: str) -> set[str]:
-    """Every module that the source may import, with its parent packages."""
+    """Return the name of every module that the source may import, and of their parent packages."""
     try:
         tree = ast.parse(source, str(file))
     except (SyntaxError, ValueError) as error:
         raise PolicyError(f"{file}, line {getattr(error, 'lineno', 1)}: {getattr(error, 'msg', error)}") from None
-    names = set()
+    imported = set()
     for node in ast.walk(tree):
         if isinstance(node, ast.Import):
-            names |= {alias.name for alias in node.names}
+            imported |= {alias.name for alias in node.names}
         elif isinstance(node, ast.ImportFrom):
-            base = _absolute(node.module or "", node.level, name, file)
-            names |= {base, *(f"{base}.{alias.name}".lstrip(".") for alias in node.names)}
-    dotted = [each.split(".") for each in names if each]
-    return {".".join(parts[: count + 1]) for parts in dotted for count in range(len(parts))}
+            # In `from a import b`, b may be a module too.
+            base = _absolute_name(node, name, file)
+            imported |= {base, *(f"{base}.{alias.name}".lstrip(".") for alias in node.names)}
+    with_parents = set()
+    for module_name in imported:
+        while module_name:
+            with_parents.add(module_name)
+            module_name = module_name.rpartition(".")[0]
+    return with_parents
 
 
-def _absolute(module: str, level: int, importer: str, file: Path) -> str:
-    package = importer.split(".") + ([""] if file.name == "__init__.py" else [])
-    return ".".join(part for part in [*(package[:-level] if level else []), module] if part)
+def _absolute_name(statement: ast.ImportFrom, importer: str, file: Path) -> str:
+    """Return the module that a `from` statement in module `importer` names, resolving any leading dots."""
+    parts = []
+    if statement.level:
+        importer_path = importer.split(".")
+        if file.name == "__init__.py":
+            importer_path.append("__init__")
+        parts = importer_path[: -statement.level]
+    if statement.module:
+        parts.append(statement.module)
+    return ".".join(parts)
 
 
 def _find(name: str, folders: list[Path]) -> Path | None:
-    if name.split(".")[0] in sys.stdlib_module_names:
+    """Return the file of a module in one of the folders, or None. The standard library is never shadowed."""
+    if _top_level(name) in sys.stdlib_module_names:
         return None
-    for folder in folders:
-        base = folder.joinpath(*name.split("."))
+    candidates = [folder.joinpath(*name.split(".")) for folder in folders]
+    for base in candidates:
         for file in (base / "__init__.py", base.with_name(f"{base.name}.py")):
             if file.is_file():
                 return file
     # A folder with no __init__.py is a package too, unless an installed one has its name.
-    for folder in folders:
-        if any(folder.joinpath(*name.split(".")).glob("*.py")) and not _installed(name.split(".")[0]):
-            return folder.joinpath(*name.split("."), "__init__.py")
+    for base in candidates:
+        if any(base.glob("*.py")) and not _is_installed(_top_level(name)):
+            return base / "__init__.py"
     return None
 
 
 def _find_elsewhere(name: str) -> Path | None:
-    """A module that is not the policy's own, but that the user may edit: a built-in policy, or one on the path."""
+    """Return the file of another module that the user may edit: a built-in policy, or one on `sys.path`."""
     if name.startswith("kvsim.policies."):
         return _find(name.removeprefix("kvsim.policies."), [Path(str(resources.files("kvsim.policies")))])
-    return None if name.split(".")[0] == "kvsim" else _find(name, _editable_folders())
+    if _top_level(name) == "kvsim":
+        return None
+    return _find(name, _editable_folders())
 
 
 def _library_stamp(name: str) -> str:
-    """What tells an edit to a large package on the path, which would take a minute to parse; "" for any other name."""
-    found = None if name == "kvsim" else _find(name, _editable_folders())
-    files = sorted(found.parent.rglob("*.py")) if found and found.name == "__init__.py" else []
+    """Return the sizes and times of a large editable package's files, which change with any edit. Otherwise ""."""
+    init_file = None if name == "kvsim" else _find(name, _editable_folders())
+    if init_file is None or init_file.name != "__init__.py":
+        return ""
+    files = sorted(init_file.parent.rglob("*.py"))
     if len(files) <= _MOST_FILES_FOLLOWED:
         return ""
     return repr([(str(file), file.stat().st_size, file.stat().st_mtime_ns) for file in files if file.is_file()])
 
 
-def _installed(name: str) -> bool:
-    spec = None if name in sys.modules else importlib.util.find_spec(name)
-    return name in sys.modules or (spec is not None and spec.origin is not None)
+def _is_installed(name: str) -> bool:
+    """Return whether an ordinary import would find a top-level module of this name."""
+    if name in sys.modules:
+        return True
+    spec = importlib.util.find_spec(name) if name else None
+    return spec is not None and spec.origin is not None
 
 
 def _editable_folders() -> list[Path]:
-    """Where imports come from that a user may edit: the path, less Python and its installed packages."""
+    """Return the folders of `sys.path` whose code a user may edit: all but Python's own and installed packages'."""
     fixed = (sys.base_prefix, *(sysconfig.get_path(kind) for kind in ("purelib", "platlib", "scripts")))
     return [Path(entry) for entry in sys.path if not entry.startswith(fixed) and "site-packages" not in entry]
-
-
-@lru_cache(maxsize=64)
-def _compiled(source: str, path: str) -> CodeType:
-    return compile(source, path, "exec", dont_inherit=True)
-
-
-class _Importer:
-    def __init__(self, snapshot: Snapshot) -> None:
-        self.files, self.prefix = snapshot.files, f"_kvsim_policy_{snapshot.digest[:12]}"
-        self.modules: dict[str, ModuleType] = {}
-
-    def module(self, name: str) -> ModuleType:
-        if name not in self.modules:
-            path, source = self.files[name]
-            module = self.modules[name] = ModuleType(f"{self.prefix}.{name}")
-            vars(module).update(
-                __file__=path, __helper__=name, __builtins__={**vars(builtins), "__import__": self.import_}
-            )
-            # Dataclasses look their module up by name, and debuggers look source up by path.
-            sys.modules[module.__name__] = module
-            linecache.cache[path] = (len(source), None, source.splitlines(keepends=True), path)
-            exec(_compiled(source, path), vars(module))
-        return self.modules[name]
-
-    def import_(
-        self,
-        name: str,
-        globals: Mapping[str, Any] | None = None,
-        locals: Mapping[str, object] | None = None,
-        fromlist: Sequence[str] | None = (),
-        level: int = 0,
-    ) -> ModuleType:
-        if level and globals:
-            name = _absolute(name, level, globals["__helper__"], Path(globals["__file__"]))
-        parts = name.split(".")
-        is_self = parts[0] == next(iter(self.files)) and _installed(parts[0])
-        if name and (parts[0] not in self.files or is_self):
-            return builtins.__import__(name, globals, locals, fromlist, 0)
-        package = ModuleType(self.prefix)
-        for count, part in enumerate(parts if name else [], start=1):
-            if (dotted := ".".join(parts[:count])) not in self.files:
-                raise ModuleNotFoundError(f"No module named {dotted!r}")
-            setattr(package, part, self.module(dotted))
-            package = self.modules[dotted]
-        for item in fromlist or ():
-            if (dotted := f"{name}.{item}".lstrip(".")) in self.files:
-                setattr(package, item, self.module(dotted))
-        return package if fromlist else self.modules[parts[0]]

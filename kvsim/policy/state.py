@@ -1,4 +1,4 @@
-"""Packs a policy's numbers and arrays into the words that compiled code knows as `self`."""
+"""Packs a policy's attributes into an array of 64-bit words, which compiled code uses as `self`."""
 
 import sys
 from collections.abc import Container
@@ -12,17 +12,19 @@ _LIBRARIES = {"numpy", "numba", "scipy", *sys.stdlib_module_names}
 
 
 class Slot(NamedTuple):
-    """A scalar fills one word. An array fills one for its address, and one for each dimension."""
+    """Where a number or an array is kept. A number takes one word, and an array takes its address and its shape."""
 
     word: int
+    """The index of its first word."""
     dtype: np.dtype
     dimensions: int
+    """0 for a number."""
 
 
 class Helper(NamedTuple):
-    """An object of the user's own class. Its slots lie among the policy's, so both are found from one address."""
+    """An attribute that is an object of the user's own class. Its slots are in the same words as the policy's."""
 
-    kind: str
+    class_name: str
     slots: "Slots"
 
 
@@ -30,61 +32,82 @@ Slots = dict[str, Slot | Helper]
 
 
 def pack(policy: Policy, mentioned: Container[str] = ()) -> tuple[Slots, np.ndarray]:
-    """Arrays are shared with `policy`, which must outlive the words. Other kinds of attribute are left out.
+    """Return the slot of each attribute of the policy, and the words that hold their values.
 
-    Only the helpers whose names are `mentioned` are looked into, since any other could be a whole library's worth.
+    Arrays are shared with `policy`, which must outlive the words. Attributes that compiled code cannot use are left
+    out. So is a helper object whose name is not `mentioned` in the code, since it could lead into a whole library.
     """
     words: list[int] = []
-    return _pack(policy, mentioned, words, {}), np.array([*words, 0], np.int64)
+    slots = _pack(policy, mentioned, words, {})
+    # The spare word gives even a policy with no attributes a valid address.
+    return slots, np.array([*words, 0], np.int64)
 
 
-def _pack(owner: object, mentioned: Container[str], words: list[int], packed: dict[int, Helper | None]) -> Slots:
-    """`packed` gives an object that has two names one place, and holds None for one that is still being packed."""
-    packed[id(owner)] = None
+def _pack(owner: object, mentioned: Container[str], words: list[int], helpers: dict[int, Helper | None]) -> Slots:
+    """Append the attributes of one object to `words`, and return their slots.
+
+    `helpers` has the objects met so far by `id`, so that one with two names is packed once. It has None for an object
+    that is still being packed, so that a reference back to it is left out.
+    """
+    helpers[id(owner)] = None
     slots: Slots = {}
     for name in dir(owner):
         if name in ("offline", "compile_above") or isinstance(getattr(type(owner), name, None), property):
             continue
         value = getattr(owner, name)
         if isinstance(value, np.ndarray) and value.ndim and _is_numeric(value.dtype):
+            # Compiled code writes in place, so the array must be this instance's own, contiguous and writeable.
             if name not in vars(owner) or not (value.flags.c_contiguous and value.flags.writeable):
-                value = vars(owner)[name] = value.copy(order="C")
+                value = value.copy(order="C")
+                vars(owner)[name] = value
             slots[name] = Slot(len(words), value.dtype, value.ndim)
             words += [value.ctypes.data, *value.shape]
-        elif isinstance(value, bool | np.bool_):
-            slots[name] = Slot(len(words), np.dtype(bool), 0)
-            words.append(int(value))
-        elif isinstance(value, int | np.integer) and -(2**63) <= value < 2**63:
-            slots[name] = Slot(len(words), np.dtype(np.int64), 0)
-            words.append(int(value))
-        elif isinstance(value, float | np.floating):
-            slots[name] = Slot(len(words), np.dtype(np.float64), 0)
-            words.append(int(np.float64(value).view(np.int64)))
+        elif number := _as_word(value):
+            dtype, word = number
+            slots[name] = Slot(len(words), dtype, 0)
+            words.append(word)
         elif name in mentioned and is_helper(value):
-            if id(value) not in packed:
-                packed[id(value)] = Helper(type(value).__qualname__, _pack(value, mentioned, words, packed))
-            if helper := packed[id(value)]:
+            if id(value) not in helpers:
+                helpers[id(value)] = Helper(type(value).__qualname__, _pack(value, mentioned, words, helpers))
+            if helper := helpers[id(value)]:
                 slots[name] = helper
     return slots
 
 
+def _as_word(value: object) -> tuple[np.dtype, int] | None:
+    """Return a number's type and its 64 bits as an integer, or None if it is no number that fits."""
+    if isinstance(value, bool | np.bool_):
+        return np.dtype(bool), int(value)
+    if isinstance(value, int | np.integer) and -(2**63) <= value < 2**63:
+        return np.dtype(np.int64), int(value)
+    if isinstance(value, float | np.floating):
+        return np.dtype(np.float64), int(np.float64(value).view(np.int64))
+    return None
+
+
 def unpack(owner: object, slots: Slots, words: np.ndarray) -> None:
-    """Give the objects the scalars that compiled code has left in the words."""
+    """Copy the numbers that compiled code has left in the words back to the attributes of the policy and helpers."""
     for name, slot in slots.items():
         if isinstance(slot, Helper):
             unpack(getattr(owner, name), slot.slots, words)
         elif not slot.dimensions:
             word = words[slot.word]
-            vars(owner)[name] = (word.view(slot.dtype) if slot.dtype.kind == "f" else word.astype(slot.dtype)).item()
+            value = word.view(slot.dtype) if slot.dtype.kind == "f" else word.astype(slot.dtype)
+            vars(owner)[name] = value.item()
 
 
 def _is_numeric(dtype: np.dtype) -> bool:
-    return all(_is_numeric(dtype[name].base) for name in dtype.names) if dtype.names else dtype.kind in "biuf"
+    """Return whether the type is a boolean, an integer, a float, or a record of only those."""
+    if dtype.names:
+        return all(_is_numeric(dtype[name].base) for name in dtype.names)
+    return dtype.kind in "biuf"
 
 
 def is_helper(value: object) -> bool:
+    """Return whether the value is an object of a class that the user wrote."""
     return hasattr(value, "__dict__") and not is_library(type(value).__module__)
 
 
 def is_library(module: str | None) -> bool:
+    """Return whether a module belongs to Python or to a library that numba already knows."""
     return (module or "").split(".")[0] in _LIBRARIES

@@ -1,6 +1,7 @@
 """What a policy can see: leaves, requests and the cache. docs/policies.md is the reference.
 
-Views are live and hold no copy. Times are seconds, and sizes are blocks unless the name says tokens.
+A view holds no copy: each attribute is read from the cache when it is used.
+Times are in seconds, and sizes are in blocks unless the name says tokens.
 """
 
 from typing import cast
@@ -26,7 +27,7 @@ class Request(View):
     finished = ViewAttribute(Question.FINISHED, bool)
     hint = cast("ViewAttribute[float | None]", ViewAttribute(Question.HINT, OptionalFloat))
     column = cast("ViewMethod[float | None]", ViewMethod(Question.COLUMN, OptionalFloat))
-    # Hidden until it has finished.
+    # These are hidden from an online policy until the request has finished.
     end = ViewAttribute(Question.END, float)
     duration = ViewAttribute(Question.DURATION, float)
     output_tokens = ViewAttribute(Question.OUTPUT_TOKENS, int)
@@ -41,7 +42,10 @@ class Request(View):
 
 
 class Leaf(View):
-    """A run of blocks that have always travelled together. It is evictable while nothing needs it."""
+    """A node of the radix tree: consecutive blocks that requests have always used together.
+
+    It is evictable while no running request pins it and no block below it is cached.
+    """
 
     __slots__ = ()
 
@@ -54,7 +58,7 @@ class Leaf(View):
     evictable = ViewAttribute(Question.EVICTABLE, bool)
     queue = ViewAttribute(Question.IN_QUEUE, int)
     admitted = ViewAttribute(Question.ADMITTED, int)
-    # Complete only while it is evictable.
+    # These are up to date only while the node is evictable: it learns of some uses when its children leave.
     hits = ViewAttribute(Question.HITS, int)
     uses = ViewAttribute(Question.USES, int)
     recency = ViewAttribute(Question.RECENCY, int)
@@ -65,29 +69,30 @@ class Leaf(View):
     agent = ViewAttribute(Question.LAST_AGENT, int)
     turn = ViewAttribute(Question.LAST_TURN, int)
     stop = ViewAttribute(Question.LAST_STOP, int)
-    # The policy's own notes. They start at 0, outlast eviction, and are copied when the run is split.
-    tag = ViewAttribute(Question.TAG, int, Question.SET_TAG)
-    value = ViewAttribute(Question.VALUE, float, Question.SET_VALUE)
-    stamp = ViewAttribute(Question.STAMP, float, Question.SET_STAMP)
-    # In an engine: how many wait ahead of the first request that needs it (or infinity), and its blocks that any does.
+    # The policy's own notes. They start at 0, outlast eviction, and are copied when the node is split.
+    tag = ViewAttribute(Question.TAG, int, setter=Question.SET_TAG)
+    value = ViewAttribute(Question.VALUE, float, setter=Question.SET_VALUE)
+    stamp = ViewAttribute(Question.STAMP, float, setter=Question.SET_STAMP)
+    # In an engine: how many requests wait ahead of the first that needs this node (infinity if none needs it),
+    # and how many of its blocks some waiting request needs.
     needed_after = ViewAttribute(Question.NEEDED_AFTER, float)
     needed_blocks = ViewAttribute(Question.NEEDED_BLOCKS, int)
-    # For offline policies.
+    # Only an offline policy may read these.
     next_use = ViewAttribute(Question.NEXT_USE, float)
     next_use_time = ViewAttribute(Question.NEXT_USE_TIME, float)
 
     parent: "ViewAttribute[Leaf]"
 
-    place = ViewMethod(Question.PLACE, bool, 2)
+    place = ViewMethod(Question.PLACE, bool, arity=2)
 
     def __repr__(self) -> str:
         return f"<Leaf {self.id}: blocks {self.start} to {self.depth}>"
 
 
-# These name classes that did not exist yet in the bodies above.
+# These attributes return a class that was not yet defined where they are declared above.
 for _owner, _name, _field in (
     (Request, "previous", ViewAttribute(Question.PREVIOUS, Request)),
-    (Request, "leaf", ViewAttribute(Question.RUN, Leaf)),
+    (Request, "leaf", ViewAttribute(Question.NODE, Leaf)),
     (Leaf, "parent", ViewAttribute(Question.PARENT, Leaf)),
 ):
     setattr(_owner, _name, _field)
@@ -106,7 +111,7 @@ class CacheView(View):
     leaves = ViewAttribute(Question.LEAVES, int)
     waiting = ViewAttribute(Question.WAITING, int)
 
-    random = ViewMethod(Question.RANDOM, float, 0)
+    random = ViewMethod(Question.RANDOM, float, arity=0)
     count = ViewMethod(Question.COUNT, int)
     first = ViewMethod(Question.FIRST, Leaf)
     last = ViewMethod(Question.LAST, Leaf)
@@ -116,5 +121,5 @@ class CacheView(View):
     _nth = ViewMethod(Question.NTH_LEAF, Leaf)
 
     def all_leaves(self) -> list[Leaf]:
-        """Every evictable leaf, in no particular order."""
+        """Return every evictable leaf, in no particular order."""
         return [self._nth(number) for number in range(self.leaves)]

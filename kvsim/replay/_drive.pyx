@@ -1,85 +1,112 @@
-"""Feeds a cache a trace at its recorded times, by the plan's short cut."""
+"""The replay's main loop, which admits and releases a trace's requests in the order that a script gives."""
 
+cimport cython
 from cpython.exc cimport PyErr_CheckSignals
 from libc.stdint cimport int32_t, int64_t
 
 from kvsim.cache._cache cimport Cache, Hook
-from kvsim.cache._records cimport Arrival, Outcome
+from kvsim.cache._records cimport Arrival, Outcome, ReuseSpans, TreeGrowth
 from kvsim.policy._facts cimport RequestFacts
 from kvsim.replay._hybrid cimport ReplayCheckpoints
 
+cdef enum:
+    REQUESTS_PER_SIGNAL_CHECK = 16
+    REQUESTS_PER_PROGRESS_REPORT = 1024
 
+
+@cython.final
 cdef class Driver:
-    """Making one does what the plan has left undone, so that `run` is the replay alone."""
+    """Feeds one cache a trace. The constructor does all the preparation, so that timing `run` times the replay alone.
+
+    `schedule.py` explains the arrays.
+    """
 
     cdef Cache cache
-    cdef RequestFacts facts    # None where no policy could ask
-    cdef const int64_t[::1] arrival, end, reuse_offsets
-    cdef const int32_t[::1] release_order, released_before, origin, run_end, runs_after, kept_run, earlier, stop
-    cdef bint reuses
-    cdef ReplayCheckpoints checkpoints    # None unless the model is a hybrid
+    cdef RequestFacts facts             # None if the policy has no hook that could read them
+    cdef ReplayCheckpoints checkpoints  # None unless the model is a hybrid
+    cdef const int64_t[::1] arrival, end
+    cdef const int32_t[::1] release_order, released_before
+    cdef const int32_t[::1] node_origin, node_end, nodes_after, kept_node
+    cdef bint reports_reuse             # Whether the policy has `on_reuse`, which needs the next three arrays
+    cdef const int64_t[::1] reuse_offsets
+    cdef const int32_t[::1] reuse_earlier, reuse_stop
 
-    def __init__(self, Cache cache, schedule, plan, bint offline):
+    def __init__(self, Cache cache, schedule, script, bint offline):
         cdef Py_ssize_t request
-        self.cache, self.arrival, self.end = cache, schedule.trace.arrival, schedule.end
-        self.release_order, self.released_before = schedule.release_order, schedule.released_before
-        self.origin, self.run_end, self.runs_after, self.kept_run = plan.growth
-        cache.reserve(self.origin.shape[0], self.arrival.shape[0])
-        self.checkpoints = <ReplayCheckpoints>cache.side_blocks
+        self.cache = cache
+        self.checkpoints = <ReplayCheckpoints>cache.hybrid_blocks
+        self.arrival = schedule.trace.arrival
+        self.end = schedule.end
+        self.release_order = schedule.release_order
+        self.released_before = schedule.released_before
+        self.node_origin, self.node_end, self.nodes_after, self.kept_node = script.growth
+        cache.reserve(self.node_origin.shape[0], self.arrival.shape[0])
         if not cache.requests:
             return
+
         self.facts = RequestFacts(schedule.trace, schedule.chains.length)
-        self.reuses = cache.has(Hook.ON_REUSE)
-        if self.reuses:
-            reuse = plan.kept.reuse
-            self.reuse_offsets, self.earlier, self.stop = reuse.offsets, reuse.earlier, reuse.stop
+        self.reports_reuse = cache.has(Hook.ON_REUSE)
+        if self.reports_reuse:
+            reuse = script.kept.reuse
+            self.reuse_offsets = reuse.offsets
+            self.reuse_earlier = reuse.earlier
+            self.reuse_stop = reuse.stop
         if offline:
-            cache.foresee(*plan.future, self.arrival)
+            cache.set_future(*script.future, self.arrival)
             for request in range(self.arrival.shape[0]):
                 cache.requests[request].outcome = self.facts.outcome(request)
                 cache.requests[request].ended_at = self.end[request]
 
-    def run(self, Py_ssize_t requests, advance):
-        """The first arrivals, and the releases before them. `advance` is told of progress."""
-        cdef Cache cache = self.cache
-        cdef Py_ssize_t request, released = 0, first = 0, stretches = 0
-        cdef Arrival arrival
-        cdef ReplayCheckpoints side = self.checkpoints
-        for request in range(requests):
+    def run(self, Py_ssize_t num_requests, advance):
+        """Replay the first `num_requests` arrivals, calling `advance(count)` to report progress.
+
+        If that is the whole trace, also release the requests that are still in flight after the last arrival.
+        """
+        cdef Py_ssize_t released = 0
+        cdef Py_ssize_t request
+        for request in range(num_requests):
             while released < self.released_before[request]:
-                release(self, self.release_order[released])
+                self.release(self.release_order[released])
                 released += 1
-            if self.facts is not None:
-                arrival = self.facts.arrival(request)
-                if self.reuses:
-                    first = self.reuse_offsets[request]
-                    stretches = self.reuse_offsets[request + 1] - first
-            if side is None:
-                cache.admit_planned(self.arrival[request], &arrival, self.kept_run[request], self.runs_after[request],
-                                    &self.origin[0], &self.run_end[0], &self.earlier[first], &self.stop[first],
-                                    stretches, True)
-            else:
-                side.renumber(self.runs_after[request])
-                cache.admit_planned(self.arrival[request], &arrival, side.run_of[self.kept_run[request]],
-                                    side.origin.size(), side.origin.data(), side.run_end.data(), &self.earlier[first],
-                                    &self.stop[first], stretches, False)
-                side.prefill(request)
-            if request & 15 == 15:
+            self.admit(request)
+            if (request + 1) % REQUESTS_PER_SIGNAL_CHECK == 0:
                 PyErr_CheckSignals()
-            if request & 1023 == 1023:
-                advance(1024)
-                # Lets other threads run, such as a cluster worker's heartbeat.
+            if (request + 1) % REQUESTS_PER_PROGRESS_REPORT == 0:
+                advance(REQUESTS_PER_PROGRESS_REPORT)
+                # Releasing the GIL lets other threads run, such as a cluster worker's heartbeat.
                 with nogil:
                     pass
-        if requests == self.release_order.shape[0]:
-            for released in range(released, requests):
-                release(self, self.release_order[released])
-            if cache.recording:
-                cache.drain()
+        if num_requests == self.release_order.shape[0]:
+            for released in range(released, num_requests):
+                self.release(self.release_order[released])
+            if self.cache.recording:
+                self.cache.drain()
 
+    cdef inline int admit(self, int32_t request) except -1:
+        """Pin the blocks that the request keeps, and evict to make room for them."""
+        cdef Arrival arrival
+        cdef ReuseSpans reuse = ReuseSpans(0, NULL, NULL)
+        cdef TreeGrowth growth = TreeGrowth(self.nodes_after[request], &self.node_origin[0], &self.node_end[0])
+        cdef int32_t node = self.kept_node[request]
+        cdef int64_t first
+        if self.facts is not None:
+            arrival = self.facts.arrival(request)
+        if self.reports_reuse:
+            first = self.reuse_offsets[request]
+            reuse.count = self.reuse_offsets[request + 1] - first
+            reuse.earlier = &self.reuse_earlier[first]
+            reuse.stop = &self.reuse_stop[first]
 
-cdef inline int release(Driver self, int32_t request) except -1:
-    cdef Outcome outcome
-    if self.facts is not None:
-        outcome = self.facts.outcome(request)
-    return self.cache.unpin(self.end[request], request, &outcome)
+        if self.checkpoints is None:
+            return self.cache.admit_precomputed(self.arrival[request], &arrival, node, &growth, &reuse, evict=True)
+        growth = self.checkpoints.renumbered(growth)
+        node = self.checkpoints.cache_node[node]
+        self.cache.admit_precomputed(self.arrival[request], &arrival, node, &growth, &reuse, evict=False)
+        return self.checkpoints.prefill(request)
+
+    cdef inline int release(self, int32_t request) except -1:
+        """Unpin the request at its end time."""
+        cdef Outcome outcome
+        if self.facts is not None:
+            outcome = self.facts.outcome(request)
+        return self.cache.unpin(self.end[request], request, &outcome)

@@ -1,23 +1,37 @@
+# A hybrid model's checkpoints in a replay. cache/_checkpoints.pxd explains the terms.
+
 cimport cython
 from libc.stdint cimport int32_t, int64_t
 from libcpp.pair cimport pair
 from libcpp.vector cimport vector
 
-from kvsim.cache._checkpoints cimport Checkpoints, Path
+from kvsim.cache._checkpoints cimport Checkpoints, Holder, Path
+from kvsim.cache._records cimport TreeGrowth
+
+# A hybrid block's key, and a request that would resume from it in an unlimited cache.
+ctypedef pair[int64_t, int32_t] Use
 
 
 @cython.final
 cdef class ReplayCheckpoints(Checkpoints):
-    cdef const int32_t[::1] lane, kept, ideal, planned_origin, planned_end
+    # By request
+    cdef const int32_t[::1] lane, kept     # The chain that it keeps
     cdef const int64_t[::1] input_tokens
-    cdef const unsigned char[::1] reserves
-    cdef int32_t[::1] resumed
-    cdef int64_t[::1] side_slots
-    # Side blocks take run numbers too, so the plan's growth is renumbered as it happens.
-    cdef vector[int32_t] run_of                  # by the plan's number
-    cdef vector[int32_t] origin, run_end         # by the cache's
-    cdef vector[pair[int64_t, int32_t]] uses     # a side block's key and a request that would resume on it, sorted
+    cdef const unsigned char[::1] has_checkpoint_room
+    cdef const int32_t[::1] ideal_resume   # Where it would resume in an unlimited cache. None unless offline.
+    cdef int32_t[::1] resumed              # Where it did resume
+    cdef int64_t[::1] slots_after_arrival  # The slots of all cached hybrid blocks, once it was admitted
+
+    # Hybrid blocks take node numbers too, so the cache's numbers differ from the script's.
+    cdef vector[int32_t] cache_node             # By the script's number: the cache's
+    cdef vector[int32_t] node_origin, node_end  # The tree's growth, in the cache's numbers
+
+    cdef vector[Use] uses                  # Sorted. Empty unless the policy is offline.
+
+    cdef TreeGrowth renumbered(self, TreeGrowth scripted) noexcept
+    cdef int prefill(self, int32_t request) except -1
 
     cdef Path path_of(self, int32_t request) noexcept
-    cdef void renumber(self, int32_t planned_runs) noexcept
-    cdef int prefill(self, int32_t request) except -1
+    cdef int list_uses(self) except -1
+    cdef int rank_unused_checkpoint(self, int32_t request) except -1
+    cdef int keep_new_checkpoints(self, int32_t request, const Holder* holder) except -1

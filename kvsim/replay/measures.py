@@ -1,4 +1,4 @@
-"""The measures of docs/replay.md, from each request's hit blocks."""
+"""Turns each request's hit blocks into the measures that docs/replay.md defines."""
 
 import math
 from collections.abc import Iterable, Sequence
@@ -13,8 +13,8 @@ from kvsim.models.config import Model, find_model
 from kvsim.models.layout import check_retention_interval
 from kvsim.policy.loader import PolicyFactory
 from kvsim.provenance import Provenance
-from kvsim.replay.plan import Rules, Schedule
 from kvsim.replay.replay import replay
+from kvsim.replay.schedule import Rules, Schedule
 from kvsim.settings import DEFAULT_ATTENTION_LENGTH, Flags, ReplayOptions, Sizes
 from kvsim.sizes import parse_capacity
 from kvsim.stats import nearest_rank, ratio, total
@@ -28,11 +28,15 @@ _BELADY_IS_NO_BOUND = (
 
 
 def warmup_requests(warmup: float | str, requests: int) -> int:
-    """A count of requests, or a share of them: 0.1 or "10%"."""
+    """Return how many of `requests` are warm-up. `warmup` is a count, or a share such as 0.1 or "10%"."""
+    text = str(warmup).strip()
     try:
-        text = str(warmup).strip()
-        amount = float(text[:-1]) / 100 if text.endswith("%") else float(text)
-        count = math.floor(amount * requests) if amount < 1 or text.endswith("%") else int(amount)
+        if text.endswith("%"):
+            count = math.floor(float(text[:-1]) / 100 * requests)
+        elif float(text) < 1:
+            count = math.floor(float(text) * requests)
+        else:
+            count = int(float(text))
     except (ValueError, OverflowError):
         raise KvsimError(f"--warmup is a number of requests or a share like 10%, not {warmup!r}") from None
     if not 0 <= count < requests:
@@ -40,9 +44,9 @@ def warmup_requests(warmup: float | str, requests: int) -> int:
     return count
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class Measures:
-    """What follows from the hits alone."""
+    """The measures that follow from the hits alone, over the requests after the warm-up."""
 
     requests: int
     blocks: int
@@ -52,15 +56,22 @@ class Measures:
     block_hit_rate: float | None
     token_hit_rate: float | None
     computed_tokens: int
+    """The input tokens that were not hit."""
     recomputed_tokens: int
+    """The computed tokens that an unlimited cache would have hit."""
     prefill_cost: float
+    """The cost of the computed tokens, in units of a prompt's first token. See `ReplayScenario.cost`."""
     recompute_cost: float
+    """The cost of the recomputed tokens, in the same units."""
     p99_computed_tokens: int
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class ReplayMeasures(Measures):
+    """The measures of one replay, with its overflow and how it was run."""
+
     overflow_blocks: int
+    """The blocks that were never cached, because the requests in flight left no room for them."""
     replay_seconds: float
     prepare_seconds: float
     compiled: bool
@@ -69,43 +80,61 @@ class ReplayMeasures(Measures):
 
 @dataclass(frozen=True, eq=False)
 class ReplayScenario:
-    """A trace under a replay's options. Its arrays cover the requests after the first `skip`."""
+    """A trace with a replay's options applied, ready to be replayed and measured.
+
+    Methods take `hit_blocks` for every request. The arrays that they return leave out the warm-up.
+    """
 
     schedule: Schedule
     skip: int = 0
+    """How many requests at the start only warm the cache, and are not measured."""
     model: Model | None = None
     options: ReplayOptions = field(default_factory=ReplayOptions)
-    unjoined: Trace | None = None
-    """The trace as it was given, where a recurrent model's blocks are larger."""
+    original_trace: Trace | None = None
+    """The trace as it was given, if its blocks had to be joined into a hybrid model's larger ones."""
 
     @classmethod
     def of(cls, trace: Trace, options: ReplayOptions | None = None, model: Model | None = None) -> Self:
-        """`model` stands in for the one that the options name."""
+        """Apply the options to a trace. If `model` is given, it replaces the one that the options name."""
         options = options or ReplayOptions()
         model = model or find_model(options.model, options.kv_dtype, options.kv_bytes_per_token)
-        layout, interval = model.layout(trace.block_size) if model else None, options.prefix_cache_retention_interval
+        layout = model.layout(trace.block_size) if model else None
+        interval = options.prefix_cache_retention_interval
         check_retention_interval(interval, layout)
-        hybrid = layout if layout and layout.side_slots else None
-        attention_length = (model and model.attention_length) or DEFAULT_ATTENTION_LENGTH
-        rules = Rules(options.hold, options.partial_block, attention_length, hybrid, interval)
-        joined = coarsen(trace, hybrid.block_size if hybrid else None)
-        skip = warmup_requests(options.warmup, len(trace))
-        return cls(Schedule(joined, rules), skip, model, options, None if joined is trace else trace)
+        hybrid_layout = layout if layout and layout.side_slots else None
+        rules = Rules(
+            hold=options.hold,
+            partial_block=options.partial_block,
+            attention_length=(model and model.attention_length) or DEFAULT_ATTENTION_LENGTH,
+            layout=hybrid_layout,
+            retention_interval=interval,
+        )
+        joined = coarsen(trace, hybrid_layout.block_size if hybrid_layout else None)
+        return cls(
+            schedule=Schedule(joined, rules),
+            skip=warmup_requests(options.warmup, len(trace)),
+            model=model,
+            options=options,
+            original_trace=None if joined is trace else trace,
+        )
 
     @property
     def given_trace(self) -> Trace:
-        return self.schedule.trace if self.unjoined is None else self.unjoined
+        """Return the trace with the block size that it was given in."""
+        return self.schedule.trace if self.original_trace is None else self.original_trace
 
     def without_checkpoints(self) -> Self:
-        """As a cache that can resume at any block would see the trace."""
-        if not (rules := self.schedule.rules).layout:
+        """Return the scenario for a cache that can resume at any block, as if the model were no hybrid."""
+        rules = self.schedule.rules
+        if not rules.layout:
             return self
         schedule = Schedule(self.given_trace, replace(rules, layout=None, retention_interval=0))
-        return replace(self, schedule=schedule, unjoined=None)
+        return replace(self, schedule=schedule, original_trace=None)
 
     def provenance(self, seed: int = 0, warnings: Sequence[str] = (), flags: Flags | None = None) -> Provenance:
-        """`flags` are the command's own."""
-        rules, flags = self.schedule.rules, (flags or {}) | self.options.given()
+        """Return the record of inputs and settings that goes with a result. `flags` are the command's own."""
+        rules = self.schedule.rules
+        flags = (flags or {}) | self.options.given()
         return replace(
             Provenance.of(self.schedule.trace, self.model, seed, warnings, flags, rules.retention_interval),
             hold=rules.hold,
@@ -116,10 +145,13 @@ class ReplayScenario:
         )
 
     def capacity(self, size: object) -> int:
+        """Return a size, such as 5000, "40GiB" or "inf", in blocks."""
         block_size = self.schedule.trace.block_size
-        return parse_capacity(size, block_size, self.model.layout(block_size).slot_bytes if self.model else None)
+        slot_bytes = self.model.layout(block_size).slot_bytes if self.model else None
+        return parse_capacity(size, block_size, slot_bytes)
 
     def capacities(self, sizes: Sizes) -> list[int]:
+        """Return one size, a list or a comma-separated string of them in blocks, without duplicates."""
         if isinstance(sizes, str):
             sizes = [part for part in sizes.split(",") if part.strip()]
         blocks = list(dict.fromkeys(map(self.capacity, sizes if isinstance(sizes, Iterable) else [sizes])))
@@ -128,47 +160,61 @@ class ReplayScenario:
         return blocks
 
     def on(self, trace: Trace) -> Self:
-        """The same rules on another trace, leaving out the same share of it."""
+        """Return a scenario with the same rules on another trace, whose warm-up is the same share of it."""
         skip = self.skip * len(trace) // len(self.schedule.trace)
-        return replace(self, schedule=Schedule(trace, self.schedule.rules), skip=skip, unjoined=None)
+        return replace(self, schedule=Schedule(trace, self.schedule.rules), skip=skip, original_trace=None)
 
     def under(self, rules: Rules) -> Self:
+        """Return a scenario with the same trace under other rules."""
         return replace(self, schedule=Schedule(self.schedule.trace, rules))
 
     @cached_property
     def input_tokens(self) -> np.ndarray:
+        """Return each measured request's input tokens."""
         return self.schedule.trace.input_tokens[self.skip :]
 
     @cached_property
     def ceiling_tokens(self) -> np.ndarray:
-        """What an unlimited cache that never expires would hit."""
+        """Return the tokens that each measured request would hit in an unlimited cache that never expires."""
         return self.hit_tokens(self.schedule.ceiling_blocks)
 
     def hit_tokens(self, hit_blocks: np.ndarray) -> np.ndarray:
+        """Return the tokens that each measured request hit."""
         tokens = hit_blocks[self.skip :].astype(np.int64) * self.schedule.trace.block_size
         return np.minimum(tokens, self.input_tokens)
 
     def cost(self, start: np.ndarray, stop: np.ndarray) -> np.ndarray:
-        """Of the tokens at positions start to stop - 1, where position p costs 1 + p / L."""
+        """Return the cost of computing the tokens at positions `start` to `stop - 1`.
+
+        The token at position p costs 1 + p / attention_length, since it attends to all the tokens before it.
+        """
         return (stop - start) * (1 + (start + stop - 1) / (2 * self.schedule.rules.attention_length))
 
     def recomputed_tokens(self, hit_blocks: np.ndarray) -> np.ndarray:
-        """A hybrid's request can pass the ceiling, on a checkpoint that an earlier miss left. That counts as 0."""
+        """Return the tokens that each measured request missed and an unlimited cache would have hit.
+
+        With a hybrid model a request can hit more than that, from a checkpoint that an earlier miss left. It counts 0.
+        """
         return np.maximum(self.ceiling_tokens - self.hit_tokens(hit_blocks), 0)
 
     def recompute_costs(self, hit_blocks: np.ndarray) -> np.ndarray:
+        """Return the cost of each measured request's recomputed tokens."""
         return self.cost(self.ceiling_tokens - self.recomputed_tokens(hit_blocks), self.ceiling_tokens)
 
     @property
     def blocks(self) -> int:
+        """Return the blocks of all measured requests' prompts."""
         return total(self.schedule.chains.length[self.skip :])
 
     def overflow_blocks(self, capacity: int) -> int:
-        return total(self.schedule.plan(capacity).overflow[self.skip :])
+        """Return how many of those blocks do not fit beside the requests in flight, at this capacity."""
+        return total(self.schedule.script(capacity).overflow[self.skip :])
 
     def measure(self, hit_blocks: np.ndarray) -> Measures:
+        """Return the totals and rates over the measured requests."""
         hit_tokens = self.hit_tokens(hit_blocks)
-        computed, hits = self.input_tokens - hit_tokens, total(hit_blocks[self.skip :])
+        computed = self.input_tokens - hit_tokens
+        hits = total(hit_blocks[self.skip :])
         return Measures(
             requests=len(computed),
             blocks=self.blocks,
@@ -188,7 +234,7 @@ class ReplayScenario:
 def measured_replay(
     scenario: ReplayScenario, factory: PolicyFactory, capacity: int, seed: int
 ) -> tuple[np.ndarray, ReplayMeasures]:
-    """One replay's hits by request, and its measures."""
+    """Replay a policy, and return each request's hit blocks and the measures."""
     result = replay(scenario.schedule, factory, capacity, seed=seed)
     return result.hit_blocks, ReplayMeasures(
         **vars(scenario.measure(result.hit_blocks)),

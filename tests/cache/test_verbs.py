@@ -1,8 +1,8 @@
-"""Two caches, each seeing some of the requests, under random calls, against the block-by-block one."""
+"""Makes random calls to two caches that share a trace, and compares every answer with the slow reference's."""
 
 import math
 import random
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from functools import cache
 
 import pytest
@@ -21,7 +21,7 @@ SECOND = 1_000_000
 
 
 class Nosy(Policy):
-    """Lets every field of a leaf steer it, and walks the leaves itself."""
+    """Chooses by a mix of everything that it can see, so that any wrong field changes what is evicted."""
 
     def __init__(self):
         self.mix = 0
@@ -39,16 +39,20 @@ class Nosy(Policy):
         return 20 + request.index * 5 % 7
 
     def choose(self):
-        best, lowest = 0, 2**60
+        best = 0
+        lowest = 2**60
         for leaf in self.cache.all_leaves():
             seen = leaf.size + 3 * leaf.depth + 5 * leaf.hits + 7 * leaf.uses + 11 * leaf.admitted + leaf.parent.id
             seen += leaf.tag + leaf.session + leaf.last.kept_blocks + self.mix + self.cache.used
-            if seen % 13 * 1000 + leaf.id < lowest:
-                best, lowest = leaf.id, seen % 13 * 1000 + leaf.id
+            score = seen % 13 * 1000 + leaf.id
+            if score < lowest:
+                best = leaf.id
+                lowest = score
         return self.cache.leaf(best)
 
 
 def random_chains(draw):
+    """Return short prompts, a letter for each block, that share prefixes of many lengths."""
     chains = [""]
     for _ in range(14):
         base = draw.choice(chains)
@@ -57,52 +61,102 @@ def random_chains(draw):
     return chains
 
 
+@dataclass(kw_only=True)
+class Running:
+    """A request that a cache has admitted and not yet released."""
+
+    number: int
+    row: int
+    blocks: int
+    slots: int
+    most_blocks: float
+
+
+class RandomDriver:
+    """Makes random but legal calls to one cache, and appends its answers to `log`.
+
+    `chains` are the prompts as strings, and `names` are the same prompts in the form that the cache takes.
+    """
+
+    def __init__(self, cache, draw, chains, names, log):
+        self.cache = cache
+        self.draw = draw
+        self.chains = chains
+        self.names = names
+        self.log = log
+        self.running = []
+        self.preempted = []
+
+    def admit(self, now):
+        if self.preempted and self.draw.random() < 0.6:
+            row, earlier = self.preempted.pop()
+        else:
+            row = self.draw.randrange(len(self.chains))
+            earlier = -1
+        hit = self.cache.match(now, self.names[row], earlier)
+        length = len(self.chains[row])
+        expected = max(hit, length + self.draw.choice([0, 0, 1, 2, -2]), min(length, 1))
+        blocks = self.draw.choice([expected, self.draw.randint(hit, expected)])
+        slots = blocks + self.draw.randrange(2)
+        # An engine expects at least one block of every request, if only a part-filled one.
+        if not expected or slots - self.cache.pinned_prefix(self.names[row]) > self.cache.available():
+            return
+        labels = {"session": row % 4, "agent": row % 8, "kind": row % 2, "row": row}
+        arrival = labels | {"blocks": length, "input_tokens": 900 * length, "hint": 9.0 if row % 2 else math.nan}
+        number = self.cache.admit(now, self.names[row], earlier, arrival, expected, blocks, slots)
+        most_blocks = expected if expected < length else math.inf
+        self.running.append(Running(number=number, row=row, blocks=blocks, slots=slots, most_blocks=most_blocks))
+        self.log.append((number, hit))
+
+    def extend(self, now):
+        if not self.running:
+            return
+        request = self.draw.choice(self.running)
+        blocks = min(request.blocks + self.draw.randrange(4), request.most_blocks)
+        slots = max(request.slots, blocks + self.draw.randrange(2))
+        if slots - request.blocks <= self.cache.available():
+            request.blocks = blocks
+            request.slots = slots
+        self.cache.extend(now, request.number, request.blocks, request.slots)
+
+    def release(self, now):
+        if not self.running:
+            return
+        request = self.running.pop(self.draw.randrange(len(self.running)))
+        row = request.row
+        preempted = self.draw.random() < 0.4
+        outcome = {"output_tokens": 50 * row, "tool": row % 3, "stop": row % 4, "preempted": preempted}
+        self.cache.release(now, request.number, outcome)
+        if preempted:
+            self.preempted.append((row, request.number))
+
+    def match(self, now):
+        self.log.append([self.cache.match(now, name, -1) for name in self.names])
+        self.log.append([self.cache.match(now, self.names[row], earlier) for row, earlier in self.preempted])
+
+    def call_at_random(self, now):
+        self.draw.choice([self.admit, self.admit, self.extend, self.extend, self.release, self.match])(now)
+        self.log.append((self.cache.available(), [self.cache.pinned_prefix(name) for name in self.names]))
+
+
 def answers(seed, make_cache, name_chain):
-    """Everything that two caches say during the calls that the seed picks."""
+    """Return every answer that two caches give to the calls that the seed picks."""
     draw = random.Random(seed)
     chains = random_chains(draw)
     trace = trace_of([(0, 0, chain) for chain in chains])
-    caches = [make_cache(trace, draw.randint(6, 16)) for _ in range(2)]
-    named = [name_chain(trace, row, chain) for row, chain in enumerate(chains)]
-    flying, preempted, now, said = [[], []], [[], []], 0, []
+    names = [name_chain(trace, row, chain) for row, chain in enumerate(chains)]
+    log = []
+    drivers = [RandomDriver(make_cache(trace, draw.randint(6, 16)), draw, chains, names, log) for _ in range(2)]
+    now = 0
     for _ in range(150):
         now += draw.choice([0, 0, 1, 3, 40]) * SECOND
-        side, verb = draw.randrange(2), draw.choice(["admit", "admit", "extend", "extend", "release", "match"])
-        one, held = caches[side], flying[side]
-        if verb == "admit":
-            resumes = preempted[side] and draw.random() < 0.6
-            row, earlier = preempted[side].pop() if resumes else (draw.randrange(len(chains)), -1)
-            hit, length = one.match(now, named[row], earlier), len(chains[row])
-            expected = max(hit, length + draw.choice([0, 0, 1, 2, -2]), length > 0)
-            blocks = draw.choice([expected, draw.randint(hit, expected)])
-            slots = blocks + draw.randrange(2)
-            # As in an engine, a request with no whole block in its prompt is announced with its part-filled one.
-            if slots - one.pinned_prefix(named[row]) <= one.available() and expected:
-                labels = {"session": row % 4, "agent": row % 8, "kind": row % 2, "row": row}
-                arrival = labels | {"blocks": length, "input_tokens": 900 * length, "hint": [math.nan, 9.0][row % 2]}
-                number = one.admit(now, named[row], earlier, arrival, expected, blocks, slots)
-                held.append([number, row, blocks, slots, expected if expected < length else math.inf])
-                said.append((number, hit))
-        elif verb == "extend" and held:
-            number, row, blocks, slots, most = request = draw.choice(held)
-            more = min(blocks + draw.randrange(4), most)
-            request[2:4] = more, max(slots, more + draw.randrange(2))
-            if request[3] - blocks > one.available():
-                request[2:4] = blocks, slots
-            one.extend(now, number, *request[2:4])
-        elif verb == "release" and held:
-            number, row, *_ = held.pop(draw.randrange(len(held)))
-            outcome = {"output_tokens": 50 * row, "tool": row % 3, "stop": row % 4, "preempted": draw.random() < 0.4}
-            one.release(now, number, outcome)
-            preempted[side] += [(row, number)] * outcome["preempted"]
-        if verb == "match":
-            said.append([one.match(now, chain, -1) for chain in named])
-            said.append([one.match(now, named[row], earlier) for row, earlier in preempted[side]])
-        said.append((one.available(), [one.pinned_prefix(chain) for chain in named]))
-    return said
+        draw.choice(drivers).call_at_random(now)
+    return log
 
 
 def real_answers(seed, factory):
+    """Return the real cache's answers."""
+
     def drive(maker):
         def make(trace, capacity):
             maker.trace = trace
@@ -115,7 +169,9 @@ def real_answers(seed, factory):
 
 @cache
 def slow_answers(seed, policy):
-    factory, samples = find_policy(policy), []
+    """Return the slow reference's answers. For the random policy, it is given the real cache's choices."""
+    factory = find_policy(policy)
+    samples = []
     if policy == "random":
 
         class Watched(type(factory.make())):
@@ -135,11 +191,11 @@ def slow_answers(seed, policy):
 
 
 @pytest.mark.parametrize("policy", [*(name for name in ONLINE if name != "ttl"), "ttl:seconds=30", Nosy], ids=str)
-def test_any_calls_in_any_order(policy):
+def test_random_calls_get_the_answers_of_the_slow_reference(policy):
     policy = f"{policy}:memory=256" if policy == "adaptive" else policy
     in_python = find_policy(policy)
-    made = in_python.make()
-    compiled = replace(in_python, compiled=compile_policy(made) if overridden_hooks(made) else None)
+    instance = in_python.make()
+    compiled = replace(in_python, compiled=compile_policy(instance) if overridden_hooks(instance) else None)
     for seed in SEEDS:
         assert real_answers(seed, in_python) == slow_answers(seed, policy), seed
         assert real_answers(seed, compiled) == slow_answers(seed, policy), seed
@@ -153,7 +209,7 @@ def test_the_calls_tell_policies_apart():
 def test_a_driver_cannot_pin_more_than_fits():
     trace = trace_of([(0, 0, "abc")])
     lanes = LaneTable(trace.chains.lane_parent, trace.chains.lane_start)
-    one = CacheMaker(find_policy("lru"), trace, 1).make(2, 0, lanes=lanes)
+    small = CacheMaker(find_policy("lru"), trace, 1).make(2, 0, lanes=lanes)
     arrival = dict.fromkeys(("session", "agent", "kind", "row", "blocks", "input_tokens", "hint"), 0)
     with pytest.raises(OverflowError):
-        one.admit(0, {"lane": 0, "length": 3}, -1, arrival, 3, 3, 3)
+        small.admit(0, {"lane": 0, "length": 3}, -1, arrival, 3, 3, 3)

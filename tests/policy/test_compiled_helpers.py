@@ -13,7 +13,8 @@ REQUESTS = one_by_one("a a a b c a d b a e c a b")
 
 class Tally:
     def __init__(self):
-        self.records, self.total = np.zeros(64, (np.record, [("uses", np.int32), ("times", float, 2)])), 0
+        self.records = np.zeros(64, (np.record, [("uses", np.int32), ("times", float, 2)]))
+        self.total = 0
 
     def note(self, leaf, now):
         record = self.records[leaf.id]
@@ -37,7 +38,8 @@ class Judge:
 class MostUsed(kvsim.Policy):
     def __init__(self):
         self.tally = Tally()
-        self.judge, self.unused = Judge(self.tally), pd.DataFrame()
+        self.judge = Judge(self.tally)
+        self.unused = pd.DataFrame()  # numba cannot compile this, but no hook uses it.
 
     def on_arrival(self, request):
         self.tally.note(request.leaf, request.arrival)

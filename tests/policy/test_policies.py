@@ -1,7 +1,8 @@
-"""Loading, compiling and failing, for policies that users write."""
+"""How the policies that users write are loaded and compiled, and what they are told when one fails."""
 
 import os
 import shutil
+import sys
 import textwrap
 
 import pytest
@@ -12,7 +13,7 @@ from kvsim import Policy, Stop
 from kvsim.errors import PolicyError
 from kvsim.policies import BUILT_IN
 from kvsim.policy import compiler
-from kvsim.policy.loader import named_policies
+from kvsim.policy.loader import find_policy, named_policies
 
 both_ways = pytest.mark.parametrize("compile", [False, True], ids=["python", "compiled"])
 REQUESTS = one_by_one("ab cd ab ef gh ab cd")
@@ -24,7 +25,7 @@ def write(path, source):
 
 
 def policy_file(folder, body):
-    """The body starts on line 7."""
+    """Write a policy class with this body, which starts on line 7, and return the file's path."""
     head = (
         "import math\nimport numpy as np\nfrom kvsim import Policy\n\nclass Mine(Policy):\n    counts = np.zeros(2)\n"
     )
@@ -100,9 +101,9 @@ def test_both_ends_of_a_queue(compile):
         ("def priority(self, leaf):\n    return self.counts[leaf.last.index]", "at request 2: IndexError", 8),
         ("def on_arrival(self, r):\n    if r.index == 4:\n        raise ValueError('no')", "request 4: ValueError", 9),
         ("def priority(self, leaf):\n    if leaf.hits:\n        return math.nan\n    return 0.0", "returned NaN", 9),
-        ("def choose(self):\n    return self.cache.request(3).leaf", "request 3: it chose run 3, which is pinned", 8),
+        ("def choose(self):\n    return self.cache.request(3).leaf", "request 3: it chose node 3, which is pinned", 8),
         ("def choose(self):\n    return self.cache.leaf(0)", "which is not in the cache", 8),
-        ("def choose(self):\n    return self.cache.leaf(10**9)", "no run has the id", 8),
+        ("def choose(self):\n    return self.cache.leaf(10**9)", "no node has the id", 8),
         ("def choose(self):\n    return self.cache.first(7)", "queue 7 is empty", 8),
         ("def queue(self, leaf):\n    return -1", "a queue is a whole number", 8),
         ("def lifetime(self, request):\n    return -1.0", "cannot be negative", 8),
@@ -148,7 +149,8 @@ def test_a_compiled_failure_after_the_cross_check_is_still_located(tmp_path):
     ],
 )
 def test_what_would_differ_compiled_is_refused_and_still_runs_in_python(tmp_path, body, message):
-    path, requests = policy_file(tmp_path, body), one_by_one("a b c d e f g h i j k l")
+    path = policy_file(tmp_path, body)
+    requests = one_by_one("a b c d e f g h i j k l")
     assert len(hits_of(requests, path, 4)) == len(requests)
     with pytest.raises(PolicyError, match=message):
         hits_of(requests, path, 4, compile=True)
@@ -156,7 +158,14 @@ def test_what_would_differ_compiled_is_refused_and_still_runs_in_python(tmp_path
 
 @both_ways
 @pytest.mark.parametrize(
-    "use", ["from helper import sign", "import helper\nsign = helper.sign", "from pack.inner import sign"]
+    "use",
+    [
+        "from helper import sign",
+        "import helper\nsign = helper.sign",
+        "from pack.inner import sign",
+        "import math, pack.inner\nsign = pack.inner.sign",
+        "from .pack import inner\nsign = inner.sign",
+    ],
 )
 def test_editing_a_helper_changes_the_next_result(tmp_path, compile, use):
     path = write(tmp_path / "mine.py", f"{use}\n\ndef priority(leaf):\n    return sign() * leaf.recency\n")
@@ -169,6 +178,32 @@ def test_editing_a_helper_changes_the_next_result(tmp_path, compile, use):
             os.utime(helper, (1e9, 1e9))
         results.append(hits_of(REQUESTS, path, 4, compile=compile))
     assert results[0] == hits_of(REQUESTS, "lru", 4) != results[1]
+
+
+@pytest.mark.parametrize(
+    "source",
+    [
+        "import tally\ndef priority(leaf):\n    return next(tally.numbers)",
+        "def priority(leaf):\n    import tally as counter\n    return next(counter.numbers)",
+    ],
+    ids=["at the top", "in a function"],
+)
+def test_each_policy_and_each_instance_has_helpers_of_its_own(tmp_path, source):
+    policies = []
+    for start in (10, 20):
+        folder = tmp_path / str(start)
+        folder.mkdir()
+        write(folder / "tally.py", f"import itertools\nnumbers = itertools.count({start})")
+        factory = find_policy(write(folder / "mine.py", source))
+        policies += [factory.make(), factory.make()]
+    assert [policy.priority(None) for policy in policies * 2] == [10, 10, 20, 20, 11, 11, 21, 21]
+    assert "tally" not in sys.modules
+
+
+def test_an_error_in_a_helper_names_the_helper_s_line(tmp_path):
+    write(tmp_path / "helper.py", "x = 1\nimport absent_module\n")
+    with pytest.raises(PolicyError, match=r"helper\.py, line 2"):
+        find_policy(write(tmp_path / "mine.py", "import helper\n"))
 
 
 def test_a_helper_may_share_its_name_with_an_attribute(tmp_path):

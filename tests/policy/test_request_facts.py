@@ -1,10 +1,11 @@
-"""What a policy may know of a request beyond its size, and a library that it imports."""
+"""A policy can read a request's hint, tool and columns, and can import a large library."""
 
 import math
 
 import pytest
 from helpers import hits_of, one_by_one, trace_of
 
+from kvsim import Policy
 from kvsim.errors import PolicyError
 from kvsim.policy import snapshot
 from kvsim.policy.loader import find_policy
@@ -30,7 +31,7 @@ def by_tool(leaf):
 
 @pytest.mark.parametrize("compile", [False, True])
 @pytest.mark.parametrize("priority", [by_hint, by_column, by_tool])
-def test_each_steers_a_policy_away_from_lru(priority, compile):
+def test_a_hint_a_column_or_a_tool_changes_what_is_evicted(priority, compile):
     assert hits_of(TRACE, "lru", 2)[3] == 0
     assert hits_of(TRACE, priority, 2, compile=compile)[3] == 1
 
@@ -39,7 +40,7 @@ def test_the_tool_is_hidden_until_the_end_and_a_missing_column_is_named():
     with pytest.raises(PolicyError, match="Did you mean cost"):
         hits_of(TRACE, lambda leaf: leaf.last.column("cots"), 2, compile=False)
 
-    class Early(type(find_policy("lru").make())):
+    class Early(Policy):
         def on_arrival(self, request):
             return request.tool
 
@@ -55,7 +56,8 @@ def test_a_large_library_on_the_path_is_not_parsed_but_an_edit_to_it_is_noticed(
     (library / "__init__.py").write_text("".join(f"from . import m{number}\n" for number in range(60)))
     (tmp_path / "mine.py").write_text("import large_library\ndef priority(leaf):\n    return large_library.m0.WEIGHT\n")
     monkeypatch.syspath_prepend(library.parent)
-    parsed, parse = [], snapshot._imports
+    parsed = []
+    parse = snapshot._imports
     monkeypatch.setattr(snapshot, "_imports", lambda name, *rest: parsed.append(name) or parse(name, *rest))
     before = find_policy(tmp_path / "mine.py").source.digest
     assert parsed == ["mine"]

@@ -14,7 +14,10 @@ with (ROOT / "tests" / "golden_counts.csv").open() as file:
 
 @cache
 def loaded(name, sessions):
-    return kvsim.load(loaded(name, "") if sessions else mirrored(name), sessions=int(sessions) if sessions else None)
+    """Return a trace, cut to the number of sessions in a cell of the CSV file unless that is empty."""
+    if not sessions:
+        return kvsim.load(mirrored(name))
+    return kvsim.load(loaded(name, ""), sessions=int(sessions))
 
 
 @pytest.mark.parametrize("row", ROWS, ids=lambda row: "-".join(list(row.values())[:6]))

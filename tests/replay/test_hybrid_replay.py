@@ -20,11 +20,11 @@ from kvsim.serving.scenario import Scenario
 from kvsim.serving.workload.workload import Workload
 
 GOLDEN = ROOT / "tests" / "golden"
-# So large that a chunk ends within a short chain, and not always where a block does.
-SIZE = 3000
-STATE = CacheLayout(1, 1, 1, 1)
+# Blocks are so large that a prefill chunk ends within a short chain, and not always at the end of a block.
+BLOCK_SIZE = 3000
+RECURRENT_LAYOUT = CacheLayout(1, 1, 1, 1)
 layouts = st.builds(
-    lambda slots, width: CacheLayout(SIZE, 1, 1, slots, width * SIZE), st.integers(1, 3), st.integers(0, 3)
+    lambda slots, width: CacheLayout(BLOCK_SIZE, 1, 1, slots, width * BLOCK_SIZE), st.integers(1, 3), st.integers(0, 3)
 )
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
 
@@ -37,17 +37,18 @@ def trace(agents):
 @settings(max_examples=150)
 @given(small_traces(), layouts, st.integers(1, 40), st.integers(0, 3), st.sampled_from([math.inf, math.inf, 2]))
 def test_lru_block_by_block(requests, layout, capacity, interval, ttl):
-    trace = trace_of(requests, SIZE)
+    trace = trace_of(requests, BLOCK_SIZE)
+    # Two prompts in three get a token more, so that they do not end with a full block.
     trace = replace(trace, input_tokens=trace.input_tokens + (np.arange(len(trace)) % 3 > 0))
     expected = SlowHybridCache(requests, trace.input_tokens.tolist(), capacity, layout, interval, ttl).run()
-    rules = {"layout": layout, "interval": interval * SIZE, "ttl": ttl}
-    found = replay_of(trace, "lru", capacity, record=True, **rules)
-    assert (found.hit_blocks.tolist(), found.references_left) == (expected, 0)
+    rules = {"layout": layout, "interval": interval * BLOCK_SIZE, "ttl": ttl}
+    result = replay_of(trace, "lru", capacity, record=True, **rules)
+    assert (result.hit_blocks.tolist(), result.references_left) == (expected, 0)
     assert hits_of(trace, lambda leaf: leaf.recency, capacity, **rules) == expected
 
 
 def test_a_shared_prompt_hits_from_its_third_use():
-    assert hits_of(one_by_one("abcxx abcyy abczz"), "lru", None, layout=STATE) == [0, 0, 3]
+    assert hits_of(one_by_one("abcxx abcyy abczz"), "lru", None, layout=RECURRENT_LAYOUT) == [0, 0, 3]
 
 
 def test_ample_room_gives_the_hits_of_vllm():
@@ -55,17 +56,17 @@ def test_ample_room_gives_the_hits_of_vllm():
     assert rows
     for row in rows:
         model = {"model": GOLDEN / row["model"], "prefix_cache_retention_interval": int(row["retention_interval"])}
-        found = kvsim.run(GOLDEN / row["trace"], "lru", f"{row['capacity_bytes']}B", jobs=1, **model).iloc[0]
-        assert found["capacity_blocks"] == int(row["capacity_blocks"])
-        assert abs(found["hit_tokens"] - int(row["hit_tokens"])) <= 0.002 * int(row["input_tokens"]), row
+        result = kvsim.run(GOLDEN / row["trace"], "lru", f"{row['capacity_bytes']}B", jobs=1, **model).iloc[0]
+        assert result["capacity_blocks"] == int(row["capacity_blocks"])
+        assert abs(result["hit_tokens"] - int(row["hit_tokens"])) <= 0.002 * int(row["input_tokens"]), row
 
 
 def test_the_ceiling_has_the_same_rules_and_belady_is_no_bound(trace):
-    found = kvsim.run(trace, "lru,fifo,belady", "10GiB,inf", model="qwen3.5-27b", jobs=1, compile=False)
-    unlimited = found["computed_tokens"].iloc[-1]
-    assert found["recomputed_tokens"].tolist() == (found["computed_tokens"] - unlimited).clip(lower=0).tolist()
-    assert found["recomputed_tokens"][0] > 0 and found.attrs["block_size"] > trace.block_size
-    assert "no bound" in found.attrs["belady_caveat"]
+    result = kvsim.run(trace, "lru,fifo,belady", "10GiB,inf", model="qwen3.5-27b", jobs=1, compile=False)
+    unlimited = result["computed_tokens"].iloc[-1]
+    assert result["recomputed_tokens"].tolist() == (result["computed_tokens"] - unlimited).clip(lower=0).tolist()
+    assert result["recomputed_tokens"][0] > 0 and result.attrs["block_size"] > trace.block_size
+    assert "no bound" in result.attrs["belady_caveat"]
     assert "belady_caveat" not in kvsim.run(trace, "lru", "inf", model="llama-3.1-70b").attrs
 
 
@@ -79,17 +80,17 @@ def test_the_curve_is_a_replay_at_each_size(trace):
 
 @pytest.mark.parametrize("limits", [{"capacity": 5000}, {"capacity": 5000, "ttl": 20}, {"capacity": "inf", "ttl": 20}])
 def test_a_missing_checkpoint_is_a_cause_and_the_interval_a_lever(trace, limits):
-    found = kvsim.diagnose(trace, model="gpt-oss-120b", **limits).findings
-    causes = found["causes"]
-    assert sum(causes.values()) == found["computed_tokens"] and min(causes.values()) >= 0
+    result = kvsim.diagnose(trace, model="gpt-oss-120b", **limits).findings
+    causes = result["causes"]
+    assert sum(causes.values()) == result["computed_tokens"] and min(causes.values()) >= 0
     assert causes["no_checkpoint"] > 0
     if limits["capacity"] == "inf":
-        assert causes["expired"] == found["recomputed_tokens"] > 0
-        (lever,) = (each for each in found["levers"] if each["lever"] == "retention_interval")
+        assert causes["expired"] == result["recomputed_tokens"] > 0
+        (lever,) = (row for row in result["levers"] if row["lever"] == "retention_interval")
         changed = kvsim.run(
             trace, "ttl:seconds=20", "inf", model="gpt-oss-120b", prefix_cache_retention_interval=lever["setting"]
         )
-        assert changed["computed_tokens"][0] == found["computed_tokens"] - lever["saved_tokens"]
+        assert changed["computed_tokens"][0] == result["computed_tokens"] - lever["saved_tokens"]
         assert changed.attrs["prefix_cache_retention_interval"] == lever["setting"]
         assert "--prefix-cache-retention-interval" in changed.attrs["flags"]
 
@@ -97,10 +98,10 @@ def test_a_missing_checkpoint_is_a_cause_and_the_interval_a_lever(trace, limits)
 def test_explain_accounts_for_every_missed_block(trace):
     causes = set()
     for request in range(0, len(trace), 6):
-        found = kvsim.explain(trace, capacity=5000, request=request, model="gemma-3-27b")
-        edges = [found.attrs["hit_blocks"], *found["stop"]]
-        assert edges == [*found["start"], found.attrs["blocks"]]
-        causes |= set(found["cause"])
+        result = kvsim.explain(trace, capacity=5000, request=request, model="gemma-3-27b")
+        edges = [result.attrs["hit_blocks"], *result["stop"]]
+        assert edges == [*result["start"], result.attrs["blocks"]]
+        causes |= set(result["cause"])
     assert {"no_checkpoint", "lost_checkpoint", "evicted"} <= causes
 
 
@@ -127,7 +128,7 @@ def test_an_interval_needs_a_hybrid_model(trace):
 @pytest.mark.parametrize("model", ["qwen3.5-27b", "gpt-oss-120b", "deepseek-v3.2"])
 def test_an_fp8_cache_has_the_same_bytes(trace, model):
     setup = Setup(model=model, kv_dtype="bf16", gpu="h200", capacity="40GiB", host_memory="200GiB")
-    setup = replace(setup, prefix_cache_retention_interval=832 * (model == "qwen3.5-27b"))
+    setup = replace(setup, prefix_cache_retention_interval=832 if model == "qwen3.5-27b" else 0)
     today = Scenario.of(Workload(trace), setup)
     (change,) = LEVERS["fp8_kv"].changes(today)
     fp8 = Scenario.of(Workload(trace), setup.changed(change.settings))

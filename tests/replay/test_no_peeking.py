@@ -1,4 +1,4 @@
-"""Cutting off the end of a trace, and compiling it afresh, changes no earlier request's hits."""
+"""An online policy sees only the past: cutting off the end of a trace changes no earlier request's hits."""
 
 import pytest
 from helpers import hits_of, mirrored, small_traces
@@ -13,7 +13,7 @@ from kvsim.policies import FOR_CHECKPOINTS, ONLINE
 
 
 class Nosy(Policy):
-    """Lets everything that it can see, and every call that it gets, steer it."""
+    """Ranks by a hash of everything that it can see, so that any leak of the future changes what is evicted."""
 
     def __init__(self):
         self.calls = 0

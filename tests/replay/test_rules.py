@@ -1,4 +1,4 @@
-"""The engine against the slow model, and against the rules one by one."""
+"""Checks a replay against the slow reference, and against the rules of docs/replay.md one by one."""
 
 import numpy as np
 import pytest
@@ -9,13 +9,13 @@ from slow_model import SlowCache, belady, blocks_of, in_flight, kept_blocks, mos
 
 from kvsim import Policy
 from kvsim.cache._cache import Departure
-from kvsim.replay.plan import Schedule
+from kvsim.replay.schedule import Schedule
 
 capacities = st.integers(1, 14)
 
 
 class Newest(Policy):
-    """Hostile: it always wants the blocks that were used last."""
+    """Evicts the blocks that were used last, and so would take a running request's if the cache let it."""
 
     def priority(self, leaf):
         return -leaf.recency
@@ -62,31 +62,32 @@ def test_belady_equals_exhaustive_search(requests, capacity):
     ("priority", "rank"),
     [
         (lambda leaf: -leaf.depth, lambda cache, block: -len(block)),
-        (lambda leaf: -leaf.size, lambda cache, block: -cache.run_size(block)),
-        (lambda leaf: leaf.size, lambda cache, block: cache.run_size(block)),
+        (lambda leaf: -leaf.size, lambda cache, block: -cache.leaf_size(block)),
+        (lambda leaf: leaf.size, lambda cache, block: cache.leaf_size(block)),
         (lambda leaf: -leaf.uses, lambda cache, block: -cache.uses[block]),
         (lambda leaf: -leaf.last.index, lambda cache, block: -cache.last_user[block]),
     ],
     ids=["deepest", "largest", "smallest", "most used", "newest"],
 )
 @given(small_traces(), capacities)
-def test_a_leaf_is_a_run_of_the_tree_seen_so_far(priority, rank, requests, capacity):
-    assert hits_of(requests, priority, capacity) == SlowCache(requests, capacity, rank, whole_runs=True).run()
+def test_a_leaf_is_a_node_of_the_tree_seen_so_far(priority, rank, requests, capacity):
+    assert hits_of(requests, priority, capacity) == SlowCache(requests, capacity, rank, whole_nodes=True).run()
 
 
 @given(small_traces(), capacities)
 def test_overflow(requests, capacity):
-    kept = Schedule(trace_of(requests)).plan(capacity).kept.length
+    kept = Schedule(trace_of(requests)).script(capacity).kept.length
     assert kept.tolist() == [len(blocks) for blocks in kept_blocks(requests, capacity)]
 
 
 @given(small_traces(), capacities)
 def test_nothing_in_flight_is_evicted_and_every_pin_is_released(requests, capacity):
-    result, kept = replay_of(requests, Newest, capacity, record=True), kept_blocks(requests, capacity)
-    for gone in result.departures[result.departures["departure"] == Departure.EVICTED]:
-        evicted = blocks_of(requests[gone["last_user"]][2])[gone["start"] : gone["stop"]]
-        flying = [*in_flight(requests, gone["request"]), gone["request"]]
-        assert not any(block in kept[other] for other in flying for block in evicted)
+    result = replay_of(requests, Newest, capacity, record=True)
+    kept = kept_blocks(requests, capacity)
+    for record in result.departures[result.departures["departure"] == Departure.EVICTED]:
+        evicted = blocks_of(requests[record["last_user"]][2])[record["start"] : record["stop"]]
+        running = [*in_flight(requests, record["request"]), record["request"]]
+        assert not any(block in kept[other] for other in running for block in evicted)
     assert result.references_left == 0
     admitted = sum(map(len, kept)) - result.hit_blocks.sum()
     assert np.sum(result.departures["stop"] - result.departures["start"]) == admitted
@@ -103,12 +104,12 @@ def test_references_are_counted_while_requests_are_in_flight():
     assert replay_of(requests, "lru", 9, requests=2).references_left == 2
 
 
-def test_overflow_cuts_a_run_in_two():
+def test_overflow_splits_a_node():
     requests = [(0, 1, "xy"), (0, 99, "abc"), (1, 0, "abc"), (2, 0, "z"), (3, 0, "abc")]
     assert sum(hits_of(requests, "lru", 3)) == 3
 
 
-def test_a_later_boundary_changes_nothing():
+def test_a_node_that_is_split_later_is_whole_until_then():
     def deepest(leaf):
         return -leaf.depth
 
