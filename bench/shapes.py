@@ -13,9 +13,9 @@ import kvsim
 from kvsim.parallel import as_finished
 from kvsim.policies import BUILT_IN
 from kvsim.policy.loader import builtin
-from kvsim.replay.plan import Schedule
 from kvsim.replay.prepare import prepare
 from kvsim.replay.replay import replay
+from kvsim.replay.schedule import Schedule
 from kvsim.trace.builder import EMPTY_CHAIN, Builder, Chain, ChainBuilder
 from kvsim.trace.trace import SECOND, Origin, Trace
 

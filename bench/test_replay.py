@@ -5,9 +5,9 @@ from functools import partial
 import pytest
 
 from kvsim.policy.loader import find_policy
-from kvsim.replay.plan import Rules, Schedule
 from kvsim.replay.prepare import prepare
 from kvsim.replay.replay import replay
+from kvsim.replay.schedule import Rules, Schedule
 
 pytestmark = pytest.mark.usefixtures("one_core")
 CASES = [("claude-code", 100, 10_000), ("claude-code", 100, 50_000), ("mooncake-conversation", None, 10_000)]

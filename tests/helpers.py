@@ -12,9 +12,9 @@ from hypothesis import strategies as st
 import kvsim
 from kvsim.ingest._ids import Interner
 from kvsim.policy.loader import find_policy
-from kvsim.replay.plan import UNLIMITED, Rules, Schedule
 from kvsim.replay.prepare import prepare
 from kvsim.replay.replay import replay
+from kvsim.replay.schedule import UNLIMITED, Rules, Schedule
 from kvsim.trace.builder import Builder
 from kvsim.trace.trace import SECOND, Origin
 

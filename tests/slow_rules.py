@@ -2,7 +2,7 @@
 
 import math
 
-from slow_cache import SlowCache, SlowRun
+from slow_cache import SlowCache, SlowNode
 
 SECOND = 1_000_000
 
@@ -46,5 +46,5 @@ def _needed(run):
 
 
 SlowCache.waiting = property(lambda cache: len(cache.waiting_paths()))
-SlowRun.needed_blocks = property(lambda run: max(_needed(run), default=0))
-SlowRun.needed_after = property(lambda run: next((at for at, blocks in enumerate(_needed(run)) if blocks), math.inf))
+SlowNode.needed_blocks = property(lambda run: max(_needed(run), default=0))
+SlowNode.needed_after = property(lambda run: next((at for at, blocks in enumerate(_needed(run)) if blocks), math.inf))

@@ -37,15 +37,15 @@ def test_the_check_fails_on_a_replay_with_wrong_next_uses():
 
 
 def test_a_comparison_refuses_to_report_when_the_engine_s_next_uses_are_wrong(cli, monkeypatch):
-    from kvsim.replay.plan import ReplayPlan
+    from kvsim.replay.schedule import ReplayScript
 
-    true_future = ReplayPlan.future.func
+    true_future = ReplayScript.future.func
 
     def backwards(plan):
         future = true_future(plan)
         return future._replace(request=future.request.max() - future.request)
 
-    monkeypatch.setattr(ReplayPlan, "future", property(backwards))
+    monkeypatch.setattr(ReplayScript, "future", property(backwards))
     result = cli("run", "synthetic:sessions=20", "--policy", "lru", "--capacity", 6000)
     assert result.exit_code == 1
     assert "the replay is broken" in result.stderr

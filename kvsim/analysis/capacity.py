@@ -3,7 +3,7 @@
 import numpy as np
 
 from kvsim.analysis.stack import lru_curve
-from kvsim.replay.plan import Schedule
+from kvsim.replay.schedule import Schedule
 from kvsim.sizes import rounded_up
 
 # For each level of pressure, the share of the trace's reusable blocks that LRU misses.

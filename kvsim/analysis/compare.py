@@ -16,8 +16,8 @@ from kvsim.plain import INLINE
 from kvsim.policy.loader import PolicyFactory, builtin, find_policies
 from kvsim.provenance import Provenance
 from kvsim.replay.measures import Measures, ReplayMeasures, ReplayScenario, measured_replay
-from kvsim.replay.plan import Schedule
 from kvsim.replay.prepare import prepare
+from kvsim.replay.schedule import Schedule
 from kvsim.settings import Sizes, WorkOptions, flags_for
 from kvsim.sizes import UNLIMITED, blocks_or_inf, blocks_or_none
 from kvsim.stats import ratio, total
@@ -128,7 +128,7 @@ def compare(
         from kvsim.policy.isolation import run_isolated
 
         # What is precomputed before the fork is cached for the other policies. The child's cache would be lost.
-        scenario.schedule.plan(capacity)
+        scenario.schedule.script(capacity)
         return run_isolated([factory], lambda: measured_replay(scenario, factory, capacity, seed))
 
     if jobs is None and len(tasks) * len(scenario.schedule.trace) < _MIN_REQUESTS_TO_FORK:

@@ -11,8 +11,8 @@ from kvsim.errors import KvsimError
 from kvsim.plain import UNLISTED
 from kvsim.provenance import Provenance
 from kvsim.replay.measures import ReplayScenario
-from kvsim.replay.plan import Schedule
 from kvsim.replay.replay import replay
+from kvsim.replay.schedule import Schedule
 from kvsim.settings import ReplayOptions, Sizes, flags_for
 from kvsim.sizes import blocks_or_inf, blocks_or_none, rounded_up
 from kvsim.stats import ratio, total

@@ -12,8 +12,8 @@ import numpy as np
 from kvsim.analysis._stack import blocks_newer
 from kvsim.analysis.boundary import boundary
 from kvsim.policy.loader import builtin
-from kvsim.replay.plan import Schedule
 from kvsim.replay.replay import replay
+from kvsim.replay.schedule import Schedule
 from kvsim.stats import total
 
 

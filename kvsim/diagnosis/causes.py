@@ -57,7 +57,7 @@ def causes_by_request(replays: Counterfactuals, capacity: int, ttl: Ttl, actual:
     hit_blocks = actual.hit_blocks
     seen_blocks = schedule.chains.reuse.seen_blocks
     resumable_blocks = np.maximum(schedule.ceiling_blocks, hit_blocks)
-    once_cached_blocks = np.minimum(schedule.plan(capacity).kept.reuse.seen_blocks, resumable_blocks)
+    once_cached_blocks = np.minimum(schedule.script(capacity).kept.reuse.seen_blocks, resumable_blocks)
 
     expired_blocks = actual.expired_blocks
     if schedule.rules.layout and ttl != math.inf:

@@ -12,9 +12,9 @@ from kvsim.errors import KvsimError
 from kvsim.plain import IF_SET, INLINE
 from kvsim.policy.loader import PolicyFactory
 from kvsim.replay.measures import ReplayScenario
-from kvsim.replay.plan import Schedule
 from kvsim.replay.prepare import prepare
 from kvsim.replay.replay import Replay, replay
+from kvsim.replay.schedule import Schedule
 from kvsim.settings import WorkOptions
 from kvsim.sizes import blocks_or_none
 from kvsim.trace.trace import SECOND
@@ -127,14 +127,14 @@ def explain_request(
         idle_gap_seconds=None if math.isnan(idle_gap) else idle_gap,
         blocks=blocks,
         hit_blocks=hit,
-        overflow_blocks=int(schedule.plan(capacity).overflow[request]),
+        overflow_blocks=int(schedule.script(capacity).overflow[request]),
         misses=[miss for miss in misses if miss.stop > miss.start],
     )
 
 
 def _removed_spans(schedule: Schedule, capacity: int, request: int, result: Replay) -> list[Miss]:
     """Return the spans of a request's prompt that had been cached, but were evicted or expired before it arrived."""
-    kept = schedule.plan(capacity).kept
+    kept = schedule.script(capacity).kept
     once_cached = int(kept.reuse.seen_blocks[request])
     depth = int(result.matched_blocks[request])
     misses = []

@@ -7,9 +7,9 @@ import numpy as np
 
 from kvsim.policy.loader import PolicyFactory
 from kvsim.policy.views import Request
-from kvsim.replay.plan import Schedule
 from kvsim.replay.prepare import prepare
 from kvsim.replay.replay import Replay, replay
+from kvsim.replay.schedule import Schedule
 from kvsim.trace.trace import SECOND, Trace
 
 LOGGED: Final = "logged"

@@ -6,8 +6,8 @@ from dataclasses import dataclass
 import numpy as np
 
 from kvsim.cache._cache import Departure
-from kvsim.replay.plan import Schedule
 from kvsim.replay.replay import Replay
+from kvsim.replay.schedule import Schedule
 from kvsim.trace.trace import SECOND
 
 # The ages, in seconds, at which the two distributions are plotted.
@@ -100,7 +100,7 @@ def occupancy(schedule: Schedule, capacity: int, actual: Replay) -> list[Occupan
     departed_blocks = departures["stop"] - departures["start"]
 
     # What the cache holds just after each arrival is all that has been added, less all that has departed.
-    new_blocks = schedule.plan(capacity).kept.length - actual.matched_blocks
+    new_blocks = schedule.script(capacity).kept.length - actual.matched_blocks
     added = np.cumsum(new_blocks, dtype=np.int64) + actual.checkpoint_slots
     departed = np.cumsum(np.bincount(departures["request"], departed_blocks, len(arrival) + 1)[:-1])
     cached_after_arrival = (added - departed).astype(np.int64)

@@ -19,9 +19,9 @@ from kvsim.policy.isolation import run_isolated
 from kvsim.policy.loader import PolicyFactory
 from kvsim.provenance import Provenance
 from kvsim.replay.measures import ReplayScenario
-from kvsim.replay.plan import Schedule
 from kvsim.replay.prepare import prepare
 from kvsim.replay.replay import replay
+from kvsim.replay.schedule import Schedule
 from kvsim.settings import IntervalOptions
 from kvsim.sizes import UNLIMITED, rounded_up
 from kvsim.trace.trace import Trace

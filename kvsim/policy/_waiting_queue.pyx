@@ -18,8 +18,8 @@ cdef class WaitingMatches:
         """Return a number of blocks that the prompt's match cannot exceed, without walking the tree."""
         cdef WaitingPrompt* prompt = &self.prompts[position]
         if not prompt.next_node:
-            return self.cache.index.known(prompt.chain).length
-        if self.cache.runs[prompt.next_node].top <= prompt.num_resident:
+            return self.cache.index.known_prefix(prompt.chain).length
+        if self.cache.nodes[prompt.next_node].cached_end <= prompt.num_resident:
             # The first block that it lacked is still missing.
             return prompt.num_resident
         return prompt.chain.length
@@ -28,13 +28,13 @@ cdef class WaitingMatches:
         """Return how many of the prompt's blocks would hit now, and remember where its resident blocks end."""
         cdef WaitingPrompt* prompt = &self.prompts[position]
         cdef int32_t num_matched = self.cache.match(now, prompt.chain, -1)
-        cdef Chain seen_prefix = self.cache.index.known(prompt.chain)
+        cdef Chain seen_prefix = self.cache.index.known_prefix(prompt.chain)
         cdef Chain first_missing
-        prompt.num_resident = self.cache.index.resident(seen_prefix, self.cache.runs)
+        prompt.num_resident = self.cache.index.resident(seen_prefix, self.cache.nodes)
         prompt.next_node = 0
         if prompt.num_resident < seen_prefix.length:
             first_missing = prefix(self.cache.index.table, seen_prefix, prompt.num_resident + 1)
-            prompt.next_node = self.cache.index.run_at(first_missing)
+            prompt.next_node = self.cache.index.node_at(first_missing)
         return num_matched
 
     cdef inline bint has_share(self, int64_t now, size_t position, double share) except -1:

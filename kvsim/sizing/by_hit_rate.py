@@ -15,9 +15,9 @@ from kvsim.parallel import parallel_map
 from kvsim.policy.loader import PolicyFactory, find_policy
 from kvsim.provenance import Provenance
 from kvsim.replay.measures import ReplayScenario
-from kvsim.replay.plan import Schedule
 from kvsim.replay.prepare import prepare
 from kvsim.replay.replay import replay
+from kvsim.replay.schedule import Schedule
 from kvsim.serving.config import Setup
 from kvsim.serving.workload.load import DEFAULT_MAX_GAP
 from kvsim.settings import IntervalOptions, PriceOptions, ReplayOptions, TargetOptions, flags_for

@@ -14,8 +14,8 @@ from kvsim.diagnosis.explain import explain_request
 from kvsim.plain import to_dict
 from kvsim.policy.loader import find_policy
 from kvsim.replay.measures import ReplayScenario
-from kvsim.replay.plan import Schedule
 from kvsim.replay.replay import replay
+from kvsim.replay.schedule import Schedule
 
 SMALL = "synthetic:sessions=24,requests=30,requests_spread=0.6"
 
@@ -102,7 +102,7 @@ def test_explain_accounts_for_every_missed_block(requests, capacity, policy):
     found = to_dict(explain_request(schedule, factory, capacity, len(requests) - 1))
     covered = [block for miss in found["misses"] for block in range(miss["start"], miss["stop"])]
     assert covered == list(range(replay(schedule, factory, capacity).hit_blocks[-1], len(requests[-1][2])))
-    never_kept = schedule.plan(capacity).kept.reuse.seen_blocks[-1]
+    never_kept = schedule.script(capacity).kept.reuse.seen_blocks[-1]
     assert all(miss["start"] >= never_kept for miss in found["misses"] if miss["cause"] in ("overflow", "new"))
 
 

@@ -7,8 +7,8 @@ from helpers import hits_of, mirrored, one_by_one, trace_of
 import kvsim
 from kvsim.policy.compiler import compile_policy
 from kvsim.policy.loader import find_policy
-from kvsim.replay.plan import Rules, Schedule
 from kvsim.replay.replay import replay
+from kvsim.replay.schedule import Rules, Schedule
 
 DOUBLING = [1_000 * 2**step for step in range(10)]
 

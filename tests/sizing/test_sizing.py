@@ -13,7 +13,7 @@ from kvsim.analysis.stack import LruCurve
 from kvsim.errors import KvsimError
 from kvsim.models.config import find_model, presets
 from kvsim.replay.measures import ReplayScenario
-from kvsim.replay.plan import Schedule
+from kvsim.replay.schedule import Schedule
 from kvsim.settings import ReplayOptions
 
 SMALL = "synthetic:sessions=60,requests=20,requests_spread=0.5,away=0"

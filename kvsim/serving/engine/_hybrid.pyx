@@ -27,7 +27,7 @@ cdef class HybridMemory(KvMemory):
 
     def __init__(self, Traffic traffic, Cache cache, TierCache tiers, int32_t block_size, engine):
         super().__init__(traffic, cache, tiers, block_size, engine)
-        self.checkpoints = <Checkpoints?>cache.side_blocks
+        self.checkpoints = <Checkpoints?>cache.hybrid_blocks
         self.window = self.checkpoints.window
         self.slots_per_hybrid_block = self.checkpoints.slots
         self.max_chunk_tokens = engine.step_limits.token_budget
@@ -43,7 +43,7 @@ cdef class HybridMemory(KvMemory):
 
     cdef int64_t admit(self, Job* job, int64_t token_budget) except -1:
         cdef int64_t now = self.traffic.now
-        cdef int32_t admission_id = self.cache.arrived    # the one that the cache is about to give
+        cdef int32_t admission_id = self.cache.num_requests    # the one that the cache is about to give
         cdef int32_t num_pinned_blocks = self.cache.pinned_prefix(job.chain)
         cdef CacheHit hit = self.hit_on_gpu(job)
         if self.tiers is not None:
@@ -74,7 +74,7 @@ cdef class HybridMemory(KvMemory):
 
     cdef int64_t admit_prefilled(self, Job* job) except -1:
         cdef int64_t now = self.traffic.now
-        cdef int32_t admission_id = self.cache.arrived    # the one that the cache is about to give
+        cdef int32_t admission_id = self.cache.num_requests    # the one that the cache is about to give
         cdef int32_t prompt_end = self.prompt_end(job)
         cdef CacheHit hit = self.hit_on_gpu(job)
         cdef Holder* holder = self.checkpoints.begin(admission_id, self.path_of(job), prompt_end, 0)
@@ -82,7 +82,7 @@ cdef class HybridMemory(KvMemory):
         job.num_computed_tokens = job.num_tokens - 1
         job.duplicate_slots = 0
         self.checkpoints.pin_checkpoint(admission_id, prompt_end)
-        self.checkpoints.let_go(now, admission_id, self.last_unneeded_position(job.num_computed_tokens))
+        self.checkpoints.unpin_through(now, admission_id, self.last_unneeded_position(job.num_computed_tokens))
 
         cdef int64_t num_slots = self.slots_beside_checkpoints(
             job, holder, hit.num_resident, job.num_computed_tokens, 1)
@@ -102,7 +102,8 @@ cdef class HybridMemory(KvMemory):
         cdef Holding* holding = &self.cache.holdings[job.admission_id]
         cdef Holder* holder = &self.checkpoints.holders[job.admission_id]
         cdef int32_t num_blocks = max(self.cacheable_blocks(job, num_computed_tokens + num_new_tokens), holding.blocks)
-        self.checkpoints.let_go(self.traffic.now, job.admission_id, self.last_unneeded_position(num_computed_tokens))
+        self.checkpoints.unpin_through(self.traffic.now, job.admission_id,
+                                       self.last_unneeded_position(num_computed_tokens))
         cdef int64_t num_slots = self.slots_beside_checkpoints(
             job, holder, num_blocks, num_computed_tokens, num_new_tokens)
         if num_slots - holding.slots > self.cache.available():
@@ -127,7 +128,7 @@ cdef class HybridMemory(KvMemory):
         """Return how much of a request's prefix the GPU has, and the deepest checkpoint in that."""
         cdef int32_t num_resident = self.cache.match(self.traffic.now, job.chain, job.admission_id)
         cdef int32_t num_usable = min(num_resident, max_hit_blocks(job, self.block_size))
-        cdef int32_t checkpoint = self.checkpoints.deepest(self.path_of(job), num_usable)
+        cdef int32_t checkpoint = self.checkpoints.deepest_checkpoint(self.path_of(job), num_usable)
         return CacheHit(num_resident=num_resident, num_computed=checkpoint, num_matched=num_usable, wait_us=0)
 
     cdef inline int32_t prompt_end(self, Job* job) noexcept:

@@ -14,7 +14,7 @@ cdef class TierCache:
         if number >= MOST_TIERS:
             raise ValueError("a job has no room for another tier: raise MOST_TIERS")
         self.cache = cache
-        self.checkpoints = <Checkpoints>cache.side_blocks
+        self.checkpoints = <Checkpoints>cache.hybrid_blocks
         self.below = below
         self.costs = costs
         self.number = number
@@ -34,7 +34,7 @@ cdef class TierCache:
         if self.checkpoints is not None:
             stop = min(stop, max_blocks)
             hit.num_matched = max(hit.num_matched, stop)
-            stop = self.checkpoints.deepest(Path(job.chain, 0), stop)
+            stop = self.checkpoints.deepest_checkpoint(Path(job.chain, 0), stop)
             num_checkpoint_slots = self.checkpoints.slots * min(self.checkpoints.width, stop)
 
         cdef int32_t num_missing_blocks = max(stop - hit.num_resident, 0)
@@ -88,14 +88,14 @@ cdef class TierCache:
     cdef int pin_checkpoints(self, Job* job, const vector[int32_t]& positions, int32_t num_blocks,
                              int32_t num_spare_slots) except -1:
         """Pin as many checkpoints within the first `num_blocks` as the spare slots hold, preferring the deepest."""
-        cdef int32_t admission_id = self.cache.arrived    # the one that the cache is about to give
+        cdef int32_t admission_id = self.cache.num_requests    # the one that the cache is about to give
         cdef Path path = Path(job.chain, 0)
         cdef int32_t first_kept = positions.size()
         cdef int32_t index
         self.checkpoints.begin(admission_id, path, 0, 0)
         while first_kept > 0:
             if positions[first_kept - 1] <= num_blocks:
-                num_spare_slots -= self.checkpoints.unpinned_in(path, positions[first_kept - 1])
+                num_spare_slots -= self.checkpoints.slots_to_pin(path, positions[first_kept - 1])
             if num_spare_slots < 0:
                 break
             first_kept -= 1

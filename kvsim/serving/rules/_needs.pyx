@@ -7,7 +7,7 @@ from libc.stdint cimport int32_t, int64_t
 from kvsim.cache._cache cimport Cache
 from kvsim.cache._checkpoints cimport Checkpoints, Path
 from kvsim.cache._lanes cimport prefix
-from kvsim.cache._records cimport Chain, Run
+from kvsim.cache._records cimport Chain, Node
 from kvsim.policy._gateway cimport Needs
 from kvsim.serving.engine._scheduler cimport Scheduler
 from kvsim.serving.workload._traffic cimport Job
@@ -49,36 +49,36 @@ cdef class QueueNeeds(Needs):
     cdef int32_t blocks_needed_by(self, int32_t request_id, int32_t node) noexcept:
         """Return how many of the node's resident blocks the request would reuse."""
         cdef Job* job = &self.scheduler.traffic.jobs[request_id]
-        cdef Run* leaf = &self.cache.runs[node]
-        cdef int32_t num_resident = leaf.top - leaf.start
+        cdef Node* leaf = &self.cache.nodes[node]
+        cdef int32_t num_resident = leaf.cached_end - leaf.start
 
         # A hybrid model's checkpoint is needed whole, or not at all.
-        cdef int32_t checkpoint_position = self.cache.position(node)
+        cdef int32_t checkpoint_position = self.cache.hybrid_position(node)
         cdef int64_t key
         if checkpoint_position:
-            key = (<Checkpoints>self.cache.side_blocks).key(Path(job.chain, request_id), checkpoint_position)
-            return num_resident if key == self.cache.sides[node].key else 0
+            key = (<Checkpoints>self.cache.hybrid_blocks).key(Path(job.chain, request_id), checkpoint_position)
+            return num_resident if key == self.cache.hybrid_info[node].key else 0
 
         # A preempted request also needs the output that it had generated.
         if job.admission_id >= 0 and self.cache is self.scheduler.memory.cache:
-            if self.cache.holdings[job.admission_id].own_run == node:
+            if self.cache.holdings[job.admission_id].private_node == node:
                 return num_resident
 
         # Otherwise the node must lie on the request's prompt.
         if num_resident == 0 or job.chain.length <= leaf.start:
             return 0
-        cdef Chain seen_prefix = self.cache.index.known(job.chain)
+        cdef Chain seen_prefix = self.cache.index.known_prefix(job.chain)
         if seen_prefix.length <= leaf.start or self.node_at(seen_prefix, leaf.start + 1) != node:
             return 0
 
         # The prompt may branch off inside the node, so climb back up to the branch.
-        cdef int32_t depth = min(seen_prefix.length, leaf.top)
+        cdef int32_t depth = min(seen_prefix.length, leaf.cached_end)
         cdef int32_t deepest_node = self.node_at(seen_prefix, depth)
         while deepest_node != node:
-            depth = self.cache.runs[deepest_node].start
+            depth = self.cache.nodes[deepest_node].start
             deepest_node = self.node_at(seen_prefix, depth)
         return depth - leaf.start
 
     cdef inline int32_t node_at(self, Chain chain, int32_t depth) noexcept:
         """Return the tree node that holds the chain's block at this depth, counted from 1."""
-        return self.cache.index.run_at(prefix(self.cache.index.table, chain, depth))
+        return self.cache.index.node_at(prefix(self.cache.index.table, chain, depth))
