@@ -1,7 +1,10 @@
-"""What `session-gate` knows and decides about one replica, whether it runs there or in the router.
+"""What `session-gate` tracks and decides about one replica. Its admission rule and its router both use this.
 
-It uses what a gateway has: each request's session, agent and length, when it came and finished, the size of the
-cache, and how much of a prompt is cached. It is never told that a session has ended.
+It needs only what a gateway has: each request's session, agent and length, when it arrived and finished, the size of
+the cache, and how much of a prompt is cached. It is never told that a session has ended.
+
+A *turn* is a request of a session that has already begun. An agent's *context* is its latest prompt. A *refill* is the
+time that the replica takes to compute a whole cache's worth of tokens. Sizes are in blocks, and times in seconds.
 """
 
 import math
@@ -9,117 +12,162 @@ from collections import deque
 
 from kvsim import EngineRequest, ReplicaView
 
-OVERBOOKING = 1.15  # live contexts may add up to this many caches: they share prefixes, and some have left unseen
-LONGEST_HOLD = 100.0  # seconds for which a turn may be held
-# In refills, which is the time to compute a whole cache. Holding room for longer than that costs more than a miss.
-PROTECTED_REFILLS, LIVE_REFILLS = 1.5, 6.0
-LONGEST_PROTECTION = 120.0  # seconds of silence during which no held turn may push an agent's context out
-LONGEST_SILENCE = 310.0  # an agent that is silent for over five minutes is taken to have left
-SILENCES_KEPT, SILENCES_A_LESSON = 2000, 200
-FINISHES_A_CENSUS = 20
+# Live contexts may add up to this many caches, because they share prefixes and some of their agents have already left.
+OVERBOOKING = 1.15
+# The longest that a turn is held back.
+MAX_HOLD = 100.0
+# A held turn may not push out the context of an agent that has been silent for less than both of these. Keeping room
+# for longer would cost more than the miss that it prevents.
+PROTECTED_REFILLS = 1.5
+MAX_PROTECTION = 120.0
+# An agent that has been silent for longer than either of these is taken to have left.
+LIVE_REFILLS = 6.0
+MAX_SILENCE = 310.0
+# How many of the latest silences are learned from, and how often.
+SILENCES_KEPT = 2000
+SILENCES_PER_UPDATE = 200
+# How often to measure how much of the live contexts the cache really holds.
+FINISHES_PER_MEASUREMENT = 20
 
 
 class Silences:
-    """Learns `patience`: how long a silent agent is more likely to come back than not."""
+    """Learns `patience`: for how long a silent agent is still more likely to come back than not."""
 
     def __init__(self) -> None:
-        self.patience = LONGEST_SILENCE
-        self.lengths: deque[float] = deque(maxlen=SILENCES_KEPT)  # infinite where the agent left
-        self.count = 0
+        self.patience = MAX_SILENCE
+        self.lengths: deque[float] = deque(maxlen=SILENCES_KEPT)
+        self.num_seen = 0
 
     def learn(self, seconds: float) -> None:
+        """Note the length of a silence, which is infinite if the agent never came back."""
         self.lengths.append(seconds)
-        self.count += 1
-        if self.count % SILENCES_A_LESSON == 0:
+        self.num_seen += 1
+        if self.num_seen % SILENCES_PER_UPDATE == 0:
             lengths = sorted(self.lengths)
-            # Past this one, fewer came back than left.
-            last = len(lengths) - 2 * lengths.count(math.inf) - 1
-            self.patience = min(lengths[last] + 1, LONGEST_SILENCE) if last >= 0 else 0.0
+            num_left = lengths.count(math.inf)
+            # Of the agents that were silent for longer than the one at this position, no more came back than left.
+            break_even = len(lengths) - 2 * num_left - 1
+            self.patience = min(lengths[break_even] + 1, MAX_SILENCE) if break_even >= 0 else 0.0
 
 
 class Gate:
-    """Sizes are blocks. The cache is the larger of the GPU's and the host's."""
+    """Decides when one replica has room for a new session, and when a held turn may start."""
 
     def __init__(self, replica: ReplicaView) -> None:
-        self.replica, self.capacity = replica, max(replica.capacity, replica.host_capacity)
-        self.holds = self.capacity  # the contexts that fit, which is more where they share long prefixes
-        self.bookable = OVERBOOKING * self.capacity
-        self.turns: list[EngineRequest] = []  # those of its sessions that have not been let go, in order
-        self.running: dict[EngineRequest, float] = {}  # and since when
-        self.running_blocks = self.finishes = 0
-        self.silent: dict[int, tuple[float, int, EngineRequest]] = {}  # by agent, in order: since when, its context
+        self.replica = replica
+        self.capacity = max(replica.capacity, replica.host_capacity)
+        # The total size of the contexts that fit. It is above the capacity where they share long prefixes.
+        self.effective_capacity = self.capacity
+        self.bookable_capacity = OVERBOOKING * self.capacity
+
+        self.held_turns: list[EngineRequest] = []  # in the order in which they were added
+        self.start_times: dict[EngineRequest, float] = {}  # of the running requests
+        self.num_running_blocks = 0
+        self.num_finished = 0
+        # By agent, in the order in which they fell silent: that time, the context's size, and the last request.
+        self.silent_agents: dict[int, tuple[float, int, EngineRequest]] = {}
         self.silences = Silences()
-        # The seconds to compute a token, and the whole cache: the best seen, since every request also decodes.
-        self.pace = self.refill = math.inf
+
+        # These come from the quickest request so far, since each request's time also includes its decoding.
+        self.seconds_per_token = math.inf
+        self.refill_seconds = math.inf
 
     def add_turn(self, request: EngineRequest) -> None:
-        self.turns.append(request)
-        if last := self.silent.pop(request.agent, None):
-            self.silences.learn(request.arrival - last[0])
+        """Hold a request of a session that has begun, until `start` is called for it."""
+        self.held_turns.append(request)
+        silent_agent = self.silent_agents.pop(request.agent, None)
+        if silent_agent:
+            silent_since, _, _ = silent_agent
+            self.silences.learn(request.arrival - silent_since)
 
     def start(self, request: EngineRequest) -> None:
-        self.turns.remove(request)
-        self.running[request] = self.replica.now
-        self.running_blocks += request.blocks
+        """Note that a held turn has been let through."""
+        self.held_turns.remove(request)
+        self.start_times[request] = self.replica.now
+        self.num_running_blocks += request.blocks
 
     def finish(self, request: EngineRequest) -> None:
-        silent, now, blocks = self.silent, request.end, request.blocks
-        if (pace := (now - self.running.pop(request)) / (request.input_tokens - (request.hit_tokens or 0))) < self.pace:
-            self.pace, self.refill = pace, pace * self.replica.block_size * self.capacity
-        self.running_blocks -= blocks
-        silent.pop(request.agent, None)
-        silent[request.agent] = now, blocks, request
-        while silent[oldest := next(iter(silent))][0] + LONGEST_SILENCE < now:
-            del silent[oldest]
-            self.silences.learn(math.inf)
-        self.finishes += 1
-        if self.finishes % FINISHES_A_CENSUS == 0:
-            self.holds = max(self.capacity, self.live_blocks_cached())
-            self.bookable = max(OVERBOOKING * self.capacity, self.holds)
+        """Note that a request has finished, and that its agent is now silent."""
+        now = request.end
+        num_computed_tokens = request.input_tokens - (request.hit_tokens or 0)
+        seconds_per_token = (now - self.start_times.pop(request)) / num_computed_tokens
+        if seconds_per_token < self.seconds_per_token:
+            self.seconds_per_token = seconds_per_token
+            self.refill_seconds = seconds_per_token * self.replica.block_size * self.capacity
+        self.num_running_blocks -= request.blocks
 
-    def live_for(self) -> float:
-        """The seconds of silence for which an agent still counts."""
-        patience, most = self.silences.patience, LIVE_REFILLS * self.refill
-        return patience if patience < most else most
+        # Removing the agent first moves it to the end of the order.
+        self.silent_agents.pop(request.agent, None)
+        self.silent_agents[request.agent] = (now, request.blocks, request)
+        while True:
+            oldest_agent = next(iter(self.silent_agents))
+            silent_since, _, _ = self.silent_agents[oldest_agent]
+            if silent_since + MAX_SILENCE >= now:
+                break
+            del self.silent_agents[oldest_agent]
+            self.silences.learn(math.inf)
+
+        self.num_finished += 1
+        if self.num_finished % FINISHES_PER_MEASUREMENT == 0:
+            self.effective_capacity = max(self.capacity, self.live_blocks_cached())
+            self.bookable_capacity = max(OVERBOOKING * self.capacity, self.effective_capacity)
+
+    def live_seconds(self) -> float:
+        """Return for how long a silent agent still counts as live."""
+        return min(self.silences.patience, LIVE_REFILLS * self.refill_seconds)
 
     def live_blocks_cached(self) -> int:
-        replica, since = self.replica, self.replica.now - self.live_for()
-        live = [*self.running, *[last for end, _, last in self.silent.values() if end > since]]
+        """Return the sum, over the live agents, of the blocks of their context that are cached."""
+        replica = self.replica
+        cutoff = replica.now - self.live_seconds()
+        live = list(self.start_times)
+        live += [request for silent_since, _, request in self.silent_agents.values() if silent_since > cutoff]
         if not replica.host_capacity:
             return sum(map(replica.matched, live))
-        return sum(map(max, map(replica.matched, live), map(replica.matched_in_host, live)))
+        return sum(max(replica.matched(request), replica.matched_in_host(request)) for request in live)
 
-    def taken(self, silent_for_under: float) -> tuple[int, float]:
-        """The blocks of the running requests and of those agents, and when the first of them stops counting."""
-        total, lapses, now = self.running_blocks, math.inf, self.replica.now
-        for since, blocks, _ in reversed(self.silent.values()):
-            if (ends := since + silent_for_under) <= now:
+    def blocks_in_use(self, max_silence: float) -> tuple[int, float]:
+        """Return the blocks of the running requests and recently silent agents, and when that total will next fall."""
+        now = self.replica.now
+        total_blocks = self.num_running_blocks
+        next_expiry = math.inf
+        for silent_since, num_blocks, _ in reversed(self.silent_agents.values()):
+            expiry = silent_since + max_silence
+            if expiry <= now:
                 break
-            total += blocks
-            lapses = ends
-        return total, lapses
+            total_blocks += num_blocks
+            next_expiry = expiry
+        return total_blocks, next_expiry
 
-    def room(self) -> tuple[float, float]:
-        """For a new session's first prompt, and when that may next grow of itself. An unused replica takes any."""
-        if self.turns:
+    def room_for_new_session(self) -> tuple[float, float]:
+        """Return the largest first prompt that may start now, and the time at which that limit will next rise.
+
+        No session may start while a turn is held. A replica with no live agent takes a prompt of any size.
+        """
+        if self.held_turns:
             return -math.inf, math.inf
-        live, lapses = self.taken(self.live_for())
-        return self.bookable - live if live else math.inf, lapses
+        num_live_blocks, next_expiry = self.blocks_in_use(self.live_seconds())
+        if not num_live_blocks:
+            return math.inf, next_expiry
+        return self.bookable_capacity - num_live_blocks, next_expiry
 
     def is_cached(self, request: EngineRequest) -> bool:
+        """Return whether at least half of the prompt is on the GPU, or in the host tier."""
         half = request.blocks / 2
         return self.replica.matched(request) >= half or self.replica.matched_in_host(request) >= half
 
     def next_turn(self) -> EngineRequest | float:
-        """The turn to let go, or when to ask again."""
-        for request in self.turns:
+        """Return the held turn that should start now, or else the time at which to ask again."""
+        for request in self.held_turns:
             if self.is_cached(request):
                 return request
-        if self.replica.now >= (due := self.turns[0].arrival + LONGEST_HOLD):
-            return self.turns[0]
-        # Each miss would push out a context that is about to be used, and so cause the next miss.
-        taken, lapses = self.taken(min(LONGEST_PROTECTION, PROTECTED_REFILLS * self.refill, self.silences.patience))
-        for request in self.turns:
-            if not taken or taken + request.blocks <= self.holds:
+        deadline = self.held_turns[0].arrival + MAX_HOLD
+        if self.replica.now >= deadline:
+            return self.held_turns[0]
+        # A miss that does not fit would push out a context that is about to be used, and so cause the next miss.
+        protection = min(MAX_PROTECTION, PROTECTED_REFILLS * self.refill_seconds, self.silences.patience)
+        num_protected, next_expiry = self.blocks_in_use(protection)
+        for request in self.held_turns:
+            if not num_protected or num_protected + request.blocks <= self.effective_capacity:
                 return request
-        return min(due, lapses)
+        return min(deadline, next_expiry)

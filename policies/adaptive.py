@@ -1,25 +1,29 @@
-"""Learns when blocks come back, and evicts those that promise the fewest hits for the time they are held.
+"""Learn when blocks come back, and evict those that promise the fewest hits for the time that they would be held.
 
-Source: kvsim's own. The ranking is a Gittins index on a learned hazard of reuse.
+Source: kvsim's own. The ranking is a Gittins index (Gittins, 1979) on a learned hazard of reuse. docs/study.md has
+the results.
 
-Rule: a released request's blocks form two parts, those that were seen before and, unless they are few, those that
-were new; both count as abandoned once its agent has moved on without them. For each of these three states and each
-log-spaced idle age, `_hazard_model.py` gives the hazard of reuse, from the request's hint and from the features in
-`_signals.py`. It is taught each time a part outlives an age bin, on the share of it that was reused there, cached
-or not. Blocks that are still idle thus count as censored. A leaf's priority is its best case of expected hits over
-expected seconds held, and is renewed as it ages. Before any evidence that falls with age, which is LRU. At ages
-where almost nothing comes back, only a sample of the requests is learned from and renewed.
+What it learns. A released request's blocks form two parts: those that earlier requests had used, and those that were
+new, unless there are few of these. Both parts count as abandoned once the agent's next request arrives without them.
+For each of these three states, and each bin of idle age, `_hazard_model.py` predicts the probability of reuse from the
+request's hint and from the features in `_signals.py`. Each time that a part outlives an age bin, the model is taught
+what share of the part was reused in that bin, whether or not it was still cached. So blocks that never come back teach
+it too. At ages where almost nothing comes back, only a sample of the requests is learned from and ranked again.
 
-Memory is fixed, at about 18 MB: the model, and a record for each of the last `memory` requests. Older leaves go first.
-It learns how far to trust hints, starting from not at all, so they may be biased, missing, zero or infinite.
+How it ranks. A leaf's priority is its expected hits divided by its expected seconds held, for the best age at which to
+give up on it. The priority is worked out again as the leaf ages. Before anything has been learned it falls with age,
+which is LRU. Hints start out untrusted, so they may be biased, missing, zero or infinite.
 
-`without=stop+hints` switches signals off. They are `stop` (stop reason, request type and tool calls), `gaps` (the
-agent's recent ones), `abandoned`, `output` (length and duration), `size` (of the prompt and its new part), `seen` (how
-often these blocks were), `tools` and `hints`. docs/study.md has results.
+Parameters:
+- `memory` is the number of recent requests that are remembered. The leaves of older requests are evicted first. The
+  policy's own memory is fixed, at about 18 MB by default.
+- `without=stop+hints` switches signals off. They are `stop` (stop reason, request type and tool calls), `gaps` (the
+  agent's recent gaps), `abandoned`, `output` (length and duration), `size` (of the prompt and of its new part), `seen`
+  (how often the blocks were used before), `tools` and `hints`.
 
-To run it, an engine needs each request's stop reason, output length, end and agent; the block hashes of recent
-requests, even evicted ones, at 8 bytes a block; and a heap of leaves, each re-ranked three times for each fourfold of
-its age.
+To use this policy, an engine needs each request's stop reason, output length, end time and agent. It needs the block
+hashes of recent requests, even evicted ones, at 8 bytes a block. And it needs a heap of leaves, in which each leaf is
+ranked again three times for each fourfold increase in its age.
 """
 
 import numpy as np
@@ -27,11 +31,11 @@ import numpy as np
 from kvsim import Leaf, Policy, Request
 from kvsim.policies._hazard_model import (
     ABANDONED,
-    BINS,
+    BIN_EDGES,
     BINS_PER_KNOT,
-    EDGES,
     NEW,
     NO_HINT,
+    NUM_BINS,
     SEEN,
     Case,
     HazardModel,
@@ -40,32 +44,41 @@ from kvsim.policies._hazard_model import (
 from kvsim.policies._records import record_type
 from kvsim.policies._signals import Features, Signals
 
+# The priority of a leaf whose request is no longer remembered. It is below every other.
 FORGOTTEN = -1.0
-LEAST_NEW_SHARE = 0.25
-# The agents that have weights of their own at one time.
-SEATS = 512
-# Most requests are never continued, and following each of them through every bin would be most of the work.
-QUIET_REUSE_RATE, QUIET_SAMPLE = 0.001, 16
+# New blocks form a part of their own only if they are at least this share of the request's blocks.
+MIN_NEW_SHARE = 0.25
+# One agent's habits are remembered for every so many remembered requests.
+REQUESTS_PER_AGENT = 8
+# The most agents that have weights of their own in the model at one time.
+MAX_SEATS = 512
+# Most requests are never continued, and following each of them through every age bin would be most of the work. So in
+# a bin whose rate of reuse is no higher than this, only one request in QUIET_SAMPLING is followed.
+QUIET_REUSE_RATE = 0.001
+QUIET_SAMPLING = 16
+# The search for the best age at which to give up ends at a bin so wide that the best rate would give this many hits in
+# it. Only a near-certain hit in the next bin could then raise the rate, and only by a little.
+ENOUGH_HITS_PER_BIN = 0.8
 
-# What is remembered of a request. Its blocks are counted from the root.
+# What is remembered of a request. All counts of blocks start from the beginning of its prompt.
 RECORD = record_type(
     [
-        ("worth", float, 2),  # of its SEEN and NEW parts; 0 until that is worked out
-        ("seen", np.int32),  # blocks that earlier requests had used
-        ("new_from", np.int32),
-        ("kept", np.int32),
-        ("taken", np.int32),  # blocks that later requests have used
-        ("taken_before", np.int32),  # the same, when its present age began
-        ("times_seen", np.int32),
-        ("age", np.int32),
-        ("leaf", np.int32),  # the last one that was ranked as its own
-        ("checkpoints_from", np.int64),  # its places in the ring of checkpoints' leaves
-        ("checkpoints", np.int32),
-        ("hint", np.int16),
-        ("features", np.int16),  # how many of `levels` are filled
+        ("priority", float, 2),  # of its SEEN and NEW parts, or 0 until that is worked out
+        ("num_seen", np.int32),  # the blocks that earlier requests had used
+        ("new_from", np.int32),  # the block at which its NEW part begins
+        ("num_kept", np.int32),  # the blocks that it left in the cache
+        ("num_reused", np.int32),  # the blocks that later requests have used
+        ("num_reused_before_bin", np.int32),  # `num_reused` when its current age bin began
+        ("times_seen", np.int32),  # how many earlier requests used the deepest of its seen blocks
+        ("age_bin", np.int32),
+        ("leaf_id", np.int32),  # the leaf that was last ranked as this request's, or 0
+        ("first_checkpoint", np.int64),  # where its checkpoints begin in the ring `checkpoint_leaf_ids`
+        ("num_checkpoints", np.int32),
+        ("hint", np.int16),  # as a `hint_step`
+        ("num_levels", np.int16),  # how many entries of `levels` are filled
         ("levels", np.uint16, len(Features._fields)),
-        ("left", np.bool_),  # its agent has moved on
-        ("left_before", np.bool_),
+        ("abandoned", np.bool_),  # whether its agent has sent another request
+        ("abandoned_before_bin", np.bool_),  # `abandoned` when its current age bin began
     ]
 )
 
@@ -76,155 +89,220 @@ class Adaptive(Policy):
     def __init__(self, memory: int = 1 << 17, without: str = "") -> None:
         if memory < 1:
             raise ValueError("memory must be above 0")
-        dropped = set(str(without).split("+")) - {""}
-        self.sees_abandonment, self.sees_hints = "abandoned" not in dropped, "hints" not in dropped
         self.memory = int(memory)
-        self.signals = Signals(self.memory // 8 + 1, min(self.memory // 8 + 1, SEATS), dropped)
-        self.model = HazardModel(self.signals.priors())
+        unused_signals = set(str(without).split("+")) - {""}
+        self.sees_abandonment = "abandoned" not in unused_signals
+        self.sees_hints = "hints" not in unused_signals
+        num_agents = self.memory // REQUESTS_PER_AGENT + 1
+        self.signals = Signals(num_agents, min(num_agents, MAX_SEATS), unused_signals)
+        self.model = HazardModel(self.signals.prior_variances())
 
-        # Rings. Their length is a power of two, since a remainder would be the slowest step of all.
-        slots = 1 << (self.memory - 1).bit_length()
-        self.mask, self.newest, self.releases = slots - 1, -1, 0
-        self.records, self.blank = np.empty(slots, RECORD), np.zeros(1, RECORD)
-        self.release_order, self.release_time = np.empty(slots, np.int64), np.empty(slots)
-        self.checkpoint_leaves, self.checkpoints_seen = np.empty(slots, np.int64), 0
-        self.next_to_age, self.outlived, self.came_back = np.zeros(BINS, np.int64), np.zeros(BINS), np.ones(BINS)
+        # The ring buffers have a power of two as their length, so that an index wraps with a mask. Taking a remainder
+        # would be the slowest step of the whole policy.
+        ring_length = 1 << (self.memory - 1).bit_length()
+        self.ring_mask = ring_length - 1
+        # A ring of records, by request index.
+        self.records = np.empty(ring_length, RECORD)
+        self.blank_record = np.zeros(1, RECORD)
+        self.newest_request = -1
+        # Rings of request indices and of times, in the order of release.
+        self.released_requests = np.empty(ring_length, np.int64)
+        self.release_times = np.empty(ring_length)
+        self.num_releases = 0
+        # A ring of a hybrid model's checkpoint leaves, in the order of release.
+        self.checkpoint_leaf_ids = np.empty(ring_length, np.int64)
+        self.num_checkpoints = 0
+
+        # By age bin: the next release that will outlive it, how many have, and how many of those were reused in it.
+        self.next_to_outlive = np.zeros(NUM_BINS, np.int64)
+        self.num_outlived = np.zeros(NUM_BINS)
+        self.num_came_back = np.ones(NUM_BINS)
 
     # Ranking
 
     def priority(self, leaf: Leaf) -> float:
-        request = leaf.last.index
-        if not self.remembers(request):
+        request_index = leaf.last.index
+        if not self.remembers(request_index):
             return FORGOTTEN
-        record, depth = self.records[request & self.mask], leaf.depth
-        record.leaf, part = leaf.id, NEW if depth > record.new_from else SEEN
-        if record.worth[part] == 0:
-            # The next turn has pinned the checkpoint that it wanted, so it has passed over any other.
-            state = ABANDONED if record.left and (depth > record.taken or leaf.is_checkpoint) else part
-            record.worth[part] = self.best_case(self.case(record, state), record.age)
-        return record.worth[part]
+        record = self.records[request_index & self.ring_mask]
+        record.leaf_id = leaf.id
+        depth = leaf.depth
+        part = NEW if depth > record.new_from else SEEN
+        if record.priority[part] == 0:
+            # The next turn has pinned the checkpoint that it wanted, so any evictable one has been passed over.
+            is_abandoned = record.abandoned and (depth > record.num_reused or leaf.is_checkpoint)
+            state = ABANDONED if is_abandoned else part
+            record.priority[part] = self.best_hit_rate(self.case(record, state), record.age_bin)
+        return record.priority[part]
 
-    def best_case(self, case: Case, first: int) -> float:
-        """The most hits a second that holding a block can yield, over all ages at which to give up on it."""
-        best, hits, held, waiting = 0.0, 0.0, 0.0, 1.0
-        below, above = 0.0, self.model.effect(case, first // BINS_PER_KNOT)
-        for age in range(first, BINS):
-            if age == first or age % BINS_PER_KNOT == 0:
-                below, above = above, self.model.effect(case, age // BINS_PER_KNOT + 1)
-            hazard, width = self.model.hazard(case, age, below, above), EDGES[age + 1] - EDGES[age]
-            hits += waiting * hazard
-            held += waiting * (1 - hazard / 2) * width
-            waiting *= 1 - hazard
-            best = max(best, hits / held)
-            # Later bins are so much wider that only a near-certain hit in the next could raise the rate, by little.
-            if best * width > 0.8:
+    def best_hit_rate(self, case: Case, current_bin: int) -> float:
+        """Return the most hits a second that holding a block can yield, over all the ages at which to give it up."""
+        best_rate = 0.0
+        expected_hits = 0.0
+        expected_seconds = 0.0
+        still_idle = 1.0  # the probability that the block has not been reused yet
+        lower_effect = 0.0
+        upper_effect = self.model.effect(case, current_bin // BINS_PER_KNOT)
+        for age_bin in range(current_bin, NUM_BINS):
+            if age_bin == current_bin or age_bin % BINS_PER_KNOT == 0:
+                lower_effect = upper_effect
+                upper_effect = self.model.effect(case, age_bin // BINS_PER_KNOT + 1)
+            hazard = self.model.hazard(case, age_bin, lower_effect, upper_effect)
+            bin_seconds = BIN_EDGES[age_bin + 1] - BIN_EDGES[age_bin]
+            expected_hits += still_idle * hazard
+            # A block that is reused within the bin is held for half of it, on average.
+            expected_seconds += still_idle * (1 - hazard / 2) * bin_seconds
+            still_idle *= 1 - hazard
+            best_rate = max(best_rate, expected_hits / expected_seconds)
+            if best_rate * bin_seconds > ENOUGH_HITS_PER_BIN:
                 break
-        return best
+        return best_rate
 
-    def rerank(self, request: int) -> None:
-        record = self.records[request & self.mask]
-        record.worth[SEEN] = record.worth[NEW] = 0
-        last, record.leaf = record.leaf, 0
-        for at in range(record.checkpoints_from, record.checkpoints_from + record.checkpoints):
-            self.renew(self.checkpoint_leaves[at & self.mask], request)
-        if last:
-            self.renew(last, request)
+    def rerank(self, request_index: int) -> None:
+        """Work out the priorities of a request's leaves afresh."""
+        record = self.records[request_index & self.ring_mask]
+        record.priority[SEEN] = 0
+        record.priority[NEW] = 0
+        leaf_id = record.leaf_id
+        record.leaf_id = 0
+        for position in range(record.first_checkpoint, record.first_checkpoint + record.num_checkpoints):
+            self.rerank_leaf(self.checkpoint_leaf_ids[position & self.ring_mask], request_index)
+        if leaf_id:
+            self.rerank_leaf(leaf_id, request_index)
 
-    def renew(self, number: int, request: int) -> None:
-        leaf = self.cache.leaf(number)
-        if leaf.evictable and leaf.last.index == request:
+    def rerank_leaf(self, leaf_id: int, request_index: int) -> None:
+        """Give a leaf its current priority, unless it has been evicted or used by another request."""
+        leaf = self.cache.leaf(leaf_id)
+        if leaf.evictable and leaf.last.index == request_index:
             leaf.place(0, self.priority(leaf))
 
     # Keeping the records
 
     def on_reuse(self, request: Request, earlier: Request, start: int, stop: int) -> None:
-        record = self.remember(request.index)
-        record.seen, record.times_seen = stop, 1
+        record = self.record_of_arrival(request.index)
+        record.num_seen = stop
+        record.times_seen = 1
         if self.remembers(earlier.index):
-            other = self.records[earlier.index & self.mask]
-            other.taken = stop
-            if stop <= other.seen:
-                record.times_seen += other.times_seen
+            earlier_record = self.records[earlier.index & self.ring_mask]
+            earlier_record.num_reused = stop
+            if stop <= earlier_record.num_seen:
+                record.times_seen += earlier_record.times_seen
 
     def on_arrival(self, request: Request) -> None:
-        returns = self.signals.note_arrival(request, self.remember(request.index).seen, self.model)
-        if returns and self.sees_abandonment:
-            previous = request.previous.index
-            if self.remembers(previous):
-                self.records[previous & self.mask].left = True
-                self.rerank(previous)
+        record = self.record_of_arrival(request.index)
+        agent_has_returned = self.signals.note_arrival(request, record.num_seen, self.model)
+        if agent_has_returned and self.sees_abandonment:
+            previous_index = request.previous.index
+            if self.remembers(previous_index):
+                self.records[previous_index & self.ring_mask].abandoned = True
+                self.rerank(previous_index)
 
     def on_release(self, request: Request) -> None:
         if not self.remembers(request.index):
             return
-        record, kept = self.records[request.index & self.mask], request.kept_blocks
-        record.kept, record.new_from = kept, kept if kept - record.seen < LEAST_NEW_SHARE * kept else record.seen
-        record.taken_before, record.left_before = record.taken, record.left
-        seen_tokens = self.cache.block_size * int(record.seen)
-        record.features = self.signals.describe(request, seen_tokens, record.times_seen, record.levels)
+        record = self.records[request.index & self.ring_mask]
+        num_kept = request.kept_blocks
+        record.num_kept = num_kept
+        few_are_new = num_kept - record.num_seen < MIN_NEW_SHARE * num_kept
+        record.new_from = num_kept if few_are_new else record.num_seen
+        record.num_reused_before_bin = record.num_reused
+        record.abandoned_before_bin = record.abandoned
+        num_seen_tokens = self.cache.block_size * int(record.num_seen)
+        record.num_levels = self.signals.write_levels(request, num_seen_tokens, record.times_seen, record.levels)
         record.hint = hint_step(request.hint) if self.sees_hints else NO_HINT
-        slot, self.releases = self.releases & self.mask, self.releases + 1
-        self.release_order[slot], self.release_time[slot] = request.index, request.end
+
+        slot = self.num_releases & self.ring_mask
+        self.released_requests[slot] = request.index
+        self.release_times[slot] = request.end
+        self.num_releases += 1
 
     def on_resize(self, leaf: Leaf, blocks: int) -> None:
-        """A hybrid model's request leaves several leaves, and each must age with it."""
-        if blocks > 0 and leaf.is_checkpoint and self.remembers(leaf.last.index):
-            record, slot = self.records[leaf.last.index & self.mask], self.checkpoints_seen & self.mask
-            if self.checkpoints_seen > self.mask:
-                oldest = self.cache.leaf(self.checkpoint_leaves[slot])
-                # Its number may be in use again, by one that is newer.
-                if oldest.evictable and oldest.tag == self.checkpoints_seen - self.mask - 1:
-                    oldest.place(0, FORGOTTEN)
-            record.checkpoints_from = record.checkpoints_from if record.checkpoints else self.checkpoints_seen
-            record.checkpoints += 1
-            self.checkpoint_leaves[slot], leaf.tag = leaf.id, self.checkpoints_seen
-            self.checkpoints_seen += 1
+        """Note each checkpoint leaf that a hybrid model's request releases, so that it can age with the request."""
+        if blocks <= 0 or not leaf.is_checkpoint or not self.remembers(leaf.last.index):
+            return
+        slot = self.num_checkpoints & self.ring_mask
+        overwritten_position = self.num_checkpoints - self.ring_mask - 1
+        if overwritten_position >= 0:
+            # A leaf that drops out of the ring could never be ranked again. Its id may since have gone to a newer
+            # leaf, so each leaf's `tag` holds its position.
+            oldest = self.cache.leaf(self.checkpoint_leaf_ids[slot])
+            if oldest.evictable and oldest.tag == overwritten_position:
+                oldest.place(0, FORGOTTEN)
+        record = self.records[leaf.last.index & self.ring_mask]
+        if not record.num_checkpoints:
+            record.first_checkpoint = self.num_checkpoints
+        record.num_checkpoints += 1
+        self.checkpoint_leaf_ids[slot] = leaf.id
+        leaf.tag = self.num_checkpoints
+        self.num_checkpoints += 1
 
-    def remembers(self, request: int) -> bool:
-        return request > self.newest - self.memory
+    def remembers(self, request_index: int) -> bool:
+        """Return whether the request is recent enough to have a record."""
+        return request_index > self.newest_request - self.memory
 
-    def remember(self, request: int) -> np.record:
-        if request > self.newest:
-            self.grow_older()
-            self.newest = request
-            if request >= self.memory:
-                self.rerank(request - self.memory)
-            self.records[request & self.mask] = self.blank[0]
-        return self.records[request & self.mask]
+    def record_of_arrival(self, request_index: int) -> np.record:
+        """Return an arriving request's record. On the first call for it, also age the others and forget the oldest."""
+        if request_index > self.newest_request:
+            self.advance_ages()
+            self.newest_request = request_index
+            if request_index >= self.memory:
+                self.rerank(request_index - self.memory)
+            self.records[request_index & self.ring_mask] = self.blank_record[0]
+        return self.records[request_index & self.ring_mask]
 
     # Teaching the model
 
     def case(self, record: np.record, state: int) -> Case:
-        features = self.signals.abandoned_features if state == ABANDONED else int(record.features)
-        return Case(state, record.levels[:features], NO_HINT if state == ABANDONED else int(record.hint))
+        """Return what the model is told about a request's blocks in this state."""
+        if state == ABANDONED:
+            num_levels = self.signals.num_abandoned_features
+            hint = NO_HINT
+        else:
+            num_levels = int(record.num_levels)
+            hint = int(record.hint)
+        return Case(state, record.levels[:num_levels], hint)
 
-    def grow_older(self) -> None:
-        """Close each age for the releases that have outlived it, which they do in the order of their release."""
-        now, mask, releases, times = self.cache.now, self.mask, self.releases, self.release_time
-        for age in range(BINS):
-            at = max(self.next_to_age[age], releases - self.memory)
-            while at < releases and times[at & mask] + EDGES[age + 1] <= now:
-                request, at = self.release_order[at & mask], at + 1
-                record = self.records[request & mask]
-                if (record.taken_before < record.kept or record.leaf) and self.remembers(request):
-                    self.outlive(request, record, age)
-            self.next_to_age[age] = at
+    def advance_ages(self) -> None:
+        """Close each age bin for the requests that have now outlived it. They do so in the order of their release."""
+        now = self.cache.now
+        mask = self.ring_mask
+        num_releases = self.num_releases
+        release_times = self.release_times
+        for age_bin in range(NUM_BINS):
+            position = max(self.next_to_outlive[age_bin], num_releases - self.memory)
+            while position < num_releases and release_times[position & mask] + BIN_EDGES[age_bin + 1] <= now:
+                request_index = self.released_requests[position & mask]
+                record = self.records[request_index & mask]
+                still_matters = record.num_reused_before_bin < record.num_kept or record.leaf_id != 0
+                if still_matters and self.remembers(request_index):
+                    self.close_bin(request_index, record, age_bin)
+                position += 1
+            self.next_to_outlive[age_bin] = position
 
-    def outlive(self, request: int, record: np.record, age: int) -> None:
-        before, taken = record.taken_before, record.taken
-        heeded = self.came_back[age] > QUIET_REUSE_RATE * self.outlived[age] or (request + age) % QUIET_SAMPLE == 0
-        self.outlived[age] += 1
-        self.came_back[age] += taken > before
-        if heeded and record.left_before:
-            self.teach(record, ABANDONED, age, before, record.kept)
-        elif heeded:
-            self.teach(record, SEEN, age, before, record.new_from)
-            self.teach(record, NEW, age, max(before, record.new_from), record.kept)
-        record.taken_before, record.left_before, record.age = taken, record.left, min(age + 1, BINS - 1)
-        if heeded:
-            self.rerank(request)
+    def close_bin(self, request_index: int, record: np.record, age_bin: int) -> None:
+        """Teach the model what became of a request's blocks during an age bin, and move the request to the next bin."""
+        reused_before = record.num_reused_before_bin
+        reused_now = record.num_reused
+        bin_is_busy = self.num_came_back[age_bin] > QUIET_REUSE_RATE * self.num_outlived[age_bin]
+        is_followed = bin_is_busy or (request_index + age_bin) % QUIET_SAMPLING == 0
+        self.num_outlived[age_bin] += 1
+        if reused_now > reused_before:
+            self.num_came_back[age_bin] += 1
 
-    def teach(self, record: np.record, state: int, age: int, start: int, stop: int) -> None:
-        """Blocks `start:stop` were still waiting when the age began."""
+        if is_followed and record.abandoned_before_bin:
+            self.teach(record, ABANDONED, age_bin, reused_before, record.num_kept)
+        elif is_followed:
+            self.teach(record, SEEN, age_bin, reused_before, record.new_from)
+            self.teach(record, NEW, age_bin, max(reused_before, record.new_from), record.num_kept)
+
+        record.num_reused_before_bin = reused_now
+        record.abandoned_before_bin = record.abandoned
+        record.age_bin = min(age_bin + 1, NUM_BINS - 1)
+        if is_followed:
+            self.rerank(request_index)
+
+    def teach(self, record: np.record, state: int, age_bin: int, start: int, stop: int) -> None:
+        """Teach the model how many of blocks `start:stop`, which were idle when the bin began, were reused in it."""
         if start < stop:
-            self.model.learn(self.case(record, state), age, max(min(record.taken, stop) - start, 0) / (stop - start))
+            num_reused = max(min(record.num_reused, stop) - start, 0)
+            self.model.learn(self.case(record, state), age_bin, num_reused / (stop - start))

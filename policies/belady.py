@@ -1,7 +1,9 @@
-"""Belady's offline rule (IBM Systems Journal, 1966): no policy can hit more blocks.
+"""Belady's offline policy: evict the block whose next use is furthest in the future, and the deeper one on a tie.
 
-Rule: evict the block whose next use is furthest in replay order, deeper first. A use is a request that
-keeps the block. It bounds hit blocks only: it is not optimal for position-weighted cost.
+Source: Belady, "A study of replacement algorithms for a virtual-storage computer", IBM Systems Journal, 1966.
+
+The future is counted in replay order, and a use is a request that keeps the block. No policy can hit more blocks than
+this one. Another could still save more compute, since a block costs more the deeper it lies in its prompt.
 """
 
 from kvsim import Leaf, Policy

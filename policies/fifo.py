@@ -1,9 +1,9 @@
-"""First in, first out.
+"""First in, first out: evict the leaf that entered the cache first. A hit changes nothing.
 
-Source: the textbook rule, as in SGLang's `fifo`.
-Rule: evict the leaf that entered the cache first. A hit changes nothing.
-Leaf-only: an older block that still has a cached child waits until it is a leaf. A run that was partly
-trimmed and then filled again keeps its place.
+Source: the textbook policy, as in SGLang's `fifo`.
+
+In a prefix tree, an older block that still has a cached child waits until it becomes a leaf. A node that was partly
+evicted and then filled again keeps its place.
 """
 
 from kvsim import Leaf, Policy

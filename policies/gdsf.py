@@ -1,10 +1,12 @@
-"""Greedy-Dual-Size-Frequency.
+"""Greedy-Dual-Size-Frequency: evict the leaf with the lowest clock + frequency × cost / size.
 
-Source: Cherkasova, "Improving WWW proxies performance with Greedy-Dual-Size-Frequency caching policy" (1998).
-Rule: evict the lowest H = L + frequency × cost / size, and raise the clock L to the evicted H. L is read when
-the block was last used.
-Leaf-only: every block has size 1, and a leaf has the cost of its deepest block. L never falls, though a parent
-may surface with a lower H than its child had.
+Source: Cherkasova, "Improving WWW proxies performance with Greedy-Dual-Size-Frequency caching policy", 1998.
+
+Each eviction raises the clock to the evicted leaf's score. A leaf's score uses the clock as it was when the leaf was
+last used, so leaves that have long been idle fall behind.
+
+In a prefix tree every block has size 1, and a leaf has the cost of its deepest block. A parent can become a leaf with
+a lower score than its child had, but the clock never goes back.
 """
 
 from kvsim import Leaf, Policy, Request
@@ -20,12 +22,13 @@ class GDSF(Policy):
         request.leaf.stamp = self.clock
 
     def priority(self, leaf: Leaf) -> float:
-        return self.worth(leaf)
+        return self.score(leaf)
 
     def on_evict(self, leaf: Leaf, blocks: int) -> None:
-        self.clock = max(self.clock, self.worth(leaf))
-        # Only a request's deepest run was stamped, and its parent was used then too.
+        self.clock = max(self.clock, self.score(leaf))
+        # Only a request's deepest node was stamped, but its parent was used at the same time.
         leaf.parent.stamp = max(leaf.parent.stamp, leaf.stamp)
 
-    def worth(self, leaf: Leaf) -> float:
+    def score(self, leaf: Leaf) -> float:
+        """Return the leaf's score. Its `stamp` is the clock at its last use."""
         return leaf.stamp + (leaf.hits + 1) * leaf.cost

@@ -1,14 +1,15 @@
-"""Evicts the leaf whose session is least likely to come back. The first of the study's three policies.
+"""Evict the leaf whose session is least likely to come back.
 
-Source: "LRU is harder to beat than the KV-cache papers suggest", which gives no formula. This is ours.
+Source: "LRU is harder to beat than the KV-cache papers suggest". This is the first of that study's three policies.
+The study gives no formula, so the one below is kvsim's.
 
-Rule: after a request, its agent continues with probability c, and then does so after a gap with survival
-function S. Given a leaf that has been idle for a, Bayes' rule gives
+After a request, its agent sends another with probability c. If it does, S(a) is the probability that the gap is longer
+than a. By Bayes' rule, a leaf that has been idle for a seconds comes back with probability
 
-    P(return) = c S(a) / (1 - c + c S(a)).
+    c S(a) / (1 - c + c S(a)).
 
-c has a uniform prior, and is learned apart for first turns, early turns and later ones. S is learned from
-completed gaps, in log-spaced bins with a weak prior. The lowest P goes first. Age is the leaf's own, so a
+c starts from a uniform prior, and is learned separately for first turns, early turns and later turns. S is learned
+from completed gaps, in log-spaced bins with a weak prior. The idle time is the leaf's own and not its session's, so a
 branch that a live session has left behind ages out too.
 """
 
@@ -19,15 +20,20 @@ import numpy as np
 from kvsim import Leaf, Policy, Request
 
 STAGES = 3
+FIRST_LATE_TURN = 4
 BINS = 48
 BINS_PER_DOUBLING = 2
 
 
 def stage_of(turn: int) -> int:
-    return 0 if turn == 0 else 1 if turn < 4 else 2
+    """Return 0 for an agent's first turn, 1 for an early turn and 2 for a later one."""
+    if turn == 0:
+        return 0
+    return 1 if turn < FIRST_LATE_TURN else 2
 
 
-def position_of(seconds: float) -> float:
+def bin_position(seconds: float) -> float:
+    """Return the bin of a gap, with a fraction that says how far into the bin the gap lies."""
     return min(BINS_PER_DOUBLING * math.log(1 + seconds) / math.log(2), BINS - 1.0)
 
 
@@ -35,36 +41,43 @@ class Hazard(Policy):
     compile_above = 20_000
 
     def __init__(self) -> None:
-        self.queues = STAGES
-        self.finished = np.zeros(STAGES)
-        self.continued = np.zeros(STAGES)
-        # Completed gaps that reached each bin. The prior is one gap, spread evenly over the bins.
-        self.outlasting = np.linspace(1.0, 0.0, BINS + 1)
+        self.num_queues = STAGES
+        # By stage: the requests that finished, and those that were followed by another.
+        self.num_finished = np.zeros(STAGES)
+        self.num_continued = np.zeros(STAGES)
+        # By bin: the completed gaps that lasted at least that long. The prior is one gap, spread over all the bins.
+        self.gaps_reaching = np.linspace(1.0, 0.0, BINS + 1)
 
     def on_release(self, request: Request) -> None:
         self.count_finished(request)
 
     def count_finished(self, request: Request) -> None:
-        self.finished[stage_of(request.turn)] += 1
+        """Count a finished request. Subclasses call this, since compiled code cannot use `super()`."""
+        self.num_finished[stage_of(request.turn)] += 1
 
     def on_arrival(self, request: Request) -> None:
         if request.turn > 0:
             previous = request.previous
             gap = request.arrival - previous.end if previous.finished else 0.0
-            self.continued[stage_of(previous.turn)] += 1
-            for reached in range(int(position_of(gap)) + 1):
-                self.outlasting[reached] += 1
+            self.num_continued[stage_of(previous.turn)] += 1
+            for reached_bin in range(int(bin_position(gap)) + 1):
+                self.gaps_reaching[reached_bin] += 1
 
     def chance_of_return(self, leaf: Leaf) -> float:
+        """Return the probability that the leaf's agent comes back, given how long the leaf has been idle."""
         stage = stage_of(leaf.turn)
-        continues = (min(self.continued[stage], self.finished[stage]) + 1) / (self.finished[stage] + 2)
-        position = position_of(leaf.idle)
-        below = int(position)
-        outlasting = self.outlasting[below] + (position - below) * (self.outlasting[below + 1] - self.outlasting[below])
-        later = continues * outlasting / self.outlasting[0]
-        return later / (1 - continues + later)
+        num_finished = self.num_finished[stage]
+        continues = (min(self.num_continued[stage], num_finished) + 1) / (num_finished + 2)
+
+        position = bin_position(leaf.idle)
+        idle_bin = int(position)
+        at_bin_start = self.gaps_reaching[idle_bin]
+        num_longer_gaps = at_bin_start + (position - idle_bin) * (self.gaps_reaching[idle_bin + 1] - at_bin_start)
+        continues_later = continues * num_longer_gaps / self.gaps_reaching[0]
+        return continues_later / (1 - continues + continues_later)
 
     def worth(self, leaf: Leaf) -> float:
+        """Return the value of keeping the leaf. Subclasses override this."""
         return self.chance_of_return(leaf)
 
     def queue(self, leaf: Leaf) -> int:
@@ -74,11 +87,13 @@ class Hazard(Policy):
         return self.least_worth()
 
     def least_worth(self) -> Leaf:
-        """Worth falls with age, so only the oldest leaf of each queue can be the least."""
-        best, lowest = 0, math.inf
-        for queue in range(self.queues):
+        """Return the leaf that is worth least. Worth falls with age, so it is the oldest leaf of one of the queues."""
+        best_queue = 0
+        lowest_worth = math.inf
+        for queue in range(self.num_queues):
             if self.cache.count(queue):
                 worth = self.worth(self.cache.first(queue))
-                if worth < lowest:
-                    best, lowest = queue, worth
-        return self.cache.first(best)
+                if worth < lowest_worth:
+                    best_queue = queue
+                    lowest_worth = worth
+        return self.cache.first(best_queue)

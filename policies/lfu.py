@@ -1,7 +1,6 @@
-"""Least frequently used, as in SGLang's `lfu`.
+"""Least frequently used: evict the leaf with the fewest hits since it entered the cache. Ties go in LRU order.
 
-Rule: evict the leaf with the fewest hits since it entered the cache; ties go in LRU order. Counts do not
-age, and are lost on eviction.
+Source: the textbook policy, as in SGLang's `lfu`. Hit counts do not decay, and are lost on eviction.
 """
 
 from kvsim import Leaf, Policy

@@ -1,7 +1,9 @@
-"""Least recently used, as in vLLM and SGLang.
+"""Least recently used: evict the leaf that has been idle the longest.
 
-Rule: a block becomes most recent when its last reference is released, and within one release deeper blocks
-are older. That is the engine's own tie-break, so there is nothing to override.
+Source: the textbook policy, and the default of vLLM and SGLang.
+
+A block counts as used when the last request that holds it is released. Among the blocks of one release, the deeper
+ones go first. That is how the cache breaks ties for every policy, so there is nothing to override.
 """
 
 from kvsim import Policy

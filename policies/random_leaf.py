@@ -1,8 +1,9 @@
-"""Random eviction. Its name is `random`; the file has another so that it shadows no standard module.
+"""Random eviction: evict a leaf drawn uniformly at random, by `--seed`.
 
 Source: the textbook baseline.
-Rule: evict a leaf drawn uniformly, by the replay's seed.
-Leaf-only: the draw is over leaves and not over blocks, and the drawn leaf is trimmed as far as is needed.
+
+The draw is over leaves, not blocks, and the drawn leaf gives up as many blocks as are needed. The policy's name is
+`random`. The file has another name so that it does not shadow Python's `random` module.
 """
 
 from kvsim import Leaf, Policy

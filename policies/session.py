@@ -1,7 +1,9 @@
-"""`cost`, evicting a session at a time. The third of the study's three policies.
+"""Evict a session at a time: choose a leaf as `cost` does, and then evict all of its session's private tail.
 
-Rule: choose a leaf as `cost` does, then evict its session's whole private tail, even past the shortfall.
-The tail ends at a block that another session has used, that is pinned, or that has another cached branch.
+Source: "LRU is harder to beat than the KV-cache papers suggest". This is the third of that study's three policies.
+
+The whole tail is evicted, even if that frees more room than is needed. It ends at a block that another session has
+used, that is pinned, or that has another cached branch.
 """
 
 import numpy as np
@@ -15,15 +17,18 @@ REMEMBERED_SESSIONS = 1 << 16
 class Session(Cost):
     def __init__(self) -> None:
         super().__init__()
+        # By session: the number of leading blocks that it shares with other sessions.
         self.shared_depth = np.zeros(REMEMBERED_SESSIONS, np.int64)
-        self.sessions = 0
+        self.num_sessions = 0
+        # The session whose tail is being evicted, and the id of that tail's next leaf.
         self.victim_session = -1
-        self.tail = 0
+        self.next_leaf_id = 0
 
     def on_reuse(self, request: Request, earlier: Request, start: int, stop: int) -> None:
-        while self.sessions <= request.session:
-            self.shared_depth[self.sessions % REMEMBERED_SESSIONS] = 0
-            self.sessions += 1
+        # A new session takes over the entry of one that is long gone.
+        while self.num_sessions <= request.session:
+            self.shared_depth[self.num_sessions % REMEMBERED_SESSIONS] = 0
+            self.num_sessions += 1
         if earlier.session != request.session:
             for session in (earlier.session, request.session):
                 slot = session % REMEMBERED_SESSIONS
@@ -31,23 +36,24 @@ class Session(Cost):
 
     def choose(self) -> Leaf:
         if self.tail_remains():
-            return self.cache.leaf(self.tail)
+            return self.cache.leaf(self.next_leaf_id)
         return self.least_worth()
 
     def on_evict(self, leaf: Leaf, blocks: int) -> None:
         self.victim_session = leaf.session
-        self.tail = leaf.id if blocks < leaf.size else leaf.parent.id
+        self.next_leaf_id = leaf.id if blocks < leaf.size else leaf.parent.id
 
     def keep_evicting(self) -> bool:
         return self.tail_remains()
 
     def on_release(self, request: Request) -> None:
-        # A tail that stopped at a pin must not resume when that pin is released.
-        self.tail = 0
+        # An eviction that stopped at a pinned block must not resume when that block is released.
+        self.next_leaf_id = 0
         self.count_finished(request)
 
     def tail_remains(self) -> bool:
-        leaf = self.cache.leaf(self.tail)
+        """Return whether the session that lost blocks last has more of its private tail to evict."""
+        leaf = self.cache.leaf(self.next_leaf_id)
         if not leaf.evictable or leaf.session != self.victim_session:
             return False
         return leaf.start >= self.shared_depth[self.victim_session % REMEMBERED_SESSIONS]

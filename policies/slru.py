@@ -1,9 +1,9 @@
-"""Segmented LRU.
+"""Segmented LRU: evict leaves that few requests have used before those that many have, in LRU order within each group.
 
-Source: SGLang's `slru`.
-Rule: leaves that fewer than `protect` requests have used since they entered the cache go first. LRU within
-each segment.
-Leaf-only: SGLang's rule is already one for leaves. Unlike the classic SLRU, the protected segment has no limit.
+Source: SGLang's `slru`, after Karedla, Love and Wherry, "Caching strategies to improve disk system performance", 1994.
+
+A leaf is protected once `protect` requests have used it since it entered the cache. As in SGLang, and unlike in the
+paper, the protected segment has no size limit.
 """
 
 from kvsim import Leaf, Policy
@@ -16,4 +16,5 @@ class SLRU(Policy):
         self.protect = protect
 
     def priority(self, leaf: Leaf) -> float:
-        return 1 if leaf.hits + 1 >= self.protect else 0
+        num_uses = leaf.hits + 1
+        return 1 if num_uses >= self.protect else 0

@@ -1,6 +1,6 @@
-"""LRU with a time to live, as in the providers' prompt caches.
+"""LRU with a time to live: a block also expires once it has been idle for more than `seconds`.
 
-Rule: LRU, and a block also expires once it has been idle for more than `seconds` since its release.
+Source: the prompt caches of API providers, which work this way.
 """
 
 from kvsim import Policy, Request

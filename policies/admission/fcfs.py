@@ -1,4 +1,7 @@
-"""First come, first served, as in vLLM. That is the engine's own rule, so there is nothing to override."""
+"""First come, first served: start requests in their order of arrival.
+
+Source: vLLM's default. It is also what the base class does, so there is nothing to override.
+"""
 
 from kvsim import Admission
 

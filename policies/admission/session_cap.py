@@ -1,8 +1,9 @@
-"""A constant cap on live sessions, as any gateway can set: the baseline for a cleverer rule.
+"""Allow at most `sessions` live sessions on a replica. Others wait to begin, first come, first served.
 
-Rule: at most `sessions` are live on a replica, and the others wait to start, first come, first served. Nobody says
-that a session has ended, so it is live until it has been silent for `silence` seconds: just over the default
-`--max-gap`. One that comes back later waits again.
+Source: a limit that any gateway can set. It is the baseline against which cleverer rules are judged.
+
+A rule is never told that a session has ended, so a session is live until it has been silent for `silence` seconds. The
+default is just over that of `--max-gap`. A session that comes back after that has to wait again.
 """
 
 import math
@@ -17,43 +18,46 @@ class SessionCap(Admission):
     def __init__(self, sessions: int = 8, silence: float = 310.0) -> None:
         if not (sessions >= 1 and 0 <= silence <= 1e8):
             raise ValueError("sessions must be at least 1, and silence from 0 to 1e8 seconds")
-        self.sessions, self.silence = sessions, silence
-        self.live: dict[int, int] = {}  # each session's waiting and running requests
-        self.leaves: dict[int, float] = {}  # when each silent one stops being live, in order
-        self.turns: list[EngineRequest] = []
-        self.starts: dict[int, list[EngineRequest]] = {}  # by session, in order
+        self.max_sessions = sessions
+        self.silence = silence
+        self.live_sessions: dict[int, int] = {}  # the number of waiting and running requests of each
+        self.expiry_times: dict[int, float] = {}  # when each silent session stops being live, soonest first
+        self.live_requests: list[EngineRequest] = []  # the waiting requests of live sessions, in order of arrival
+        self.new_sessions: dict[int, list[EngineRequest]] = {}  # the requests of each session that waits to begin
 
     def on_arrival(self, request: EngineRequest, replica: ReplicaView) -> None:
-        self.forget_those_gone(replica.now)
-        if request.session in self.live:
-            self.live[request.session] += 1
-            self.leaves.pop(request.session, None)
-            self.turns.append(request)
+        self.expire_sessions(replica.now)
+        if request.session in self.live_sessions:
+            self.live_sessions[request.session] += 1
+            self.expiry_times.pop(request.session, None)
+            self.live_requests.append(request)
         else:
-            self.starts.setdefault(request.session, []).append(request)
+            self.new_sessions.setdefault(request.session, []).append(request)
 
     def on_start(self, request: EngineRequest, replica: ReplicaView) -> None:
-        if requests := self.starts.pop(request.session, None):
-            self.live[request.session] = len(requests)
-            self.turns = sorted(self.turns + requests, key=lambda each: each.index)
-        self.turns.remove(request)
+        if request.session in self.new_sessions:
+            requests = self.new_sessions.pop(request.session)
+            self.live_sessions[request.session] = len(requests)
+            self.live_requests = sorted(self.live_requests + requests, key=lambda waiting: waiting.index)
+        self.live_requests.remove(request)
 
     def on_finish(self, request: EngineRequest, replica: ReplicaView) -> None:
-        self.live[request.session] -= 1
-        if not self.live[request.session]:
-            self.leaves[request.session] = replica.now + self.silence
+        self.live_sessions[request.session] -= 1
+        if self.live_sessions[request.session] == 0:
+            self.expiry_times[request.session] = replica.now + self.silence
 
     def choose(self, waiting: list[EngineRequest], replica: ReplicaView) -> EngineRequest | float:
-        next_to_leave = self.forget_those_gone(replica.now)
-        if len(self.live) + 1 <= self.sessions:
+        next_expiry = self.expire_sessions(replica.now)
+        if len(self.live_sessions) + 1 <= self.max_sessions:
             return waiting[0]
-        return self.turns[0] if self.turns else next_to_leave
+        return self.live_requests[0] if self.live_requests else next_expiry
 
-    def forget_those_gone(self, now: float) -> float:
-        """Returns when the next one goes."""
-        while self.leaves:
-            session = next(iter(self.leaves))
-            if self.leaves[session] > now:
-                return self.leaves[session]
-            del self.leaves[session], self.live[session]
+    def expire_sessions(self, now: float) -> float:
+        """Drop the sessions that have been silent for too long, and return when the next one will have been."""
+        while self.expiry_times:
+            session = next(iter(self.expiry_times))
+            if self.expiry_times[session] > now:
+                return self.expiry_times[session]
+            del self.expiry_times[session]
+            del self.live_sessions[session]
         return math.inf

@@ -1,21 +1,26 @@
-"""Past the cliff somebody must wait, so let it be a session that has not begun.
+"""Make new sessions wait to begin, so that the sessions already under way keep their contexts in the cache.
 
-Source: kvsim's own. `_gate.py` has the accounts, which the router of the same name shares.
+Source: kvsim's own. The bookkeeping is in `_gate.py`, which the router of the same name shares.
 
-Rule: sessions begin in their order of arrival, while no turn waits and the live contexts, with the new one, fit in
-1.15 caches, or in as much as they were last seen to have cached. An agent is live while it has a request, and then
-for as long as most agents that were silent so long came back: up to 310 s or six *refills*, and not at all on one-off
-traffic. A refill is the time to compute a whole cache. Both are learned. A turn that is half cached starts at once.
-Any other waits until it fits beside the running requests and the agents that finished in the last 1.5 refills or two
-minutes, for at most 100 s. Cached turns and the engine's own queue come on top of that.
+New sessions begin in their order of arrival. One may begin when no turn of another session is held, and the live
+agents' contexts fit in the cache together with its prompt. They may add up to 1.15 caches, or to as much as they were
+last measured to have cached, if that is more.
 
-The constants were chosen on the two thirds of claude-code's sessions that `trace.split()` gives first, with seeds 0
-to 3, and on synthetic sessions. On the first, holding no turn served 13% fewer requests, and forgetting an agent
-after 100 s served 23% fewer even with no overbooking. These gained at most 1%: a reserve for each session's growth,
-more overbooking while the engine idles, longer protection for longer contexts, and taking held turns by size.
+An agent is live while it has a request, and then for as long as most agents that were silent so long have come back.
+That is at most 310 s, and at most six times as long as it takes to compute a whole cache (a "refill"). On traffic that
+never comes back it is no time at all. Both the silences and the refill time are learned.
 
-Limits: where misses are cheap it still gives up some throughput for hits, and it does not count a disk or a shared
-pool as room. Until it has seen 200 silences it takes every agent to come back.
+A later turn starts at once if half of it is cached. Otherwise it is held until it fits beside the running requests and
+the agents that finished within the last 1.5 refills or two minutes, whichever is shorter. It is held for at most 100 s,
+but can then still wait behind cached turns and for room in the engine.
+
+The constants were chosen on synthetic sessions, and on the two thirds of claude-code's sessions that `trace.split()`
+gives first, with seeds 0 to 3. On claude-code, never holding a turn served 13% fewer requests. Forgetting an agent
+after 100 s served 23% fewer, even with no overbooking. These ideas gained at most 1%: a reserve for each session's
+growth, more overbooking while the engine idles, longer protection for longer contexts, and taking held turns by size.
+
+Limits: where misses are cheap, it gives up some throughput for hits. It does not count a disk or a shared pool as
+room. Until it has seen 200 silences, it assumes that every agent comes back.
 """
 
 from kvsim import Admission, EngineRequest, ReplicaView
@@ -28,29 +33,30 @@ class SessionGate(Admission):
 
     def __init__(self) -> None:
         self.gate: Gate  # made at the first arrival, when the replica is known
-        self.begun: set[int] = set()
-        self.starts: dict[int, list[EngineRequest]] = {}  # by session, in order
+        self.begun_sessions: set[int] = set()
+        self.new_sessions: dict[int, list[EngineRequest]] = {}  # the requests of each session that waits to begin
 
     def on_arrival(self, request: EngineRequest, replica: ReplicaView) -> None:
-        if not (self.begun or self.starts):
+        is_first_arrival = not self.begun_sessions and not self.new_sessions
+        if is_first_arrival:
             self.gate = Gate(replica)
-        if request.session in self.begun:
+        if request.session in self.begun_sessions:
             self.gate.add_turn(request)
         else:
-            self.starts.setdefault(request.session, []).append(request)
+            self.new_sessions.setdefault(request.session, []).append(request)
 
     def on_start(self, request: EngineRequest, replica: ReplicaView) -> None:
-        if request.session not in self.begun:
-            self.begun.add(request.session)
-            for each in self.starts.pop(request.session):
-                self.gate.add_turn(each)
+        if request.session not in self.begun_sessions:
+            self.begun_sessions.add(request.session)
+            for turn in self.new_sessions.pop(request.session):
+                self.gate.add_turn(turn)
         self.gate.start(request)
 
     def on_finish(self, request: EngineRequest, replica: ReplicaView) -> None:
         self.gate.finish(request)
 
     def choose(self, waiting: list[EngineRequest], replica: ReplicaView) -> EngineRequest | float:
-        if self.gate.turns:
+        if self.gate.held_turns:
             return self.gate.next_turn()
-        room, grows = self.gate.room()
-        return waiting[0] if waiting[0].blocks <= room else grows
+        room, retry_time = self.gate.room_for_new_session()
+        return waiting[0] if waiting[0].blocks <= room else retry_time

@@ -1,1 +1,1 @@
-"""The built-in routers, one file each. They use the public contract and nothing else."""
+"""The built-in routers, one in each file. They use only the public contract, so any can be copied."""

@@ -1,8 +1,10 @@
-"""NVIDIA Dynamo's KV router.
+"""NVIDIA Dynamo's KV router: pick the replica that would have the least work with this request added.
 
 Source: the rule of Dynamo 1.6.1, from a second-hand description.
-Rule: the least sum of the prompt blocks that the replica would have to compute, and the distinct blocks of its
-requests with this one. A matched block is credited once, by the fastest tier that has it. Ties are random.
+
+A replica's cost is the prompt blocks that it would have to compute, plus the distinct blocks of its requests with this
+one. A cached block is credited once, by the fastest tier that has it: in full on the GPU, and by `host_credit` or
+`disk_credit` below that. Ties are broken at random.
 """
 
 import random
@@ -12,20 +14,29 @@ from kvsim import EngineRequest, Replicas, ReplicaView, Router
 
 class DynamoRouter(Router):
     def __init__(self, host_credit: float = 0.75, disk_credit: float = 0.25) -> None:
-        self.host_credit, self.disk_credit = host_credit, disk_credit
-        self.most_credit = max(1, host_credit, disk_credit)
+        self.host_credit = host_credit
+        self.disk_credit = disk_credit
+        self.max_credit = max(1, host_credit, disk_credit)
 
     def route(self, request: EngineRequest, replicas: Replicas) -> ReplicaView:
         loads = replicas.blocks_to_compute + replicas.active_blocks_with(request)
-        # A replica holds no more than it was sent, which rules most of them out without a look at their caches.
-        at_best = loads - self.most_credit * replicas.ever_sent(request)
-        return replicas[random.choice(at_best.least(lambda at: loads[at] - self.credit(request, replicas[at])))]
+
+        def cost(index: int) -> float:
+            return loads[index] - self.credit(request, replicas[index])
+
+        # A replica cannot have cached more than it was sent, which rules most out without a look at their caches.
+        lower_bounds = loads - self.max_credit * replicas.ever_sent(request)
+        return replicas[random.choice(lower_bounds.least(cost))]
 
     def credit(self, request: EngineRequest, replica: ReplicaView) -> float:
-        credit: float
-        credit = matched = replica.matched(request)
-        if (in_host := replica.matched_in_host(request)) > matched:
-            credit, matched = credit + self.host_credit * (in_host - matched), in_host
-        if (on_disk := replica.matched_on_disk(request)) > matched:
-            credit += self.disk_credit * (on_disk - matched)
+        """Return the blocks of computation that the replica's caches are taken to save the request."""
+        num_matched = replica.matched(request)
+        credit: float = num_matched
+        num_in_host = replica.matched_in_host(request)
+        if num_in_host > num_matched:
+            credit += self.host_credit * (num_in_host - num_matched)
+            num_matched = num_in_host
+        num_on_disk = replica.matched_on_disk(request)
+        if num_on_disk > num_matched:
+            credit += self.disk_credit * (num_on_disk - num_matched)
         return credit

@@ -1,4 +1,4 @@
-"""The replica with the fewest waiting and running requests, and the first of them on ties."""
+"""Least loaded: pick the replica with the fewest waiting and running requests, and the first of them on a tie."""
 
 from kvsim import EngineRequest, Replicas, ReplicaView
 

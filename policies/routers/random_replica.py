@@ -1,4 +1,7 @@
-"""A replica at random, by `--seed`. Its name is `random`; the file has another so that it shadows no module."""
+"""Random routing: pick a replica uniformly at random, by `--seed`.
+
+The router's name is `random`. The file has another name so that it does not shadow Python's `random` module.
+"""
 
 import random
 

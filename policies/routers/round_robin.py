@@ -1,6 +1,6 @@
-"""Round-robin: the i-th arrival, counting the rejected, goes to replica i mod R.
+"""Round-robin: with R replicas, the i-th arrival goes to replica i mod R. Rejected requests count as arrivals.
 
-That is the engine's own rule, so there is nothing to override.
+This is what the base class does, so there is nothing to override.
 """
 
 from kvsim import Router

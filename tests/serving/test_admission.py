@@ -138,7 +138,7 @@ def test_session_gate_finds_the_room_that_shared_prefixes_leave(monkeypatch):
         return kvsim.simulate(trace, admission="session-gate", **settings).requests_per_hour[0]
 
     found = rate()
-    monkeypatch.setattr("kvsim.policies._gate.FINISHES_A_CENSUS", 10**9)
+    monkeypatch.setattr("kvsim.policies._gate.FINISHES_PER_MEASUREMENT", 10**9)
     assert found > 1.1 * rate()
 
 
