@@ -1,4 +1,8 @@
-"""A simulation's requests as their users saw them: each summary is folded into the request that waited for it."""
+"""Lists a simulation's requests as their users saw them.
+
+When an agent compacts its context, the engine serves an extra request that writes the summary. The user never sent that
+request, and only waited for it. So each summary is folded into the request that followed it.
+"""
 
 from dataclasses import dataclass
 
@@ -10,24 +14,27 @@ from kvsim.serving.workload.compaction import awaited_summaries, requests_after_
 
 @dataclass(frozen=True, kw_only=True)
 class UserRequests:
-    """One entry for each request of the user's that arrived, in no particular order.
+    """Arrays with one entry for each request that a user sent, in no particular order.
 
-    A request that follows a compaction arrives when its summary is asked for, and has the summary's preemptions too.
+    A request that follows a compaction counts as arriving when its summary did, and includes the summary's preemptions.
     """
 
     jobs: np.ndarray
+    """The engine's record of each request, with the fields of `Job` in `workload/_traffic.pxd`."""
     taken: np.ndarray
-    """Whether it was not rejected."""
+    """Whether the engine accepted the request, rather than rejecting it."""
     compacted: np.ndarray
-    """Whether it follows a compaction."""
+    """Whether the request follows a compaction."""
     summary_us: np.ndarray
-    """How long it waited between its summary's first token and its last, or the end of the simulation."""
+    """The time from its summary's first token to the last one, or to the end of the simulation."""
     summary_tokens: np.ndarray
-    """The length of its summary, once that has been written."""
+    """The length of its summary, or 0 if it has none or the summary is unfinished."""
 
 
 def user_requests(served: Served) -> UserRequests:
-    jobs, trace = served.jobs, served.trace
+    """Return the requests that users sent, with each summary folded into the request that waited for it."""
+    jobs = served.jobs
+    trace = served.trace
     if not trace.is_summary.any():
         zeros = np.broadcast_to(np.int64(0), len(jobs))
         return UserRequests(jobs=jobs, taken=served.taken, compacted=zeros > 0, summary_us=zeros, summary_tokens=zeros)
@@ -37,13 +44,14 @@ def user_requests(served: Served) -> UserRequests:
     # even if it outlasts the simulation.
     unsent = is_summary & served.taken & (jobs["finish"] < 0)
     kept = ~is_summary | unsent
-    requests, summaries = jobs[kept], jobs[is_summary]
-    _make_unsent(requests, unsent[kept], served)
+    requests = jobs[kept]
+    summaries = jobs[is_summary]
+    _replace_unfinished_summaries(requests, unsent[kept], served)
 
     summary_row = awaited_summaries(trace)[requests["row"]]
-    found = _find(summaries, requests["agent"], summary_row)
-    waited = found >= 0
-    summaries = summaries[found[waited]]
+    summary_index = _find_jobs(summaries, requests["agent"], summary_row)
+    waited = summary_index >= 0
+    summaries = summaries[summary_index[waited]]
     requests["arrival"][waited] = summaries["arrival"]
     requests["preemptions"][waited] += summaries["preemptions"]
 
@@ -62,8 +70,8 @@ def user_requests(served: Served) -> UserRequests:
     )
 
 
-def _make_unsent(requests: np.ndarray, unsent: np.ndarray, served: Served) -> None:
-    """Turn the marked jobs, which are summaries, into the requests that wait for them."""
+def _replace_unfinished_summaries(requests: np.ndarray, unsent: np.ndarray, served: Served) -> None:
+    """Turn the jobs marked `unsent`, which are summaries, into the requests that wait for them, in place."""
     rows = requests_after_summaries(served.trace)[requests["row"][unsent]]
     requests["row"][unsent] = rows
     requests["prompt"][unsent] = served.trace.input_tokens[rows]
@@ -74,10 +82,10 @@ def _make_unsent(requests: np.ndarray, unsent: np.ndarray, served: Served) -> No
         requests[name][unsent] = 0
 
 
-def _find(jobs: np.ndarray, agents: np.ndarray, rows: np.ndarray) -> np.ndarray:
-    """Return the index in `jobs` of the one that each agent sent for each row of the trace, or -1.
+def _find_jobs(jobs: np.ndarray, agents: np.ndarray, rows: np.ndarray) -> np.ndarray:
+    """For each pair of an agent and a row of the trace, return the index of that job in `jobs`, or -1.
 
-    Each playing of a session has agents of its own, so the pair names one job.
+    Each play of a session has agents of its own, so a pair identifies at most one job.
     """
     if not len(jobs):
         return np.full(len(rows), -1)

@@ -1,7 +1,8 @@
-"""The settings of a simulation. `--help` imports this module, so it must import nothing heavy.
+"""The settings of a simulation.
 
-Flags, Python's keywords, a sweep's keys, `meta` and `meta.flags` all follow from the fields of `Setup`. A field that
-`lists` is also a column of each row.
+Each setting is declared once, as a field of `Setup`. Its flag and help, its Python keyword, its key in a sweep, and its
+entries in `meta` and `meta.flags` all follow from that. A field with `lists=True` takes several values, and is also a
+column of each row of results. `--help` imports this module, so it must import nothing heavy.
 """
 
 import math
@@ -15,113 +16,226 @@ from kvsim.sizes import check_size
 if TYPE_CHECKING:
     from kvsim.policy.loader import PolicyFactory
 
-MOST_AGENTS, MOST_REPLICAS = 100_000, 4096
-_MOST_GPUS_A_RANK = 1024
-# In GB a second. Infinity stands for a link that takes no time.
-_LEAST_BANDWIDTH = 0.001
+MOST_AGENTS = 100_000
+MOST_REPLICAS = 4096
+_MAX_GPUS_PER_RANK = 1024
+_MAX_RANKS_PER_REPLICA = 1024
+# In GB a second. There is no maximum, since infinity stands for a link that takes no time.
+_MIN_BANDWIDTH = 0.001
 DEFAULT_ROUTER = "round-robin"
-# The settings that are sizes, with what they are called once they are in blocks.
+# Maps each setting that is a cache's size to the column that reports that size in blocks.
 SIZES = {"capacity": "capacity_blocks", **{kind.setting: f"{kind.name}_blocks" for kind in TIERS}}
 
 
 @dataclass(frozen=True, kw_only=True)
 class Setup(ModelOptions):
-    """A service and its load. None leaves a setting to `Scenario`, which works it out from the others."""
+    """The settings of a service and of its load. `Scenario` works out any that is None from the others."""
 
-    gpu: str | None = option(None, "h100, h200, b200 and others, which `kvsim models` lists.", "NAME|FILE.toml")
+    gpu: str | None = option(
+        None, "The GPU to simulate, such as h100, h200 or b200. `kvsim models` lists them all.", "NAME|FILE.toml"
+    )
     tensor_parallel_size: int | None = option(
-        None, "GPUs in a rank.  [default: the fewest for one context]", "N", least=1, most=_MOST_GPUS_A_RANK
+        None,
+        "Number of GPUs in each rank.  [default: the fewest that hold the model and one full context]",
+        "N",
+        least=1,
+        most=_MAX_GPUS_PER_RANK,
     )
-    data_parallel_size: int = option(1, "Ranks in a replica, each with a cache and a queue.", "N", least=1, most=1024)
-    enable_expert_parallel: bool = option(False, "Give each GPU whole experts.")
-    weight_dtype: str | None = option(None, "bf16, fp8, fp4, int4 and so on.  [default: the model's own]", "TYPE")
+    data_parallel_size: int = option(
+        1,
+        "Number of ranks in each replica. Each rank has its own cache and queue.",
+        "N",
+        least=1,
+        most=_MAX_RANKS_PER_REPLICA,
+    )
+    enable_expert_parallel: bool = option(
+        False, "Give each GPU whole experts of a mixture-of-experts model, instead of a slice of every expert."
+    )
+    weight_dtype: str | None = option(
+        None, "Data type of the model's weights, such as bf16, fp8, fp4 or int4.  [default: the model's own]", "TYPE"
+    )
     gpu_memory_utilization: float | None = option(
-        None, "The share for weights and cache.  [default: 0.92]", "SHARE", least=0.001, most=1
+        None,
+        "Share of each GPU's memory that the engine may use for weights and cache.  [default: 0.92]",
+        "SHARE",
+        least=0.001,
+        most=1,
     )
-    timing: str | None = option(None, "Step times, as `calibrate` writes them.  [default: from the GPU]", "FILE.toml")
+    timing: str | None = option(
+        None,
+        "A file of step times, as `kvsim calibrate` writes it.  [default: estimated from the model and the GPU]",
+        "FILE.toml",
+    )
 
-    engine: Literal["vllm", "sglang"] = option("vllm", "Whose scheduler and defaults.")
-    speculative_tokens: int = option(0, "Drafts to check in each step.", "K", least=0, most=64)
+    engine: Literal["vllm", "sglang"] = option("vllm", "The engine whose scheduler and default settings are simulated.")
+    speculative_tokens: int = option(
+        0,
+        "Number of draft tokens that speculative decoding checks in each step; 0 turns it off.",
+        "K",
+        least=0,
+        most=64,
+    )
     acceptance_length: float | None = option(
-        None, "The mean tokens that a step gains.  [default: as measured]", "A", least=1, most=65
+        None,
+        "Mean number of tokens that a request gains in one step of speculative decoding.  [default: from published "
+        "measurements]",
+        "A",
+        least=1,
+        most=65,
     )
     max_num_batched_tokens: int | None = option(
-        None, "A step's budget of tokens.  [default: the engine's on the GPU]", "N", least=1, most=MOST_TOKENS
+        None,
+        "The most tokens that one engine step may schedule.  [default: the engine's own on this GPU]",
+        "N",
+        least=1,
+        most=MOST_TOKENS,
     )
     max_num_seqs: int | None = option(
-        None, "The most requests that run at once.  [default: likewise]", "N", least=1, most=10**9
+        None,
+        "The most requests that run at once on each rank.  [default: the engine's own on this GPU]",
+        "N",
+        least=1,
+        most=10**9,
     )
     max_model_len: int | None = option(
-        None, "The context limit.  [default: the model's]", "TOKENS", least=1, most=MOST_TOKENS
+        None,
+        "The longest context, in tokens of prompt and answer together.  [default: the model's own]",
+        "TOKENS",
+        least=1,
+        most=MOST_TOKENS,
     )
     overlong: Literal["compact", "reject"] | None = option(
-        None, "What becomes of a longer request.  [default: compact, or reject with --max-model-len]"
+        None,
+        "What happens to a request that exceeds the context limit: its agent compacts its history, or the request is "
+        "rejected.  [default: compact, or reject with --max-model-len]",
     )
 
     capacity: float | str | None = option(
-        None, "A replica's cache, like 20000 or 400GiB.  [default: from the GPU]", lists=True
+        None,
+        "Size of each replica's GPU cache, in blocks (20000) or bytes (400GiB).  [default: the GPU memory left free]",
+        lists=True,
     )
-    host_memory: float | str = option(0, "A second cache for each replica, like 1TiB; 0 for none.", lists=True)
-    disk: float | str = option(0, "A third, likewise.", lists=True)
-    shared_pool: float | str = option(0, "A cache that all replicas write and hit, like 4TiB.", lists=True)
+    host_memory: float | str = option(
+        0, "Size of each replica's cache in host memory, such as 1TiB; 0 for none.", lists=True
+    )
+    disk: float | str = option(0, "Size of each replica's cache on disk, such as 8TiB; 0 for none.", lists=True)
+    shared_pool: float | str = option(
+        0, "Size of one cache that all replicas share over the network, such as 4TiB; 0 for none.", lists=True
+    )
     host_bandwidth: float | None = option(
         None,
-        "A replica's loading from host memory.  [default: from the GPU]",
+        "Speed at which each replica loads cached tokens from host memory.  [default: from the GPU]",
         "GB/S",
-        least=_LEAST_BANDWIDTH,
+        least=_MIN_BANDWIDTH,
         most=math.inf,
     )
-    disk_bandwidth: float | None = option(None, "Likewise, from disk.", "GB/S", least=_LEAST_BANDWIDTH, most=math.inf)
+    disk_bandwidth: float | None = option(
+        None, "Speed at which each replica loads cached tokens from disk.", "GB/S", least=_MIN_BANDWIDTH, most=math.inf
+    )
     pool_bandwidth: float | None = option(
-        None, "Likewise, from the shared pool.", "GB/S", least=_LEAST_BANDWIDTH, most=math.inf
+        None,
+        "Speed at which each replica loads cached tokens from the shared pool.",
+        "GB/S",
+        least=_MIN_BANDWIDTH,
+        most=math.inf,
     )
 
     prefill_replicas: int = option(
-        0, "Separate prefill workers. --replicas then only decode.", least=0, most=MOST_REPLICAS, lists=True
+        0,
+        "Number of separate prefill workers. With any, --replicas is the number of decode workers.",
+        least=0,
+        most=MOST_REPLICAS,
+        lists=True,
     )
     prefill_tensor_parallel_size: int | None = option(
-        None, "Theirs.  [default: as the decode workers']", "N", least=1, most=_MOST_GPUS_A_RANK
+        None,
+        "Tensor-parallel size of each prefill worker.  [default: the same as the decode workers']",
+        "N",
+        least=1,
+        most=_MAX_GPUS_PER_RANK,
     )
-    prefill_data_parallel_size: int | None = option(None, "Likewise.", "N", least=1, most=1024)
+    prefill_data_parallel_size: int | None = option(
+        None,
+        "Data-parallel size of each prefill worker.  [default: the same as the decode workers']",
+        "N",
+        least=1,
+        most=_MAX_RANKS_PER_REPLICA,
+    )
     transfer_bandwidth: float | None = option(
-        None, "A decode worker's loading from them.", "GB/S", least=_LEAST_BANDWIDTH, most=math.inf
+        None,
+        "Speed at which each decode worker receives KV data from the prefill workers.",
+        "GB/S",
+        least=_MIN_BANDWIDTH,
+        most=math.inf,
     )
 
-    replicas: int = option(1, "Engines behind the router.", least=1, most=MOST_REPLICAS, lists=True)
-    policy: Union[str, "PolicyFactory"] = option(DEFAULT_POLICY, "Eviction policies: names or files.", lists=True)
+    replicas: int = option(1, "Number of engine replicas behind the router.", least=1, most=MOST_REPLICAS, lists=True)
+    policy: Union[str, "PolicyFactory"] = option(
+        DEFAULT_POLICY, "The eviction policy: the name of a built-in one, or a Python file.", lists=True
+    )
     admission: Union[str, "PolicyFactory"] = option(
-        "fcfs", "fcfs, longest-prefix, thunderagent, working-set, session-cap, session-gate or files.", lists=True
+        "fcfs",
+        "The rule that picks which waiting request starts next: fcfs, longest-prefix, thunderagent, working-set, "
+        "session-cap, session-gate, or a Python file.",
+        lists=True,
     )
     router: Union[str, "PolicyFactory", None] = option(
         None,
-        "round-robin (default), random, least-loaded, sticky, sglang, dynamo, llm-d, llm-d-affinity, "
-        "session-gate or files.",
+        "The router that picks a replica for each request: round-robin, random, least-loaded, sticky, sglang, dynamo,"
+        " llm-d, llm-d-affinity, session-gate, or a Python file.  [default: round-robin]",
         lists=True,
     )
 
-    output_tokens: int | None = option(None, "An answer's length, where the log has none.", "N", least=1, most=10**6)
+    output_tokens: int | None = option(
+        None,
+        "Length in tokens to assume for each answer whose length the trace does not record.",
+        "N",
+        least=1,
+        most=10**6,
+    )
     max_output_tokens: int = option(
-        32_000, "The clients' limit, which SGLang keeps room for; 0 for exact.", "N", least=0, most=MOST_TOKENS
+        32_000,
+        "The limit on answer length that clients send, by which SGLang reserves room; 0 uses each answer's true "
+        "length.",
+        "N",
+        least=0,
+        most=MOST_TOKENS,
     )
     arrivals: Literal["recorded", "closed"] | None = option(
-        None, "Closed: an agent waits for each answer.  [default: recorded]"
+        None,
+        "When requests arrive: at their recorded times, or in a closed loop in which each agent waits for its "
+        "previous answer.  [default: recorded]",
     )
-    speedup: float | None = option(None, "Divide recorded times by this.", "X", least=1e-6, most=10**9)
+    speedup: float | None = option(
+        None, "Make requests arrive this many times faster than they were recorded.", "X", least=1e-6, most=10**9
+    )
     agents: int | None = option(
         None,
-        "Keep this many agents at work, each playing session after session.",
+        "Keep this many agents working in a closed loop, each playing one session of the trace after another.",
         least=1,
         most=MOST_AGENTS,
         lists=True,
     )
     max_gap: float | None = option(
-        None, "Cap an agent's pauses.  [default: 300 with --agents]", "S", least=0, most=math.inf
+        None,
+        "In a closed loop, shorten any longer pause of an agent to this many seconds.  [default: 300 with --agents]",
+        "S",
+        least=0,
+        most=math.inf,
     )
     duration: float | None = option(
-        None, "Simulated time to measure, with --agents.  [default: enough]", "S", least=0.001, most=MOST_SECONDS
+        None,
+        "With --agents, the simulated seconds to measure.  [default: long enough for about 1,500 sessions]",
+        "S",
+        least=0.001,
+        most=MOST_SECONDS,
     )
     warmup_seconds: float | None = option(
-        None, "Time before that.  [default: a quarter of it]", "S", least=0, most=MOST_SECONDS
+        None,
+        "With --agents, the simulated seconds before measuring begins.  [default: a quarter of --duration]",
+        "S",
+        least=0,
+        most=MOST_SECONDS,
     )
 
     def __post_init__(self) -> None:

@@ -1,4 +1,4 @@
-"""The measures of docs/simulate.md, from each request's times."""
+"""Computes a simulation's measures from the times of its requests. docs/simulate.md defines each measure."""
 
 from dataclasses import dataclass, field
 
@@ -14,14 +14,15 @@ from kvsim.stats import nearest_rank, ratio, total
 from kvsim.trace.trace import SECOND
 
 NO_TARGET = TargetOptions()
+_HOUR = 3600 * SECOND
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class ServingMeasures:
-    """Times are simulated. One is None where no request gives it.
+    """The results of one simulation. A measure is None if there was no request to take it from.
 
-    Requests and tokens are the user's: a compaction's summary counts only where a name says so. docs/engine.md has
-    the rule.
+    Every time is simulated, except `simulate_seconds`. Requests and tokens are those that users sent: the summary that
+    a compaction writes counts only in the fields whose names mention it.
     """
 
     requests: int
@@ -59,37 +60,51 @@ class ServingMeasures:
 
 
 def measure(served: Served, target: TargetOptions = NO_TARGET, idle: np.ndarray | None = None) -> ServingMeasures:
-    """Goodput needs a `target`, and slowdowns what `on_an_idle_engine` gives."""
+    """Return the measures of a simulation, over its measured period.
+
+    Goodput is measured only if a `target` is given. Slowdowns need `idle`, the result of `on_an_idle_engine`.
+    """
     requests = user_requests(served)
-    jobs, (start, end) = requests.jobs, served.measured_us
-    arrived = jobs["arrival"] >= start
-    taken = arrived & requests.taken
-    answered = arrived & (jobs["first_token"] >= 0)
-    finished = jobs["finish"] >= start
-    # Starving a request must never look good. So one that is left over from the warm-up counts too, and one that has
-    # not got there counts at its wait so far.
-    counted = requests.taken & ~((jobs["first_token"] >= 0) & (jobs["first_token"] < start))
+    jobs = requests.jobs
+    start_us, end_us = served.measured_us
+    period_us = max(end_us - start_us, 1)
 
-    def seconds_until(moment: str) -> np.ndarray:
-        waited = np.where(jobs[moment] >= 0, jobs[moment], end) - jobs["arrival"] - requests.summary_us
-        return np.sort(waited[counted]) / SECOND
-
-    summary_seconds = float(requests.summary_us[counted].sum()) / SECOND
+    # Masks over the requests.
+    arrived = jobs["arrival"] >= start_us
+    accepted = arrived & requests.taken
+    has_first_token = jobs["first_token"] >= 0
+    answered = arrived & has_first_token
+    finished = jobs["finish"] >= start_us
     summarised = arrived & (requests.summary_tokens > 0)
-    ttft, wait, output = seconds_until("first_token"), seconds_until("scheduled"), jobs["output"][finished]
-    tpot = np.sort((jobs["finish"] - jobs["first_token"])[finished][output > 1] / (output[output > 1] - 1)) / SECOND
-    prompt, hit = total(jobs["prompt"][answered]), total(jobs["hit_tokens"][answered])
-    span = max(end - start, 1)
-    goodput = None if target == NO_TARGET else total(_met(requests, target)[finished]) * 3600 * SECOND / span
+    # Starving a request must never look good. So latencies include a request that is left over from the warm-up, and
+    # one that is still waiting at the end counts at its wait so far.
+    answered_in_warmup = has_first_token & (jobs["first_token"] < start_us)
+    has_latency = requests.taken & ~answered_in_warmup
+
+    def sorted_seconds_until(moment: str) -> np.ndarray:
+        reached_us = np.where(jobs[moment] >= 0, jobs[moment], end_us)
+        waited_us = reached_us - jobs["arrival"] - requests.summary_us
+        return np.sort(waited_us[has_latency]) / SECOND
+
+    ttft = sorted_seconds_until("first_token")
+    wait = sorted_seconds_until("scheduled")
+    tpot = _sorted_tpot_seconds(jobs, finished)
+    summary_seconds = float(requests.summary_us[has_latency].sum()) / SECOND
+    input_tokens = total(jobs["prompt"][answered])
+    hit_tokens = total(jobs["hit_tokens"][answered])
+    goodput = None
+    if target != NO_TARGET:
+        goodput = total(_meets_target(requests, target)[finished]) * _HOUR / period_us
+
     return ServingMeasures(
         requests=total(arrived),
-        rejected=total(arrived & ~taken),
-        compacted=total(taken & requests.compacted),
-        unfinished=total(taken & (jobs["finish"] < 0)),
-        input_tokens=prompt,
-        hit_tokens=hit,
-        tier_hit_tokens={name: total(tokens[answered]) for name, tokens in tier_hits(jobs).items()},
-        token_hit_rate=ratio(hit, prompt),
+        rejected=total(arrived & ~accepted),
+        compacted=total(accepted & requests.compacted),
+        unfinished=total(accepted & (jobs["finish"] < 0)),
+        input_tokens=input_tokens,
+        hit_tokens=hit_tokens,
+        tier_hit_tokens={name: total(tokens[answered]) for name, tokens in _tier_hit_columns(jobs).items()},
+        token_hit_rate=ratio(hit_tokens, input_tokens),
         transferred_tokens=total(jobs["transferred"][arrived]),
         preemptions=total(jobs["preemptions"][arrived]),
         steps=served.steps,
@@ -107,69 +122,96 @@ def measure(served: Served, target: TargetOptions = NO_TARGET, idle: np.ndarray 
         mean_tpot_seconds=ratio(float(tpot.sum()), len(tpot)),
         p50_tpot_seconds=nearest_rank(tpot, 50),
         p90_tpot_seconds=nearest_rank(tpot, 90),
-        requests_per_hour=len(output) * 3600 * SECOND / span,
+        requests_per_hour=total(finished) * _HOUR / period_us,
         goodput_per_hour=goodput,
-        output_tokens_per_second=total(output) * SECOND / span,
-        busy_share=served.busy_us / span,
-        prefill_share=served.prefill_us / span,
-        loading_share=served.loading_us / span,
+        output_tokens_per_second=total(jobs["output"][finished]) * SECOND / period_us,
+        busy_share=served.busy_us / period_us,
+        prefill_share=served.prefill_us / period_us,
+        loading_share=served.loading_us / period_us,
         simulate_seconds=served.seconds,
     )
 
 
-def _met(requests: UserRequests, target: TargetOptions) -> np.ndarray:
-    """By finished request. An answer of one token has no TPOT to miss."""
+def _sorted_tpot_seconds(jobs: np.ndarray, finished: np.ndarray) -> np.ndarray:
+    """Return the time per output token of each finished request that has more than one such token."""
+    has_tpot = finished & (jobs["output"] > 1)
+    decode_us = (jobs["finish"] - jobs["first_token"])[has_tpot]
+    return np.sort(decode_us / (jobs["output"][has_tpot] - 1)) / SECOND
+
+
+def _meets_target(requests: UserRequests, target: TargetOptions) -> np.ndarray:
+    """Return whether each request met the target. This means something only for the requests that finished."""
     jobs = requests.jobs
     ttft = (jobs["first_token"] - jobs["arrival"] - requests.summary_us) / SECOND
+    # An answer of one token gets a TPOT of 0, so it cannot miss that part of the target.
     tpot = (jobs["finish"] - jobs["first_token"]) / np.maximum(jobs["output"] - 1, 1) / SECOND
     return (ttft <= (target.ttft or np.inf)) & (tpot <= (target.tpot or np.inf))
 
 
-def tier_hits(jobs: np.ndarray) -> dict[str, np.ndarray]:
-    return {f"{kind.name}_hit_tokens": jobs["tier_hit_tokens"][:, place] for place, kind in enumerate(TIERS)}
+def _tier_hit_columns(jobs: np.ndarray) -> dict[str, np.ndarray]:
+    """Return the tokens that each job loaded from each tier, by the name of the tier's column."""
+    return {f"{kind.name}_hit_tokens": jobs["tier_hit_tokens"][:, index] for index, kind in enumerate(TIERS)}
 
 
 def per_request(served: Served) -> dict[str, np.ndarray]:
-    """A column each, for the requests that were not rejected: in replay order, or under `agents` as they arrived.
+    """Return the columns of the per-request table, with a row for each request that was not rejected.
 
-    What had not happened by the end is negative. `listed` makes a table of it.
+    Rows are in the trace's order, or with `--agents` in order of arrival. A time that was not reached by the end is
+    negative. `listed` prepares these columns for the user.
     """
-    requests, load = user_requests(served), served.load
-    taken = np.flatnonzero(requests.taken)
-    order = taken[np.argsort(requests.jobs["arrival" if load.agents else "row"][taken], kind="stable")]
-    done = requests.jobs[order]
-    # The recorded trace has no summaries, so they take no place in its order.
-    recorded_place = np.cumsum(~served.trace.is_summary, dtype=np.int32) - 1
-    engine, rank = served.engine, done["replica"]
+    requests = user_requests(served)
+    engine = served.engine
+    accepted = np.flatnonzero(requests.taken)
+    sort_key = requests.jobs["arrival" if served.load.agents else "row"]
+    order = accepted[np.argsort(sort_key[accepted], kind="stable")]
+    jobs = requests.jobs[order]
+
+    # The user's trace has no summaries, so they are skipped when its requests are numbered.
+    index_in_trace = np.cumsum(~served.trace.is_summary, dtype=np.int32) - 1
+    rank = jobs["replica"]
     if engine.prefill:
-        # Until it has a decode worker, it has only its prefill worker's number.
-        rank = np.where((done["other_admission_id"] >= 0), rank, -1)
-    columns = {"request": recorded_place[done["row"]], "replica": rank // engine.ranks}
+        # Until a job has a decode worker, its `replica` is that of its prefill worker.
+        rank = np.where(jobs["other_admission_id"] >= 0, rank, -1)
+
+    columns = {"request": index_in_trace[jobs["row"]], "replica": rank // engine.ranks}
     if engine.ranks > 1:
         columns["rank"] = rank % engine.ranks
     if engine.prefill:
-        columns |= {
-            "prefill_replica": done["prefill_rank"] // engine.entry.ranks,
-            "transferred_tokens": done["transferred"],
-        }
-    columns |= {f"{moment}_us": done[moment] for moment in ("arrival", "scheduled", "first_token", "finish")}
-    columns |= {name: done[name] for name in ("hit_tokens", "preemptions")} | tier_hits(done)
-    columns |= {"input_tokens": done["prompt"], "output_tokens": done["output"]}
+        columns["prefill_replica"] = jobs["prefill_rank"] // engine.entry.ranks
+        columns["transferred_tokens"] = jobs["transferred"]
+    for moment in ("arrival", "scheduled", "first_token", "finish"):
+        columns[f"{moment}_us"] = jobs[moment]
+    columns["hit_tokens"] = jobs["hit_tokens"]
+    columns["preemptions"] = jobs["preemptions"]
+    columns |= _tier_hit_columns(jobs)
+    columns["input_tokens"] = jobs["prompt"]
+    columns["output_tokens"] = jobs["output"]
     if served.trace.is_summary.any():
-        columns |= {"summary_tokens": requests.summary_tokens[order], "summary_us": requests.summary_us[order]}
-    if load.agents:
-        columns |= {"seat": done["play"], "play": done["session"], "measured": done["arrival"] >= load.measured_us[0]}
+        columns["summary_tokens"] = requests.summary_tokens[order]
+        columns["summary_us"] = requests.summary_us[order]
+    if served.load.agents:
+        columns["seat"] = jobs["play"]
+        columns["play"] = jobs["session"]
+        columns["measured"] = jobs["arrival"] >= served.load.measured_us[0]
     return columns
 
 
 def listed(requests: dict[str, np.ndarray], unfinished: bool = False) -> dict[str, np.ndarray]:
-    """The finished requests; or all, with NaN for what had not happened by the end."""
+    """Return the finished requests' rows of the columns from `per_request`.
+
+    With `unfinished`, return every row instead, with a column `finished` and NaN for what was not known by the end.
+    """
     finished = requests["finish_us"] >= 0
     if not unfinished:
         return {name: values[finished] for name, values in requests.items()}
-    # Whole microseconds are exact as floats.
-    unknown = {name: values < 0 for name, values in requests.items() if name == "replica" or name.endswith("_us")}
-    unknown |= {name: unknown["scheduled_us"] for name in requests if name.endswith("hit_tokens")}
-    return (
-        requests | {name: np.where(unknown[name], np.nan, requests[name]) for name in unknown} | {"finished": finished}
-    )
+    # NaN makes a column floating-point, which still holds whole microseconds exactly.
+    columns = {}
+    for name, values in requests.items():
+        if name == "replica" or name.endswith("_us"):
+            columns[name] = np.where(values < 0, np.nan, values)
+        elif name.endswith("hit_tokens"):
+            columns[name] = np.where(requests["scheduled_us"] < 0, np.nan, values)
+        else:
+            columns[name] = values
+    columns["finished"] = finished
+    return columns

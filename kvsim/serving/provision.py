@@ -1,4 +1,4 @@
-"""What a `Setup` gives its replicas: a model on GPUs, step times, sizes and the engine's own defaults."""
+"""Works out the hardware that a `Setup` describes: a model on GPUs, its step times, cache sizes and engine limits."""
 
 from dataclasses import dataclass, replace
 from typing import Self
@@ -18,139 +18,196 @@ from kvsim.serving.engine.spec import Side
 from kvsim.serving.tiers import TIERS, Tier, TierKind
 from kvsim.sizes import UNLIMITED, parse_capacity
 
-DEFAULT_MODEL, DEFAULT_GPU, DEFAULT_GPUS = "llama-3.1-70b", "h100", 8
-DEFAULT_BUDGET, DEFAULT_SEQUENCES = 8192, 256
-_SGLANG_SEQUENCES_A_CONTEXT, _SGLANG_SEQUENCES = 512, (2048, 4096)
+DEFAULT_MODEL = "llama-3.1-70b"
+DEFAULT_GPU = "h100"
+DEFAULT_GPUS = 8
+# The engine's limits where no GPU is known.
+DEFAULT_TOKEN_BUDGET = 8192
+DEFAULT_MAX_NUM_SEQS = 256
+# SGLang allows this many running requests for each full context that fits in its cache, within these bounds.
+_SGLANG_SEQS_PER_CONTEXT = 512
+_SGLANG_MIN_SEQS = 2048
+_SGLANG_MAX_SEQS = 4096
+# What KV data can be loaded over: the link from each tier, and the link from prefill to decode workers.
 _LINKS = (*(kind.name for kind in TIERS), "transfer")
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class Hardware:
-    """Of one rank. The model's bytes a token include the copies on its GPUs. With `--timing`, neither need be known."""
+    """The model and GPUs of one rank, and their speeds. With `--timing`, the model and the GPUs may be unknown."""
 
     model: Model | None
+    """Its bytes for each token include any copies that the rank's GPUs keep of the same KV data."""
     deployment: Deployment | None
     step_time: StepTime
     link_ps: dict[str, int | None]
-    """The time to load a token from each tier, where it is known."""
+    """The picoseconds to load one token over each link, or None where that is unknown."""
     acceptance_length: float | None
     assumptions: list[str]
+    """The defaults that were assumed, in words for the user."""
     coverage: Coverage | None
-    """What the `--timing` file's benchmarks measured, if it says so and they were run on this very layout."""
+    """What the `--timing` file's benchmarks measured, if it says so and they were of this very layout."""
 
     @classmethod
     def of(cls, setup: Setup) -> Self:
-        about_gpus = setup.gpu, setup.tensor_parallel_size, setup.weight_dtype, setup.gpu_memory_utilization
-        _check_acceptance(setup)
-        if setup.timing and setup.capacity is not None and all(each is None for each in about_gpus):
-            model, deployment, assumed = find_model(setup.model, setup.kv_dtype, setup.kv_bytes_per_token), None, []
-            accepted = setup.acceptance_length
-            if setup.speculative_tokens and accepted is None:
-                accepted = default_acceptance_length(setup.model, setup.speculative_tokens)
-                assumed.append(f"--acceptance-length {accepted:g}, as measured on coding prompts")
+        """Resolve a set-up's hardware. Raise `KvsimError` if it is impossible or lacks a speed that it needs."""
+        _check_acceptance_length(setup)
+        if _needs_deployment(setup):
+            deployment, assumptions = _deployment(setup)
+            model: Model | None = deployment.model
+            acceptance_length = deployment.acceptance_length
         else:
-            deployment, assumed = _deployment(setup)
-            model, accepted = deployment.model, deployment.acceptance_length
+            deployment = None
+            assumptions = []
+            model = find_model(setup.model, setup.kv_dtype, setup.kv_bytes_per_token)
+            acceptance_length = setup.acceptance_length
+            if setup.speculative_tokens and acceptance_length is None:
+                acceptance_length = default_acceptance_length(setup.model, setup.speculative_tokens)
+                assumptions.append(f"--acceptance-length {acceptance_length:g}, as measured on coding prompts")
         step_time, coverage = _step_time(setup, deployment)
-        link_ps, about_links = _link_speeds(setup, model, [step_time, deployment.step_time if deployment else None])
+        speed_sources = [step_time, deployment.step_time] if deployment else [step_time]
+        link_ps, link_assumptions = _link_speeds(setup, model, speed_sources)
         return cls(
             model=model,
             deployment=deployment,
             step_time=replace(step_time, transfer_token_ps=link_ps["transfer"]),
             link_ps=link_ps,
-            acceptance_length=accepted,
-            assumptions=assumed + about_links,
+            acceptance_length=acceptance_length,
+            assumptions=assumptions + link_assumptions,
             coverage=coverage,
         )
 
     def token_ps(self, kind: TierKind) -> int | None:
+        """Return the picoseconds to load one token from a tier, or None if that is unknown."""
         return self.link_ps[kind.name]
 
-    def side(self, setup: Setup, usual_block_size: int) -> Side:
-        deployment, ranks = self.deployment, setup.data_parallel_size
+    def workers(self, setup: Setup, usual_block_size: int) -> Side:
+        """Return the description of workers on this hardware, with their cache size and engine limits filled in."""
+        deployment = self.deployment
+        num_ranks = setup.data_parallel_size
         layout = self.model.layout(usual_block_size) if self.model else None
         block_size = layout.block_size if layout else usual_block_size
         if deployment and setup.capacity is None:
-            capacity = ranks * deployment.kv_slots(usual_block_size)
+            capacity = num_ranks * deployment.kv_slots(usual_block_size)
         else:
-            capacity = _blocks(setup.capacity, block_size, layout.slot_bytes if layout else None, ranks)
-        filled: dict[str, object] = {"capacity": capacity, "acceptance_length": self.acceptance_length}
-        budget, sequences = DEFAULT_BUDGET, DEFAULT_SEQUENCES
+            capacity = _size_in_blocks(setup.capacity, block_size, layout.slot_bytes if layout else None, num_ranks)
+
+        token_budget, max_num_seqs = self._default_limits(setup, capacity // num_ranks * block_size)
+        resolved: dict[str, object] = {
+            "capacity": capacity,
+            "acceptance_length": self.acceptance_length,
+            "max_num_batched_tokens": setup.max_num_batched_tokens or token_budget,
+            "max_num_seqs": setup.max_num_seqs or max_num_seqs,
+        }
         if deployment:
-            budget, sequences = deployment.max_num_batched_tokens, deployment.max_num_seqs
-            if setup.engine == "sglang":
-                contexts = capacity // ranks * block_size / (setup.max_model_len or UNLIMITED)
-                fewest, most = _SGLANG_SEQUENCES
-                sequences = min(max(int(_SGLANG_SEQUENCES_A_CONTEXT * contexts), fewest), most)
-            filled |= {
-                "gpu": deployment.placement.gpu.name,
-                "tensor_parallel_size": deployment.placement.tensor_parallel_size,
-                "weight_dtype": deployment.placement.weight_dtype,
-                "gpu_memory_utilization": deployment.gpu_memory_utilization,
-            }
-        filled["max_num_batched_tokens"] = setup.max_num_batched_tokens or budget
-        filled["max_num_seqs"] = setup.max_num_seqs or sequences
-        # With nothing known of the model, ranks are taken to be those of a mixture of experts.
-        has_experts = not (self.model and self.model.shape) or self.model.shape.expert_weights > 0
-        hybrid = layout if layout and layout.side_slots else None
-        return Side(setup.changed(filled), self.step_time, capacity, hybrid, ranks > 1 and has_experts)
+            resolved["gpu"] = deployment.placement.gpu.name
+            resolved["tensor_parallel_size"] = deployment.placement.tensor_parallel_size
+            resolved["weight_dtype"] = deployment.placement.weight_dtype
+            resolved["gpu_memory_utilization"] = deployment.gpu_memory_utilization
+
+        # The ranks of a mixture of experts step together. A model of unknown shape is taken to be one.
+        shape = self.model.shape if self.model else None
+        has_experts = shape is None or shape.expert_weights > 0
+        return Side(
+            setup=setup.changed(resolved),
+            step_time=self.step_time,
+            capacity=capacity,
+            hybrid=layout if layout and layout.side_slots else None,
+            ranks_step_together=num_ranks > 1 and has_experts,
+        )
+
+    def _default_limits(self, setup: Setup, rank_cache_tokens: int) -> tuple[int, int]:
+        """Return the engine's defaults for `max_num_batched_tokens` and `max_num_seqs`."""
+        if not self.deployment:
+            return DEFAULT_TOKEN_BUDGET, DEFAULT_MAX_NUM_SEQS
+        max_num_seqs = self.deployment.max_num_seqs
+        if setup.engine == "sglang":
+            num_contexts = rank_cache_tokens / (setup.max_model_len or UNLIMITED)
+            max_num_seqs = min(max(int(_SGLANG_SEQS_PER_CONTEXT * num_contexts), _SGLANG_MIN_SEQS), _SGLANG_MAX_SEQS)
+        return self.deployment.max_num_batched_tokens, max_num_seqs
 
     def tiers(self, setup: Setup, usual_block_size: int) -> tuple[Tier, ...]:
+        """Return the tiers that the set-up gives a size, nearest first. Raise if one has no known speed."""
         layout = self.model.layout(usual_block_size) if self.model else None
-        block_size, slot_bytes = (layout.block_size, layout.host_slot_bytes) if layout else (usual_block_size, None)
-        ranks, found = setup.prefill_data_parallel_size or setup.data_parallel_size, []
+        block_size = layout.block_size if layout else usual_block_size
+        slot_bytes = layout.host_slot_bytes if layout else None
+        num_ranks = setup.prefill_data_parallel_size or setup.data_parallel_size
+        tiers = []
         for kind in TIERS:
-            if _is_zero(size := getattr(setup, kind.setting)):
+            size = getattr(setup, kind.setting)
+            if _is_zero(size):
                 continue
-            if (token_ps := self.token_ps(kind)) is None:
-                raise _no_speed(f"the {kind.name} tier", kind.name)
-            found.append(Tier(kind, _blocks(size, block_size, slot_bytes, 1 if kind.shared else ranks), token_ps))
-        return tuple(found)
+            token_ps = self.token_ps(kind)
+            if token_ps is None:
+                raise _no_speed_error(f"the {kind.name} tier", kind.name)
+            num_blocks = _size_in_blocks(size, block_size, slot_bytes, 1 if kind.shared else num_ranks)
+            tiers.append(Tier(kind, num_blocks, token_ps))
+        return tuple(tiers)
 
 
-def _blocks(size: object, block_size: int, slot_bytes: float | None, ranks: int) -> int:
-    if (blocks := parse_capacity(size, block_size, slot_bytes)) < ranks:
-        raise KvsimError(f"a replica's {size} is {blocks} blocks, too few to divide between {ranks} ranks")
-    return blocks
+def _needs_deployment(setup: Setup) -> bool:
+    """Return whether the model must be placed on GPUs. It need not be if step times and a capacity are given."""
+    gpu_settings = (setup.gpu, setup.tensor_parallel_size, setup.weight_dtype, setup.gpu_memory_utilization)
+    return not setup.timing or setup.capacity is None or any(value is not None for value in gpu_settings)
+
+
+def _size_in_blocks(size: object, block_size: int, slot_bytes: float | None, num_ranks: int) -> int:
+    """Return a cache's size in blocks. Raise if that is too small to give each rank a block."""
+    num_blocks = parse_capacity(size, block_size, slot_bytes)
+    if num_blocks < num_ranks:
+        raise KvsimError(f"a replica's {size} is {num_blocks} blocks, too few to divide between {num_ranks} ranks")
+    return num_blocks
 
 
 def _is_zero(size: object) -> bool:
+    """Return whether a size means that there is no such cache, as 0, "0GiB" and "none" do."""
     text = str(size).strip().lower()
-    return text == "none" or (text[:1] == "0" and not any(digit in text for digit in "123456789"))
+    return text == "none" or (text.startswith("0") and not any(digit in text for digit in "123456789"))
 
 
-def _no_speed(what: str, link: str) -> KvsimError:
+def _no_speed_error(description: str, link: str) -> KvsimError:
+    """Return the error for a link that is used, but whose speed is unknown."""
     return KvsimError(
-        f"{what} has no speed: add {link}_token_ps to the --timing file, "
+        f"{description} has no speed: add {link}_token_ps to the --timing file, "
         f"or give --model with --gpu or --{link}-bandwidth"
     )
 
 
-def _check_acceptance(setup: Setup) -> None:
-    accepted, drafts = setup.acceptance_length, setup.speculative_tokens
-    if accepted is not None and not drafts:
+def _check_acceptance_length(setup: Setup) -> None:
+    """Raise if `--acceptance-length` is impossible with this number of draft tokens."""
+    if setup.acceptance_length is None:
+        return
+    if not setup.speculative_tokens:
         raise KvsimError("--acceptance-length needs --speculative-tokens")
-    if accepted is not None and not 1 <= accepted <= drafts + 1:
+    longest = setup.speculative_tokens + 1
+    if not 1 <= setup.acceptance_length <= longest:
         raise KvsimError(
-            f"--acceptance-length must be from 1 to {drafts + 1}, one more than the drafts; not {accepted}"
+            f"--acceptance-length must be from 1 to {longest}, one more than the drafts; not {setup.acceptance_length}"
         )
 
 
 def _deployment(setup: Setup) -> tuple[Deployment, list[str]]:
-    """And what was assumed."""
-    name, gpu, gpus, assumed = setup.model, setup.gpu, setup.tensor_parallel_size, []
-    if name is None:
-        assumed.append(f"--model {(name := DEFAULT_MODEL)}")
-        if gpu is None and gpus is None:
-            assumed.append(f"--tensor-parallel-size {(gpus := DEFAULT_GPUS)}")
-    if gpu is None:
-        assumed.append(f"--gpu {(gpu := DEFAULT_GPU)}")
-    model = find_model(name, setup.kv_dtype, setup.kv_bytes_per_token)
+    """Place the model on its GPUs. Return that deployment, and the defaults that were assumed for it."""
+    assumptions = []
+    model_name = setup.model
+    gpu_name = setup.gpu
+    tensor_parallel_size = setup.tensor_parallel_size
+    if model_name is None:
+        model_name = DEFAULT_MODEL
+        assumptions.append(f"--model {model_name}")
+        if gpu_name is None and tensor_parallel_size is None:
+            tensor_parallel_size = DEFAULT_GPUS
+            assumptions.append(f"--tensor-parallel-size {tensor_parallel_size}")
+    if gpu_name is None:
+        gpu_name = DEFAULT_GPU
+        assumptions.append(f"--gpu {gpu_name}")
+
+    model = find_model(model_name, setup.kv_dtype, setup.kv_bytes_per_token)
     assert model
     deployment = deploy(
         model,
-        find_gpu(gpu),
-        gpus,
+        find_gpu(gpu_name),
+        tensor_parallel_size,
         setup.weight_dtype,
         setup.gpu_memory_utilization,
         setup.max_model_len,
@@ -164,16 +221,17 @@ def _deployment(setup: Setup) -> tuple[Deployment, list[str]]:
     )
     if setup.tensor_parallel_size and not setup.max_model_len and setup.capacity is None:
         deployment = deployment.with_vast_context_cut()
-    whose = f"{ENGINES[setup.engine]}'s on this GPU"
+
+    origin = f"{ENGINES[setup.engine]}'s on this GPU"
     if not setup.max_num_batched_tokens:
-        assumed.append(f"--max-num-batched-tokens {deployment.max_num_batched_tokens}, {whose}")
+        assumptions.append(f"--max-num-batched-tokens {deployment.max_num_batched_tokens}, {origin}")
     if not setup.max_num_seqs and setup.engine == "vllm":
-        assumed.append(f"--max-num-seqs {deployment.max_num_seqs}, {whose}")
-    return deployment, assumed + deployment.assumptions
+        assumptions.append(f"--max-num-seqs {deployment.max_num_seqs}, {origin}")
+    return deployment, assumptions + deployment.assumptions
 
 
 def _step_time(setup: Setup, deployment: Deployment | None) -> tuple[StepTime, Coverage | None]:
-    """Return the step times with a statement of their error that fits this set-up, and what was measured of it."""
+    """Return the step times, whose `source` states their error for this set-up, and what benchmarks covered of it."""
     if not setup.timing:
         assert deployment
         source = step_time_source(deployment.placement, prefill_workers=setup.prefill_replicas > 0)
@@ -189,11 +247,13 @@ def _step_time(setup: Setup, deployment: Deployment | None) -> tuple[StepTime, C
 
 
 def _prefill_workers_differ(setup: Setup, measured: MeasuredLayout) -> bool:
+    """Return whether the prefill workers have other parallel sizes than the layout that was measured."""
     gpus_differ = setup.prefill_tensor_parallel_size not in (None, measured.tensor_parallel_size)
     return gpus_differ or setup.prefill_data_parallel_size not in (None, measured.data_parallel_size)
 
 
 def _with_remark(step_time: StepTime, remark: str) -> StepTime:
+    """Return the step times with a sentence added to the description of their source."""
     return replace(step_time, source=f"{step_time.source} {remark}")
 
 
@@ -216,26 +276,28 @@ def _differences(measured: MeasuredLayout, setup: Setup, deployment: Deployment 
     ]
 
 
-def _link_speeds(
-    setup: Setup, model: Model | None, sources: list[StepTime | None]
-) -> tuple[dict[str, int | None], list[str]]:
-    """Return each link's time for a token, from its flag or else the first source that has it, and any assumptions."""
+def _link_speeds(setup: Setup, model: Model | None, sources: list[StepTime]) -> tuple[dict[str, int | None], list[str]]:
+    """Return the picoseconds to load one token over each link, and the assumptions that were made for that."""
+    link_ps = {link: _link_token_ps(link, setup, model, sources) for link in _LINKS}
+    assumptions = []
+    network_link_is_used = {"pool": not _is_zero(setup.shared_pool), "transfer": setup.prefill_replicas > 0}
+    for link, is_used in network_link_is_used.items():
+        if is_used and link_ps[link] is None and link_ps["host"] is not None:
+            link_ps[link] = link_ps["host"]
+            assumptions.append(f"{link}_token_ps as host_token_ps, since the --timing file has none")
+    if setup.prefill_replicas and link_ps["transfer"] is None:
+        raise _no_speed_error("the link from the prefill workers", "transfer")
+    return link_ps, assumptions
 
-    def token_ps(link: str) -> int | None:
-        if (bandwidth := getattr(setup, f"{link}_bandwidth")) is None:
-            return next((ps for each in sources if (ps := getattr(each, f"{link}_token_ps", None)) is not None), None)
-        if not model:
-            raise KvsimError(f"--{link}-bandwidth needs --model or --kv-bytes-per-token")
-        if not bandwidth >= 0.001:
-            raise KvsimError(f"--{link}-bandwidth is in GB a second, at least 0.001; not {bandwidth:g}")
-        layout = model.layout(1)
-        return round(1000 * layout.host_slot_bytes / layout.block_size * setup.data_parallel_size / bandwidth)
 
-    speeds, assumed = {link: token_ps(link) for link in _LINKS}, []
-    for link, used in (("pool", not _is_zero(setup.shared_pool)), ("transfer", setup.prefill_replicas)):
-        if used and speeds[link] is None and speeds["host"] is not None:
-            speeds[link] = speeds["host"]
-            assumed.append(f"{link}_token_ps as host_token_ps, since the --timing file has none")
-    if setup.prefill_replicas and speeds["transfer"] is None:
-        raise _no_speed("the link from the prefill workers", "transfer")
-    return speeds, assumed
+def _link_token_ps(link: str, setup: Setup, model: Model | None, sources: list[StepTime]) -> int | None:
+    """Return one link's picoseconds for a token, from its bandwidth flag or else from the first source that has it."""
+    gigabytes_per_second = getattr(setup, f"{link}_bandwidth")
+    if gigabytes_per_second is None:
+        stated_times = (getattr(source, f"{link}_token_ps", None) for source in sources)
+        return next((token_ps for token_ps in stated_times if token_ps is not None), None)
+    if not model:
+        raise KvsimError(f"--{link}-bandwidth needs --model or --kv-bytes-per-token")
+    layout = model.layout(1)
+    # At 1 GB a second, a byte takes 1,000 picoseconds. A replica's ranks divide its bandwidth between them.
+    return round(1000 * layout.host_slot_bytes / layout.block_size * setup.data_parallel_size / gigabytes_per_second)

@@ -1,4 +1,4 @@
-"""Runs scenarios, one or many on all cores, compiling their policies first. Every simulation goes through here."""
+"""Runs simulations, one at a time or many on all cores, and compiles their policies first where that pays."""
 
 from collections import Counter
 from collections.abc import Callable, Iterable, Mapping, Sequence
@@ -24,25 +24,30 @@ from kvsim.settings import TargetOptions, WorkOptions
 from kvsim.sizes import blocks_or_none
 
 Result = TypeVar("Result")
-# An engine evicts for each chunk and each block of output, so it calls a policy this much more often than a replay.
-_CALLS_A_REQUEST = 3
+# An engine evicts for each chunk of a prompt and each block of output, so it calls a policy about this many times as
+# often as a replay does.
+_POLICY_CALLS_VS_REPLAY = 3
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class SimulationRow:
-    """`settings` are those of `setting_columns`. A row of several seeds has `intervals`, as `over_seeds` gives them."""
+    """One row of results: a set-up and its measures."""
 
     settings: Mapping[str, Any] = field(metadata=INLINE)
+    """The settings that can differ between rows, from `setting_columns`."""
     gpus: int | None
     measures: ServingMeasures = field(metadata=INLINE)
     duration_seconds: float | None
     warmup_seconds: float | None
     mean_plays_per_session: float
-    """How often a session was played, warm-up included, over those that were played at all."""
+    """How many times a session was played, including the warm-up. Sessions that were never played are left out."""
     max_plays_per_session: int
     compiled: bool
+    """Whether the eviction policy ran as compiled code."""
     synthetic: bool
+    """Whether the trace was generated, rather than recorded."""
     intervals: Mapping[str, float | None] = field(default_factory=dict, metadata=INLINE)
+    """The measures' confidence intervals, if `over_seeds` made this row from several seeds."""
 
     @property
     def replicas(self) -> int:
@@ -57,55 +62,60 @@ class SimulationRow:
         return self.settings["capacity_blocks"]
 
     def figure(self, name: str) -> tuple[float | None, float | None]:
-        """A measure, and half the width of its interval over several seeds."""
-        value, low, high = (
-            to_dict(self.measures)[name],
-            *(self.intervals.get(f"{name}_{end}") for end in ("low", "high")),
-        )
-        # One end may have been cut off at what is possible.
-        return value, None if low is None or high is None else max(high - value, value - low)
+        """Return a measure's value, and half the width of its interval, which is None for a single seed."""
+        value = to_dict(self.measures)[name]
+        low = self.intervals.get(f"{name}_low")
+        high = self.intervals.get(f"{name}_high")
+        if low is None or high is None:
+            return value, None
+        # One end may have been cut off at 0 or 1, so the wider half is the true one.
+        return value, max(high - value, value - low)
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class Simulated:
-    """`arrivals` is what `per_request` gives, where that was asked for."""
+    """The result of simulating one scenario."""
 
     row: SimulationRow
     arrivals: dict[str, np.ndarray]
+    """The columns from `per_request`, or an empty dict if the requests were not kept."""
 
     @property
     def requests(self) -> dict[str, np.ndarray]:
-        """Those that finished."""
+        """The per-request columns of the requests that finished."""
         return listed(self.arrivals)
 
 
 def setting_columns(scenario: Scenario) -> dict[str, object]:
-    """The settings that take lists, as they were worked out. Sizes are in blocks, and None where unlimited."""
-    values = {each.name: getattr(scenario.engine.setup, each.name) for each in Setup.declared() if each.lists}
+    """Return the resolved values of the settings that take lists. Sizes are in blocks, and None if unlimited."""
+    values = {option.name: getattr(scenario.engine.setup, option.name) for option in Setup.declared() if option.lists}
     sizes = {column: blocks_or_none(values.pop(name)) for name, column in SIZES.items()}
     return values | sizes
 
 
 def serve_scenario(scenario: Scenario) -> Served:
+    """Run the engine on a scenario, and return its raw record of every request."""
     return serve(scenario.workload, scenario.engine, scenario.load, scenario.seed)
 
 
 def simulate(
     scenario: Scenario, keep_requests: bool = False, target: TargetOptions = NO_TARGET, slowdowns: bool = False
 ) -> Simulated:
-    """`slowdowns` take a second simulation, of each session alone."""
+    """Simulate a scenario and measure it. Asking for `slowdowns` costs a second simulation, of each session alone."""
     return _measured(scenario, serve_scenario(scenario), keep_requests, target, slowdowns)
 
 
 def _measured(
     scenario: Scenario, served: Served, keep_requests: bool, target: TargetOptions, slowdowns: bool
 ) -> Simulated:
+    """Return the row of results for a scenario that the engine has served."""
     load = served.load
+    idle_times = on_an_idle_engine(scenario, served) if slowdowns else None
     plays = _plays_per_session(scenario, served)
     row = SimulationRow(
-        setting_columns(scenario),
-        scenario.gpus,
-        measure(served, target, on_an_idle_engine(scenario, served) if slowdowns else None),
+        settings=setting_columns(scenario),
+        gpus=scenario.gpus,
+        measures=measure(served, target, idle_times),
         duration_seconds=load.duration if load.agents else None,
         warmup_seconds=load.warmup if load.agents else None,
         mean_plays_per_session=float(plays.mean()),
@@ -113,7 +123,7 @@ def _measured(
         compiled=bool(scenario.engine.policy.compiled),
         synthetic=scenario.workload.trace.origin.synthetic,
     )
-    return Simulated(row, per_request(served) if keep_requests else {})
+    return Simulated(row=row, arrivals=per_request(served) if keep_requests else {})
 
 
 def _plays_per_session(scenario: Scenario, served: Served) -> np.ndarray:
@@ -129,7 +139,7 @@ def _plays_per_session(scenario: Scenario, served: Served) -> np.ndarray:
 
 @dataclass(eq=False)
 class Simulator:
-    """For the simulations of one command. It reads each file once, and compiles each policy once."""
+    """Runs all the simulations of one command, reading each file once and compiling each policy once."""
 
     work: WorkOptions
     target: TargetOptions = NO_TARGET
@@ -138,58 +148,85 @@ class Simulator:
     _compiled: dict[PolicyFactory, PolicyFactory] = field(default_factory=dict)
 
     def scenario(self, workload: Workload, setup: Setup, seed: int | None = None) -> Scenario:
+        """Resolve a set-up into a scenario. The seed defaults to the command's."""
         return Scenario.of(workload, setup, self.work.seed if seed is None else seed, self._lookups)
 
     def scenarios(self, workload: Workload, setups: Iterable[Setup]) -> list[Scenario]:
-        """One for each set-up that differs once it is worked out."""
-        scenarios = [self.scenario(workload, setup) for setup in setups]
-        # Two rules of one class have one name.
-        parts = {each: tuple(getattr(each.engine, part) for part in PARTS) for each in scenarios}
-        return list({(each.engine.setup, parts[each]): each for each in scenarios}.values())
+        """Resolve set-ups into scenarios, leaving out any that turns out to be the same as another."""
+        distinct = {}
+        for setup in setups:
+            scenario = self.scenario(workload, setup)
+            # A set-up names its policy and rules, but two instances of one class have the same name.
+            parts = tuple(getattr(scenario.engine, part) for part in PARTS)
+            distinct[scenario.engine.setup, parts] = scenario
+        return list(distinct.values())
 
     def compile(self, scenarios: Sequence[Scenario], runs: float = 1) -> None:
-        """Each policy for which that pays, if the work to come is `runs` times these scenarios."""
-        requests: Counter[PolicyFactory] = Counter()
-        for each in scenarios:
-            requests[each.engine.policy] += each.expected_requests
-        for policy, scenario in {each.engine.policy: each for each in scenarios}.items():
-            if policy not in self._compiled:
-                ready = prepared_policy(scenario, round(runs * requests[policy]), self.work.compile)
-                self._compiled |= {policy: ready} if ready.compiled else {}
+        """Compile each policy for which that pays, given that the scenarios will be simulated `runs` times."""
+        num_requests: Counter[PolicyFactory] = Counter()
+        example_scenario = {}
+        for scenario in scenarios:
+            num_requests[scenario.engine.policy] += scenario.expected_requests
+            example_scenario[scenario.engine.policy] = scenario
+        for policy, scenario in example_scenario.items():
+            if policy in self._compiled:
+                continue
+            prepared = prepared_policy(scenario, round(runs * num_requests[policy]), self.work.compile)
+            if prepared.compiled:
+                self._compiled[policy] = prepared
 
     def ready(self, scenario: Scenario) -> Scenario:
-        """With its policy compiled, if it has been."""
-        return scenario.with_part("policy", self._compiled.get(scenario.engine.policy, scenario.engine.policy))
+        """Return the scenario with the compiled form of its policy, if `compile` has made one."""
+        policy = scenario.engine.policy
+        return scenario.with_part("policy", self._compiled.get(policy, policy))
 
     def map(self, job: Callable[[Scenario], Result], scenarios: Sequence[Scenario], label: str) -> list[Result]:
+        """Return `job(scenario)` for each scenario, computed in parallel. `label` names the progress bar."""
         self.compile(scenarios)
-        ready = list(map(self.ready, scenarios))
-        # Alone, a simulation shows its own progress.
-        return [job(ready[0])] if len(ready) == 1 else parallel_map(job, ready, self.work.jobs, label)
+        ready_scenarios = [self.ready(scenario) for scenario in scenarios]
+        if len(ready_scenarios) == 1:
+            # A single simulation shows its own progress.
+            return [job(ready_scenarios[0])]
+        return parallel_map(job, ready_scenarios, self.work.jobs, label)
 
     def run(self, scenarios: Sequence[Scenario], keep_requests: bool = False) -> list[Simulated]:
+        """Simulate and measure the scenarios in parallel."""
         return self.map(lambda scenario: self.simulate(scenario, keep_requests), scenarios, "simulating")
 
     def simulate(self, scenario: Scenario, keep_requests: bool = False) -> Simulated:
+        """Simulate and measure one scenario in this process."""
         return _measured(scenario, self.serve(scenario), keep_requests, self.target, self.slowdowns)
 
     def serve(self, scenario: Scenario) -> Served:
+        """Run the engine on one scenario. A subclass can override this to change how that is done."""
         return serve_scenario(scenario)
 
 
 def prepared_policy(scenario: Scenario, requests: int, compile: bool | None) -> PolicyFactory:
-    """The scenario's policy, for a job of `requests` in all. Compiled, it must serve as it does in Python."""
+    """Return the scenario's policy, compiled if that pays for this many requests, or if `compile` says so.
 
-    def outcomes(policy: PolicyFactory, count: int) -> np.ndarray:
-        start = Workload(scenario.workload.trace.head(count))
-        capacity = max(pressing_capacity(start.chains), int(start.tokens.max()) // start.trace.block_size + 1)
-        alone = replace(scenario.engine.setup, replicas=1, max_model_len=None)
-        rules = builtin(DEFAULT_ROUTER, ROUTING), builtin("fcfs", ADMISSION)
+    A compiled policy is accepted only if it serves the start of the trace exactly as the Python one does.
+    """
+
+    def outcomes(policy: PolicyFactory, num_requests: int) -> np.ndarray:
+        """Return each request's hits and finish on one small replica, where the policy has to evict."""
+        workload = Workload(scenario.workload.trace.head(num_requests))
+        longest_request_blocks = int(workload.tokens.max()) // workload.trace.block_size + 1
         engine = Engine(
-            alone, scenario.engine.step_time, capacity, (), policy, *rules, scenario.engine.attention_length
+            setup=replace(scenario.engine.setup, replicas=1, max_model_len=None),
+            step_time=scenario.engine.step_time,
+            capacity=max(pressing_capacity(workload.chains), longest_request_blocks),
+            tiers=(),
+            policy=policy,
+            router=builtin(DEFAULT_ROUTER, ROUTING),
+            admission=builtin("fcfs", ADMISSION),
+            attention_length=scenario.engine.attention_length,
         )
-        jobs = serve(start, engine, Load()).jobs
+        jobs = serve(workload, engine, Load()).jobs
         return np.column_stack([jobs[column] for column in ("row", "hit_tokens", "finish")])
 
     policy = scenario.engine.policy
-    return policy if policy.offline else compiled_if_it_pays(policy, _CALLS_A_REQUEST * requests, compile, outcomes)
+    if policy.offline:
+        # The engine will refuse it, with the reason.
+        return policy
+    return compiled_if_it_pays(policy, _POLICY_CALLS_VS_REPLAY * requests, compile, outcomes)

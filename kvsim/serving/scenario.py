@@ -1,6 +1,5 @@
-"""Works a `Setup` out for a workload: its model, GPUs, step times, sizes and load, and what had to be assumed."""
+"""Resolves a `Setup` for one workload into a `Scenario`, by filling in every default and checking what is given."""
 
-import math
 from dataclasses import dataclass, field, replace
 from typing import Self
 
@@ -18,23 +17,26 @@ from kvsim.serving.workload.workload import Workload
 from kvsim.settings import DEFAULT_ATTENTION_LENGTH
 from kvsim.trace.limits import MAX_SECONDS
 
+# With `--timing`, a trace that is shorter than this is taken for a hand-written example.
 _FEW_REQUESTS = 20
-_OF_EACH_SIDE = ("tensor_parallel_size", "data_parallel_size")
 
 
 @dataclass(eq=False)
 class Lookups:
-    """What names and files stand for. Scenarios that share this read each file once, and share each policy."""
+    """Remembers resolved policies, rules and hardware, so that scenarios which share it read each file only once."""
 
     _parts: dict[tuple[str, object], PolicyFactory] = field(default_factory=dict)
     _hardware: dict[Setup, Hardware] = field(default_factory=dict)
 
     def part(self, setting: str, given: str | PolicyFactory) -> PolicyFactory:
+        """Return the policy, router or admission rule that was given as that setting."""
         if (setting, given) not in self._parts:
             self._parts[setting, given] = find_policy(given, PARTS[setting])
         return self._parts[setting, given]
 
     def hardware(self, setup: Setup) -> Hardware:
+        """Return the set-up's hardware."""
+        # Blank out the settings that do not affect the hardware, so that more set-ups share an entry.
         setup = replace(
             setup,
             policy="",
@@ -51,98 +53,132 @@ class Lookups:
         return self._hardware[setup]
 
 
-@dataclass(frozen=True, eq=False)
+@dataclass(frozen=True, eq=False, kw_only=True)
 class Scenario:
-    """All that one simulation needs. `setup` is as it was given, and `engine.setup` has every default filled in."""
+    """All that one simulation needs. `setup` is as the user gave it, and `engine.setup` has every default filled in."""
 
     setup: Setup
     workload: Workload
     hardware: Hardware
+    """That of the replicas, which with prefill workers are the decode workers."""
     layout: CacheLayout | None
+    """How the model's KV data is divided into blocks, or None if no model is known."""
     engine: Engine
     load: Load
     seed: int
 
     @classmethod
     def of(cls, workload: Workload, setup: Setup, seed: int = 0, lookups: Lookups | None = None) -> Self:
+        """Resolve a set-up. Raise `KvsimError` if its settings contradict each other or do not suit the workload."""
         lookups = lookups or Lookups()
-        policy, admission = lookups.part("policy", setup.policy), lookups.part("admission", setup.admission)
-        router = lookups.part("router", setup.router or DEFAULT_ROUTER)
-        _check_layout(setup)
+        parts = {
+            "policy": lookups.part("policy", setup.policy),
+            "admission": lookups.part("admission", setup.admission),
+            "router": lookups.part("router", setup.router or DEFAULT_ROUTER),
+        }
+        _check_workers(setup)
         hardware = lookups.hardware(setup)
-        model, deployment = hardware.model, hardware.deployment
-        of_prefill_workers = _of_prefill_workers(setup, hardware)
-        prefilling = lookups.hardware(of_prefill_workers) if setup.prefill_replicas else None
-        own_limit = model.context_length if model else None
-        limit = setup.max_model_len or (deployment.context_length if deployment else own_limit)
-        overlong = setup.overlong or ("reject" if setup.max_model_len or limit != own_limit else "compact")
-        usual = workload.usual_block_size
-        layout = model.layout(usual) if model else None
+        prefill_setup = _prefill_worker_setup(setup, hardware)
+        prefill_hardware = lookups.hardware(prefill_setup) if setup.prefill_replicas else None
+        model = hardware.model
+
+        # Fit the workload to the model's blocks and context limit.
+        context_limit, overlong = _context_limit(setup, hardware)
+        usual_block_size = workload.usual_block_size
+        layout = model.layout(usual_block_size) if model else None
         check_retention_interval(setup.prefix_cache_retention_interval, layout)
-        workload = _with_outputs(workload, setup).in_blocks_of(layout.block_size if layout else usual)
-        workload = workload.within(limit) if limit and overlong == "compact" else workload
+        workload = _with_output_lengths(workload, setup).in_blocks_of(layout.block_size if layout else usual_block_size)
+        if context_limit and overlong == "compact":
+            workload = workload.within(context_limit)
         load = _load(workload, setup)
         check_length(workload, load)
 
-        rules = {"policy": policy, "admission": admission, "router": router}
-        filled = {
-            "max_model_len": limit,
+        # Fill in the defaults of the replicas, and of any prefill workers.
+        resolved = {
+            "max_model_len": context_limit,
             "overlong": overlong,
-            **{name: part.name for name, part in rules.items()},
+            **{setting: part.name for setting, part in parts.items()},
             "arrivals": "closed" if load.closed else "recorded",
             "speedup": load.speedup,
-            # JSON has no infinity, and no pause is longer than this.
+            # JSON has no infinity, and no pause is longer than MAX_SECONDS.
             "max_gap": load.max_gap and min(load.max_gap, MAX_SECONDS),
         }
-        side = hardware.side(setup.changed(filled), usual)
-        prefill = prefilling.side(of_prefill_workers.changed(filled), usual) if prefilling else None
-        if prefill and prefilling:
-            _check_sides(hardware, prefilling, usual)
-        tiers = (prefilling or hardware).tiers(setup, usual)
-        sizes = {kind.setting: 0 for kind in TIERS} | {tier.kind.setting: tier.blocks for tier in tiers}
-        if prefill:
-            sizes |= {f"prefill_{name}": getattr(prefill.setup, name) for name in _OF_EACH_SIDE}
+        workers = hardware.workers(setup.changed(resolved), usual_block_size)
+        prefill_workers = None
+        if prefill_hardware:
+            prefill_workers = prefill_hardware.workers(prefill_setup.changed(resolved), usual_block_size)
+            _check_same_block_size(hardware, prefill_hardware, usual_block_size)
+
+        # The tiers belong to whichever workers compute the prompts.
+        tiers = (prefill_hardware or hardware).tiers(setup, usual_block_size)
+        sizes: dict[str, int | None] = {kind.setting: 0 for kind in TIERS}
+        sizes |= {tier.kind.setting: tier.blocks for tier in tiers}
+        if prefill_workers:
+            sizes["prefill_tensor_parallel_size"] = prefill_workers.setup.tensor_parallel_size
+            sizes["prefill_data_parallel_size"] = prefill_workers.setup.data_parallel_size
+
         engine = Engine(
-            side.setup.changed(sizes),
-            side.step_time,
-            side.capacity,
-            tiers,
-            policy,
-            router,
-            admission,
-            (model and model.attention_length) or DEFAULT_ATTENTION_LENGTH,
-            side.hybrid,
-            side.ranks_step_together,
-            prefill,
+            setup=workers.setup.changed(sizes),
+            step_time=workers.step_time,
+            capacity=workers.capacity,
+            tiers=tiers,
+            policy=parts["policy"],
+            router=parts["router"],
+            admission=parts["admission"],
+            attention_length=(model and model.attention_length) or DEFAULT_ATTENTION_LENGTH,
+            hybrid=workers.hybrid,
+            ranks_step_together=workers.ranks_step_together,
+            prefill=prefill_workers,
         )
-        return cls(setup, workload, hardware, layout, engine, load, seed)
+        return cls(
+            setup=setup, workload=workload, hardware=hardware, layout=layout, engine=engine, load=load, seed=seed
+        )
 
     @property
     def gpus(self) -> int | None:
-        """Of all replicas and prefill workers. None where only step times were given."""
-        sides = [side.setup for side in (self.engine, self.engine.prefill) if side]
-        return sum(each.replicas * each.data_parallel_size * (each.tensor_parallel_size or 0) for each in sides) or None
+        """The number of GPUs in all the replicas and prefill workers, or None if only step times were given."""
+        setups = [self.engine.setup]
+        if self.engine.prefill:
+            setups.append(self.engine.prefill.setup)
+        num_gpus = sum(
+            setup.replicas * setup.data_parallel_size * (setup.tensor_parallel_size or 0) for setup in setups
+        )
+        return num_gpus or None
 
     @property
     def expected_requests(self) -> int:
+        """A rough estimate of how many requests the simulation will serve."""
         return self.workload.expected_requests(self.load)
 
     @property
     def rejected(self) -> int:
-        """How many of the trace's requests, also of sessions that no agent would draw."""
+        """How many of the trace's requests the engine would reject, even in sessions that no agent would play."""
         return int(self.engine.rejects(self.workload).sum())
 
     def with_part(self, setting: str, factory: PolicyFactory) -> Self:
-        """With another form of its policy, router or admission rule, such as the compiled one."""
+        """Return a copy with another form of the policy, router or admission rule, such as the compiled one."""
         return replace(self, engine=replace(self.engine, **{setting: factory}))  # type: ignore[arg-type]
 
 
-def _with_outputs(workload: Workload, setup: Setup) -> Workload:
+def _context_limit(setup: Setup, hardware: Hardware) -> tuple[int | None, str]:
+    """Return the longest context in tokens, and whether a longer request is compacted or rejected."""
+    model_limit = hardware.model.context_length if hardware.model else None
+    limit = setup.max_model_len or (hardware.deployment.context_length if hardware.deployment else model_limit)
+    if setup.overlong:
+        return limit, setup.overlong
+    # Agents compact at the model's own limit. They know nothing of a lower one that the server has set.
+    is_set_by_server = setup.max_model_len or limit != model_limit
+    return limit, "reject" if is_set_by_server else "compact"
+
+
+def _with_output_lengths(workload: Workload, setup: Setup) -> Workload:
+    """Return the workload with `--output-tokens` applied. Raise if it lacks output lengths and none was given."""
     trace = workload.trace
     if setup.output_tokens:
         return workload.with_outputs(setup.output_tokens)
-    # A few lines against stated step times are an exercise of the rules, in which a recorded 0 counts as 1.
-    if trace.lacks_output_lengths and not (setup.timing and len(trace) < _FEW_REQUESTS):
+    # In a hand-written example, a recorded length of 0 simply counts as 1.
+    is_example = setup.timing and len(trace) < _FEW_REQUESTS
+    if trace.lacks_output_lengths and not is_example:
         raise KvsimError(
             f"{trace.label} lacks the output lengths of most requests, and an engine's time and memory depend on "
             "them. Give a typical length with --output-tokens N, or name their column with --column output_tokens=NAME"
@@ -150,54 +186,62 @@ def _with_outputs(workload: Workload, setup: Setup) -> Workload:
     return workload
 
 
-def _check_layout(setup: Setup) -> None:
-    of_prefill = ("prefill_tensor_parallel_size", "prefill_data_parallel_size", "transfer_bandwidth")
-    if not setup.prefill_replicas and (given := [name for name in of_prefill if getattr(setup, name)]):
-        raise KvsimError(f"--{given[0].replace('_', '-')} needs --prefill-replicas")
-    ranks = setup.replicas * setup.data_parallel_size
-    ranks += setup.prefill_replicas * (setup.prefill_data_parallel_size or setup.data_parallel_size)
-    if ranks > MOST_REPLICAS:
+def _check_workers(setup: Setup) -> None:
+    """Raise if prefill workers are described but there are none, or if there are too many ranks in all."""
+    if not setup.prefill_replicas:
+        for name in ("prefill_tensor_parallel_size", "prefill_data_parallel_size", "transfer_bandwidth"):
+            if getattr(setup, name):
+                raise KvsimError(f"--{name.replace('_', '-')} needs --prefill-replicas")
+    num_ranks = setup.replicas * setup.data_parallel_size
+    num_ranks += setup.prefill_replicas * (setup.prefill_data_parallel_size or setup.data_parallel_size)
+    if num_ranks > MOST_REPLICAS:
         raise KvsimError(
-            f"that is {ranks:,} replicas and data-parallel ranks in all, and the limit is {MOST_REPLICAS:,}"
+            f"these settings give {num_ranks:,} replicas and data-parallel ranks in all, "
+            f"and the limit is {MOST_REPLICAS:,}"
         )
 
 
-def _of_prefill_workers(setup: Setup, decoding: Hardware) -> Setup:
-    gpus = decoding.deployment.placement.tensor_parallel_size if decoding.deployment else None
+def _prefill_worker_setup(setup: Setup, decode_hardware: Hardware) -> Setup:
+    """Return a set-up that describes the prefill workers as if they were the replicas."""
+    deployment = decode_hardware.deployment
+    decode_tensor_parallel_size = deployment.placement.tensor_parallel_size if deployment else None
     return replace(
         setup,
         replicas=max(setup.prefill_replicas, 1),
-        tensor_parallel_size=setup.prefill_tensor_parallel_size or gpus,
+        tensor_parallel_size=setup.prefill_tensor_parallel_size or decode_tensor_parallel_size,
         data_parallel_size=setup.prefill_data_parallel_size or setup.data_parallel_size,
     )
 
 
-def _check_sides(decoding: Hardware, prefilling: Hardware, usual_block_size: int) -> None:
-    sizes = {each.model.layout(usual_block_size).block_size for each in (decoding, prefilling) if each.model}
-    if len(sizes) > 1:
+def _check_same_block_size(decode_hardware: Hardware, prefill_hardware: Hardware, usual_block_size: int) -> None:
+    """Raise if the prefill and decode workers would have blocks of different sizes."""
+    models = (decode_hardware.model, prefill_hardware.model)
+    block_sizes = {model.layout(usual_block_size).block_size for model in models if model}
+    if len(block_sizes) > 1:
         raise KvsimError(
-            f"these layouts give the two sides blocks of {min(sizes)} and {max(sizes)} tokens, and a recurrent state "
-            "cannot pass between them: give both the same tensor-parallel size"
+            f"the prefill and decode workers would have blocks of {min(block_sizes)} and {max(block_sizes)} tokens, "
+            "and a recurrent state cannot pass between them: give both the same tensor-parallel size"
         )
 
 
 def _load(workload: Workload, setup: Setup) -> Load:
-    closed, speedup = setup.arrivals == "closed" or bool(setup.agents), setup.speedup
-    for wrong, problem in (
-        (setup.agents and setup.arrivals == "recorded", "--agents is a closed loop, so it has no recorded arrivals"),
-        (speedup is not None and not 0 < speedup < math.inf, f"--speedup must be above 0, not {speedup}"),
-        (closed and speedup not in (None, 1), "--speedup is for recorded arrivals; in a closed loop, add --agents"),
-        (setup.max_gap is not None and not closed, "--max-gap needs --agents or --arrivals closed"),
-        (setup.duration is not None and not setup.agents, "--duration needs --agents"),
-        (setup.warmup_seconds is not None and not setup.agents, "--warmup-seconds needs --agents"),
-        (
-            setup.duration is not None and not 1e-3 <= setup.duration <= MAX_SECONDS,
-            f"--duration must be from 0.001 to {MAX_SECONDS:,} seconds, not {setup.duration}",
-        ),
-        ((setup.warmup_seconds or 0) > MAX_SECONDS, f"--warmup-seconds must be at most {MAX_SECONDS:,}"),
-    ):
-        if wrong:
-            raise KvsimError(problem)
+    """Return how the requests arrive. Raise if the settings for that contradict each other."""
+    closed = setup.arrivals == "closed" or bool(setup.agents)
+    if setup.agents and setup.arrivals == "recorded":
+        raise KvsimError("--agents is a closed loop, so it has no recorded arrivals")
+    if closed and setup.speedup not in (None, 1):
+        raise KvsimError("--speedup is for recorded arrivals; in a closed loop, add --agents")
+    if setup.max_gap is not None and not closed:
+        raise KvsimError("--max-gap needs --agents or --arrivals closed")
+    if setup.duration is not None and not setup.agents:
+        raise KvsimError("--duration needs --agents")
+    if setup.warmup_seconds is not None and not setup.agents:
+        raise KvsimError("--warmup-seconds needs --agents")
+    if (setup.duration or 0) > MAX_SECONDS:
+        raise KvsimError(f"--duration must be from 0.001 to {MAX_SECONDS:,} seconds, not {setup.duration}")
+    if (setup.warmup_seconds or 0) > MAX_SECONDS:
+        raise KvsimError(f"--warmup-seconds must be at most {MAX_SECONDS:,}")
+
     if setup.agents:
         return workload.steady(setup.agents, setup.max_gap, setup.duration, setup.warmup_seconds)
-    return Load(closed, speedup or 1.0, setup.max_gap)
+    return Load(closed=closed, speedup=setup.speedup or 1.0, max_gap=setup.max_gap)

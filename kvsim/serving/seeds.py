@@ -1,8 +1,8 @@
-"""One row from the simulations of several seeds."""
+"""Combines the rows of one set-up, simulated with several seeds, into a single row with confidence intervals."""
 
 from collections.abc import Sequence
 from dataclasses import fields, is_dataclass, replace
-from typing import TYPE_CHECKING, TypeVar
+from typing import TYPE_CHECKING, Any, TypeVar
 
 import numpy as np
 
@@ -14,42 +14,67 @@ if TYPE_CHECKING:
     from _typeshed import DataclassInstance
 
 Measures = TypeVar("Measures", bound="DataclassInstance")
+# The fields of a row, besides its measures, that can differ between seeds.
+_VARYING_FIELDS = ("duration_seconds", "warmup_seconds", "mean_plays_per_session", "max_plays_per_session")
 
 
 def over_seeds(rows: Sequence[SimulationRow]) -> SimulationRow:
-    """Counts are summed, a longest time is the longest of all, and any other figure is a mean with its 95% interval."""
+    """Return one row for several seeds' rows.
+
+    Counts are summed, and a maximum is the largest of all. Any other measure is a mean, with its 95% interval.
+    """
     if len(rows) == 1:
         return rows[0]
+    pooled = {name: _pooled(name, [getattr(row, name) for row in rows]) for name in _VARYING_FIELDS}
+    measures = _pooled_measures([row.measures for row in rows])
+    return replace(rows[0], measures=measures, intervals=_intervals(rows), **pooled)
+
+
+def _intervals(rows: Sequence[SimulationRow]) -> dict[str, float | None]:
+    """Return the number of seeds, and `NAME_low` and `NAME_high` for each measure that is averaged."""
     intervals: dict[str, float | None] = {"seeds": len(rows)}
-    plain = [to_dict(row.measures) for row in rows]
-    for name in plain[0]:
-        values = np.array([each[name] for each in plain if each[name] is not None])
-        if not (name.startswith("max_") or name == "simulate_seconds" or values.dtype.kind == "i"):
-            low = high = None
-            if len(values) > 1:
-                reach = margin(values, len(values) - 1) / len(values) ** 0.5
-                low, high = max(float(values.mean() - reach), 0.0), float(values.mean() + reach)
-                high = min(high, 1.0) if name.endswith(("_share", "_rate")) else high
-            intervals |= {f"{name}_low": low, f"{name}_high": high}
-    of_the_row = ("duration_seconds", "warmup_seconds", "mean_plays_per_session", "max_plays_per_session")
-    pooled = {name: _pooled(name, [getattr(row, name) for row in rows]) for name in of_the_row}
-    return replace(rows[0], measures=_merged([row.measures for row in rows]), intervals=intervals, **pooled)  # type: ignore[arg-type]
+    measures_by_seed = [to_dict(row.measures) for row in rows]
+    for name in measures_by_seed[0]:
+        values = np.array([measures[name] for measures in measures_by_seed if measures[name] is not None])
+        is_count = values.dtype.kind == "i"
+        if is_count or name.startswith("max_") or name == "simulate_seconds":
+            continue
+        intervals[f"{name}_low"], intervals[f"{name}_high"] = _interval_of_mean(name, values)
+    return intervals
 
 
-def _merged(measures: Sequence[Measures]) -> Measures:
-    columns = {field.name: [getattr(each, field.name) for each in measures] for field in fields(measures[0])}
-    tiers = columns.pop("tier_hit_tokens", None)
-    merged: dict[str, object] = {
-        name: _merged(each) if is_dataclass(each[0]) else _pooled(name, each) for name, each in columns.items()
+def _interval_of_mean(name: str, values: np.ndarray) -> tuple[float | None, float | None]:
+    """Return the 95% interval of a measure's mean, cut off at what is possible. It takes at least two values."""
+    if len(values) < 2:
+        return None, None
+    half_width = margin(values, len(values) - 1) / len(values) ** 0.5
+    low = max(float(values.mean() - half_width), 0.0)
+    high = float(values.mean() + half_width)
+    if name.endswith(("_share", "_rate")):
+        high = min(high, 1.0)
+    return low, high
+
+
+def _pooled_measures(measures_by_seed: Sequence[Measures]) -> Measures:
+    """Return a dataclass of measures in which each field is pooled over the seeds."""
+    pooled = {
+        field.name: _pooled(field.name, [getattr(measures, field.name) for measures in measures_by_seed])
+        for field in fields(measures_by_seed[0])
     }
-    if tiers:
-        merged["tier_hit_tokens"] = {name: sum(each[name] for each in tiers) for name in tiers[0]}
-    return replace(measures[0], **merged)
+    return replace(measures_by_seed[0], **pooled)
 
 
-def _pooled(name: str, values: list[float | None]) -> float | None:
-    if not (known := [value for value in values if value is not None]):
+def _pooled(name: str, values: list[Any]) -> Any:
+    """Return one value for a field's values over the seeds, leaving out those that are None."""
+    present = [value for value in values if value is not None]
+    if not present:
         return None
+    if is_dataclass(present[0]):
+        return _pooled_measures(present)
+    if isinstance(present[0], dict):
+        return {key: sum(counts[key] for counts in present) for key in present[0]}
     if name.startswith("max_"):
-        return max(known)
-    return sum(known) if isinstance(known[0], int) else sum(known) / len(known)
+        return max(present)
+    if isinstance(present[0], int):
+        return sum(present)
+    return sum(present) / len(present)

@@ -1,6 +1,7 @@
-"""What a simulation was like for each session: its wait to start, the waits of its turns, and its slowdown.
+"""Measures what a simulation was like for each session: its wait to start, the waits of its turns, and its slowdown.
 
-A session, here, is one playing of it. What is not over when the measured time ends counts as it stands then.
+With `--agents`, each play of a trace's session counts as a session of its own. A wait or a session that is not over
+when the measured period ends counts as it stands then.
 """
 
 from dataclasses import dataclass, replace
@@ -14,17 +15,20 @@ from kvsim.serving.engine.serve import Served, serve
 from kvsim.serving.scenario import Scenario
 from kvsim.serving.workload.load import Load
 from kvsim.stats import nearest_rank, ratio
-from kvsim.trace.trace import SECOND
+from kvsim.trace.trace import SECOND, Trace
 
 STALL_SECONDS = 300
-_COLUMNS = "session", "arrival", "scheduled", "finish"
-# Sessions that are to meet an idle engine start evenly over this many microseconds, which is thousands of years.
-_AGES = 2**60
+# To meet an idle engine, sessions start evenly over this many microseconds, which is thousands of years.
+_IDLE_PERIOD_US = 2**60
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class SessionMeasures:
-    """A session *starts* with its first admission. Its other requests are *turns*, subagents' too."""
+    """The waits and slowdowns of a simulation's sessions.
+
+    A session *starts* when its first request is admitted. All its other requests are *turns*, including those of its
+    subagents. It has *stalled* if a turn waited for more than `STALL_SECONDS`.
+    """
 
     mean_start_wait_seconds: float | None
     p90_start_wait_seconds: float | None
@@ -37,79 +41,128 @@ class SessionMeasures:
 
 
 def measure_sessions(served: Served, idle: np.ndarray | None) -> SessionMeasures:
-    """`idle` is what `on_an_idle_engine` gives. Without it there is no slowdown."""
-    (start, end), taken = served.measured_us, served.taken
-    session, arrival, scheduled, finish = (served.jobs[name][taken] for name in _COLUMNS)
-    admitted = np.where(scheduled >= 0, scheduled, end)
-    came, began = _least(session, arrival), _least(session, admitted)
-    earliest = np.flatnonzero(admitted == began[session])
-    is_start = np.zeros(len(session), bool)
-    is_start[earliest[np.unique(session[earliest], return_index=True)[1]]] = True
+    """Return the sessions' measures. Slowdowns need `idle`, the result of `on_an_idle_engine`."""
+    start_us, end_us = served.measured_us
+    accepted = served.taken
+    session = served.jobs["session"][accepted]
+    arrival = served.jobs["arrival"][accepted]
+    scheduled = served.jobs["scheduled"][accepted]
+    admitted = np.where(scheduled >= 0, scheduled, end_us)
 
-    # A turn that came before its session started has only waited for that, which the start's wait covers.
-    waits = (admitted - np.where(is_start, came[session], np.maximum(arrival, began[session]))) / SECOND
-    counted = admitted >= start
-    is_turn = counted & ~is_start & (began[session] < end)
-    starts, turns = np.sort(waits[counted & is_start]), np.sort(waits[is_turn])
-    stalled = session[is_turn & (waits > STALL_SECONDS)]
+    # For each request: when its session first arrived, and when that session started.
+    session_arrival = _min_by_group(session, arrival)[session]
+    session_start = _min_by_group(session, admitted)[session]
+    is_start = _first_of_each_session(session, admitted == session_start)
 
-    slowdowns = np.zeros(0)
-    if idle is not None:
-        idle_arrival, idle_finish, idle_end = idle[:, served.jobs["row"][taken]]
-        idle_came, left = _least(session, idle_arrival), _most(session, np.where(finish >= 0, finish, end))
-        seen = np.flatnonzero(left >= start)
-        delay = (left - came)[seen] - (_most(session, idle_finish) - idle_came)[seen]
-        slowdowns = np.sort(1 + np.maximum(delay, 0) / np.maximum((_most(session, idle_end) - idle_came)[seen], 1))
+    # A turn that arrived before its session started has only waited for that, which the start's wait already counts.
+    waiting_since = np.where(is_start, session_arrival, np.maximum(arrival, session_start))
+    waits = (admitted - waiting_since) / SECOND
+    is_measured = admitted >= start_us
+    is_turn = is_measured & ~is_start & (session_start < end_us)
+    start_waits = np.sort(waits[is_measured & is_start])
+    turn_waits = np.sort(waits[is_turn])
+    stalled_sessions = session[is_turn & (waits > STALL_SECONDS)]
+
+    slowdowns = np.zeros(0) if idle is None else _sorted_slowdowns(served, idle)
     return SessionMeasures(
-        mean_start_wait_seconds=ratio(float(starts.sum()), len(starts)),
-        p90_start_wait_seconds=nearest_rank(starts, 90),
-        mean_turn_wait_seconds=ratio(float(turns.sum()), len(turns)),
-        p99_turn_wait_seconds=nearest_rank(turns, 99),
-        max_turn_wait_seconds=nearest_rank(turns, 100),
-        stalled_session_share=ratio(_distinct(stalled), _distinct(session[is_turn])),
+        mean_start_wait_seconds=ratio(float(start_waits.sum()), len(start_waits)),
+        p90_start_wait_seconds=nearest_rank(start_waits, 90),
+        mean_turn_wait_seconds=ratio(float(turn_waits.sum()), len(turn_waits)),
+        p99_turn_wait_seconds=nearest_rank(turn_waits, 99),
+        max_turn_wait_seconds=nearest_rank(turn_waits, 100),
+        stalled_session_share=ratio(_count_distinct(stalled_sessions), _count_distinct(session[is_turn])),
         mean_session_slowdown=ratio(float(slowdowns.sum()), len(slowdowns)),
         p90_session_slowdown=nearest_rank(slowdowns, 90),
     )
 
 
-def _distinct(sessions: np.ndarray) -> int:
-    """Not by `np.unique`, which would import numpy.ma in every command."""
+def _first_of_each_session(session: np.ndarray, is_candidate: np.ndarray) -> np.ndarray:
+    """Return a mask of the requests that keeps only the first candidate of each session."""
+    candidates = np.flatnonzero(is_candidate)
+    _, first_positions = np.unique(session[candidates], return_index=True)
+    is_first = np.zeros(len(session), bool)
+    is_first[candidates[first_positions]] = True
+    return is_first
+
+
+def _sorted_slowdowns(served: Served, idle: np.ndarray) -> np.ndarray:
+    """Return the slowdown of each session that reached the measured period.
+
+    A slowdown is 1 plus the session's delay divided by its whole length on an idle engine. The delay compares only the
+    requests that it sent, so a session that is cut off by the end of the simulation still has one.
+    """
+    start_us, end_us = served.measured_us
+    accepted = served.taken
+    session = served.jobs["session"][accepted]
+    finish = served.jobs["finish"][accepted]
+    idle_arrival, idle_finish, idle_session_end = idle[:, served.jobs["row"][accepted]]
+
+    # These are indexed by session.
+    first_arrival = _min_by_group(session, served.jobs["arrival"][accepted])
+    last_finish = _max_by_group(session, np.where(finish >= 0, finish, end_us))
+    idle_first_arrival = _min_by_group(session, idle_arrival)
+    idle_last_finish = _max_by_group(session, idle_finish)
+    idle_length = _max_by_group(session, idle_session_end) - idle_first_arrival
+
+    measured = np.flatnonzero(last_finish >= start_us)
+    delay = (last_finish - first_arrival)[measured] - (idle_last_finish - idle_first_arrival)[measured]
+    return np.sort(1 + np.maximum(delay, 0) / np.maximum(idle_length[measured], 1))
+
+
+def _count_distinct(sessions: np.ndarray) -> int:
+    """Return the number of distinct ids. A plain `np.unique` would import numpy.ma, which slows every command."""
     return int(np.count_nonzero(np.bincount(sessions)))
 
 
 def on_an_idle_engine(scenario: Scenario, served: Served) -> np.ndarray | None:
-    """For each request of the sessions that were played: its arrival, its finish and its session's end, where one
-    replica serves that session alone, with LRU. None for recorded arrivals, which no slow answer can delay."""
-    trace, load = scenario.workload.trace, served.load
-    if not load.closed:
+    """Simulate each session that was played again, alone on one replica with LRU, as the baseline for slowdowns.
+
+    Return three arrays, indexed by row of the trace: the request's arrival, its finish, and its session's last finish.
+    Return None for recorded arrivals, where a slow answer does not delay the rest of its session.
+    """
+    if not served.load.closed:
         return None
-    offset = trace.arrival - _least(trace.session, trace.arrival)[trace.session]
-    if load.agents and load.max_gap is not None:
-        offset = np.minimum(offset, min(load.max_gap * SECOND, _AGES)).astype(np.int64)
-    played = np.unique(trace.session[served.jobs["row"]])
-    starts = np.full(trace.session.max() + 1, Load.NEVER)
-    starts[played] = np.arange(len(played)) * (_AGES // len(played))
+    trace = scenario.workload.trace
+    # Round-robin would scatter a session over a replica's ranks or over the prefill workers.
+    has_several_caches = scenario.engine.ranks > 1 or scenario.engine.prefill
     engine = replace(
         scenario.engine,
         setup=replace(scenario.engine.setup, replicas=1),
         policy=builtin("lru"),
-        # Ranks and prefill workers would otherwise scatter the session.
-        router=builtin("sticky" if scenario.engine.ranks > 1 or scenario.engine.prefill else DEFAULT_ROUTER, ROUTING),
+        router=builtin("sticky" if has_several_caches else DEFAULT_ROUTER, ROUTING),
         admission=builtin("fcfs", ADMISSION),
     )
-    apart = Load(closed=True, max_gap=load.max_gap, arrivals=starts[trace.session] + offset)
-    jobs = serve(scenario.workload, engine, apart, scenario.seed).jobs
+    load = Load(closed=True, max_gap=served.load.max_gap, arrivals=_arrivals_far_apart(trace, served))
+    jobs = serve(scenario.workload, engine, load, scenario.seed).jobs
+
     times = np.zeros((3, len(trace)), np.int64)
-    times[:2, jobs["row"]] = jobs["arrival"], jobs["finish"]
-    times[2] = _most(trace.session, times[1])[trace.session]
+    arrival, finish, session_end = times
+    arrival[jobs["row"]] = jobs["arrival"]
+    finish[jobs["row"]] = jobs["finish"]
+    session_end[:] = _max_by_group(trace.session, finish)[trace.session]
     return times
 
 
-def _least(groups: np.ndarray, values: np.ndarray) -> np.ndarray:
-    return -_most(groups, -values, -Load.NEVER)
+def _arrivals_far_apart(trace: Trace, served: Served) -> np.ndarray:
+    """Return arrival times at which no two sessions overlap, and at which those that were not played never arrive."""
+    load = served.load
+    offset_in_session = trace.arrival - _min_by_group(trace.session, trace.arrival)[trace.session]
+    if load.agents and load.max_gap is not None:
+        max_offset = min(load.max_gap * SECOND, _IDLE_PERIOD_US)
+        offset_in_session = np.minimum(offset_in_session, max_offset).astype(np.int64)
+    played_sessions = np.unique(trace.session[served.jobs["row"]])
+    session_starts = np.full(trace.session.max() + 1, Load.NEVER)
+    session_starts[played_sessions] = np.arange(len(played_sessions)) * (_IDLE_PERIOD_US // len(played_sessions))
+    return session_starts[trace.session] + offset_in_session
 
 
-def _most(groups: np.ndarray, values: np.ndarray, of_none: int = -1) -> np.ndarray:
-    most = np.full(groups.max(initial=0) + 1, of_none, np.int64)
-    np.maximum.at(most, groups, values)
-    return most
+def _min_by_group(groups: np.ndarray, values: np.ndarray) -> np.ndarray:
+    """Return the smallest value of each group, indexed by group. An empty group gets `Load.NEVER`."""
+    return -_max_by_group(groups, -values, if_empty=-Load.NEVER)
+
+
+def _max_by_group(groups: np.ndarray, values: np.ndarray, if_empty: int = -1) -> np.ndarray:
+    """Return the largest value of each group, indexed by group."""
+    maxima = np.full(groups.max(initial=0) + 1, if_empty, np.int64)
+    np.maximum.at(maxima, groups, values)
+    return maxima

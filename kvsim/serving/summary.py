@@ -1,4 +1,4 @@
-"""What is said beside the rows of simulations: their settings, what was assumed, and what to be wary of."""
+"""Runs the simulations of `kvsim simulate`, and describes them: their settings, assumptions and warnings."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
@@ -10,40 +10,49 @@ from kvsim.errors import KvsimError
 from kvsim.plain import INLINE, UNLISTED, to_dict
 from kvsim.provenance import Provenance
 from kvsim.serving.config import Setup
+from kvsim.serving.engine.spec import Engine
 from kvsim.serving.measures import NO_TARGET
 from kvsim.serving.run import Simulated, SimulationRow, Simulator
 from kvsim.serving.scenario import Scenario
 from kvsim.serving.seeds import over_seeds
-from kvsim.serving.tiers import TIERS
 from kvsim.serving.workload.compaction import summary_blocks
 from kvsim.serving.workload.workload import Workload
 from kvsim.settings import Flags, ModelOptions, RowOptions, TargetOptions, WorkOptions
 from kvsim.trace.trace import SECOND, Trace
 
+# With fewer requests than this for each agent, a simulation's figures are rough.
 FEWEST_FINISHES_AN_AGENT = 20
+# A p90 wait above this many seconds shows that the queue is growing without limit. The threshold is a tenth of the
+# trace's length, within these bounds.
+_MIN_OVERLOAD_WAIT = 2
+_MAX_OVERLOAD_WAIT = 120
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class SimulationSummary:
-    """The `meta` of simulations. `settings` are those that all rows share."""
+    """What is reported once for a whole table of simulations. In JSON it is `meta`."""
 
     provenance: Provenance = field(metadata=INLINE)
     setup: Setup = field(metadata=UNLISTED)
     settings: Mapping[str, object] = field(metadata=INLINE)
+    """The resolved settings that all rows share."""
     weight_bytes_per_gpu: int | None
     cache_bytes_per_gpu: int | None
     simulated: bool
     timing: str
+    """Where the step times come from, and how large their error is."""
     assumptions: list[str]
     idle_share_cut: float | None
-    """The share of the trace's pauses that `max_gap` takes away."""
+    """The share of the trace's idle time that `--max-gap` removes."""
     target: TargetOptions = field(metadata=UNLISTED)
     holds_requests: bool = field(metadata=UNLISTED)
-    """Whether a rule may make some wait for the sake of others, which TTFT alone would hide."""
+    """Whether a rule may make some sessions wait for the sake of others, which TTFT alone would hide."""
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class Simulation:
+    """The output of `kvsim simulate`: a result for each set-up, and a summary of them all."""
+
     meta: SimulationSummary
     results: list[Simulated]
 
@@ -61,7 +70,11 @@ def run_simulation(
     keep_requests: bool = False,
     single: bool = False,
 ) -> Simulation:
-    """`single` is for `--per-request`. With several seeds, the requests that are kept are the first's."""
+    """Simulate each set-up with each seed, and return one row for each set-up.
+
+    `keep_requests` keeps the per-request columns of the first seed. `single` says that `--per-request` was given, which
+    allows only one set-up and one seed.
+    """
     simulator = Simulator(work, target, slowdowns=True)
     scenarios = simulator.scenarios(Workload(trace), setups)
     if single and len(scenarios) > 1:
@@ -70,20 +83,32 @@ def run_simulation(
         raise KvsimError(f"--per-request lists the requests of one seed, not of {rows.seeds}; pick it with --seed")
     if rows.unfinished and not single:
         raise KvsimError("--unfinished adds to the table of --per-request, so it needs that")
-    seeded = [replace(each, seed=work.seed + number) for each in scenarios for number in range(rows.seeds)]
-    played = simulator.map(
-        lambda each: simulator.simulate(each, keep_requests and each.seed == work.seed), seeded, "simulating"
-    )
-    groups = [played[at : at + rows.seeds] for at in range(0, len(played), rows.seeds)]
-    results = [Simulated(over_seeds([each.row for each in group]), group[0].arrivals) for group in groups]
-    flags = Setup.given(*(each.setup for each in scenarios)) | target.given() | RowOptions(seeds=rows.seeds).given()
-    meta = summarise(scenarios, [each.row for each in played], flags, target)
+
+    def simulate(scenario: Scenario) -> Simulated:
+        return simulator.simulate(scenario, keep_requests and scenario.seed == work.seed)
+
+    seeds = range(work.seed, work.seed + rows.seeds)
+    seeded_scenarios = [replace(scenario, seed=seed) for scenario in scenarios for seed in seeds]
+    seeded_results = simulator.map(simulate, seeded_scenarios, "simulating")
+    results = []
+    for start in range(0, len(seeded_results), rows.seeds):
+        of_one_setup = seeded_results[start : start + rows.seeds]
+        row = over_seeds([result.row for result in of_one_setup])
+        results.append(Simulated(row=row, arrivals=of_one_setup[0].arrivals))
+
+    flags = _setup_flags(scenarios) | target.given() | RowOptions(seeds=rows.seeds).given()
+    meta = summarise(scenarios, [result.row for result in seeded_results], flags, target)
     if rows.seeds > 1 and not scenarios[0].load.agents:
         meta.provenance.warnings.append(
             "Without --agents every seed gets the same requests, so the intervals cover only the random choices of "
             "policies and rules. `kvsim evaluate` also redraws the trace."
         )
-    return Simulation(meta, results)
+    return Simulation(meta=meta, results=results)
+
+
+def _setup_flags(scenarios: Sequence[Scenario]) -> Flags:
+    """Return the flags that would give these scenarios' set-ups again."""
+    return Setup.given(*(scenario.setup for scenario in scenarios))
 
 
 def summarise(
@@ -92,73 +117,104 @@ def summarise(
     flags: Flags | None = None,
     target: TargetOptions = NO_TARGET,
 ) -> SimulationSummary:
-    """The scenarios differ only in the settings that take lists. `flags` are for a command other than `simulate`."""
-    first, deployment = scenarios[0], scenarios[0].hardware.deployment
-    flags = Setup.given(*(each.setup for each in scenarios)) if flags is None else flags
-    shared = (each.name for each in Setup.declared() if not each.lists and each not in ModelOptions.declared())
+    """Return the summary of scenarios that differ only in the settings that take lists.
+
+    `flags` are those that would repeat the command. By default they are worked out from the scenarios' set-ups.
+    """
+    first = scenarios[0]
+    deployment = first.hardware.deployment
+    if flags is None:
+        flags = _setup_flags(scenarios)
+    # The provenance already describes the model.
+    shared_options = [
+        option for option in Setup.declared() if not option.lists and option not in ModelOptions.declared()
+    ]
     return SimulationSummary(
-        provenance_of(scenarios, list(map(to_dict, rows)), flags),
-        first.engine.setup,
-        {name: getattr(first.engine.setup, name) for name in shared},
+        provenance=provenance_of(scenarios, [to_dict(row) for row in rows], flags),
+        setup=first.engine.setup,
+        settings={option.name: getattr(first.engine.setup, option.name) for option in shared_options},
         weight_bytes_per_gpu=deployment.weight_bytes_per_gpu if deployment else None,
         cache_bytes_per_gpu=deployment.cache_bytes_per_gpu if deployment else None,
         simulated=True,
         timing=first.engine.step_time.source,
-        assumptions=[*first.hardware.assumptions, *_about_compaction(first)],
+        assumptions=[*first.hardware.assumptions, *_compaction_notes(first)],
         idle_share_cut=None if first.load.max_gap is None else first.workload.idle_share_cut(first.load.max_gap),
         target=target,
-        holds_requests=any(each.engine.holds_requests for each in scenarios),
+        holds_requests=any(scenario.engine.holds_requests for scenario in scenarios),
     )
 
 
-def _about_compaction(scenario: Scenario) -> list[str]:
-    workload, limit = scenario.workload, scenario.engine.setup.max_model_len
+def _compaction_notes(scenario: Scenario) -> list[str]:
+    """Return sentences on how the context limit changed the trace, if it did."""
+    workload = scenario.workload
+    limit = scenario.engine.setup.max_model_len
     if workload.compacts is None or workload.cut_short is None or limit is None:
         return []
-    trace, notes = workload.trace, []
-    if compactions := np.count_nonzero(workload.compacts):
-        agents, size = len(np.unique(trace.agent[workload.compacts])), trace.block_size
+    trace = workload.trace
+    notes = []
+    num_compactions = np.count_nonzero(workload.compacts)
+    if num_compactions:
+        num_agents = len(np.unique(trace.agent[workload.compacts]))
+        summary_tokens = trace.block_size * summary_blocks(limit, trace.block_size)
         notes.append(
-            f"{agents:,} of the trace's agents reach the {limit:,}-token context and compact, {compactions:,} times in "
-            f"all: each keeps its system prompt and a summary of {size * summary_blocks(limit, size):,} tokens, "
+            f"{num_agents:,} of the trace's agents reach the {limit:,}-token context and compact, {num_compactions:,} "
+            f"times in all: each keeps its system prompt and a summary of {summary_tokens:,} tokens, "
             "which the engine writes while the agent waits, though TTFT leaves out the time of that writing"
         )
-    if cut := np.count_nonzero(workload.cut_short):
-        notes.append(f"{cut:,} answers are cut at the {limit:,}-token context")
+    num_cut_short = np.count_nonzero(workload.cut_short)
+    if num_cut_short:
+        notes.append(f"{num_cut_short:,} answers are cut at the {limit:,}-token context")
     return notes
 
 
 def provenance_of(scenarios: Sequence[Scenario], rows: Sequence[Mapping[str, Any]], flags: Flags) -> Provenance:
-    """`rows` are plain, as a sweep's journal keeps them."""
-    first, warnings = scenarios[0], _warnings(scenarios, rows)
-    interval = first.setup.prefix_cache_retention_interval
+    """Return where some results came from, with their warnings. `rows` are dicts, as a sweep's journal keeps them."""
+    first = scenarios[0]
     trace = first.workload.trace
-    recorded = trace.take(~trace.is_summary) if trace.is_summary.any() else trace
-    return Provenance.of(recorded, first.hardware.model, first.seed, warnings, flags, interval)
+    recorded_trace = trace.take(~trace.is_summary) if trace.is_summary.any() else trace
+    warnings = _warnings(scenarios, rows)
+    retention_interval = first.setup.prefix_cache_retention_interval
+    return Provenance.of(recorded_trace, first.hardware.model, first.seed, warnings, flags, retention_interval)
 
 
 def _warnings(scenarios: Sequence[Scenario], rows: Sequence[Mapping[str, Any]]) -> list[str]:
-    first, warnings = scenarios[0], []
-    trace = first.workload.trace
-    engines = [each.engine for each in scenarios]
-    if rejected := np.count_nonzero(min(engines, key=lambda each: each.capacity).rejects(first.workload)):
+    """Return a sentence for each reason to doubt the results."""
+    first = scenarios[0]
+    engines = [scenario.engine for scenario in scenarios]
+    warnings = []
+
+    smallest_engine = min(engines, key=lambda engine: engine.capacity)
+    num_rejected = np.count_nonzero(smallest_engine.rejects(first.workload))
+    if num_rejected:
         warnings.append(
-            f"{rejected / len(trace):.1%} of the trace's requests ({rejected:,}) are rejected: they are empty, or "
-            "longer than the cache or the context limit. No time or rate counts them."
+            f"{num_rejected / len(first.workload.trace):.1%} of the trace's requests ({num_rejected:,}) are rejected: "
+            "they are empty, or longer than the cache or the context limit. No time or rate counts them."
         )
-    if any(tier.kind == TIERS[0] and tier.blocks < 2 * each.entry.capacity for each in engines for tier in each.tiers):
+    if any(_has_small_host_tier(engine) for engine in engines):
         warnings.append(
-            "Host memory is under twice the GPU's cache. There, against vLLM's own offload, these rules gave up to "
-            "11% fewer hits and 66% more TTFT."
+            "Host memory is under twice the GPU's cache. At such sizes, the simulation gave up to 11% fewer hits and "
+            "66% more TTFT than vLLM's own offloading."
         )
-    span = float(trace.arrival[9 * len(trace) // 10] - trace.arrival[0]) / SECOND / first.load.speedup
-    wait = max(row["p90_wait_seconds"] or 0 for row in rows)
-    if not first.load.closed and wait > min(max(span / 10, 2), 120):
+    p90_wait = max(row["p90_wait_seconds"] or 0 for row in rows)
+    if not first.load.closed and p90_wait > _overload_wait_seconds(first):
         warnings.append(
-            f"The recorded arrivals outrun the engine: a tenth of the requests queue for over {wait:,.0f} s. TTFT then "
-            "only measures the trace's length. Real agents would wait for their answers: use --agents or "
+            f"The recorded arrivals outrun the engine: a tenth of the requests queue for over {p90_wait:,.0f} s. TTFT "
+            "then only measures the trace's length. Real agents would wait for their answers: use --agents or "
             "--arrivals closed, or add --replicas."
         )
     if any(row["agents"] and row["requests"] < FEWEST_FINISHES_AN_AGENT * row["agents"] for row in rows):
         warnings.append("Agents made few requests in the measured time, so figures are rough; raise --duration.")
     return warnings
+
+
+def _has_small_host_tier(engine: Engine) -> bool:
+    """Return whether the engine has a host tier that is less than twice the size of its GPU cache."""
+    return any(tier.kind.name == "host" and tier.blocks < 2 * engine.entry.capacity for tier in engine.tiers)
+
+
+def _overload_wait_seconds(scenario: Scenario) -> float:
+    """Return the p90 wait above which recorded arrivals are taken to be more than the engine can serve."""
+    arrival = scenario.workload.trace.arrival
+    # The last tenth of the requests is left out, so that a few late ones cannot make the trace seem long.
+    trace_seconds = float(arrival[9 * len(arrival) // 10] - arrival[0]) / SECOND / scenario.load.speedup
+    return min(max(trace_seconds / 10, _MIN_OVERLOAD_WAIT), _MAX_OVERLOAD_WAIT)

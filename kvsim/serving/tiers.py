@@ -1,37 +1,41 @@
-"""The memory below the GPU's: further caches that hold prompts, from which a replica loads instead of computing."""
+"""The caches below the GPU's. They hold prompts, which a replica can load from them instead of computing again."""
 
 from dataclasses import dataclass
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class TierKind:
-    """Its results are `NAME_blocks` and `NAME_hit_tokens`; its speed is `--NAME-bandwidth` or `NAME_token_ps`."""
+    """A kind of cache below the GPU's, such as host memory."""
 
     name: str
+    """Names the columns `NAME_blocks` and `NAME_hit_tokens`, and the speeds `--NAME-bandwidth` and `NAME_token_ps`."""
     setting: str
-    """The field of `Setup` that gives its size."""
+    """The field of `Setup` that gives the tier's size."""
     skipped_if_slower: bool = False
     """Whether a load is skipped where computing the same tokens would be faster."""
     shared: bool = False
-    """Whether all replicas have one between them. It is reached over the network, while their steps go on."""
+    """Whether one such cache serves all the replicas. They load from it over the network, while their steps go on."""
 
     @property
     def words(self) -> str:
+        """The tier's name as it is written in a sentence, such as "host memory"."""
         return self.setting.replace("_", " ")
 
 
-# Nearest first. Each supplies the blocks past those of the tiers before it.
+# The nearest to the GPU comes first. Each tier supplies the part of a prompt that follows what nearer tiers hold.
 TIERS = (
-    TierKind("host", "host_memory"),
-    TierKind("disk", "disk", skipped_if_slower=True),
-    TierKind("pool", "shared_pool", skipped_if_slower=True, shared=True),
+    TierKind(name="host", setting="host_memory"),
+    TierKind(name="disk", setting="disk", skipped_if_slower=True),
+    TierKind(name="pool", setting="shared_pool", skipped_if_slower=True, shared=True),
 )
 
 
 @dataclass(frozen=True)
 class Tier:
-    """One that a set-up has: its size for one replica or for all, and the picoseconds that loading a token takes."""
+    """A tier that one simulation has, with its size and speed."""
 
     kind: TierKind
     blocks: int
+    """The size for each replica, or the total size if the tier is shared."""
     token_ps: int
+    """The picoseconds that it takes to load one token."""
