@@ -18,7 +18,6 @@ from kvsim.errors import KvsimError
 from kvsim.overwrite import inputs_protected
 from kvsim.plain import to_dict
 from kvsim.replay.measures import ReplayScenario
-from kvsim.report.service import recommended
 from kvsim.specs import unknown
 from kvsim.text import one_line
 
@@ -163,15 +162,6 @@ class Diagnosis:
         return f"<Diagnosis of {self._result.meta.trace}: {verdict}>"
 
 
-def _document(findings: DiagnosisFindings) -> dict[str, Any]:
-    """Return the findings as plain data, with the name of the lever that the report recommends, if there is one."""
-    document = to_dict(findings)
-    if findings.serving:
-        lever = recommended(findings.serving)
-        document["serving"]["recommended_lever"] = lever.lever if lever else None
-    return document
-
-
 def answer_diagnose(trace: Sources, arguments: DiagnoseArguments) -> Answer[tuple[ReplayScenario, DiagnosisFindings]]:
     """Diagnose the cache, and also the simulated service if the options describe one."""
     scenario = diagnosed_scenario(as_trace(trace, arguments.loading), arguments.rules, arguments.setup)
@@ -185,9 +175,7 @@ def answer_diagnose(trace: Sources, arguments: DiagnoseArguments) -> Answer[tupl
 
             write_page(findings, hit_curve(scenario), arguments.html)
 
-    return Answer(
-        result=(scenario, findings), document=_document(findings), warnings=findings.warnings, writers=[write_html]
-    )
+    return Answer(result=(scenario, findings), document=findings, warnings=findings.warnings, writers=[write_html])
 
 
 @public_function(DiagnoseArguments, positional=("capacity", "ttl"))
@@ -201,4 +189,4 @@ def diagnose(trace: Sources = None, *, arguments: DiagnoseArguments) -> Diagnosi
         kvsim.diagnose("claude-code", model="llama-3.1-70b", gpu="h100", tensor_parallel_size=8, agents=16)
     """
     scenario, findings = deliver(answer_diagnose(trace, arguments))
-    return Diagnosis(findings=_document(findings), _scenario=scenario, _result=findings)
+    return Diagnosis(findings=to_dict(findings), _scenario=scenario, _result=findings)

@@ -8,8 +8,9 @@ import shlex
 from kvsim import text
 from kvsim.analysis.load import LoadPoint
 from kvsim.diagnosis.service.findings import ServiceFindings
-from kvsim.diagnosis.service.gains import WORTHWHILE, LeverGain
+from kvsim.diagnosis.service.gains import LeverGain
 from kvsim.diagnosis.service.limit import AMPLE
+from kvsim.diagnosis.service.recommendation import serves_more
 from kvsim.diagnosis.service.remedy import Remedy, RemedyStep
 from kvsim.diagnosis.service.trials import SLICES
 from kvsim.report.simulation_wording import describe_hardware, describe_latency_target, describe_load
@@ -18,8 +19,6 @@ from kvsim.report.units import dollars, latency, rough_seconds
 from kvsim.serving.config import SIZES
 from kvsim.serving.tiers import TIERS
 
-# A lever that serves no more requests is still recommended if it brings p90 TTFT under this share of today's.
-_WORTHWHILE_TTFT_RATIO = 0.75
 # A smaller share would be shown as 0%.
 _SMALLEST_SHARE_SHOWN = 0.005
 
@@ -57,38 +56,12 @@ def setup_line(findings: ServiceFindings) -> str:
     return line
 
 
-def recommended(findings: ServiceFindings) -> LeverGain | None:
-    """Return the lever to recommend, or None if no lever clearly helps.
-
-    It must need no more GPUs, exist in real engines, and make nothing worse. The first such lever that clearly
-    serves more requests is chosen; failing that, the one that cuts TTFT most.
-    """
-    if findings.limit == "nothing":
-        return None
-    eligible = [lever for lever in findings.levers if not (lever.extra_replicas or lever.kvsim_only or lever.worsens)]
-    for lever in eligible:
-        if _serves_more(lever):
-            return lever
-    ttft_to_beat = _WORTHWHILE_TTFT_RATIO * (findings.today.measures.p90_ttft_seconds or 0)
-    quicker = [
-        lever
-        for lever in eligible
-        if lever.p90_ttft_seconds and lever.p90_ttft_seconds < ttft_to_beat and lever.gain > -WORTHWHILE
-    ]
-    return min(quicker, key=lambda lever: lever.p90_ttft_seconds or 0, default=None)
-
-
-def _serves_more(lever: LeverGain) -> bool:
-    """Return whether the gain in throughput is large enough to matter, and too large to be chance."""
-    return lever.gain >= WORTHWHILE and lever.gain_low > 0
-
-
 def answer(findings: ServiceFindings) -> list[str]:
     """Return three sentences: how the service does today, the best change without GPUs, and what more GPUs would do.
 
     If requests are rejected, a sentence on that comes first.
     """
-    lever = recommended(findings)
+    lever = findings.recommended
     sentences = [
         _today_sentence(findings),
         _best_change_sentence(findings, lever),
@@ -150,7 +123,7 @@ def _more_gpus_sentence(findings: ServiceFindings, is_alternative: bool) -> str:
 def _describe_effect(lever: LeverGain) -> str:
     """Return what a lever does to the wait and to throughput, as the rest of a sentence after "would"."""
     wait = f"make that wait {rough_seconds(lever.p90_ttft_seconds)}"
-    if not _serves_more(lever):
+    if not serves_more(lever):
         return f"{wait}, with no clear gain in throughput"
     if lever.gain >= 1:
         return f"{wait} and serve {1 + lever.gain:.1f} times as many requests"

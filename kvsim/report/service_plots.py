@@ -4,12 +4,11 @@ from matplotlib.axes import Axes
 
 from kvsim.diagnosis.service.findings import ServiceFindings
 from kvsim.report import figure as style
-from kvsim.report import service
 
 
 def draw_throughput(axes: Axes, findings: ServiceFindings) -> None:
     """Draw the requests served in an hour against the load."""
-    lever = service.recommended(findings)
+    lever = findings.recommended
     throughputs = [point.requests_per_hour for point in findings.load.points]
     axes.plot([point.load for point in findings.load.points], throughputs, "o-", markersize=4)
     _mark_loads(axes, findings, lever.requests_per_hour if lever else None)
@@ -19,7 +18,7 @@ def draw_throughput(axes: Axes, findings: ServiceFindings) -> None:
 
 def draw_ttft(axes: Axes, findings: ServiceFindings) -> None:
     """Draw the p90 time to first token against the load."""
-    lever = service.recommended(findings)
+    lever = findings.recommended
     ttfts = [point.p90_ttft_seconds for point in findings.load.points]
     axes.plot([point.load for point in findings.load.points], style.series(ttfts), "o-", markersize=4)
     _mark_loads(axes, findings, lever.p90_ttft_seconds if lever else None)
@@ -34,7 +33,7 @@ def _mark_loads(axes: Axes, findings: ServiceFindings, value_with_lever: float |
     if curve.cliff:
         axes.axvline(curve.cliff, color=style.RED, linestyle="--", label=f"the cliff ({curve.cliff:,g})")
     axes.axvline(curve.today, color=style.INK, linewidth=1, label=f"today ({curve.today:,g})")
-    if lever := service.recommended(findings):
+    if lever := findings.recommended:
         axes.plot(curve.today, style.series([value_with_lever]), "D", color=style.GREEN, label=lever.words)
     axes.set_xlabel("agents at work" if curve.unit == "agents" else "times the recorded rate")
     style.log_axis(axes.xaxis)

@@ -13,8 +13,8 @@ import kvsim
 from kvsim.analysis.levers import LEVERS as LEVERS_BY_NAME
 from kvsim.analysis.load import busy_agents
 from kvsim.diagnosis.service.gains import choose
+from kvsim.diagnosis.service.recommendation import recommend
 from kvsim.diagnosis.service.trials import TrialResult
-from kvsim.report import service
 from kvsim.serving.config import Setup
 from kvsim.serving.scenario import Scenario
 from kvsim.serving.workload.workload import Workload
@@ -120,10 +120,10 @@ def test_a_larger_cache_is_not_given_the_requests_that_today_s_rejects(cli):
 def test_what_is_slower_is_not_recommended_however_much_it_serves():
     spec, settings, _ = BUILT["cache"]
     found = kvsim.diagnose(spec, timing=TIMING, duration=400, jobs=1, **settings)._result.serving
-    best = service.recommended(found)
+    best = found.recommended
     assert best.mean_ttft_seconds < found.today.measures.mean_ttft_seconds and not best.worsens
     slower = replace(best, worsens=["p90 TTFT"])
-    assert service.recommended(replace(found, levers=[slower])) is None
+    assert recommend([slower], found.today.measures.p90_ttft_seconds) is None
 
 
 def test_a_candidate_that_is_slower_loses_to_one_that_is_not():

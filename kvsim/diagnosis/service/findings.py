@@ -13,6 +13,7 @@ from kvsim.analysis.targets import rejections, too_long_for_the_cache
 from kvsim.diagnosis.service.gains import LeverGain, describe_lever
 from kvsim.diagnosis.service.limit import AMPLE, AnswerSeconds, Limit, find_limit
 from kvsim.diagnosis.service.load import LoadCurve, load_curve
+from kvsim.diagnosis.service.recommendation import recommend
 from kvsim.diagnosis.service.remedy import Remedy, find_remedy
 from kvsim.diagnosis.service.trials import Variations, timed
 from kvsim.errors import KvsimError
@@ -58,11 +59,18 @@ class ServiceFindings:
     load: LoadCurve
     levers: list[LeverGain]
     """The best first."""
+    recommended_lever: str | None
+    """The name of the lever to try first, or None if nothing limits the service or no lever clearly helps."""
     flags: list[str]
     """With these flags, `kvsim simulate TRACE` gives `today`."""
     meta: SimulationSummary
     remedy: Remedy | None = field(default=None, metadata=IF_SET)
     """How to reach the latency target, if the user gave one."""
+
+    @property
+    def recommended(self) -> LeverGain | None:
+        """The entry of `levers` that `recommended_lever` names."""
+        return next((lever for lever in self.levers if lever.lever == self.recommended_lever), None)
 
 
 def diagnose_service(
@@ -101,10 +109,14 @@ def diagnose_service(
         for name, changes in changes_by_lever.items()
     ]
     limit, answer_seconds = find_limit(baseline, results[unlimited], results_by_lever.get("router", []), results[ample])
+    if too_long_for_the_cache(today):
+        limit = "cache"
+    levers = _best_first(gains, has_agents=bool(setup.agents))
+    recommended = None if limit == "nothing" else recommend(levers, baseline.row.measures.p90_ttft_seconds)
     mean_wait_seconds = baseline.row.measures.mean_wait_seconds
     meta = summarise([today], [baseline.row])
     return ServiceFindings(
-        limit="cache" if too_long_for_the_cache(today) else limit,
+        limit=limit,
         today=baseline.row,
         mean_compute_seconds=None if mean_wait_seconds is None else baseline.ttft_seconds - mean_wait_seconds,
         answer_seconds=answer_seconds,
@@ -112,7 +124,8 @@ def diagnose_service(
         gpu_price=gpu_price,
         dollars_per_hour=today.gpus * gpu_price if today.gpus and gpu_price else None,
         load=load_curve(variations, setup, baseline, min(_POINT_EFFORT, effort / 2)),
-        levers=_best_first(gains, has_agents=bool(setup.agents)),
+        levers=levers,
+        recommended_lever=recommended.lever if recommended else None,
         flags=meta.provenance.flags,
         meta=replace(meta, assumptions=load_assumptions + meta.assumptions),
         # A target is tested at full length, as `fit` and `plan` test it, and not in the levers' shorter simulations.
