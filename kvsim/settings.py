@@ -275,7 +275,7 @@ Group = TypeVar("Group", bound=Options)
 
 
 @dataclass(frozen=True)
-class Stated(Generic[Group]):
+class GivenOptions(Generic[Group]):
     """A group of options, and the names of those that the user gave, even if only at their defaults."""
 
     options: Group

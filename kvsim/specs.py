@@ -55,7 +55,7 @@ def _parse_value(text: str) -> int | float | bool | str:
     return _BOOLEANS.get(text.lower(), text)
 
 
-def unknown(what: str, name: str, choices: Iterable[str]) -> str:
+def unknown_name_message(what: str, name: str, choices: Iterable[str]) -> str:
     """Return the message for a name that is not among `choices`. It suggests the nearest if that looks like a typo."""
     from difflib import get_close_matches
 
@@ -72,4 +72,4 @@ def check_settings(owner: str, names: Iterable[str], valid_names: Iterable[str])
     valid_names = list(valid_names)
     for name in names:
         if name not in valid_names:
-            raise KvsimError(f"{owner}: {unknown('parameter', name, valid_names)}")
+            raise KvsimError(f"{owner}: {unknown_name_message('parameter', name, valid_names)}")

@@ -10,12 +10,14 @@ from slow_engine import PlainLru, SlowReplica
 
 
 class HybridLru(PlainLru):
-    def __init__(self, side_slots, capacity):
+    def __init__(self, slots_per_hybrid_block, capacity):
         super().__init__(capacity)
-        self.side_slots, self.sides = side_slots, defaultdict(list)
+        self.slots_per_hybrid_block, self.sides = slots_per_hybrid_block, defaultdict(list)
 
     def room(self, entries):
-        return sum(self.side_slots if isinstance(each, tuple) and each[0] == "side" else 1 for each in entries)
+        return sum(
+            self.slots_per_hybrid_block if isinstance(each, tuple) and each[0] == "side" else 1 for each in entries
+        )
 
     def available(self):
         return self.capacity - self.room(self.pins) - self.spare_slots
@@ -47,9 +49,9 @@ def side_of(job, position):
 
 
 class SlowHybrid(SlowReplica):
-    def __init__(self, side_slots, window, interval, *settings):
-        super().__init__(partial(HybridLru, side_slots), *settings)
-        self.side_slots, self.window, self.interval = side_slots, window, interval // self.size
+    def __init__(self, slots_per_hybrid_block, window, interval, *settings):
+        super().__init__(partial(HybridLru, slots_per_hybrid_block), *settings)
+        self.slots_per_hybrid_block, self.window, self.interval = slots_per_hybrid_block, window, interval // self.size
         self.width = self.ceil(window - 1) if window else 1
 
     def checkpoint(self, position):
@@ -79,13 +81,16 @@ class SlowHybrid(SlowReplica):
         return {self.ceil(computed), self.ceil(computed + tokens), *self.kept(job, computed, tokens)} - {0}
 
     def total(self, job, tokens):
-        side = self.side_slots * len(self.held(job, job.computed, tokens))
+        side = self.slots_per_hybrid_block * len(self.held(job, job.computed, tokens))
         return max(job.blocks, self.ceil(job.computed + tokens)) + job.copies + side
 
     def could_run(self, job):
         prompt, last = self.ceil(job.prompt), self.ceil(job.prompt + job.output - 1)
         in_prefill = min(prompt, self.width + (self.ceil(self.budget) if self.window else 1))
-        needs = prompt + self.side_slots * in_prefill, last + self.side_slots * min(last, self.width + 1)
+        needs = (
+            prompt + self.slots_per_hybrid_block * in_prefill,
+            last + self.slots_per_hybrid_block * min(last, self.width + 1),
+        )
         return max(needs) <= self.capacity
 
     def chunk(self, job, tokens, room=None):
@@ -102,7 +107,9 @@ class SlowHybrid(SlowReplica):
             most = min(most, self.width + self.ceil(min(self.budget, known)) + 1)
         else:
             most = min(max(most + (not resumed and known > self.budget), 2), self.ceil(known))
-        needed = self.ceil(known) - min(self.cache.pinned_prefix(job.chain), resumed) + self.side_slots * most
+        needed = (
+            self.ceil(known) - min(self.cache.pinned_prefix(job.chain), resumed) + self.slots_per_hybrid_block * most
+        )
         return min(needed, self.capacity) <= self.cache.available()
 
     def admit(self, job, budget, loaded):
@@ -113,13 +120,13 @@ class SlowHybrid(SlowReplica):
         for number, tier in enumerate((self.host, self.disk)):
             matched = min(tier.match(self.now, job.chain), usable) if tier else 0
             fork, reach = max(fork, matched), self.deepest(tier, job, matched)
-            blocks, side = max(reach - present, 0), self.side_slots * len(self.checkpoint(reach))
+            blocks, side = max(reach - present, 0), self.slots_per_hybrid_block * len(self.checkpoint(reach))
             costs = size * (reach - resumed), size * resumed, size * (blocks + side)
             if reach > resumed and not (tier is self.disk and self.computing_is_faster(*costs)):
                 loaded[number] += blocks
                 gains[number], present, resumed, source = size * (reach - resumed), present + blocks, reach, number
         if source is not None:
-            loaded[source] += self.side_slots * len(self.checkpoint(resumed))
+            loaded[source] += self.slots_per_hybrid_block * len(self.checkpoint(resumed))
 
         pinned = self.cache.pinned_prefix(job.chain)
         job.computed, job.blocks, job.copies = size * resumed, present, max(pinned - resumed, 0)
@@ -146,12 +153,12 @@ class SlowHybrid(SlowReplica):
                 self.interval and position % self.interval == 0
             ):
                 job.checkpoints.append(position)
-        job.slots = self.total(job, tokens) - self.side_slots * len(self.cache.sides[number])
+        job.slots = self.total(job, tokens) - self.slots_per_hybrid_block * len(self.cache.sides[number])
         job.blocks = max(job.blocks, (job.computed + tokens) // self.size)
 
     def allocate(self, job, tokens):
         self.cache.let_go(job.ticket, self.held(job, job.computed, tokens))
-        taken = job.slots + self.side_slots * len(self.cache.sides[job.ticket])
+        taken = job.slots + self.slots_per_hybrid_block * len(self.cache.sides[job.ticket])
         if self.total(job, tokens) - taken > self.cache.available():
             return False
         self.keep(job, job.ticket, tokens)
@@ -162,7 +169,9 @@ class SlowHybrid(SlowReplica):
         room = tier.available() + tier.pinned_prefix(job.chain)
         kept, fitting = min(len(job.chain), room), []
         for place in (each for each in reversed(job.checkpoints) if each <= kept):
-            room -= self.side_slots * sum(side_of(job, each) not in tier.pins for each in self.checkpoint(place))
+            room -= self.slots_per_hybrid_block * sum(
+                side_of(job, each) not in tier.pins for each in self.checkpoint(place)
+            )
             if room < kept:
                 break
             fitting += self.checkpoint(place)

@@ -204,7 +204,7 @@ class SlowHybridCache:
 
     def used_slots(self):
         pinned = [entry for entry, count in self.pins.items() if count]
-        return sum(self.layout.side_slots if entry[0] == "hybrid" else 1 for entry in [*pinned, *self.idle])
+        return sum(self.layout.slots_per_hybrid_block if entry[0] == "hybrid" else 1 for entry in [*pinned, *self.idle])
 
     def has(self, entry):
         return self.pins[entry] > 0 or entry in self.idle

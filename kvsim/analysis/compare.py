@@ -75,7 +75,7 @@ class Lineup:
         return cls.of([builtin(spec) for spec in specs], schedule, replays)
 
     @property
-    def everyone(self) -> list[PolicyFactory]:
+    def all_policies(self) -> list[PolicyFactory]:
         """The requested policies and then the references, each once."""
         return list(dict.fromkeys([*self.entrants, self.lru, self.belady]))
 
@@ -117,8 +117,8 @@ class PolicyResult:
 def compare(
     scenario: ReplayScenario, lineup: Lineup, capacities: Sequence[int], seed: int = 0, jobs: int | None = 1
 ) -> list[PolicyResult]:
-    """Replay every policy at every capacity. Return the results by capacity, and then in `lineup.everyone`'s order."""
-    tasks = [(factory, capacity) for capacity in capacities for factory in lineup.everyone]
+    """Replay every policy at every capacity. Return the results by capacity, and then in `lineup.all_policies`'s order."""
+    tasks = [(factory, capacity) for capacity in capacities for factory in lineup.all_policies]
 
     def replay_task(task: tuple[PolicyFactory, int]) -> tuple[np.ndarray, ReplayMeasures]:
         factory, capacity = task
@@ -139,19 +139,19 @@ def compare(
     for capacity in capacities:
         hit_blocks = {}
         measures = {}
-        for factory in lineup.everyone:
+        for factory in lineup.all_policies:
             hit_blocks[factory], measures[factory] = outcomes[factory, capacity]
         if scenario.schedule.rules.belady_is_a_bound:
             # The warm-up is included, since Belady is optimal only over the whole trace.
             totals = {factory.name: total(hits) for factory, hits in hit_blocks.items()}
             check_belady(totals, total(hit_blocks[lineup.belady]), capacity)
-        for factory in lineup.everyone:
+        for factory in lineup.all_policies:
             row = PolicyRow.of(factory.name, capacity, measures[factory], measures[lineup.lru], measures[lineup.belady])
             results.append(PolicyResult(factory=factory, capacity=capacity, hit_blocks=hit_blocks[factory], row=row))
     return results
 
 
-def entrants_rows(
+def requested_rows(
     scenario: ReplayScenario, lineup: Lineup, capacities: Sequence[int], seed: int = 0, jobs: int | None = 1
 ) -> list[PolicyRow]:
     """Compare the policies, and return the rows of only those that the caller asked for."""

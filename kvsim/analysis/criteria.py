@@ -70,8 +70,8 @@ SLOWDOWN = Criterion(
 TOKEN_HIT_RATE = _hit_rate("token hit rate", "token_hit_rate")
 
 # What `--measure` accepts for a replay, and for a simulated engine.
-OF_A_REPLAY = _by_name(RECOMPUTE_COST, BLOCK_HIT_RATE, COMPUTED_TOKENS, P99_COMPUTED_TOKENS)
-OF_AN_ENGINE = _by_name(
+REPLAY_CRITERIA = _by_name(RECOMPUTE_COST, BLOCK_HIT_RATE, COMPUTED_TOKENS, P99_COMPUTED_TOKENS)
+ENGINE_CRITERIA = _by_name(
     THROUGHPUT,
     GOODPUT,
     MEAN_TTFT,
@@ -85,4 +85,4 @@ OF_AN_ENGINE = _by_name(
     SLOWDOWN,
     TOKEN_HIT_RATE,
 )
-MEASURE_NAMES = tuple(OF_A_REPLAY | OF_AN_ENGINE)
+MEASURE_NAMES = tuple(REPLAY_CRITERIA | ENGINE_CRITERIA)

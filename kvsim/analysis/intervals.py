@@ -17,9 +17,9 @@ from kvsim.analysis.compare import Lineup, PolicyResult, compare
 from kvsim.analysis.criteria import (
     BLOCK_HIT_RATE,
     COMPUTED_TOKENS,
-    OF_A_REPLAY,
     P99_COMPUTED_TOKENS,
     RECOMPUTE_COST,
+    REPLAY_CRITERIA,
     Criterion,
 )
 from kvsim.analysis.halves import capacity_for_halves, reshuffled
@@ -35,7 +35,7 @@ from kvsim.trace.trace import Trace
 # With fewer sessions than this, periods of time are resampled instead of sessions.
 FEWEST_SESSIONS = 10
 # The number of periods that a trace is then cut into, and the least number of draws from them.
-TIME_BLOCKS = 20
+NUM_PERIODS = 20
 _MIN_TIME_DRAWS = 1000
 _DEFAULT_SMOOTHING = 1e-6
 # These keep `log` and `exp` within the range of a float.
@@ -204,7 +204,7 @@ class Bootstrap:
         if not draws_sessions(trace):
             return cls._of_periods(scenario, results, max(draws, _MIN_TIME_DRAWS), seed)
         capacities = list(dict.fromkeys(result.capacity for result in results))
-        criteria = list(OF_A_REPLAY.values())
+        criteria = list(REPLAY_CRITERIA.values())
         whole_curve = LruCurve.of(scenario.schedule)
 
         def measure(redrawn: ReplayScenario, sizes: list[int], replay_seed: int) -> np.ndarray:
@@ -224,7 +224,7 @@ class Bootstrap:
             return np.stack([(first + second) / 2, first, second], axis=-1)
 
         values = np.array(parallel_map(measure_draw, range(draws), jobs, "drawing sessions"))
-        keys = [(factory, capacity) for capacity in capacities for factory in lineup.everyone]
+        keys = [(factory, capacity) for capacity in capacities for factory in lineup.all_policies]
         drawn = {}
         for row, key in enumerate(keys):
             drawn[key] = {criterion: values[:, row, column] for column, criterion in enumerate(criteria)}
@@ -244,7 +244,7 @@ class Bootstrap:
         Nothing is replayed again, so no period starts with a cold cache.
         """
         num_requests = len(scenario.input_tokens)
-        num_periods = min(TIME_BLOCKS, num_requests)
+        num_periods = min(NUM_PERIODS, num_requests)
         period_edges = np.arange(num_periods + 1) * num_requests // num_periods
         period_of_request = np.repeat(np.arange(num_periods), np.diff(period_edges))
         weights = np.random.default_rng(seed).multinomial(num_periods, np.full(num_periods, 1 / num_periods), draws)

@@ -15,6 +15,7 @@ from kvsim.serving.config import Setup
 from kvsim.settings import (
     DEFAULT_POLICIES,
     DEFAULT_POLICY,
+    GivenOptions,
     IntervalOptions,
     LoadOptions,
     PlanOptions,
@@ -23,7 +24,6 @@ from kvsim.settings import (
     RowOptions,
     SelectionOptions,
     Shortlist,
-    Stated,
     TargetOptions,
     WorkOptions,
 )
@@ -277,7 +277,7 @@ class PlanArguments:
     ]
     planning: PlanOptions
     pinned: Annotated[
-        Stated[Setup],
+        GivenOptions[Setup],
         Taking(
             without=("model", "gpu"),
             helps={

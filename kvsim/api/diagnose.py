@@ -18,7 +18,7 @@ from kvsim.errors import KvsimError
 from kvsim.overwrite import inputs_protected
 from kvsim.plain import to_dict
 from kvsim.replay.measures import ReplayScenario
-from kvsim.specs import unknown
+from kvsim.specs import unknown_name_message
 from kvsim.text import one_line
 
 if TYPE_CHECKING:
@@ -127,7 +127,7 @@ class Diagnosis:
 
         draw_functions = drawings(self._result, self._hit_curve)
         if of not in draw_functions:
-            raise KvsimError(unknown("plot", of, draw_functions))
+            raise KvsimError(unknown_name_message("plot", of, draw_functions))
         title = one_line(self._result.meta.trace)
         if of in _SIMULATED_PLOTS:
             title += ", simulated"

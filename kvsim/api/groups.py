@@ -5,7 +5,7 @@ Each field of an arguments class is one of two things:
 - An option that only this command has, declared with `command_option` or `output_option`.
 - A group of shared options, which stands for all of that group's flags and keywords. The annotation says what the
   command receives. `Setup` gives one object, and refuses a list of values. `list[Setup]` gives an object for each
-  combination of the lists. `Stated[Setup]` gives one object, and the names of the options that the user gave.
+  combination of the lists. `GivenOptions[Setup]` gives one object, and the names of the options that the user gave.
 
 `--help` imports this module, so it must import nothing heavy.
 """
@@ -19,7 +19,7 @@ from typing import Annotated, Any, TypeVar, get_args, get_origin
 from kvsim.errors import KvsimError
 from kvsim.files import check_writable
 from kvsim.overwrite import will_write
-from kvsim.settings import Option, Options, Stated
+from kvsim.settings import GivenOptions, Option, Options
 
 Arguments = TypeVar("Arguments")
 
@@ -92,7 +92,7 @@ class OptionGroup:
     takes_lists: bool
     records_given_names: bool
 
-    def build(self, values: Mapping[str, object], command_name: str) -> Options | list[Options] | Stated[Options]:
+    def build(self, values: Mapping[str, object], command_name: str) -> Options | list[Options] | GivenOptions[Options]:
         """Return the field's value. An option that `values` lacks, or has as None, gets its default."""
         combinations = self.options_class.combinations(
             {option.name: values.get(option.name) for option in self.options}
@@ -102,7 +102,7 @@ class OptionGroup:
         self._refuse_lists(combinations, command_name)
         if self.records_given_names:
             given_names = frozenset(option.name for option in self.options if values.get(option.name) is not None)
-            return Stated(combinations[0], given_names)
+            return GivenOptions(combinations[0], given_names)
         return combinations[0]
 
     def _refuse_lists(self, combinations: list[Options], command_name: str) -> None:
@@ -148,7 +148,7 @@ def _read_group(field_name: str, annotation: Any) -> OptionGroup:
         options_class=options_class,
         options=options,
         takes_lists=container is list,
-        records_given_names=container is Stated,
+        records_given_names=container is GivenOptions,
     )
 
 

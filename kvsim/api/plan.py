@@ -17,7 +17,7 @@ from kvsim.plain import to_dict
 from kvsim.planning.planner import make_plan
 from kvsim.planning.result import PlanFindings
 from kvsim.report.plan import answer
-from kvsim.sweeps.run import player_on
+from kvsim.sweeps.run import cluster_simulator
 
 if TYPE_CHECKING:
     from pandas import DataFrame
@@ -62,7 +62,7 @@ def answer_plan(
     gives the best plans so far.
     """
     trace = as_trace(source, arguments.loading)
-    with player_on(arguments.scheduler) as player:
+    with cluster_simulator(arguments.scheduler) as player:
         if before_search:
             before_search()
         findings = make_plan(

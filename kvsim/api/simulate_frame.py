@@ -19,7 +19,7 @@ from kvsim.serving.run import Simulator
 from kvsim.serving.summary import Simulation
 from kvsim.serving.workload.workload import Workload
 from kvsim.settings import WorkOptions
-from kvsim.specs import unknown
+from kvsim.specs import unknown_name_message
 from kvsim.trace.trace import Trace
 
 if TYPE_CHECKING:
@@ -66,7 +66,7 @@ class SimulationFrame(pandas.DataFrame):
         if not self._inputs:
             raise KvsimError("a pickled table has lost its trace and policies; call kvsim.simulate again")
         if part not in PARTS:
-            raise KvsimError(unknown("part", part, PARTS))
+            raise KvsimError(unknown_name_message("part", part, PARTS))
         trace, setups = self._inputs
         work = WorkOptions(seed=self._simulation.meta.provenance.seed, compile=original.row.compiled)
         simulator = Simulator(work)

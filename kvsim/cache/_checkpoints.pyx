@@ -20,7 +20,7 @@ cdef class Checkpoints(HybridBlocks):
         self.cache = cache
         self.lanes = lanes
         self.block_size = layout.block_size
-        self.slots = layout.side_slots
+        self.slots = layout.slots_per_hybrid_block
         self.window = layout.window
         self.width = max(layout.checkpoint_blocks, 1)
         self.interval = min(interval_tokens // layout.block_size, INT32_MAX)

@@ -16,7 +16,7 @@ from kvsim.calibration.selection import KV_DTYPES, SETTINGS, has_expert_parallel
 from kvsim.errors import KvsimError
 from kvsim.hardware.coverage import Coverage, MeasuredLayout
 from kvsim.hardware.engines import ENGINES
-from kvsim.hardware.evidence import about_coverage
+from kvsim.hardware.evidence import describe_coverage
 from kvsim.hardware.roofline import Roofline
 from kvsim.hardware.timing_file import write_timing
 from kvsim.models.config import DTYPE_BYTES, find_dtype
@@ -80,7 +80,7 @@ def calibrate_files(
         layout=MeasuredLayout.of(first.placement, prefill_workers=setup.prefill_replicas > 0),
         benchmarks=tuple(measured for benchmark in benchmarks for measured in phase_measurements(benchmark, constants)),
     )
-    about_phases = about_coverage(coverage, first.placement)
+    about_phases = describe_coverage(coverage, first.placement)
     name = _name(first)
     longest_prompt = max(run.prompt.mean + run.prompt.spread for run in runs)
     source = (

@@ -10,7 +10,7 @@ from kvsim.calibration.runs import MeasuredRun
 from kvsim.errors import KvsimError
 from kvsim.hardware.gpus import find_gpu
 from kvsim.models.config import find_dtype, preset_name
-from kvsim.specs import unknown
+from kvsim.specs import unknown_name_message
 
 KV_DTYPES = {"0.5": "fp4", "1": "fp8", "2": "bf16", "4": "fp32"}
 # The field of `Setup` that each label stands for.
@@ -46,7 +46,7 @@ def select_runs(
     read, warnings = len(runs), []
     for label in only:
         if label not in LABELS:
-            raise KvsimError(f"--only: {unknown('column', label, LABELS)}")
+            raise KvsimError(f"--only: {unknown_name_message('column', label, LABELS)}")
     for label, wanted in (*stated.items(), *only.items()):
         found = _values(runs, label)
         if only.get(label) == wanted:

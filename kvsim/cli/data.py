@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING
 import click
 
 from kvsim.errors import KvsimError
-from kvsim.specs import unknown
+from kvsim.specs import unknown_name_message
 
 if TYPE_CHECKING:
     from kvsim.ingest.datasets import DataSet
@@ -27,7 +27,7 @@ def data(names: tuple[str, ...], study: bool) -> None:
     datasets = manifest()
     for name in names:
         if name not in datasets:
-            raise KvsimError(unknown("data set", name, datasets))
+            raise KvsimError(unknown_name_message("data set", name, datasets))
     wanted = [dataset for dataset in datasets.values() if dataset.name in names or (study and dataset.study)]
     if wanted:
         _download(wanted, required_names=names)

@@ -12,7 +12,7 @@ from kvsim.cli.options import command
 from kvsim.errors import KvsimError
 from kvsim.files import check_writable
 from kvsim.settings import WorkOptions
-from kvsim.specs import unknown
+from kvsim.specs import unknown_name_message
 
 # Experiments' names are printed in a column of this width, with their findings beside them.
 _NAME_WIDTH = 14
@@ -73,7 +73,7 @@ def repro(experiments: tuple[str, ...], arguments: ReproArguments) -> None:
 def _check_names(kind: str, names: Iterable[str], valid_names: Collection[str]) -> None:
     for name in names:
         if name not in valid_names:
-            raise KvsimError(unknown(kind, name, valid_names))
+            raise KvsimError(unknown_name_message(kind, name, valid_names))
 
 
 def _run_experiments(

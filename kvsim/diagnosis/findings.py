@@ -98,7 +98,7 @@ def diagnosed_scenario(trace: Trace, rules: ReplayOptions, setup: Setup) -> Repl
     checkpoints take depends on how it is spread over GPUs.
     """
     model = Lookups().hardware(setup).model if setup.gpu else None
-    if model and model.layout(trace.block_size).side_slots:
+    if model and model.layout(trace.block_size).slots_per_hybrid_block:
         return ReplayScenario.of(trace, rules, model)
     return ReplayScenario.of(trace, rules)
 

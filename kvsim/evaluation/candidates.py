@@ -8,12 +8,12 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from kvsim.analysis.criteria import (
+    ENGINE_CRITERIA,
     GOODPUT,
     MEAN_TTFT,
     MEASURE_NAMES,
-    OF_A_REPLAY,
-    OF_AN_ENGINE,
     RECOMPUTE_COST,
+    REPLAY_CRITERIA,
     SLOWDOWN,
     THROUGHPUT,
     Criterion,
@@ -25,7 +25,7 @@ from kvsim.policy.rule_contracts import PARTS, ROUTING
 from kvsim.policy.snapshot import Snapshot
 from kvsim.serving.config import DEFAULT_ROUTER, Setup
 from kvsim.settings import Flags, ReplayOptions, TargetOptions, flags_for
-from kvsim.specs import parse_spec, split_list, unknown
+from kvsim.specs import parse_spec, split_list, unknown_name_message
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -59,7 +59,7 @@ def find_candidates(
     With no `baseline`, the default policy, router or admission rule serves, whichever kind the candidates are.
     """
     if measure not in (None, *MEASURE_NAMES):
-        raise KvsimError(unknown("measure", str(measure), MEASURE_NAMES))
+        raise KvsimError(unknown_name_message("measure", str(measure), MEASURE_NAMES))
     listed = _as_collection(candidates)
     entrants = list(listed.values() if isinstance(listed, dict) else listed)
     if baseline is not None:
@@ -79,9 +79,9 @@ def find_candidates(
     needs_a_replay = None
     if contract != EVICTION:
         needs_an_engine = f"the {contract.noun} {factories[0]}"
-    elif measure in OF_AN_ENGINE.keys() - OF_A_REPLAY:
+    elif measure in ENGINE_CRITERIA.keys() - REPLAY_CRITERIA:
         needs_an_engine = f"--measure {measure}"
-    if measure in OF_A_REPLAY.keys() - OF_AN_ENGINE:
+    if measure in REPLAY_CRITERIA.keys() - ENGINE_CRITERIA:
         needs_a_replay = f"--measure {measure}"
     in_an_engine = simulates([*given, *rules.given()], needs_an_engine, needs_a_replay)
 
@@ -91,7 +91,7 @@ def find_candidates(
         criterion = _engine_criterion(measure, setups[0], target)
         setups = [setup.changed({part: baseline_factory}) for setup in setups]
     else:
-        criterion = OF_A_REPLAY[measure or RECOMPUTE_COST.name]
+        criterion = REPLAY_CRITERIA[measure or RECOMPUTE_COST.name]
     return Candidacy(
         part=part,
         candidates=factories,
@@ -109,7 +109,7 @@ def _engine_criterion(measure: str | None, setup: Setup, target: TargetOptions) 
     """Return the named measure, or the default one for this load. Raise if the load cannot give it."""
     if measure is None:
         return THROUGHPUT if setup.agents else MEAN_TTFT
-    criterion = OF_AN_ENGINE[measure]
+    criterion = ENGINE_CRITERIA[measure]
     if criterion == GOODPUT and not target.given():
         raise KvsimError("--measure goodput counts the requests that meet a target: add --ttft or --tpot")
     if criterion == SLOWDOWN and not (setup.agents or setup.arrivals == "closed"):

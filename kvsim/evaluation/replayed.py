@@ -6,8 +6,8 @@ from itertools import cycle
 import numpy as np
 
 from kvsim.analysis.capacity import pressure_capacities
-from kvsim.analysis.compare import Lineup, PolicyResult, PolicyRow, compare, entrants_rows, overflow_warnings
-from kvsim.analysis.criteria import OF_A_REPLAY
+from kvsim.analysis.compare import Lineup, PolicyResult, PolicyRow, compare, overflow_warnings, requested_rows
+from kvsim.analysis.criteria import REPLAY_CRITERIA
 from kvsim.analysis.intervals import Bootstrap, PairedIntervals, PairedRatio, replay_count
 from kvsim.evaluation.candidates import Candidacy
 from kvsim.evaluation.checks import PolicyCheck, Rerun, checks_of, on_other_traffic, side_files, unchecked
@@ -86,12 +86,12 @@ def evaluate_in_replay(
     lineup = replace(baseline_lineup, entrants=[*candidates, baseline], isolated=True)
 
     results = compare(scenario, lineup, sizes, seed, jobs)
-    results_of = {policy: [result for result in results if result.factory is policy] for policy in lineup.everyone}
+    results_of = {policy: [result for result in results if result.factory is policy] for policy in lineup.all_policies}
     reruns = {candidate: _reruns(schedule, results_of[candidate], seed, jobs) for candidate in candidates}
     with on_other_traffic(side_files(rerun for candidate in candidates for rerun in reruns[candidate])):
         bootstrap = Bootstrap.of(scenario, lineup, results, work.draws, seed, jobs)
     rival_names = (*ONLINE, FOR_CHECKPOINTS) if schedule.rules.layout else ONLINE
-    rivals = entrants_rows(scenario, Lineup.of_builtins(rival_names, schedule, len(sizes)), sizes, seed, jobs)
+    rivals = requested_rows(scenario, Lineup.of_builtins(rival_names, schedule, len(sizes)), sizes, seed, jobs)
 
     def scorecard(candidate: PolicyFactory) -> Scorecard:
         beside_baseline = zip(results_of[candidate], results_of[baseline], strict=True)
@@ -117,7 +117,7 @@ def evaluate_in_replay(
         lru_seconds = results_of[lineup.lru][size_index].row.measures.replay_seconds
         policy_seconds = max(result.row.measures.replay_seconds - lru_seconds, 0)
         rivals_here = [rival for rival in rivals if rival.capacity_blocks == result.row.capacity_blocks]
-        at_stake = OF_A_REPLAY.values() if scorecards[candidate].won(size_index) else ()
+        at_stake = REPLAY_CRITERIA.values() if scorecards[candidate].won(size_index) else ()
         return EvaluatedSize(
             pressure=pressure_of_size[result.capacity],
             row=result.row,

@@ -20,7 +20,7 @@ from kvsim.analysis.criteria import (
 from kvsim.analysis.halves import reshuffled
 from kvsim.analysis.intervals import (
     BETTER,
-    TIME_BLOCKS,
+    NUM_PERIODS,
     PairedRatio,
     draws_sessions,
     paired_ratio,
@@ -252,7 +252,7 @@ def draw_measures(
     trace = workload.trace
     seated = bool(setups[0].agents)
     by_session = seated or draws_sessions(trace)
-    blocks = min(TIME_BLOCKS, len(trace))
+    blocks = min(NUM_PERIODS, len(trace))
 
     def play(draw: int) -> list[list[ServingMeasures]]:
         seed = seed_of(simulator.work.seed, draw)

@@ -17,7 +17,7 @@ from kvsim.hardware.constants import fitted_constants
 from kvsim.hardware.engines import ENGINES, batch_limits, default_memory_share, defaults_to_fp8_cache
 from kvsim.hardware.evidence import step_time_source
 from kvsim.hardware.gpus import Gpu, find_gpu, gpu_presets
-from kvsim.hardware.parallelism import check_parallelism, even_sizes
+from kvsim.hardware.parallelism import check_parallelism, valid_tensor_parallel_sizes
 from kvsim.hardware.placement import Placement
 from kvsim.hardware.reserve import fitted_reserve
 from kvsim.hardware.roofline import Roofline
@@ -27,7 +27,7 @@ from kvsim.models.layers import KvFormat
 from kvsim.models.layout import CacheLayout
 from kvsim.models.shape import Shape
 from kvsim.models.weights import BF16, Use
-from kvsim.specs import unknown
+from kvsim.specs import unknown_name_message
 
 __all__ = ["Deployment", "default_acceptance_length", "deploy", "find_gpu"]
 
@@ -124,10 +124,10 @@ class Deployment:
     def holds_a_context(self, usual_block_size: int) -> bool:
         """Return True if the cache has room for one request of `context_length` tokens."""
         layout = self.layout(usual_block_size)
-        slots_needed = layout.slots_to_run(self.context_length or 1, self.max_num_batched_tokens)
+        slots_needed = layout.peak_slots(self.context_length or 1, self.max_num_batched_tokens)
         return self._num_slots(layout) >= slots_needed
 
-    def with_vast_context_cut(self) -> "Deployment":
+    def with_context_shortened_to_fit(self) -> "Deployment":
         """Return this deployment with its context shortened to what fits, as vLLM's `--max-model-len auto` does.
 
         This is meant for models with a context of a million tokens, of which hundreds of thousands fit. If the whole
@@ -153,11 +153,13 @@ class Deployment:
 
     def _with_kv_format(self, kv: KvFormat) -> "Deployment":
         """Return this deployment with another cache format, which may mean another tensor-parallel size."""
-        return replace(self, model=self.model.kept_as(kv))
+        return replace(self, model=self.model.with_kv_format(kv))
 
     def _on_fewest_gpus(self, usual_block_size: int) -> "Deployment":
         """Return this deployment at the smallest tensor-parallel size that fits, or unchanged if no size does."""
-        for num_gpus in even_sizes(self.placement.shape, self.data_parallel_size, self.expert_parallel):
+        for num_gpus in valid_tensor_parallel_sizes(
+            self.placement.shape, self.data_parallel_size, self.expert_parallel
+        ):
             resized = self._with_kv_format(replace(self.model.kv, gpus=num_gpus))
             if resized.holds_a_context(usual_block_size):
                 return resized
@@ -223,7 +225,7 @@ class Deployment:
             if self.data_parallel_size > 1:
                 message += " on each rank"
             message += f" for a context of {self.context_length or 1:,}"
-            if layout.side_slots:
+            if layout.slots_per_hybrid_block:
                 message += " and its window or state blocks"
 
         if options := self._options_that_would_fit(usual_block_size):
@@ -256,7 +258,7 @@ def deploy(
     """
     shape = _shape_to_deploy(model, weight_dtype)
     if engine not in ENGINES:
-        raise KvsimError(unknown("--engine", engine, ENGINES))
+        raise KvsimError(unknown_name_message("--engine", engine, ENGINES))
     check_parallelism(str(model.name), shape, tensor_parallel_size, data_parallel_size, expert_parallel)
     acceptance_length, draft_assumptions = choose_acceptance_length(model, speculative_tokens, acceptance_length)
     if gpu_memory_utilization is not None and not 0 < gpu_memory_utilization <= 1:
@@ -265,7 +267,7 @@ def deploy(
         )
 
     kv_dtype = "fp8" if defaults_to_fp8_cache(engine, model, gpu) else model.kv_dtype
-    model = replace(model, shape=shape).kept_as(_kv_format(engine, gpu, tensor_parallel_size or 1, kv_dtype))
+    model = replace(model, shape=shape).with_kv_format(_kv_format(engine, gpu, tensor_parallel_size or 1, kv_dtype))
     # The drafting layers are added last, because a stated `--kv-bytes-per-token` does not include their cache.
     if speculative_tokens:
         model = replace(model, shape=shape.with_drafters(speculative_tokens))

@@ -140,7 +140,7 @@ def _about_gpu(name: str) -> list[str]:
     return []
 
 
-def about_coverage(coverage: Coverage, placement: Placement) -> list[str]:
+def describe_coverage(coverage: Coverage, placement: Placement) -> list[str]:
     """Return a sentence for each phase: at what sizes it was measured, or how far off it may be if it was not."""
     sentences = []
     for phase in PHASES:

@@ -10,7 +10,7 @@ import msgspec
 
 from kvsim.errors import KvsimError
 from kvsim.hardware.toml_files import read_toml
-from kvsim.specs import unknown
+from kvsim.specs import unknown_name_message
 
 # These limits catch a figure in the wrong unit, such as bytes or TB/s.
 _Gibibytes = Annotated[float, msgspec.Meta(ge=1, le=10_000)]
@@ -66,7 +66,7 @@ def find_gpu(name: str | Path) -> Gpu:
     for short_name, gpu in presets.items():
         if _normalized(str(name)) in (_normalized(short_name), _normalized(gpu.name)):
             return gpu
-    raise KvsimError(unknown("GPU", str(name), presets) + "; or give the path of a TOML file")
+    raise KvsimError(unknown_name_message("GPU", str(name), presets) + "; or give the path of a TOML file")
 
 
 def _normalized(name: str) -> str:

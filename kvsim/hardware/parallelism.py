@@ -11,7 +11,7 @@ _FP8_SCALE_BLOCK = 128
 _MAX_REDUNDANT_EXPERT_SHARE = 1 / 8
 
 
-def even_sizes(shape: Shape, ranks: int = 1, expert_parallel: bool = False) -> list[int]:
+def valid_tensor_parallel_sizes(shape: Shape, ranks: int = 1, expert_parallel: bool = False) -> list[int]:
     """Return the usual tensor-parallel sizes that split the heads evenly, and the experts under expert parallelism."""
     sizes = [size for size in _USUAL_TENSOR_PARALLEL_SIZES if _heads_split_evenly(shape, size)]
     if expert_parallel:
@@ -19,7 +19,7 @@ def even_sizes(shape: Shape, ranks: int = 1, expert_parallel: bool = False) -> l
     return sizes
 
 
-def splits_scales(shape: Shape, gpus: int) -> bool:
+def cuts_fp8_scale_blocks(shape: Shape, gpus: int) -> bool:
     """Return True if slicing each expert between this many GPUs would cut through a block that shares an fp8 scale.
 
     vLLM and SGLang refuse to load such a checkpoint without expert parallelism. MiniMax on eight GPUs is an example.
@@ -40,7 +40,7 @@ def check_parallelism(name: str, shape: Shape, gpus: int | None, ranks: int, exp
         layers = shape.attention[0]
         raise KvsimError(
             f"--tensor-parallel-size {gpus} does not split the {layers.heads} heads and {layers.kv_heads} KV heads of "
-            f"{name} evenly, so an engine would refuse it. Choose from {even_sizes(shape)}"
+            f"{name} evenly, so an engine would refuse it. Choose from {valid_tensor_parallel_sizes(shape)}"
         )
     if not expert_parallel:
         return

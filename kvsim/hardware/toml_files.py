@@ -8,7 +8,7 @@ import msgspec
 
 from kvsim.errors import KvsimError
 from kvsim.overwrite import will_read
-from kvsim.specs import unknown
+from kvsim.specs import unknown_name_message
 
 _Struct = TypeVar("_Struct", bound=msgspec.Struct)
 
@@ -29,7 +29,7 @@ def read_toml(path: str | Path, *schemas: type[_Struct], newest_version: int | N
         schema = max(schemas, key=lambda schema: len(table.keys() & schema.__struct_fields__))
         for key in table:
             if key not in schema.__struct_fields__:
-                raise KvsimError(f"{path}: {unknown('key', key, schema.__struct_fields__)}")
+                raise KvsimError(f"{path}: {unknown_name_message('key', key, schema.__struct_fields__)}")
         # TOML reads 8e9 as a float, which a strict conversion would refuse for an integer field.
         return msgspec.convert(table, schema, strict=False)
     except OSError as error:

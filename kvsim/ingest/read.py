@@ -20,7 +20,7 @@ from kvsim.ingest.records.row import Row, RowError
 from kvsim.ingest.sources import Source, as_utf8, can_read_again, open_sources
 from kvsim.progress import progress
 from kvsim.settings import ReadOptions
-from kvsim.specs import unknown
+from kvsim.specs import unknown_name_message
 from kvsim.trace.block_size import coarsen
 from kvsim.trace.store import METADATA_KEY, read_stored
 from kvsim.trace.trace import Trace
@@ -103,7 +103,7 @@ class _TraceAssembler:
     ) -> None:
         """`date_orders` are the orders of day and month still possible. `advance` counts rows for the progress bar."""
         if options.format and options.format not in FORMATS:
-            raise TraceError(unknown("format", options.format, FORMATS))
+            raise TraceError(unknown_name_message("format", options.format, FORMATS))
         self.name = name
         self.options = options
         self.date_orders = date_orders

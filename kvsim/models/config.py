@@ -76,7 +76,7 @@ class Model:
         slot_bytes = usual_block_size * self.stated_bytes_per_token
         return CacheLayout(block_size=usual_block_size, slot_bytes=slot_bytes, host_slot_bytes=slot_bytes)
 
-    def kept_as(self, kv: KvFormat) -> "Model":
+    def with_kv_format(self, kv: KvFormat) -> "Model":
         """Return this model with its cache stored in another format.
 
         If the user stated the bytes a token, the format is scaled so that a token still has that size on one GPU.
@@ -155,7 +155,9 @@ def _complete_from_config(model: Model) -> Model:
         ) from None
 
     kv = model.kv if model.kv_dtype_given else KvFormat(dtype=_default_kv_dtype(shape, quantization))
-    model = replace(model, shape=shape, context_length=context_length, unknowns=tuple(config.unknowns)).kept_as(kv)
+    model = replace(model, shape=shape, context_length=context_length, unknowns=tuple(config.unknowns)).with_kv_format(
+        kv
+    )
     if model.stated_bytes_per_token:
         return model
     return replace(model, warnings=_cache_size_warnings(model, config))

@@ -35,7 +35,7 @@ class CacheLayout:
     """The GPU memory that one slot takes, summed over the replica's GPUs."""
     host_slot_bytes: float
     """The host memory that one slot takes. It is less than `slot_bytes` if the host stores the GPUs' copies once."""
-    side_slots: int = 0
+    slots_per_hybrid_block: int = 0
     """The slots that one window or state block takes. It is 0 for a model that has neither."""
     window: int = 0
     """The tokens in the sliding window. It is 0 for a recurrent model, and for an ordinary one."""
@@ -43,7 +43,7 @@ class CacheLayout:
     @property
     def checkpoint_blocks(self) -> int:
         """The number of window or state blocks in one checkpoint."""
-        if not self.side_slots:
+        if not self.slots_per_hybrid_block:
             return 0
         if not self.window:
             return 1
@@ -53,7 +53,7 @@ class CacheLayout:
     @property
     def checkpoint_slots(self) -> int:
         """The number of slots that one checkpoint takes."""
-        return self.checkpoint_blocks * self.side_slots
+        return self.checkpoint_blocks * self.slots_per_hybrid_block
 
     @property
     def retention_intervals(self) -> list[int]:
@@ -68,20 +68,20 @@ class CacheLayout:
         dense_interval = num_blocks * self.block_size
         return [_SPARSE_INTERVAL_FACTOR * dense_interval, dense_interval]
 
-    def slots_to_run(self, tokens: int, chunk: int) -> int:
+    def peak_slots(self, tokens: int, chunk: int) -> int:
         """Return the most slots that a request of `tokens` holds at once, if it is prefilled `chunk` tokens a step."""
         num_blocks = divide_up(tokens, self.block_size)
         if not self.window:
-            return num_blocks + self.side_slots * _MAX_STATES_PER_CHUNK
+            return num_blocks + self.slots_per_hybrid_block * _MAX_STATES_PER_CHUNK
         # A chunk need not start on a block's boundary, so it can touch one more block.
         blocks_in_chunk = divide_up(chunk, self.block_size) + 1
         num_window_blocks = min(self.checkpoint_blocks + blocks_in_chunk, num_blocks)
-        return num_blocks + self.side_slots * num_window_blocks
+        return num_blocks + self.slots_per_hybrid_block * num_window_blocks
 
 
 def check_retention_interval(tokens: int, layout: CacheLayout | None) -> None:
     """Raise unless `tokens` is 0, or a valid `--prefix-cache-retention-interval` for a model with this layout."""
-    if tokens and not (layout and layout.side_slots):
+    if tokens and not (layout and layout.slots_per_hybrid_block):
         raise KvsimError(
             "--prefix-cache-retention-interval is for a --model with window or recurrent layers. Any other model can "
             "resume at every block"
@@ -139,7 +139,7 @@ def cache_layout(shape: Shape, kv: KvFormat, usual_block_size: int) -> CacheLayo
         block_size=block_size,
         slot_bytes=block_size * bytes_per_token,
         host_slot_bytes=block_size * host_bytes_per_token,
-        side_slots=slots_per_hybrid_block,
+        slots_per_hybrid_block=slots_per_hybrid_block,
         window=max((layers.window for layers in window_layers), default=0),
     )
 

@@ -11,7 +11,7 @@ from kvsim.errors import KvsimError
 from kvsim.models.presets import preset_name
 from kvsim.replay.measures import ReplayScenario
 from kvsim.serving.workload.workload import Workload
-from kvsim.specs import split_list, unknown
+from kvsim.specs import split_list, unknown_name_message
 from kvsim.trace.trace import Trace
 
 
@@ -25,7 +25,7 @@ def api_models(prices: Prices, given: str | None, planned: Sequence[str], trace:
     if given:
         for name in split_list(given):
             if not prices.listed_name(name):
-                raise KvsimError(unknown("--api-model", name, prices.models) + "; --prices adds one")
+                raise KvsimError(unknown_name_message("--api-model", name, prices.models) + "; --prices adds one")
         return list(dict.fromkeys(map(prices.listed_name, split_list(given))))
     by_use = np.argsort(-np.bincount(trace.model, minlength=len(trace.model_names)), kind="stable")
     logged = next(filter(None, (prices.listed_name(trace.model_names[model]) for model in by_use)), "")

@@ -9,7 +9,7 @@ from kvsim.analysis.design_search.design import MEMORY_STEPS, Design, Layout
 from kvsim.analysis.design_search.space import DesignSpace
 from kvsim.analysis.levers.changes import SEQUENCE_LIMITS
 from kvsim.errors import KvsimError
-from kvsim.hardware.parallelism import even_sizes, splits_scales
+from kvsim.hardware.parallelism import cuts_fp8_scale_blocks, valid_tensor_parallel_sizes
 from kvsim.models.config import find_model
 from kvsim.serving.config import MOST_REPLICAS, Setup
 
@@ -70,11 +70,13 @@ def _parallel_shapes(space: DesignSpace, setup: Setup) -> Iterator[Setup]:
     # The ranks of a dense model would just be as many replicas.
     varies_ranks = "data_parallel_size" not in space.pinned and bool(shape.experts)
     for ranks in _DATA_PARALLEL_SIZES if varies_ranks else [setup.data_parallel_size]:
-        for gpus_in_a_rank in [setup.tensor_parallel_size] if setup.tensor_parallel_size else even_sizes(shape):
+        for gpus_in_a_rank in (
+            [setup.tensor_parallel_size] if setup.tensor_parallel_size else valid_tensor_parallel_sizes(shape)
+        ):
             gpus = ranks * gpus_in_a_rank
             if gpus > _MOST_GPUS_IN_A_REPLICA and ranks != setup.data_parallel_size:
                 continue
-            needs_whole_experts = (varies_ranks and ranks > 1) or splits_scales(shape, gpus)
+            needs_whole_experts = (varies_ranks and ranks > 1) or cuts_fp8_scale_blocks(shape, gpus)
             yield replace(
                 setup,
                 tensor_parallel_size=gpus_in_a_rank,

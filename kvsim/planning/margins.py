@@ -22,7 +22,7 @@ from kvsim.analysis.runner import MEDIUM, SHORT, Runner, Trial, with_scaled_load
 from kvsim.planning.demand import Demand
 from kvsim.planning.description import speed_of
 from kvsim.planning.purchase import Purchaser
-from kvsim.planning.result import CostPoint, GpuRange, OwnRule, Speed
+from kvsim.planning.result import CostPoint, GpuRange, KvsimOnlyRule, Speed
 from kvsim.planning.step_time_range import benchmark_lines, step_time_range
 from kvsim.serving.config import Setup
 
@@ -137,7 +137,7 @@ class Margins:
             for design, row in zip(designs, rows, strict=True)
         ]
 
-    def own_rules(self) -> list[OwnRule]:
+    def own_rules(self) -> list[KvsimOnlyRule]:
         """Return what the rules that no engine has would add. They run in Python, so their simulations are short."""
         space = self.purchaser.space
         rules = [
@@ -156,7 +156,7 @@ class Margins:
         for rule, latency in zip(rules, latencies, strict=True):
             fewest = self._fewest_workers(partial(with_rule, rule), self.design.workers) or self.design
             gains.append(
-                OwnRule(
+                KvsimOnlyRule(
                     words=rule.words,
                     flags=Setup().changed(rule.settings).flags(),
                     latency_ratio=latency / latency_without,

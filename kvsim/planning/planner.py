@@ -18,7 +18,7 @@ from kvsim.planning.demand import Demand, find_demand
 from kvsim.planning.description import limited_by
 from kvsim.planning.margins import Margins
 from kvsim.planning.purchase import Purchaser
-from kvsim.planning.result import CostPoint, OwnRule, Plan, PlanFindings
+from kvsim.planning.result import CostPoint, KvsimOnlyRule, Plan, PlanFindings
 from kvsim.planning.shortlist import PlanShortlist
 from kvsim.planning.teams import OtherTeams, requests_served_per_month
 from kvsim.progress import progress
@@ -27,7 +27,7 @@ from kvsim.serving.config import Setup
 from kvsim.serving.run import Simulator
 from kvsim.serving.summary import summarise
 from kvsim.serving.workload.workload import Workload
-from kvsim.settings import PlanOptions, Shortlist, Stated, TargetOptions, WorkOptions, flags_for
+from kvsim.settings import GivenOptions, PlanOptions, Shortlist, TargetOptions, WorkOptions, flags_for
 from kvsim.sizes import parse_capacity
 from kvsim.trace.trace import Trace
 
@@ -41,7 +41,7 @@ _SETTINGS_OF_PREFILL_WORKERS = {"prefill_tensor_parallel_size", "prefill_data_pa
 def make_plan(
     trace: Trace,
     shortlist: Sequence[Shortlist],
-    stated: Stated[Setup],
+    stated: GivenOptions[Setup],
     given_target: TargetOptions,
     options: PlanOptions,
     gpu_price: GpuPrices,
@@ -78,7 +78,7 @@ def make_plan(
     interrupted = False
     nearest = worst_row = None
     curve: list[CostPoint] = []
-    own_rules: list[OwnRule] = []
+    own_rules: list[KvsimOnlyRule] = []
     api_costs: list[ApiCost] = []
     teams: list[TeamCost] = []
     try:
@@ -153,10 +153,10 @@ def _host_gib_per_gpu(given: float | str | None) -> float | None:
     return parse_capacity(given, 1, 1) / 2**30
 
 
-def _add_margins(best_plans: PlanShortlist, demand: Demand) -> tuple[list[CostPoint], list[OwnRule]]:
+def _add_margins(best_plans: PlanShortlist, demand: Demand) -> tuple[list[CostPoint], list[KvsimOnlyRule]]:
     """Give each plan its spare load and range of GPUs. Return all plans' cost curves, and the first's own rules."""
     curve: list[CostPoint] = []
-    own_rules: list[OwnRule] = []
+    own_rules: list[KvsimOnlyRule] = []
     with progress("finding the margins", None):
         for place, design in enumerate(best_plans.designs):
             plan = best_plans.plans[design]

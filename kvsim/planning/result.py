@@ -92,7 +92,7 @@ class CostPoint:
 
 
 @dataclass(frozen=True, kw_only=True)
-class OwnRule:
+class KvsimOnlyRule:
     """What the best plan would gain from a policy or admission rule that only kvsim has."""
 
     words: str
@@ -125,7 +125,7 @@ class PlanFindings:
     interrupted: bool
     """True if Ctrl-C ended the search, so that these are only the best plans found until then."""
     curve: list[CostPoint] = field(repr=False)
-    kvsim_only: list[OwnRule] = field(repr=False)
+    kvsim_only: list[KvsimOnlyRule] = field(repr=False)
     api: list[ApiCost] = field(repr=False)
     models_without_api_price: list[str] = field(repr=False)
     own_by_team: list[TeamCost] = field(repr=False)

@@ -13,7 +13,7 @@ from kvsim.cache._records cimport Details, Node, Request
 
 from zlib import crc32
 
-from kvsim.specs import unknown
+from kvsim.specs import unknown_name_message
 
 # NaN tells compiled code that a question was refused, so another number must stand for None.
 cdef double NOTHING = -DBL_MAX
@@ -37,7 +37,7 @@ def no_such_column(name, columns):
     """Return the error message for a column that the trace does not have."""
     if not columns:
         return f"the trace has no column {name!r}, nor any other column of your own"
-    return unknown("column", str(name), columns)
+    return unknown_name_message("column", str(name), columns)
 
 
 cdef int32_t checked_queue(double number) except -1:

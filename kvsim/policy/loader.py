@@ -21,7 +21,7 @@ from kvsim.policy._gateway import ContractError
 from kvsim.policy.compiled import Compiled
 from kvsim.policy.contract import Policy
 from kvsim.policy.snapshot import Snapshot
-from kvsim.specs import check_settings, format_spec, parse_spec, split_list, unknown
+from kvsim.specs import check_settings, format_spec, parse_spec, split_list, unknown_name_message
 
 _KVSIM_FOLDER = str(Path(__file__).parents[1])
 # The built-in files whose name is not their policy's. A file called random.py would shadow the standard module.
@@ -242,7 +242,7 @@ def policy_path(name: str, contract: Contract = EVICTION) -> Path:
         return path
     if name.endswith(".py") or os.sep in name:
         raise PolicyError(f"{name}: no such {contract.noun} file")
-    raise PolicyError(unknown(contract.noun, name, named) + ", or give the path of a .py file")
+    raise PolicyError(unknown_name_message(contract.noun, name, named) + ", or give the path of a .py file")
 
 
 def find_policy(policy: object, contract: Contract = EVICTION) -> PolicyFactory:

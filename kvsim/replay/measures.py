@@ -101,7 +101,7 @@ class ReplayScenario:
         layout = model.layout(trace.block_size) if model else None
         interval = options.prefix_cache_retention_interval
         check_retention_interval(interval, layout)
-        hybrid_layout = layout if layout and layout.side_slots else None
+        hybrid_layout = layout if layout and layout.slots_per_hybrid_block else None
         rules = Rules(
             hold=options.hold,
             partial_block=options.partial_block,

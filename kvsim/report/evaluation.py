@@ -4,11 +4,11 @@ from collections import defaultdict
 
 from kvsim import text
 from kvsim.analysis.criteria import (
+    ENGINE_CRITERIA,
     LONGEST_TTFT,
     MEAN_TTFT,
-    OF_A_REPLAY,
-    OF_AN_ENGINE,
     RECOMPUTE_COST,
+    REPLAY_CRITERIA,
     THROUGHPUT,
     TOKEN_HIT_RATE,
     Criterion,
@@ -39,7 +39,7 @@ def provenance_of(findings: Findings) -> Provenance:
 
 def criterion_of(findings: Findings, tradeoff: Tradeoff) -> Criterion:
     """Return the measure in which a winner lost. A replay and an engine each have their own `hit-rate`."""
-    criteria = OF_A_REPLAY if isinstance(findings, ReplayFindings) else OF_AN_ENGINE
+    criteria = REPLAY_CRITERIA if isinstance(findings, ReplayFindings) else ENGINE_CRITERIA
     return criteria[tradeoff.measure]
 
 

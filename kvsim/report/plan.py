@@ -7,7 +7,7 @@ from kvsim import text
 from kvsim.planning.api_costs import ApiCost
 from kvsim.planning.break_even import TeamCost
 from kvsim.planning.demand import WORKING_DAYS_A_MONTH
-from kvsim.planning.result import CostPoint, OwnRule, Plan, PlanFindings, Speed
+from kvsim.planning.result import CostPoint, KvsimOnlyRule, Plan, PlanFindings, Speed
 from kvsim.report.simulation_wording import describe_latency_target
 from kvsim.report.table import Columns, TextTable
 from kvsim.report.terminal import say
@@ -218,7 +218,7 @@ def gpu_range_remark(plan: Plan) -> str:
     return " ".join(sentences)
 
 
-def kvsim_only_remark(findings: PlanFindings, rule: OwnRule) -> str:
+def kvsim_only_remark(findings: PlanFindings, rule: KvsimOnlyRule) -> str:
     """Return what a rule that no real engine has would do to the first plan's latency and cost."""
     saved_dollars = findings.plans[0].dollars_per_month - rule.dollars_per_month
     if saved_dollars >= 1:

@@ -112,7 +112,7 @@ class Hardware:
             setup=setup.changed(resolved),
             step_time=self.step_time,
             capacity=capacity,
-            hybrid=layout if layout and layout.side_slots else None,
+            hybrid=layout if layout and layout.slots_per_hybrid_block else None,
             ranks_step_together=num_ranks > 1 and has_experts,
         )
 
@@ -220,7 +220,7 @@ def _deployment(setup: Setup) -> tuple[Deployment, list[str]]:
         acceptance_length=setup.acceptance_length,
     )
     if setup.tensor_parallel_size and not setup.max_model_len and setup.capacity is None:
-        deployment = deployment.with_vast_context_cut()
+        deployment = deployment.with_context_shortened_to_fit()
 
     origin = f"{ENGINES[setup.engine]}'s on this GPU"
     if not setup.max_num_batched_tokens:

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from kvsim.analysis.compare import Lineup
-from kvsim.analysis.intervals import TIME_BLOCKS, draws_sessions
+from kvsim.analysis.intervals import NUM_PERIODS, draws_sessions
 from kvsim.parallel import parallel_map
 from kvsim.policy.loader import PolicyFactory
 from kvsim.replay.measures import ReplayScenario
@@ -113,10 +113,10 @@ def hints(data: StudyTrace) -> ExperimentResult[HintRow]:
         resampling = f"{num_redraws} draws of {trace.sessions:,} sessions, their start times and their hints"
     else:
         random = np.random.default_rng(0)
-        weights_by_draw = random.multinomial(TIME_BLOCKS, [1 / TIME_BLOCKS] * TIME_BLOCKS, NUM_TIME_DRAWS)
+        weights_by_draw = random.multinomial(NUM_PERIODS, [1 / NUM_PERIODS] * NUM_PERIODS, NUM_TIME_DRAWS)
         samples = [original.gap_closed(weights) for weights in weights_by_draw]
-        degrees_of_freedom = TIME_BLOCKS - 1
-        resampling = f"{NUM_TIME_DRAWS:,} draws of {TIME_BLOCKS} periods of time"
+        degrees_of_freedom = NUM_PERIODS - 1
+        resampling = f"{NUM_TIME_DRAWS:,} draws of {NUM_PERIODS} periods of time"
     rows = _rows(original.gap_closed(), np.array(samples), degrees_of_freedom)
 
     more_tables = {}
@@ -142,7 +142,7 @@ def hints(data: StudyTrace) -> ExperimentResult[HintRow]:
 
 def _extra_hits(trace: Trace, lineup: Lineup, sizes: list[int], qualities: list[HintQuality], seed: int) -> _ExtraHits:
     """Replay each policy with each quality of hints, and LRU and Belady without. `seed` draws the hints' errors."""
-    period_starts = np.arange(TIME_BLOCKS) * len(trace) // TIME_BLOCKS
+    period_starts = np.arange(NUM_PERIODS) * len(trace) // NUM_PERIODS
 
     def hits_by_period(quality: HintQuality, *policies: PolicyFactory) -> np.ndarray:
         schedule = ReplayScenario.of(with_hints(trace, quality.spec, seed)).schedule

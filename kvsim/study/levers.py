@@ -8,8 +8,8 @@ from itertools import product
 import numpy as np
 
 from kvsim.analysis.criteria import (
+    ENGINE_CRITERIA,
     GOODPUT,
-    OF_AN_ENGINE,
     P99_TURN_WAIT,
     START_WAIT,
     THROUGHPUT,
@@ -334,7 +334,7 @@ def _row(simulations: _Simulations, treatment: Treatment, load_name: str, load: 
         token_hit_rate=mean(TOKEN_HIT_RATE),
         simulated_requests_per_hour=mean(THROUGHPUT),
         simulated_goodput_per_hour=mean(GOODPUT),
-        simulated_p90_ttft_seconds=mean(OF_AN_ENGINE["p90-ttft"]),
+        simulated_p90_ttft_seconds=mean(ENGINE_CRITERIA["p90-ttft"]),
         simulated_mean_start_wait_seconds=mean(START_WAIT),
         simulated_p99_turn_wait_seconds=mean(P99_TURN_WAIT),
         throughput_ratio=throughput.middle,

@@ -131,7 +131,7 @@ def run_sweep(spec: GridSpec, out: str | Path | None, work: WorkOptions, client:
 
 
 @contextmanager
-def player_on(scheduler: "Client | str | None") -> Iterator["Player | None"]:
+def cluster_simulator(scheduler: "Client | str | None") -> Iterator["Player | None"]:
     """Yield a function that simulates a search's scenarios on a Dask cluster, or None if there is no scheduler."""
     if scheduler is None:
         yield None

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from kvsim.errors import KvsimError
-from kvsim.specs import check_settings, format_spec, parse_spec, unknown
+from kvsim.specs import check_settings, format_spec, parse_spec, unknown_name_message
 from kvsim.trace.trace import Trace
 
 # The hint of an agent's last request.
@@ -44,7 +44,7 @@ def with_hints(trace: Trace, spec: str | None, seed: int = 0) -> Trace:
 def _check_spec(kind: str, settings: dict[str, Any]) -> None:
     """Raise if the kind or a setting is unknown, or a setting is out of its range."""
     if kind not in _KINDS:
-        raise KvsimError("--hints: " + unknown("kind", kind, _KINDS))
+        raise KvsimError("--hints: " + unknown_name_message("kind", kind, _KINDS))
     check_settings(f"--hints {kind}", settings, () if kind == "none" else _MAX_SETTINGS)
     for name, value in settings.items():
         allowed_types = (int,) if name == "seed" else (int, float)

@@ -10,7 +10,7 @@ import pytest
 from helpers import TIMING
 
 import kvsim
-from kvsim.analysis.criteria import OF_AN_ENGINE
+from kvsim.analysis.criteria import ENGINE_CRITERIA
 from kvsim.analysis.intervals import UNDECIDED, paired_ratio, seed_of
 from kvsim.evaluation.best_cap import best_cap
 from kvsim.evaluation.served import draw_measures
@@ -103,7 +103,7 @@ def test_the_best_cap_is_the_best_of_all_on_seeds_that_judge_nothing(monkeypatch
     simulator, workload, seeds = Simulator(WorkOptions(jobs=1)), Workload(kvsim.load(LONG)), set()
     setup, run = Setup.from_table(CROWDED), simulator.run
     monkeypatch.setattr(simulator, "run", lambda many: seeds.update(each.seed for each in many) or run(many))
-    found = best_cap(simulator, workload, setup, OF_AN_ENGINE["throughput"])
+    found = best_cap(simulator, workload, setup, ENGINE_CRITERIA["throughput"])
 
     def rate(cap):
         scenarios = [simulator.scenario(workload, replace(setup, admission=cap), seed) for seed in seeds]
@@ -155,7 +155,7 @@ def called_different(load, measure, traces, rules):
     """For each pair of `rules` equivalent routers, on each of so many generated traces."""
     routers = [Salted(salt) for salt in range(rules)]
     setups = Setup.combinations({"timing": TIMING, "capacity": 3000, "replicas": 2, "router": routers, **LOADS[load]})
-    criterion = OF_AN_ENGINE[measure]
+    criterion = ENGINE_CRITERIA[measure]
     for seed in range(traces):
         trace = kvsim.load(f"{MANY if load == 'agents' else SMALL},seed={seed}", stagger=20)
         workload = Workload(replace(trace, starts=Starts()) if load == "recorded" else trace)

@@ -11,7 +11,7 @@ GOLDEN = MIRROR.parent / "golden"
 
 
 @pytest.mark.parametrize(
-    ("name", "block", "token", "side_slots", "blocks", "slots"),
+    ("name", "block", "token", "slots_per_hybrid_block", "blocks", "slots"),
     [
         ("gpt-oss-120b", 64, 36_864, 1, 2, 2),
         ("gemma-3-27b", 64, 81_920, 6, 16, 96),
@@ -21,11 +21,15 @@ GOLDEN = MIRROR.parent / "golden"
         ("llama-3.1-8b", 64, 131_072, 0, 0, 0),
     ],
 )
-def test_slots_and_checkpoints(name, block, token, side_slots, blocks, slots):
+def test_slots_and_checkpoints(name, block, token, slots_per_hybrid_block, blocks, slots):
     model = find_model(name)
     layout = model.layout(64)
     assert (layout.block_size, layout.slot_bytes, model.bytes_per_token) == (block, block * token, token)
-    assert (layout.side_slots, layout.checkpoint_blocks, layout.checkpoint_slots) == (side_slots, blocks, slots)
+    assert (layout.slots_per_hybrid_block, layout.checkpoint_blocks, layout.checkpoint_slots) == (
+        slots_per_hybrid_block,
+        blocks,
+        slots,
+    )
 
 
 @pytest.mark.skipif(not GOLDEN.is_dir(), reason="needs golden/ beside the folder of KVSIM_MIRROR")
@@ -48,19 +52,19 @@ def test_as_many_slots_as_vllm_has():
 )
 def test_latent_and_sparse_bytes_a_token(name, sizes):
     formats = KvFormat("bf16"), KvFormat("fp8"), KvFormat("fp8", scaled_sparse_entries=True)
-    assert tuple(find_model(name).kept_as(kv).bytes_per_token for kv in formats) == sizes
+    assert tuple(find_model(name).with_kv_format(kv).bytes_per_token for kv in formats) == sizes
 
 
 def test_compressed_layers_keep_an_entry_for_several_tokens_and_a_window():
     model = find_model("deepseek-v4-pro")
     assert (model.kv_dtype, round(model.bytes_per_token)) == ("fp8", 5511)
-    assert (model.layout(64).window, model.layout(64).side_slots) == (128, 7)
+    assert (model.layout(64).window, model.layout(64).slots_per_hybrid_block) == (128, 7)
 
 
 def test_a_block_grows_with_the_state_on_each_gpu():
     model = find_model("qwen3-next-80b")
     formats = KvFormat("fp8"), KvFormat(gpus=2), KvFormat(gpus=4)
-    assert [model.kept_as(kv).layout(16).block_size for kv in formats] == [1072, 544, 272]
+    assert [model.with_kv_format(kv).layout(16).block_size for kv in formats] == [1072, 544, 272]
     assert model.layout(512).block_size == 1024
 
 
@@ -70,16 +74,22 @@ def test_windows_of_several_lengths_count_as_the_longest(tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("changes", "token", "side_slots", "said"),
+    ("changes", "token", "slots_per_hybrid_block", "said"),
     [
         ({}, 8192, 0, ["alone"]),
         ({"max_position_embeddings": 128}, 8192, 0, []),
         (DELTA | {"layer_types": ["sliding_attention", "full_attention", "linear", "linear"]}, 4096, 1, ["beside"]),
     ],
 )
-def test_windows_that_have_no_blocks_of_their_own_keep_every_token(tmp_path, changes, token, side_slots, said):
+def test_windows_that_have_no_blocks_of_their_own_keep_every_token(
+    tmp_path, changes, token, slots_per_hybrid_block, said
+):
     model = model_of(tmp_path, {"sliding_window": 128} | changes)
-    assert (model.bytes_per_token, model.layout(64).side_slots, model.layout(64).window) == (token, side_slots, 0)
+    assert (model.bytes_per_token, model.layout(64).slots_per_hybrid_block, model.layout(64).window) == (
+        token,
+        slots_per_hybrid_block,
+        0,
+    )
     assert all(word in warning for word, warning in zip(said, model.warnings, strict=True))
 
 
@@ -89,7 +99,7 @@ def test_a_stated_size_is_that_of_a_slot():
 
 
 def test_slots_for_one_request():
-    assert CacheLayout(64, 1, 1).slots_to_run(6401, 512) == 101
-    assert CacheLayout(64, 1, 1, 6, 1024).slots_to_run(6400, 512) == 100 + 6 * (16 + 8 + 1)
-    assert CacheLayout(64, 1, 1, 6, 1024).slots_to_run(128, 512) == 2 + 6 * 2
-    assert CacheLayout(576, 1, 1, 3).slots_to_run(5760, 8192) == 10 + 3 * 4
+    assert CacheLayout(64, 1, 1).peak_slots(6401, 512) == 101
+    assert CacheLayout(64, 1, 1, 6, 1024).peak_slots(6400, 512) == 100 + 6 * (16 + 8 + 1)
+    assert CacheLayout(64, 1, 1, 6, 1024).peak_slots(128, 512) == 2 + 6 * 2
+    assert CacheLayout(576, 1, 1, 3).peak_slots(5760, 8192) == 10 + 3 * 4

@@ -122,7 +122,9 @@ class Case:
         sizes = self.capacity, self.host, self.disk, self.budget, self.seqs
         make = partial(slow_engine.SlowReplica, make_cache)
         if self.hybrid:
-            make = partial(slow_hybrid.SlowHybrid, self.hybrid.side_slots, self.hybrid.window, self.interval)
+            make = partial(
+                slow_hybrid.SlowHybrid, self.hybrid.slots_per_hybrid_block, self.hybrid.window, self.interval
+            )
         replicas = [make(self.trace.block_size, self.timing, *sizes, choose) for _ in range(self.replicas)]
         steps = slow_engine.simulate(jobs, replicas, route, self.max_model_len or np.inf, release)
         return steps, {

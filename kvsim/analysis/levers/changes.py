@@ -155,7 +155,7 @@ def entry_layout(today: Scenario) -> CacheLayout | None:
     gpus = today.engine.entry.setup.tensor_parallel_size
     if not (model and today.engine.prefill and gpus):
         return today.layout
-    return model.kept_as(replace(model.kv, gpus=gpus)).layout(today.workload.usual_block_size)
+    return model.with_kv_format(replace(model.kv, gpus=gpus)).layout(today.workload.usual_block_size)
 
 
 def host_blocks(today: Scenario) -> int:
@@ -225,21 +225,21 @@ def host_memories(today: Scenario) -> list[Change]:
     return [_host_memory(today, gib / gib_per_block, gib) for gib in sizes_in_gib]
 
 
-def most_host_gib(today: Scenario, gib_a_gpu: float | None = None) -> int:
+def most_host_gib(today: Scenario, gib_per_gpu: float | None = None) -> int:
     """Return the GiB of host memory that one replica or prefill worker could use as a cache.
 
-    `gib_a_gpu` overrides the usual amount for each GPU. If only step times are known, a worker has a whole server.
+    `gib_per_gpu` overrides the usual amount for each GPU. If only step times are known, a worker has a whole server.
     """
     if not today.hardware.deployment:
         return _MAX_HOST_GIB_PER_GPU * _GPUS_PER_SERVER
-    if gib_a_gpu is None:
+    if gib_per_gpu is None:
         gpu = today.hardware.deployment.placement.gpu
-        gib_a_gpu = min(_MAX_HOST_GIB_PER_GPU, int(_MAX_HOST_TO_GPU_MEMORY * gpu.memory_gib))
+        gib_per_gpu = min(_MAX_HOST_GIB_PER_GPU, int(_MAX_HOST_TO_GPU_MEMORY * gpu.memory_gib))
     entry = today.engine.entry
-    return int(gib_a_gpu * (entry.setup.tensor_parallel_size or 1) * entry.ranks)
+    return int(gib_per_gpu * (entry.setup.tensor_parallel_size or 1) * entry.ranks)
 
 
-def memory_step(today: Scenario, pooled: bool, share: float, gib_a_gpu: float | None = None) -> Change | None:
+def memory_step(today: Scenario, pooled: bool, share: float, gib_per_gpu: float | None = None) -> Change | None:
     """Return the change that adds `share` of the host memory which the machines can still spare.
 
     The memory goes to each worker or, if `pooled`, into one shared pool. Return None if it would not help: for
@@ -262,7 +262,7 @@ def memory_step(today: Scenario, pooled: bool, share: float, gib_a_gpu: float | 
     gib_per_block = layout.host_slot_bytes / GIB
     workers = entry.setup.replicas
     used_gib_per_worker = host_blocks(today) * gib_per_block / workers
-    added_gib_per_worker = share * (most_host_gib(today, gib_a_gpu) - used_gib_per_worker)
+    added_gib_per_worker = share * (most_host_gib(today, gib_per_gpu) - used_gib_per_worker)
     if added_gib_per_worker < 1:
         return None
     if not pooled:

@@ -10,7 +10,7 @@ from numbers import Real
 
 from kvsim.errors import TraceError
 from kvsim.ingest.records.row import Row, is_empty, plain_key
-from kvsim.specs import unknown
+from kvsim.specs import unknown_name_message
 
 # The (role, column name) pairs that the user gave with --column.
 UserColumns = tuple[tuple[str, str], ...]
@@ -174,7 +174,7 @@ def layout_of(
     units: dict[str, str] = {}
     for role, name in user_columns:
         if role not in USUAL_NAMES:
-            raise TraceError(unknown("column role", role, USUAL_NAMES))
+            raise TraceError(unknown_name_message("column role", role, USUAL_NAMES))
         if plain_key(name) not in unassigned:
             return TableLayout(columns=columns, missing=name)
         columns[role] = unassigned.pop(plain_key(name))

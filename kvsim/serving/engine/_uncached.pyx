@@ -26,7 +26,7 @@ cdef class UncachedMemory(KvMemory):
         self.caches_output_at_finish = False
         self.caches_lazily = False
         if engine.hybrid:
-            self.slots_per_hybrid_block = engine.hybrid.side_slots
+            self.slots_per_hybrid_block = engine.hybrid.slots_per_hybrid_block
             self.max_hybrid_blocks = engine.max_decode_hybrid_blocks
             self.hybrid_blocks_per_checkpoint = engine.hybrid.checkpoint_blocks
 

@@ -156,8 +156,8 @@ class Engine:
         chunk_blocks = _blocks_for(self.step_limits.token_budget, block_size) if self.hybrid.window else 1
         prefill_hybrid_blocks = np.minimum(prompt_blocks, self.hybrid.checkpoint_blocks + chunk_blocks)
         decode_hybrid_blocks = np.minimum(blocks + self.drafts, self.max_decode_hybrid_blocks)
-        prefill_slots = prompt_blocks + self.hybrid.side_slots * prefill_hybrid_blocks
-        decode_slots = blocks + self.hybrid.side_slots * decode_hybrid_blocks
+        prefill_slots = prompt_blocks + self.hybrid.slots_per_hybrid_block * prefill_hybrid_blocks
+        decode_slots = blocks + self.hybrid.slots_per_hybrid_block * decode_hybrid_blocks
         return np.maximum(prefill_slots, decode_slots)
 
 
