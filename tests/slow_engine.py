@@ -22,6 +22,7 @@ class Job:
     session: int = 0
     agent: int = 0
     duration: int = 0
+    seat: int = 0
     predecessors: list = field(default_factory=list)
     wait: int = 0
     sampled: int = 0
@@ -39,6 +40,8 @@ class Job:
     first_token: int | None = None
     finish: int | None = None
     hits: tuple = ()
+    decode_steps: int = 0
+    transferred: int = 0
 
 
 def jobs_of(trace):

@@ -244,6 +244,7 @@ class Rank:
 
     def hand_over(self, stay):
         target = self.cluster.pick(stay.job, self.cluster.decode)
+        stay.job.replica = target.number
         target.waiting.append(Stay(stay.job, target, stay, in_transit=True))
         target.group.poke(self.now)
 
@@ -332,6 +333,7 @@ class SglangRank(Rank):
                 self.cluster.held_up.add(self.group)
                 return False
             target.now, target.reserved, job.transferred = self.now, target.reserved + 1, job.prompt
+            job.replica = target.number
             target.take(there, 0, 0)
             target.park(there, self.timing["transfer_token_ps"] * job.prompt // 10**6)
             target.parked.remove(there)
@@ -387,7 +389,7 @@ class Workers:
     turns: dict = field(default_factory=dict)
 
 
-@dataclass
+@dataclass(kw_only=True)
 class Cluster:
     """`decode` are all the replicas where there is no `prefill`. Sizes are a replica's, but for the pool."""
 
@@ -406,6 +408,7 @@ class Cluster:
     together: bool = True
     route: object = None
     choose: object = None
+    max_model_len: float = math.inf
 
     def __post_init__(self):
         self.groups, self.held_up, self.has_rules = [], set(), bool(self.route or self.choose)
@@ -423,6 +426,8 @@ class Cluster:
                 ]
                 rules = self.choose if side is self.entry else None
                 side.ranks.append(kind(self, cache, tiers, budget, self.seqs, side is self.prefill, rules))
+            for number, rank in enumerate(side.ranks):
+                rank.number = number
             each = side.ranks_each if self.together else 1
             self.groups += [Group(side.ranks[at : at + each], self.timing) for at in range(0, len(side.ranks), each)]
         for group in self.groups:
@@ -445,7 +450,6 @@ class Cluster:
             rank = min(own[turn:] + own[:turn], key=load) if self.engine == "vllm" else own[turn]
             side.turns[replica] = (own.index(rank) + 1) % len(own)
         rank.sent.append(job)
-        job.replica = side.ranks.index(rank)
         return rank
 
     def could_run(self, job):
@@ -453,27 +457,39 @@ class Cluster:
         needs = [(self.decode, last), *([(self.prefill, job.prompt)] if self.prefill else [])]
         return job.prompt and all(-(-tokens // self.size) <= side.capacity // side.ranks_each for side, tokens in needs)
 
-    def simulate(self, jobs, max_model_len=math.inf):
-        """At recorded times. Fills in the jobs, and returns the number of steps."""
-        coming = []
-        for job in jobs:
-            job.number, job.decode_steps, job.transferred = job.index, 0, 0
-            front = self.timing.get("front_ps", 0) + self.timing.get("front_token_ps", 0) * job.prompt
-            if self.could_run(job) and job.prompt + job.output <= max_model_len:
-                coming.append((job.arrival + front // 10**6, job.index, job))
-        coming = deque(sorted(coming))
-        while (now := min([coming[0][0] if coming else math.inf, *(each.wake for each in self.groups)])) < math.inf:
-            ready = self.end_steps(now)
-            while coming and coming[0][0] == now:
-                job = coming.popleft()[2]
+    def is_served(self, job):
+        return self.could_run(job) and job.prompt + job.output <= self.max_model_len
+
+    def simulate(self, arrivals, until=math.inf):
+        """Serve what `arrivals` sends before the time `until`. Fill in its jobs, and return the number of steps."""
+        in_front_end = []
+        while True:
+            routing_times = [job.routed_at for job in in_front_end]
+            now = min(arrivals.next_time(), *routing_times, *(group.wake for group in self.groups))
+            if now >= until:
+                return sum(group.steps for group in self.groups)
+            woken = self.end_steps(now)
+            arrivals.notice_done(now)
+            while arrivals.next_time() == now:
+                job = arrivals.pop()
+                if self.is_served(job):
+                    front_ps = self.timing.get("front_ps", 0) + self.timing.get("front_token_ps", 0) * job.prompt
+                    job.routed_at = now + front_ps // 10**6
+                    in_front_end.append(job)
+                else:
+                    job.done = True
+                    arrivals.notice_done(now)
+            for job in [job for job in in_front_end if job.routed_at == now]:
+                in_front_end.remove(job)
                 rank = self.pick(job, self.entry)
+                job.replica = rank.number
                 rank.waiting.append(Stay(job, rank))
                 rank.group.poke(now)
-            ready += self.end_steps(now)
+            woken += self.end_steps(now)
+            arrivals.notice_done(now)
             for group in self.groups:
-                if group in ready:
+                if group in woken:
                     group.start(now)
-        return sum(group.steps for group in self.groups)
 
     def end_steps(self, now):
         ended = []

@@ -3,11 +3,13 @@
 import random
 from dataclasses import dataclass, replace
 from fractions import Fraction
+from typing import NamedTuple
 
 import numpy as np
 import pytest
 import slow_engine
 import slow_layouts
+import slow_traffic
 from crowded import ROUND, Case, trace_of
 from slow_cache import SlowCache
 
@@ -19,17 +21,43 @@ from kvsim.serving.workload.load import Load
 from kvsim.serving.workload.workload import Workload
 
 FEATURES = ("drafts", "sglang", "ranks", "prefill", "pool", "front")
+LOADS = ("recorded", "closed loop", "agents")
 DEFAULTS = {
     "policy": builtin("lru"),
     "router": builtin("round-robin", ROUTING),
     "admission": builtin("fcfs", ADMISSION),
 }
 SECOND = 1_000_000
+# How long agents are simulated, and their longest pause.
+AGENT_SECONDS = 120
+AGENT_MAX_GAP = 4
+
+
+class Outcome(NamedTuple):
+    """What became of a request that was not rejected. Whatever has not happened yet is -1."""
+
+    row: int
+    replica: int
+    arrival: int
+    scheduled: int
+    first_token: int
+    finish: int
+    preemptions: int
+    transferred: int
+    hit_tokens: int
+    host_hit_tokens: int
+    disk_hit_tokens: int
+    pool_hit_tokens: int
+
+
+class Result(NamedTuple):
+    steps: int
+    requests: list[Outcome]
 
 
 @dataclass
 class Layout:
-    """`prefill` is the prefill workers' replicas, ranks and capacity."""
+    """A case, with a deployment to serve it on. `prefill` is the prefill workers' replicas, ranks and capacity."""
 
     case: Case
     engine: str = "vllm"
@@ -40,6 +68,8 @@ class Layout:
     together: bool = True
     prefill: tuple | None = None
     links: dict | None = None
+    agents: int | None = None
+    seed: int = 0
 
     @classmethod
     def drawn(cls, seed, features):
@@ -96,78 +126,119 @@ class Layout:
             prefill = Side(theirs, engine.step_time, self.prefill[2], engine.hybrid, self.together)
         return replace(engine, setup=setup, prefill=prefill, ranks_step_together=self.together)
 
+    def under(self, load, seed):
+        """Return this layout with its requests sent by one of `LOADS`."""
+        if load == "agents":
+            return replace(self, agents=2 + seed % 5, seed=seed)
+        return replace(self, case=replace(self.case, closed=load == "closed loop"))
+
     def served(self, **rules):
-        return serve(Workload(self.case.trace), self.built(**rules), Load(self.case.closed))
+        load = Load(closed=self.case.closed, max_gap=self.case.max_gap)
+        if self.agents:
+            load = Load(closed=True, max_gap=AGENT_MAX_GAP, agents=self.agents, duration=AGENT_SECONDS)
+        return serve(Workload(self.case.trace), self.built(**rules), load, self.seed)
 
     def fast(self, **rules):
+        """Return the engine's result."""
         served = self.served(**rules)
-        names = "replica", "scheduled", "first_token", "finish", "preemptions", "transferred", "hit_tokens"
-        jobs = served.jobs[served.taken]
-        return served.steps, {
-            int(job["row"]): (*(int(job[name]) for name in names), *job["tier_hit_tokens"][:3].tolist()) for job in jobs
-        }
+        jobs = served.jobs[served.jobs["replica"] >= 0]
+        columns = [jobs[name].tolist() for name in Outcome._fields[:-3]] + jobs["tier_hit_tokens"].T[:3].tolist()
+        return Result(served.steps, [Outcome(*values) for values in zip(*columns, strict=True)])
 
     def slow(self, make_cache=slow_engine.PlainLru, route=None, choose=None):
-        case, jobs = self.case, slow_engine.jobs_of(self.case.trace)
+        """Return the step-by-step engine's result."""
+        case = self.case
         cluster = slow_layouts.Cluster(
-            make_cache,
-            case.trace.block_size,
-            case.timing | (self.links or {}),
-            slow_layouts.Workers(case.replicas, self.ranks, case.capacity),
-            self.prefill and slow_layouts.Workers(*self.prefill),
-            {"host": case.host, "disk": case.disk, "pool": case.pool},
-            *(case.budget, case.seqs, self.engine, self.drafts, Fraction(self.accepted), self.output_limit),
-            *(self.together, route, choose),
+            make_cache=make_cache,
+            size=case.trace.block_size,
+            timing=case.timing | (self.links or {}),
+            decode=slow_layouts.Workers(case.replicas, self.ranks, case.capacity),
+            prefill=self.prefill and slow_layouts.Workers(*self.prefill),
+            tier_sizes={"host": case.host, "disk": case.disk, "pool": case.pool},
+            budget=case.budget,
+            seqs=case.seqs,
+            engine=self.engine,
+            drafts=self.drafts,
+            accepted=Fraction(self.accepted),
+            output_limit=self.output_limit,
+            together=self.together,
+            route=route,
+            choose=choose,
+            max_model_len=case.max_model_len or np.inf,
         )
-        steps = cluster.simulate(jobs, case.max_model_len or np.inf)
-        return steps, {
-            job.index: (
-                job.replica,
-                job.scheduled,
-                job.first_token,
-                job.finish,
-                job.preemptions,
-                job.transferred,
-                *job.hits,
-            )
-            for job in jobs
-            if job.replica is not None
-        }
+        jobs = slow_engine.jobs_of(case.trace)
+        if self.agents:
+            arrivals = slow_traffic.Seats(jobs, self.agents, AGENT_MAX_GAP * SECOND, self.seed, cluster.is_served)
+            steps = cluster.simulate(arrivals, until=AGENT_SECONDS * SECOND)
+        else:
+            if case.closed:
+                slow_engine.close_the_loop(jobs, np.inf if case.max_gap is None else case.max_gap * SECOND)
+            arrivals = slow_traffic.Arrivals(jobs)
+            steps = cluster.simulate(arrivals)
+        return Result(steps, [outcome_of(job) for job in arrivals.arrived if job.replica is not None])
+
+
+def outcome_of(job):
+    times = [-1 if time is None else time for time in (job.arrival, job.scheduled, job.first_token, job.finish)]
+    hits = job.hits or (0, 0, 0, 0)
+    return Outcome(job.index, job.replica, *times, job.preemptions, job.transferred, *hits)
 
 
 def some_features(seed):
-    return [each for each in FEATURES if random.Random(f"{seed} {each}").random() < 0.55]
+    return [feature for feature in FEATURES if random.Random(f"{seed} {feature}").random() < 0.55]
+
+
+def layouts_with(features, load):
+    # A closed loop sends less while the engine is full, so it takes more cases for SGLang to retract as often.
+    count = 360 if features == ["sglang"] and load != "recorded" else 120
+    return [Layout.drawn(seed, features).under(load, seed) for seed in range(count)]
 
 
 def mixed(seed):
     return Layout.drawn(seed, some_features(seed))
 
 
-@pytest.mark.parametrize("features", [*([each] for each in FEATURES), ["sglang", "prefill"]], ids=" ".join)
-def test_each_alone(features):
-    for seed in range(120):
-        layout = Layout.drawn(seed, features)
+@pytest.mark.parametrize("load", LOADS)
+@pytest.mark.parametrize("features", [*([feature] for feature in FEATURES), ["sglang", "prefill"]], ids=" ".join)
+def test_each_alone(features, load):
+    for seed, layout in enumerate(layouts_with(features, load)):
         assert layout.fast() == layout.slow(), seed
 
 
-def test_all_together():
-    for seed in range(400):
-        assert mixed(seed).fast() == mixed(seed).slow(), (seed, some_features(seed))
+@pytest.mark.parametrize("load", LOADS)
+def test_all_together(load):
+    for seed in range(400 if load == "recorded" else 200):
+        layout = mixed(seed).under(load, seed)
+        assert layout.fast() == layout.slow(), (seed, some_features(seed))
 
 
-def test_the_cases_are_crowded():
-    for features, place in ((["sglang"], 4), (["drafts"], 4), (["prefill"], 4), (["prefill"], 5), (["pool"], 9)):
-        served = [Layout.drawn(seed, features).fast()[1] for seed in range(100)]
-        assert sum(any(job[place] for job in jobs.values()) for jobs in served) > 5, (features, place)
+@pytest.mark.parametrize("load", LOADS)
+@pytest.mark.parametrize(
+    ("feature", "event"),
+    [
+        ("sglang", "preemptions"),
+        ("drafts", "preemptions"),
+        ("prefill", "preemptions"),
+        ("prefill", "transferred"),
+        ("pool", "pool_hit_tokens"),
+    ],
+)
+def test_the_cases_are_crowded(feature, event, load):
+    results = [layout.fast() for layout in layouts_with([feature], load)]
+    assert sum(any(getattr(request, event) for request in result.requests) for result in results) > 5
 
 
-def test_with_a_router_an_admission_rule_and_a_policy():
+@pytest.mark.parametrize("load", LOADS)
+def test_with_a_router_an_admission_rule_and_a_policy(load):
     policy = builtin("lfu")
     rules = {"router": builtin("sticky", ROUTING), "admission": builtin("longest-prefix", ADMISSION), "policy": policy}
-    for seed in range(100):
-        layout = mixed(seed)
-        make = lambda capacity, layout=layout: SlowCache(capacity, policy.make(), layout.case.trace.block_size)  # noqa: E731
-        assert layout.fast(**rules) == layout.slow(make, slow_engine.sticky, slow_engine.longest_prefix), seed
+    for seed in range(100 if load == "recorded" else 40):
+        layout = mixed(seed).under(load, seed)
+
+        def make_cache(capacity, block_size=layout.case.trace.block_size):
+            return SlowCache(capacity, policy.make(), block_size)
+
+        assert layout.fast(**rules) == layout.slow(make_cache, slow_engine.sticky, slow_engine.longest_prefix), seed
 
 
 @pytest.mark.parametrize(
@@ -180,7 +251,7 @@ def test_with_a_router_an_admission_rule_and_a_policy():
     ],
     ids=str,
 )
-def test_every_request_is_answered_in_a_closed_loop_and_with_side_blocks(rules):
+def test_every_request_is_answered_in_a_closed_loop_and_with_hybrid_blocks(rules):
     contracts = {"router": ROUTING, "admission": ADMISSION, "policy": DEFAULTS["policy"].contract}
     rules = {part: builtin(name, contracts[part]) for part, name in rules.items()}
     for seed in range(25 if rules else 600):
@@ -203,21 +274,21 @@ def test_vllm_sends_only_what_the_decode_worker_lacks_and_sglang_all():
     layout = Layout(
         Case(requests_of("aaaa", "aaaabb"), ROUND, 1000), prefill=(1, 1, 100), links={"transfer_token_ps": 1}
     )
-    assert [job[5] for job in layout.fast()[1].values()] == [9, 5]
-    assert [job[5] for job in replace(layout, engine="sglang").fast()[1].values()] == [9, 13]
+    assert [request.transferred for request in layout.fast().requests] == [9, 5]
+    assert [request.transferred for request in replace(layout, engine="sglang").fast().requests] == [9, 13]
 
 
 @pytest.mark.parametrize("engine", ["vllm", "sglang"])
-def test_a_full_decode_side_holds_up_the_prefill_side(engine):
+def test_a_full_decode_worker_holds_up_the_prefill_worker(engine):
     case = Case(requests_of("aaaa", "bbbb", "cccc", gap=0, output=50), ROUND, 30)
     tight = Layout(case, engine, prefill=(1, 1, 5), links={"transfer_token_ps": 1})
     tight.case.seqs = 1
     roomy = replace(tight, case=replace(case, capacity=10_000, seqs=9))
-    assert tight.fast()[1][2][1] > 45 * SECOND > 10 * SECOND > roomy.fast()[1][2][1]
+    assert tight.fast().requests[2].scheduled > 45 * SECOND > 10 * SECOND > roomy.fast().requests[2].scheduled
 
 
 def test_one_ranks_prefill_slows_the_others_decodes_unless_they_are_independent():
     trace = trace_of([(0, 0, 0, 0, "a", 0, 9), (3, 0, 1, 0, "b" * 50, 0, 1)], 2)
     layout = Layout(Case(trace, ROUND | {"token_ps": 10**11}, 400), ranks=2)
-    finishes = [replace(layout, together=together).fast()[1][0][3] for together in (True, False)]
+    finishes = [replace(layout, together=together).fast().requests[0].finish for together in (True, False)]
     assert finishes[0] - finishes[1] == 9.9 * SECOND

@@ -94,6 +94,8 @@ cdef class PushedTransfers(Transfers):
             return True
         if not self.picked_rank.count(job_id):
             self.picked_rank[job_id] = self.decode_workers.pick_rank(job_id)
+            # A router notes its pick in the job, but the request is not that rank's until there is room for it.
+            job.replica = job.prefill_rank
         cdef Scheduler target = self.decode_workers.scheduler_of(self.picked_rank[job_id])
         if not (target.waiting.empty() and target.num_running < target.max_num_seqs
                 and target.memory.can_admit(job, num_reserved_slots=0)):
