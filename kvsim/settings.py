@@ -338,6 +338,13 @@ class LoadOptions(SeedOptions, ReadOptions):
     """How a trace is read, and how its sessions are then arranged in time."""
 
     cache: bool = option(True, "Reuse the earlier parse of files that have not changed.  [default: on]")
+    since: str | None = option(
+        None,
+        "Use only the requests from this time on: a date like 2026-11-02T09:30 (UTC unless it has a zone), "
+        "or a time from the trace's start like 15m or 2h.",
+        "TIME",
+    )
+    until: str | None = option(None, "Use only the requests before this time, which is written as for --since.", "TIME")
     sessions: int | None = option(None, "Use only the first N sessions of the trace.", "N", least=1, most=10**10)
     stagger: float | None = option(
         None,

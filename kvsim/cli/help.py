@@ -64,7 +64,7 @@ OPTION_SECTIONS = {
         prefill_data_parallel_size transfer_bandwidth""",
     "Replaying the cache without an engine": "hold partial_block warmup",
     "Reading the trace": "format columns block_size time_unit duration_unit tokenizer skip_bad_lines cache",
-    "Arranging the trace's sessions": "sessions stagger window concurrency hints",
+    "Arranging the trace's sessions": "since until sessions stagger window concurrency hints",
     "Output": "as_json html plot no_plot per_request unfinished out fail_on_worse",
     "Seeds and speed": "seed seeds draws jobs compile scheduler",
 }

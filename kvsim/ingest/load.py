@@ -16,6 +16,7 @@ from kvsim.trace.arrange import arrange
 from kvsim.trace.block_size import coarsen
 from kvsim.trace.hints import with_hints
 from kvsim.trace.limits import MAX_TOKENS
+from kvsim.trace.period import in_period
 from kvsim.trace.synthetic import SyntheticAgents, generate
 from kvsim.trace.trace import SYNTHETIC, Trace
 
@@ -42,6 +43,7 @@ def load_trace(sources: tuple[TraceSource, ...], loading: LoadOptions) -> Trace:
             os.fspath(source) if isinstance(source, str | os.PathLike) else trace.origin.name for source in sources
         ]
         trace = _with_origin(trace, inputs={"sources": names, "read_options": asdict(options)})
+    trace = in_period(trace, loading.since, loading.until)
     trace = arrange(trace, loading.sessions, loading.stagger, loading.window, loading.concurrency, loading.seed)
     trace = _record_load_options(trace, loading)
     return with_hints(trace, loading.hints, loading.seed)

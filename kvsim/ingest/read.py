@@ -13,6 +13,7 @@ from kvsim.ingest.formats import FORMATS, reader_of
 from kvsim.ingest.formats.reader import NoRequest, Reader
 from kvsim.ingest.formats.table import TableReader
 from kvsim.ingest.records.columnar import frame_records, open_parquet, parquet_records
+from kvsim.ingest.records.columns import is_measurement
 from kvsim.ingest.records.containers import unwrapped
 from kvsim.ingest.records.dates import ORDERS, OtherDateOrder
 from kvsim.ingest.records.json_text import CutOff, NotJson, Record
@@ -243,7 +244,10 @@ class _TraceAssembler:
     def _build_trace(self) -> Trace:
         """Return the trace that was read, or raise a TraceError that says why there is none."""
         if self.converted is not None:
-            return coarsen(self.converted, self.options.block_size)
+            # Up to version 2 of the format, a table's TTFTs were kept as a column of the user's own.
+            columns = self.converted.extra_columns
+            visible = {name: values for name, values in columns.items() if not is_measurement(name)}
+            return coarsen(replace(self.converted, extra_columns=visible), self.options.block_size)
         if self.reader is None:
             reasons = "".join(f"\n  {error}" for error in self.passed_over[:_FILES_TO_NAME])
             raise TraceError(f"{self.name}: holds no trace" + (reasons or ", and no file at all"))

@@ -15,6 +15,7 @@ from kvsim.trace.sessions import infer_sessions
 from kvsim.trace.trace import (
     COLUMNS,
     OPTIONAL_COLUMNS,
+    SECOND,
     UNKNOWN,
     Origin,
     Starts,
@@ -27,6 +28,8 @@ Chain = tuple[int, int]
 EMPTY_CHAIN: Chain = (-1, 0)
 # Python keeps a byte that is not UTF-8 as a surrogate. This maps the printable ones to their Latin-1 characters.
 _SURROGATES_AS_LATIN = {0xDC00 + byte: byte for byte in range(0xA0, 0x100)}
+# A time from here on is taken to count from 1970. This one is in 2001.
+_EARLIEST_DATE = 10**9 * SECOND
 # What `Builder` stores for every request, in the order in which `add` lists them.
 _FIELDS = (
     *("arrival", "duration", "input_tokens", "output_tokens", "reported_hit_tokens", "lifetime"),
@@ -37,6 +40,11 @@ _FIELDS = (
 def legible(text: str) -> str:
     """Return a name in a form that can be printed, even if it was read from bytes that were not UTF-8."""
     return text.translate(_SURROGATES_AS_LATIN).encode(errors="backslashreplace").decode()
+
+
+def _is_measured(ttft: int, duration: int, output_tokens: int) -> bool:
+    """Return whether a logged TTFT is real. For an answer that was not streamed, loggers write 0 or its latency."""
+    return ttft > 0 and (ttft != duration or output_tokens == 1)
 
 
 class Numbering(dict[Hashable, int]):
@@ -126,6 +134,7 @@ class Builder:
         output_tokens: int,
         *,
         duration: int = UNKNOWN,
+        ttft: int = UNKNOWN,
         session: Hashable = None,
         agent: Hashable = None,
         kind: Hashable = "",
@@ -158,6 +167,8 @@ class Builder:
             self._optional["written_tokens"].set(len(self), written_tokens)
         if written_5m_tokens:
             self._optional["written_5m_tokens"].set(len(self), written_5m_tokens)
+        if _is_measured(ttft, duration, output_tokens):
+            self._optional["ttft"].set(len(self), ttft)
         if columns:
             for name, value in columns.items():
                 self._extra[name].set(len(self), value)
@@ -199,7 +210,10 @@ class Builder:
         columns = self._built_in_columns(file_rank)
         columns["partial"] = length.astype(np.int64) * block_size > columns["input_tokens"]
         if not origin.own_clock:
-            columns["arrival"] -= columns["arrival"].min()
+            first_arrival = int(columns["arrival"].min())
+            columns["arrival"] -= first_arrival
+            if first_arrival >= _EARLIEST_DATE:
+                origin = replace(origin, epoch=first_arrival)
         extra_columns = {name: column.to_array(len(self), np.float64("nan")) for name, column in self._extra.items()}
         # Free the rows before the tree is laid out, to lower the peak of memory.
         self._values = array("q")

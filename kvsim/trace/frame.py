@@ -34,6 +34,7 @@ def to_frame(trace: RequestTable) -> pd.DataFrame:
         "follows": _as_categories(trace.follows, Follows),
         "provider": _as_categories(trace.provider, Provider),
         "reported_hit_tokens": np.where(trace.reported_hit_tokens == UNKNOWN, np.nan, trace.reported_hit_tokens),
+        "reported_ttft_seconds": np.where(trace.ttft == UNKNOWN, np.nan, trace.ttft / SECOND),
         "lifetime_seconds": np.where(trace.lifetime == 0, np.nan, trace.lifetime),
     }
     built_in_names = set(columns)

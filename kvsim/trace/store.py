@@ -35,9 +35,15 @@ if TYPE_CHECKING:
     from pyarrow import Table
     from pyarrow.parquet import ParquetFile
 
-VERSION = 2
+VERSION = 3
 METADATA_KEY = b"kvsim"
-_STORED_NAMES = {"arrival": "arrival_us", "duration": "duration_us", "lifetime": "lifetime_s", "hint": "hint_s"}
+_STORED_NAMES = {
+    "arrival": "arrival_us",
+    "duration": "duration_us",
+    "ttft": "ttft_us",
+    "lifetime": "lifetime_s",
+    "hint": "hint_s",
+}
 _EXTRA_PREFIX = "extra_"
 _ORIGIN_FIELDS = ("own_clock", "synthetic", "sessions_inferred", "caveats", "rows")
 _INT32_MAX = 2**31 - 1
@@ -172,11 +178,12 @@ def _read_optional_columns(table: "Table", num_models: int) -> dict[str, np.ndar
         "follows": (0, max(Follows)),
         "written_tokens": (UNKNOWN, _INT32_MAX),
         "written_5m_tokens": (UNKNOWN, _INT32_MAX),
+        "ttft": (UNKNOWN, _MAX_TIME),
     }
     columns = {
-        name: _integers(table, name, least, most).astype(OPTIONAL_COLUMNS[name].dtype)
+        name: _integers(table, _stored_name(name), least, most).astype(OPTIONAL_COLUMNS[name].dtype)
         for name, (least, most) in ranges.items()
-        if name in table.column_names
+        if _stored_name(name) in table.column_names
     }
     if "tool" in columns:
         # The leading 0 keeps that number for "no tool".

@@ -71,6 +71,7 @@ OPTIONAL_COLUMNS: dict[str, np.generic] = {
     "follows": np.int8(0),
     "written_tokens": np.int32(UNKNOWN),
     "written_5m_tokens": np.int32(0),
+    "ttft": np.int64(UNKNOWN),
 }
 
 
@@ -87,6 +88,8 @@ class Origin:
     time_unit: str = "us"
     own_clock: bool = False
     """Whether each session counts time from its own start, so that the log does not say how they overlapped."""
+    epoch: int | None = None
+    """The date of the trace's time 0, in microseconds since 1970, if the log has dates. A converted trace has none."""
     synthetic: bool = False
     sessions_inferred: bool = False
     """Whether some sessions were worked out from continued prefixes, because the log names none."""
@@ -152,11 +155,11 @@ class RequestTable:
     arrival: np.ndarray
     """Microseconds, never falling."""
     duration: np.ndarray
-    """Microseconds, or UNKNOWN."""
+    """The request's latency as the log measured it, in microseconds, or UNKNOWN."""
     input_tokens: np.ndarray
     output_tokens: np.ndarray
     reported_hit_tokens: np.ndarray
-    """What the provider says it read from its cache, or UNKNOWN."""
+    """What the server or provider says it read from its cache, or UNKNOWN."""
     lifetime: np.ndarray
     """The seconds for which the provider was asked to cache the prompt, or 0. Of two lifetimes, it is the longer."""
     session: np.ndarray
@@ -191,6 +194,8 @@ class RequestTable:
     """What the provider says it wrote to its cache, or UNKNOWN."""
     written_5m_tokens: np.ndarray = field(default_factory=_not_given)
     """Where a request wrote for two lifetimes, the part that was written for five minutes."""
+    ttft: np.ndarray = field(default_factory=_not_given)
+    """The time to the first token as the log measured it, in microseconds, or UNKNOWN. No policy or rule sees it."""
     extra_columns: dict[str, np.ndarray] = field(default_factory=dict)
     """The user's own numbers, with NaN for none."""
     tool_names: list[str] = field(default_factory=list)

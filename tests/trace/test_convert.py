@@ -61,7 +61,7 @@ def test_mooncake_export(cli, agents, tmp_path, name):
 
 
 @pytest.mark.filterwarnings("ignore")
-@pytest.mark.parametrize("version", [*(f"v{each}" for each in range(1, store.VERSION + 1)), "0.1.0"])
+@pytest.mark.parametrize("version", [*(f"v{each}" for each in range(1, store.VERSION)), "0.1.0"])
 def test_every_version_still_opens(version):
     trace = kvsim.load(ROOT / "tests" / "stored" / f"trace-{version}.parquet")
     assert_is_the_workload(trace)

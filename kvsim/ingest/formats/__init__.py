@@ -11,6 +11,7 @@ FORMATS = {
     "bailian": "bailian.BailianReader",
     "mooncake": "mooncake.MooncakeReader",
     "aiperf": "mooncake.AIPerfReader",
+    "aiperf-records": "aiperf_records.AIPerfRecordsReader",
     "dynamo": "dynamo.DynamoReader",
     "tracelab": "tracelab.TraceLabReader",
     "codex": "codex.CodexReader",

@@ -63,6 +63,8 @@ class Call:
     place: Place
     arrival: int
     duration: int = UNKNOWN
+    # The time from the arrival to the answer's first token.
+    ttft: int = UNKNOWN
     input_tokens: int = UNKNOWN
     output_tokens: int = 0
     session: Hashable = None

@@ -53,6 +53,7 @@ class DynamoReader(Reader):
         output_tokens = request.count("output_tokens", 0)
         reported = request.count("cached_tokens", UNKNOWN)
         duration = duration_of(request, "total_time_ms", "ms", UNKNOWN)
+        ttft = duration_of(request, "ttft_ms", "ms", UNKNOWN)
         if self.is_repeat((arrival, chain, duration), request.label("request_id")):
             return
         self.builder.add(
@@ -61,6 +62,7 @@ class DynamoReader(Reader):
             input_tokens,
             output_tokens,
             duration=duration,
+            ttft=ttft,
             session=session,
             kind=parent is not None,
             stop=stop_named(finish.word("finish_reason")),

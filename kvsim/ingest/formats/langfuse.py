@@ -71,6 +71,8 @@ class LangfuseReader(PromptReader):
         call = Call(place=self.place, arrival=arrival, model=model, provider=provider_of(model))
         if not is_empty(row.value("end_time")):
             call.duration = max(self.clock.read(row, "end_time") - call.arrival, 0)
+        if not is_empty(row.value("completion_start_time")):
+            call.ttft = self.clock.read(row, "completion_start_time") - call.arrival
         _read_counts(call, row)
         if not is_empty(prompt := decoded(row.value("input"))):
             body = prompt if isinstance(prompt, dict) and "messages" in prompt else {"messages": prompt}

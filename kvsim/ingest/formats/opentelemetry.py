@@ -11,6 +11,7 @@ from kvsim.ingest.formats.calls import Call, LeftOut, first_tool_name, generates
 from kvsim.ingest.formats.counted import CountedReader
 from kvsim.ingest.formats.spans import LoggedSpan, has_spans, spans_in
 from kvsim.ingest.formats.usage import first_count
+from kvsim.ingest.records.clock import duration_of
 from kvsim.ingest.records.row import Row, decoded
 from kvsim.settings import ReadOptions
 from kvsim.trace.trace import UNKNOWN, Stop
@@ -36,6 +37,8 @@ _CACHE_WRITE = (
     "gen_ai.usage.details.cache_write_tokens",
     "llm.token_count.prompt_details.cache_write",
 )
+# In seconds. The first is the convention's own, and the second is vLLM's.
+_TTFT = ("gen_ai.response.time_to_first_chunk", "gen_ai.latency.time_to_first_token")
 _MODEL = ("gen_ai.request.model", "gen_ai.response.model", "llm.model_name")
 _SESSION = ("gen_ai.conversation.id", "session.id", "gen_ai.session.id", "gcp.vertex.agent.session_id")
 _OPERATION = ("gen_ai.operation.name", "llm.request.type", "openinference.span.kind")
@@ -97,6 +100,7 @@ class OpenTelemetryReader(CountedReader):
         operation = _first_label(attributes, _OPERATION).lower()
         model = _first_label(attributes, _MODEL)
         call = Call(place=self.place, arrival=logged.start, duration=max(logged.duration, 0), model=model)
+        call.ttft = max(duration_of(attributes, name, "s", UNKNOWN) for name in _TTFT)
         _read_counts(call, attributes)
         has_prompt = call.input_tokens > 0
 
@@ -243,6 +247,8 @@ def _merge(call: Call, other: Call) -> None:
     if call.reported_hit_tokens == UNKNOWN:
         call.reported_hit_tokens = other.reported_hit_tokens
     call.written_tokens = max(call.written_tokens, other.written_tokens)
+    if call.ttft == UNKNOWN:
+        call.ttft = other.ttft
     call.model = call.model or other.model
     call.stop = call.stop or other.stop
     call.tool = call.tool or other.tool

@@ -23,13 +23,11 @@ from kvsim.ingest.sources import Source
 from kvsim.settings import ReadOptions
 from kvsim.trace.block_size import coarsen, settle_block_size
 from kvsim.trace.builder import Builder, Chain, Lanes, Numbering
+from kvsim.trace.measured import hit_gap_warnings
 from kvsim.trace.trace import SYNTHETIC, UNKNOWN, Origin, Trace
 
 # The block size for logs that have no blocks of their own. It is vLLM's default.
 DEFAULT_BLOCK_SIZE = 16
-# Warn if the log's hit rate differs from the trace's by more than this. Rounding to blocks, a warm start and reused
-# output tokens explain a smaller difference.
-_MAX_HIT_RATE_GAP = 0.2
 # The time unit is suspect if, of at least this many later turns, over this share arrive during the turn before.
 _MIN_TURNS_TO_JUDGE = 20
 _MAX_OVERLAPPING_SHARE = 0.8
@@ -163,6 +161,7 @@ class Reader:
             call.input_tokens,
             call.output_tokens,
             duration=call.duration,
+            ttft=call.ttft,
             session=call.session,
             agent=call.agent,
             kind=call.agent is not None,
@@ -251,7 +250,7 @@ class Reader:
         trace = self.builder.finish(self.lanes, block_size, origin, self.file_rank())
         _check_durations(trace, origin)
         self._check_time_unit(trace, origin)
-        _check_reported_hits(trace, origin)
+        origin.caveats.extend(hit_gap_warnings(trace))
         origin.caveats.extend(left_out)
         return coarsen(trace, self.options.block_size)
 
@@ -299,29 +298,6 @@ def _check_durations(trace: Trace, origin: Origin) -> None:
     if num_instant:
         remarks = origin.caveats if num_instant > len(trace) / 2 else origin.notes
         remarks.append(f"{num_instant:,} requests have neither a duration nor an output length, so they hold no pins.")
-
-
-def _check_reported_hits(trace: Trace, origin: Origin) -> None:
-    """Add a caveat if the hits that the log reports are far from those of an unlimited cache.
-
-    The log's own counts are the only check that does not rest on the assumptions made in reading it.
-    """
-    has_report = trace.reported_hit_tokens != UNKNOWN
-    if not has_report.any():
-        return
-    total_tokens = max(int(trace.input_tokens[has_report].sum()), 1)
-    reported = int(trace.reported_hit_tokens[has_report].sum()) / total_tokens
-    reusable = int(trace.whole_chains.reuse.seen_blocks[has_report].sum()) * trace.block_size / total_tokens
-    if abs(reported - reusable) <= _MAX_HIT_RATE_GAP:
-        return
-    if reported > reusable:
-        causes = "was warm before the log began, or the log hides what prompts share and hits are undercounted"
-    else:
-        causes = "lost that much, or the log hides what tells prompts apart and hits are overcounted"
-    origin.caveats.append(
-        f"The log reports hits on {reported:.0%} of input tokens, far from the {reusable:.0%} of an unlimited "
-        f"replay. Either its cache {causes}."
-    )
 
 
 def _turns_mostly_overlap(trace: Trace) -> bool:

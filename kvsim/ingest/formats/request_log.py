@@ -23,7 +23,7 @@ from kvsim.ingest.formats.calls import (
 from kvsim.ingest.formats.chat import ATTRIBUTION_HEADER, lifetime_asked, render_chat
 from kvsim.ingest.formats.delays import Delays
 from kvsim.ingest.formats.table import ColumnReader
-from kvsim.ingest.formats.usage import read_usage
+from kvsim.ingest.formats.usage import fill_in_omitted_hits, read_usage
 from kvsim.ingest.records.columns import TableLayout, is_number, layout_of
 from kvsim.ingest.records.row import Row, RowError, decoded, is_empty, plain_key
 from kvsim.settings import ReadOptions
@@ -45,7 +45,20 @@ _MAX_DISTINCT_TRACE_IDS = 0.9
 _ONE_DAY = 24 * 3600
 # The column roles that a line's top-level fields may have. Names such as `stop` and `input` are left out, because here
 # they are the request's own settings.
-_LINE_ROLES = {"time", "date", "end", "duration", "session", "agent", "model", "tool", "hint", "request_id"}
+_LINE_ROLES = {
+    "time",
+    "date",
+    "end",
+    "duration",
+    "ttft",
+    "first_token",
+    "session",
+    "agent",
+    "model",
+    "tool",
+    "hint",
+    "request_id",
+}
 
 
 def _has_prompt(body: Row, is_nested: bool) -> bool:
@@ -101,7 +114,7 @@ def _can_have_role(row: Row, name: str, role: str) -> bool:
     if role == "session":
         # These ids are often made up for each call.
         return plain_key(name) not in ("traceid", "chatid")
-    if role in ("duration", "hint"):
+    if role in ("duration", "ttft", "hint"):
         return is_number(row.value(name))
     return role in _LINE_ROLES
 
@@ -323,6 +336,7 @@ class RequestLogReader(ColumnReader):
                 f"{self.describe_place(*without_text[0].place)}: the logger cut, redacted or left out its prompt, "
                 "and no session ties the calls together, so nothing says which share a prefix. Log prompts whole"
             )
+        fill_in_omitted_hits(self.calls)
         self.notes.append("A prompt is its tools, system and messages, each after its role, without cache_control.")
         super().complete()
         self.warn_if_unit_assumed()

@@ -31,6 +31,7 @@ from kvsim.trace.trace import SECOND, UNKNOWN, Trace
 
 # If most durations would be longer than this when read as seconds, they are more likely in milliseconds.
 _PLAUSIBLE_DURATION = 300 * SECOND
+_PLAUSIBLE_TTFT = 30 * SECOND
 # Requests that differ in one of these columns share no block.
 _KEY_ROLES = ("salt", "adapter", "image")
 # A row's token ids look cut if its prompt count exceeds them by this factor, and by a block more.
@@ -47,6 +48,8 @@ class ColumnReader(PromptReader):
         self.user_columns = tuple(options.columns.items())
         # How many durations without a unit are implausibly long as seconds.
         self.num_long_durations = 0
+        # Whether a TTFT was taken to be in seconds because nothing named its unit.
+        self.assumed_ttft_unit = False
 
     def time_in(self, row: Row, layout: TableLayout, role: str) -> int:
         """Return the time in the column with this role, in microseconds."""
@@ -110,6 +113,12 @@ class ColumnReader(PromptReader):
                 self.num_long_durations += 1
         if column("end") and arrival is not None:
             self._use_end_time(call, row, layout)
+        if name := column("ttft"):
+            unit = layout.units.get("ttft") or self.options.duration_unit
+            call.ttft = duration_of(row, name, unit or "s", UNKNOWN)
+            self.assumed_ttft_unit = self.assumed_ttft_unit or not unit
+        elif (name := column("first_token")) and arrival is not None and not is_empty(row.value(name) or None):
+            call.ttft = self.time_in(row, layout, "first_token") - arrival
         return call
 
     def _use_end_time(self, call: Call, row: Row, layout: TableLayout) -> None:
@@ -132,6 +141,27 @@ class ColumnReader(PromptReader):
             )
         if self.calls:
             super().complete()
+
+    def finish(self) -> Trace:
+        """Return the trace, with its TTFTs in the unit that its latencies allow, or without them if none does."""
+        trace = super().finish()
+        if self.assumed_ttft_unit and _ttfts_are_too_long(trace, _PLAUSIBLE_TTFT):
+            trace = replace(trace, ttft=np.where(trace.ttft == UNKNOWN, UNKNOWN, trace.ttft // 1000))
+            trace.origin.caveats.append("The TTFTs have no unit, and are taken as ms: as seconds they are too long.")
+        if _ttfts_are_too_long(trace, np.inf):
+            trace = replace(trace, ttft=np.full(len(trace), UNKNOWN))
+            trace.origin.caveats.append(
+                "The TTFTs are left out, because most are longer than a whole request. Check their unit."
+            )
+        return trace
+
+
+def _ttfts_are_too_long(trace: Trace, limit: float) -> bool:
+    """Return whether most TTFTs exceed their request's latency, or `limit` microseconds where the log has none."""
+    has_ttft = trace.ttft != UNKNOWN
+    # The factor allows for a latency that was rounded, or measured at another place.
+    longest = np.where(trace.duration > 0, 2 * trace.duration, limit)
+    return bool(has_ttft.any() and (trace.ttft > longest)[has_ttft].mean() > 0.5)
 
 
 class TableReader(ColumnReader):

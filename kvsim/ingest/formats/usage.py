@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 from kvsim.ingest.formats.calls import FIVE_MINUTES, ONE_HOUR, Call
 from kvsim.ingest.records.row import Row
-from kvsim.trace.trace import UNKNOWN
+from kvsim.trace.trace import UNKNOWN, Provider
 
 _WRITE_NAMES = (
     "cache_creation_input_tokens",
@@ -47,3 +47,17 @@ def read_usage(call: Call, usages: Sequence[Row]) -> None:
     else:
         call.lifetime = FIVE_MINUTES if written_for_5m else 0
         call.written_5m_tokens = 0
+
+
+def fill_in_omitted_hits(calls: Sequence[Call]) -> None:
+    """Set to 0 the hits that a server left out of its usage because there were none.
+
+    SGLang and older versions of vLLM do that, and so hide exactly the requests that missed. It shows when a model's
+    other calls have hits, and none of them reports 0.
+    """
+    reporting_models = {call.model for call in calls if call.reported_hit_tokens > 0}
+    omitting_models = reporting_models - {call.model for call in calls if call.reported_hit_tokens == 0}
+    for call in calls:
+        is_omitted = call.reported_hit_tokens == UNKNOWN and call.input_tokens != UNKNOWN
+        if is_omitted and call.model in omitting_models and call.provider == Provider.UNKNOWN:
+            call.reported_hit_tokens = 0

@@ -29,6 +29,7 @@ class _Call:
     input_tokens: int
     output_tokens: int
     duration: int
+    ttft: int
     stop: int
     model: str
 
@@ -69,6 +70,7 @@ class WekaReader(Reader):
                 call.input_tokens,
                 call.output_tokens,
                 duration=call.duration,
+                ttft=call.ttft,
                 session=session,
                 agent=call.agent,
                 kind=bool(call.agent),
@@ -96,6 +98,7 @@ class WekaReader(Reader):
                     input_tokens=entry.count("in"),
                     output_tokens=entry.count("out", 0),
                     duration=duration_of(entry, "api_time", "s", UNKNOWN),
+                    ttft=duration_of(entry, "ttft", "s", UNKNOWN),
                     stop=stop_named(entry.label("stop")),
                     model=model,
                 )

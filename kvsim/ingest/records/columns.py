@@ -35,10 +35,13 @@ USUAL_NAMES = {
     "output_tokens": "output_tokens completion_tokens output_length output_len generated_tokens response_tokens "
     "num_decode_tokens tokens_out osl output completion response",
     "cached_tokens": "cached_tokens cached_input_tokens cache_read_tokens cache_read_input_tokens cache_read "
-    "hit_tokens prefix_tokens",
+    "hit_tokens prefix_tokens num_cached_tokens cached_prompt_tokens prompt_cache_hit_tokens cache_hit_tokens",
     "cache_write_tokens": "cache_write_tokens cache_write_input_tokens cache_creation_input_tokens "
     "cache_creation_tokens cache_write",
-    "duration": "duration latency e2e_latency api_time elapsed response_time total_time request_duration",
+    "duration": "duration latency e2e_latency api_time elapsed response_time total_time request_duration "
+    "request_latency e2el",
+    "ttft": "ttft time_to_first_token first_token_latency",
+    "first_token": "completion_start_time first_token_time first_token_at",
     "end": "end_time ended_at finish_time",
     "stop": "stop_reason finish_reason stop",
     "status": "status_code http_status status",
@@ -50,7 +53,13 @@ USUAL_NAMES = {
     "block_size": "block_size",
 }
 COUNT_ROLES = ("input_tokens", "output_tokens", "cached_tokens", "cache_write_tokens", "block_size")
-TIME_ROLES = ("time", "duration", "end", "hint")
+TIME_ROLES = ("time", "duration", "ttft", "first_token", "end", "hint")
+# What is known of a request only once it has been served: the roles, and other usual names that kvsim has no use for.
+_MEASURED_ROLES = ("cached_tokens", "cache_write_tokens", "duration", "ttft", "first_token", "end")
+_OTHER_MEASURED_NAMES = (
+    "tpot time_per_output_token itl avg_itl inter_token_latency queue_time queue_wait prefill_time decode_time "
+    "hit_rate cache_hit_rate kv_hit_rate"
+)
 # The roles that show what a prompt contains, the most exact first.
 CONTENT_ROLES = ("block_ids", "token_ids", "text")
 # How many of a file's first rows are looked at to tell columns of text from columns of numbers.
@@ -91,7 +100,7 @@ class TableLayout:
     columns: dict[str, str]
     # The time unit for each role whose column names one, as `latency_ms` does.
     units: dict[str, str] = field(default_factory=dict)
-    # The columns that have no role.
+    # The columns that have no role, and are no measurement.
     others: tuple[str, ...] = ()
     # A column that the user named and the table does not have.
     missing: str = ""
@@ -152,6 +161,16 @@ def unit_in(name: str) -> str | None:
     return next((_UNIT_OF[word] for word in candidates if word in _UNIT_OF), None)
 
 
+@lru_cache(maxsize=1024)
+def is_measurement(name: str) -> bool:
+    """Return whether a column's name is that of something measured in serving a request, such as `tpot_ms`.
+
+    A policy can read a column of the user's own as soon as a request arrives, so no such column may become one.
+    """
+    names = " ".join([*(USUAL_NAMES[role] for role in _MEASURED_ROLES), _OTHER_MEASURED_NAMES]).split()
+    return any(plain_key(name) == plain_key(usual) + unit for usual in names for unit in ("", *_UNIT_OF))
+
+
 def _spellings(role: str, numeric: frozenset[str]) -> Iterable[tuple[str, str | None]]:
     """Yield the plain keys that a role's column may have, the likeliest first, each with the unit that it names."""
     needs_numbers = role != "text"
@@ -192,4 +211,5 @@ def layout_of(
                     units[role] = unit
                 break
     others = tuple(name for name in names if plain_key(name) and plain_key(name) in unassigned)
+    others = tuple(name for name in others if not is_measurement(name))
     return TableLayout(columns=columns, units=units, others=others)

@@ -233,7 +233,7 @@ def _with_summaries_before(trace: Trace, places: np.ndarray) -> Trace:
         "stop": Stop.UNKNOWN,
         "hint": np.where(np.isnan(trace.hint[places]), np.nan, 0),
         "reported_hit_tokens": UNKNOWN,
-        **{name: OPTIONAL_COLUMNS[name] for name in ("tool", "written_tokens", "written_5m_tokens")},
+        **{name: OPTIONAL_COLUMNS[name] for name in ("tool", "written_tokens", "written_5m_tokens", "ttft")},
     }
     columns = {name: np.insert(getattr(trace, name), places, value) for name, value in summary_values.items()}
     # Durations are stated, so that an answer that is cut leaves the pause after it as it was.
