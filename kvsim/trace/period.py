@@ -36,7 +36,7 @@ def in_period(trace: AnyTrace, since: str | None, until: str | None) -> AnyTrace
     caveats = [caveat for caveat in trace.origin.caveats if not is_hit_gap_warning(caveat)]
     caveats += hit_gap_warnings(part)
     previous, _ = trace.turns
-    num_under_way = np.count_nonzero((previous[first:last] >= 0) & (previous[first:last] < first))
+    num_under_way = int(np.count_nonzero((previous[first:last] >= 0) & (previous[first:last] < first)))
     if num_under_way:
         caveats.append(
             f"The period begins in the middle of {text.count(num_under_way, 'conversation')}. A simulation starts "
