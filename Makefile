@@ -3,9 +3,15 @@ BIN := .venv/bin
 EXPERIMENTS := validate characterize gap ablation hints levers lifetimes checkpoints leaderboard
 AISIMULATE := aisimulate==0.13.0.dev202610270000000085
 CYTHON := $(shell find kvsim -name '*.pyx' -o -name '*.pxd')
+# The environment with the real vLLM. Name one that exists to use it as it is.
+VLLM_ENV ?= .venv-vllm
+VLLM_RECIPE := tests/vllm/environment
+VLLM_TESTS ?= tests/vllm
+# vLLM would warn of them as unknown settings.
+unexport VLLM_ENV VLLM_TESTS
 BUILD_INPUTS := pyproject.toml setup.py $(CYTHON)
 
-.PHONY: setup data repro $(EXPERIMENTS) test lint stub docs bench fit-step-time fit-reserve fit-acceptance clusters agents clean
+.PHONY: setup data repro $(EXPERIMENTS) test setup-vllm test-vllm lint stub docs bench fit-step-time fit-reserve fit-acceptance clusters agents clean
 # `make -j setup data repro` must still get the data first.
 .NOTPARALLEL:
 
@@ -37,6 +43,16 @@ $(EXPERIMENTS): setup
 
 test: setup
 	$(BIN)/pytest
+
+setup-vllm: $(if $(filter .venv-vllm,$(VLLM_ENV)),.venv-vllm/.installed)
+
+.venv-vllm/.installed: $(addprefix $(VLLM_RECIPE)/,install requirements.txt pyproject.toml)
+	PYTHON=$(PYTHON) $(VLLM_RECIPE)/install .venv-vllm
+	touch $@
+
+# PYTHONPATH gives vLLM the stand-in for a GPU, and the kvsim that is built in .venv.
+test-vllm: setup setup-vllm
+	PYTHONPATH=$(abspath $(VLLM_RECIPE)) $(VLLM_ENV)/bin/python -m pytest $(VLLM_TESTS)
 
 # mypy cannot follow the mapping of policies/ and traces/ into the package, so it checks a staged copy.
 lint: setup
@@ -76,5 +92,5 @@ agents: setup
 	$(BIN)/python scripts/real_agents.py --write $(MEASURED)
 
 clean:
-	rm -rf .venv build *.egg-info
+	rm -rf .venv .venv-vllm build *.egg-info
 	find kvsim -name '*.so' -delete
