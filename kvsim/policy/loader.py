@@ -161,7 +161,7 @@ def user_frame(error: BaseException) -> traceback.FrameSummary | None:
 
 def _is_machinery(filename: str) -> bool:
     """Return whether a file belongs to Python's import system or to kvsim, other than its built-in policies."""
-    if filename.endswith(".pyx") or filename.startswith("<frozen "):
+    if filename.endswith((".pyx", ".pxd")) or filename.startswith("<frozen "):
         return True
     return filename.startswith(_KVSIM_FOLDER + os.sep) and "policies" not in Path(filename).parts[-3:]
 
