@@ -10,9 +10,9 @@ from processes import BIN, cost_of, taking_turns
 
 import kvsim
 from kvsim.analysis.confirmation import confirm
-from kvsim.analysis.levers.changes import CACHE_AWARE_ROUTERS
 from kvsim.analysis.runner import Runner, Trial
 from kvsim.billing.prices import load_prices
+from kvsim.launch.routers import cache_aware_routers
 from kvsim.planning.costs import Rent
 from kvsim.serving.config import Setup
 from kvsim.serving.run import Simulator
@@ -54,7 +54,11 @@ def grid(runner, pinned, most_gpus):
         routers = [None]
         if layout.replicas * layout.data_parallel_size > 1 or layout.prefill_replicas > 1:
             memories += [{"shared_pool": f"{pool * halves // 2}GiB"} for halves in (1, 2)]
-            routers = CACHE_AWARE_ROUTERS
+            try:
+                service = runner.scenario(replace(layout, capacity=10**6)).service
+            except kvsim.KvsimError:
+                continue
+            routers = cache_aware_routers(service, with_a_command=True)
         for dtype, memory, router in itertools.product((None, "fp8"), memories, routers):
             with suppress(kvsim.KvsimError):
                 setup = replace(layout, kv_dtype=dtype, router=router, **memory)

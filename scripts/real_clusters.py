@@ -15,7 +15,7 @@ import numpy as np
 import pandas as pd
 
 from kvsim import EngineRequest, ReplicaView, Router
-from kvsim.hardware.engines import ENGINES
+from kvsim.launch.engines import ENGINES
 from kvsim.parallel import parallel_map
 from kvsim.policy.loader import builtin
 from kvsim.policy.rule_contracts import ROUTING
@@ -260,7 +260,7 @@ def page(routed: pd.DataFrame, offloaded: dict[str, pd.DataFrame], seeds: int, o
     """Return the paragraphs of results/hardware/clusters.md. `offloaded` has each engine's comparison."""
     num_clear, wrong = wrong_orders(routed, "throughput")
     offload_errors = " and ".join(
-        f"{throughput_errors(rows).median():.0%} under {ENGINES[engine]}" for engine, rows in offloaded.items()
+        f"{throughput_errors(rows).median():.0%} under {ENGINES[engine].NAME}" for engine, rows in offloaded.items()
     )
     paragraphs = [
         "# Does kvsim predict a real cluster?",
@@ -283,7 +283,7 @@ def page(routed: pd.DataFrame, offloaded: dict[str, pd.DataFrame], seeds: int, o
         *section("Routers", routed, "output tokens"),
     ]
     for engine, rows in offloaded.items():
-        paragraphs += section(f"Host memory under {ENGINES[engine]}", rows, "input and output tokens")
+        paragraphs += section(f"Host memory under {ENGINES[engine].NAME}", rows, "input and output tokens")
     return paragraphs
 
 

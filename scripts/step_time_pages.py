@@ -11,7 +11,7 @@ from held_out_errors import HeldOut
 from kvsim.calibration.benchmark import Benchmark
 from kvsim.calibration.held_out import CheckedRun, Errors
 from kvsim.hardware.constants import Constants
-from kvsim.hardware.engines import ENGINES
+from kvsim.launch.engines import ENGINES
 from kvsim.report.table import TextTable
 from kvsim.text import Numeral
 
@@ -70,7 +70,7 @@ def server_row_names(server: Benchmark) -> list[str]:
     """Return the names of all rows that a server counts towards."""
     setup = server.engine.setup
     model = server.run.labels["model"]
-    names = ["all", model, f"{model}, {setup.gpu}", f"with {ENGINES[setup.engine]}"]
+    names = ["all", model, f"{model}, {setup.gpu}", f"with {ENGINES[setup.engine].NAME}"]
     if setup.prefill_replicas:
         names.append("with prefill workers")
     if setup.data_parallel_size > 1:

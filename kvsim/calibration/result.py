@@ -15,10 +15,10 @@ from kvsim.calibration.runs import MeasuredRun, read_runs
 from kvsim.calibration.selection import KV_DTYPES, SETTINGS, has_expert_parallelism, select_runs
 from kvsim.errors import KvsimError
 from kvsim.hardware.coverage import Coverage, MeasuredLayout
-from kvsim.hardware.engines import ENGINES
 from kvsim.hardware.evidence import describe_coverage
 from kvsim.hardware.roofline import Roofline
 from kvsim.hardware.timing_file import write_timing
+from kvsim.launch.engines import ENGINES
 from kvsim.models.config import DTYPE_BYTES, find_dtype
 from kvsim.serving.config import Setup
 from kvsim.serving.scenario import Lookups
@@ -67,7 +67,7 @@ def calibrate_files(
         setup = replace(setup, acceptance_length=round(fmean(accepted), 2))
         assumptions.append(f"--acceptance-length {setup.acceptance_length:g}, the mean that the runs report")
     if setup.engine != Setup.engine:
-        assumptions.append(f"--engine {setup.engine}, since the runs are {ENGINES[setup.engine]}'s")
+        assumptions.append(f"--engine {setup.engine}, since the runs are {ENGINES[setup.engine].NAME}'s")
     benchmarks = [_checked(Benchmark.of(run, setup, lookups)) for run in runs]
     first = benchmarks[0]
     constants, checked = fit_deployment(benchmarks), check_fit(benchmarks)

@@ -14,7 +14,6 @@ from functools import cached_property
 from kvsim.errors import KvsimError
 from kvsim.hardware.acceptance import choose_acceptance_length, default_acceptance_length
 from kvsim.hardware.constants import fitted_constants
-from kvsim.hardware.engines import ENGINES, batch_limits, default_memory_share, defaults_to_fp8_cache
 from kvsim.hardware.evidence import step_time_source
 from kvsim.hardware.gpus import Gpu, find_gpu, gpu_presets
 from kvsim.hardware.parallelism import check_parallelism, valid_tensor_parallel_sizes
@@ -22,6 +21,8 @@ from kvsim.hardware.placement import Placement
 from kvsim.hardware.reserve import fitted_reserve
 from kvsim.hardware.roofline import Roofline
 from kvsim.hardware.step_time import StepTime
+from kvsim.launch.engines import ENGINES
+from kvsim.launch.vllm import BLOCK_SIZE as VLLM_BLOCK_SIZE
 from kvsim.models.config import DTYPE_BYTES, Model
 from kvsim.models.layers import KvFormat
 from kvsim.models.layout import CacheLayout
@@ -31,7 +32,6 @@ from kvsim.specs import unknown_name_message
 
 __all__ = ["Deployment", "default_acceptance_length", "deploy", "find_gpu"]
 
-VLLM_BLOCK_SIZE = 64
 _GIB = 1 << 30
 # A `--max-model-len` that kvsim suggests or chooses is a multiple of this many tokens.
 _CONTEXT_STEP = 1024
@@ -96,7 +96,10 @@ class Deployment:
     @property
     def gpu_memory_utilization(self) -> float:
         """The share of each GPU's memory that the engine uses: the user's, or else the engine's default."""
-        return self.stated_memory_share or default_memory_share(self.placement, self.max_num_batched_tokens)
+        if self.stated_memory_share:
+            return self.stated_memory_share
+        num_gpus = self.placement.gpus_stepping_together
+        return ENGINES[self.engine].default_memory_share(self.gpu, self.max_num_batched_tokens, num_gpus)
 
     @property
     def weight_bytes_per_gpu(self) -> int:
@@ -170,15 +173,15 @@ class Deployment:
 
         The other GPU has its own default batch limits. The user may or may not have set ours, so the larger count.
         """
-        defaults = batch_limits(self.engine, gpu)
+        default_tokens, default_seqs = ENGINES[self.engine].batch_limits(gpu)
         moved = replace(
             self,
             gpu=gpu,
-            max_num_batched_tokens=max(defaults.max_num_batched_tokens, self.max_num_batched_tokens),
-            max_num_seqs=max(defaults.max_num_seqs, self.max_num_seqs),
+            max_num_batched_tokens=max(default_tokens, self.max_num_batched_tokens),
+            max_num_seqs=max(default_seqs, self.max_num_seqs),
         )
         # An fp8 cache that is only the default on our GPU cannot be counted on elsewhere.
-        kv_dtype = "bf16" if defaults_to_fp8_cache(self.engine, self.model, self.gpu) else self.model.kv_dtype
+        kv_dtype = "bf16" if _defaults_to_fp8_cache(self.engine, self.model, self.gpu) else self.model.kv_dtype
         return moved._with_kv_format(_kv_format(self.engine, gpu, self.model.kv.gpus, kv_dtype))
 
     def _longest_context_that_fits(self, usual_block_size: int) -> int:
@@ -266,19 +269,19 @@ def deploy(
             f"--gpu-memory-utilization must be above 0 and at most 1, like 0.9, not {gpu_memory_utilization}"
         )
 
-    kv_dtype = "fp8" if defaults_to_fp8_cache(engine, model, gpu) else model.kv_dtype
+    kv_dtype = "fp8" if _defaults_to_fp8_cache(engine, model, gpu) else model.kv_dtype
     model = replace(model, shape=shape).with_kv_format(_kv_format(engine, gpu, tensor_parallel_size or 1, kv_dtype))
     # The drafting layers are added last, because a stated `--kv-bytes-per-token` does not include their cache.
     if speculative_tokens:
         model = replace(model, shape=shape.with_drafters(speculative_tokens))
-    default_limits = batch_limits(engine, gpu)
+    default_tokens, default_seqs = ENGINES[engine].batch_limits(gpu)
     deployment = Deployment(
         model=model,
         gpu=gpu,
         stated_memory_share=gpu_memory_utilization,
         context_length=max_model_len or model.context_length,
-        max_num_batched_tokens=max_num_batched_tokens or default_limits.max_num_batched_tokens,
-        max_num_seqs=max_num_seqs or default_limits.max_num_seqs,
+        max_num_batched_tokens=max_num_batched_tokens or default_tokens,
+        max_num_seqs=max_num_seqs or default_seqs,
         assumptions=[],
         data_parallel_size=data_parallel_size,
         expert_parallel=expert_parallel,
@@ -314,13 +317,18 @@ def _shape_to_deploy(model: Model, weight_dtype: str | None) -> Shape:
     return model.shape
 
 
+def _defaults_to_fp8_cache(engine: str, model: Model, gpu: Gpu) -> bool:
+    """Return True if the user gave no `--kv-dtype`, and the engine then picks fp8 for this model on this GPU."""
+    return bool(model.shape and not model.kv_dtype_given and ENGINES[engine].defaults_to_fp8_cache(model.shape, gpu))
+
+
 def _kv_format(engine: str, gpu: Gpu, num_gpus: int, dtype: str) -> KvFormat:
     """Return the format in which this engine's kernels store the cache on this GPU."""
     return KvFormat(
         dtype=dtype,
         gpus=num_gpus,
         scaled_sparse_entries=gpu.architecture in ("hopper", "blackwell-rtx"),
-        host_keeps_copies=gpu.architecture in ("cdna", "cdna4") or engine == "sglang",
+        host_keeps_copies=ENGINES[engine].host_keeps_copies(gpu),
     )
 
 
@@ -328,7 +336,7 @@ def _dtype_assumptions(model: Model, shape: Shape, engine: str, stated_weight_dt
     """Return a phrase for each assumption about the number types of the cache and the weights."""
     assumptions = []
     if not model.kv_dtype_given:
-        reason = "" if model.kv_dtype == "bf16" else f", {ENGINES[engine]}'s default for this model"
+        reason = "" if model.kv_dtype == "bf16" else f", {ENGINES[engine].NAME}'s default for this model"
         assumptions.append(f"--kv-dtype {model.kv_dtype}{reason}")
 
     dense_layers_are_bf16 = all(weights.format == BF16 for weights in shape.weights if weights.use is Use.DENSE)

@@ -35,6 +35,8 @@ class Gpu(msgspec.Struct, frozen=True, kw_only=True):
     """The speed of the direct link between GPUs, such as NVLink. If None, the GPUs talk over the host link."""
     linked_gpus: Annotated[int, msgspec.Meta(ge=1)] = 8
     """How many GPUs that link connects. A larger group has to talk over the network."""
+    gpus_per_machine: Annotated[int, msgspec.Meta(ge=1)] = 8
+    """How many GPUs share one operating system, and so one host memory."""
     host_link_gb_per_second: _LinkSpeed = 32
     """The speed of the link to host memory, which is usually PCIe."""
     disk_gb_per_second: _LinkSpeed = 7

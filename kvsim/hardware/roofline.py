@@ -12,10 +12,10 @@ import numpy as np
 from numpy.typing import NDArray
 
 from kvsim.hardware.constants import Constants
-from kvsim.hardware.engines import graph_tokens
 from kvsim.hardware.links import CARD_GB_PER_SECOND, load_seconds
 from kvsim.hardware.placement import Placement
 from kvsim.hardware.step_time import PICOSECONDS, StepTime
+from kvsim.launch.engines import ENGINES
 from kvsim.models.layers import AttentionLayers, RecurrentLayers
 
 Floats = NDArray[np.float64]
@@ -109,11 +109,12 @@ class Roofline:
         placement = self.placement
         loads = load_seconds(placement)
         max_decode_tokens = min(_MAX_TABLE_REQUESTS * (1 + placement.drafts), _MAX_TABLE_TOKENS)
+        graph_tokens = ENGINES[placement.engine].graph_tokens(placement.gpu, placement.expert_gpus, placement.drafts)
         return StepTime(
             decode_step_ps=_tabulate(self.decode_step, max_decode_tokens),
             prefill_step_ps=_tabulate(self.prefill_step, _MAX_TABLE_TOKENS),
             expert_step_ps=_tabulate(self.expert_step, _MAX_TABLE_TOKENS) if placement.ranks_step_together else None,
-            graph_tokens=graph_tokens(placement) if placement.ranks_step_together else 0,
+            graph_tokens=graph_tokens if placement.ranks_step_together else 0,
             request_ps=round(PICOSECONDS * self.request),
             kv_read_ps=round(PICOSECONDS * self.kv_read),
             attention_pair_ps=round(PICOSECONDS * self.attention_pair),

@@ -7,9 +7,9 @@ from kvsim import text
 from kvsim.analysis import targets
 from kvsim.analysis.design_search.judge import IDLE_BUSY_SHARE
 from kvsim.analysis.levers.changes import host_gib
-from kvsim.hardware.engines import ENGINES
+from kvsim.launch.engines import ENGINES
+from kvsim.launch.lines import launch_lines
 from kvsim.models.config import find_model
-from kvsim.planning.launch import launch_lines
 from kvsim.planning.result import Plan, Speed
 from kvsim.provenance import repeating_flags
 from kvsim.serving.config import DEFAULT_ROUTER, Setup
@@ -39,7 +39,7 @@ def describe_plan(
         confirmed_seeds=seeds,
         may_change_quality=_quality_changes(scenario),
         flags=repeating_flags(scenario.workload.trace, scenario.seed, setup.given()),
-        launch=launch_lines(scenario),
+        launch=launch_lines(scenario.service),
         timing=scenario.engine.step_time.source,
         assumptions=summarise([scenario], rows).assumptions,
         setup=setup,
@@ -108,7 +108,7 @@ def _title(scenario: Scenario) -> str:
         parts.append(f"{engine.admission.name} admission")
     if engine.router.name != DEFAULT_ROUTER:
         parts.append(f"{engine.router.name} router")
-    return f"{setup.model} on {scenario.gpus} × {engine.setup.gpu}, {ENGINES[setup.engine]}: {', '.join(parts)}"
+    return f"{setup.model} on {scenario.gpus} × {engine.setup.gpu}, {ENGINES[setup.engine].NAME}: {', '.join(parts)}"
 
 
 def _workers(setup: Setup, noun: str) -> str:

@@ -1,7 +1,6 @@
 """How far real step times may be from a scenario's, and the benchmarks that would settle that."""
 
 import math
-import shlex
 import statistics
 import zlib
 from collections.abc import Sequence
@@ -13,6 +12,7 @@ import numpy as np
 from kvsim.hardware.coverage import PHASES, Phase
 from kvsim.hardware.evidence import calibrated_range, formula_range
 from kvsim.hardware.placement import Placement
+from kvsim.launch.shell import THIS_HOST, join, quote
 from kvsim.serving.config import Setup
 from kvsim.serving.scenario import Scenario
 
@@ -166,7 +166,9 @@ def _bench_line(scenario: Scenario, load: _BenchmarkLoad) -> str:
     # The source of the step times changes with each calibration, so a later plan's lines get new seeds too.
     seed = zlib.crc32(f"{load} {scenario.engine.step_time.source}".encode()) % 100_000
     return (
-        f"vllm bench serve --model MODEL --dataset-name random --seed {seed} --ignore-eos "
+        f"vllm bench serve --model {quote(scenario.service.checkpoint.name)} --host {THIS_HOST} "
+        f"{'--trust-remote-code ' if scenario.service.checkpoint.family.has_own_code else ''}"
+        f"--dataset-name random --seed {seed} --ignore-eos "
         f"--random-input-len {load.prompt_tokens} --random-output-len {load.output_tokens} "
         f"--max-concurrency {load.clients} --num-prompts {load.prompts} --save-result --result-dir results/"
     )
@@ -178,4 +180,4 @@ def _calibrate_line(scenario: Scenario) -> str:
     server = replace(server, prefill_replicas=min(setup.prefill_replicas, 1))
     would_overwrite = setup.timing and Path(setup.timing).name == "timing.toml"
     out = "timing-2.toml" if would_overwrite else "timing.toml"
-    return shlex.join(["kvsim", "calibrate", "results/", *server.flags(), "--out", out])
+    return join(["kvsim", "calibrate", "results/", *server.flags(), "--out", out])

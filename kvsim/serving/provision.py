@@ -1,5 +1,6 @@
 """Works out the hardware that a `Setup` describes: a model on GPUs, its step times, cache sizes and engine limits."""
 
+import math
 from dataclasses import dataclass, replace
 from typing import Self
 
@@ -8,10 +9,11 @@ import msgspec
 from kvsim.errors import KvsimError
 from kvsim.hardware.coverage import Coverage, MeasuredLayout
 from kvsim.hardware.deployment import Deployment, default_acceptance_length, deploy, find_gpu
-from kvsim.hardware.engines import ENGINES
 from kvsim.hardware.evidence import step_time_source
 from kvsim.hardware.step_time import StepTime
 from kvsim.hardware.timing_file import read_timing_and_coverage
+from kvsim.launch import sglang, vllm
+from kvsim.launch.engines import ENGINES
 from kvsim.models.config import Model, find_model
 from kvsim.serving.config import Setup
 from kvsim.serving.engine.spec import Side
@@ -24,10 +26,6 @@ DEFAULT_GPUS = 8
 # The engine's limits where no GPU is known.
 DEFAULT_TOKEN_BUDGET = 8192
 DEFAULT_MAX_NUM_SEQS = 256
-# SGLang allows this many running requests for each full context that fits in its cache, within these bounds.
-_SGLANG_SEQS_PER_CONTEXT = 512
-_SGLANG_MIN_SEQS = 2048
-_SGLANG_MAX_SEQS = 4096
 # What KV data can be loaded over: the link from each tier, and the link from prefill to decode workers.
 _LINKS = (*(kind.name for kind in TIERS), "transfer")
 
@@ -47,6 +45,8 @@ class Hardware:
     """The defaults that were assumed, in words for the user."""
     coverage: Coverage | None
     """What the `--timing` file's benchmarks measured, if it says so and they were of this very layout."""
+    usable_share: float = 1
+    """The share of a cache's memory that the simulated blocks get. It is below 1 where the engine splits it."""
 
     @classmethod
     def of(cls, setup: Setup) -> Self:
@@ -67,15 +67,33 @@ class Hardware:
         step_time, coverage = _step_time(setup, deployment)
         speed_sources = [step_time, deployment.step_time] if deployment else [step_time]
         link_ps, link_assumptions = _link_speeds(setup, model, speed_sources)
+        usable_share, split_assumptions = _usable_share(setup, deployment)
         return cls(
             model=model,
             deployment=deployment,
             step_time=replace(step_time, transfer_token_ps=link_ps["transfer"]),
             link_ps=link_ps,
             acceptance_length=acceptance_length,
-            assumptions=assumptions + link_assumptions,
+            assumptions=assumptions + link_assumptions + split_assumptions,
             coverage=coverage,
+            usable_share=usable_share,
         )
+
+    def with_sequences_that_start(self, setup: Setup, usual_block_size: int) -> Self:
+        """Return this hardware with a lower default for `--max-num-seqs`, if vLLM would not start with its own.
+
+        vLLM wants a cache block for each sequence of a recurrent model. A running request holds several blocks, so the
+        lower limit is still more than the cache can run.
+        """
+        deployment = self.deployment
+        if not (deployment and deployment.placement.shape.recurrent) or setup.engine != "vllm" or setup.max_num_seqs:
+            return self
+        limit = vllm.safe_recurrent_sequences(self._capacity(setup, usual_block_size) // setup.data_parallel_size)
+        if limit >= deployment.max_num_seqs:
+            return self
+        lowered = f"--max-num-seqs {limit}, since vLLM needs a cache block for each sequence of this model"
+        assumptions = [lowered if phrase.startswith("--max-num-seqs") else phrase for phrase in self.assumptions]
+        return replace(self, deployment=replace(deployment, max_num_seqs=limit), assumptions=assumptions)
 
     def token_ps(self, kind: TierKind) -> int | None:
         """Return the picoseconds to load one token from a tier, or None if that is unknown."""
@@ -87,11 +105,7 @@ class Hardware:
         num_ranks = setup.data_parallel_size
         layout = self.model.layout(usual_block_size) if self.model else None
         block_size = layout.block_size if layout else usual_block_size
-        if deployment and setup.capacity is None:
-            capacity = num_ranks * deployment.kv_slots(usual_block_size)
-        else:
-            capacity = _size_in_blocks(setup.capacity, block_size, layout.slot_bytes if layout else None, num_ranks)
-
+        capacity = self._capacity(setup, usual_block_size)
         token_budget, max_num_seqs = self._default_limits(setup, capacity // num_ranks * block_size)
         resolved: dict[str, object] = {
             "capacity": capacity,
@@ -116,21 +130,29 @@ class Hardware:
             ranks_step_together=num_ranks > 1 and has_experts,
         )
 
+    def _capacity(self, setup: Setup, usual_block_size: int) -> int:
+        """Return the blocks in one replica's GPU cache: as the user stated them, or else all that its GPUs hold."""
+        num_ranks = setup.data_parallel_size
+        if self.deployment and setup.capacity is None:
+            return num_ranks * int(self.usable_share * self.deployment.kv_slots(usual_block_size))
+        if not self.model:
+            return _size_in_blocks(setup.capacity, usual_block_size, None, num_ranks)
+        layout = self.model.layout(usual_block_size)
+        return _size_in_blocks(setup.capacity, layout.block_size, layout.slot_bytes / self.usable_share, num_ranks)
+
     def _default_limits(self, setup: Setup, rank_cache_tokens: int) -> tuple[int, int]:
         """Return the engine's defaults for `max_num_batched_tokens` and `max_num_seqs`."""
         if not self.deployment:
             return DEFAULT_TOKEN_BUDGET, DEFAULT_MAX_NUM_SEQS
         max_num_seqs = self.deployment.max_num_seqs
         if setup.engine == "sglang":
-            num_contexts = rank_cache_tokens / (setup.max_model_len or UNLIMITED)
-            max_num_seqs = min(max(int(_SGLANG_SEQS_PER_CONTEXT * num_contexts), _SGLANG_MIN_SEQS), _SGLANG_MAX_SEQS)
+            max_num_seqs = sglang.default_sequences(rank_cache_tokens / (setup.max_model_len or UNLIMITED))
         return self.deployment.max_num_batched_tokens, max_num_seqs
 
     def tiers(self, setup: Setup, usual_block_size: int) -> tuple[Tier, ...]:
         """Return the tiers that the set-up gives a size, nearest first. Raise if one has no known speed."""
         layout = self.model.layout(usual_block_size) if self.model else None
         block_size = layout.block_size if layout else usual_block_size
-        slot_bytes = layout.host_slot_bytes if layout else None
         num_ranks = setup.prefill_data_parallel_size or setup.data_parallel_size
         tiers = []
         for kind in TIERS:
@@ -140,9 +162,42 @@ class Hardware:
             token_ps = self.token_ps(kind)
             if token_ps is None:
                 raise _no_speed_error(f"the {kind.name} tier", kind.name)
-            num_blocks = _size_in_blocks(size, block_size, slot_bytes, 1 if kind.shared else num_ranks)
+            block_bytes = self.tier_block_bytes(kind.name, usual_block_size)
+            num_blocks = _size_in_blocks(size, block_size, block_bytes, 1 if kind.shared else num_ranks)
             tiers.append(Tier(kind, num_blocks, token_ps))
         return tuple(tiers)
+
+    def tier_block_bytes(self, tier: str, usual_block_size: int) -> float | None:
+        """Return the memory that one block takes in the tier of this name, or None if no model is known."""
+        if not self.model:
+            return None
+        layout = self.model.layout(usual_block_size)
+        if tier != "host" or not self.deployment:
+            return layout.host_slot_bytes
+        # The GPUs of a rank can share one copy of a latent cache only if they are in the same machine.
+        machines = math.ceil(self.model.kv.gpus / self.deployment.gpu.gpus_per_machine)
+        return min(machines * layout.host_slot_bytes, layout.slot_bytes) / self.usable_share
+
+
+def _usable_share(setup: Setup, deployment: Deployment | None) -> tuple[float, list[str]]:
+    """Return the share of the cache's memory that is simulated, and a phrase that says why if it is not all of it.
+
+    The simulator has one pool for all layers. Where SGLang must keep two, the pool gets the size of the one for full
+    attention. That errs on the safe side, since checkpoints then take room in it too.
+    """
+    if not deployment or setup.engine != "sglang":
+        return 1, []
+    split = sglang.memory_split(
+        deployment.placement.shape,
+        deployment.layout(vllm.BLOCK_SIZE).slots_per_hybrid_block,
+        speculates=setup.speculative_tokens > 0,
+        has_tiers=not (_is_zero(setup.host_memory) and _is_zero(setup.shared_pool)),
+        has_prefill_workers=setup.prefill_replicas > 0,
+    )
+    if not split:
+        return 1, []
+    share = split.full_attention_share
+    return share, [f"only {share:.0%} of the cache's memory, which is what SGLang gives to full attention here"]
 
 
 def _needs_deployment(setup: Setup) -> bool:
@@ -222,7 +277,7 @@ def _deployment(setup: Setup) -> tuple[Deployment, list[str]]:
     if setup.tensor_parallel_size and not setup.max_model_len and setup.capacity is None:
         deployment = deployment.with_context_shortened_to_fit()
 
-    origin = f"{ENGINES[setup.engine]}'s on this GPU"
+    origin = f"{ENGINES[setup.engine].NAME}'s on this GPU"
     if not setup.max_num_batched_tokens:
         assumptions.append(f"--max-num-batched-tokens {deployment.max_num_batched_tokens}, {origin}")
     if not setup.max_num_seqs and setup.engine == "vllm":

@@ -1,12 +1,16 @@
 """Resolves a `Setup` for one workload into a `Scenario`, by filling in every default and checking what is given."""
 
 from dataclasses import dataclass, field, replace
+from functools import cached_property
 from typing import Self
 
 from kvsim.errors import KvsimError
+from kvsim.launch.lines import refusal
+from kvsim.launch.service import Service
 from kvsim.models.layout import CacheLayout, check_retention_interval
 from kvsim.policy.loader import PolicyFactory, find_policy
 from kvsim.policy.rule_contracts import PARTS
+from kvsim.serving.as_service import describe_service
 from kvsim.serving.config import DEFAULT_ROUTER, MOST_REPLICAS, Setup
 from kvsim.serving.engine.serve import check_length
 from kvsim.serving.engine.spec import Engine
@@ -61,6 +65,8 @@ class Scenario:
     workload: Workload
     hardware: Hardware
     """That of the replicas, which with prefill workers are the decode workers."""
+    entry_hardware: Hardware
+    """That of the workers which compute prompts and have the tiers: the prefill workers, or else the replicas."""
     layout: CacheLayout | None
     """How the model's KV data is divided into blocks, or None if no model is known."""
     engine: Engine
@@ -69,7 +75,11 @@ class Scenario:
 
     @classmethod
     def of(cls, workload: Workload, setup: Setup, seed: int = 0, lookups: Lookups | None = None) -> Self:
-        """Resolve a set-up. Raise `KvsimError` if its settings contradict each other or do not suit the workload."""
+        """Resolve a set-up.
+
+        Raise `KvsimError` if its settings contradict each other, do not suit the workload, or would be refused by the
+        real engine.
+        """
         lookups = lookups or Lookups()
         parts = {
             "policy": lookups.part("policy", setup.policy),
@@ -103,14 +113,17 @@ class Scenario:
             # JSON has no infinity, and no pause is longer than MAX_SECONDS.
             "max_gap": load.max_gap and min(load.max_gap, MAX_SECONDS),
         }
+        hardware = hardware.with_sequences_that_start(setup, usual_block_size)
         workers = hardware.workers(setup.changed(resolved), usual_block_size)
         prefill_workers = None
         if prefill_hardware:
+            prefill_hardware = prefill_hardware.with_sequences_that_start(prefill_setup, usual_block_size)
             prefill_workers = prefill_hardware.workers(prefill_setup.changed(resolved), usual_block_size)
             _check_same_block_size(hardware, prefill_hardware, usual_block_size)
 
         # The tiers belong to whichever workers compute the prompts.
-        tiers = (prefill_hardware or hardware).tiers(setup, usual_block_size)
+        entry_hardware = prefill_hardware or hardware
+        tiers = entry_hardware.tiers(setup, usual_block_size)
         sizes: dict[str, int | None] = {kind.setting: 0 for kind in TIERS}
         sizes |= {tier.kind.setting: tier.blocks for tier in tiers}
         if prefill_workers:
@@ -130,9 +143,25 @@ class Scenario:
             ranks_step_together=workers.ranks_step_together,
             prefill=prefill_workers,
         )
-        return cls(
-            setup=setup, workload=workload, hardware=hardware, layout=layout, engine=engine, load=load, seed=seed
+        scenario = cls(
+            setup=setup,
+            workload=workload,
+            hardware=hardware,
+            entry_hardware=entry_hardware,
+            layout=layout,
+            engine=engine,
+            load=load,
+            seed=seed,
         )
+        # Step times and a capacity alone describe a server that has been measured, of any version and on any GPU.
+        if hardware.deployment and (reason := refusal(scenario.service)):
+            raise KvsimError(reason)
+        return scenario
+
+    @cached_property
+    def service(self) -> Service:
+        """The real service that this scenario stands for, from which `kvsim/launch/` writes commands."""
+        return describe_service(self.setup, self.engine, self.hardware, self.entry_hardware, self.workload)
 
     @property
     def gpus(self) -> int | None:

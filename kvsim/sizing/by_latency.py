@@ -4,7 +4,6 @@ from dataclasses import dataclass, field
 
 from kvsim.analysis import targets
 from kvsim.analysis.evidence import check_evidence
-from kvsim.analysis.levers.changes import CACHE_AWARE_ROUTERS
 from kvsim.analysis.runner import Runner, with_scaled_load
 from kvsim.errors import KvsimError
 from kvsim.progress import progress
@@ -15,7 +14,7 @@ from kvsim.serving.summary import SimulationSummary, summarise
 from kvsim.serving.workload.workload import Workload
 from kvsim.settings import TargetOptions, WorkOptions, flags_for
 from kvsim.sizing.single_changes import SingleChange, single_changes
-from kvsim.sizing.size_search import MOST_REQUESTS_IN_A_SIMULATION, Size, SizeSearch
+from kvsim.sizing.size_search import MOST_REQUESTS_IN_A_SIMULATION, PLAIN_ROUTERS, Size, SizeSearch
 from kvsim.trace.trace import Trace
 
 # Levers are tried under this many times the agents that fit without them.
@@ -118,7 +117,7 @@ def size_engine(
     flags = repeating_flags(trace, work.seed, scenario.setup.given())
     router = scenario.engine.router.name
     cache_aware = None
-    if best and answer.other_routers and router in CACHE_AWARE_ROUTERS:
+    if best and answer.other_routers and router not in PLAIN_ROUTERS:
         cache_aware = RouterFit(router=router, agents=agents, replicas=result.replicas, gpus=gpus, flags=flags)
     # If no size missed the target, more agents would only queue or take too long to simulate, so no lever is tried.
     levers = []

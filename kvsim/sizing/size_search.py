@@ -12,14 +12,16 @@ from functools import cached_property
 from kvsim.analysis import targets
 from kvsim.analysis.boundary import boundary
 from kvsim.analysis.confirmation import Confirmation, confirm
-from kvsim.analysis.levers.changes import CACHE_AWARE_ROUTERS, has_ranks_to_choose_from
+from kvsim.analysis.levers.changes import has_ranks_to_choose_from
 from kvsim.analysis.runner import SHORT, Runner, Trial, with_fixed_duration
 from kvsim.errors import KvsimError
+from kvsim.launch.routers import cache_aware_routers
 from kvsim.serving.config import DEFAULT_ROUTER, MOST_AGENTS, MOST_REPLICAS, Setup
 from kvsim.serving.run import SimulationRow
 from kvsim.serving.scenario import Scenario
 
-REAL_ROUTERS = (DEFAULT_ROUTER, "least-loaded", *CACHE_AWARE_ROUTERS)
+# Any load balancer has these rules. They are tried beside the cache-aware routers that work for the log's clients.
+PLAIN_ROUTERS = (DEFAULT_ROUTER, "least-loaded")
 MOST_REQUESTS_IN_A_SIMULATION = 3_000_000
 # A router may look at each replica for each request.
 _MOST_LOOKS_IN_A_SIMULATION = 100_000_000
@@ -111,11 +113,12 @@ class SizeSearch:
 
     def _best_router(self, start: Size) -> SizeAnswer:
         """Search behind the router that looks best, and then behind each that does better than that answer."""
-        starts = [replace(start, router=router) for router in REAL_ROUTERS]
+        routers = [*PLAIN_ROUTERS, *cache_aware_routers(self.scenario(start).service)]
+        starts = [replace(start, router=router) for router in routers]
         last_rows = {size.router: row for size, row in zip(starts, self._rows(starts, SHORT), strict=True)}
         leader = min(starts, key=lambda size: self._latency(size, SHORT)).router
         best = self._best_size(replace(start, router=leader))
-        rivals = [router for router in REAL_ROUTERS if router != leader]
+        rivals = [router for router in routers if router != leader]
         while rivals and (challenge := self._one_better(best) if best else self.nearest_miss(leader)):
             sizes = [replace(challenge, router=router) for router in rivals]
             last_rows.update(zip(rivals, self._rows(sizes, SHORT), strict=True))

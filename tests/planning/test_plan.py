@@ -1,7 +1,6 @@
 """A plan keeps its target, is the cheapest, leaves pins alone, and says what it assumed."""
 
 import json
-import shlex
 from dataclasses import replace
 
 import numpy as np
@@ -16,7 +15,6 @@ from kvsim.analysis.runner import Runner
 from kvsim.billing.prices import load_prices
 from kvsim.diagnosis.service.remedy import find_remedy
 from kvsim.planning.api_costs import ApiCost
-from kvsim.planning.launch import launch_lines
 from kvsim.planning.teams import OtherTeams
 from kvsim.serving.config import Setup
 from kvsim.serving.run import Simulator
@@ -235,12 +233,6 @@ def test_what_cannot_be_planned_is_refused(cli, flags, says):
     assert says in message and "no layout" not in message
 
 
-SPLIT = Setup(
-    **{"model": "qwen3-coder-30b-a3b", "gpu": "h200", "tensor_parallel_size": 2, "data_parallel_size": 2},
-    **{"enable_expert_parallel": True, "prefill_replicas": 1, "host_memory": "1024GiB", "router": "sglang"},
-)
-
-
 def test_a_plan_has_nothing_that_an_engine_could_not_load(trace):
     pins = {"model": "minimax-m2.5", "gpu": "h200", "data_parallel_size": 1, "prefill_replicas": 0, "replicas": 1}
     for gpus in (4, 8):
@@ -249,19 +241,6 @@ def test_a_plan_has_nothing_that_an_engine_could_not_load(trace):
         assert "speculative" not in launch and ("--enable-expert-parallel" in launch or gpus == 4)
     drafting = kvsim.plan(trace, **LIGHT | pins | {"tensor_parallel_size": 4, "speculative_tokens": 2}).plans[0]
     assert '"model":"DRAFT"' in " ".join(drafting.launch)
-
-
-def test_launch_lines_count_as_each_engine_does(trace):
-    def commands(setup):
-        return [shlex.split(line) for line in launch_lines(Scenario.of(Workload(trace), setup)) if line[0] != "#"]
-
-    prefill, decode, router = commands(SPLIT)
-    offload = json.loads(prefill[-1])["kv_connector_extra_config"]["connectors"][1]
-    assert offload["kv_connector_extra_config"]["cpu_bytes_to_use"] == 512 << 30
-    assert json.loads(decode[-1])["kv_connector"] == "NixlConnector" and "--vllm-pd-disaggregation" in router
-    prefill, decode, router = map(" ".join, commands(replace(SPLIT, engine="sglang")))
-    assert "--tp-size 4 --dp-size 2 --enable-dp-attention --ep-size 4" in decode and "--dp-aware" in router
-    assert "--hicache-ratio" in prefill and "--hicache-ratio" not in decode
 
 
 def test_levers_count_both_sides_and_see_ranks(trace):

@@ -6,7 +6,7 @@ from dataclasses import replace
 
 import numpy as np
 import pytest
-from helpers import ROOT, hits_of, one_by_one, replay_of, small_traces, trace_of
+from helpers import ROOT, TIMING, hits_of, one_by_one, replay_of, small_traces, trace_of
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from slow_model import SlowHybridCache
@@ -128,7 +128,9 @@ def test_an_interval_needs_a_hybrid_model(trace):
 @pytest.mark.parametrize("model", ["qwen3.5-27b", "gpt-oss-120b", "deepseek-v3.2"])
 def test_an_fp8_cache_has_the_same_bytes(trace, model):
     setup = Setup(model=model, kv_dtype="bf16", gpu="h200", capacity="40GiB", host_memory="200GiB")
-    setup = replace(setup, prefix_cache_retention_interval=832 if model == "qwen3.5-27b" else 0)
+    if model == "qwen3.5-27b":
+        # Only an older vLLM takes an interval for this model, so its step times stand for the GPU.
+        setup = replace(setup, prefix_cache_retention_interval=832, gpu=None, timing=TIMING)
     today = Scenario.of(Workload(trace), setup)
     (change,) = LEVERS["fp8_kv"].changes(today)
     fp8 = Scenario.of(Workload(trace), setup.changed(change.settings))

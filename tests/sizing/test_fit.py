@@ -11,11 +11,11 @@ from kvsim.analysis.boundary import boundary
 from kvsim.policy.loader import find_policy
 from kvsim.replay.measures import ReplayScenario
 from kvsim.sizing.by_hit_rate import LiveSessions
-from kvsim.sizing.size_search import REAL_ROUTERS
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
 SMALL = "synthetic:sessions=60,requests=20,requests_spread=0.5,away=0"
 TIMING = ROOT / "tests" / "golden_timing.toml"
+REAL_ROUTERS = ("round-robin", "least-loaded", "sglang", "sticky", "dynamo", "llm-d", "llm-d-affinity")
 ENGINE = (SMALL, "--timing", TIMING, "--capacity", 8000, "--duration", 3000)
 
 

@@ -8,7 +8,8 @@ from kvsim.analysis.levers import LEVERS
 from kvsim.analysis.levers.changes import Change, memory_step
 from kvsim.analysis.runner import Runner
 from kvsim.errors import KvsimError
-from kvsim.hardware.engines import ENGINES
+from kvsim.launch.engines import ENGINES
+from kvsim.launch.routers import cache_aware_routers
 from kvsim.serving.config import Setup
 from kvsim.serving.scenario import Scenario
 
@@ -23,7 +24,7 @@ SETTING_LEVERS = (
     "max_num_seqs",
 )
 # What usually helps, and so is tried first.
-_USUAL_CHOICES = {"fp8_kv": "fp8", "speculation": "3", "router": "sglang"}
+_USUAL_CHOICES = {"fp8_kv": "fp8", "speculation": "3"}
 _PREFILL_SHARES = (1 / 4, 1 / 3, 1 / 2, 2 / 3, 3 / 4)
 
 
@@ -52,9 +53,12 @@ class DesignSpace:
     def first_guess(self, layout: Layout) -> Design:
         """Return the layout at its smallest, with the levers that usually help."""
         design = Design(layout=layout, workers=layout.fewest_workers, prefill_share=layout.prefill_share)
-        for lever, value in _USUAL_CHOICES.items():
-            # A router that was chosen on purpose is the one to beat.
-            if not self.is_free(lever) or (lever == "router" and layout.setup.router):
+        choices = dict(_USUAL_CHOICES)
+        # A router that was chosen on purpose is the one to beat.
+        if not layout.setup.router and (plain := self.build(design)):
+            choices["router"] = cache_aware_routers(plain.scenario.service, with_a_command=True)[0]
+        for lever, value in choices.items():
+            if not self.is_free(lever):
                 continue
             # Drafting layers take memory, which a tight layout may not have.
             if self.build(design.choosing(lever, value)):
@@ -145,11 +149,18 @@ class DesignSpace:
     def _offered(self, lever: str, scenario: Scenario) -> dict[str, Change]:
         """Return the changes of a lever that the scenario's engine has, by their values."""
         if (lever, scenario) not in self._offers:
-            engine = ENGINES[scenario.setup.engine]
+            changes = LEVERS[lever].changes(scenario)
             self._offers[lever, scenario] = {
-                str(change.value): change
-                for change in LEVERS[lever].changes(scenario)
-                # A router stands in front of either engine.
-                if change.settings and (lever == "router" or engine in change.engine_flags)
+                str(change.value): change for change in changes if _can_be_launched(lever, change, scenario)
             }
         return self._offers[lever, scenario]
+
+
+def _can_be_launched(lever: str, change: Change, scenario: Scenario) -> bool:
+    """Return whether a change alters anything, and a launch line can carry it."""
+    if not change.settings:
+        return False
+    if lever == "router":
+        return change.value in cache_aware_routers(scenario.service, with_a_command=True)
+    setting = LEVERS[lever].setting
+    return ENGINES[scenario.setup.engine].can_set(setting, change.settings.get(setting))

@@ -1,18 +1,21 @@
-"""The candidate values of each lever: the settings that simulate one, and its flags in a real engine.
+"""The candidate values of each lever: the settings that simulate one, and words that describe it.
 
-Each function takes `today`, the service as it is before the change.
+Each function takes `today`, the service as it is before the change. A change has no flags of its own:
+`launch.lines.changed_flags` finds them, by comparing the commands before and after it.
 """
 
 import math
 from collections.abc import Mapping
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 
 from kvsim import text
 from kvsim.analysis.targets import too_long_for_the_cache
 from kvsim.errors import KvsimError
 from kvsim.hardware.parallelism import check_parallelism
+from kvsim.launch.engines import ENGINES
+from kvsim.launch.routers import cache_aware_routers, router_notes
+from kvsim.launch.service import GIB
 from kvsim.models.config import DTYPE_BYTES
-from kvsim.models.layout import CacheLayout
 from kvsim.policies import FOR_CHECKPOINTS
 from kvsim.serving.config import DEFAULT_ROUTER, MOST_REPLICAS
 from kvsim.serving.scenario import Lookups, Scenario
@@ -20,21 +23,11 @@ from kvsim.serving.tiers import TIERS
 from kvsim.sizes import UNLIMITED, blocks_or_inf, rounded_up
 
 BETTER_POLICY = "adaptive"
-GIB = 1 << 30
 # A server with eight large GPUs usually has 2 TB of RAM, and needs a quarter of it for other things.
 _GPUS_PER_SERVER = 8
 _MAX_HOST_GIB_PER_GPU = 192
 # Machines with small GPUs have less: the RAM for a cache is taken to be at most this many times the GPUs' memory.
 _MAX_HOST_TO_GPU_MEMORY = 3
-# SGLang's are from its server_args.py and HiCache guide; vLLM's from its config/cache.py and its router's guide.
-CACHE_AWARE_ROUTERS = {
-    "sglang": {"SGLang": "sglang_router.launch_router --policy cache_aware"},
-    "sticky": {"vLLM": "vllm-router --policy sticky_least_loaded"},
-    "dynamo": {"Dynamo": "dynamo.frontend --router-mode kv"},
-    "llm-d": {"llm-d": "its prefix-cache, KV-use and queue scorers"},
-    "llm-d-affinity": {"llm-d": "the set-up of its optimized-baseline guide"},
-}
-_ROUTER_NOTES = {"sticky": "Clients must name their session, in the header X-Session-ID."}
 _DRAFT_TOKEN_COUNTS = (1, 3)
 SEQUENCE_LIMITS = (4, 8, 16, 32, 64, 128, 256, 512)
 
@@ -49,8 +42,6 @@ class Change:
     """A short name that tells this candidate from the lever's others, such as "64 GiB"."""
     words: str
     """A phrase that describes the change inside a sentence, such as "an fp8 cache"."""
-    engine_flags: dict[str, str] = field(default_factory=dict)
-    """The flags that make the change in a real engine or router, by its name."""
     note: str = ""
     kvsim_only: bool = False
     """True if no real engine offers this."""
@@ -73,16 +64,14 @@ def policies(today: Scenario) -> list[Change]:
 
 def admissions(today: Scenario) -> list[Change]:
     """Return the admission rules that take the cache into account."""
-    flags_by_rule = {"longest-prefix": {"SGLang": "--schedule-policy lpm"}, "working-set": {}}
     return [
         Change(
             settings={"admission": name},
             value=name,
             words=f"{name} admission",
-            engine_flags=flags,
-            kvsim_only=not flags,
+            kvsim_only=not any(engine.can_set("admission", name) for engine in ENGINES.values()),
         )
-        for name, flags in flags_by_rule.items()
+        for name in ("longest-prefix", "working-set")
     ]
 
 
@@ -92,7 +81,7 @@ def has_ranks_to_choose_from(today: Scenario) -> bool:
 
 
 def routers(today: Scenario) -> list[Change]:
-    """Return the real cache-aware routers, if there is anything to route between."""
+    """Return the cache-aware routers that would work for the log's clients, if there is anything to route between."""
     if not has_ranks_to_choose_from(today):
         return []
     return [
@@ -100,10 +89,9 @@ def routers(today: Scenario) -> list[Change]:
             settings={"router": name},
             value=name,
             words=f"the {name} router",
-            engine_flags=flags,
-            note=_ROUTER_NOTES.get(name, ""),
+            note=router_notes(today.service, name),
         )
-        for name, flags in CACHE_AWARE_ROUTERS.items()
+        for name in cache_aware_routers(today.service)
     ]
 
 
@@ -111,7 +99,10 @@ def more_replicas(today: Scenario) -> list[Change]:
     """Return larger fleets, with up to twice today's workers."""
     if not has_ranks_to_choose_from(today) and today.engine.router.name == DEFAULT_ROUTER:
         # A second replica needs a router for the first time, and nobody would choose one that scatters sessions.
-        factors_and_routers = [(2.0, "sglang"), (2.0, "sticky")]
+        factors_and_routers = [
+            (2.0, name) for name in cache_aware_routers(today.service) if name in ("sglang", "sticky")
+        ]
+        factors_and_routers = factors_and_routers or [(2.0, "dynamo")]
     else:
         factors_and_routers = [(1.5, ""), (2.0, "")]
 
@@ -131,8 +122,7 @@ def more_replicas(today: Scenario) -> list[Change]:
             settings=settings,
             value=words,
             words=words,
-            engine_flags=CACHE_AWARE_ROUTERS.get(router, {}),
-            note=_ROUTER_NOTES.get(router, ""),
+            note=router_notes(today.service, router),
         )
     if not changes_by_words:
         return _nothing_to_try("more replicas", f"Not simulated: the most is {MOST_REPLICAS:,} replicas.")
@@ -146,16 +136,10 @@ def describe_workers(replicas: int, prefill_replicas: int) -> str:
     return f"{replicas:,} replicas"
 
 
-def entry_layout(today: Scenario) -> CacheLayout | None:
-    """Return the cache layout of the workers that have the host memory: the prefill workers, if there are any.
-
-    With another tensor-parallel size, they may hold more or fewer copies of each block than a decode worker does.
-    """
-    model = today.hardware.model
-    gpus = today.engine.entry.setup.tensor_parallel_size
-    if not (model and today.engine.prefill and gpus):
-        return today.layout
-    return model.with_kv_format(replace(model.kv, gpus=gpus)).layout(today.workload.usual_block_size)
+def _gib_per_block(today: Scenario, tier: str) -> float | None:
+    """Return the RAM that a block takes in the tier "host" or "pool", or None if no model is known."""
+    block_bytes = today.entry_hardware.tier_block_bytes(tier, today.workload.usual_block_size)
+    return block_bytes / GIB if block_bytes else None
 
 
 def host_blocks(today: Scenario) -> int:
@@ -166,24 +150,25 @@ def host_blocks(today: Scenario) -> int:
 
 def host_gib(today: Scenario) -> float | None:
     """Return the GiB of host memory in the whole service, or None if the bytes in a block are unknown."""
-    layout = entry_layout(today)
-    return host_blocks(today) * layout.host_slot_bytes / GIB if layout else None
+    if not today.layout:
+        return None
+    return _tier_gib(today, "host") * today.engine.entry.setup.replicas + _tier_gib(today, "pool")
+
+
+def _tier_gib(today: Scenario, name: str) -> float:
+    """Return the GiB in one worker's host memory, or in the whole pool. The model must be known."""
+    blocks = sum(tier.blocks for tier in today.engine.tiers if tier.kind.name == name)
+    return blocks * (_gib_per_block(today, name) or 0)
 
 
 def _host_memory(today: Scenario, blocks: float, gib: int | None = None) -> Change:
     """Return the change that gives each worker this much host memory. It is stated in GiB if `gib` is given."""
-    entry = today.engine.entry
-    flags = {
-        "vLLM": f"--kv-offloading-size {f'{gib / entry.ranks:g}' if gib else 'GIB'}",
-        "SGLang": f"--enable-hierarchical-cache --hicache-ratio {blocks / entry.capacity:.1f}",
-    }
     value = f"{blocks:,} blocks" if gib is None else f"{gib:,} GiB"
     worker = "a prefill worker" if today.engine.prefill else "a replica"
     return Change(
         settings={"host_memory": blocks if gib is None else f"{gib}GiB"},
         value=value,
         words=f"{value} of host memory {worker}",
-        engine_flags=flags,
     )
 
 
@@ -204,12 +189,11 @@ def host_memories(today: Scenario) -> list[Change]:
 
     agents = today.setup.agents or trace.sessions
     max_blocks = max(4 * min_blocks, 2 * agents * today.workload.tokens.mean() / trace.block_size)
-    layout = entry_layout(today)
-    if not layout:
+    gib_per_block = _gib_per_block(today, "host")
+    if not gib_per_block:
         sizes = [rounded_up(blocks) for blocks in (min_blocks, math.sqrt(min_blocks * max_blocks), max_blocks)]
         return [_host_memory(today, blocks) for blocks in dict.fromkeys(sizes)]
 
-    gib_per_block = layout.host_slot_bytes / GIB
     available_gib = most_host_gib(today)
     if available_gib <= cached_blocks * gib_per_block:
         return _nothing_to_try(
@@ -250,8 +234,8 @@ def memory_step(today: Scenario, pooled: bool, share: float, gib_per_gpu: float 
     if today.hardware.token_ps(TIERS[0]) is None or max(entry.capacity, host_blocks(today)) >= UNLIMITED:
         return None
 
-    layout = entry_layout(today)
-    if not layout:
+    gib_per_block = _gib_per_block(today, "host")
+    if not gib_per_block:
         # The bytes in a block are unknown, so the share is of the largest size that `host_memories` would try.
         max_blocks = int(str(host_memories(today)[-1].settings["host_memory"]))
         blocks = rounded_up(share * max_blocks)
@@ -259,29 +243,23 @@ def memory_step(today: Scenario, pooled: bool, share: float, gib_per_gpu: float 
             return None
         return _host_memory(today, blocks)
 
-    gib_per_block = layout.host_slot_bytes / GIB
     workers = entry.setup.replicas
-    used_gib_per_worker = host_blocks(today) * gib_per_block / workers
+    used_gib_per_worker = (host_gib(today) or 0) / workers
     added_gib_per_worker = share * (most_host_gib(today, gib_per_gpu) - used_gib_per_worker)
     if added_gib_per_worker < 1:
         return None
     if not pooled:
-        gib = int(int(setup.host_memory) * gib_per_block + added_gib_per_worker)
+        gib = int(_tier_gib(today, "host") + added_gib_per_worker)
         return _host_memory(today, gib / gib_per_block, gib) if gib > entry.capacity * gib_per_block else None
 
     # SGLang reaches a pool only through a replica's own host memory.
     if workers * entry.ranks == 1 or (setup.engine == "sglang" and not setup.host_memory):
         return None
-    gib = int(int(setup.shared_pool) * gib_per_block + int(added_gib_per_worker) * workers)
-    flags = {
-        "vLLM": """--kv-transfer-config '{"kv_connector":"MooncakeStoreConnector","kv_role":"kv_both"}'""",
-        "SGLang": "--hicache-storage-backend mooncake",
-    }
+    gib = int(_tier_gib(today, "pool") + int(added_gib_per_worker) * workers)
     return Change(
         settings={"shared_pool": f"{gib}GiB"},
         value=f"{gib:,} GiB",
         words=f"a shared pool of {gib:,} GiB",
-        engine_flags=flags,
     )
 
 
@@ -301,19 +279,11 @@ def speculation(today: Scenario) -> list[Change]:
     if today.setup.timing or today.setup.speculative_tokens or not has_drafting_layers:
         return []
 
-    def flags(drafts: int) -> dict[str, str]:
-        return {
-            "vLLM": f"--speculative-config.method mtp --speculative-config.num_speculative_tokens {drafts}",
-            "SGLang": f"--speculative-algorithm EAGLE --speculative-num-steps {drafts} --speculative-eagle-topk 1 "
-            f"--speculative-num-draft-tokens {drafts + 1}",
-        }
-
     return [
         Change(
             settings={"speculative_tokens": drafts, "tensor_parallel_size": today.engine.setup.tensor_parallel_size},
             value=str(drafts),
             words=f"speculation with {text.count(drafts, 'draft')}",
-            engine_flags=flags(drafts),
             note="It assumes that drafts are accepted as often as on coding prompts.",
         )
         for drafts in _DRAFT_TOKEN_COUNTS
@@ -336,7 +306,6 @@ def expert_parallel(today: Scenario) -> list[Change]:
             settings={"enable_expert_parallel": True, "tensor_parallel_size": setup.tensor_parallel_size},
             value="on",
             words="expert parallelism",
-            engine_flags={"vLLM": "--enable-expert-parallel", "SGLang": f"--ep-size {gpus}"},
         )
     ]
 
@@ -346,17 +315,12 @@ def sequence_limits(today: Scenario) -> list[Change]:
 
     A lower limit shortens a step by making requests wait, and frees memory that vLLM reserves for sampling.
     """
-    engine = today.engine
-    current_limit = engine.step_limits[1]
+    current_limit = today.engine.step_limits.max_num_seqs
     return [
         Change(
             settings={"max_num_seqs": limit},
             value=str(limit),
             words=f"at most {limit} sequences at once",
-            engine_flags={
-                "vLLM": f"--max-num-seqs {limit}",
-                "SGLang": f"--max-running-requests {limit * engine.ranks}",
-            },
         )
         for limit in SEQUENCE_LIMITS
         if limit < current_limit
@@ -368,8 +332,7 @@ def fp8_cache(today: Scenario) -> list[Change]:
     setup = today.setup
     engine = today.engine
     model = today.hardware.model
-    flags = {"vLLM": "--kv-cache-dtype fp8", "SGLang": "--kv-cache-dtype fp8_e4m3"}
-    change = Change(settings={}, value="fp8", words="an fp8 cache", engine_flags=flags)
+    change = Change(settings={}, value="fp8", words="an fp8 cache")
     bytes_per_value = int(DTYPE_BYTES[model.kv_dtype if model else "bf16"])
     if bytes_per_value <= 1:
         return [replace(change, note="Already in use, or a type as small.")]
@@ -417,16 +380,18 @@ def _size_in_same_bytes(given_size: object, blocks: int, factor: float) -> int |
 
 
 def retention_intervals(today: Scenario) -> list[Change]:
-    """Return the other intervals at which a hybrid model could keep its checkpoints."""
+    """Return the other intervals at which a hybrid model could keep its checkpoints.
+
+    There are none for a recurrent model, since no engine takes an interval for its states.
+    """
     layout = today.engine.hybrid
-    if not layout:
+    if not (layout and layout.window):
         return []
     return [
         Change(
             settings={"prefix_cache_retention_interval": interval},
             value=str(interval),
             words=text.retention(interval),
-            engine_flags={"vLLM": f"--prefix-cache-retention-interval {interval}"},
         )
         for interval in (0, *layout.retention_intervals)
         if interval != today.setup.prefix_cache_retention_interval

@@ -85,7 +85,7 @@ def diagnose_service(
     if gpu_price and not today.hardware.deployment:
         raise KvsimError("--gpu-price needs to know the GPUs: add --model, --gpu and --tensor-parallel-size")
 
-    changes_by_lever = _changes_to_try(today)
+    changes_by_lever = _changes_to_try(runner, today)
     num_simulations = _NUM_REFERENCE_SETUPS + sum(len(changes) for changes in changes_by_lever.values())
     setup, effort = _within_effort(variations, full_length_setup, num_simulations)
     today = runner.scenario(setup)
@@ -133,10 +133,22 @@ def diagnose_service(
     )
 
 
-def _changes_to_try(today: Scenario) -> dict[str, list[Change]]:
+def _changes_to_try(runner: Runner, today: Scenario) -> dict[str, list[Change]]:
     """Return the candidates of each lever that has any, by the lever's name."""
     changes_by_lever = {name: lever.changes(today) for name, lever in LEVERS.items() if not lever.for_a_target}
-    return {name: changes for name, changes in changes_by_lever.items() if changes}
+    return {name: _that_start(runner, today, changes) for name, changes in changes_by_lever.items() if changes}
+
+
+def _that_start(runner: Runner, today: Scenario, changes: list[Change]) -> list[Change]:
+    """Return the changes with which the engine would start. If there are none, return a placeholder that says why."""
+    starting = []
+    for change in changes:
+        try:
+            runner.scenario(today.setup.changed(change.settings))
+            starting.append(change)
+        except KvsimError as error:
+            refused = replace(change, settings={}, note=f"Not simulated: {error}.")
+    return starting or [refused]
 
 
 def _with_unlimited_cache(setup: Setup, today: Scenario) -> Setup:

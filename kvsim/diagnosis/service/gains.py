@@ -8,6 +8,7 @@ from kvsim.analysis.levers import Lever
 from kvsim.analysis.levers.changes import Change, host_blocks, host_gib
 from kvsim.analysis.runner import Runner
 from kvsim.diagnosis.service.trials import SLICES, TrialResult
+from kvsim.launch.lines import changed_flags
 from kvsim.plain import UNLISTED
 from kvsim.provenance import repeating_flags
 from kvsim.serving.config import Setup
@@ -143,7 +144,7 @@ def describe_lever(
         needs_host_memory=needs_host_memory,
         extra_host_gib=round(extra_host_gib, 1) if today.layout else None,
         extra_dollars_per_hour=extra_gpus * gpu_price if extra_gpus is not None and gpu_price else None,
-        engine_flags=change.engine_flags,
+        engine_flags=changed_flags(today.service, changed.service),
         kvsim_only=change.kvsim_only,
         note=change.note,
         also_tried=also_tried,

@@ -9,6 +9,7 @@ from kvsim.analysis.design_search.space import SETTING_LEVERS, DesignSpace
 from kvsim.analysis.design_search.stages import Search
 from kvsim.analysis.levers.changes import Change, describe_workers, host_gib
 from kvsim.analysis.runner import Runner, Trial, with_fixed_duration
+from kvsim.launch.lines import changed_flags
 from kvsim.progress import progress
 from kvsim.provenance import repeating_flags
 from kvsim.serving.config import MOST_REPLICAS, Setup
@@ -123,30 +124,32 @@ def _steps_to(goal: Design, judge: SimulatingJudge, today: Scenario) -> list[Rem
         estimates = judge.estimate([taking(lever) for lever in possible])
         latencies = [estimate.latency_over_target for estimate in estimates]
         _, lever = min(zip(latencies, possible, strict=True))
+        before = space.scenario(design)
         design = taking(lever)
         del remaining[lever]
-        steps.append(_step(space, design, today, lever, space.changes(design)[lever]))
+        steps.append(_step(space, design, today, before, lever, space.changes(design)[lever]))
 
     if goal.workers > design.workers:
         sized = goal.sized_setup()
         workers = describe_workers(sized.replicas, sized.prefill_replicas)
         words = " and ".join([workers, *(change.words for change in remaining.values())])
-        flags = {engine: flag for change in remaining.values() for engine, flag in change.engine_flags.items()}
         changes_quality = any(change.may_change_quality for change in remaining.values())
-        change = Change(settings={}, value=None, words=words, engine_flags=flags, may_change_quality=changes_quality)
-        steps.append(_step(space, goal, today, "more_replicas", change))
+        change = Change(settings={}, value=None, words=words, may_change_quality=changes_quality)
+        steps.append(_step(space, goal, today, space.scenario(design), "more_replicas", change))
     return steps
 
 
-def _step(space: DesignSpace, design: Design, today: Scenario, lever: str, change: Change) -> RemedyStep:
-    """Simulate the design that a change leads to, and describe it as a step."""
+def _step(
+    space: DesignSpace, design: Design, today: Scenario, before: Scenario, lever: str, change: Change
+) -> RemedyStep:
+    """Simulate the design that a change leads to, and describe it as a step from the scenario `before`."""
     scenario = space.scenario(design)
     measures = space.runner.row(Trial(scenario.setup)).measures
     extra_host_gib = (host_gib(scenario) or 0) - (host_gib(today) or 0)
     return RemedyStep(
         lever=lever,
         words=change.words,
-        engine_flags=change.engine_flags,
+        engine_flags=changed_flags(before.service, scenario.service),
         may_change_quality=change.may_change_quality,
         mean_ttft_seconds=measures.mean_ttft_seconds,
         p90_ttft_seconds=measures.p90_ttft_seconds,

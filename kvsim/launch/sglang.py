@@ -1,0 +1,239 @@
+"""SGLang: its defaults, what it refuses, and its flags. `RealEngine` says what each public function must return."""
+
+from typing import NamedTuple
+
+from kvsim.launch.service import DRAFT_MODEL, FIRST_HOST, POOL_MASTER, WORKER_PORT, GpuFacts, Service, WorkerGroup
+from kvsim.launch.shell import THIS_HOST, FlagValues, ShellCommand, comment
+from kvsim.models.shape import Shape
+
+NAME = "SGLang"
+VERSION = "1.0.1"
+
+# Defaults
+
+# The batch limits follow the GPU's memory.
+_SMALL_GPU_BELOW_GIB = 70
+_LARGE_GPU_FROM_GIB = 160
+# SGLang allows this many running requests for each full context that fits in its cache, within these bounds.
+_SEQS_PER_CONTEXT = 512
+_MIN_SEQS = 2048
+_MAX_SEQS = 4096
+# The parts of the memory that SGLang keeps free for running steps. Its CUDA graphs really take 1 to 3 GiB.
+_FIXED_MIB = 512
+_MIB_PER_BATCHED_TOKEN = 1.5
+_MIB_PER_GPU = 128
+_GRAPHS_MIB = 2048
+# On a GPU with more memory than the first figure, SGLang keeps at least the second free.
+_MIN_FREE_APPLIES_ABOVE_GIB = 60
+_MIN_FREE_GIB = 10
+# Where a hybrid model's memory is split: the memory for recurrent states over that for full attention, and the tokens
+# that window layers hold over those that full layers hold.
+_STATE_MEMORY_RATIO = 0.9
+_WINDOW_TOKENS_RATIO = 0.8
+_COMPRESSED_WINDOW_TOKENS_RATIO = 0.1
+
+
+def batch_limits(gpu: GpuFacts) -> tuple[int, int]:
+    """Return the chunk size and the least limit on running requests. `default_sequences` may raise the second."""
+    if gpu.memory_gib < _SMALL_GPU_BELOW_GIB:
+        return 4096, _MIN_SEQS
+    return (16384 if gpu.memory_gib >= _LARGE_GPU_FROM_GIB else 8192), _MIN_SEQS
+
+
+def default_sequences(contexts_in_cache: float) -> int:
+    """Return the default limit on a rank's running requests, given how many full contexts its cache holds."""
+    return min(max(int(_SEQS_PER_CONTEXT * contexts_in_cache), _MIN_SEQS), _MAX_SEQS)
+
+
+def default_memory_share(gpu: GpuFacts, token_budget: int, gpus_stepping_together: int) -> float:
+    """Return the value of `--mem-fraction-static`. It covers only weights and cache, so larger steps lower it."""
+    free_mib = _FIXED_MIB + _MIB_PER_BATCHED_TOKEN * token_budget + _MIB_PER_GPU * gpus_stepping_together + _GRAPHS_MIB
+    free_gib = free_mib / 1024
+    if gpu.memory_gib > _MIN_FREE_APPLIES_ABOVE_GIB:
+        free_gib = max(free_gib, _MIN_FREE_GIB)
+    return max(round(1 - free_gib / gpu.memory_gib, 3), 0)
+
+
+def defaults_to_fp8_cache(shape: Shape, gpu: GpuFacts) -> bool:
+    return gpu.architecture == "blackwell" and (shape.fp8_cache_on_blackwell or "sparse" in shape.layer_kinds)
+
+
+def graph_tokens(gpu: GpuFacts, num_gpus: int, drafts: int) -> int:
+    # SGLang's limit counts requests, each of which decodes one token and its drafts.
+    if gpu.memory_gib < _SMALL_GPU_BELOW_GIB:
+        num_requests = 128
+    elif num_gpus >= 4 or gpu.memory_gib >= _LARGE_GPU_FROM_GIB:
+        num_requests = 512
+    else:
+        num_requests = 256
+    return (1 + drafts) * num_requests
+
+
+def host_keeps_copies(gpu: GpuFacts) -> bool:
+    return True
+
+
+class MemorySplit(NamedTuple):
+    """How SGLang divides a hybrid model's cache at start-up."""
+
+    full_attention_share: float
+    """The share of the memory that the full-attention layers get."""
+    flags: FlagValues
+
+
+def memory_split(
+    shape: Shape, slots_per_hybrid_block: int, *, speculates: bool, has_tiers: bool, has_prefill_workers: bool
+) -> MemorySplit | None:
+    """Return how a model's cache is split, or None if all its layers can share one pool, as they do in the simulator.
+
+    SGLang has one pool with `--enable-unified-memory`. It refuses that for compressed attention, and for speculation
+    together with either host memory or prefill workers.
+    """
+    is_compressed = "compressed" in shape.layer_kinds
+    can_unify = not is_compressed and not (speculates and (has_tiers or has_prefill_workers))
+    if can_unify or not slots_per_hybrid_block:
+        return None
+    if shape.recurrent:
+        return MemorySplit(1 / (1 + _STATE_MEMORY_RATIO), {"--mamba-full-memory-ratio": _STATE_MEMORY_RATIO})
+    # The default would give Gemma's windows nine tenths of the memory, so the windows are held to half.
+    default_ratio = _COMPRESSED_WINDOW_TOKENS_RATIO if is_compressed else _WINDOW_TOKENS_RATIO
+    ratio = min(default_ratio, round(1 / slots_per_hybrid_block, 3))
+    return MemorySplit(1 / (1 + ratio * slots_per_hybrid_block), {"--swa-full-tokens-ratio": ratio})
+
+
+# Refusals
+
+# A checkpoint in fp16 keeps its cache in that type too, for which there is no word but "auto".
+_CACHE_DTYPES = {"bf16": "bfloat16", "fp16": "auto", "fp8": "fp8_e4m3", "fp4": "nvfp4"}
+
+
+def refusal(service: Service) -> str:
+    if service.kv_dtype and service.kv_dtype not in _CACHE_DTYPES:
+        return f"it does not support a cache in {service.kv_dtype} on a GPU. Choose another --kv-dtype"
+    if any(group.ranks > 1 and not group.ranks_share_experts and group.machines > 1 for group in service.groups):
+        return "it does not support a dense model's data-parallel ranks on several machines. Use more --replicas"
+    return ""
+
+
+# Flags
+
+BOOTSTRAP_PORT = 8998
+_MACHINES_PORT = 5000
+# The page sizes that every attention kernel either takes, or replaces with its own.
+_PAGE_SIZES = (16, 32, 64)
+# With a pool but no cache in host memory, transfers pass through a buffer of this many times the GPU's cache.
+_BUFFER_RATIO = 1.2
+
+
+def can_set(setting: str, value: object) -> bool:
+    if setting == "admission":
+        return value == "longest-prefix"
+    return setting not in ("policy", "disk", "prefix_cache_retention_interval")
+
+
+def preparation(service: Service, group: WorkerGroup) -> list[str]:
+    if group.uses_pool and not group.host_blocks:
+        return [comment(f"Beside the pool, it takes {_BUFFER_RATIO} times its GPUs' cache of RAM, as a buffer")]
+    return []
+
+
+def worker_command(service: Service, group: WorkerGroup, machine: int) -> ShellCommand:
+    environment = {}
+    if group.uses_pool:
+        environment["MOONCAKE_MASTER"] = POOL_MASTER
+        environment["MOONCAKE_LOCAL_HOSTNAME"] = THIS_HOST
+        # SGLang divides this among the GPUs of a rank.
+        environment["MOONCAKE_GLOBAL_SEGMENT_SIZE"] = str(int(group.pool_bytes)) if group.pool_bytes else "BYTES"
+    flags = {
+        "--model-path": service.checkpoint.name,
+        "--host": THIS_HOST,
+        "--port": WORKER_PORT,
+        "--tool-call-parser": "auto",
+        "--reasoning-parser": "auto",
+        # Answers then say how many tokens were cached, which is what a simulation can be checked against.
+        "--enable-cache-report": True,
+        "--trust-remote-code": service.checkpoint.family.has_own_code,
+        "--quantization": service.checkpoint.quantization,
+        **_layout_flags(service, group, machine),
+        **_cache_flags(service, group),
+        **_scheduler_flags(service, group),
+        **_speculation_flags(service),
+        **_tier_flags(group),
+    }
+    return ShellCommand(program=("python", "-m", "sglang.launch_server"), flags=flags, environment=environment)
+
+
+def _layout_flags(service: Service, group: WorkerGroup, machine: int) -> FlagValues:
+    flags: FlagValues
+    if group.ranks_share_experts:
+        # With data-parallel attention, the tensor-parallel size counts the GPUs of all ranks.
+        flags = {"--tp-size": group.gpus, "--attn-dp-size": group.ranks}
+    else:
+        flags = {"--tp-size": group.tensor_parallel_size, "--dp-size": group.ranks if group.ranks > 1 else None}
+    if service.expert_parallel:
+        flags["--ep-size"] = group.gpus
+    if group.machines > 1:
+        flags["--nnodes"] = group.machines
+        flags["--node-rank"] = machine
+        flags["--dist-init-addr"] = f"{FIRST_HOST}:{_MACHINES_PORT}"
+    if group.role == "prefill worker":
+        flags |= {"--disaggregation-mode": "prefill", "--disaggregation-bootstrap-port": BOOTSTRAP_PORT}
+    elif group.role == "decode worker":
+        flags["--disaggregation-mode"] = "decode"
+    return flags
+
+
+def _cache_flags(service: Service, group: WorkerGroup) -> FlagValues:
+    flags: FlagValues = {
+        "--mem-fraction-static": group.memory_share,
+        "--kv-cache-dtype": _CACHE_DTYPES[service.kv_dtype] if service.kv_dtype else None,
+        "--max-total-tokens": group.cache_blocks * service.block_size if group.pins_cache_size else None,
+    }
+    if not (service.shape and service.slots_per_hybrid_block):
+        return flags | {"--page-size": service.block_size if service.block_size in _PAGE_SIZES else None}
+
+    entry = service.groups[0]
+    split = memory_split(
+        service.shape,
+        service.slots_per_hybrid_block,
+        speculates=service.speculative_tokens > 0,
+        has_tiers=entry.host_blocks > 0 or entry.uses_pool,
+        has_prefill_workers=service.has_prefill_workers,
+    )
+    return flags | (split.flags if split else {"--enable-unified-memory": True})
+
+
+def _scheduler_flags(service: Service, group: WorkerGroup) -> FlagValues:
+    flags: FlagValues = {
+        "--context-length": service.max_model_len,
+        "--chunked-prefill-size": group.max_num_batched_tokens,
+        "--schedule-policy": "lpm" if group.admission == "longest-prefix" else None,
+    }
+    # With speculation, SGLang would otherwise run at most 48 requests. Ranks that share experts divide the limit.
+    if service.limits_sequences or service.speculative_tokens:
+        flags["--max-running-requests"] = group.max_num_seqs * (group.ranks if group.ranks_share_experts else 1)
+    return flags
+
+
+def _speculation_flags(service: Service) -> FlagValues:
+    if not service.speculative_tokens:
+        return {}
+    return {
+        "--speculative-algorithm": "EAGLE" if service.drafts_itself else "EAGLE3",
+        "--speculative-draft-model-path": None if service.drafts_itself else DRAFT_MODEL,
+        "--speculative-num-steps": service.speculative_tokens,
+        "--speculative-eagle-topk": 1,
+        "--speculative-num-draft-tokens": service.speculative_tokens + 1,
+    }
+
+
+def _tier_flags(group: WorkerGroup) -> FlagValues:
+    if not (group.host_blocks or group.uses_pool):
+        return {}
+    ratio = group.host_blocks / group.cache_blocks if group.host_blocks else _BUFFER_RATIO
+    return {
+        "--enable-hierarchical-cache": True,
+        "--hicache-ratio": f"{ratio:.3g}",
+        "--hicache-host-memory-mode": None if group.host_blocks else "buffer_only",
+        "--hicache-storage-backend": "mooncake" if group.uses_pool else None,
+    }

@@ -1,0 +1,112 @@
+"""Describes a simulated set-up as the `Service` from which `kvsim/launch/` writes commands and finds refusals."""
+
+import numpy as np
+
+from kvsim.launch.checkpoints import find_checkpoint
+from kvsim.launch.service import Api, Role, Service, WorkerGroup
+from kvsim.models.config import find_model
+from kvsim.serving.config import Setup
+from kvsim.serving.engine.spec import Engine
+from kvsim.serving.provision import Hardware
+from kvsim.serving.workload.workload import Workload
+from kvsim.trace.trace import Provider, Trace
+
+# The settings of a server that an engine may have no flag for. The lines say so if the user gave one.
+_MAY_LACK_A_FLAG = ("capacity", "disk", "policy", "admission", "prefix_cache_retention_interval")
+_USUAL_GPUS_PER_MACHINE = 8
+
+
+def describe_service(
+    setup: Setup, engine: Engine, hardware: Hardware, entry_hardware: Hardware, workload: Workload
+) -> Service:
+    """Return the service that was simulated. `setup` is as the user gave it, and `engine` has the defaults."""
+    model = hardware.model
+    placement = hardware.deployment.placement if hardware.deployment else None
+    block_size = workload.usual_block_size
+    if engine.prefill:
+        groups: tuple[WorkerGroup, ...] = (
+            _worker_group("prefill worker", setup, engine.entry, entry_hardware, block_size),
+            _worker_group("decode worker", setup, engine, hardware, block_size),
+        )
+    else:
+        groups = (_worker_group("replica", setup, engine, hardware, block_size),)
+
+    weight_dtype = published_dtype = placement.weight_dtype if placement else None
+    if setup.weight_dtype and (published := find_model(setup.model)) and published.shape:
+        published_dtype = published.shape.weight_dtype
+    pins_kv_dtype = model and (model.kv_dtype_given or model.kv_dtype != "bf16")
+    context = engine.setup.max_model_len
+    given = setup.given()
+    return Service(
+        engine=setup.engine,
+        checkpoint=find_checkpoint(model, published_dtype, weight_dtype),
+        shape=model.shape if model else None,
+        gpu=placement.gpu if placement else None,
+        groups=groups,
+        router=engine.router.name,
+        client_apis=client_apis(workload.trace),
+        kv_dtype=model.kv_dtype if model and pins_kv_dtype else None,
+        block_size=block_size,
+        slots_per_hybrid_block=engine.hybrid.slots_per_hybrid_block if engine.hybrid else 0,
+        max_model_len=None if model and context == model.context_length else context,
+        expert_parallel=setup.enable_expert_parallel,
+        speculative_tokens=setup.speculative_tokens,
+        retention_interval=setup.prefix_cache_retention_interval,
+        limits_sequences=setup.max_num_seqs is not None,
+        stated_settings={
+            name: (value, given[name])
+            for name in _MAY_LACK_A_FLAG
+            if name in given and (value := getattr(engine.setup, name))
+        },
+    )
+
+
+def client_apis(trace: Trace) -> frozenset[Api]:
+    """Return the APIs that the log's clients may speak, judged by whose models they called.
+
+    Claude Code speaks Anthropic's Messages API, and Codex OpenAI's Responses API. Most other clients speak chat.
+    """
+    calls_by_provider = np.bincount(trace.provider, minlength=len(Provider))
+    apis = set()
+    if calls_by_provider[Provider.ANTHROPIC]:
+        apis.add(Api.MESSAGES)
+    if calls_by_provider[Provider.OPENAI] or calls_by_provider[Provider.OPENAI_EARLIER]:
+        apis.add(Api.RESPONSES)
+    return frozenset(apis or {Api.CHAT})
+
+
+def _worker_group(role: Role, setup: Setup, engine: Engine, hardware: Hardware, block_size: int) -> WorkerGroup:
+    resolved = engine.setup
+    deployment = hardware.deployment
+    assert resolved.max_num_batched_tokens and resolved.max_num_seqs
+    # The tiers and the admission rule belong to the workers that compute prompts.
+    computes_prompts = role != "decode worker"
+    tier_blocks = {tier.kind.name: tier.blocks for tier in engine.tiers if computes_prompts}
+
+    def bytes_for_each_rank(tier: str, num_ranks: int) -> float | None:
+        if tier not in tier_blocks:
+            return 0
+        block_bytes = hardware.tier_block_bytes(tier, block_size)
+        return tier_blocks[tier] * block_bytes / num_ranks if block_bytes else None
+
+    # A hybrid model's blocks are counted otherwise by each engine, so a size in blocks cannot be passed on.
+    pins_cache_size = False
+    if setup.capacity is not None and deployment and not engine.hybrid and deployment.holds_a_context(block_size):
+        pins_cache_size = engine.rank_capacity <= deployment.kv_slots(block_size)
+    return WorkerGroup(
+        role=role,
+        count=resolved.replicas,
+        tensor_parallel_size=resolved.tensor_parallel_size or 1,
+        ranks=engine.ranks,
+        ranks_share_experts=engine.ranks_step_together,
+        gpus_per_machine=deployment.gpu.gpus_per_machine if deployment else _USUAL_GPUS_PER_MACHINE,
+        memory_share=resolved.gpu_memory_utilization,
+        max_num_batched_tokens=resolved.max_num_batched_tokens,
+        max_num_seqs=resolved.max_num_seqs,
+        cache_blocks=engine.rank_capacity,
+        pins_cache_size=pins_cache_size,
+        host_blocks=engine.per_rank(tier_blocks.get("host", 0)),
+        host_bytes=bytes_for_each_rank("host", engine.ranks),
+        pool_bytes=bytes_for_each_rank("pool", resolved.replicas * engine.ranks),
+        admission=engine.admission.name if computes_prompts else "fcfs",
+    )
