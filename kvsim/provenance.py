@@ -81,7 +81,7 @@ class Provenance:
             model=model.name if model else None,
             kv_dtype=model.kv_dtype if model else None,
             bytes_per_token=model.written_bytes_per_token if model else None,
-            slot_bytes_per_token=model.bytes_per_token if model else None,
+            slot_bytes_per_token=model.slot_bytes_per_token if model else None,
             checkpoint_slots=model.layout(trace.block_size).checkpoint_slots if model else 0,
             prefix_cache_retention_interval=interval,
             seed=seed,

@@ -313,7 +313,10 @@ def _shape_to_deploy(model: Model, weight_dtype: str | None) -> Shape:
     if weight_dtype:
         return model.shape.with_weights_in(weight_dtype)
     if model.shape.weight_dtype is None:
-        raise KvsimError(f"the quantization_config of {model.name} is not understood: give --weight-dtype")
+        raise KvsimError(
+            f"the quantization of {model.name} is not understood, so its weights' size is not known: it has "
+            f"{', '.join(model.shape.unknown_quantization)}. Give --weight-dtype"
+        )
     return model.shape
 
 

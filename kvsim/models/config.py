@@ -9,7 +9,7 @@ from pathlib import Path
 from kvsim.errors import KvsimError
 from kvsim.models.dtypes import DTYPE_BYTES, find_dtype
 from kvsim.models.layers import CompressedLayers, KvFormat
-from kvsim.models.layout import CacheLayout, cache_layout, token_bytes, windows_keep_every_token
+from kvsim.models.layout import CacheLayout, cache_layout, token_bytes
 from kvsim.models.presets import find_preset, preset_name, presets
 from kvsim.models.reading.assemble import read_context_length, read_shape
 from kvsim.models.reading.fields import ConfigFields
@@ -42,7 +42,7 @@ class Model:
     kv_dtype_given: bool = False
     """True if the user chose the cache's number type, so that no engine's default may replace it."""
     unknowns: tuple[str, ...] = ()
-    """What the config leaves unclear. A replay can go on regardless, but `--gpu` refuses a model that has any."""
+    """What the config lacks. A replay can go on regardless, but `--gpu` refuses a model that has any."""
     warnings: list[str] = field(default_factory=list)
 
     @property
@@ -57,7 +57,12 @@ class Model:
 
     @property
     def bytes_per_token(self) -> float:
-        """The KV cache that one token takes in the layers that keep every token."""
+        """The KV cache that one token takes in the layers that keep every token, or else in the window layers."""
+        return _int_if_whole(self.slot_bytes_per_token * self.layout(1).slots_per_block)
+
+    @property
+    def slot_bytes_per_token(self) -> float:
+        """The bytes of a slot for each token of a block. It is `bytes_per_token`, unless the model has only windows."""
         layout = self.layout(1)
         return _int_if_whole(layout.slot_bytes / layout.block_size)
 
@@ -154,13 +159,17 @@ def _complete_from_config(model: Model) -> Model:
             f"{model.name}: not a model's config.json that kvsim understands ({error}); give --kv-bytes-per-token"
         ) from None
 
+    if quantization.unknown_cache_fields and not (model.kv_dtype_given or model.stated_bytes_per_token):
+        raise KvsimError(
+            f"{model.name}: kvsim does not understand {', '.join(quantization.unknown_cache_fields)} in its "
+            "quantization, so the type of its KV cache is not known; give --kv-dtype"
+        )
     kv = model.kv if model.kv_dtype_given else KvFormat(dtype=_default_kv_dtype(shape, quantization))
-    model = replace(model, shape=shape, context_length=context_length, unknowns=tuple(config.unknowns)).with_kv_format(
-        kv
-    )
+    model = replace(model, shape=shape, context_length=context_length, unknowns=tuple(config.unknowns))
+    model = model.with_kv_format(kv)
     if model.stated_bytes_per_token:
         return model
-    return replace(model, warnings=_cache_size_warnings(model, config))
+    return replace(model, warnings=_missing_field_warnings(model))
 
 
 def _default_kv_dtype(shape: Shape, quantization: Quantization) -> str:
@@ -171,24 +180,15 @@ def _default_kv_dtype(shape: Shape, quantization: Quantization) -> str:
     return "fp8" if has_compressed_attention else "bf16"
 
 
-def _cache_size_warnings(model: Model, config: ConfigFields) -> list[str]:
-    """Return a warning for each reason why the size of the model's cache may be wrong."""
-    assert model.shape
-    warnings = []
+def _missing_field_warnings(model: Model) -> list[str]:
+    """Return a warning if the config lacks a field on which the size of the cache may rest."""
     doubts = [unknown for unknown in model.unknowns if not unknown.startswith(_WEIGHT_ONLY_FIELDS)]
-    doubts += [f"kvsim does not understand {key}" for key in config.unread_cache_fields()]
-    if doubts:
-        warnings.append(
-            f"In {model.name}, {'; '.join(doubts)}. So {model.bytes_per_token:,.0f} bytes a token may be wrong. "
-            "--kv-bytes-per-token sets the true size."
-        )
-    if windows_keep_every_token(model.shape):
-        situation = "beside recurrent layers" if model.shape.recurrent else "alone, with no full attention"
-        warnings.append(
-            f"{model.name} has sliding windows {situation}. "
-            "They are counted as keeping every token, so an engine may have more room than this."
-        )
-    return warnings
+    if not doubts:
+        return []
+    return [
+        f"In {model.name}, {'; '.join(doubts)}. So {model.bytes_per_token:,.0f} bytes a token may be wrong. "
+        "--kv-bytes-per-token sets the true size."
+    ]
 
 
 def _load_config(name: str) -> ConfigFields:

@@ -5,6 +5,9 @@ A *slot* holds one block of tokens for all the layers that keep every token. Tha
 A hybrid model also has sliding-window or recurrent layers. What those store for one block is a *window or state
 block*, which takes a whole number of further slots. To resume from a cached prefix, the engine needs the prefix's
 ordinary blocks and a *checkpoint*: the window blocks just before the prefix's end, or the state at its end.
+
+If a model has both windows and recurrent layers, its state block also holds the window that ends there. If it has no
+layer that keeps every token, its ordinary blocks hold nothing, and so its slots are made very small.
 """
 
 import math
@@ -23,6 +26,8 @@ _MAX_STATES_PER_CHUNK = 4
 _MIN_RETENTION_INTERVAL_TOKENS = 1024
 # The sparse retention interval is this many times the dense one.
 _SPARSE_INTERVAL_FACTOR = 4
+# A block in the tree always takes one slot. With slots this small, a context of 8 windows wastes 3% of one window.
+_SLOTS_PER_BLOCK_WITHOUT_FULL_ATTENTION = 256
 
 
 @dataclass(frozen=True)
@@ -39,6 +44,8 @@ class CacheLayout:
     """The slots that one window or state block takes. It is 0 for a model that has neither."""
     window: int = 0
     """The tokens in the sliding window. It is 0 for a recurrent model, and for an ordinary one."""
+    slots_per_block: int = 1
+    """The slots that hold one block's keys and values. It is 1, unless the model has no full-attention layer."""
 
     @property
     def checkpoint_blocks(self) -> int:
@@ -47,8 +54,7 @@ class CacheLayout:
             return 0
         if not self.window:
             return 1
-        # The window includes the token that is being computed, which is not in the cache yet.
-        return divide_up(self.window - 1, self.block_size)
+        return _blocks_in_window(self.window, self.block_size)
 
     @property
     def checkpoint_slots(self) -> int:
@@ -93,16 +99,6 @@ def check_retention_interval(tokens: int, layout: CacheLayout | None) -> None:
         )
 
 
-def windows_keep_every_token(shape: Shape) -> bool:
-    """Return True if the model has sliding windows that kvsim must treat as full attention.
-
-    kvsim models windows only beside full-attention layers, and not together with recurrent states. In the other cases
-    it counts them as keeping every token, which never underestimates the memory.
-    """
-    has_window = [bool(layers.window) for layers in shape.attention if not layers.shares_cache]
-    return any(has_window) and (all(has_window) or bool(shape.recurrent))
-
-
 def token_bytes(layer_groups: Iterable[AttentionLayers], kv: KvFormat) -> float:
     """Return the bytes that these layers store for one token, summed over all GPUs."""
     return kv.gpus * sum(layers.token_bytes(kv) for layers in layer_groups if not layers.shares_cache)
@@ -111,24 +107,28 @@ def token_bytes(layer_groups: Iterable[AttentionLayers], kv: KvFormat) -> float:
 def cache_layout(shape: Shape, kv: KvFormat, usual_block_size: int) -> CacheLayout:
     """Return the layout of a model's cache. If it has windows of several lengths, all count as the longest."""
     caching_layers = [layers for layers in shape.attention if not layers.shares_cache]
-    if windows_keep_every_token(shape):
-        full_layers = caching_layers
-        window_layers = []
-    else:
-        full_layers = [layers for layers in caching_layers if not layers.window]
-        window_layers = [layers for layers in caching_layers if layers.window]
-    bytes_per_token = token_bytes(full_layers, kv)
+    full_layers = [layers for layers in caching_layers if not layers.window]
+    window_layers = [layers for layers in caching_layers if layers.window]
+    window = max((layers.window for layers in window_layers), default=0)
+
+    # These are the layers that give a slot its size.
+    slot_layers = full_layers or window_layers
+    slots_per_block = 1 if full_layers else _SLOTS_PER_BLOCK_WITHOUT_FULL_ATTENTION
+    bytes_per_token = token_bytes(slot_layers, kv) / slots_per_block
+    slots_per_window_block = _ceil_without_noise(token_bytes(window_layers, kv) / bytes_per_token)
 
     if shape.recurrent:
-        # vLLM enlarges the block until one attention layer's part of a slot can hold one recurrent layer's state.
-        num_attention_layers = sum(layers.count for layers in full_layers if layers.kind != "index")
-        block_bytes_per_layer = bytes_per_token / num_attention_layers * usual_block_size
+        # vLLM enlarges the block until one attention layer's part of it can hold one recurrent layer's state.
+        num_attention_layers = sum(layers.count for layers in slot_layers if layers.kind != "index")
+        block_bytes_per_layer = token_bytes(slot_layers, kv) / num_attention_layers * usual_block_size
         state_bytes_per_layer = max(layers.state_bytes(1) / layers.count for layers in shape.recurrent)
         block_size = usual_block_size * max(_ceil_without_noise(state_bytes_per_layer / block_bytes_per_layer), 1)
-        slots_per_hybrid_block = divide_up(sum(layers.count for layers in shape.recurrent), num_attention_layers)
+        blocks_per_state = divide_up(sum(layers.count for layers in shape.recurrent), num_attention_layers)
+        blocks_per_window = _blocks_in_window(window, block_size)
+        slots_per_hybrid_block = blocks_per_state * slots_per_block + blocks_per_window * slots_per_window_block
     else:
         block_size = usual_block_size
-        slots_per_hybrid_block = _ceil_without_noise(token_bytes(window_layers, kv) / bytes_per_token)
+        slots_per_hybrid_block = slots_per_window_block
 
     # A recurrent state is split between the GPUs, so a slot that may hold one is not the same on all of them.
     gpus_hold_copies = all(layers.whole_on_every_gpu for layers in caching_layers) and not shape.recurrent
@@ -140,8 +140,15 @@ def cache_layout(shape: Shape, kv: KvFormat, usual_block_size: int) -> CacheLayo
         slot_bytes=block_size * bytes_per_token,
         host_slot_bytes=block_size * host_bytes_per_token,
         slots_per_hybrid_block=slots_per_hybrid_block,
-        window=max((layers.window for layers in window_layers), default=0),
+        window=0 if shape.recurrent else window,
+        slots_per_block=slots_per_block,
     )
+
+
+def _blocks_in_window(window: int, block_size: int) -> int:
+    """Return the blocks that must be cached to resume with a window of this many tokens, which may be 0."""
+    # The window includes the token that is being computed, which is not in the cache yet.
+    return divide_up(max(window - 1, 0), block_size)
 
 
 def _ceil_without_noise(ratio: float) -> int:

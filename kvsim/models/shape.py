@@ -23,6 +23,8 @@ class Shape:
     """All weights but those of the drafting layers, which an engine loads only for speculative decoding."""
     weight_dtype: str | None
     """The number type of most quantized weights. It is None if the quantization is not understood."""
+    unknown_quantization: tuple[str, ...] = ()
+    """The fields about the weights' quantization that kvsim does not understand."""
     expert_share: float
     """The share of a layer's routed experts that one token passes through."""
     vocabulary: int

@@ -3,6 +3,8 @@ import pytest
 from helpers import MIRROR
 from small_model import DELTA, model_of
 
+import kvsim
+from kvsim.errors import KvsimError
 from kvsim.models.config import find_model
 from kvsim.models.layers import KvFormat
 from kvsim.models.layout import CacheLayout
@@ -73,24 +75,42 @@ def test_windows_of_several_lengths_count_as_the_longest(tmp_path):
     assert model_of(tmp_path, changes).layout(64) == CacheLayout(64, 64 * 4096, 64 * 4096, 1, 512)
 
 
-@pytest.mark.parametrize(
-    ("changes", "token", "slots_per_hybrid_block", "said"),
-    [
-        ({}, 8192, 0, ["alone"]),
-        ({"max_position_embeddings": 128}, 8192, 0, []),
-        (DELTA | {"layer_types": ["sliding_attention", "full_attention", "linear", "linear"]}, 4096, 1, ["beside"]),
-    ],
-)
-def test_windows_that_have_no_blocks_of_their_own_keep_every_token(
-    tmp_path, changes, token, slots_per_hybrid_block, said
-):
-    model = model_of(tmp_path, {"sliding_window": 128} | changes)
-    assert (model.bytes_per_token, model.layout(64).slots_per_hybrid_block, model.layout(64).window) == (
-        token,
-        slots_per_hybrid_block,
-        0,
-    )
-    assert all(word in warning for word, warning in zip(said, model.warnings, strict=True))
+def test_a_window_that_covers_the_whole_context_is_full_attention(tmp_path):
+    model = model_of(tmp_path, {"sliding_window": 128, "max_position_embeddings": 128})
+    assert model.layout(64) == CacheLayout(64, 64 * 8192, 64 * 8192)
+
+
+def test_with_windows_alone_a_request_holds_its_window_and_little_else(tmp_path):
+    model = model_of(tmp_path, {"sliding_window": 1025})
+    layout = model.layout(64)
+    assert (model.bytes_per_token, model.warnings) == (8192, [])
+    assert layout.checkpoint_slots * layout.slot_bytes == 1024 * 8192
+    window_and_chunk_bytes = (1024 + 512 + 64) * 8192
+    assert layout.peak_slots(8192, 512) * layout.slot_bytes == pytest.approx(window_and_chunk_bytes, rel=0.03)
+    assert model_of(tmp_path, {"sliding_window": 1025}, kv_bytes_per_token=1000).bytes_per_token == 1000
+
+
+def test_with_windows_alone_a_long_prompt_fits_a_small_cache_and_its_next_turn_hits(tmp_path):
+    model_of(tmp_path, {"sliding_window": 1025})
+    trace = tmp_path / "turns.csv"
+    trace.write_text("timestamp,session,input_tokens,output_tokens\n0,a,20000,10\n60,a,21000,10\n")
+    # That is room for 4,096 tokens.
+    for capacity in ("32MiB", "4096-tokens"):
+        result = kvsim.run(trace, "lru", capacity, model=tmp_path, block_size=64)
+        assert result["hit_tokens"].item() == 19_968
+    with pytest.raises(KvsimError, match="bytes or tokens"):
+        kvsim.run(trace, "lru", 64, model=tmp_path, block_size=64)
+
+
+@pytest.mark.parametrize("attention", ["full_attention", "sliding_attention"])
+def test_beside_recurrent_layers_a_checkpoint_is_the_state_and_the_window(tmp_path, attention):
+    layer_types = ["sliding_attention", attention, "linear", "linear"]
+    model = model_of(tmp_path, DELTA | {"sliding_window": 257, "layer_types": layer_types})
+    layout = model.layout(64)
+    # A layer's state takes 71,680 bytes. It is padded to a layer's part of a block, which is 128 tokens of 1,024 bytes.
+    num_window_layers = 2 * layer_types.count("sliding_attention")
+    assert (layout.block_size, layout.checkpoint_blocks, model.warnings) == (128, 1, [])
+    assert layout.checkpoint_slots * layout.slot_bytes == 4 * 128 * 1024 + num_window_layers * 256 * 1024
 
 
 def test_a_stated_size_is_that_of_a_slot():

@@ -41,7 +41,6 @@ def block(group):
 def test_bytes_a_token(tmp_path, changes, heads):
     model = model_of(tmp_path, changes)
     assert model.written_bytes_per_token == heads * HEAD
-    assert not [warning for warning in model.warnings if "understand" in warning]
 
 
 @pytest.mark.parametrize(
@@ -51,13 +50,83 @@ def test_bytes_a_token(tmp_path, changes, heads):
         ({"n_recurrent_loops": 2}, "n_recurrent_loops"),
         ({"layer_types": ["full_attention", "retention"] * 4}, "'retention'"),
         ({"block_configs": [{"width": 3}] * 8}, "block_configs"),
+        ({"layer_types": ["full_attention", "block_sparse_attention"]}, "'block_sparse_attention'"),
+        (INDEX, "no kv_lora_rank"),
+        ({"sparse_attention_config": {"topk": 16}}, "sparse_attention_config"),
+        ({"mamba_d_state": 128}, "mamba_d_state"),
+        ({"attention_pool_stride": 4}, "attention_pool_stride"),
+        ({"kv_compression_ratio": 8}, "kv_compression_ratio"),
+        ({"kv_cache_dtype": "int4"}, "kv_cache_dtype"),
+        ({"num_sink_tokens": 128}, "num_sink_tokens"),
+        ({"local_window_schedule": [128, 256]}, "local_window_schedule"),
+        ({"use_bidirectional_attention": True}, "use_bidirectional_attention"),
+        ({"text_config": {"q_group_merge": 2}}, "q_group_merge"),
+        (LATENT | INDEX | {"index_vpool": 4}, "index_vpool"),
+        (LATENT | INDEX | {"indexer_types": ["full", "borrowed"]}, "'borrowed'"),
+        ({"linear_attn_config": {"full_attn_layers": [4, 8], "num_memories": 4}}, "num_memories"),
     ],
 )
-def test_what_is_not_understood_is_named(tmp_path, changes, named):
-    assert [
-        named in warning and "--kv-bytes-per-token" in warning for warning in model_of(tmp_path, changes).warnings
-    ] == [True]
-    assert not model_of(tmp_path, changes, kv_bytes_per_token=5000).warnings
+def test_what_is_not_known_about_attention_is_refused_by_name(tmp_path, changes, named):
+    with pytest.raises(KvsimError, match=rf"config\.json.*{named}.*--kv-bytes-per-token"):
+        model_of(tmp_path, changes)
+    stated = model_of(tmp_path, changes, kv_bytes_per_token=5000)
+    assert stated.bytes_per_token == 5000
+    with pytest.raises(KvsimError, match=named):
+        deploy(stated, find_gpu("h100"))
+
+
+def test_fields_that_change_no_size_are_accepted(tmp_path):
+    harmless = {
+        "attention_dropout": 0.1,
+        "attention_bias": True,
+        "use_cache": True,
+        "use_qk_norm": True,
+        "query_pre_attn_scalar": 144,
+        "rope_local_base_freq": 10_000,
+        "image_token_index": 7,
+        "use_sliding_window": False,
+        "sliding_window": 4096,
+        "max_window_layers": 4,
+        "a_new_attention_field_that_is_off": False,
+    }
+    assert model_of(tmp_path, harmless).shape == model_of(tmp_path, {}).shape
+
+
+SHARED_ENTRIES = {
+    "model_type": "deepseek_v41_text",
+    "head_dim": 512,
+    "qk_rope_head_dim": 64,
+    "o_groups": 8,
+    "o_lora_rank": 256,
+    "sliding_window": 128,
+    "compress_ratios": [0, 2, 2, 2, 1, 1, 1, 1],
+    "kv_source_layer_ids": [1, 4],
+    "index_source_layer_ids": [1, 4, 6],
+} | INDEX
+
+
+def test_only_source_layers_store_compressed_entries_and_index_keys(tmp_path):
+    model = model_of(tmp_path, SHARED_ENTRIES, kv_dtype="bf16")
+    # One source has an entry for two tokens and the other for one. Layer 6 scans the keys of layer 4.
+    assert model.bytes_per_token == 1.5 * (1024 + 132)
+    assert model.shape.layer_kinds == {"window": 8, "compressed": 7, "index": 3}
+    assert {layers.top_k for layers in model.shape.attention if layers.kind == "compressed"} == {2048}
+    with pytest.raises(KvsimError, match="index_source_layer_ids is missing"):
+        model_of(tmp_path, SHARED_ENTRIES | {"index_source_layer_ids": None})
+
+
+@pytest.mark.parametrize(
+    "recurrence",
+    [
+        {"linear_attn_config": {"num_heads": 8, "head_dim": 64, "short_conv_kernel_size": 4}},
+        {"linear_num_heads": 8, "linear_head_dim": 64, "linear_conv_kernel_dim": 4},
+    ],
+)
+def test_several_tokens_share_a_pooled_index_key(tmp_path, recurrence):
+    layers = {"layer_types": ["linear_attention"] * 3 + ["indexed_attention"], "qk_rope_head_dim": 0}
+    model = model_of(tmp_path, LATENT | INDEX | layers | recurrence | {"index_kpool": 4, "index_kpool_compress": True})
+    assert model.bytes_per_token == 2 * (512 * 2 + 132 / 4)
+    assert [layers.state_bytes(1) for layers in model.shape.recurrent] == [6 * (131_072 + 6 * 1536)]
 
 
 @pytest.mark.parametrize(
@@ -89,13 +158,8 @@ def test_a_config_that_cannot_be_read_has_a_way_out(tmp_path, changes):
         *((LATENT | INDEX | {key: None}, key) for key in INDEX),
         *((DELTA | {"full_attention_interval": 4, key: None}, key) for key in DELTA),
         ({"layer_types": ["sliding_attention", "full_attention"]}, "sliding_window"),
-        ({"layer_types": ["full_attention", "retention"]}, "layer_types has 'retention'"),
-        ({"layer_types": ["full_attention", "block_sparse_attention"]}, "'block_sparse_attention'"),
         ({"layer_types": ["full_attention", "linear_attention"]}, "linear_num_value_heads"),
         (LATENT | {"layer_types": ["deepseek_sparse_attention"]}, "index_topk"),
-        (INDEX, "no kv_lora_rank"),
-        ({"sparse_attention_config": {"topk": 16}}, "sparse_attention_config"),
-        ({"mamba_d_state": 128}, "mamba_d_state"),
         ({"model_type": "deepseek_v4", "head_dim": 512}, "compress_ratios"),
     ],
 )

@@ -4,6 +4,7 @@ import pytest
 from small_model import EXPERTS, model_of
 
 from kvsim.errors import KvsimError
+from kvsim.hardware.deployment import deploy, find_gpu
 from kvsim.models.config import find_model
 
 # Weights of a layer, and of both tables of embeddings.
@@ -72,6 +73,7 @@ def test_layer_1_is_not_layer_10(tmp_path):
     "changes",
     [
         {"expert_dtype": "fp4", "quantization_config": FP8},
+        {"quantization_config": FP8 | {"expert_dtype": "fp4"}},
         {
             "quantization_config": {
                 "config_groups": {
@@ -115,6 +117,67 @@ def test_a_declared_cache_yields_to_a_stated_one(tmp_path):
     declaring = {"quantization_config": FP8 | {"kv_cache_scheme": {"num_bits": 8, "type": "float"}}}
     assert model_of(tmp_path, declaring).bytes_per_token == 4096
     assert model_of(tmp_path, declaring, kv_dtype="bf16").bytes_per_token == 8192
+
+
+GPTQ = {"quant_method": "gptq", "bits": 4, "group_size": 128, "sym": True}
+ATTENTION_MATRICES = [["self_attn.q_proj", "self_attn.k_proj", "self_attn.v_proj"], ["self_attn.o_proj"]]
+
+
+@pytest.mark.parametrize(
+    ("quantization", "attention_bits", "network_bits"),
+    [
+        (GPTQ | {"dynamic": {"-:.*attn.*": {}}}, 16, 4.125),
+        (GPTQ | {"dynamic": {r"+:.*\.mlp\..*": {"bits": 8, "group_size": 64}}}, 4.125, 8.25),
+        # The first pattern that matches wins, and it must match from the start of the module's path.
+        (GPTQ | {"dynamic": {".*attn.*": {"bits": 8}, "-:.*": {}}}, 8.125, 16),
+        (GPTQ | {"dynamic": {"-:self_attn": {}}}, 4.125, 4.125),
+        (GPTQ | {"modules_in_block_to_quantize": ATTENTION_MATRICES}, 4.125, 16),
+        (GPTQ | {"quant_method": "auto-round", "extra_config": {".*mlp.*": {"bits": 16, "data_type": "fp"}}}, 4.125, 16),
+        (
+            {
+                "quant_method": "quark",
+                "global_quant_config": {"weight": {"dtype": "fp4", "group_size": 32}},
+                "layer_quant_config": {"*self_attn*": {"weight": {"dtype": "fp8_e4m3"}}},
+            },
+            8,
+            4.25,
+        ),
+    ],
+)
+def test_some_modules_in_another_format_than_the_rest(tmp_path, quantization, attention_bits, network_bits):
+    model = model_of(tmp_path, {"quantization_config": quantization})
+    assert not model.shape.unknown_quantization
+    assert weight_bytes(model) == ATTENTION * attention_bits + 3 * MATRIX * network_bits + 2 * EMBEDDINGS
+
+
+@pytest.mark.parametrize(
+    ("changes", "named"),
+    [
+        ({"quantization_config": GPTQ | {"outlier_fraction": 0.05}}, "outlier_fraction"),
+        ({"quantization_config": GPTQ | {"lm_head": True}}, "lm_head"),
+        ({"quantization_config": GPTQ | {"dynamic": {".*": {"adapter": {"rank": 64}}}}}, "adapter"),
+        ({"quantization_config": GPTQ | {"quant_method": "higgs"}}, "quant_method 'higgs'"),
+        ({"quantization_config": {"quant_method": "w4afp8"}}, "quant_method 'w4afp8'"),
+        ({"quantization_config": FP8 | {"expert_dtype": "fp6"}}, "expert_dtype"),
+        ({"quantization_config": {"config_groups": {"0": group(num_bits=4, codebook=256)}}}, "codebook"),
+        ({"quantization": {"bits": 4, "group_size": 64}}, "quantization"),
+    ],
+)
+def test_what_is_not_known_about_the_weights_is_refused_by_name(tmp_path, changes, named):
+    model = model_of(tmp_path, changes)
+    with pytest.raises(KvsimError, match=rf"config\.json.*{named}.*--weight-dtype"):
+        deploy(model, find_gpu("h100"))
+    assert deploy(model, find_gpu("h100"), weight_dtype="fp8").placement.weight_dtype == "fp8"
+
+
+@pytest.mark.parametrize(
+    "declared",
+    [{"kv_cache_quant_algo": "NVFP4"}, {"kv_cache_scheme": {"num_bits": 8, "type": "int"}}, {"kv_cache_bits": 2}],
+)
+def test_what_is_not_known_about_the_cache_type_is_refused_by_name(tmp_path, declared):
+    with pytest.raises(KvsimError, match=rf"config\.json.*{next(iter(declared))}.*--kv-dtype"):
+        model_of(tmp_path, {"quantization_config": FP8 | declared})
+    assert model_of(tmp_path, {"quantization_config": FP8 | declared}, kv_dtype="fp8").bytes_per_token == 4096
 
 
 def test_a_quantization_that_cannot_be_read(tmp_path):

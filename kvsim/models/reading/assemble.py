@@ -14,6 +14,7 @@ from kvsim.models.reading.fields import ConfigFields
 from kvsim.models.reading.kinds import LayerKind, fields_of_layer, layer_kinds
 from kvsim.models.reading.quantization import Quantization
 from kvsim.models.reading.recurrent import read_recurrent
+from kvsim.models.reading.unknown_fields import refuse_unknown_attention_fields
 from kvsim.models.shape import Shape
 from kvsim.models.weights import BF16, MXFP4, Matrix, Use, WeightFormat, Weights
 
@@ -32,7 +33,7 @@ class _Layer:
 
 
 def read_shape(config: ConfigFields, quantization: Quantization) -> Shape:
-    """Return the model's shape. Raise ValueError if the config describes no model with a KV cache."""
+    """Return the model's shape. Raise ValueError if the config describes no KV cache that kvsim understands."""
     kinds = layer_kinds(config)
     has_single_part_layers = LayerKind.ONLY_DENSE in kinds or LayerKind.ONLY_EXPERTS in kinds
     layers = [
@@ -50,6 +51,7 @@ def read_shape(config: ConfigFields, quantization: Quantization) -> Shape:
     expert_widths = [layer.expert_width for layer in layers if layer.expert_width is not None]
     last_expert_width = expert_widths[-1] if expert_widths else 0
     draft_layers = config.number("num_nextn_predict_layers", 0)
+    unknown_quantization = tuple(quantization.unknown_weight_fields)
 
     shape = Shape(
         layers=len(layers),
@@ -57,7 +59,8 @@ def read_shape(config: ConfigFields, quantization: Quantization) -> Shape:
         attention=tuple(replace(part, count=count) for part, count in attention_counts.items()),
         recurrent=tuple(replace(state, count=count) for state, count in state_counts.items()),
         weights=(*layer_weights, *_weights_outside_the_layers(config, len(layers))),
-        weight_dtype=_commonest_quantized_dtype(layer_weights) if quantization.understood else None,
+        weight_dtype=_commonest_quantized_dtype(layer_weights) if not unknown_quantization else None,
+        unknown_quantization=unknown_quantization,
         expert_share=expert_share(config),
         vocabulary=config.number("vocab_size", 0),
         residual_streams=config.number("hc_mult", 1),
@@ -68,6 +71,7 @@ def read_shape(config: ConfigFields, quantization: Quantization) -> Shape:
         expert_width=last_expert_width,
         fp8_cache_on_blackwell=config.get("model_type") == "glm_moe_dsa",
     )
+    refuse_unknown_attention_fields(config)
     last_attention_layer = next(layer for layer in reversed(layers) if layer.attention_parts)
     return dataclasses.replace(shape, drafter=_drafter_shape(shape, last_attention_layer))
 

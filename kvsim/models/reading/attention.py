@@ -10,6 +10,7 @@ from kvsim.models.weights import Matrix
 
 # DeepSeek V4 has an index in the layers that compress this many tokens into an entry. The others read all entries.
 _INDEXED_COMPRESSION_RATIO = 4
+_INDEX_KEYS = ("index_topk", "index_n_heads", "index_head_dim")
 
 
 class Attention(NamedTuple):
@@ -22,7 +23,7 @@ class Attention(NamedTuple):
 
 def read_attention(layer: ConfigFields, *, is_sliding: bool, num_layers: int) -> Attention:
     """Return the attention of one layer, in a model that has `num_layers` in all."""
-    if layer.get("compress_ratios") or layer.get("model_type") == "deepseek_v4":
+    if layer.get("compress_ratios") or str(layer.get("model_type")).startswith("deepseek_v4"):
         return _read_compressed(layer)
     if layer.get("qk_nope_head_dim"):
         # Only latent attention has that field.
@@ -42,16 +43,17 @@ def _reads_earlier_layers_cache(layer: ConfigFields, num_layers: int) -> bool:
     """Return True if the layer stores no cache of its own. Configs have three ways to say so."""
     index = layer.layer_index
     layers_per_cache = layer.number("cla_share_factor", 1)
-    return (
-        index >= num_layers - layer.number("num_kv_shared_layers", 0)
-        or layer.number("kv_source_layers", index) != index
-        or bool(layer.get("use_cla") and index % layers_per_cache)
-    )
+    signs_of_sharing = [
+        index >= num_layers - layer.number("num_kv_shared_layers", 0),
+        layer.number("kv_source_layers", index) != index,
+        layer.get("use_cla") and index % layers_per_cache,
+    ]
+    return any(signs_of_sharing)
 
 
 def _is_sparse(layer: ConfigFields) -> bool:
     """Return True if the config has any field of a sparse attention's index."""
-    return any(layer.get(key) for key in ("index_topk", "index_n_heads", "index_head_dim"))
+    return any(layer.get(key) for key in _INDEX_KEYS)
 
 
 def _read_ordinary(layer: ConfigFields) -> Attention:
@@ -62,7 +64,8 @@ def _read_ordinary(layer: ConfigFields) -> Attention:
     value_width = layer.number("v_head_dim", key_width)
     kv_heads = _num_kv_heads(layer, heads)
     if _is_sparse(layer):
-        layer.note_unknown("it has index_topk and no kv_lora_rank: sparse attention of a kind that kvsim does not know")
+        index_key = next(key for key in _INDEX_KEYS if layer.get(key))
+        raise ValueError(f"it has {index_key} and no kv_lora_rank: sparse attention of a kind that kvsim does not know")
 
     # An output gate is computed by the query's matrix, which doubles that matrix.
     query_width = 2 * key_width if layer.get("attn_output_gate") else key_width
@@ -125,7 +128,8 @@ def _read_latent(layer: ConfigFields) -> Attention:
     sparse = SparseLayers(heads=heads, cached_width=cached_width, pair_width=pair_width, rank=rank, top_k=top_k)
     if _reuses_earlier_layers_index(layer):
         return Attention([sparse], matrices)
-    index = _read_index(layer, tokens_per_entry=1)
+    # In GLM-5.3 several tokens are pooled into one key of the index.
+    index = _read_index(layer, tokens_per_entry=layer.number("index_kpool", 1))
     return Attention([sparse, *index.parts], matrices + index.matrices)
 
 
@@ -137,8 +141,8 @@ def _read_compressed(layer: ConfigFields) -> Attention:
     tokens_per_entry = layer.expected_number("compress_ratios")
     output_groups = layer.expected_number("o_groups")
     output_rank = layer.expected_number("o_lora_rank")
-    # This model always has one KV head.
-    layer.ignore("num_key_value_heads")
+    # This model always has one KV head, and its config describes an index even if no layer has one.
+    layer.ignore("num_key_value_heads", *_INDEX_KEYS)
 
     recent_tokens = CompressedLayers(
         heads=heads,
@@ -156,16 +160,52 @@ def _read_compressed(layer: ConfigFields) -> Attention:
     if not tokens_per_entry:
         return Attention([recent_tokens], matrices)
 
-    is_indexed = tokens_per_entry == _INDEXED_COMPRESSION_RATIO
-    # The compressor computes a value and a gate for each entry that a token goes into. Indexed entries overlap.
-    entries_per_token = 2 if is_indexed else 1
-    matrices.append(Matrix("self_attn.compressor", 2 * hidden_size * width * entries_per_token, max_shards=1))
     older_tokens = replace(recent_tokens, window=0, tokens_per_entry=tokens_per_entry)
-    if not is_indexed:
-        return Attention([recent_tokens, older_tokens], matrices)
-    older_tokens = replace(older_tokens, top_k=layer.expected_number("index_topk"))
-    index = _read_index(layer, tokens_per_entry)
-    return Attention([recent_tokens, older_tokens, *index.parts], matrices + index.matrices)
+    if layer.get("kv_source_layer_ids") or str(layer.get("model_type")).startswith("deepseek_v41"):
+        compressed = _read_shared_entries(layer, older_tokens)
+    else:
+        compressed = _read_own_entries(layer, older_tokens)
+    return Attention([recent_tokens, *compressed.parts], matrices + compressed.matrices)
+
+
+def _read_own_entries(layer: ConfigFields, entries: CompressedLayers) -> Attention:
+    """Return the compressed attention of DeepSeek V4, in which every layer stores entries of its own."""
+    if entries.tokens_per_entry != _INDEXED_COMPRESSION_RATIO:
+        return Attention([entries], [_compressor(layer, outputs_per_token=2)])
+    # Indexed entries overlap, so that each token goes into two of them.
+    compressor = _compressor(layer, outputs_per_token=4)
+    index = _read_index(layer, entries.tokens_per_entry)
+    entries = replace(entries, top_k=layer.expected_number("index_topk"))
+    return Attention([entries, *index.parts], [compressor, *index.matrices])
+
+
+def _read_shared_entries(layer: ConfigFields, entries: CompressedLayers) -> Attention:
+    """Return the compressed attention of DeepSeek V4.1, in which a few layers store the entries that all others read.
+
+    Likewise only some layers have an index. One that stores no entries scans the keys of the last layer that does.
+    """
+    for key in ("kv_source_layer_ids", "index_source_layer_ids"):
+        if not layer.get(key):
+            raise ValueError(f"{key} is missing")
+    stores_entries = layer.layer_index in layer.as_list("kv_source_layer_ids")
+    has_index = layer.layer_index in layer.as_list("index_source_layer_ids")
+
+    top_k = layer.expected_number("index_topk")
+    attention = Attention([replace(entries, top_k=top_k, shares_cache=not stores_entries)], [])
+    if stores_entries:
+        # An entry for a single token needs no gate.
+        attention.matrices.append(_compressor(layer, outputs_per_token=1 if entries.tokens_per_entry == 1 else 2))
+    if has_index:
+        index = _read_index(layer, entries.tokens_per_entry)
+        attention.parts.extend(replace(part, shares_cache=not stores_entries) for part in index.parts)
+        attention.matrices.extend(index.matrices)
+    return attention
+
+
+def _compressor(layer: ConfigFields, outputs_per_token: int) -> Matrix:
+    """Return the matrix that computes a token's value and gate for each compressed entry that it goes into."""
+    numbers = outputs_per_token * layer.number("hidden_size") * layer.number("head_dim")
+    return Matrix("self_attn.compressor", numbers, max_shards=1)
 
 
 def _query_matrices(layer: ConfigFields, total_query_width: int) -> list[Matrix]:
@@ -182,14 +222,18 @@ def _query_matrices(layer: ConfigFields, total_query_width: int) -> list[Matrix]
 
 def _reuses_earlier_layers_index(layer: ConfigFields) -> bool:
     """Return True if a sparse layer has no index, and attends to the entries that an earlier layer's index picked."""
+    # These two are read first, because a config may have them beside the list that overrides them.
+    offset = layer.number("index_skip_topk_offset", 2)
+    period = layer.number("index_topk_freq", 1)
+    layer.ignore("index_topk_pattern")
     if indexer_types := layer.as_list("indexer_types") or layer.as_list("index_topk_pattern"):
         indexer_type = indexer_types[layer.layer_index % len(indexer_types)]
         if indexer_type not in ("full", "shared", "F", "S"):
-            layer.note_unknown(f"indexer_types has {indexer_type!r}, a kind of layer that kvsim does not know")
+            raise ValueError(f"indexer_types has {indexer_type!r:.40}, a kind of layer that kvsim does not know")
         return indexer_type in ("shared", "S")
     # Otherwise the first few layers all have an index, and after them one layer in every `index_topk_freq` does.
-    layers_past_offset = max(layer.layer_index + 1 - layer.number("index_skip_topk_offset", 2), 0)
-    return layers_past_offset % layer.number("index_topk_freq", 1) > 0
+    layers_past_offset = max(layer.layer_index + 1 - offset, 0)
+    return layers_past_offset % period > 0
 
 
 def _read_index(layer: ConfigFields, tokens_per_entry: int) -> Attention:

@@ -11,7 +11,7 @@ _OTHER_NAMES = {
     "hidden_size": "n_embd n_embed d_model model_dim",
     "num_attention_heads": "n_head n_heads num_heads num_query_heads attention_heads",
     "num_key_value_heads": "num_kv_heads n_head_kv kv_n_heads multi_query_group_num num_attention_groups",
-    "head_dim": "attention_head_dim kv_channels hidden_size_per_head",
+    "head_dim": "attention_head_dim dim_head kv_channels hidden_size_per_head",
     "intermediate_size": "ffn_hidden_size ffn_dim n_inner",
     "dense_intermediate_size": "intermediate_size_mlp mlp_only_intermediate_size first_dense_intermediate_size",
     "moe_intermediate_size": "expert_ffn_hidden_size",
@@ -29,10 +29,10 @@ _OTHER_NAMES = {
     "sliding_window_pattern": "_sliding_window_pattern global_attn_every_n_layers no_rope_layer_interval",
     "max_position_embeddings": "n_positions max_seq_len seq_length model_max_length",
     "num_nextn_predict_layers": "mtp_num_hidden_layers num_mtp_modules",
-    "mamba_num_heads": "mamba_n_heads",
+    "mamba_num_heads": "mamba_n_heads n_mamba_heads",
     "mamba_head_dim": "mamba_d_head",
     "mamba_d_state": "ssm_state_size mamba_state_dim",
-    "mamba_n_groups": "n_groups mamba_num_groups",
+    "mamba_n_groups": "n_groups mamba_num_groups mamba_ngroups",
     "mamba_d_conv": "conv_kernel",
     "mamba_expand": "expand",
     "mamba_ssm_dtype": "mamba_ssm_cache_dtype",
@@ -62,15 +62,6 @@ _DEFAULTS: dict[str, dict[str, int]] = {
 # Multimodal models nest the language model's fields in a section, and some models nest those of attention or of the
 # feed-forward network. These sections are merged into the top level.
 _SECTIONS = ("thinker_config", "text_config", "llm_config", "language_config", "attn_config", "ffn_config")
-# If kvsim did not read a field whose name matches the first pattern and not the second, the cache's size may be wrong.
-_MAY_AFFECT_CACHE = re.compile(
-    r"(^|_)(kv|cla|swa|mla|yoco)(_|$)|key_value|multi_query|hybrid|cross_att|loop|recurrent|ut_steps|encoder_decoder$"
-    r"|(layer|block|mixer|attn|attention)s?_(types?|pattern|list|configs?|indices|idxs?|ids|map|overrides|setting)"
-    r"|(attn|attention)_(layers?|period|interval|freq)|heads?\w*_per_layer|head_?(dim|size)|(query|attention)_groups"
-)
-_HARMLESS = re.compile(
-    r"mtp|mamba|linear|index|vision|audio|mlp|norm|bias|scale|gate|rope|offset|nope|sparse|^qk_head_dim"
-)
 
 
 @cache
@@ -196,10 +187,9 @@ class ConfigFields:
             self.unknowns.append(reason)
 
     def ignore(self, *names: str) -> None:
-        """Mark fields as understood without using them, so that they cause no warning."""
+        """Mark fields as understood without using them, so that the model is not refused for them."""
         self.keys_read.update(names)
 
-    def unread_cache_fields(self) -> list[str]:
-        """Return the fields that nothing has read, although their names suggest that they affect the cache."""
-        unread = [key for key, value in self.values.items() if value and key not in self.keys_read]
-        return [key for key in unread if _MAY_AFFECT_CACHE.search(key) and not _HARMLESS.search(key)]
+    def unread_keys(self) -> list[str]:
+        """Return the fields that nothing has read, other than those that are zero, false or empty."""
+        return [key for key, value in self.values.items() if value and key not in self.keys_read]

@@ -33,11 +33,7 @@ _NAME_PATTERNS = {
 
 
 def layer_kinds(config: ConfigFields) -> list[LayerKind]:
-    """Return the kind of each layer, in order.
-
-    A kind that kvsim does not know is recorded in `config.unknowns` and taken as full attention, so that commands
-    that need no GPU can still go on.
-    """
+    """Return the kind of each layer, in order. Raise ValueError for a kind that kvsim does not know."""
     names = [str(name) for name in config.as_list("layer_types") or config.as_list("hybrid_override_pattern")]
     num_layers = _num_layers(config, names)
     # This is done even if the layers are named, so that the fields that imply the same kinds are marked as read.
@@ -48,7 +44,7 @@ def layer_kinds(config: ConfigFields) -> list[LayerKind]:
     for index in range(num_layers):
         if _lacks_self_attention(config, index):
             kinds[index] = LayerKind.NO_ATTENTION
-    _note_layers_without_a_place(config, kinds, are_named=bool(names))
+    _refuse_recurrence_without_a_place(config, kinds, are_named=bool(names))
     return kinds
 
 
@@ -65,14 +61,14 @@ def _num_layers(config: ConfigFields, names: list[str]) -> int:
 
 
 def _named_kinds(config: ConfigFields, names: list[str]) -> list[LayerKind]:
-    """Return the kind that each name stands for, and record the names that kvsim does not know."""
+    """Return the kind that each name stands for. Raise ValueError for a name that kvsim does not know."""
     field = "layer_types" if config.get("layer_types") else "hybrid_override_pattern"
     kind_by_name = {}
     for name in sorted(set(names)):
         matches = [kind for kind, pattern in _NAME_PATTERNS.items() if re.fullmatch(pattern, name)]
         if not matches:
-            config.note_unknown(f"{field} has {name!r}, a kind of layer that kvsim does not know")
-        kind_by_name[name] = matches[0] if matches else LayerKind.FULL
+            raise ValueError(f"{field} has {name!r:.40}, a kind of layer that kvsim does not know")
+        kind_by_name[name] = matches[0]
     if any(re.fullmatch(_SPARSE_NAMES, name) for name in kind_by_name):
         config.expected_number("index_topk")
     return [kind_by_name[name] for name in names]
@@ -80,9 +76,9 @@ def _named_kinds(config: ConfigFields, names: list[str]) -> list[LayerKind]:
 
 def _implied_kind(layer: ConfigFields) -> LayerKind:
     """Return a layer's kind from the fields that give a period or a list of indices."""
-    # Both tests always run, so that the fields of both are marked as read.
+    # Every test always runs, so that the fields of all are marked as read.
     is_recurrent = _is_implied_recurrent(layer)
-    is_sliding = _is_in_sliding_pattern(layer) and not _windows_are_turned_off(layer)
+    is_sliding = all([_is_in_sliding_pattern(layer), not _windows_are_turned_off(layer)])
     if is_recurrent:
         return LayerKind.RECURRENT
     return LayerKind.SLIDING if is_sliding else LayerKind.FULL
@@ -109,6 +105,7 @@ def _is_in_sliding_pattern(layer: ConfigFields) -> bool:
     """Return True if the config's pattern of sliding and full layers makes this a sliding one."""
     index = layer.layer_index
     pattern = layer.get("sliding_window_pattern")
+    first_sliding_layer = layer.number("max_window_layers", 0)
     if layer.get("hybrid_layer_pattern"):
         # This is a list with 1 for each sliding layer.
         return bool(layer.number("hybrid_layer_pattern"))
@@ -118,7 +115,7 @@ def _is_in_sliding_pattern(layer: ConfigFields) -> bool:
     if isinstance(pattern, int | float):
         # The last layer of each period has full attention.
         return (index + 1) % layer.number("sliding_window_pattern") > 0
-    return bool(layer.get("sliding_window")) and index >= layer.number("max_window_layers", 0)
+    return bool(layer.get("sliding_window")) and index >= first_sliding_layer
 
 
 def _windows_are_turned_off(config: ConfigFields) -> bool:
@@ -126,9 +123,11 @@ def _windows_are_turned_off(config: ConfigFields) -> bool:
 
     A length that is simply absent does not count. The layer then records that it is missing.
     """
+    config.ignore("use_sliding_window")
+    has_length = bool(config.get("sliding_window"))
     if config.values.get("use_sliding_window") is False:
         return True
-    return not config.get("sliding_window") and "sliding_window" in config.values
+    return not has_length and "sliding_window" in config.values
 
 
 def _lacks_self_attention(config: ConfigFields, index: int) -> bool:
@@ -146,17 +145,13 @@ def _block_config(config: ConfigFields, index: int) -> ConfigFields | None:
     return ConfigFields.of(block_configs[index]) if index < len(block_configs) else None
 
 
-def _note_layers_without_a_place(config: ConfigFields, kinds: list[LayerKind], are_named: bool) -> None:
-    """Record each field that describes a sparse or recurrent layer, if kvsim cannot tell which layers it is for."""
-    knows_recurrent_layers = are_named or LayerKind.RECURRENT in kinds
-    for key, value in config.values.items():
-        if not value:
-            continue
-        if re.fullmatch(r"sparse_(attention_|attn_)?config|compress_rates|(nsa|moba)_\w+", key):
-            config.note_unknown(f"{key} describes sparse attention of a kind that kvsim does not know")
-        describes_recurrence = re.fullmatch(r"mamba_d_state|ssm_state_size|linear_(num_value_heads|attn_config)", key)
-        if describes_recurrence and not knows_recurrent_layers:
-            config.note_unknown(f"it has {key}, and no layer_types to say which layers are recurrent")
+def _refuse_recurrence_without_a_place(config: ConfigFields, kinds: list[LayerKind], are_named: bool) -> None:
+    """Raise ValueError if a field describes a recurrent layer, and kvsim cannot tell which layers it is for."""
+    if are_named or LayerKind.RECURRENT in kinds:
+        return
+    for key in ("mamba_d_state", "linear_num_value_heads", "linear_attn_config"):
+        if config.get(key):
+            raise ValueError(f"it has {config.name_of(key)}, and no layer_types to say which layers are recurrent")
 
 
 def fields_of_layer(config: ConfigFields, index: int, kind: LayerKind) -> ConfigFields:
@@ -200,8 +195,7 @@ def _with_block_config(layer: ConfigFields, block: ConfigFields, kind: LayerKind
     elif kv_heads := attention.get("num_key_value_heads"):
         layer = layer.overridden(num_key_value_heads=kv_heads)
     elif kind is not LayerKind.NO_ATTENTION:
-        # The entry has a form that kvsim does not know. Marking the field as unread makes that a warning.
-        layer.keys_read.discard("block_configs")
+        raise ValueError("block_configs describes a layer's attention in a form that kvsim does not know")
 
     network = block.section("ffn")
     multiplier = network.get("ffn_mult")

@@ -4,35 +4,32 @@ Each quantization tool has its own way to write this. A config may give a format
 groups of modules, or for the whole model, and it may list modules that stay unquantized.
 """
 
+import re
 from collections import defaultdict
 from dataclasses import dataclass
 from typing import NamedTuple
 
 from kvsim.models.reading.fields import ConfigFields
+from kvsim.models.reading.formats import format_of_group, format_of_method, format_of_quark_scheme
 from kvsim.models.reading.modules import ModuleNames
-from kvsim.models.weights import BF16, FP8, MXFP4, MXFP8, NVFP4, Matrix, Use, WeightFormat
+from kvsim.models.reading.quantization_keys import UNQUANTIZED_MODULE_KEYS, unknown_settings
+from kvsim.models.reading.unknown_fields import unknown_quantization_fields
+from kvsim.models.weights import BF16, FP8, MXFP4, Matrix, Use, WeightFormat
 
-# The keys under which different tools list the modules that are not quantized.
-_UNQUANTIZED_KEYS = (
-    "exclude_modules",
-    "ignore",
-    "modules_to_not_convert",
-    "ignored_layers",
-    "exclude",
-    "llm_int8_skip_modules",
-)
 _EVERY_MATRIX = ModuleNames(["layers"])
-# Each group of weights shares a scale of this many bits.
-_FLOAT_SCALE_BITS = 8
-_INTEGER_SCALE_BITS = 16
-_BITSANDBYTES_GROUP_SIZE = 64
+_ROUTED_EXPERTS = ModuleNames(["mlp.experts."])
+_EXPERT_FORMATS = {"fp4": MXFP4, "mxfp4": MXFP4, "fp8": FP8, "bf16": BF16}
+_CONCERNS_THE_CACHE = re.compile("kv|cache")
 
 
 class FormatRule(NamedTuple):
-    """Some modules, and the format of their weights. The format is None if kvsim does not understand it."""
+    """Some modules, and the format of their weights."""
 
     modules: ModuleNames
     format: WeightFormat | None
+    """It is None if kvsim does not understand the format."""
+    source: str
+    """The field that gave this rule, for use in messages."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -43,11 +40,10 @@ class Quantization:
     """The first rule that includes a matrix gives its format."""
     kv_dtype: str | None
     """The cache type that the checkpoint declares, if any."""
-
-    @property
-    def understood(self) -> bool:
-        """True if kvsim knows every format that the config names."""
-        return all(rule.format for rule in self.rules)
+    unknown_weight_fields: list[str]
+    """The fields that kvsim does not understand. If there are any, the size of the weights is not known."""
+    unknown_cache_fields: list[str]
+    """Those that concern the KV cache. If there are any, the cache's type is not known."""
 
     def format_of(self, layer_index: int, matrix: Matrix) -> WeightFormat:
         """Return the format of one matrix. Routers, and matrices without a known format, are in bf16."""
@@ -67,19 +63,61 @@ def read_quantization(config: ConfigFields) -> Quantization:
         settings = settings.section("quantization")
 
     rules = []
-    if unquantized := [name for key in _UNQUANTIZED_KEYS for name in _module_names(settings, key)]:
-        rules.append(FormatRule(ModuleNames(unquantized), BF16))
-    if expert_dtype := config.get("expert_dtype"):
-        expert_format = {"fp4": MXFP4, "fp8": FP8}.get(str(expert_dtype))
-        rules.append(FormatRule(ModuleNames(["mlp.experts."]), expert_format))
+    if unquantized := [name for key in UNQUANTIZED_MODULE_KEYS for name in _module_names(settings, key)]:
+        rules.append(FormatRule(ModuleNames(unquantized), BF16, "ignore"))
+    if expert_dtype := config.get("expert_dtype") or settings.get("expert_dtype"):
+        rules.append(FormatRule(_ROUTED_EXPERTS, _EXPERT_FORMATS.get(str(expert_dtype)), "expert_dtype"))
+    rules += _exceptions_for_some_modules(settings)
     rules += _rules_for_quantized_modules(settings)
-    return Quantization(rules=rules, kv_dtype=_declared_kv_dtype(settings))
+
+    unknown = unknown_settings(settings) + unknown_quantization_fields(config)
+    unknown += [rule.source for rule in rules if rule.format is None]
+    cache_key = "kv_cache_scheme" if settings.get("kv_cache_scheme") else "kv_cache_quant_algo"
+    has_fp8_cache = _declares_fp8(settings.get(cache_key))
+    if settings.get(cache_key) and not has_fp8_cache:
+        unknown.append(cache_key)
+    unknown = list(dict.fromkeys(unknown))
+    return Quantization(
+        rules=rules,
+        kv_dtype="fp8" if has_fp8_cache else None,
+        unknown_weight_fields=[name for name in unknown if not _CONCERNS_THE_CACHE.search(name)],
+        unknown_cache_fields=[name for name in unknown if _CONCERNS_THE_CACHE.search(name)],
+    )
 
 
 def _module_names(settings: ConfigFields, key: str) -> list[object]:
-    """Return the names in a field that holds either one module name or a list of them."""
+    """Return the names in a field that holds one module name, a list of them, or a list of such lists."""
     value = settings.get(key)
-    return [value] if isinstance(value, str) else settings.as_list(key)
+    entries = [value] if isinstance(value, str) else settings.as_list(key)
+    return [name for entry in entries for name in (entry if isinstance(entry, list) else [entry])]
+
+
+def _exceptions_for_some_modules(settings: ConfigFields) -> list[FormatRule]:
+    """Return the rules with which GPTQ, AutoRound and Quark give some modules another format than the model's."""
+    rules = []
+    # GPTQ's keys are regular expressions. After "-:" the modules are not quantized, and otherwise they override options.
+    dynamic = settings.section("dynamic")
+    for key in dynamic.values:
+        modules = ModuleNames(["re:" + re.sub(r"^[-+]:", "", key)])
+        if key.startswith("-:"):
+            rules.append(FormatRule(modules, BF16, "dynamic"))
+        else:
+            overridden = settings.overridden(**dynamic.section(key).values)
+            rules.append(FormatRule(modules, format_of_method(overridden), "dynamic"))
+
+    # AutoRound's keys are either names or regular expressions.
+    extra_config = settings.section("extra_config")
+    for key in extra_config.values:
+        is_pattern = re.search(r"[*+?^$()\[\]{}|\\]", key)
+        modules = ModuleNames([f"re:.*(?:{key})" if is_pattern else key])
+        overridden = settings.overridden(**extra_config.section(key).values)
+        rules.append(FormatRule(modules, format_of_method(overridden), "extra_config"))
+
+    schemes = settings.section("layer_quant_config")
+    for key in schemes.values:
+        weight_format = format_of_quark_scheme(schemes.section(key))
+        rules.append(FormatRule(ModuleNames([key]), weight_format, "layer_quant_config"))
+    return rules
 
 
 def _rules_for_quantized_modules(settings: ConfigFields) -> list[FormatRule]:
@@ -88,19 +126,26 @@ def _rules_for_quantized_modules(settings: ConfigFields) -> list[FormatRule]:
         return _rules_by_module(settings.section("quantized_layers"))
     if settings.section("config_groups").values:
         return _rules_by_group(settings)
-    describes_weights = any(value for key, value in settings.values.items() if not key.startswith(("kv_", "producer")))
+    other_topics = ("kv_", "producer", "expert_dtype")
+    describes_weights = any(value for key, value in settings.values.items() if not key.startswith(other_topics))
     algorithm_is_null = "quant_algo" in settings.values and settings.values["quant_algo"] is None
     if not describes_weights or algorithm_is_null:
         return []
-    return [FormatRule(_EVERY_MATRIX, _format_of_method(settings))]
+    quantized_names = _module_names(settings, "modules_in_block_to_quantize")
+    modules = ModuleNames(quantized_names) if quantized_names else _EVERY_MATRIX
+    method_key = "quant_algo" if settings.get("quant_algo") else "quant_method"
+    return [FormatRule(modules, format_of_method(settings), f"{method_key} {settings.get(method_key)!r:.40}")]
 
 
 def _rules_by_module(modules: ConfigFields) -> list[FormatRule]:
     """Return a rule for each format in `quantized_layers`, which has settings for each module by name."""
     names_by_format = defaultdict(list)
     for name in modules.values:
-        names_by_format[_format_of_method(modules.section(name))].append(name)
-    return [FormatRule(ModuleNames(names), weight_format) for weight_format, names in names_by_format.items()]
+        names_by_format[format_of_method(modules.section(name))].append(name)
+    return [
+        FormatRule(ModuleNames(names), weight_format, "quantized_layers")
+        for weight_format, names in names_by_format.items()
+    ]
 
 
 def _rules_by_group(settings: ConfigFields) -> list[FormatRule]:
@@ -113,82 +158,16 @@ def _rules_by_group(settings: ConfigFields) -> list[FormatRule]:
         if not group.get("weights"):
             continue
         targets = _module_names(group, "targets")
-        weight_format = _format_of_group(group, settings)
+        weight_format = format_of_group(group, settings)
         if not targets or "Linear" in targets:
-            general_rules.append(FormatRule(_EVERY_MATRIX, weight_format))
+            general_rules.append(FormatRule(_EVERY_MATRIX, weight_format, "config_groups"))
         else:
-            specific_rules.append(FormatRule(ModuleNames(targets), weight_format))
+            specific_rules.append(FormatRule(ModuleNames(targets), weight_format, "config_groups"))
     return specific_rules + general_rules
 
 
-def _format_of_group(group: ConfigFields, settings: ConfigFields) -> WeightFormat | None:
-    """Return the format that a group describes by its type, bits and group size, or None if it is not understood."""
-    weights = group.section("weights")
-    bits = weights.number("num_bits", 0)
-    group_size = _group_size(weights)
-    if weights.get("type") != "float":
-        return _integer_format(bits, group_size, has_zero_points=weights.values.get("symmetric") is False)
-    if bits == 4 and not group_size:
-        is_mxfp4 = "mxfp4" in _method_names(group) or "mxfp4" in _method_names(settings)
-        return MXFP4 if is_mxfp4 else NVFP4
-    if bits not in (4, 8):
-        return None
-    scale_bits_per_weight = _FLOAT_SCALE_BITS / group_size if group_size else 0
-    return WeightFormat(f"fp{bits}", bits + scale_bits_per_weight)
-
-
-def _method_names(settings: ConfigFields) -> str:
-    """Return, in lower case, the text of every field in which a tool may name its method."""
-    return " ".join(str(settings.get(key)) for key in ("quant_method", "quant_algo", "format")).lower()
-
-
-def _format_of_method(settings: ConfigFields) -> WeightFormat | None:
-    """Return the format that follows from the method's name and its options, or None if it is not understood."""
-    method = _method_names(settings)
-    group_size = _group_size(settings)
-    if "nvfp4" in method:
-        return WeightFormat("fp4", 4 + _FLOAT_SCALE_BITS / group_size) if group_size else NVFP4
-    # AMD's Quark gives the weights' type in a section of its own.
-    quark_dtype = str(settings.section("global_quant_config").section("weight").get("dtype"))
-    if "mxfp4" in method or quark_dtype == "fp4":
-        return MXFP4
-    if "mxfp8" in method:
-        return MXFP8
-    if "fp8" in method or quark_dtype.startswith("fp8"):
-        return FP8
-    if settings.get("load_in_4bit"):
-        # This is bitsandbytes. Its scales have 32 bits, unless they are quantized too.
-        scale_bits = 8 if settings.get("bnb_4bit_use_double_quant") else 32
-        return WeightFormat("int4", 4 + scale_bits / _BITSANDBYTES_GROUP_SIZE)
-    if settings.get("load_in_8bit") or "w8a" in method:
-        return WeightFormat("int8", 8)
-
-    # What remains are integer methods such as AWQ and GPTQ. AWQ has zero points unless it says otherwise.
-    bits_in_name = 4 if "w4a" in method or "int4" in method else 0
-    declares_zero_points = settings.values.get("zero_point", settings.get("quant_method") == "awq")
-    has_zero_points = bool(declares_zero_points) or settings.values.get("sym") is False
-    return _integer_format(settings.number("bits", bits_in_name), group_size, has_zero_points)
-
-
-def _group_size(settings: ConfigFields) -> int:
-    """Return how many weights share a scale, or 0 if a whole row or more does. Some tools write that as -1."""
-    return 0 if settings.get("group_size") == -1 else settings.number("group_size", 0)
-
-
-def _integer_format(bits: int, group_size: int, has_zero_points: bool) -> WeightFormat | None:
-    """Return the format of integer weights with their scales and zero points, or None unless they have 2 to 8 bits."""
-    if not 2 <= bits <= 8:
-        return None
-    bits_per_group = _INTEGER_SCALE_BITS + bits if has_zero_points else _INTEGER_SCALE_BITS
-    extra_bits_per_weight = bits_per_group / group_size if group_size else 0
-    return WeightFormat(f"int{bits}", bits + extra_bits_per_weight)
-
-
-def _declared_kv_dtype(settings: ConfigFields) -> str | None:
-    """Return "fp8" if the checkpoint declares an fp8 cache, and otherwise None."""
-    declared = settings.get("kv_cache_scheme") or settings.get("kv_cache_quant_algo")
+def _declares_fp8(declared: object) -> bool:
+    """Return True if a `kv_cache_scheme` or a `kv_cache_quant_algo` describes an fp8 cache."""
     if isinstance(declared, dict):
-        is_fp8 = declared.get("type") == "float" and declared.get("num_bits") == 8
-    else:
-        is_fp8 = str(declared).lower().startswith("fp8")
-    return "fp8" if is_fp8 else None
+        return declared.get("type") == "float" and declared.get("num_bits") == 8
+    return str(declared).lower().startswith("fp8")

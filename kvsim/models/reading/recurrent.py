@@ -16,7 +16,7 @@ class Recurrence(NamedTuple):
 
 def read_recurrent(layer: ConfigFields) -> Recurrence:
     """Return a layer's recurrence. The fields that the config has tell which design it is."""
-    if layer.get("linear_attn_config"):
+    if layer.get("linear_attn_config") or layer.get("linear_num_heads"):
         return _read_kimi_delta(layer)
     if any(key.startswith("linear_") for key in layer.values):
         return _read_gated_delta(layer)
@@ -64,7 +64,14 @@ def _read_gated_delta(layer: ConfigFields) -> Recurrence:
 def _read_kimi_delta(layer: ConfigFields) -> Recurrence:
     """Return a Kimi Delta Attention layer, whose state matrices are always in 32 bits."""
     hidden_size = layer.number("hidden_size")
-    settings = layer.section("linear_attn_config")
+    # GLM-5.3 gives these at the top level, and may give them in Kimi's section too.
+    top_level = {
+        "head_dim": layer.get("linear_head_dim"),
+        "num_heads": layer.get("linear_num_heads"),
+        "short_conv_kernel_size": layer.get("linear_conv_kernel_dim"),
+    }
+    section = layer.section("linear_attn_config")
+    settings = section.overridden(**(top_level | section.values))
     head_dim = settings.expected_number("head_dim")
     width = settings.expected_number("num_heads") * head_dim
     state = _state(
@@ -77,6 +84,9 @@ def _read_kimi_delta(layer: ConfigFields) -> Recurrence:
     names = ["q_proj", "k_proj", "v_proj", "o_proj"]
     if settings.get("use_full_rank_gate"):
         names.append("g_proj")
+    settings.ignore("full_attn_layers", "kda_layers", "gate_lower_bound", "safe_gate")
+    if unknown := settings.unread_keys():
+        raise ValueError(f"linear_attn_config has {', '.join(unknown)}, which kvsim does not know")
     return Recurrence(state, [Matrix(f"self_attn.{name}", hidden_size * width) for name in names])
 
 
@@ -86,6 +96,8 @@ def _read_mamba(layer: ConfigFields) -> Recurrence:
     state_size = layer.expected_number("mamba_d_state")
     if heads := layer.number("mamba_num_heads", 0):
         inner_width = heads * layer.expected_number("mamba_head_dim")
+        # The heads give the width, whatever this factor would.
+        layer.ignore("mamba_expand", "mamba_d_ssm")
         # Mamba 2 also convolves the vectors B and C, which write to the state and read from it.
         bc_width = 2 * layer.expected_number("mamba_n_groups") * state_size
     else:
