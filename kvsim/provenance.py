@@ -47,6 +47,8 @@ class Provenance:
     checkpoint_slots: int
     """How many blocks one checkpoint of a hybrid model takes. It is 0 for any other model."""
     prefix_cache_retention_interval: int
+    slots_per_block: int | None = field(default=None, metadata=IF_SET)
+    """If the model has no full attention, how many of the slots that sizes are counted in hold one block."""
     belady_caveat: str | None = field(default=None, metadata=IF_SET)
     """Why Belady is no upper bound here, if it is not."""
     warmup_requests: int = 0
@@ -64,6 +66,7 @@ class Provenance:
         `warnings` are listed after those of the trace and the model. `interval` is the retention interval, in tokens.
         """
         start_rule = {trace.starts.rule: trace.starts.value}
+        layout = model.layout(trace.block_size) if model else None
         return cls(
             trace=trace.label,
             inputs=trace.origin.inputs,
@@ -81,8 +84,9 @@ class Provenance:
             model=model.name if model else None,
             kv_dtype=model.kv_dtype if model else None,
             bytes_per_token=model.written_bytes_per_token if model else None,
+            slots_per_block=layout.slots_per_block if layout and layout.slots_per_block > 1 else None,
             slot_bytes_per_token=model.slot_bytes_per_token if model else None,
-            checkpoint_slots=model.layout(trace.block_size).checkpoint_slots if model else 0,
+            checkpoint_slots=layout.checkpoint_slots if layout else 0,
             prefix_cache_retention_interval=interval,
             seed=seed,
             flags=repeating_flags(trace, seed, flags),

@@ -32,10 +32,11 @@ def _not_a_capacity(capacity: object) -> str:
     return f"a capacity is above 0, and like 8000, 2M-tokens, 80GiB or inf; not {capacity!r}"
 
 
-def parse_capacity(capacity: object, block_size: int, slot_bytes: float | None) -> int:
+def parse_capacity(capacity: object, block_size: int, slot_bytes: float | None, slots_per_block: int = 1) -> int:
     """Return the whole blocks in a size given as blocks (`8000`, `50k`), tokens (`2M-tokens`) or bytes (`80GiB`).
 
-    `slot_bytes` is the memory that one block takes. It is needed only for a size in bytes.
+    `slot_bytes` is the memory that one block takes. It is needed only for a size in bytes. A model without full
+    attention counts its cache in smaller slots, of which `slots_per_block` hold one block of tokens.
     """
     text = str(capacity).strip().lower()
     if text in _WORDS_FOR_UNLIMITED:
@@ -55,7 +56,7 @@ def parse_capacity(capacity: object, block_size: int, slot_bytes: float | None) 
             raise KvsimError(f"a capacity in bytes ({capacity}) needs --model or --kv-bytes-per-token")
         num_blocks = int(amount / Fraction(slot_bytes))
     elif unit == "token":
-        num_blocks = int(amount / block_size)
+        num_blocks = int(amount / block_size) * slots_per_block
     elif amount.denominator > 1 or is_binary:
         raise KvsimError(f"a bare capacity is a whole number of blocks, not {capacity!r}")
     elif prefix in ("g", "t") and not match["unit"]:

@@ -147,8 +147,16 @@ class ReplayScenario:
     def capacity(self, size: object) -> int:
         """Return a size, such as 5000, "40GiB" or "inf", in blocks."""
         block_size = self.schedule.trace.block_size
-        slot_bytes = self.model.layout(block_size).slot_bytes if self.model else None
-        return parse_capacity(size, block_size, slot_bytes)
+        if not self.model:
+            return parse_capacity(size, block_size, None)
+        layout = self.model.layout(block_size)
+        num_slots = parse_capacity(size, block_size, layout.slot_bytes, layout.slots_per_block)
+        if layout.slots_per_block > 1 and num_slots < layout.checkpoint_slots:
+            raise KvsimError(
+                f"a capacity of {size} holds less than one window of {self.model.name}. This model has no full "
+                f"attention, so a bare number counts 1/{layout.slots_per_block} of a block. Give it in bytes or tokens"
+            )
+        return num_slots
 
     def capacities(self, sizes: Sizes) -> list[int]:
         """Return one size, a list or a comma-separated string of them in blocks, without duplicates."""

@@ -66,7 +66,10 @@ def provenance_line(meta: "Provenance") -> str:
         f"hold {meta.hold}",
         "part-filled blocks kept" if meta.partial_block == "keep" else "part-filled blocks dropped",
     ]
-    if meta.model:
+    if meta.slots_per_block:
+        parts.append(f"{meta.model} in {meta.kv_dtype} ({meta.bytes_per_token:,.0f} bytes a token in its windows)")
+        parts.append(f"sizes count slots of 1/{meta.slots_per_block} block")
+    elif meta.model:
         parts.append(f"{meta.model} in {meta.kv_dtype} ({meta.slot_bytes_per_token:,.0f} bytes a token)")
     elif meta.slot_bytes_per_token:
         parts.append(f"{meta.slot_bytes_per_token:,.0f} bytes a token")

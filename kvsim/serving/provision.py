@@ -138,7 +138,8 @@ class Hardware:
         if not self.model:
             return _size_in_blocks(setup.capacity, usual_block_size, None, num_ranks)
         layout = self.model.layout(usual_block_size)
-        return _size_in_blocks(setup.capacity, layout.block_size, layout.slot_bytes / self.usable_share, num_ranks)
+        slot_bytes = layout.slot_bytes / self.usable_share
+        return _size_in_blocks(setup.capacity, layout.block_size, slot_bytes, num_ranks, layout.slots_per_block)
 
     def _default_limits(self, setup: Setup, rank_cache_tokens: int) -> tuple[int, int]:
         """Return the engine's defaults for `max_num_batched_tokens` and `max_num_seqs`."""
@@ -153,6 +154,7 @@ class Hardware:
         """Return the tiers that the set-up gives a size, nearest first. Raise if one has no known speed."""
         layout = self.model.layout(usual_block_size) if self.model else None
         block_size = layout.block_size if layout else usual_block_size
+        slots_per_block = layout.slots_per_block if layout else 1
         num_ranks = setup.prefill_data_parallel_size or setup.data_parallel_size
         tiers = []
         for kind in TIERS:
@@ -163,7 +165,8 @@ class Hardware:
             if token_ps is None:
                 raise _no_speed_error(f"the {kind.name} tier", kind.name)
             block_bytes = self.tier_block_bytes(kind.name, usual_block_size)
-            num_blocks = _size_in_blocks(size, block_size, block_bytes, 1 if kind.shared else num_ranks)
+            num_parts = 1 if kind.shared else num_ranks
+            num_blocks = _size_in_blocks(size, block_size, block_bytes, num_parts, slots_per_block)
             tiers.append(Tier(kind, num_blocks, token_ps))
         return tuple(tiers)
 
@@ -206,9 +209,11 @@ def _needs_deployment(setup: Setup) -> bool:
     return not setup.timing or setup.capacity is None or any(value is not None for value in gpu_settings)
 
 
-def _size_in_blocks(size: object, block_size: int, slot_bytes: float | None, num_ranks: int) -> int:
+def _size_in_blocks(
+    size: object, block_size: int, slot_bytes: float | None, num_ranks: int, slots_per_block: int = 1
+) -> int:
     """Return a cache's size in blocks. Raise if that is too small to give each rank a block."""
-    num_blocks = parse_capacity(size, block_size, slot_bytes)
+    num_blocks = parse_capacity(size, block_size, slot_bytes, slots_per_block)
     if num_blocks < num_ranks:
         raise KvsimError(f"a replica's {size} is {num_blocks} blocks, too few to divide between {num_ranks} ranks")
     return num_blocks

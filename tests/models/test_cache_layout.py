@@ -1,3 +1,5 @@
+import json
+
 import pandas as pd
 import pytest
 from helpers import MIRROR
@@ -92,12 +94,16 @@ def test_with_windows_alone_a_request_holds_its_window_and_little_else(tmp_path)
 
 def test_with_windows_alone_a_long_prompt_fits_a_small_cache_and_its_next_turn_hits(tmp_path):
     model_of(tmp_path, {"sliding_window": 1025})
-    trace = tmp_path / "turns.csv"
-    trace.write_text("timestamp,session,input_tokens,output_tokens\n0,a,20000,10\n60,a,21000,10\n")
+    trace = tmp_path / "turns.jsonl"
+    turns = [
+        {"timestamp": 60_000 * turn, "input_length": 64 * blocks, "output_length": 10, "hash_ids": list(range(blocks))}
+        for turn, blocks in enumerate([300, 320])
+    ]
+    trace.write_text("\n".join(map(json.dumps, turns)))
     # That is room for 4,096 tokens.
     for capacity in ("32MiB", "4096-tokens"):
         result = kvsim.run(trace, "lru", capacity, model=tmp_path, block_size=64)
-        assert result["hit_tokens"].item() == 19_968
+        assert result["hit_tokens"].item() == 64 * 299
     with pytest.raises(KvsimError, match="bytes or tokens"):
         kvsim.run(trace, "lru", 64, model=tmp_path, block_size=64)
 

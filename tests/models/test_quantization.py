@@ -132,7 +132,11 @@ ATTENTION_MATRICES = [["self_attn.q_proj", "self_attn.k_proj", "self_attn.v_proj
         (GPTQ | {"dynamic": {".*attn.*": {"bits": 8}, "-:.*": {}}}, 8.125, 16),
         (GPTQ | {"dynamic": {"-:self_attn": {}}}, 4.125, 4.125),
         (GPTQ | {"modules_in_block_to_quantize": ATTENTION_MATRICES}, 4.125, 16),
-        (GPTQ | {"quant_method": "auto-round", "extra_config": {".*mlp.*": {"bits": 16, "data_type": "fp"}}}, 4.125, 16),
+        (
+            GPTQ | {"quant_method": "auto-round", "extra_config": {".*mlp.*": {"bits": 16, "data_type": "fp"}}},
+            4.125,
+            16,
+        ),
         (
             {
                 "quant_method": "quark",

@@ -26,8 +26,9 @@ def read_attention(layer: ConfigFields, *, is_sliding: bool, num_layers: int) ->
     if layer.get("compress_ratios") or str(layer.get("model_type")).startswith("deepseek_v4"):
         return _read_compressed(layer)
     if layer.get("qk_nope_head_dim"):
-        # Only latent attention has that field.
+        # Only latent attention has that field. If its rank is missing, that is the fault to name.
         layer.expect("kv_lora_rank")
+        layer.ignore("qk_rope_head_dim", "q_lora_rank")
     attention = _read_latent(layer) if layer.get("kv_lora_rank") else _read_ordinary(layer)
 
     window = layer.expected_number("sliding_window") if is_sliding else 0

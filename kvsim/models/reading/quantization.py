@@ -95,7 +95,7 @@ def _module_names(settings: ConfigFields, key: str) -> list[object]:
 def _exceptions_for_some_modules(settings: ConfigFields) -> list[FormatRule]:
     """Return the rules with which GPTQ, AutoRound and Quark give some modules another format than the model's."""
     rules = []
-    # GPTQ's keys are regular expressions. After "-:" the modules are not quantized, and otherwise they override options.
+    # GPTQ's keys are regular expressions. Those that start with "-:" name modules that are not quantized.
     dynamic = settings.section("dynamic")
     for key in dynamic.values:
         modules = ModuleNames(["re:" + re.sub(r"^[-+]:", "", key)])
