@@ -454,7 +454,7 @@ def load(
     hints: str | None = None,
     column: Mapping[str, str] = {},
 ) -> Trace:
-    """Read files, folders, archives, a data set or a DataFrame as one trace.
+    """Read files, folders, archives, data sets, Traces or DataFrames as one trace, in any mix of formats.
 
     With no source, return the built-in synthetic workload.
     """

@@ -5,7 +5,22 @@ from dataclasses import dataclass, field
 import numpy as np
 
 from kvsim.plain import IF_SET
-from kvsim.trace.trace import UNKNOWN, Trace
+from kvsim.trace.trace import SECOND, UNKNOWN, Trace
+
+
+@dataclass(frozen=True, kw_only=True)
+class SourceInspection:
+    """The share of one source in a trace of several. `Inspection` explains the fields."""
+
+    source: str
+    sessions: int
+    requests: int
+    input_tokens: int
+    output_tokens: int
+    reusable_tokens: int
+    reported_hit_tokens: int | None
+    first_arrival_seconds: float
+    last_arrival_seconds: float
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -35,6 +50,8 @@ class Inspection:
     """The cache hits that the log itself reports, if it reports any."""
     requests_by_lifetime_seconds: dict[str, int]
     """How many requests asked a provider for each cache lifetime."""
+    by_source: list[SourceInspection] | None = field(metadata=IF_SET)
+    """The figures of each source, if several were read together."""
     rows: dict[str, int]
     notes: list[str]
     warnings: list[str]
@@ -44,8 +61,8 @@ def inspect_trace(trace: Trace) -> Inspection:
     """Count a trace's sessions, requests and tokens, and collect the notes that its reader left."""
     origin = trace.origin
     chains = trace.whole_chains
-    reported_hits = trace.reported_hit_tokens[trace.reported_hit_tokens != UNKNOWN]
     lifetimes, counts = np.unique(trace.lifetime[trace.lifetime > 0], return_counts=True)
+    sources = np.unique(trace.source).tolist()
     return Inspection(
         trace=trace.label,
         format=origin.format,
@@ -64,9 +81,32 @@ def inspect_trace(trace: Trace) -> Inspection:
         output_tokens=int(trace.output_tokens.sum()),
         blocks=int(chains.length.sum()),
         reusable_tokens=int(chains.reuse.seen_blocks.sum()) * trace.block_size,
-        reported_hit_tokens=int(reported_hits.sum()) if len(reported_hits) else None,
+        reported_hit_tokens=_known_total(trace.reported_hit_tokens),
         requests_by_lifetime_seconds=dict(zip(map(str, lifetimes), counts.tolist(), strict=True)),
+        by_source=[_inspect_source(trace, source) for source in sources] if len(trace.sources) > 1 else None,
         rows=origin.rows,
         notes=origin.notes,
         warnings=origin.warnings,
     )
+
+
+def _inspect_source(trace: Trace, source: int) -> SourceInspection:
+    """Count the sessions, requests and tokens of one source."""
+    rows = np.flatnonzero(trace.source == source)
+    return SourceInspection(
+        source=trace.source_names[source],
+        sessions=len(np.unique(trace.session[rows])),
+        requests=len(rows),
+        input_tokens=int(trace.input_tokens[rows].sum()),
+        output_tokens=int(trace.output_tokens[rows].sum()),
+        reusable_tokens=int(trace.whole_chains.reuse.seen_blocks[rows].sum()) * trace.block_size,
+        reported_hit_tokens=_known_total(trace.reported_hit_tokens[rows]),
+        first_arrival_seconds=float(trace.arrival[rows[0]]) / SECOND,
+        last_arrival_seconds=float(trace.arrival[rows[-1]]) / SECOND,
+    )
+
+
+def _known_total(counts: np.ndarray) -> int | None:
+    """Return the sum of the counts that are known, or None if none is."""
+    known = counts[counts != UNKNOWN]
+    return int(known.sum()) if len(known) else None

@@ -30,7 +30,7 @@ def as_trace(source: Sources, loading: LoadOptions) -> Trace:
 
 @public_function(LoadArguments)
 def load(*sources: TraceSource, arguments: LoadArguments) -> Trace:
-    """Read files, folders, archives, a data set or a DataFrame as one trace.
+    """Read files, folders, archives, data sets, Traces or DataFrames as one trace, in any mix of formats.
 
     With no source, return the built-in synthetic workload.
     """

@@ -1,5 +1,6 @@
 """The DataFrame that `kvsim.simulate` returns."""
 
+from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Literal, Self
 
@@ -37,7 +38,7 @@ class SimulationFrame(pandas.DataFrame):
     @classmethod
     def of(cls, simulation: Simulation, trace: Trace, setups: list[Setup]) -> Self:
         """Return the table of a simulation. It keeps the trace and the settings, to simulate a row again."""
-        frame = cls(frame_of(map(to_dict, simulation.rows), {}))
+        frame = cls(frame_of((to_dict(replace(row, by_source=None)) for row in simulation.rows), {}))
         size_columns = list(SIZES.values())
         frame[size_columns] = frame[size_columns].fillna(float("inf"))
         frame.attrs.update(to_dict(simulation.meta))
@@ -54,6 +55,13 @@ class SimulationFrame(pandas.DataFrame):
         frame = pandas.DataFrame(listed(result.arrivals, unfinished))
         frame.attrs.update(self.attrs)
         return frame
+
+    def by_source(self, row: int = 0) -> pandas.DataFrame:
+        """Return that row's throughput, latency and hits for each of the sources that were read together."""
+        by_source = result_at(self._simulation.results, row).row.by_source
+        if by_source is None:
+            raise KvsimError("the trace has only one source, so the table's own row has its figures")
+        return frame_of(map(to_dict, by_source), self.attrs).set_index("source")
 
     def learned(
         self, row: int = 0, part: Literal["policy", "router", "admission"] = "policy", replica: int = 0

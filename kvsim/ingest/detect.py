@@ -205,7 +205,7 @@ def _reader_for_row(source: Source, row: Row, user_columns: UserColumns) -> type
     """Return the reader for a row, given the columns that the user named and whether the user named the file."""
     reader = format_of(row)
     if user_columns:
-        return _reader_with_user_columns(source, row, user_columns, reader)
+        return _reader_with_user_columns(row, user_columns, reader)
     if reader is TableReader and not source.named:
         # Many logs that are not traces have a time and a "text". Ask for more signs of a request.
         columns = layout_of(tuple(row.fields), (), numeric_names([row])).columns
@@ -216,7 +216,7 @@ def _reader_for_row(source: Source, row: Row, user_columns: UserColumns) -> type
 
 
 def _reader_with_user_columns(
-    source: Source, row: Row, user_columns: UserColumns, recognised: type[Reader] | None
+    row: Row, user_columns: UserColumns, recognised: type[Reader] | None
 ) -> type[Reader] | None:
     """Return the reader for a row when --column is given. `recognised` is the row's reader without that option."""
     roles = {role for role, _ in user_columns}
@@ -228,10 +228,8 @@ def _reader_with_user_columns(
             return reader_of("request-log")
     if not layout_of(tuple(row.fields), user_columns).lack:
         return TableReader
-    if recognised and not recognised.takes_columns:
-        reason = f"it is {recognised.name}, whose fields are fixed; leave out --column"
-        raise NotATrace(source.name, reason, like_data=True)
-    return None
+    # A format with fixed fields is read as it is, since the columns may be meant for another file.
+    return recognised if recognised and not recognised.takes_columns else None
 
 
 def _explain_no_format(source: Source, seen: list[Record], user_columns: UserColumns) -> TraceError:

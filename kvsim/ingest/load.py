@@ -1,6 +1,7 @@
 """Loads a trace from whatever names it (paths, a data set, a DataFrame, "synthetic"), ready to replay."""
 
 import os
+from collections.abc import Sequence
 from dataclasses import asdict, fields, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypeAlias
@@ -14,6 +15,7 @@ from kvsim.settings import LoadOptions, ReadOptions
 from kvsim.specs import check_settings, parse_spec
 from kvsim.trace.arrange import arrange
 from kvsim.trace.block_size import coarsen
+from kvsim.trace.combine import combine
 from kvsim.trace.hints import with_hints
 from kvsim.trace.limits import MAX_TOKENS
 from kvsim.trace.period import in_period
@@ -77,22 +79,52 @@ def load_dataset(name: str) -> Trace:
 
 def _read(sources: tuple[TraceSource, ...], options: ReadOptions, cache: bool) -> Trace:
     """Return the trace that the sources hold, with its times as recorded. `cache` allows the parse cache."""
-    if len(sources) == 1 and isinstance(sources[0], Trace):
-        return coarsen(sources[0], options.block_size)
-    if len(sources) == 1 and hasattr(sources[0], "iloc"):
-        return read_frame(sources[0], options)
-    names = [os.path.expanduser(source) for source in sources if isinstance(source, str | os.PathLike)]
-    if len(names) < len(sources):
-        raise TraceError("a trace is given by paths, by the name of a data set, or by one DataFrame")
-    if len(names) == 1 and not os.path.isfile(names[0]):
-        name, settings = parse_spec(names[0])
-        if name == "synthetic" and not os.path.exists(names[0]):
-            check_settings(name, settings, (field.name for field in fields(SyntheticAgents)))
-            return coarsen(generate(SyntheticAgents(**settings)), options.block_size)
-    paths = [_locate(name) for name in names]
+    parts = []
+    names = []
+    paths = []
+    for source in _without_repeated_names(sources):
+        if isinstance(source, Trace):
+            parts.append(coarsen(source, options.block_size))
+            names.append(source.origin.name)
+        elif hasattr(source, "iloc"):
+            parts.append(read_frame(source, options))
+            names.append(parts[-1].origin.name)
+        elif not isinstance(source, str | os.PathLike):
+            raise TraceError("a trace is given by paths, names of data sets, Traces or DataFrames")
+        else:
+            name = os.path.expanduser(source)
+            names.append(name)
+            if name == "-" or os.path.exists(name):
+                paths.append(name)
+            else:
+                parts.append(_read_by_name(name, options, cache))
+    if paths:
+        parts.append(_read_paths(_trace_name(paths), paths, options, cache))
+    return combine(_trace_name(names), parts)
+
+
+def _without_repeated_names(sources: tuple[TraceSource, ...]) -> list[TraceSource]:
+    """Return the sources with each name or path only once."""
+    return list({source if isinstance(source, str) else id(source): source for source in sources}.values())
+
+
+def _read_by_name(name: str, options: ReadOptions, cache: bool) -> Trace:
+    """Return the public data set or the synthetic workload of this name. Its blocks are not any other source's."""
+    if name in manifest():
+        trace = _read_paths(name, [_download_if_needed(manifest()[name])], options, cache)
+        return _with_origin(trace, sources=[replace(source, format=name) for source in trace.sources])
+    generator, settings = parse_spec(name)
+    if generator != "synthetic":
+        raise TraceError(f"{name}: no such file, folder or data set (`kvsim data` lists the data sets)")
+    check_settings(generator, settings, (field.name for field in fields(SyntheticAgents)))
+    return coarsen(generate(SyntheticAgents(**settings)), options.block_size)
+
+
+def _read_paths(name: str, paths: Sequence[str | Path], options: ReadOptions, cache: bool) -> Trace:
+    """Return the trace in these files and folders, marked as synthetic if one of them is a synthetic data set."""
     will_read(*paths, *([options.tokenizer] if options.tokenizer else []))
     read = read_cached if cache else read_files
-    trace = read(_trace_name(names), paths, options)
+    trace = read(name, paths, options)
     file_names = {Path(path).name for path in paths}
     if any(dataset.synthetic and dataset.file in file_names for dataset in manifest().values()):
         trace = _with_origin(trace, synthetic=True, caveats=[*trace.origin.caveats, SYNTHETIC])
@@ -103,15 +135,6 @@ def _trace_name(paths: list[str]) -> str:
     """Return what outputs call a trace that was read from these paths."""
     first = "standard input" if paths[0] == "-" else Path(os.path.abspath(paths[0])).name
     return first if len(paths) == 1 else f"{first} and {len(paths) - 1} more"
-
-
-def _locate(name: str) -> str | Path:
-    """Return the path that a name stands for. An existing path wins over a data set of the same name."""
-    if name == "-" or os.path.exists(name):
-        return name
-    if name not in manifest():
-        raise TraceError(f"{name}: no such file, folder or data set (`kvsim data` lists the data sets)")
-    return _download_if_needed(manifest()[name])
 
 
 def _download_if_needed(dataset: DataSet) -> Path:

@@ -21,7 +21,7 @@ from kvsim.ingest.read import read_files
 from kvsim.ingest.sources import can_read_again, files_under
 from kvsim.settings import ReadOptions
 from kvsim.trace.chains import Chains
-from kvsim.trace.trace import COLUMNS, OPTIONAL_COLUMNS, Origin, Starts, Trace
+from kvsim.trace.trace import COLUMNS, OPTIONAL_COLUMNS, Origin, SourceLog, Starts, Trace
 
 # Once the entries take more space than this, the oldest are deleted.
 MAX_BYTES = 2 * 2**30
@@ -127,7 +127,8 @@ def _load_entry(entry: Path, stamp: str) -> Trace:
         metadata = json.loads(arrays["about"].tobytes())
         if metadata.pop("stamp") != stamp:
             raise LookupError("the files have changed")
-        metadata["origin"] = Origin(**metadata["origin"])
+        sources = [SourceLog(**source) for source in metadata["origin"].pop("sources")]
+        metadata["origin"] = Origin(**metadata["origin"], sources=sources)
         metadata["starts"] = Starts(**metadata["starts"])
         extra_names = arrays.get("extra_names", np.empty(0)).tolist()
         extra_values = arrays.get("extra_values", ())

@@ -1,8 +1,9 @@
 """Reads files into one Trace: hands each file's rows to the reader of its format, and reports what was left out."""
 
+import math
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import suppress
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from itertools import chain, islice
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -18,11 +19,13 @@ from kvsim.ingest.records.containers import unwrapped
 from kvsim.ingest.records.dates import ORDERS, OtherDateOrder
 from kvsim.ingest.records.json_text import CutOff, NotJson, Record
 from kvsim.ingest.records.row import Row, RowError
-from kvsim.ingest.sources import Source, as_utf8, can_read_again, open_sources
+from kvsim.ingest.sources import AGENTS_FOLDERS, Source, as_utf8, can_read_again, open_sources
 from kvsim.progress import progress
 from kvsim.settings import ReadOptions
 from kvsim.specs import unknown_name_message
-from kvsim.trace.block_size import coarsen
+from kvsim.trace.block_size import MixedBlockSizes, coarsen
+from kvsim.trace.builder import legible
+from kvsim.trace.combine import combine
 from kvsim.trace.store import METADATA_KEY, read_stored
 from kvsim.trace.trace import Trace
 
@@ -33,6 +36,30 @@ if TYPE_CHECKING:
 _FILES_TO_NAME = 5
 # After a bad line, this many more are tried to see whether --skip-bad-lines would help.
 _LINES_TO_TRY = 1000
+
+
+# The parts of a folder's path, as a Source's `place` has them.
+_Folder = tuple[int | str, ...]
+
+
+@dataclass(frozen=True, kw_only=True)
+class _Hindsight:
+    """What an earlier attempt to read the inputs found out too late to use."""
+
+    # The orders of day and month that are still possible.
+    date_orders: tuple[str, ...] = ORDERS
+    # The folders that belong to coding agents.
+    agent_folders: frozenset[_Folder] = frozenset()
+    # The size to cut logs without block ids at, if another source's blocks rule out the default.
+    block_size: int | None = None
+
+
+class _ReadAgain(Exception):
+    """The inputs must be read again with `hindsight`. `problem` is the message for a pipe, which cannot be."""
+
+    def __init__(self, hindsight: _Hindsight, problem: str) -> None:
+        self.hindsight = hindsight
+        self.problem = problem
 
 
 def read_files(name: str, paths: Sequence[str | Path], options: ReadOptions) -> Trace:
@@ -50,7 +77,19 @@ def read_files(name: str, paths: Sequence[str | Path], options: ReadOptions) -> 
                     raise
                 assembler.pass_over(error)
 
-    return _read(name, options, read_inputs, can_repeat=can_read_again(paths))
+    try:
+        return _read(name, options, read_inputs, can_repeat=can_read_again(paths))
+    except MixedBlockSizes:
+        if len(paths) == 1 or not can_read_again(paths):
+            raise
+    # Ids of different block sizes have nothing in common, so each path is a source of its own.
+    return combine(name, [_from_file(read_files(name, [path], options), str(path)) for path in paths])
+
+
+def _from_file(trace: Trace, file: str) -> Trace:
+    """Return the trace with `file` noted on its sources, to tell them from others of their format."""
+    sources = [replace(source, file=source.file or legible(file)) for source in trace.sources]
+    return replace(trace, origin=replace(trace.origin, sources=sources))
 
 
 def read_frame(frame: "DataFrame", options: ReadOptions) -> Trace:
@@ -66,21 +105,22 @@ def read_frame(frame: "DataFrame", options: ReadOptions) -> Trace:
 def _read(
     name: str, options: ReadOptions, read_inputs: Callable[["_TraceAssembler"], None], *, can_repeat: bool
 ) -> Trace:
-    """Call `read_inputs` and return the trace. Start again if a date shows that day and month were swapped."""
-    date_orders: tuple[str, ...] = ORDERS
+    """Call `read_inputs` and return the trace. Start again if a later input shows how to read an earlier one."""
+    hindsight = _Hindsight()
     while True:
         try:
             with progress(f"reading {name}", None) as advance:
-                assembler = _TraceAssembler(name, options, date_orders, advance)
+                assembler = _TraceAssembler(name, options, hindsight, advance)
                 read_inputs(assembler)
             return assembler.finish()
         except OtherDateOrder as correction:
-            if not can_repeat:
-                raise TraceError(
-                    f"{name}: only a later date shows the order of day and month, and a pipe cannot be read again. "
-                    "Pass it as a file, or write its dates as YYYY-MM-DD"
-                ) from None
-            date_orders = correction.orders
+            hindsight = replace(hindsight, date_orders=correction.orders)
+            problem = "only a later date shows the order of day and month (YYYY-MM-DD leaves no doubt)"
+        except _ReadAgain as correction:
+            hindsight = correction.hindsight
+            problem = correction.problem
+        if not can_repeat:
+            raise TraceError(f"{name}: {problem}, and a pipe cannot be read again. Pass it as a file")
 
 
 def _has_good_lines(reader: Reader, rest: Iterable[Record]) -> bool:
@@ -96,27 +136,53 @@ def _has_good_lines(reader: Reader, rest: Iterable[Record]) -> bool:
     return True
 
 
+def _mixed_formats(reader: Reader, other_format: type[Reader]) -> TraceError:
+    """Return the error for a line that is in another format than the lines before it in its file."""
+    return TraceError(
+        f"{reader.location}: a mix of formats in one file, {other_format.name} here and {reader.name} before. "
+        "Keep each format in a file of its own, and name them all"
+    )
+
+
+def _agent_folder(log: Source) -> _Folder:
+    """Return the folder that an agent's log shows to be the agent's: one such as ~/.claude, or else the log's own."""
+    depth = next((index + 1 for index, part in enumerate(log.place) if part in AGENTS_FOLDERS), len(log.place) - 1)
+    return log.place[:depth]
+
+
+def _without_measurements(converted: Trace) -> Trace:
+    """Return a converted trace without the TTFTs that versions 1 and 2 kept as a column of the user's own."""
+    visible = {name: values for name, values in converted.extra_columns.items() if not is_measurement(name)}
+    return replace(converted, extra_columns=visible)
+
+
+def _stray_table(table: Source) -> NotATrace:
+    return NotATrace(table.name, "a table among an agent's logs. Name the file to have it read", like_data=True)
+
+
 class _TraceAssembler:
-    """One attempt to read a trace's inputs. They must all be in one format, so that one reader gets all their rows."""
+    """One attempt to read a trace's inputs. Each format has one reader, which gets all the rows in that format."""
 
     def __init__(
-        self, name: str, options: ReadOptions, date_orders: tuple[str, ...], advance: Callable[[float], None]
+        self, name: str, options: ReadOptions, hindsight: _Hindsight, advance: Callable[[float], None]
     ) -> None:
-        """`date_orders` are the orders of day and month still possible. `advance` counts rows for the progress bar."""
+        """`advance` counts rows for the progress bar."""
         if options.format and options.format not in FORMATS:
             raise TraceError(unknown_name_message("format", options.format, FORMATS))
         self.name = name
         self.options = options
-        self.date_orders = date_orders
+        self.hindsight = hindsight
         self.advance = advance
         self.forced = reader_of(options.format) if options.format else None
         self.user_columns = tuple(options.columns.items())
         self.is_one_file = True
-        self.has_read_named_file = False
-        # The trace comes either from a reader, or whole from a file that `kvsim convert` wrote.
-        self.reader: Reader | None = None
-        self.converted: Trace | None = None
-        self.converted_file = ""
+        self.readers: dict[type[Reader], Reader] = {}
+        # The traces that `kvsim convert` wrote, which need no reader.
+        self.converted: list[Trace] = []
+        self.tables: list[Source] = []
+        self.agent_folders = set(hindsight.agent_folders)
+        # For `_check_is_same_agent`: each reader's name with the field names of a row that it was given.
+        self.checked_shapes: set[tuple[str, ...]] = set()
         # What was left out: whole files, bad lines with their errors, and the places of cut-off last lines.
         self.passed_over: list[NotATrace] = []
         self.bad_lines: list[str] = []
@@ -146,11 +212,8 @@ class _TraceAssembler:
                 self.read_records(source, parquet_records(file, source), unit="row")
             elif self.forced and not source.named:
                 raise NotATrace(source.name, f"it is a converted trace, not {self.forced.name}", like_data=True)
-            elif self.reader or self.converted_file:
-                raise self._mixed_formats(source.name, "kvsim")
             else:
-                self.converted = read_stored(file, self.name, source.name)
-                self.converted_file = source.name
+                self.converted.append(_from_file(read_stored(file, self.name, source.name), source.name))
 
     def read_records(self, source: Source, records: Iterator[Record], unit: str) -> None:
         """Detect the format of a file's records, and give them to its reader. `unit` is "line" or "row"."""
@@ -168,6 +231,8 @@ class _TraceAssembler:
                 reader.builder.line = line
                 try:
                     if isinstance(row, Row):
+                        if reader.is_agent_log:
+                            self._check_is_same_agent(reader, row)
                         reader.read(row)
                     elif not (reader.allows_text_lines and isinstance(row, NotJson)):
                         raise row
@@ -176,6 +241,16 @@ class _TraceAssembler:
                 except RowError as error:
                     self._skip_or_raise(reader, row, error, later_records=chain(unread, records))
 
+    def _check_is_same_agent(self, reader: Reader, row: Row) -> None:
+        """Raise if a row is from another agent's log, which this reader would skip as a line that is no call."""
+        shape = reader.name, *row.fields
+        if shape in self.checked_shapes or self.forced:
+            return
+        self.checked_shapes.add(shape)
+        other_format = format_of(row)
+        if other_format and other_format.is_agent_log and not reader.recognises(row):
+            raise _mixed_formats(reader, other_format)
+
     def _skip_or_raise(
         self, reader: Reader, row: Row | RowError, error: RowError, later_records: Iterable[Record]
     ) -> None:
@@ -183,7 +258,7 @@ class _TraceAssembler:
         if isinstance(row, Row) and not self.forced and not self.user_columns:
             other_format = format_of(row)
             if other_format and other_format not in (type(reader), TableReader):
-                raise self._mixed_formats(reader.location, other_format.name) from None
+                raise _mixed_formats(reader, other_format) from None
         problem = f"{reader.location}: {error}"
         if self.options.skip_bad_lines:
             self.bad_lines.append(problem)
@@ -193,37 +268,36 @@ class _TraceAssembler:
             raise TraceError(f"{problem}.") from None
 
     def _reader_for(self, source: Source, reader_class: type[Reader]) -> Reader:
-        """Return the trace's reader, making it for the first file. Raise if this file is in another format."""
-        # A table that lies among an agent's logs is more likely the agent's work than its trace, whichever comes first.
-        stray_table = "a table among an agent's logs"
-        if self.reader and self.reader.is_agent_log and reader_class is TableReader and not source.named:
-            raise NotATrace(source.name, stray_table, like_data=True)
-        only_unnamed_tables = type(self.reader) is TableReader and not self.has_read_named_file
-        if self.reader and only_unnamed_tables and reader_class.is_agent_log:
-            self.passed_over += [NotATrace(file.name, stray_table, like_data=True) for file in self.reader.files]
-            self.reader = None
+        """Return the reader of a format, making it for the first file. Raise NotATrace for a stray table."""
+        if reader_class is TableReader:
+            if self._is_stray(source):
+                raise _stray_table(source)
+            self.tables.append(Source(name=source.name, place=source.place, named=source.named))
+        elif reader_class.is_agent_log and not source.named:
+            self.agent_folders.add(_agent_folder(source))
+        if reader_class not in self.readers:
+            options = replace(self.options, block_size=self.options.block_size or self.hindsight.block_size)
+            self.readers[reader_class] = reader_class(self.name, options)
+            self.readers[reader_class].clock.dates.orders = self.hindsight.date_orders
+        return self.readers[reader_class]
 
-        if self.converted_file or (self.reader and type(self.reader) is not reader_class):
-            raise self._mixed_formats(source.name, reader_class.name)
-        if self.reader is None:
-            self.reader = reader_class(self.name, self.options)
-            self.reader.clock.dates.orders = self.date_orders
-        self.has_read_named_file |= source.named
-        return self.reader
+    def _is_stray(self, table: Source) -> bool:
+        """Return whether a table lies among an agent's logs, where it is more likely the agent's work than a trace."""
+        return not table.named and any(table.place[:depth] in self.agent_folders for depth in range(len(table.place)))
 
-    def _mixed_formats(self, place: str, other_format: str) -> TraceError:
-        """Return the error for a file or line that is in another format than what was read before it."""
-        if self.reader:
-            earlier = f"{self.reader.name} in {self.reader.files[0].name}"
-        else:
-            earlier = f"a converted trace in {self.converted_file}"
-        return TraceError(
-            f"{place}: a mix of formats, {other_format} here and {earlier}. "
-            "Their clocks and blocks do not line up: read them apart, or pick one with --format"
-        )
+    def _drop_stray_tables(self) -> None:
+        """Leave out the tables that were read before the agent's logs that they lie among."""
+        strays = [table for table in self.tables if self._is_stray(table)]
+        if strays and len(strays) < len(self.tables):
+            hindsight = replace(self.hindsight, agent_folders=frozenset(self.agent_folders))
+            raise _ReadAgain(hindsight, f"{strays[0].name} turns out to be a table among an agent's logs")
+        if strays:
+            self.passed_over += map(_stray_table, strays)
+            del self.readers[TableReader]
 
     def finish(self) -> Trace:
         """Return the trace, with a record in its origin of all that was left out."""
+        self._drop_stray_tables()
         # Files that look like data matter most to the user, so messages name them first.
         self.passed_over.sort(key=lambda error: not error.like_data)
         trace = self._build_trace()
@@ -243,18 +317,40 @@ class _TraceAssembler:
 
     def _build_trace(self) -> Trace:
         """Return the trace that was read, or raise a TraceError that says why there is none."""
-        if self.converted is not None:
-            # Up to version 2 of the format, a table's TTFTs were kept as a column of the user's own.
-            columns = self.converted.extra_columns
-            visible = {name: values for name, values in columns.items() if not is_measurement(name)}
-            return coarsen(replace(self.converted, extra_columns=visible), self.options.block_size)
-        if self.reader is None:
+        if not self.readers and not self.converted:
             reasons = "".join(f"\n  {error}" for error in self.passed_over[:_FILES_TO_NAME])
             raise TraceError(f"{self.name}: holds no trace" + (reasons or ", and no file at all"))
-        try:
-            return self.reader.finish()
-        except NoRequest as error:
-            raise TraceError(" ".join([str(error), *self._describe_skips()])) from None
+        if self.user_columns and self.readers and not any(reader.takes_columns for reader in self.readers):
+            formats = " and ".join(reader.name for reader in self.readers)
+            raise TraceError(f"{self.name}: it is {formats}, whose fields are fixed; leave out --column")
+
+        parts = [coarsen(_without_measurements(trace), self.options.block_size) for trace in self.converted]
+        sizes_of_ids = [part.block_size for part in parts]
+        without_requests = []
+        for reader in self.readers.values():
+            if len(self.readers) + len(self.converted) > 1:
+                reader.trace_name = reader.files[0].name
+            try:
+                parts.append(reader.finish())
+            except NoRequest as error:
+                without_requests.append(str(error))
+                continue
+            if not reader.chosen_block_size:
+                sizes_of_ids.append(parts[-1].block_size)
+        if not parts:
+            raise TraceError(" ".join([*without_requests, *self._describe_skips()]))
+        self._check_default_block_size(parts, sizes_of_ids)
+        trace = combine(self.name, parts)
+        origin = replace(trace.origin, name=self.name, skips=[*trace.origin.skips, *without_requests])
+        return replace(trace, origin=origin)
+
+    def _check_default_block_size(self, parts: list[Trace], sizes_of_ids: list[int]) -> None:
+        """Raise _ReadAgain if the parts fit together only if logs without block ids are cut at another size."""
+        sizes = [part.block_size for part in parts]
+        if math.lcm(*sizes) != max(sizes) and math.lcm(*sizes_of_ids) == max(sizes_of_ids):
+            size = max(sizes_of_ids)
+            problem = f"one source has blocks of {size} tokens, which --block-size {size} would have told beforehand"
+            raise _ReadAgain(replace(self.hindsight, block_size=size), problem)
 
     def _describe_skips(self) -> Iterator[str]:
         """Yield a sentence about each thing left out that may have held requests."""

@@ -1,10 +1,23 @@
 """The output of `kvsim inspect`."""
 
 from kvsim import text
-from kvsim.analysis.inspection import Inspection
+from kvsim.analysis.inspection import Inspection, SourceInspection
+from kvsim.report.table import Columns, TextTable
 from kvsim.report.terminal import say
+from kvsim.stats import ratio
 
 _LABEL_WIDTH = 17
+_SOURCE_COLUMNS: Columns[SourceInspection] = {
+    "source": lambda source: source.source,
+    "from": lambda source: text.duration(source.first_arrival_seconds),
+    "to": lambda source: text.duration(source.last_arrival_seconds),
+    "sessions": lambda source: text.number(source.sessions),
+    "requests": lambda source: text.number(source.requests),
+    "input tokens": lambda source: text.number(source.input_tokens),
+    "output tokens": lambda source: text.number(source.output_tokens),
+    "reusable": lambda source: _share_of_input(source.reusable_tokens, source),
+    "reported hits": lambda source: _share_of_input(source.reported_hit_tokens, source),
+}
 
 
 def print_inspection(inspection: Inspection) -> None:
@@ -13,6 +26,13 @@ def print_inspection(inspection: Inspection) -> None:
         _print_under_label(label, [fact] if fact else [])
     _print_under_label("rows", [f"{count:,} {kind}" for kind, count in inspection.rows.items()])
     _print_under_label("notes", list(inspection.notes))
+    if inspection.by_source:
+        say()
+        TextTable.of(inspection.by_source, _SOURCE_COLUMNS).print()
+
+
+def _share_of_input(tokens: int | None, source: SourceInspection) -> str:
+    return text.percent(None if tokens is None else ratio(tokens, source.input_tokens))
 
 
 def _print_under_label(label: str, lines: list[str]) -> None:

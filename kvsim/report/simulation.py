@@ -17,7 +17,7 @@ from kvsim.report.table import TextTable
 from kvsim.report.terminal import say
 from kvsim.report.units import latency, value_range
 from kvsim.serving.config import SIZES
-from kvsim.serving.measures import listed
+from kvsim.serving.measures import SourceMeasures, listed
 from kvsim.serving.run import SimulationRow
 from kvsim.serving.sessions import STALL_SECONDS
 from kvsim.serving.summary import Simulation, SimulationSummary
@@ -55,6 +55,9 @@ def print_simulation(simulation: Simulation) -> None:
     say()
     _requests_table(meta, rows, varied).print()
     say()
+    if rows[0].by_source:
+        _sources_table(rows, varied).print()
+        say()
     if meta.holds_requests:
         _sessions_table(rows, varied).print()
         say()
@@ -95,6 +98,30 @@ def _requests_table(meta: SimulationSummary, rows: Sequence[SimulationRow], vari
         columns["compacted"] = lambda row: text.percent(row.measures.compacted / max(row.measures.requests, 1))
         columns["summary"] = _measure_column("mean_summary_seconds", latency)
     return TextTable.of(rows, columns, grouped=len(varied) > 1)
+
+
+def _sources_table(rows: Sequence[SimulationRow], varied: SimulationColumns) -> TextTable:
+    """Return the table of what each source's requests met, for a trace that was read from several."""
+    columns: dict[str, Callable[[SourceMeasures], str]] = {
+        "source": lambda source: source.source,
+        "requests/h": lambda source: text.number(source.requests_per_hour),
+    }
+    if rows[0].measures.goodput_per_hour is not None:
+        columns["goodput"] = lambda source: text.number(source.goodput_per_hour)
+    columns |= {
+        "output tok/s": lambda source: text.number(source.output_tokens_per_second),
+        "TTFT p50": lambda source: latency(source.p50_ttft_seconds),
+        "p90": lambda source: latency(source.p90_ttft_seconds),
+        "p99": lambda source: latency(source.p99_ttft_seconds),
+        "TPOT": lambda source: latency(source.mean_tpot_seconds),
+        "token hits": lambda source: text.percent(source.token_hit_rate),
+    }
+    if any(row.measures.rejected for row in rows):
+        columns["rejected"] = lambda source: text.percent(source.rejected / max(source.requests, 1))
+    cells = []
+    for row, setting_cells in zip(rows, TextTable.of(rows, varied).rows, strict=True):
+        cells += [setting_cells + measure_cells for measure_cells in TextTable.of(row.by_source or [], columns).rows]
+    return TextTable([*varied, *columns], cells, grouped=bool(varied))
 
 
 def _sessions_table(rows: Sequence[SimulationRow], varied: SimulationColumns) -> TextTable:

@@ -4,7 +4,7 @@ When an agent compacts its context, the engine serves an extra request that writ
 request, and only waited for it. So each summary is folded into the request that followed it.
 """
 
-from dataclasses import dataclass
+from dataclasses import dataclass, fields
 
 import numpy as np
 
@@ -29,6 +29,10 @@ class UserRequests:
     """The time from its summary's first token to the last one, or to the end of the simulation."""
     summary_tokens: np.ndarray
     """The length of its summary, or 0 if it has none or the summary is unfinished."""
+
+    def take(self, chosen: np.ndarray) -> "UserRequests":
+        """Return the requests that a mask or an array of indexes chooses."""
+        return UserRequests(**{column.name: getattr(self, column.name)[chosen] for column in fields(self)})
 
 
 def user_requests(served: Served) -> UserRequests:

@@ -1,6 +1,6 @@
 """Computes a simulation's measures from the times of its requests. docs/simulate.md defines each measure."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, fields
 
 import numpy as np
 
@@ -59,12 +59,55 @@ class ServingMeasures:
     simulate_seconds: float
 
 
+@dataclass(frozen=True, kw_only=True)
+class SourceMeasures:
+    """The results of one source's requests, in a simulation that served several sources together."""
+
+    source: str
+    requests: int
+    rejected: int
+    unfinished: int
+    input_tokens: int
+    hit_tokens: int
+    token_hit_rate: float | None
+    mean_ttft_seconds: float | None
+    p50_ttft_seconds: float | None
+    p90_ttft_seconds: float | None
+    p99_ttft_seconds: float | None
+    mean_tpot_seconds: float | None
+    p50_tpot_seconds: float | None
+    p90_tpot_seconds: float | None
+    requests_per_hour: float
+    goodput_per_hour: float | None
+    output_tokens_per_second: float
+
+
 def measure(served: Served, target: TargetOptions = NO_TARGET, idle: np.ndarray | None = None) -> ServingMeasures:
     """Return the measures of a simulation, over its measured period.
 
     Goodput is measured only if a `target` is given. Slowdowns need `idle`, the result of `on_an_idle_engine`.
     """
+    return _measure_requests(user_requests(served), served, target, measure_sessions(served, idle))
+
+
+def measure_sources(served: Served, target: TargetOptions, sessions: SessionMeasures) -> list[SourceMeasures]:
+    """Return the measures of each source's requests. `sessions` are the session measures of the whole simulation."""
+    trace = served.trace
     requests = user_requests(served)
+    source_of_request = trace.source[requests.jobs["row"]]
+    names = [measure.name for measure in fields(SourceMeasures) if measure.name != "source"]
+    by_source = []
+    for source in np.unique(trace.source).tolist():
+        measures = _measure_requests(requests.take(source_of_request == source), served, target, sessions)
+        values = {name: getattr(measures, name) for name in names}
+        by_source.append(SourceMeasures(source=trace.source_names[source], **values))
+    return by_source
+
+
+def _measure_requests(
+    requests: UserRequests, served: Served, target: TargetOptions, sessions: SessionMeasures
+) -> ServingMeasures:
+    """Return the measures of these requests, with those of the engine and the sessions as a whole."""
     jobs = requests.jobs
     start_us, end_us = served.measured_us
     period_us = max(end_us - start_us, 1)
@@ -118,7 +161,7 @@ def measure(served: Served, target: TargetOptions = NO_TARGET, idle: np.ndarray 
         mean_ttft_with_summaries_seconds=ratio(float(ttft.sum()) + summary_seconds, len(ttft)),
         mean_wait_seconds=ratio(float(wait.sum()), len(wait)),
         p90_wait_seconds=nearest_rank(wait, 90),
-        sessions=measure_sessions(served, idle),
+        sessions=sessions,
         mean_tpot_seconds=ratio(float(tpot.sum()), len(tpot)),
         p50_tpot_seconds=nearest_rank(tpot, 50),
         p90_tpot_seconds=nearest_rank(tpot, 90),
@@ -174,6 +217,8 @@ def per_request(served: Served) -> dict[str, np.ndarray]:
         rank = np.where(jobs["other_admission_id"] >= 0, rank, -1)
 
     columns = {"request": index_in_trace[jobs["row"]], "replica": rank // engine.ranks}
+    if len(served.trace.sources) > 1:
+        columns["source"] = np.array(served.trace.source_names)[served.trace.source[jobs["row"]]]
     if engine.ranks > 1:
         columns["rank"] = rank % engine.ranks
     if engine.prefill:

@@ -8,14 +8,22 @@ from typing import Any, TypeVar
 import numpy as np
 
 from kvsim.parallel import parallel_map
-from kvsim.plain import INLINE, to_dict
+from kvsim.plain import IF_SET, INLINE, to_dict
 from kvsim.policy.loader import PolicyFactory, builtin
 from kvsim.policy.prepare import compiled_if_it_pays, pressing_capacity
 from kvsim.policy.rule_contracts import ADMISSION, PARTS, ROUTING
 from kvsim.serving.config import DEFAULT_ROUTER, SIZES, Setup
 from kvsim.serving.engine.serve import Served, serve
 from kvsim.serving.engine.spec import Engine
-from kvsim.serving.measures import NO_TARGET, ServingMeasures, listed, measure, per_request
+from kvsim.serving.measures import (
+    NO_TARGET,
+    ServingMeasures,
+    SourceMeasures,
+    listed,
+    measure,
+    measure_sources,
+    per_request,
+)
 from kvsim.serving.scenario import Lookups, Scenario
 from kvsim.serving.sessions import on_an_idle_engine
 from kvsim.serving.workload.load import Load
@@ -48,6 +56,8 @@ class SimulationRow:
     """Whether the trace was generated, rather than recorded."""
     intervals: Mapping[str, float | None] = field(default_factory=dict, metadata=INLINE)
     """The measures' confidence intervals, if `over_seeds` made this row from several seeds."""
+    by_source: list[SourceMeasures] | None = field(default=None, metadata=IF_SET)
+    """The measures of each source's own requests, if the trace has several sources and they were asked for."""
 
     @property
     def replicas(self) -> int:
@@ -144,6 +154,8 @@ class Simulator:
     work: WorkOptions
     target: TargetOptions = NO_TARGET
     slowdowns: bool = False
+    by_source: bool = False
+    """Whether to measure each source of a mixed trace on its own too."""
     _lookups: Lookups = field(default_factory=Lookups)
     _compiled: dict[PolicyFactory, PolicyFactory] = field(default_factory=dict)
 
@@ -195,7 +207,12 @@ class Simulator:
 
     def simulate(self, scenario: Scenario, keep_requests: bool = False) -> Simulated:
         """Simulate and measure one scenario in this process."""
-        return _measured(scenario, self.serve(scenario), keep_requests, self.target, self.slowdowns)
+        served = self.serve(scenario)
+        result = _measured(scenario, served, keep_requests, self.target, self.slowdowns)
+        if not self.by_source or len(served.trace.sources) == 1:
+            return result
+        by_source = measure_sources(served, self.target, result.row.measures.sessions)
+        return replace(result, row=replace(result.row, by_source=by_source))
 
     def serve(self, scenario: Scenario) -> Served:
         """Run the engine on one scenario. A subclass can override this to change how that is done."""

@@ -27,7 +27,8 @@ def over_seeds(rows: Sequence[SimulationRow]) -> SimulationRow:
         return rows[0]
     pooled = {name: _pooled(name, [getattr(row, name) for row in rows]) for name in _VARYING_FIELDS}
     measures = _pooled_measures([row.measures for row in rows])
-    return replace(rows[0], measures=measures, intervals=_intervals(rows), **pooled)
+    by_source = [_pooled_measures(seeds) for seeds in zip(*(row.by_source or () for row in rows), strict=True)]
+    return replace(rows[0], measures=measures, intervals=_intervals(rows), by_source=by_source or None, **pooled)
 
 
 def _intervals(rows: Sequence[SimulationRow]) -> dict[str, float | None]:
@@ -71,6 +72,8 @@ def _pooled(name: str, values: list[Any]) -> Any:
         return None
     if is_dataclass(present[0]):
         return _pooled_measures(present)
+    if isinstance(present[0], str):
+        return present[0]
     if isinstance(present[0], dict):
         return {key: sum(counts[key] for counts in present) for key in present[0]}
     if name.startswith("max_"):

@@ -75,7 +75,7 @@ def run_simulation(
     `keep_requests` keeps the per-request columns of the first seed. `single` says that `--per-request` was given, which
     allows only one set-up and one seed.
     """
-    simulator = Simulator(work, target, slowdowns=True)
+    simulator = Simulator(work, target, slowdowns=True, by_source=True)
     scenarios = simulator.scenarios(Workload(trace), setups)
     if single and len(scenarios) > 1:
         raise KvsimError(f"--per-request needs a single combination, and these lists give {len(scenarios)}")

@@ -13,6 +13,10 @@ _POWERS_OF_TWO = [2**power for power in range(17)]
 _MAX_SIZES_SHOWN = 4
 
 
+class MixedBlockSizes(TraceError):
+    """No one block size fits all the rows that were read together."""
+
+
 def settle_block_size(
     tokens: np.ndarray,
     blocks: np.ndarray,
@@ -38,7 +42,7 @@ def settle_block_size(
 
     def misfit_error(size: int, advice: str) -> TraceError:
         request = int(np.argmax(misfits(size)))
-        return TraceError(
+        return MixedBlockSizes(
             f"{place_of(request)}: {blocks[request]:,} ids do not fit {tokens[request]:,} tokens "
             f"at a block size of {size}. {advice}"
         )

@@ -37,6 +37,8 @@ def to_frame(trace: RequestTable) -> pd.DataFrame:
         "reported_ttft_seconds": np.where(trace.ttft == UNKNOWN, np.nan, trace.ttft / SECOND),
         "lifetime_seconds": np.where(trace.lifetime == 0, np.nan, trace.lifetime),
     }
+    if len(trace.sources) > 1:
+        columns["source"] = pd.Categorical.from_codes(trace.source, trace.source_names)
     built_in_names = set(columns)
     for name, values in trace.extra_columns.items():
         columns[f"extra_{name}" if name in built_in_names else name] = values

@@ -62,4 +62,4 @@ def hit_gap_warnings(trace: RequestTable) -> list[str]:
 
 def is_hit_gap_warning(warning: str) -> bool:
     """Return whether a warning is the one that `hit_gap_warnings` gives."""
-    return warning.startswith(_WARNING_OPENING)
+    return _WARNING_OPENING in warning

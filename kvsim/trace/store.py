@@ -25,6 +25,7 @@ from kvsim.trace.trace import (
     Follows,
     Origin,
     Provider,
+    SourceLog,
     Starts,
     Stop,
     Trace,
@@ -67,7 +68,9 @@ def write_stored(trace: Trace, path: str | Path, public_models: Sequence[str]) -
         "source_format": trace.origin.format,
         "starts": asdict(trace.starts),
         "oracle_hints": trace.origin.oracle_hints,
-        "stub_output_share": trace.origin.stub_output_share,
+        "sources": [
+            {"format": source.format, "stub_output_share": source.stub_output_share} for source in trace.sources
+        ],
         "models": list(public_models) or [""] * len(trace.model_names),
         **{name: getattr(trace.origin, name) for name in _ORIGIN_FIELDS},
     }
@@ -117,7 +120,8 @@ def _read_trace(table: "Table", metadata: dict[str, Any], name: str) -> Trace:
     if block_size < 1:
         raise ValueError("the block size is not positive")
     model_names = [str(model) for model in metadata.get("models", [""])]
-    columns = _read_required_columns(table) | _read_optional_columns(table, len(model_names))
+    sources = _read_sources(metadata)
+    columns = _read_required_columns(table) | _read_optional_columns(table, len(model_names), len(sources))
     extra_columns = {
         stored_name.removeprefix(_EXTRA_PREFIX): _floats(table, stored_name, -np.inf)
         for stored_name in table.column_names
@@ -133,7 +137,7 @@ def _read_trace(table: "Table", metadata: dict[str, Any], name: str) -> Trace:
         "kvsim",
         files=1,
         oracle_hints=str(metadata.get("oracle_hints", "")),
-        stub_output_share=float(metadata.get("stub_output_share", 0)),
+        sources=sources,
         notes=[note],
         **{field: metadata[field] for field in _ORIGIN_FIELDS},
     )
@@ -149,6 +153,15 @@ def _read_trace(table: "Table", metadata: dict[str, Any], name: str) -> Trace:
         tool_names=[],
         model_names=model_names,
     )
+
+
+def _read_sources(metadata: dict[str, Any]) -> list[SourceLog]:
+    """Return the trace's sources. Up to version 2 a trace had only one, which the metadata itself describes."""
+    only_source = {"format": metadata["source_format"], "stub_output_share": metadata.get("stub_output_share", 0)}
+    return [
+        SourceLog(format=str(source["format"]), stub_output_share=float(source["stub_output_share"]))
+        for source in metadata.get("sources") or [only_source]
+    ]
 
 
 def _read_required_columns(table: "Table") -> dict[str, np.ndarray]:
@@ -170,7 +183,7 @@ def _read_required_columns(table: "Table") -> dict[str, np.ndarray]:
     return columns
 
 
-def _read_optional_columns(table: "Table", num_models: int) -> dict[str, np.ndarray]:
+def _read_optional_columns(table: "Table", num_models: int, num_sources: int) -> dict[str, np.ndarray]:
     """Return those of the optional columns that the file has."""
     ranges = {
         "tool": (0, _INT32_MAX),
@@ -179,6 +192,7 @@ def _read_optional_columns(table: "Table", num_models: int) -> dict[str, np.ndar
         "written_tokens": (UNKNOWN, _INT32_MAX),
         "written_5m_tokens": (UNKNOWN, _INT32_MAX),
         "ttft": (UNKNOWN, _MAX_TIME),
+        "source": (0, num_sources - 1),
     }
     columns = {
         name: _integers(table, _stored_name(name), least, most).astype(OPTIONAL_COLUMNS[name].dtype)

@@ -1,5 +1,6 @@
 """The data of a trace: an array for each column, with an entry for each request, in replay order."""
 
+from collections.abc import Sequence
 from dataclasses import KW_ONLY, dataclass, field, replace
 from enum import IntEnum
 from functools import cached_property
@@ -72,7 +73,32 @@ OPTIONAL_COLUMNS: dict[str, np.generic] = {
     "written_tokens": np.int32(UNKNOWN),
     "written_5m_tokens": np.int32(0),
     "ttft": np.int64(UNKNOWN),
+    "source": np.int32(0),
 }
+
+
+@dataclass(frozen=True, kw_only=True)
+class SourceLog:
+    """One source of a trace's requests: all its logs of one format, or a data set, or a converted trace."""
+
+    format: str
+    """The format's name, or the name of a public data set."""
+    file: str = ""
+    """The converted trace or the folder that it came in, if that may tell it from another source of its format."""
+    stub_output_share: float = 0
+    """The share of requests whose output the log counts only as far as its first tokens."""
+
+
+def names_of_sources(sources: Sequence[SourceLog]) -> list[str]:
+    """Return a distinct name for each source: its format, with its file or a number if others have that format too."""
+    names = []
+    for source in sources:
+        needs_file = any(other.format == source.format and other.file != source.file for other in sources)
+        names.append(f"{source.format} in {source.file}" if needs_file and source.file else source.format)
+    return [
+        f"{name} {names[: index + 1].count(name)}" if names.count(name) > 1 else name
+        for index, name in enumerate(names)
+    ]
 
 
 @dataclass(frozen=True)
@@ -108,8 +134,8 @@ class Origin:
     """The options that were given to read and arrange it."""
     oracle_hints: str = ""
     """The setting of `--hints` that made the hints from the future, if one did."""
-    stub_output_share: float = 0
-    """The share of requests whose output the log counts only as far as its first tokens."""
+    sources: list[SourceLog] = field(default_factory=list)
+    """What the `source` column indexes. It may be empty if `format` is the only source."""
 
     @property
     def warnings(self) -> list[str]:
@@ -196,6 +222,8 @@ class RequestTable:
     """Where a request wrote for two lifetimes, the part that was written for five minutes."""
     ttft: np.ndarray = field(default_factory=_not_given)
     """The time to the first token as the log measured it, in microseconds, or UNKNOWN. No policy or rule sees it."""
+    source: np.ndarray = field(default_factory=_not_given)
+    """An index into `sources` and `source_names`. All of a session's requests have the same."""
     extra_columns: dict[str, np.ndarray] = field(default_factory=dict)
     """The user's own numbers, with NaN for none."""
     tool_names: list[str] = field(default_factory=list)
@@ -224,6 +252,16 @@ class RequestTable:
     def sessions(self) -> int:
         """Return how many sessions there are."""
         return len(self.session_start)
+
+    @property
+    def sources(self) -> list[SourceLog]:
+        """Return the sources that were read together. A part of a trace still lists them all."""
+        return self.origin.sources or [SourceLog(format=self.origin.format)]
+
+    @property
+    def source_names(self) -> list[str]:
+        """Return what outputs call each source, such as "claude-code" and "codex"."""
+        return names_of_sources(self.sources)
 
     def session_name(self, session: int) -> str:
         """Return a session's name in the log, or else one made from its number."""
@@ -280,8 +318,15 @@ class RequestTable:
 
     @property
     def lacks_output_lengths(self) -> bool:
-        """Return whether most requests have no output length, or only a stub of one, so decoding cannot be timed."""
-        return max(float(np.mean(self.output_tokens == 0)), self.origin.stub_output_share) > 0.5
+        """Return whether most of some source's requests have no output length, or a stub, and so cannot be timed."""
+        num_without_output = np.bincount(self.source, weights=self.output_tokens == 0)
+        return bool(self.has_stub_output.any() or (2 * num_without_output > np.bincount(self.source)).any())
+
+    @property
+    def has_stub_output(self) -> np.ndarray:
+        """Return, by request, whether its source counts most outputs only as far as their first tokens."""
+        has_stubs: np.ndarray = np.array([source.stub_output_share > 0.5 for source in self.sources])[self.source]
+        return has_stubs
 
     @cached_property
     def is_summary(self) -> np.ndarray:

@@ -227,7 +227,7 @@ def test_bad_lines_are_counted_when_they_are_skipped(cli, tmp_path):
     ("files", "options", "message"),
     [
         ({"a.jsonl": "version https://git-lfs.github.com/spec/v1\noid sha256:0\n"}, [], "Git LFS pointer"),
-        ({"a.jsonl": as_lines(fixtures.mooncake()), "b.jsonl": as_lines(fixtures.codex())}, [], "a mix of formats"),
+        ({"a.jsonl": as_lines(fixtures.claude_code() + fixtures.codex())}, [], "line 21: a mix of formats"),
         ({"a.jsonl": as_lines(fixtures.mooncake() + fixtures.dynamo())}, [], "line 6: a mix of formats"),
         (
             {"a.jsonl": as_lines([*fixtures.kvcache_ai(), {**fixtures.kvcache_ai()[0], "block_size": 32}])},

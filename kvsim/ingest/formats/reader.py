@@ -21,10 +21,10 @@ from kvsim.ingest.records.json_text import Record
 from kvsim.ingest.records.row import Row, RowError
 from kvsim.ingest.sources import Source
 from kvsim.settings import ReadOptions
-from kvsim.trace.block_size import coarsen, settle_block_size
+from kvsim.trace.block_size import MixedBlockSizes, coarsen, settle_block_size
 from kvsim.trace.builder import Builder, Chain, Lanes, Numbering
 from kvsim.trace.measured import hit_gap_warnings
-from kvsim.trace.trace import SYNTHETIC, UNKNOWN, Origin, Trace
+from kvsim.trace.trace import SYNTHETIC, UNKNOWN, Origin, SourceLog, Trace
 
 # The block size for logs that have no blocks of their own. It is vLLM's default.
 DEFAULT_BLOCK_SIZE = 16
@@ -187,9 +187,9 @@ class Reader:
         if size == 0:
             raise RowError("the block size is 0")
         if size and self.declared_block_size and size != self.declared_block_size:
-            raise TraceError(
-                f"{self.location}: a mix of block sizes, {size} here and "
-                f"{self.declared_block_size} before. One cache has one block size: replay them apart"
+            raise MixedBlockSizes(
+                f"{self.location}: a mix of block sizes, {size} here and {self.declared_block_size} before. "
+                "Keep each size in a file or a folder of its own, and name them all"
             )
         self.declared_block_size = size or self.declared_block_size
 
@@ -274,7 +274,7 @@ class Reader:
             own_clock=self.own_clock,
             files=len(self.files),
             synthetic=self.synthetic,
-            stub_output_share=self.num_estimated_outputs / len(self.builder),
+            sources=[SourceLog(format=self.name, stub_output_share=self.num_estimated_outputs / len(self.builder))],
             caveats=caveats,
             notes=self.notes,
             rows=dict(self.row_counts) | left_out,

@@ -96,9 +96,10 @@ class Workload:
         """Return the workload with outputs of `tokens` wherever the log has no length, or mostly placeholders."""
 
         def make() -> Workload:
-            is_unknown = (self.trace.output_tokens == 0) | (self.trace.origin.stub_output_share > 0.5)
+            is_unknown = (self.trace.output_tokens == 0) | self.trace.has_stub_output
             lengths = np.where(is_unknown, tokens, self.trace.output_tokens)
-            origin = replace(self.trace.origin, stub_output_share=0)
+            sources = [replace(source, stub_output_share=0) for source in self.trace.sources]
+            origin = replace(self.trace.origin, sources=sources)
             return replace(self, trace=self.trace.take(slice(None), output_tokens=lengths, origin=origin))
 
         return self._variant(("outputs", tokens), make)
