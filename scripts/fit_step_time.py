@@ -17,10 +17,10 @@ import msgspec
 import step_time_pages
 from held_out_errors import HeldOut
 
-from kvsim.calibration.benchmark import Benchmark
+from kvsim.calibration.benchmarks.record import LABELS
+from kvsim.calibration.benchmarks.simulated import Benchmark
 from kvsim.calibration.fitting import Observation, fit_constants
-from kvsim.calibration.held_out import check_fit
-from kvsim.calibration.runs import LABELS
+from kvsim.calibration.held_out import check_benchmarks
 from kvsim.hardware.constants import Constants
 from kvsim.hardware.placement import Placement
 from kvsim.parallel import parallel_map
@@ -80,7 +80,9 @@ class ModelAndGpu(NamedTuple):
 def fit(observations: Sequence[Observation], first_guess: Constants = START) -> Constants:
     """Return the constants that best fit the observations, to three significant digits."""
     prior_widths = dict.fromkeys(START.__struct_fields__, PRIOR_WIDTH)
-    constants = fit_constants(observations, START, prior_widths, NOISE, first_guess)
+    constants = fit_constants(
+        observations, prior=START, prior_widths=prior_widths, noise=NOISE, first_guess=first_guess
+    )
     return Constants(**{name: float(f"{value:.3g}") for name, value in msgspec.structs.asdict(constants).items()})
 
 
@@ -164,7 +166,7 @@ def group_by_deployment(benchmarks: list[Benchmark]) -> list[list[Benchmark]]:
     """Return the benchmarks of each deployment that has enough of them to check a calibration."""
     groups = defaultdict(list)
     for benchmark in benchmarks:
-        deployment = tuple(benchmark.run.labels.get(label) for label in LABELS)
+        deployment = tuple(benchmark.measured.labels.get(label) for label in LABELS)
         groups[deployment].append(benchmark)
     return [group for group in groups.values() if len(group) >= MIN_BENCHMARKS_TO_CALIBRATE]
 
@@ -172,7 +174,7 @@ def group_by_deployment(benchmarks: list[Benchmark]) -> list[list[Benchmark]]:
 def check_calibration(folder: Path, write: bool) -> None:
     """Calibrate each deployment and print the page of held-out errors. With `write`, save the errors and the page."""
     deployments = group_by_deployment(measurements.closed_loops(folder))
-    checks = list(parallel_map(check_fit, deployments, None, "Calibrating"))
+    checks = list(parallel_map(check_benchmarks, deployments, None, "Calibrating"))
     if write:
         ratios: list[held_out_errors.Ratio] = []
         for benchmarks, deployment_checks in zip(deployments, checks, strict=True):

@@ -12,8 +12,8 @@ import fit_outputs
 import measurements
 import msgspec
 
-from kvsim.calibration.benchmark import Benchmark, Latency
-from kvsim.calibration.phases import phases_measured
+from kvsim.calibration.benchmarks.phases import phases_measured
+from kvsim.calibration.benchmarks.simulated import Benchmark, Latency
 from kvsim.hardware.constants import Constants, fitted_constants
 from kvsim.hardware.evidence import layout_groups
 from kvsim.hardware.placement import Placement
@@ -37,7 +37,7 @@ class Ratio:
 
 def benchmark_ratios(benchmark: Benchmark, simulated: Latency) -> Iterator[Ratio]:
     """Yield a ratio for each time that a benchmark measured. Its TTFT also counts as a prefill if it mostly was one."""
-    measured = benchmark.run
+    measured = benchmark.measured
     yield Ratio("decode", measured.tpot_ms / simulated.tpot_ms)
     if not measured.ttft_ms:
         return
@@ -90,11 +90,11 @@ def server_ratios(servers: Sequence[Benchmark], held_out: HeldOut) -> dict[str, 
     A kind of layer is judged only on plain replicas, so that it is not blamed for the errors of a layout.
     """
     ratios: dict[str, list[Ratio]] = defaultdict(list)
-    for server in servers:
-        layouts = layout_groups(server.placement, server.engine.prefill is not None)
-        kinds = [kind for kind in ("latent", "recurrent") if kind in server.placement.shape.layer_kinds]
+    for benchmark in servers:
+        layouts = layout_groups(benchmark.placement, benchmark.server.engine.prefill is not None)
+        kinds = [kind for kind in ("latent", "recurrent") if kind in benchmark.placement.shape.layer_kinds]
         for group in layouts or kinds:
-            ratios[group] += benchmark_ratios(server, server.simulate(held_out(server.placement)))
+            ratios[group] += benchmark_ratios(benchmark, benchmark.simulate(held_out(benchmark.placement)))
     return ratios
 
 
@@ -123,7 +123,7 @@ def gpus_with_only_deepseek(benchmarks: Sequence[Benchmark], held_out: HeldOut) 
         by_gpu[benchmark.placement.gpu.name].append(benchmark)
     errors = {}
     for gpu, gpu_benchmarks in sorted(by_gpu.items()):
-        if any(benchmark.run.labels["model"] != "deepseek-r1" for benchmark in gpu_benchmarks):
+        if any(benchmark.measured.labels["model"] != "deepseek-r1" for benchmark in gpu_benchmarks):
             continue
         ratios: list[Ratio] = []
         for benchmark in gpu_benchmarks:

@@ -9,16 +9,18 @@ NOTICE credits the sources, and docs/hardware.md lists the files. There are thre
 
 import math
 from dataclasses import dataclass, replace
-from functools import cache
+from functools import cache, partial
 from pathlib import Path
 from typing import NamedTuple
 
 import pandas as pd
 
-from kvsim.calibration.benchmark import BLOCK_SIZE, Benchmark, step_time_of
-from kvsim.calibration.fitting import Observation, predicted
-from kvsim.calibration.runs import Lengths, MeasuredRun, read_runs
-from kvsim.calibration.step_mix import StepMix, prompts_alone
+from kvsim.calibration.benchmarks.measured import Lengths, MeasuredBenchmark
+from kvsim.calibration.benchmarks.reading import read_benchmarks
+from kvsim.calibration.benchmarks.simulated import BLOCK_SIZE, Benchmark
+from kvsim.calibration.fitting import Observation, formula_seconds
+from kvsim.calibration.server import step_time_of
+from kvsim.calibration.step_mix import StepMix, prefills_alone
 from kvsim.hardware.constants import Constants
 from kvsim.hardware.deployment import Deployment, deploy, find_gpu
 from kvsim.hardware.placement import Placement
@@ -90,14 +92,14 @@ def deployment_of(
     )
 
 
-def context_for(record: MeasuredRun) -> int:
+def context_for(record: MeasuredBenchmark) -> int:
     """Return a `--max-model-len` that is just long enough for a benchmark, as the real servers had."""
     longest_prompt = record.prompt.mean + record.prompt.spread
     longest_request = longest_prompt + record.output.mean + record.output.spread + 2
     return CONTEXT_STEP * math.ceil(longest_request / CONTEXT_STEP)
 
 
-def closed_loop(record: MeasuredRun) -> Benchmark:
+def closed_loop(record: MeasuredBenchmark) -> Benchmark:
     """Return the benchmark for one row of tpot.csv. TensorRT-LLM is simulated as if it were vLLM."""
     labels = record.labels
     setup = Setup(
@@ -118,13 +120,13 @@ def closed_loop(record: MeasuredRun) -> Benchmark:
 
 def closed_loops(folder: Path, every: int = 1) -> list[Benchmark]:
     """Return the benchmarks of tpot.csv: single replicas whose clients never pause. `every` thins them out."""
-    records = read_runs([folder / "tpot.csv"])[0]
+    records = read_benchmarks([folder / "tpot.csv"]).benchmarks
     return [closed_loop(record) for record in records[::every]]
 
 
 def with_waves_delayed(benchmark: Benchmark) -> Benchmark:
     """Return the benchmark as `kvsim simulate` would run it, with each arrival delayed outside the engine."""
-    return replace(benchmark, delays_waves=True) if benchmark.run.comes_in_waves else benchmark
+    return replace(benchmark, delays_waves=True) if benchmark.measured.comes_in_waves else benchmark
 
 
 class PollingBenchmark(Benchmark):
@@ -134,10 +136,10 @@ class PollingBenchmark(Benchmark):
     the default is 1. The B300s are assumed to be started in the same way.
     """
 
-    def timed_engine(self, constants: Constants) -> Engine:
+    def engine_with(self, constants: Constants) -> Engine:
         """Return the engine with each arrival delayed by half of the time between polls."""
-        engine = super().timed_engine(constants)
-        num_clients = self.run.concurrency
+        engine = super().engine_with(constants)
+        num_clients = self.measured.concurrency
         steps_between_polls = 30 if num_clients >= 16 else 10
         decode_table = engine.step_time.decode_step_ps
         tokens_per_step = min(num_clients * (1 + engine.drafts), len(decode_table) - 1)
@@ -149,7 +151,7 @@ def servers(folder: Path, every: int = 1) -> list[Benchmark]:
     """Return the benchmarks of servers.csv: recent servers of every layout, with their engines' defaults."""
     benchmarks = []
     for row in pd.read_csv(folder / "servers.csv").fillna(0)[::every].itertuples():
-        record = MeasuredRun(
+        record = MeasuredBenchmark(
             where="servers.csv",
             labels={"model": row.model},
             # Lengths are uniform from 0.8 to 1 times the stated ones.
@@ -190,7 +192,7 @@ def long_prompts(folder: Path) -> list[Benchmark]:
     num_gpus = 8
     benchmarks = []
     for row in pd.read_csv(folder / "long-prompts.csv").itertuples():
-        record = MeasuredRun(
+        record = MeasuredBenchmark(
             where="long-prompts.csv",
             labels={"model": row.model},
             prompt=Lengths(mean=row.isl),
@@ -227,7 +229,7 @@ class Probe:
 
     def simulated_seconds(self, constants: Constants) -> float:
         """Return the time that the formula gives with these constants."""
-        return predicted(self.observation, constants)
+        return formula_seconds(self.observation.mix, self.observation.placement, constants)
 
     def simulated_over_measured(self, constants: Constants) -> float:
         """Return the formula's time as a multiple of the measured time."""
@@ -240,17 +242,32 @@ def prefills_and_decodes(folder: Path) -> list[Probe]:
     for row in pd.read_csv(folder / "prefill-decode.csv").itertuples():
         placement = deployment_of(row.model, row.gpu, row.tp, row.weights, row.kv_bytes).placement
         seconds = row.ms / 1000
+        prefills = partial(prefills_alone, num_prompts=row.batch, prompt_tokens=row.tokens, span=placement.shape.span)
         if row.phase == "decode":
-            mix = StepMix(1, row.batch, requests=row.batch, kv_reads=row.batch * row.tokens)
-            probes.append(Probe("decode step, vLLM", Observation(placement, mix, seconds, DECODE_WEIGHT)))
+            mix = StepMix(decode_steps=1, decode_tokens=row.batch, requests=row.batch, kv_reads=row.batch * row.tokens)
+            probes.append(
+                Probe(
+                    "decode step, vLLM",
+                    Observation(placement=placement, mix=mix, seconds=seconds, weight=DECODE_WEIGHT),
+                )
+            )
         elif row.source == "splitwise":
             # Splitwise computes a whole batch in one step, and times it inside the engine.
-            mix = prompts_alone(row.batch, row.tokens, row.batch * row.tokens, placement.shape.span)
+            mix = prefills(token_budget=row.batch * row.tokens)
             mix = mix._replace(fronts=0, front_tokens=0)
-            probes.append(Probe("prefill, Splitwise", Observation(placement, mix, seconds, SPLITWISE_PREFILL_WEIGHT)))
+            probes.append(
+                Probe(
+                    "prefill, Splitwise",
+                    Observation(placement=placement, mix=mix, seconds=seconds, weight=SPLITWISE_PREFILL_WEIGHT),
+                )
+            )
         else:
-            mix = prompts_alone(row.batch, row.tokens, OLD_TOKEN_BUDGET, placement.shape.span)
-            probes.append(Probe("prefill, vLLM", Observation(placement, mix, seconds, PREFILL_WEIGHT)))
+            mix = prefills(token_budget=OLD_TOKEN_BUDGET)
+            probes.append(
+                Probe(
+                    "prefill, vLLM", Observation(placement=placement, mix=mix, seconds=seconds, weight=PREFILL_WEIGHT)
+                )
+            )
     return probes
 
 
@@ -260,8 +277,8 @@ def long_decodes(folder: Path) -> list[Probe]:
     for row in pd.read_csv(folder / "long-decode.csv").itertuples():
         deployment = deployment_of("deepseek-r1-nvfp4", "b200", row.tp, weight_dtype="fp4", kv_bytes=1)
         placement = replace(deployment.placement, expert_parallel=True)
-        mix = StepMix(1, row.running, requests=row.running, kv_reads=row.kv_tokens_in_use)
-        observation = Observation(placement, mix, row.step_ms / 1000, LONG_DECODE_WEIGHT)
+        mix = StepMix(decode_steps=1, decode_tokens=row.running, requests=row.running, kv_reads=row.kv_tokens_in_use)
+        observation = Observation(placement=placement, mix=mix, seconds=row.step_ms / 1000, weight=LONG_DECODE_WEIGHT)
         probes.append(Probe(f"long decode, deepseek-r1 on {row.tp} B200s", observation))
     return probes
 
@@ -286,7 +303,9 @@ def attention_kernels(folder: Path) -> list[Probe]:
         else:
             kind = "attention kernel, a chunk of 512 or more"
         seconds_in_all_layers = row.time_us * placement.shape.layers / 1e6
-        probes.append(Probe(kind, Observation(placement, mix, seconds_in_all_layers, KERNEL_WEIGHT)))
+        probes.append(
+            Probe(kind, Observation(placement=placement, mix=mix, seconds=seconds_in_all_layers, weight=KERNEL_WEIGHT))
+        )
     return probes
 
 

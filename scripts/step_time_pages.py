@@ -8,8 +8,8 @@ import measurements
 import numpy as np
 from held_out_errors import HeldOut
 
-from kvsim.calibration.benchmark import Benchmark
-from kvsim.calibration.held_out import CheckedRun, Errors
+from kvsim.calibration.benchmarks.simulated import Benchmark
+from kvsim.calibration.held_out import CheckedBenchmark, Errors
 from kvsim.hardware.constants import Constants
 from kvsim.launch.engines import ENGINES
 from kvsim.report.table import TextTable
@@ -49,8 +49,7 @@ def error_table(heading: str, ratios: Ratios) -> TextTable:
     rows = []
     for name, row_ratios in ratios.items():
         errors = Errors.of(row_ratios)
-        bias = np.median(row_ratios) - 1
-        figures = [f"{len(row_ratios):,}", f"{errors.median:.1%}", f"{errors.p90:.0%}", f"{bias:+z.0%}"]
+        figures = [f"{len(row_ratios):,}", f"{errors.median:.1%}", f"{errors.p90:.0%}", f"{errors.bias:+z.0%}"]
         rows.append([name, *map(Numeral, figures)])
     return TextTable([heading, *ERROR_HEADINGS], rows)
 
@@ -66,10 +65,10 @@ def model_kind(benchmark: Benchmark) -> str:
     return "mixtures of experts" if benchmark.placement.shape.expert_weights else "dense"
 
 
-def server_row_names(server: Benchmark) -> list[str]:
+def server_row_names(benchmark: Benchmark) -> list[str]:
     """Return the names of all rows that a server counts towards."""
-    setup = server.engine.setup
-    model = server.run.labels["model"]
+    setup = benchmark.server.engine.setup
+    model = benchmark.measured.labels["model"]
     names = ["all", model, f"{model}, {setup.gpu}", f"with {ENGINES[setup.engine].NAME}"]
     if setup.prefill_replicas:
         names.append("with prefill workers")
@@ -86,14 +85,14 @@ def server_tables(servers: Sequence[Benchmark], held_out: HeldOut) -> ServerTabl
     ttft_ratios = defaultdict(list)
     ratios_without_polling = []
     for server in servers:
-        measured = server.run
+        measured = server.measured
         constants = held_out(server.placement)
         simulated = server.simulate(constants)
         for name in server_row_names(server):
             tpot_ratios[name].append(simulated.tpot_ms / measured.tpot_ms)
             ttft_ratios[name].append(simulated.ttft_ms / measured.ttft_ms)
         if isinstance(server, measurements.PollingBenchmark):
-            simulated = Benchmark(measured, server.scenario).simulate(constants)
+            simulated = Benchmark(measured=measured, server=server.server).simulate(constants)
         ratios_without_polling.append(simulated.ttft_ms / measured.ttft_ms)
 
     # The rows for one model on one GPU, whose names have a comma, come last.
@@ -114,7 +113,7 @@ def replica_tables(
     closed_loop_ratios = defaultdict(list)
     by_model_and_gpu = defaultdict(list)
     for benchmark in closed_loops:
-        measured = benchmark.run
+        measured = benchmark.measured
         constants = held_out(benchmark.placement)
         simulated = benchmark.simulate(constants)
         tpot_ratio = simulated.tpot_ms / measured.tpot_ms
@@ -165,7 +164,7 @@ def long_prompt_table(benchmarks: Sequence[Benchmark], constants: Constants) -> 
     """Return the errors on the long prompts for each model: of TPOT, of TTFT, and of a whole request's time."""
     ratios = defaultdict(list)
     for benchmark in benchmarks:
-        measured = benchmark.run
+        measured = benchmark.measured
         simulated = benchmark.simulate(constants)
         name = measured.labels["model"]
         if benchmark.placement.ranks > 1:
@@ -243,7 +242,7 @@ def formula_page(
 
 
 def calibration_errors(
-    deployments: list[list[Benchmark]], checks: list[list[CheckedRun]]
+    deployments: list[list[Benchmark]], checks: list[list[CheckedBenchmark]]
 ) -> tuple[TextTable, list[tuple[float, str]]]:
     """Return the table of held-out errors after calibrating, and each deployment's median TPOT error with its name."""
     ratios = defaultdict(list)
@@ -253,7 +252,7 @@ def calibration_errors(
         tpot_ratios = [check.held_out.tpot_ms / check.run.tpot_ms for check in held_out]
         ratios[f"TPOT, {model_kind(benchmarks[0])}"] += tpot_ratios
         ratios["TTFT"] += [check.held_out.ttft_ms / check.run.ttft_ms for check in held_out if check.run.ttft_ms]
-        name = ", ".join(f"{label} {value}" for label, value in benchmarks[0].run.labels.items())
+        name = ", ".join(f"{label} {value}" for label, value in benchmarks[0].measured.labels.items())
         tpot_errors.append((Errors.of(tpot_ratios).median, name))
     return error_table("time", dict(sorted(ratios.items()))), tpot_errors
 

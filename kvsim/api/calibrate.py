@@ -8,7 +8,8 @@ from pathlib import Path
 from kvsim.api.answer import Answer, deliver
 from kvsim.api.arguments import CalibrateArguments
 from kvsim.api.keywords import public_function
-from kvsim.calibration.result import Calibration, calibrate_files
+from kvsim.calibration.calibrate import calibrate_files
+from kvsim.calibration.result import Calibration
 
 
 def answer_calibrate(files: str | Path | Iterable[str | Path], arguments: CalibrateArguments) -> Answer[Calibration]:

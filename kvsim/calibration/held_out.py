@@ -1,23 +1,29 @@
-"""Fits the step time to the runs of one deployment, and checks it on runs that it left out."""
+"""Fits the step times of one deployment, and checks them on benchmarks that were left out of the fit."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import Self
 
 import numpy as np
 
-from kvsim.calibration.benchmark import Benchmark, Latency
+from kvsim.calibration.benchmarks.measured import MeasuredBenchmark
+from kvsim.calibration.benchmarks.simulated import Benchmark, Latency
 from kvsim.calibration.fitting import fit_constants
-from kvsim.calibration.runs import MeasuredRun
 from kvsim.hardware.constants import Constants, fitted_constants
 from kvsim.progress import progress
 
-_FOLDS = 8
+_NUM_FOLDS = 8
+# The relative error that is expected of a measurement.
 _NOISE = 0.02
-# Beside a TPOT's. With several clients TTFT depends on how requests bunch, but a lone client's is a prefill's time.
+# How much a TTFT weighs, where a TPOT weighs 1. With several clients, TTFT depends on how their requests bunch up. A
+# lone client's TTFT is simply the time of a prefill.
 _TTFT_WEIGHT = 0.03
 _LONE_CLIENT_TTFT_WEIGHT = 1
-# Benchmarks are short beside an agent's context, so what rules long contexts is held close to the general fit.
-_FREEDOM = {
+# How often to simulate and fit again, if the steps that a server takes depend on how long they are.
+_NUM_ROUNDS = 4
+# The constants that a calibration may move, and how far from the general fit, as a natural logarithm. Benchmarks are
+# short beside an agent's context, so those that rule long contexts are held close.
+_PRIOR_WIDTHS = {
     "weight_read_efficiency": 0.3,
     "kv_read_efficiency": 0.2,
     "matmul_efficiency": 0.3,
@@ -37,54 +43,65 @@ _FREEDOM = {
 }
 
 
-@dataclass(frozen=True)
-class CheckedRun:
-    run: MeasuredRun
+@dataclass(frozen=True, kw_only=True)
+class CheckedBenchmark:
+    """A benchmark, with the times that simulations of it gave."""
+
+    run: MeasuredBenchmark
     before: Latency
-    """Under the general constants."""
+    """The times under the general fit."""
     held_out: Latency | None
-    """Under a fit to other runs, if there are any."""
+    """The times under a fit to the other benchmarks, or None if there are no others."""
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class Errors:
-    """Of sizes of relative errors."""
+    """A summary of some simulated times' errors, each as a share of its measured time."""
 
     median: float
     p90: float
     largest: float
+    bias: float
+    """The median with the signs kept, unlike the other three. It is negative if the simulation is too fast."""
 
     @classmethod
-    def of(cls, ratios: Sequence[float]) -> "Errors":
-        """From ratios of simulated to measured."""
-        sizes = np.abs(np.subtract(ratios, 1))
-        return cls(*np.quantile(sizes, [0.5, 0.9, 1]).tolist())
-
-
-def _ttft_weight(benchmark: Benchmark) -> float:
-    return _LONE_CLIENT_TTFT_WEIGHT if benchmark.run.concurrency == 1 else _TTFT_WEIGHT
+    def of(cls, simulated_over_measured: Sequence[float]) -> Self:
+        """Return the summary of some ratios, each a simulated time divided by the measured one."""
+        errors = np.subtract(simulated_over_measured, 1)
+        median, p90, largest = np.quantile(np.abs(errors), [0.5, 0.9, 1]).tolist()
+        return cls(median=median, p90=p90, largest=largest, bias=float(np.median(errors)))
 
 
 def fit_deployment(benchmarks: Sequence[Benchmark]) -> Constants:
-    constants = prior = fitted_constants()
-    # Clients that never wait make the same steps however long each takes. Poisson arrivals do not.
-    for _ in range(4 if any(each.run.request_rate for each in benchmarks) else 1):
-        observations = [found for each in benchmarks for found in each.observations(constants, _ttft_weight(each))]
-        constants = fit_constants(observations, prior, _FREEDOM, _NOISE)
+    """Return the constants that best explain one deployment's measurements, starting from the general fit."""
+    # Clients that never wait make the same steps however long those take, so for them one round is enough.
+    needs_rounds = any(benchmark.measured.request_rate for benchmark in benchmarks)
+    constants = fitted_constants()
+    for _ in range(_NUM_ROUNDS if needs_rounds else 1):
+        observations = []
+        for benchmark in benchmarks:
+            ttft_weight = _LONE_CLIENT_TTFT_WEIGHT if benchmark.measured.concurrency == 1 else _TTFT_WEIGHT
+            observations += benchmark.observations(constants, ttft_weight)
+        constants = fit_constants(observations, prior=fitted_constants(), prior_widths=_PRIOR_WIDTHS, noise=_NOISE)
     return constants
 
 
-def check_fit(benchmarks: Sequence[Benchmark]) -> list[CheckedRun]:
-    """Each run beside a fit that saw neither it nor a repeat of it."""
-    loads = sorted({each.run.load for each in benchmarks})
-    folds = [loads.index(each.run.load) % _FOLDS for each in benchmarks]
-    fits = {}
-    with progress("Leaving runs out", len(set(folds))) as advance:
-        for fold in set(folds):
-            if others := [each for each, its in zip(benchmarks, folds, strict=True) if its != fold]:
-                fits[fold] = fit_deployment(others)
+def check_benchmarks(benchmarks: Sequence[Benchmark]) -> list[CheckedBenchmark]:
+    """Simulate each benchmark with a fit that saw neither it nor any repeat of it."""
+    loads = sorted({benchmark.measured.load for benchmark in benchmarks})
+    folds = [loads.index(benchmark.measured.load) % _NUM_FOLDS for benchmark in benchmarks]
+    fit_without_fold = {}
+    with progress("Leaving benchmarks out", len(set(folds))) as advance:
+        for left_out in set(folds):
+            others = [benchmark for benchmark, fold in zip(benchmarks, folds, strict=True) if fold != left_out]
+            if others:
+                fit_without_fold[left_out] = fit_deployment(others)
             advance(1)
     return [
-        CheckedRun(each.run, each.simulate(fitted_constants()), each.simulate(fits[fold]) if fits else None)
-        for each, fold in zip(benchmarks, folds, strict=True)
+        CheckedBenchmark(
+            run=benchmark.measured,
+            before=benchmark.simulate(fitted_constants()),
+            held_out=benchmark.simulate(fit_without_fold[fold]) if fold in fit_without_fold else None,
+        )
+        for benchmark, fold in zip(benchmarks, folds, strict=True)
     ]

@@ -7,7 +7,7 @@ from kvsim.report.terminal import say
 from kvsim.text import NULL, Numeral
 
 if TYPE_CHECKING:
-    from kvsim.calibration.held_out import CheckedRun
+    from kvsim.calibration.held_out import CheckedBenchmark
     from kvsim.calibration.result import Calibration
 
 # With more benchmarks than _MAX_ROWS, the table shows only those with the largest errors.
@@ -62,14 +62,14 @@ def _print_errors(calibration: "Calibration") -> None:
         say(f"TTFT is off by {ttft_error.median:.0%}: it also depends on how many requests arrive together.")
 
 
-def _tpot_error(checked: "CheckedRun") -> float:
+def _tpot_error(checked: "CheckedBenchmark") -> float:
     """Return the relative error of the simulated TPOT, or 0 if the benchmark could not be left out of the fit."""
     if not checked.held_out:
         return 0
     return checked.held_out.tpot_ms / checked.run.tpot_ms - 1
 
 
-def _cells(checked: "CheckedRun") -> list[str]:
+def _cells(checked: "CheckedBenchmark") -> list[str]:
     """Return one benchmark's row of the table."""
     benchmark = checked.run
     load = f"{benchmark.request_rate:g} a second" if benchmark.request_rate else f"{benchmark.concurrency} at once"

@@ -6,8 +6,9 @@ import msgspec
 import pytest
 from helpers import ROOT, write_lines
 
-from kvsim.calibration.benchmark import Benchmark
-from kvsim.calibration.runs import Lengths, MeasuredRun, read_runs
+from kvsim.calibration.benchmarks.measured import Lengths, MeasuredBenchmark
+from kvsim.calibration.benchmarks.reading import read_benchmarks
+from kvsim.calibration.benchmarks.simulated import Benchmark
 from kvsim.errors import KvsimError
 from kvsim.hardware.constants import fitted_constants
 from kvsim.hardware.timing_file import read_timing
@@ -22,7 +23,16 @@ TABLE = "isl,osl,concurrency,tpot_ms\n1024,128,4,9.5\n1024,128,16,12.25\n"
 def result_of(prompt, clients=None, rate=None, setup=SETUP):
     """What `vllm bench serve` would save of an engine that is slower than the general fit."""
     count = 4 * clients if clients else 60
-    run = MeasuredRun("", {}, Lengths(prompt), Lengths(100), count, clients or count, 0, None, rate)
+    run = MeasuredBenchmark(
+        where="",
+        labels={},
+        prompt=Lengths(mean=prompt),
+        output=Lengths(mean=100),
+        requests=count,
+        concurrency=clients or count,
+        tpot_ms=0,
+        request_rate=rate,
+    )
     found = Benchmark.of(run, setup).simulate(SLOWER)
     return {
         "model_id": "meta-llama/Llama-3.1-8B-Instruct",
@@ -86,7 +96,7 @@ def test_deployments_are_never_blended(cli, tmp_path):
 def test_a_table_as_people_save_it(tmp_path, text):
     def read(text):
         (tmp_path / "t.csv").write_text(text)
-        return [replace(run, where="") for run in read_runs([tmp_path / "t.csv"])[0]]
+        return [replace(run, where="") for run in read_benchmarks([tmp_path / "t.csv"]).benchmarks]
 
     assert read(text) == read(TABLE)
     assert read(text)[1].tpot_ms == 12.25
@@ -132,10 +142,10 @@ def test_it_guesses_no_hardware_and_replaces_no_input(cli, tmp_path):
 def test_a_count_with_a_mark_is_read_rightly_or_doubted(tmp_path, rows, prompt):
     (path := tmp_path / "t.csv").write_text(f"isl;osl;concurrency;tpot_ms\n{rows}\n")
     if prompt:
-        assert read_runs([path])[0][0].prompt == Lengths(prompt)
+        assert read_benchmarks([path]).benchmarks[0].prompt == Lengths(mean=prompt)
     else:
         with pytest.raises(KvsimError, match=r"line 2: isl is 1\.000, which is ambiguous.*1000 or 1"):
-            read_runs([path])
+            read_benchmarks([path])
 
 
 def case(name):
@@ -154,7 +164,7 @@ def case(name):
 def test_guidellms_strategies_in_its_older_layout(tmp_path, strategy, load):
     metrics = case("bench-guidellm/benchmarks.json")["benchmarks"][0]["metrics"]
     benchmark = {"args": {"strategy": strategy}, "request_totals": metrics.pop("request_totals"), "metrics": metrics}
-    (run,), _ = read_runs([write_lines(tmp_path / "b.json", [{"benchmarks": [benchmark]}])])
+    (run,) = read_benchmarks([write_lines(tmp_path / "b.json", [{"benchmarks": [benchmark]}])]).benchmarks
     assert (run.concurrency, run.request_rate, run.evenly_spaced) == load
 
 
@@ -165,16 +175,17 @@ def test_aiperfs_folder_of_artifacts(tmp_path):
     (tmp_path / "a" / "profile_export_aiperf.csv").write_text("Metric,avg\nInter Token Latency (ms),18\n")
     (tmp_path / "a" / "profile_export_aiperf.json.gz").write_bytes(gzip.compress(json.dumps(summary).encode()))
     write_lines(tmp_path / "b" / "profile_export_aiperf.json", [summary | {"error_summary": [{"count": 3}]}])
-    (run,), warnings = read_runs([tmp_path])
+    files = read_benchmarks([tmp_path])
+    (run,) = files.benchmarks
     assert (run.concurrency, run.tpot_ms) == (8, 18)
-    assert "requests failed" in warnings[0] and "passed over: 2" in warnings[1]
+    assert "requests failed" in files.warnings[0] and len(files.other_files) == 2
 
 
 def test_sglangs_errors_and_settings_keep_runs_apart(cli, tmp_path):
     plain = result_of(500, 4) | {"server_info": {"tp_size": 1, "quantization": None}}
     others = [{"errors": ["", "timeout"]}, {"server_info": {"pp_size": 2}}, {"server_info": {"quantization": "fp8"}}]
     path = write_lines(tmp_path / "r.jsonl", [plain | {"errors": [""]}, *(plain | each for each in others)])
-    assert "--weight-dtype: auto (1 runs), fp8 (1 runs)" in cli.error("calibrate", path, *HARDWARE)
+    assert "--weight-dtype: auto (1 run), fp8 (1 run)" in cli.error("calibrate", path, *HARDWARE)
     (only,) = cli.json("calibrate", path, *HARDWARE, "--weight-dtype", "bf16")["runs"]
     assert only["run"]["where"].endswith("result 1")
 
@@ -186,8 +197,7 @@ def test_it_recovers_ranks_that_speculate(cli, tmp_path):
     labels = {"model_id": "deepseek-r1", "server_info": server, "accept_length": 2.2}
     runs = [result_of(prompt, clients, setup=setup) | labels for prompt in (500, 2000) for clients in (8, 64)]
     write_lines(tmp_path / "runs.json", runs)
-    with pytest.raises(KvsimError, match="needs --speculative-tokens"):
-        read_runs([tmp_path / "runs.json"])
+    assert "needs --speculative-tokens" in cli.error("calibrate", tmp_path / "runs.json", "--gpu", "b200")
 
     flags = "--gpu", "b200", "--speculative-tokens", 2, "--out", tmp_path / "timing.toml"
     found = cli.json("calibrate", tmp_path / "runs.json", *flags)
@@ -212,5 +222,39 @@ def test_a_table_says_where_prompts_are_computed(cli, tmp_path):
 
 def test_many_runs_left_out_for_one_reason_are_counted(tmp_path):
     (tmp_path / "t.csv").write_text("isl,osl,concurrency,tpot_ms,mtp\n" + "1024,128,4,9,0\n" * 10 + "1024,128,4,5,1\n")
-    (run,), warnings = read_runs([tmp_path / "t.csv"], speculates=True)
+    files = read_benchmarks([tmp_path / "t.csv"], speculates=True)
+    (run,) = files.benchmarks
+    warnings = files.warnings
     assert run.tpot_ms == 5 and len(warnings) == 4 and warnings[-1].startswith("7 more")
+
+
+@pytest.mark.parametrize(
+    ("server", "layout"),
+    [
+        ({"tp_size": 4, "dp_size": 1, "attn_dp_size": 4, "enable_dp_attention": True}, ("1", "4", "1")),
+        ({"tp_size": 8, "dp_size": 1, "attn_dp_size": 2}, ("4", "2", "1")),
+        ({"tp_size": 2, "dp_size": 3, "attn_dp_size": 1, "enable_dp_attention": False}, ("2", "1", "3")),
+        ({"tp_size": 4, "dp_size": 4, "enable_dp_attention": True}, ("1", "4", "1")),
+    ],
+)
+def test_sglangs_ranks_before_and_from_version_1(tmp_path, server, layout):
+    path = write_lines(tmp_path / "r.jsonl", [result_of(500, 4) | {"server_info": server}])
+    (run,) = read_benchmarks([path]).benchmarks
+    assert (run.labels["tp"], run.labels["dp"], run.labels["replicas"]) == layout
+
+
+@pytest.mark.parametrize(
+    ("fields", "reason"),
+    [
+        ({"cache_report": {"total_cached_tokens": 7200, "cache_hit_rate_pct": 90.0}}, "hit the prefix cache"),
+        ({"dataset_name": "generated-shared-prefix"}, "hit the prefix cache"),
+        ({"request_rate": "trace"}, "neither steady nor Poisson"),
+        ({"server_info": {"tp_size": 2, "attn_cp_size": 2}}, "context parallelism"),
+        ({"server_info": {"tp_size": 2, "dcp_size": 2}}, "context parallelism"),
+    ],
+)
+def test_sglangs_results_that_are_no_plain_benchmarks(tmp_path, fields, reason):
+    plain = result_of(500, 4) | {"cache_report": {"total_cached_tokens": 0, "cache_hit_rate_pct": 0.0}}
+    files = read_benchmarks([write_lines(tmp_path / "r.jsonl", [plain, result_of(500, 4) | fields])])
+    assert [run.where[-8:] for run in files.benchmarks] == ["result 1"]
+    assert reason in files.warnings[0]

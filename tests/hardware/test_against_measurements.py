@@ -13,8 +13,8 @@ import real_clusters
 import step_time_pages
 from helpers import MIRROR, ROOT
 
-from kvsim.calibration.held_out import Errors, check_fit
-from kvsim.calibration.runs import read_runs
+from kvsim.calibration.benchmarks.reading import read_benchmarks
+from kvsim.calibration.held_out import Errors, check_benchmarks
 from kvsim.hardware.acceptance import default_acceptance_length
 from kvsim.hardware.constants import fitted_constants
 from kvsim.hardware.reserve import fitted_reserve
@@ -32,7 +32,7 @@ def benchmarks():
 def assert_tpot_bounds(benchmarks, constants):
     for kind, bound in (("dense", 0.12), ("mixtures of experts", 0.2)):
         of_kind = [each for each in benchmarks if step_time_pages.model_kind(each) == kind]
-        assert Errors.of([each.simulate(constants).tpot_ms / each.run.tpot_ms for each in of_kind]).median < bound
+        assert Errors.of([each.simulate(constants).tpot_ms / each.measured.tpot_ms for each in of_kind]).median < bound
 
 
 def test_the_shipped_constants_still_fit_tpot(benchmarks):
@@ -42,7 +42,7 @@ def test_the_shipped_constants_still_fit_tpot(benchmarks):
 def test_a_fit_carries_to_models_that_it_has_not_seen(benchmarks):
     seen, unseen = [], []
     for each in benchmarks:
-        (unseen if each.run.labels["model"] in ("qwen3-32b", "minimax-m2.5") else seen).append(each)
+        (unseen if each.measured.labels["model"] in ("qwen3-32b", "minimax-m2.5") else seen).append(each)
     assert_tpot_bounds(unseen, fit_step_time.fit([each.observations(fit_step_time.START)[0] for each in seen]))
 
 
@@ -63,7 +63,7 @@ def test_runs_that_no_fit_has_seen():
 
 
 def test_the_shipped_constants_still_fit_servers_and_long_decodes():
-    runs = [(each.simulate(fitted_constants()), each.run) for each in measurements.servers(MEASURED, every=19)]
+    runs = [(each.simulate(fitted_constants()), each.measured) for each in measurements.servers(MEASURED, every=19)]
     assert Errors.of([ours.tpot_ms / run.tpot_ms for ours, run in runs]).median < 0.15
     assert Errors.of([ours.ttft_ms / run.ttft_ms for ours, run in runs]).median < 0.3
     probes = measurements.long_decodes(MEASURED)[::20]
@@ -86,8 +86,8 @@ def test_real_agents_before_and_past_the_cliff():
 
 def test_calibrating_one_deployment():
     wanted = {"model": "llama-70b", "gpu": "h100_sxm", "tp": "4"}.items()
-    runs = [run for run in read_runs([MEASURED / "tpot.csv"])[0] if wanted <= run.labels.items()]
-    checked = check_fit([measurements.closed_loop(run) for run in runs])
+    runs = [run for run in read_benchmarks([MEASURED / "tpot.csv"]).benchmarks if wanted <= run.labels.items()]
+    checked = check_benchmarks([measurements.closed_loop(run) for run in runs])
     assert Errors.of([each.held_out.tpot_ms / each.run.tpot_ms for each in checked]).median < 0.05
 
 

@@ -6,8 +6,8 @@ import msgspec
 import pytest
 from helpers import ROOT, write_lines
 
-from kvsim.calibration.benchmark import Benchmark, workload_of
-from kvsim.calibration.runs import Lengths, MeasuredRun
+from kvsim.calibration.benchmarks.measured import Lengths, MeasuredBenchmark
+from kvsim.calibration.benchmarks.simulated import Benchmark, workload_of
 from kvsim.errors import KvsimError
 from kvsim.hardware.constants import fitted_constants
 from kvsim.hardware.timing_file import read_timing
@@ -24,7 +24,15 @@ BATCH = 8
 
 
 def scenario_of(setup, prompt=12_000, **settings):
-    traffic = MeasuredRun("traffic", {}, Lengths(prompt, prompt / 4), Lengths(200), 30, 30, 0, None)
+    traffic = MeasuredBenchmark(
+        where="traffic",
+        labels={},
+        prompt=Lengths(mean=prompt, spread=prompt / 4),
+        output=Lengths(mean=200),
+        requests=30,
+        concurrency=30,
+        tpot_ms=0,
+    )
     return Scenario.of(workload_of(traffic), replace(setup, **settings))
 
 
@@ -37,7 +45,15 @@ def synthetic_result(line, setup):
     """What this `vllm bench serve` line would save of an engine that is slower than the general fit."""
     names = "--random-input-len", "--random-output-len", "--num-prompts", "--max-concurrency"
     prompt, output, count, clients = (int(flag(line, name)) for name in names)
-    run = MeasuredRun("", {}, Lengths(prompt), Lengths(output), count, clients, 0, None)
+    run = MeasuredBenchmark(
+        where="",
+        labels={},
+        prompt=Lengths(mean=prompt),
+        output=Lengths(mean=output),
+        requests=count,
+        concurrency=clients,
+        tpot_ms=0,
+    )
     latency = Benchmark.of(run, setup).simulate(SLOWER)
     return {
         "max_concurrency": clients,

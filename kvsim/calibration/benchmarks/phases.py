@@ -1,6 +1,6 @@
 """Decides which phases, of prefill and decode, a benchmark really measured."""
 
-from kvsim.calibration.benchmark import Benchmark
+from kvsim.calibration.benchmarks.simulated import Benchmark
 from kvsim.hardware.constants import Constants
 from kvsim.hardware.coverage import Phase, PhaseMeasurement
 
@@ -13,39 +13,39 @@ _SHORTEST_OUTPUT = 64
 def phases_measured(benchmark: Benchmark, constants: Constants) -> list[Phase]:
     """Return prefill if its TTFT is mostly not queueing, and decode if its TPOT is mostly not others' prefills."""
     phases: list[Phase] = []
-    if benchmark.run.ttft_ms and benchmark.unqueued_share_of_ttft(constants) >= _LEAST_SHARE:
+    if benchmark.measured.ttft_ms and benchmark.unqueued_share_of_ttft(constants) >= _LEAST_SHARE:
         phases.append("prefill")
-    if benchmark.run.output.mean >= _SHORTEST_OUTPUT and benchmark.decode_share_of_tpot(constants) >= _LEAST_SHARE:
+    if benchmark.measured.output.mean >= _SHORTEST_OUTPUT and benchmark.decode_share_of_tpot(constants) >= _LEAST_SHARE:
         phases.append("decode")
     return phases
 
 
 def phase_measurements(benchmark: Benchmark, fitted: Constants) -> list[PhaseMeasurement]:
     """Return what a timing file with these constants records of the benchmark."""
-    run = benchmark.run
+    measured = benchmark.measured
     simulated = benchmark.simulate(fitted)
     phases = phases_measured(benchmark, fitted)
     measurements = []
     # The file holds the decode workers' step times, which are not those of prefill workers laid out otherwise.
-    if "prefill" in phases and benchmark.entry_placement == benchmark.placement:
-        assert run.ttft_ms
+    if "prefill" in phases and benchmark.server.prefill_placement == benchmark.placement:
+        assert measured.ttft_ms
         measurements.append(
             PhaseMeasurement(
                 phase="prefill",
-                context_tokens=round(run.prompt.mean),
+                context_tokens=round(measured.prompt.mean),
                 batch=1,
-                measured_over_fitted=_rounded(run.ttft_ms / simulated.ttft_ms),
+                measured_over_fitted=_rounded(measured.ttft_ms / simulated.ttft_ms),
             )
         )
     if "decode" in phases:
         # With fewer clients than ranks, some ranks are idle.
-        batch = min(benchmark.batch * benchmark.placement.ranks, run.concurrency)
+        batch = min(benchmark.batch * benchmark.placement.ranks, measured.concurrency)
         measurements.append(
             PhaseMeasurement(
                 phase="decode",
-                context_tokens=round(run.prompt.mean + run.output.mean / 2),
+                context_tokens=round(measured.prompt.mean + measured.output.mean / 2),
                 batch=round(batch, 1),
-                measured_over_fitted=_rounded(run.tpot_ms / simulated.tpot_ms),
+                measured_over_fitted=_rounded(measured.tpot_ms / simulated.tpot_ms),
             )
         )
     return measurements
