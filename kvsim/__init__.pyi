@@ -7,7 +7,7 @@ from typing import Literal
 from distributed import Client
 from pandas import DataFrame
 
-from kvsim.api.aliases import Output, Part, Parts, Sources
+from kvsim.api.aliases import Output, Part, Parts, Scrapes, Sources
 from kvsim.api.bill_frame import BillFrame
 from kvsim.api.curve_frame import CurveFrame
 from kvsim.api.diagnose import Diagnosis
@@ -140,6 +140,7 @@ def diagnose(
     capacity: float | str | None = None,
     ttl: float | None = None,
     *,
+    metrics: Scrapes = None,
     html: Output = None,
     prices: str | Path | None = None,
     gpu_price: float | None = None,
@@ -217,6 +218,7 @@ def diagnose(
     The result has `regime`, `computed_tokens`, `plot()`, `to_html(path)`, and the DataFrames `causes`, `levers`,
     `ranges`, `gaps`, `sessions`, `ages`, `occupancy` and `curve`. With `gpu` or `timing` the service is simulated, with
     one value of each setting of `kvsim.simulate`. That adds `limit`, `serving_levers`, `loads` and `steps`.
+    If the log has measurements, or `metrics` names scrapes of the server, see `measured` and `short_sessions`.
 
         kvsim.diagnose("claude-code", model="llama-3.1-70b", gpu="h100", tensor_parallel_size=8, agents=16)
     """

@@ -29,7 +29,7 @@ from typing import Literal
 from distributed import Client
 from pandas import DataFrame
 
-from kvsim.api.aliases import Output, Part, Parts, Sources
+from kvsim.api.aliases import Output, Part, Parts, Scrapes, Sources
 from kvsim.api.bill_frame import BillFrame
 from kvsim.api.curve_frame import CurveFrame
 from kvsim.api.diagnose import Diagnosis

@@ -1,7 +1,7 @@
 """Names for the types that the public functions take. Only type checkers and editors need to import this module."""
 
 import os
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import TypeAlias
 
@@ -20,3 +20,6 @@ Parts: TypeAlias = Part | Iterable[Part] | Mapping[str, Part]
 
 # A file to write, or None to write nothing.
 Output: TypeAlias = str | Path | None
+
+# A saved copy of a server's /metrics, or an earlier and a later one.
+Scrapes: TypeAlias = str | Path | Sequence[str | Path] | None

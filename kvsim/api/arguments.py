@@ -33,7 +33,7 @@ if TYPE_CHECKING:
 
     from distributed import Client
 
-    from kvsim.api.aliases import Output, Part, Parts
+    from kvsim.api.aliases import Output, Part, Parts, Scrapes
     from kvsim.planning.costs import GpuPrices
     from kvsim.settings import Sizes
 
@@ -197,6 +197,12 @@ class DiagnoseArguments:
         "How long the cache keeps a block that is not used.  [default: what the log shows, or for ever]",
         "SECONDS",
         parsed_as=float,
+    )
+    metrics: "Scrapes" = command_option(
+        None,
+        "A saved copy of vLLM's or SGLang's /metrics to check the simulation against, or an earlier and a later one.",
+        "FILE[,FILE]",
+        repeats=True,
     )
     html: "Output" = output_option(_HTML_HELP)
     prices: "str | Path | None" = command_option(None, _CACHE_PRICES_HELP, "FILE.toml")

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
@@ -14,7 +15,9 @@ from kvsim.api.frames import frame_of
 from kvsim.api.keywords import public_function
 from kvsim.api.load import as_trace
 from kvsim.diagnosis.findings import DiagnosisFindings, diagnose_all, diagnosed_scenario
+from kvsim.diagnosis.measured.verdicts import UNEXPLAINED
 from kvsim.errors import KvsimError
+from kvsim.ingest.scrapes import read_scrapes
 from kvsim.overwrite import inputs_protected
 from kvsim.plain import to_dict
 from kvsim.replay.measures import ReplayScenario
@@ -117,6 +120,16 @@ class Diagnosis:
         serving = self.findings.get("serving")
         return frame_of(serving["load"]["points"], serving["meta"]) if serving else frame_of([], {})
 
+    @property
+    def measured(self) -> DataFrame:
+        """Each figure that the real server measured, beside the simulated one. It is empty if there is none."""
+        return frame_of(self.findings.get("measured", {}).get("figures", []), self.findings["meta"])
+
+    @property
+    def short_sessions(self) -> DataFrame:
+        """The sessions whose reported hits fall short of what their prompts allow."""
+        return frame_of(self.findings.get("measured", {}).get("short_sessions", []), self.findings["meta"])
+
     def plot(self, path: str | Path | None = None, of: str = "curve") -> Figure:
         """Return one of the page's plots. A path also saves it.
 
@@ -159,14 +172,31 @@ class Diagnosis:
 
     def __repr__(self) -> str:
         verdict = f"limited by {self.limit}" if self.limit else self.regime
+        if self.limit == UNEXPLAINED:
+            verdict = self.limit
         return f"<Diagnosis of {self._result.meta.trace}: {verdict}>"
+
+
+def _scrape_paths(metrics: str | Path | Sequence[str | Path]) -> Sequence[str | Path]:
+    """Return the files of `metrics`. On the command line they are one string, with commas between them."""
+    if isinstance(metrics, Path):
+        return [metrics]
+    return metrics.split(",") if isinstance(metrics, str) else metrics
 
 
 def answer_diagnose(trace: Sources, arguments: DiagnoseArguments) -> Answer[tuple[ReplayScenario, DiagnosisFindings]]:
     """Diagnose the cache, and also the simulated service if the options describe one."""
+    metrics = read_scrapes(_scrape_paths(arguments.metrics)) if arguments.metrics else None
     scenario = diagnosed_scenario(as_trace(trace, arguments.loading), arguments.rules, arguments.setup)
     findings = diagnose_all(
-        scenario, arguments.ttl, arguments.setup, arguments.work, arguments.costs, arguments.latency, arguments.prices
+        scenario,
+        arguments.ttl,
+        arguments.setup,
+        arguments.work,
+        arguments.costs,
+        arguments.latency,
+        arguments.prices,
+        metrics,
     )
 
     def write_html() -> None:
@@ -185,6 +215,7 @@ def diagnose(trace: Sources = None, *, arguments: DiagnoseArguments) -> Diagnosi
     The result has `regime`, `computed_tokens`, `plot()`, `to_html(path)`, and the DataFrames `causes`, `levers`,
     `ranges`, `gaps`, `sessions`, `ages`, `occupancy` and `curve`. With `gpu` or `timing` the service is simulated, with
     one value of each setting of `kvsim.simulate`. That adds `limit`, `serving_levers`, `loads` and `steps`.
+    If the log has measurements, or `metrics` names scrapes of the server, see `measured` and `short_sessions`.
 
         kvsim.diagnose("claude-code", model="llama-3.1-70b", gpu="h100", tensor_parallel_size=8, agents=16)
     """

@@ -8,7 +8,7 @@ from kvsim.cli.options import AS_JSON, TRACES, command
     DiagnoseArguments,
     TRACES,
     AS_JSON,
-    main_options=("model", "gpu", "tensor_parallel_size", "replicas", "agents", "capacity", "html"),
+    main_options=("model", "gpu", "tensor_parallel_size", "replicas", "agents", "capacity", "metrics", "html"),
 )
 def diagnose(traces: tuple[str, ...], arguments: DiagnoseArguments, as_json: bool) -> None:
     """Say what limits your service or your cache, and what to change.
@@ -16,6 +16,8 @@ def diagnose(traces: tuple[str, ...], arguments: DiagnoseArguments, as_json: boo
     With --gpu or --timing, it simulates the service that the options describe, and ranks what you could buy or change.
     Add --ttft or --tpot to get the cheapest combination of changes that keeps that latency. Without a GPU, it replays
     the cache alone, and says why tokens miss it.
+
+    If the log has your server's own hits or times, or you give --metrics, it first sets them beside the simulated ones.
 
     \b
     kvsim diagnose claude-code --model llama-3.1-70b --gpu h100 \\

@@ -63,9 +63,10 @@ OPTION_SECTIONS = {
     "Replicas and prefill workers": """replicas router prefill_replicas prefill_tensor_parallel_size
         prefill_data_parallel_size transfer_bandwidth""",
     "Replaying the cache without an engine": "hold partial_block warmup",
+    "Checking against your server": "metrics",
     "Reading the trace": "format columns block_size time_unit duration_unit tokenizer skip_bad_lines cache",
     "Arranging the trace's sessions": "since until sessions stagger window concurrency hints",
-    "Output": "as_json html plot no_plot per_request unfinished out fail_on_worse",
+    "Output": "as_json html plot no_plot per_request unfinished out aiperf fail_on_worse",
     "Seeds and speed": "seed seeds draws jobs compile scheduler",
 }
 

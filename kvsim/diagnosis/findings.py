@@ -5,6 +5,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
+import numpy as np
+
 from kvsim.analysis.compare import overflow_warning
 from kvsim.analysis.driver import check_hardware_is_named, simulates
 from kvsim.analysis.gaps import by_gap
@@ -16,10 +18,13 @@ from kvsim.diagnosis.cache_levers import CACHE_LEVERS, CacheToday, Saving
 from kvsim.diagnosis.causes import SessionCost, causes_by_request, costliest_sessions, split_causes
 from kvsim.diagnosis.counterfactuals import Counterfactuals
 from kvsim.diagnosis.lifetimes import LOGGED, Ttl, lifetimes_in_use, replay_expiring
+from kvsim.diagnosis.measured.comparison import Comparison, compare_replay, compare_service, with_scraped_capacity
+from kvsim.diagnosis.measured.verdicts import UNEXPLAINED, contradicts_regime
 from kvsim.diagnosis.regime import RegimeRange, judge, regime_ranges
 from kvsim.diagnosis.service.findings import ServiceFindings, diagnose_service
 from kvsim.errors import KvsimError
-from kvsim.plain import IF_SET, INLINE
+from kvsim.ingest.scrapes import ServerMetrics
+from kvsim.plain import IF_SET, INLINE, UNLISTED
 from kvsim.progress import progress
 from kvsim.provenance import Provenance
 from kvsim.replay.measures import Measures, ReplayScenario
@@ -55,8 +60,10 @@ class GapCost:
 class DiagnosisFindings:
     """What `kvsim diagnose --json` prints."""
 
+    measured: Comparison | None = field(default=None, metadata=IF_SET)
+    """What the real server measured, beside what was simulated, if the log or `--metrics` has any measurement."""
     regime: str
-    """The verdict on the cache. This and the next two fields are those of `regime.Verdict`."""
+    """The verdict on the cache, or "unexplained". This and the next two fields are those of `regime.Verdict`."""
     parts: list[str]
     saved_share_if_lifted: dict[str, float]
     ranges: list[RegimeRange]
@@ -65,6 +72,8 @@ class DiagnosisFindings:
     logged_lifetimes_seconds: list[float]
     """The log's own cache lifetimes, if those were used."""
     measures: Measures = field(metadata=INLINE)
+    hit_blocks: np.ndarray = field(metadata=UNLISTED, compare=False)
+    """What each request hit in the replay."""
     capacity_blocks: int | None
     overflow_blocks: int
     causes: dict[str, int]
@@ -111,6 +120,7 @@ def diagnose_all(
     costs: PriceOptions,
     target: TargetOptions,
     prices: str | Path | None = None,
+    metrics: ServerMetrics | None = None,
 ) -> DiagnosisFindings:
     """Do the work of `kvsim diagnose`: diagnose the cache and, if the user described one, the service too.
 
@@ -118,15 +128,20 @@ def diagnose_all(
     """
     if ttl is not None and not ttl >= 0:
         raise KvsimError(f"--ttl is a number of seconds, 0 or more, not {ttl}")
+    if metrics:
+        is_service = simulates(setup.given() | costs.given() | target.given())
+        setup = with_scraped_capacity(setup, scenario, metrics, is_service)
     given_options = setup.given() | costs.given() | target.given()
     flags = given_options | flags_for(ttl=ttl, prices=prices)
 
     service = None
+    comparison = None
     capacity = setup.capacity
     policies = None
     if simulates(given_options):
         check_hardware_is_named(setup, given_options)
         service = diagnose_service(scenario.given_trace, setup, work, costs.gpu_price, target)
+        comparison, service = compare_service(scenario, service, setup, work, metrics)
         capacity = (service.today.capacity_blocks or UNLIMITED) * service.today.replicas
         # The replay is only an appendix here, and trying every policy would take longer than all the simulations.
         policies = [BETTER_POLICY]
@@ -141,8 +156,18 @@ def diagnose_all(
 
     with progress("diagnosing", None):
         findings = run_diagnosis(scenario, capacity, ttl, work.seed, prices, costs.input_price, policies)
+        if not service:
+            # With a size or a TTL, the user asks about another cache than the provider's.
+            with_providers = capacity is None and ttl is None
+            comparison = compare_replay(
+                scenario, findings.hit_blocks, findings.capacity_blocks, metrics, with_providers
+            )
+    if comparison and contradicts_regime(comparison.figures, findings.parts):
+        if not service:
+            comparison = replace(comparison, withheld_verdict=findings.regime)
+        findings = replace(findings, regime=UNEXPLAINED, parts=[])
     meta = replace(findings.meta, flags=scenario.provenance(work.seed, (), flags).flags)
-    return replace(findings, serving=service, meta=meta)
+    return replace(findings, measured=comparison, serving=service, meta=meta)
 
 
 def run_diagnosis(
@@ -197,6 +222,7 @@ def run_diagnosis(
         ttl_seconds=None if ttl == math.inf else ttl,
         logged_lifetimes_seconds=lifetimes_in_use(schedule.trace, expiry) if expiry == LOGGED else [],
         measures=measures,
+        hit_blocks=actual.hit_blocks,
         capacity_blocks=blocks_or_none(size),
         overflow_blocks=overflow_blocks,
         causes=causes,

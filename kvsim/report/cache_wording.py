@@ -5,6 +5,7 @@ from collections.abc import Callable
 from kvsim import text
 from kvsim.diagnosis.causes import SessionCost
 from kvsim.diagnosis.findings import DiagnosisFindings, LeverSaving
+from kvsim.diagnosis.measured.verdicts import UNEXPLAINED
 from kvsim.diagnosis.regime import RegimeRange
 from kvsim.report.table import Columns, TextTable
 
@@ -40,6 +41,8 @@ def regime_name(verdict: DiagnosisFindings | RegimeRange) -> str:
 
 def headline(findings: DiagnosisFindings) -> str:
     """Return the verdict in one line."""
+    if findings.regime == UNEXPLAINED:
+        return "Verdict: the measurements contradict the replay"
     if findings.ranges:
         return f"Verdict with unlimited room: {regime_name(findings)}"
     return f"Verdict: {regime_name(findings)}"
@@ -47,7 +50,7 @@ def headline(findings: DiagnosisFindings) -> str:
 
 def summary(findings: DiagnosisFindings) -> str:
     """Return a paragraph on what the verdict means, how LRU does, and what lifting each limit would save."""
-    sentences = [_regime_sentence(findings)]
+    sentences = [] if findings.regime == UNEXPLAINED else [_regime_sentence(findings)]
     if findings.regime == "overloaded":
         overflow_share = text.percent(findings.overflow_blocks / findings.measures.blocks)
         sentences.append(f"{overflow_share} of all blocks find no room beside them.")

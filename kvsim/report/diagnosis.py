@@ -2,9 +2,10 @@
 
 from kvsim import text
 from kvsim.diagnosis.findings import DiagnosisFindings
+from kvsim.diagnosis.measured.comparison import Comparison
 from kvsim.diagnosis.service.findings import ServiceFindings
 from kvsim.diagnosis.service.remedy import Remedy
-from kvsim.report import cache_wording, service
+from kvsim.report import cache_wording, measured, service
 from kvsim.report.bill import print_bills, reported_remark
 from kvsim.report.terminal import say
 
@@ -14,18 +15,40 @@ _MAX_SESSION_NAME_LENGTH = 40
 
 
 def print_diagnosis(findings: DiagnosisFindings) -> None:
-    """Print the diagnosis of the whole service if an engine was simulated, and otherwise that of the cache alone."""
+    """Print the diagnosis of the whole service if an engine was simulated, and otherwise that of the cache alone.
+
+    Anything that the real server measured comes first.
+    """
+    if findings.measured:
+        _print_comparison(findings.measured)
     if findings.serving:
-        _print_service(findings.serving)
+        _print_service(findings.serving, findings.measured)
         if findings.bills:
             print_bills(findings.meta, findings.bills)
     else:
         _print_cache(findings)
 
 
-def _print_service(findings: ServiceFindings) -> None:
+def _print_comparison(comparison: Comparison) -> None:
+    say(measured.headline(comparison))
+    measured.figures_table(comparison).print()
+    if comparison.scraped:
+        say(measured.scrapes_remark(comparison))
+    if comparison.explanations:
+        say()
+        say("What would explain the gap:")
+        for explanation in comparison.explanations:
+            say(explanation.words, "- ")
+    if comparison.short_sessions:
+        say()
+        say(measured.sessions_remark(comparison))
+        measured.sessions_table(comparison).print()
+    say()
+
+
+def _print_service(findings: ServiceFindings, comparison: Comparison | None) -> None:
     say(f"Verdict: {service.headline(findings).lower()}")
-    say(" ".join(service.answer(findings)))
+    say(" ".join(service.answer(findings, comparison)))
     say()
     for name, value, meaning in service.key_figures(findings):
         say(f"{name}: {value}. {meaning}", "- ")
@@ -70,6 +93,8 @@ def _print_lever_notes(findings: ServiceFindings) -> None:
 
 def _print_cache(findings: DiagnosisFindings) -> None:
     say(cache_wording.headline(findings))
+    if findings.measured and not findings.measured.agrees:
+        say(measured.caution(findings.measured))
     say(cache_wording.summary(findings))
     for make_table in (cache_wording.ranges_table, cache_wording.levers_table, cache_wording.causes_table):
         table = make_table(findings)
@@ -94,7 +119,7 @@ def _cache_remarks(findings: DiagnosisFindings) -> list[str]:
         sessions.append(f"{row.session[:_MAX_SESSION_NAME_LENGTH]} ({text.compact(lost_tokens)})")
     if sessions:
         remarks.append(f"Sessions that lose the most tokens: {', '.join(sessions)}.")
-    # A bill makes this comparison itself.
-    if findings.reported and not findings.bills:
+    # A bill makes this comparison itself, and so does the table of measured beside simulated.
+    if findings.reported and not (findings.bills or findings.measured):
         remarks.append(reported_remark(findings.reported, "with these settings"))
     return remarks

@@ -8,7 +8,7 @@ from matplotlib.axes import Axes
 from kvsim.analysis.curve import HitCurve
 from kvsim.diagnosis.findings import DiagnosisFindings
 from kvsim.files import write_text
-from kvsim.report import bill, cache_wording, diagnosis_plots, service, service_plots
+from kvsim.report import bill, cache_wording, diagnosis_plots, measured, service, service_plots
 from kvsim.report.html import plot_as_data_url, render_template
 from kvsim.report.terminal import provenance_line
 
@@ -47,10 +47,12 @@ def render(findings: DiagnosisFindings, curve: HitCurve, whole_page: bool = True
         whole_page=whole_page,
         findings=findings,
         serving=findings.serving,
+        comparison=findings.measured,
         meta=findings.meta,
         provenance=provenance_line(findings.meta),
         largest_gain=largest_gain,
-        # The template takes its sentences and tables from these three modules.
+        # The template takes its sentences and tables from these modules.
+        measured=measured,
         cache=cache_wording,
         service=service,
         billing=bill,

@@ -7,12 +7,14 @@ import shlex
 
 from kvsim import text
 from kvsim.analysis.load import LoadPoint
+from kvsim.diagnosis.measured.comparison import Comparison
 from kvsim.diagnosis.service.findings import ServiceFindings
 from kvsim.diagnosis.service.gains import LeverGain
 from kvsim.diagnosis.service.limit import AMPLE
 from kvsim.diagnosis.service.recommendation import serves_more
 from kvsim.diagnosis.service.remedy import Remedy, RemedyStep
 from kvsim.diagnosis.service.trials import SLICES
+from kvsim.report import measured
 from kvsim.report.simulation_wording import describe_hardware, describe_latency_target, describe_load
 from kvsim.report.table import Columns, TextTable
 from kvsim.report.units import dollars, latency, rough_seconds
@@ -28,6 +30,7 @@ _HEADLINES = {
     "decode": "Decode limits this service",
     "routing": "Routing limits this service",
     "nothing": "Nothing limits this service at this load",
+    "unexplained": "The measurements contradict the simulation",
 }
 _REASONS = {
     "cache": "because the GPUs have too little memory to keep every conversation",
@@ -56,11 +59,14 @@ def setup_line(findings: ServiceFindings) -> str:
     return line
 
 
-def answer(findings: ServiceFindings) -> list[str]:
+def answer(findings: ServiceFindings, comparison: Comparison | None) -> list[str]:
     """Return three sentences: how the service does today, the best change without GPUs, and what more GPUs would do.
 
-    If requests are rejected, a sentence on that comes first.
+    If requests are rejected, a sentence on that comes first. So does a caution if measurements disagree, and if
+    they contradict the verdict, that caution is all that is said.
     """
+    if comparison and comparison.withheld_verdict:
+        return [measured.caution(comparison)]
     lever = findings.recommended
     sentences = [
         _today_sentence(findings),
@@ -69,6 +75,8 @@ def answer(findings: ServiceFindings) -> list[str]:
     ]
     if findings.rejections:
         sentences.insert(0, f"{findings.rejections}. The figures below leave them out.")
+    if comparison and not comparison.agrees:
+        sentences.insert(0, measured.caution(comparison))
     return sentences
 
 
@@ -260,6 +268,8 @@ def remedy_remark(findings: ServiceFindings, remedy: Remedy) -> str:
     target = describe_latency_target(remedy.ttft_seconds, remedy.tpot_seconds)
     if remedy.is_met_today:
         return f"Today's set-up keeps {target}."
+    if remedy.is_missed_as_measured:
+        return f"The server was measured to miss {target}. The simulation keeps it, and so cannot say what would help."
     if findings.rejections:
         return f"No change keeps {target} while requests are rejected."
     if not remedy.is_met:

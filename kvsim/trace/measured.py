@@ -8,6 +8,8 @@ import numpy as np
 
 from kvsim.trace.table import UNKNOWN, RequestTable
 
+Tokens = int | np.ndarray
+
 # Two counts of computed tokens disagree if one is over this many times the other.
 MAX_COMPUTED_RATIO = 1.25
 _WARNING_OPENING = "The log reports hits on "
@@ -27,9 +29,12 @@ def most_hit_tokens(trace: RequestTable) -> np.ndarray:
     return most
 
 
-def computes_far_more(computed: int, other_computed: int, rounding_tokens: int) -> bool:
-    """Return whether one count of computed tokens exceeds another by more than chance and rounding explain."""
-    return computed > MAX_COMPUTED_RATIO * other_computed + rounding_tokens
+def computes_far_more(computed: Tokens, other_computed: Tokens, rounding_tokens: Tokens) -> np.ndarray:
+    """Return whether one count of computed tokens exceeds another by more than chance and rounding explain.
+
+    Arrays of counts are compared entry by entry.
+    """
+    return np.greater(computed, MAX_COMPUTED_RATIO * other_computed + rounding_tokens)
 
 
 def hit_gap_warnings(trace: RequestTable) -> list[str]:

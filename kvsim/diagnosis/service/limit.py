@@ -6,7 +6,8 @@ from typing import Literal
 
 from kvsim.diagnosis.service.trials import TrialResult
 
-Limit = Literal["cache", "prefill", "decode", "routing", "nothing"]
+# "unexplained" takes the place of any other limit if the real server's measurements contradict it.
+Limit = Literal["cache", "prefill", "decode", "routing", "nothing", "unexplained"]
 # A service with "ample GPUs" has this many times today's workers, each with an unlimited cache.
 AMPLE = 8
 # A service is slow if ample GPUs would save its agents this share of their time...

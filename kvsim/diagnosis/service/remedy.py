@@ -47,6 +47,8 @@ class Remedy:
     is_met: bool
     steps: list[RemedyStep]
     flags: list[str]
+    is_missed_as_measured: bool = False
+    """Whether the simulated service keeps the target, and the real one was measured to miss it."""
 
 
 def find_remedy(runner: Runner, setup: Setup) -> Remedy:
