@@ -232,6 +232,7 @@ def evaluate(
     measure: str | None = None,
     plot: Output = None,
     no_plot: bool = False,
+    no_rivals: bool = False,
     fail_on_worse: bool = False,
     model: str | Path | None = None,
     kv_dtype: str | None = None,
@@ -554,6 +555,7 @@ def run(
     capacity: Sizes | None = None,
     *,
     per_request: Output = None,
+    seeds: int = 1,
     model: str | Path | None = None,
     kv_dtype: str | None = None,
     kv_bytes_per_token: float | None = None,
@@ -587,8 +589,8 @@ def run(
     """Replay each eviction policy at each capacity, and return a DataFrame with a row for each pair.
 
     `trace` is a Trace, or anything that `load` takes. A policy is a name, a path, a Policy or a priority function, and
-    a dict gives names to several. The table has `per_request(row)` and `learned(row)`, and its `attrs` hold the `meta`
-    of `kvsim run --json`.
+    a dict gives names to several. The table has `figure()`, `per_request(row)` and `learned(row)`, and its `attrs`
+    hold the `meta` of `kvsim run --json`.
     """
 
 def simulate(
@@ -684,5 +686,6 @@ def sweep(
 ) -> DataFrame:
     """Run a grid from a TOML file or a dict like one, write its rows to the Parquet file `out`, and return them.
 
+    In a dict, `traces` may hold Traces as well as names and paths.
     `scheduler`, or `client`, is a Dask Client or its address. A cell that fails has an `error`, and gives a warning.
     """

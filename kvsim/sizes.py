@@ -15,17 +15,24 @@ _CAPACITY = re.compile(
     r"(?P<number>\d[\d_]{0,40}(\.\d{1,20})?(e\+?\d{1,2})?)\s*"
     r"(?P<prefix>([kmgtp]i?)?)[-\s]?(?P<unit>blocks?|tokens?|bytes?|b)?"
 )
+_PERCENTAGE = re.compile(r"(?P<number>\d{1,9}(\.\d{1,20})?|\.\d{1,20})\s*%")
 _POWER_OF_PREFIX = {"": 0, "k": 1, "m": 2, "g": 3, "t": 4, "p": 5}
 
 
 def check_size(flag: str, size: object, may_be_zero: bool) -> None:
     """Raise KvsimError, with the flag's name, for a size that is nonsense whatever the model and the block size."""
     text = str(size).strip().lower()
-    if text in _WORDS_FOR_UNLIMITED:
+    if text in _WORDS_FOR_UNLIMITED or (not may_be_zero and footprint_share(size)):
         return
     match = _CAPACITY.fullmatch(text)
     if not match or (not may_be_zero and float(match["number"].replace("_", "")) == 0):
         raise KvsimError(f"{flag}: {_not_a_capacity(size)}")
+
+
+def footprint_share(capacity: object) -> Fraction | None:
+    """Return the share that a size such as `10%` stands for, or None if it is no percentage."""
+    match = _PERCENTAGE.fullmatch(str(capacity).strip())
+    return Fraction(match["number"]) / 100 if match else None
 
 
 def _not_a_capacity(capacity: object) -> str:
@@ -41,6 +48,11 @@ def parse_capacity(capacity: object, block_size: int, slot_bytes: float | None, 
     text = str(capacity).strip().lower()
     if text in _WORDS_FOR_UNLIMITED:
         return UNLIMITED
+    if footprint_share(capacity):
+        raise KvsimError(
+            f"only a replay takes a share of the trace's footprint, like {capacity}. "
+            "Give the size in blocks, tokens or bytes"
+        )
     match = _CAPACITY.fullmatch(text)
     if not match:
         raise KvsimError(_not_a_capacity(capacity))

@@ -4,21 +4,24 @@ Belady's policy is optimal, so a policy that beats it reveals a bug in the repla
 reported, except for hybrid models, where Belady is not optimal.
 """
 
-from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from functools import cache
 
 import numpy as np
 
 from kvsim.analysis.capacity import pressure_capacities
+from kvsim.analysis.comparison_seeds import interval_of_mean, mean, mean_measures, with_sessions_reordered
+from kvsim.analysis.stored_replays import Outcome, StoredReplays, can_be_stored, code_is_as_imported
 from kvsim.errors import BeladyViolation
 from kvsim.parallel import parallel_map
-from kvsim.plain import INLINE
+from kvsim.plain import INLINE, to_dict
 from kvsim.policy.loader import PolicyFactory, builtin, find_policies
 from kvsim.provenance import Provenance
 from kvsim.replay.measures import Measures, ReplayMeasures, ReplayScenario, measured_replay
 from kvsim.replay.prepare import prepare
 from kvsim.replay.schedule import Schedule
-from kvsim.settings import Sizes, WorkOptions, flags_for
+from kvsim.settings import RowOptions, Sizes, WorkOptions, flags_for
 from kvsim.sizes import UNLIMITED, blocks_or_inf, blocks_or_none
 from kvsim.stats import ratio, total
 
@@ -26,6 +29,18 @@ from kvsim.stats import ratio, total
 _MIN_REQUESTS_TO_FORK = 100_000
 # A smaller share would be printed as 0.00%.
 _MIN_PRINTED_SHARE = 1e-4
+# The figures that get a 95% interval when there are several seeds.
+_FIGURES_WITH_INTERVALS = (
+    "block_hit_rate",
+    "token_hit_rate",
+    "computed_tokens",
+    "recomputed_tokens",
+    "prefill_cost",
+    "recompute_cost",
+    "p99_computed_tokens",
+    "recompute_cost_vs_lru",
+    "gap_closed",
+)
 
 
 def check_belady(hit_blocks: Mapping[str, int], belady_hit_blocks: int, capacity: int) -> None:
@@ -38,6 +53,12 @@ def check_belady(hit_blocks: Mapping[str, int], belady_hit_blocks: int, capacity
             )
 
 
+def _builtin_among(policies: Iterable[PolicyFactory], name: str) -> PolicyFactory:
+    """Return the built-in policy of that name: the one among `policies` if it is there, so that it is replayed once."""
+    factory = builtin(name)
+    return next((policy for policy in policies if policy.source == factory.source and not policy.settings), factory)
+
+
 @dataclass(frozen=True, kw_only=True)
 class Lineup:
     """The policies to compare, compiled where that pays, together with the two references: LRU and Belady."""
@@ -48,6 +69,10 @@ class Lineup:
     belady: PolicyFactory
     isolated: bool = False
     """Give each replay a process of its own, so that a policy cannot carry anything over, even in a global."""
+    reusable: frozenset[PolicyFactory] = frozenset()
+    """The policies whose replays are saved on disk, and looked for there first."""
+    prepare_late: Callable[[PolicyFactory], PolicyFactory] = lambda factory: factory
+    """Returns a policy ready to replay. It is called only for those that do have to be replayed."""
 
     @classmethod
     def of(cls, policies: object, schedule: Schedule, replays: int, compile: bool | None = None) -> "Lineup":
@@ -60,10 +85,9 @@ class Lineup:
         entrants = [prepare(factory, schedule, num_requests, compile) for factory in find_policies(policies)]
 
         def reference(name: str) -> PolicyFactory:
-            factory = builtin(name)
-            for entrant in entrants:
-                if entrant.source == factory.source and not entrant.settings:
-                    return entrant
+            factory = _builtin_among(entrants, name)
+            if factory in entrants:
+                return factory
             # `--compile` forces only the user's policies to be compiled.
             return prepare(factory, schedule, num_requests, False if compile is False else None)
 
@@ -73,6 +97,29 @@ class Lineup:
     def of_builtins(cls, specs: Sequence[str], schedule: Schedule, replays: int) -> "Lineup":
         """Prepare built-in policies. Unlike `of`, this never takes a name for the path of a user's file."""
         return cls.of([builtin(spec) for spec in specs], schedule, replays)
+
+    @classmethod
+    def reusing(
+        cls, policies: list[PolicyFactory], schedule: Schedule, replays: int, compile: bool | None, reuse: bool
+    ) -> "Lineup":
+        """Return a lineup whose built-in policies reuse their saved replays, if `reuse` allows it.
+
+        Loading numba takes longer than reading every saved replay, so a policy is compiled only once it is needed.
+        """
+
+        @cache
+        def prepare_late(factory: PolicyFactory) -> PolicyFactory:
+            return prepare(factory, schedule, replays * len(schedule.trace), compile)
+
+        lineup = cls(
+            entrants=policies,
+            lru=_builtin_among(policies, "lru"),
+            belady=_builtin_among(policies, "belady"),
+            prepare_late=prepare_late,
+        )
+        if reuse and code_is_as_imported():
+            return replace(lineup, reusable=frozenset(filter(can_be_stored, lineup.all_policies)))
+        return lineup
 
     @property
     def all_policies(self) -> list[PolicyFactory]:
@@ -91,6 +138,8 @@ class PolicyRow:
     recompute_cost_vs_lru: float | None
     gap_closed: float | None
     """Where the policy's hits lie between LRU's (0) and Belady's (1). None if those two are equal."""
+    intervals: dict[str, float | None] = field(default_factory=dict, metadata=INLINE)
+    """If the row is a mean over several seeds: their number, and `NAME_low` and `NAME_high` for the main figures."""
 
     @classmethod
     def of(cls, policy: str, capacity: int, measures: ReplayMeasures, lru: Measures, belady: Measures) -> "PolicyRow":
@@ -100,6 +149,23 @@ class PolicyRow:
             measures=measures,
             recompute_cost_vs_lru=ratio(measures.recompute_cost, lru.recompute_cost),
             gap_closed=ratio(measures.hit_blocks - lru.hit_blocks, belady.hit_blocks - lru.hit_blocks),
+        )
+
+    @classmethod
+    def over_seeds(cls, rows: Sequence["PolicyRow"]) -> "PolicyRow":
+        """Return the mean of one policy's rows at one capacity, with 95% intervals. Ratios are taken seed by seed."""
+        if len(rows) == 1:
+            return rows[0]
+        figures_by_seed = [to_dict(row) for row in rows]
+        intervals: dict[str, float | None] = {"seeds": len(rows)}
+        for name in _FIGURES_WITH_INTERVALS:
+            intervals |= interval_of_mean(name, [figures[name] for figures in figures_by_seed])
+        return replace(
+            rows[0],
+            measures=mean_measures([row.measures for row in rows]),
+            recompute_cost_vs_lru=mean([row.recompute_cost_vs_lru for row in rows]),
+            gap_closed=mean([row.gap_closed for row in rows]),
+            intervals=intervals,
         )
 
 
@@ -114,27 +180,47 @@ class PolicyResult:
     row: PolicyRow
 
 
-def compare(
-    scenario: ReplayScenario, lineup: Lineup, capacities: Sequence[int], seed: int = 0, jobs: int | None = 1
-) -> list[PolicyResult]:
-    """Replay every policy at every capacity. Return the results by capacity, and then in `lineup.all_policies`'s order."""
+def _outcomes(
+    scenario: ReplayScenario, lineup: Lineup, capacities: Sequence[int], seed: int, jobs: int | None
+) -> dict[tuple[PolicyFactory, int], Outcome]:
+    """Return each policy's outcome at each capacity, from a saved replay if there is one, and else from a new one."""
     tasks = [(factory, capacity) for capacity in capacities for factory in lineup.all_policies]
+    store = StoredReplays(scenario, seed) if lineup.reusable else None
+    outcomes = {}
+    for factory, capacity in tasks:
+        if store and factory in lineup.reusable and (saved := store.load(factory, capacity)):
+            outcomes[factory, capacity] = saved
+    missing = [task for task in tasks if task not in outcomes]
+    # Policies are compiled before the workers fork, so that each is compiled only once.
+    prepared = {factory: lineup.prepare_late(factory) for factory, _ in missing}
 
-    def replay_task(task: tuple[PolicyFactory, int]) -> tuple[np.ndarray, ReplayMeasures]:
+    def replay_task(task: tuple[PolicyFactory, int]) -> Outcome:
         factory, capacity = task
         if not lineup.isolated:
-            return measured_replay(scenario, factory, capacity, seed)
+            return measured_replay(scenario, prepared[factory], capacity, seed)
         # Importing multiprocessing takes longer than a small replay.
         from kvsim.policy.isolation import run_isolated
 
         # What is precomputed before the fork is cached for the other policies. The child's cache would be lost.
-        scenario.schedule.script(capacity)
-        return run_isolated([factory], lambda: measured_replay(scenario, factory, capacity, seed))
+        scenario.precompute(capacity)
+        return run_isolated([factory], lambda: measured_replay(scenario, prepared[factory], capacity, seed))
 
-    if jobs is None and len(tasks) * len(scenario.schedule.trace) < _MIN_REQUESTS_TO_FORK:
+    if jobs is None and len(missing) * len(scenario.schedule.trace) < _MIN_REQUESTS_TO_FORK:
         jobs = 1
-    outcomes = dict(zip(tasks, parallel_map(replay_task, tasks, jobs, "replaying"), strict=True))
+    for (factory, capacity), outcome in zip(
+        missing, parallel_map(replay_task, missing, jobs, "replaying"), strict=True
+    ):
+        outcomes[factory, capacity] = outcome
+        if store and factory in lineup.reusable:
+            store.save(factory, capacity, outcome)
+    return outcomes
 
+
+def compare(
+    scenario: ReplayScenario, lineup: Lineup, capacities: Sequence[int], seed: int = 0, jobs: int | None = 1
+) -> list[PolicyResult]:
+    """Replay every policy at every capacity. The results are by capacity, and then as in `lineup.all_policies`."""
+    outcomes = _outcomes(scenario, lineup, capacities, seed, jobs)
     results = []
     for capacity in capacities:
         hit_blocks = {}
@@ -207,9 +293,12 @@ class Comparison:
 
 
 def run_comparison(
-    scenario: ReplayScenario, policies: object, capacities: Sizes | None, work: WorkOptions
+    scenario: ReplayScenario, policies: object, capacities: Sizes | None, work: WorkOptions, num_seeds: int = 1
 ) -> Comparison:
-    """Do the work of `kvsim run`. With no `capacities`, use the three levels of pressure and an unlimited cache."""
+    """Do the work of `kvsim run`. With no `capacities`, use the three levels of pressure and an unlimited cache.
+
+    With several seeds, each row is their mean. The first seed replays the trace as it is, and gives `hit_blocks`.
+    """
     schedule = scenario.schedule
     if capacities is None:
         sizes = [*pressure_capacities(schedule).values(), UNLIMITED]
@@ -218,14 +307,27 @@ def run_comparison(
         sizes = scenario.capacities(capacities)
         capacity_flag = [blocks_or_inf(size) for size in sizes]
 
-    lineup = Lineup.of(policies, schedule, len(sizes), work.compile)
-    all_results = compare(scenario, lineup, sizes, work.seed, work.jobs)
-    results = [result for result in all_results if result.factory in lineup.entrants]
+    lineup = Lineup.of(policies, schedule, len(sizes) * num_seeds, work.compile)
+    first_results = compare(scenario, lineup, sizes, work.seed, work.jobs)
+    results = [result for result in first_results if result.factory in lineup.entrants]
+    rows_by_seed = [[result.row for result in results]]
+    for seed in range(work.seed + 1, work.seed + num_seeds):
+        rows_by_seed.append(requested_rows(with_sessions_reordered(scenario, seed), lineup, sizes, seed, work.jobs))
+    results = [
+        replace(result, row=PolicyRow.over_seeds([rows[index] for rows in rows_by_seed]))
+        for index, result in enumerate(results)
+    ]
 
     names = [factory.name for factory in lineup.entrants]
+    flags = flags_for(policy=names, capacity=capacity_flag) | RowOptions(seeds=num_seeds).given()
     warnings = overflow_warnings(result.row for result in results)
+    if num_seeds > 1 and schedule.trace.starts.rule == "recorded":
+        warnings.append(
+            "At recorded times every seed gets the same requests, so the intervals cover only the random choices of "
+            "policies. `kvsim evaluate` also resamples the trace."
+        )
     meta = ComparisonMeta(
-        provenance=scenario.provenance(work.seed, warnings, flags_for(policy=names, capacity=capacity_flag)),
+        provenance=scenario.provenance(work.seed, warnings, flags),
         policies=names,
         capacities=[blocks_or_none(size) for size in sizes],
     )

@@ -92,12 +92,19 @@ class RunArguments:
     )
     capacity: "Sizes | None" = command_option(
         None,
-        "The cache sizes to replay at, in blocks, tokens or bytes, like 8000,2M-tokens,80GiB,inf.  "
-        "[default: sizes that put this trace under pressure]",
+        "The cache sizes to replay at, in blocks, tokens, bytes or shares of the trace's footprint, like "
+        "8000,2M-tokens,80GiB,10%,inf.  [default: sizes that put this trace under pressure]",
         "LIST",
         repeats=True,
     )
     per_request: "Output" = output_option("Also write how many blocks each request hit, as .csv or .parquet.")
+    rows: Annotated[
+        RowOptions,
+        Taking(
+            only=["seeds"],
+            helps={"seeds": "Average each row over this many orders of the sessions, and give 95% intervals."},
+        ),
+    ]
     rules: ReplayOptions
     loading: LoadOptions
     work: WorkOptions
@@ -169,6 +176,9 @@ class EvaluateArguments:
         "[default: POLICY-evaluation.png; none with --json or from Python]"
     )
     no_plot: "bool" = command_option(False, "Do not draw the curves.", parsed_as=bool)
+    no_rivals: "bool" = command_option(
+        False, "Do not rank the candidates among the built-in policies, which saves replaying those.", parsed_as=bool
+    )
     fail_on_worse: "bool" = command_option(
         False, "Fail if any candidate is worse than the baseline at any cache size.", parsed_as=bool
     )
@@ -184,7 +194,12 @@ class EvaluateArguments:
     ]
     latency: Annotated[TargetOptions, _GOODPUT_TARGET]
     rules: ReplayOptions
-    loading: LoadOptions
+    loading: Annotated[
+        LoadOptions,
+        Taking(
+            helps={"cache": "Reuse earlier parses of files, and earlier replays of built-in policies.  [default: on]"}
+        ),
+    ]
     work: IntervalOptions
 
 

@@ -14,8 +14,9 @@ from kvsim.api.load import as_trace
 from kvsim.errors import KvsimError
 from kvsim.evaluation.candidates import Candidacy, find_candidates
 from kvsim.evaluation.checks import own_columns
-from kvsim.evaluation.replayed import ReplayFindings
+from kvsim.evaluation.replayed import ReplayExtras, ReplayFindings
 from kvsim.evaluation.run import Findings, failures, run_evaluation
+from kvsim.files import switched_on
 from kvsim.overwrite import inputs_protected
 from kvsim.plain import to_dict
 from kvsim.report.evaluation import provenance_of
@@ -65,7 +66,7 @@ class Evaluation:
 
     @property
     def rivals(self) -> DataFrame:
-        """How the built-in alternatives did on the same trace."""
+        """How the built-in alternatives did on the same trace. After a replay with `no_rivals`, it is empty."""
         return frame_of(map(to_dict, self._findings.rivals), self.meta)
 
     def plot(self, path: str | Path | None = None) -> Figure:
@@ -104,7 +105,12 @@ def answer_evaluate(
     """
     plot_path = None if arguments.no_plot else arguments.plot
     trace = as_trace(source, arguments.loading)
-    findings = run_evaluation(trace, candidacy, arguments.work, keep_curves or bool(plot_path))
+    extras = ReplayExtras(
+        curves=keep_curves or bool(plot_path),
+        rivals=not arguments.no_rivals,
+        reuse=arguments.loading.cache and not switched_on("KVSIM_NO_CACHE"),
+    )
+    findings = run_evaluation(trace, candidacy, arguments.work, extras)
 
     def write_plot() -> None:
         if plot_path:

@@ -10,6 +10,7 @@ from kvsim.api.answer import Answer, deliver
 from kvsim.api.arguments import RunArguments
 from kvsim.api.keywords import public_function
 from kvsim.api.load import as_trace
+from kvsim.errors import KvsimError
 from kvsim.policy.loader import find_policies
 from kvsim.replay.measures import ReplayScenario
 from kvsim.report.comparison import write_per_request
@@ -23,8 +24,11 @@ def answer_run(trace: Sources, arguments: RunArguments) -> Answer[tuple[ReplaySc
     """Replay each policy at each capacity. The result is the scenario that was replayed, and the comparison."""
     # The policies come first, so that a mistake in one is reported before a long trace is read.
     policies = find_policies(arguments.policy)
+    num_seeds = arguments.rows.seeds
+    if arguments.per_request and num_seeds > 1:
+        raise KvsimError(f"--per-request lists the requests of one seed, and cannot go with --seeds {num_seeds}")
     scenario = ReplayScenario.of(as_trace(trace, arguments.loading), arguments.rules)
-    comparison = run_comparison(scenario, policies, arguments.capacity, arguments.work)
+    comparison = run_comparison(scenario, policies, arguments.capacity, arguments.work, num_seeds)
     return Answer(
         result=(scenario, comparison),
         document={"meta": comparison.meta, "results": comparison.rows},
@@ -38,8 +42,8 @@ def run(trace: Sources = None, *, arguments: RunArguments) -> ReplayFrame:
     """Replay each eviction policy at each capacity, and return a DataFrame with a row for each pair.
 
     `trace` is a Trace, or anything that `load` takes. A policy is a name, a path, a Policy or a priority function, and
-    a dict gives names to several. The table has `per_request(row)` and `learned(row)`, and its `attrs` hold the `meta`
-    of `kvsim run --json`.
+    a dict gives names to several. The table has `figure()`, `per_request(row)` and `learned(row)`, and its `attrs`
+    hold the `meta` of `kvsim run --json`.
     """
     from kvsim.api.run_frame import ReplayFrame
 

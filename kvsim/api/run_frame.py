@@ -2,18 +2,23 @@
 
 import copy
 from dataclasses import replace
-from typing import Self, SupportsIndex
+from pathlib import Path
+from typing import TYPE_CHECKING, Self, SupportsIndex
 
 import numpy as np
 import pandas
 
 from kvsim.analysis.compare import Comparison
 from kvsim.api.frames import frame_of, result_at
+from kvsim.overwrite import inputs_protected
 from kvsim.plain import to_dict
 from kvsim.policy.caches import KeepingFactory
 from kvsim.policy.contract import Policy
 from kvsim.replay.measures import ReplayScenario
 from kvsim.replay.replay import replay
+
+if TYPE_CHECKING:
+    from matplotlib.figure import Figure
 
 
 class ReplayFrame(pandas.DataFrame):
@@ -40,7 +45,7 @@ class ReplayFrame(pandas.DataFrame):
     def per_request(self, row: int = 0) -> pandas.DataFrame:
         """Return each request of that row's replay, in the order of `trace.to_frame()`.
 
-        The column `measured` is False for the requests of a warm-up.
+        The column `measured` is False for the requests of a warm-up. With several seeds, this is the first's replay.
         """
         result = result_at(self._comparison.results, row)
         with_warmup = replace(self._scenario, skip=0)
@@ -71,3 +76,10 @@ class ReplayFrame(pandas.DataFrame):
         repeated = replay(self._scenario.schedule, factory, result.capacity, seed=self._comparison.meta.provenance.seed)
         factory.check_repeated(np.array_equal(repeated.hit_blocks, result.hit_blocks))
         return factory.made[-1]
+
+    def figure(self, path: str | Path | None = None) -> "Figure":
+        """Return a plot of each policy's hit rate and recompute cost against the cache's size. A path also saves it."""
+        from kvsim.report.comparison_plots import plot_comparison
+
+        with inputs_protected(self.attrs.get("sources", ())):
+            return plot_comparison(self._comparison, path)

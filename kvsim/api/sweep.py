@@ -24,6 +24,7 @@ def answer_sweep(grid: GridSpec, arguments: SweepArguments) -> Answer[SweepResul
 def sweep(grid: GridSpec, *, arguments: SweepArguments) -> DataFrame:
     """Run a grid from a TOML file or a dict like one, write its rows to the Parquet file `out`, and return them.
 
+    In a dict, `traces` may hold Traces as well as names and paths.
     `scheduler`, or `client`, is a Dask Client or its address. A cell that fails has an `error`, and gives a warning.
     """
     answer = answer_sweep(grid, arguments)

@@ -36,7 +36,7 @@ COMMAND_SECTIONS = {
         "inspect": "Check what was read from a trace, and what was assumed.",
         "convert": "Write a trace in a compact form that holds no prompt text.",
         "data": "List or download the public data sets.",
-        "cache": "Show or clear kvsim's own parsed traces and compiled policies.",
+        "cache": "Show or clear what kvsim keeps on disk to save time.",
     },
     "Run experiments": {
         "sweep": "Run a grid of replays or simulations that can be resumed.",
@@ -67,7 +67,7 @@ OPTION_SECTIONS = {
     "Reading the trace": "format columns block_size time_unit duration_unit tokenizer skip_bad_lines cache",
     "Arranging the trace's sessions": "since until sessions stagger window concurrency hints",
     "Output": "as_json html plot no_plot per_request unfinished out aiperf fail_on_worse",
-    "Seeds and speed": "seed seeds draws jobs compile scheduler",
+    "Seeds and speed": "seed seeds draws no_rivals jobs compile scheduler",
 }
 
 

@@ -13,6 +13,7 @@ from pathlib import Path
 from typing import Any
 
 from kvsim.errors import PolicyError
+from kvsim.evaluation.training import Training
 from kvsim.policy.isolation import run_isolated
 from kvsim.policy.loader import EVICTION, PolicyFactory
 from kvsim.trace.trace import Trace
@@ -91,9 +92,12 @@ def side_files(reruns: Iterable[Rerun]) -> list[str]:
     return list(dict.fromkeys(path for rerun in reruns for path in rerun.side_files))
 
 
-def checks_of(factory: PolicyFactory, reruns: Sequence[Rerun], driver: str, outcome: str) -> list[PolicyCheck]:
+def checks_of(
+    factory: PolicyFactory, reruns: Sequence[Rerun], training: Training | None, driver: str, outcome: str
+) -> list[PolicyCheck]:
     """Return the checks that a candidate is repeatable and does not peek, given its reruns.
 
+    If it declares its `training`, there is also a check that none of those sessions is among the ones judged.
     `driver` and `outcome` are words for the messages, such as "replay" and "hit".
     """
     change_on_repeat = next((rerun.change for rerun in reruns if rerun.change and rerun.whole), None)
@@ -109,14 +113,35 @@ def checks_of(factory: PolicyFactory, reruns: Sequence[Rerun], driver: str, outc
         sees_only_the_past = False
     elif files := side_files(reruns):
         more = f" and {len(files) - 3} more files" if len(files) > 3 else ""
-        detail = f"it reads {', '.join(files[:3])}{more}. If that was made from this trace, it has seen the future"
+        reads = f"it reads {', '.join(files[:3])}{more}"
+        if training:
+            sees_only_the_past = True
+            detail += f"; {reads}, which is taken on trust to come from its training trace alone"
+        else:
+            detail = (
+                f"{reads}. If that was made from this trace, it has seen the future. "
+                "If it was made from another, name that one in the class's trained_on"
+            )
     else:
         sees_only_the_past = True
     repeat_detail = f"on a second {driver} with the same seed, {change_on_repeat or f'every {outcome} was the same'}"
-    return [
+    checks = [
         PolicyCheck(check="repeatable", passed=not change_on_repeat, detail=repeat_detail, candidate=factory.name),
         PolicyCheck(check="does not peek", passed=sees_only_the_past, detail=detail, candidate=factory.name),
     ]
+    if training:
+        checks.append(_held_out_check(factory, training))
+    return checks
+
+
+def _held_out_check(factory: PolicyFactory, training: Training) -> PolicyCheck:
+    """Return the check that a candidate is not judged on sessions that it was trained on."""
+    num_shared = training.num_shared_sessions
+    overlap = f"at least {num_shared:,} of them" if num_shared else "none of them"
+    detail = f"it was trained on {training.num_sessions:,} sessions of {training.label}, and this trace has {overlap}"
+    if num_shared:
+        detail += ". Train on one part of trace.split(), and judge on the other"
+    return PolicyCheck(check="held out", passed=not num_shared, detail=detail, candidate=factory.name)
 
 
 def own_columns(trace: Trace) -> list[str]:

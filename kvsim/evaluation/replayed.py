@@ -9,14 +9,16 @@ from kvsim.analysis.capacity import pressure_capacities
 from kvsim.analysis.compare import Lineup, PolicyResult, PolicyRow, compare, overflow_warnings, requested_rows
 from kvsim.analysis.criteria import REPLAY_CRITERIA
 from kvsim.analysis.intervals import Bootstrap, PairedIntervals, PairedRatio, replay_count
+from kvsim.analysis.stored_replays import delete_oldest_replays
 from kvsim.evaluation.candidates import Candidacy
 from kvsim.evaluation.checks import PolicyCheck, Rerun, checks_of, on_other_traffic, side_files, unchecked
+from kvsim.evaluation.training import declared_training
 from kvsim.evaluation.verdicts import EvaluationFindings, Scorecard, Tradeoff, Verdicts, tradeoffs
 from kvsim.parallel import parallel_map
 from kvsim.plain import INLINE, UNLISTED
 from kvsim.policies import FOR_CHECKPOINTS, ONLINE
 from kvsim.policy.isolation import run_isolated
-from kvsim.policy.loader import PolicyFactory
+from kvsim.policy.loader import PolicyFactory, builtin
 from kvsim.provenance import Provenance
 from kvsim.replay.measures import ReplayScenario
 from kvsim.replay.prepare import prepare
@@ -27,6 +29,18 @@ from kvsim.sizes import UNLIMITED, rounded_up
 from kvsim.trace.trace import Trace
 
 _CURVE_POINTS = 7
+
+
+@dataclass(frozen=True, kw_only=True)
+class ReplayExtras:
+    """The work that an evaluation in a replay can do or spare without changing any verdict."""
+
+    curves: bool
+    """Also replay the sizes in between that the plot needs."""
+    rivals: bool
+    """Also replay the built-in policies, to rank the candidates among them."""
+    reuse: bool
+    """Save the replays of built-in policies on disk, and use those that are there."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -44,9 +58,10 @@ class EvaluatedSize:
     baseline_block_hit_rate: float | None
     baseline_p99_computed_tokens: int
     policy_microseconds_per_request: float
-    rank: int
-    ranked: int
-    best_builtin: str
+    rank: int | None
+    """The candidate's place among the built-in policies. Like the next two, it is None if the rivals were skipped."""
+    ranked: int | None
+    best_builtin: str | None
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -68,7 +83,7 @@ class ReplayFindings(EvaluationFindings[EvaluationMeta, EvaluatedSize, PolicyRow
 
 
 def evaluate_in_replay(
-    trace: Trace, candidacy: Candidacy, work: IntervalOptions, curves: bool = True
+    trace: Trace, candidacy: Candidacy, work: IntervalOptions, extras: ReplayExtras
 ) -> ReplayFindings:
     """Replay the candidates and their baseline at each size, check the candidates, and give each a verdict."""
     scenario = ReplayScenario.of(trace, candidacy.rules)
@@ -77,21 +92,36 @@ def evaluate_in_replay(
     seed = work.seed
     jobs = work.jobs
 
+    trainings = [declared_training(candidate, trace) for candidate in candidacy.candidates]
     pressure_of_size = _sizes_to_judge(scenario, candidacy)
     sizes = list(pressure_of_size)
     num_replays = len(sizes) * replay_count(trace, work.draws)
     candidates = [prepare(policy, schedule, num_replays * len(trace), work.compile) for policy in candidacy.candidates]
-    baseline_lineup = Lineup.of([candidacy.baseline], schedule, num_replays, False if work.compile is False else None)
-    baseline = baseline_lineup.entrants[0]
-    lineup = replace(baseline_lineup, entrants=[*candidates, baseline], isolated=True)
+    training_of = dict(zip(candidates, trainings, strict=True))
+    baseline = candidacy.baseline
+    # `--compile` forces only the candidates to be compiled.
+    compile_others = False if work.compile is False else None
+    baseline_lineup = Lineup.reusing([baseline], schedule, num_replays, compile_others, extras.reuse)
+    lineup = replace(
+        baseline_lineup,
+        entrants=[*candidates, baseline],
+        isolated=True,
+        prepare_late=lambda policy: policy if policy in candidates else baseline_lineup.prepare_late(policy),
+    )
 
-    results = compare(scenario, lineup, sizes, seed, jobs)
+    # LRU is replayed afresh here, since a candidate's own time is what it takes beyond LRU's at the same moment.
+    results = compare(scenario, replace(lineup, reusable=lineup.reusable - {lineup.lru}), sizes, seed, jobs)
     results_of = {policy: [result for result in results if result.factory is policy] for policy in lineup.all_policies}
     reruns = {candidate: _reruns(schedule, results_of[candidate], seed, jobs) for candidate in candidates}
     with on_other_traffic(side_files(rerun for candidate in candidates for rerun in reruns[candidate])):
         bootstrap = Bootstrap.of(scenario, lineup, results, work.draws, seed, jobs)
     rival_names = (*ONLINE, FOR_CHECKPOINTS) if schedule.rules.layout else ONLINE
-    rivals = requested_rows(scenario, Lineup.of_builtins(rival_names, schedule, len(sizes)), sizes, seed, jobs)
+    rivals = []
+    if extras.rivals:
+        rival_lineup = Lineup.reusing(
+            list(map(builtin, rival_names)), schedule, len(sizes), compile_others, extras.reuse
+        )
+        rivals = requested_rows(scenario, rival_lineup, sizes, seed, jobs)
 
     def scorecard(candidate: PolicyFactory) -> Scorecard:
         beside_baseline = zip(results_of[candidate], results_of[baseline], strict=True)
@@ -99,11 +129,14 @@ def evaluate_in_replay(
         is_lru = all(np.array_equal(result.hit_blocks, lru.hit_blocks) for result, lru in beside_lru)
         return Scorecard(
             name=candidate.name,
-            checks=[*checks_of(candidate, reruns[candidate], "replay", "hit"), _belady_check(candidate, schedule)],
+            checks=[
+                *checks_of(candidate, reruns[candidate], training_of[candidate], "replay", "hit"),
+                _belady_check(candidate, schedule),
+            ],
             ratios=[bootstrap.judged(criterion, *pair) for pair in beside_baseline],
             twin="lru" if is_lru else None,
             oracle_hints=bool(trace.origin.oracle_hints),
-            side_files=side_files(reruns[candidate]),
+            side_files=[] if training_of[candidate] else side_files(reruns[candidate]),
             offline=candidate.offline,
         )
 
@@ -117,6 +150,8 @@ def evaluate_in_replay(
         lru_seconds = results_of[lineup.lru][size_index].row.measures.replay_seconds
         policy_seconds = max(result.row.measures.replay_seconds - lru_seconds, 0)
         rivals_here = [rival for rival in rivals if rival.capacity_blocks == result.row.capacity_blocks]
+        num_ahead = sum(lower_is_better(rival) < lower_is_better(result.row) for rival in rivals_here)
+        num_ranked = len(rivals_here) if candidate.name in rival_names else len(rivals_here) + 1
         at_stake = REPLAY_CRITERIA.values() if scorecards[candidate].won(size_index) else ()
         return EvaluatedSize(
             pressure=pressure_of_size[result.capacity],
@@ -127,9 +162,9 @@ def evaluate_in_replay(
             baseline_block_hit_rate=baseline_result.row.measures.block_hit_rate,
             baseline_p99_computed_tokens=baseline_result.row.measures.p99_computed_tokens,
             policy_microseconds_per_request=1e6 * policy_seconds / len(trace),
-            rank=1 + sum(lower_is_better(rival) < lower_is_better(result.row) for rival in rivals_here),
-            ranked=len(rivals_here) if candidate.name in rival_names else len(rivals_here) + 1,
-            best_builtin=min(rivals_here, key=lower_is_better).policy,
+            rank=1 + num_ahead if rivals else None,
+            ranked=num_ranked if rivals else None,
+            best_builtin=min(rivals_here, key=lower_is_better).policy if rivals else None,
         )
 
     scorecards = {candidate: scorecard(candidate) for candidate in candidates}
@@ -137,11 +172,15 @@ def evaluate_in_replay(
     warnings = overflow_warnings(size.row for size in evaluated)
     if not any(result.row.measures.recomputed_tokens for result in results_of[lineup.lru]):
         warnings.append("LRU recomputes nothing at these sizes, so no policy can beat it on this trace.")
-    if curves:
+    if extras.curves:
         results += compare(scenario, lineup, _sizes_for_the_plot(sizes), seed, jobs)
+    delete_oldest_replays()
+    flags = candidacy.flags | work.draws_given()
+    if not extras.rivals:
+        flags["no_rivals"] = ["--no-rivals"]
     return ReplayFindings(
         meta=EvaluationMeta(
-            provenance=scenario.provenance(seed, warnings, candidacy.flags | work.draws_given()),
+            provenance=scenario.provenance(seed, warnings, flags),
             policy=", ".join(candidate.name for candidate in candidates),
             baseline=baseline.name,
             measure=criterion.name,

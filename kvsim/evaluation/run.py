@@ -2,7 +2,7 @@
 
 from kvsim.analysis.intervals import WORSE
 from kvsim.evaluation.candidates import Candidacy
-from kvsim.evaluation.replayed import ReplayFindings, evaluate_in_replay
+from kvsim.evaluation.replayed import ReplayExtras, ReplayFindings, evaluate_in_replay
 from kvsim.evaluation.served import EngineFindings, evaluate_in_engine
 from kvsim.evaluation.verdicts import INVALID, MIXED
 from kvsim.settings import IntervalOptions
@@ -11,11 +11,11 @@ from kvsim.trace.trace import Trace
 Findings = ReplayFindings | EngineFindings
 
 
-def run_evaluation(trace: Trace, candidacy: Candidacy, work: IntervalOptions, curves: bool = True) -> Findings:
-    """Judge the candidates. With `curves`, a replay also plays the sizes in between that its plot needs."""
+def run_evaluation(trace: Trace, candidacy: Candidacy, work: IntervalOptions, extras: ReplayExtras) -> Findings:
+    """Judge the candidates. `extras` apply only if they are judged in a replay."""
     if candidacy.simulates:
         return evaluate_in_engine(trace, candidacy, work)
-    return evaluate_in_replay(trace, candidacy, work, curves)
+    return evaluate_in_replay(trace, candidacy, work, extras)
 
 
 def failures(findings: Findings, worse_too: bool) -> list[str]:

@@ -29,6 +29,7 @@ from kvsim.analysis.intervals import (
 from kvsim.evaluation.best_cap import best_cap
 from kvsim.evaluation.candidates import Candidacy
 from kvsim.evaluation.checks import Rerun, checks_of, on_other_traffic, side_files, unchecked
+from kvsim.evaluation.training import declared_training
 from kvsim.evaluation.unseen import FirstSightSimulator, parts_of, playable_sessions, serve_isolated
 from kvsim.evaluation.verdicts import MIXED, EvaluationFindings, Scorecard, Tradeoff, Verdicts, tradeoffs
 from kvsim.parallel import parallel_map
@@ -112,6 +113,7 @@ def evaluate_in_engine(trace: Trace, candidacy: Candidacy, work: IntervalOptions
     workload = Workload(trace)
     criterion = candidacy.criterion
     candidates = candidacy.candidates
+    training_of = {candidate: declared_training(candidate, trace) for candidate in candidates}
     simulator = FirstSightSimulator(work, candidacy.target, slowdowns=True)
     baseline_scenarios = simulator.scenarios(workload, candidacy.setups)
     baselines = simulator.run(baseline_scenarios, keep_requests=True)
@@ -182,11 +184,11 @@ def evaluate_in_engine(trace: Trace, candidacy: Candidacy, work: IntervalOptions
         is_the_baseline = all(checked[case, candidate].same_as_baseline for case in cases)
         return Scorecard(
             name=candidate.name,
-            checks=checks_of(candidate, reruns, "simulation", "request's timing"),
+            checks=checks_of(candidate, reruns, training_of[candidate], "simulation", "request's timing"),
             ratios=[judge(case, candidate, candidacy.baseline) for case in cases],
             twin=candidacy.baseline.name if is_the_baseline else None,
             oracle_hints=bool(trace.origin.oracle_hints),
-            side_files=side_files(reruns),
+            side_files=[] if training_of[candidate] else side_files(reruns),
         )
 
     scorecards = {candidate: scorecard(candidate) for candidate in candidates}

@@ -47,6 +47,7 @@ class Scorecard:
     """The name of a policy or rule that gave the same result on every request, if there is one."""
     oracle_hints: bool
     side_files: list[str]
+    """The data files that the candidate reads without saying what they were made from."""
     offline: bool = False
 
     def won(self, case: int) -> bool:

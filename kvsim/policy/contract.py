@@ -1,7 +1,7 @@
 """The base class of every eviction policy, built in or not. docs/policies.md shows how to write one."""
 
 import math
-from typing import ClassVar
+from typing import Any, ClassVar
 
 from kvsim.policy.views import CacheView, Leaf, Request
 
@@ -20,6 +20,12 @@ class Policy:
 
     compile_above: ClassVar[float] = math.inf
     """The policy is compiled with numba if a job replays more requests than this in all."""
+
+    trained_on: Any = None
+    """The trace that a learned policy was fitted to: anything that `kvsim.load` takes, or a method that returns it.
+
+    `kvsim evaluate` then checks that it judges the policy on other sessions.
+    """
 
     cache: CacheView
     """The cache that this instance serves. It is set after `__init__`, before the first hook."""

@@ -16,7 +16,7 @@ from kvsim.provenance import Provenance
 from kvsim.replay.replay import replay
 from kvsim.replay.schedule import Rules, Schedule
 from kvsim.settings import DEFAULT_ATTENTION_LENGTH, Flags, ReplayOptions, Sizes
-from kvsim.sizes import parse_capacity
+from kvsim.sizes import UNLIMITED, footprint_share, parse_capacity
 from kvsim.stats import nearest_rank, ratio, total
 from kvsim.trace.block_size import coarsen
 from kvsim.trace.trace import Trace
@@ -145,7 +145,9 @@ class ReplayScenario:
         )
 
     def capacity(self, size: object) -> int:
-        """Return a size, such as 5000, "40GiB" or "inf", in blocks."""
+        """Return a size, such as 5000, "40GiB" or "inf", in blocks. "10%" is of what an unlimited cache would hold."""
+        if share := footprint_share(size):
+            return min(max(math.ceil(share * self.schedule.distinct_blocks), 1), UNLIMITED)
         block_size = self.schedule.trace.block_size
         if not self.model:
             return parse_capacity(size, block_size, None)
@@ -213,6 +215,11 @@ class ReplayScenario:
     def blocks(self) -> int:
         """Return the blocks of all measured requests' prompts."""
         return total(self.schedule.chains.length[self.skip :])
+
+    def precompute(self, capacity: int) -> None:
+        """Work out now what all replays at this capacity share, so that forked processes need not each do it."""
+        _ = self.schedule.script(capacity).growth, self.ceiling_tokens
+        _ = self.schedule.trace.turns
 
     def overflow_blocks(self, capacity: int) -> int:
         """Return how many of those blocks do not fit beside the requests in flight, at this capacity."""

@@ -189,9 +189,10 @@ def _one_policy_table(findings: ReplayFindings) -> TextTable:
         ["p99 computed tokens", *(text.number(size.row.measures.p99_computed_tokens) for size in sizes)],
         [f"  under {baseline}", *(text.number(size.baseline_p99_computed_tokens) for size in sizes)],
         ["policy time per request", *(f"{size.policy_microseconds_per_request:,.1f} µs" for size in sizes)],
-        ["rank among built-ins", *(f"{size.rank} of {size.ranked}" for size in sizes)],
-        ["  best built-in", *(size.best_builtin for size in sizes)],
     ]
+    if findings.rivals:
+        rows.append(["rank among built-ins", *(f"{size.rank} of {size.ranked}" for size in sizes)])
+        rows.append(["  best built-in", *(size.best_builtin or "" for size in sizes)])
     headings = [f"{text.capacity(size.row.capacity_blocks)} blocks" for size in sizes]
     return TextTable(["", *headings], rows)
 
@@ -208,6 +209,8 @@ def _several_policies_table(findings: ReplayFindings) -> TextTable:
         "rank": lambda size: text.Numeral(f"{size.rank} of {size.ranked}"),
         "verdict": lambda size: size.judged.verdict,
     }
+    if not findings.rivals:
+        columns = {heading: format_cell for heading, format_cell in columns.items() if heading != "rank"}
     return TextTable.of(findings.results, columns, grouped=True)
 
 

@@ -4,13 +4,12 @@ A cell's key is a hash of everything that its result depends on, kvsim's own cod
 result only under the same key. The two kinds of cell have the same members, so that `worker.py` can play either.
 """
 
-import hashlib
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
-from functools import cache, cached_property
+from functools import cached_property
 from typing import Any, ClassVar
 
-from kvsim.files import code_files
+from kvsim.analysis.digests import REPLAY_CODE, SIMULATION_CODE, build_digest, digest
 from kvsim.plain import to_dict
 from kvsim.policy.loader import PolicyFactory
 from kvsim.replay.measures import ReplayScenario, measured_replay
@@ -20,10 +19,7 @@ from kvsim.serving.scenario import Scenario
 from kvsim.serving.workload.workload import Workload
 from kvsim.settings import TargetOptions
 from kvsim.stats import total
-from kvsim.version import __version__
 
-# The folders and files whose code can change the result of either kind of cell.
-_SHARED_CODE = ("trace", "cache", "policy", "stats.py")
 # The measures of a finished cell, as the journal keeps them.
 Figures = Mapping[str, Any]
 
@@ -38,33 +34,12 @@ class CellFailure:
 CellOutcome = Figures | CellFailure
 
 
-def digest(*parts: object) -> str:
-    """Return a short hash of some values: of the bytes of arrays, and of the `repr` of anything else."""
-    hasher = hashlib.sha256()
-    for part in parts:
-        hasher.update(part.tobytes() if hasattr(part, "tobytes") else repr(part).encode())
-    return hasher.hexdigest()[:24]
-
-
-@cache
-def source_digest(folders: tuple[str, ...]) -> str:
-    """Return a hash of the source in these folders. It is equal on every machine that has the same kvsim."""
-    files = code_files(*folders, suffixes=(".py", ".pyx", ".pxd"))
-    return digest(__version__, *(file.read_text("utf-8") for file in files))
-
-
-@cache
-def build_digest(folders: tuple[str, ...]) -> str:
-    """Return a hash of the source and the compiled code in these folders. It may differ from one build to the next."""
-    return digest(source_digest(folders), *(memoryview(file.read_bytes()) for file in code_files(*folders)))
-
-
 @dataclass(frozen=True, eq=False, kw_only=True)
 class ReplayCell:
     """One replay: a policy on a trace, at one capacity and with one seed."""
 
     COMMAND: ClassVar[str] = "run"
-    CODE: ClassVar[tuple[str, ...]] = (*_SHARED_CODE, "replay")
+    CODE: ClassVar[tuple[str, ...]] = REPLAY_CODE
 
     content_digest: str
     """A hash of the trace, the rules of the replay and the policy."""
@@ -101,7 +76,7 @@ class SimulationCell:
     """One simulation: a set-up of the engine on a trace, with one seed."""
 
     COMMAND: ClassVar[str] = "simulate"
-    CODE: ClassVar[tuple[str, ...]] = (*_SHARED_CODE, "serving")
+    CODE: ClassVar[tuple[str, ...]] = SIMULATION_CODE
 
     content_digest: str
     """A hash of the trace and of everything else in the scenario."""

@@ -9,13 +9,14 @@ from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import replace
 from typing import Generic, TypeVar
 
+from kvsim.analysis.digests import source_digest
 from kvsim.analysis.runner import Player
 from kvsim.errors import KvsimError
 from kvsim.progress import progress
 from kvsim.serving.run import SimulationRow, simulate
 from kvsim.serving.scenario import Scenario
 from kvsim.serving.workload.workload import Workload
-from kvsim.sweeps.cell import CellFailure, CellOutcome, SimulationCell, source_digest
+from kvsim.sweeps.cell import CellFailure, CellOutcome, SimulationCell
 from kvsim.sweeps.worker import CellRunner, one_at_a_time
 from kvsim.version import __version__
 

@@ -5,18 +5,26 @@ from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, replace
 from pathlib import Path
 
+from kvsim.analysis.digests import trace_digest
 from kvsim.errors import KvsimError, PolicyError
 from kvsim.ingest.load import load_trace
-from kvsim.ingest.parse_cache import arrays_of
 from kvsim.policy.loader import EVICTION, Contract, PolicyFactory, find_policy, policy_path
-from kvsim.policy.snapshot import Snapshot
 from kvsim.settings import LoadOptions
 from kvsim.specs import check_settings, format_spec, parse_spec
-from kvsim.sweeps.cell import CellFailure, digest
+from kvsim.sweeps.cell import CellFailure
 from kvsim.trace.trace import Trace
 
 # A grid lists its seeds under `seeds`.
 LOAD_OPTIONS = [option.name for option in LoadOptions.declared() if option.name != "seed"]
+
+
+@dataclass(frozen=True, kw_only=True)
+class TraceEntry:
+    """One of a grid's traces, before it is loaded."""
+
+    name: str
+    """What the table's `trace` column calls it."""
+    sources: list[str | Trace]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -66,34 +74,46 @@ def trace_entries(settings: Mapping[str, object]) -> list[dict[str, object]]:
 
 def traces_with_options(
     settings: Mapping[str, object], option_names: Iterable[str]
-) -> Iterator[tuple[list[str], dict[str, object]]]:
-    """Yield each trace's sources and its options: those at the top of the grid, unless its own entry sets them."""
+) -> Iterator[tuple[TraceEntry, dict[str, object]]]:
+    """Yield each trace and its options: those at the top of the grid, unless its own entry sets them."""
     option_names = list(option_names)
     top_level = {key: value for key, value in settings.items() if key in option_names}
+    traces_by_label: dict[str, list[Trace]] = {}
+
+    def name_of(source: str | Trace) -> str:
+        """Number the later of several Traces with one label, such as the two parts of a split."""
+        if not isinstance(source, Trace):
+            return source
+        namesakes = traces_by_label.setdefault(source.label, [])
+        if source not in namesakes:
+            namesakes.append(source)
+        number = namesakes.index(source) + 1
+        return source.label if number == 1 else f"{source.label} ({number})"
+
     for entry in trace_entries(settings):
         check_settings("a trace", entry, ("trace", *option_names))
-        sources = [str(source) for source in as_list(entry.pop("trace", "synthetic"))]
-        yield sources, top_level | entry
+        given = as_list(entry.pop("trace", "synthetic"))
+        sources = [source if isinstance(source, Trace) else str(source) for source in given]
+        yield TraceEntry(name=" ".join(map(name_of, sources)), sources=sources), top_level | entry
 
 
 def seeded_traces(
-    sources: list[str], options: Mapping[str, object], seeds: list[int], folder: Path
+    entry: TraceEntry, options: Mapping[str, object], seeds: list[int], folder: Path
 ) -> Iterator[SeededTrace]:
     """Load a trace once for each seed if the seed changes it, and otherwise once for all the seeds."""
     loading = LoadOptions.from_table(options)
-    paths = tuple(resolve_in(folder, source) for source in sources)
+    sources = tuple(source if isinstance(source, Trace) else resolve_in(folder, source) for source in entry.sources)
     # A table, such as `columns`, cannot be a column's value.
     option_labels = {name: value for name, value in options.items() if not isinstance(value, Mapping)}
     # The seed places the sessions under `window`, and draws the `hints`. Nothing else in a trace is random.
     depends_on_seed = loading.window is not None or bool(loading.hints)
     seed_groups = [[seed] for seed in seeds] if depends_on_seed else [seeds]
     for seed_group in seed_groups:
-        trace = load_trace(paths, replace(loading, seed=seed_group[0]))
-        names_and_arrays = itertools.chain.from_iterable(arrays_of(trace).items())
-        labels = {"trace": " ".join(sources), **option_labels, "session_starts": str(trace.starts)}
+        trace = load_trace(sources, replace(loading, seed=seed_group[0]))
+        labels = {"trace": entry.name, **option_labels, "session_starts": str(trace.starts)}
         yield SeededTrace(
             trace=trace,
-            content_digest=digest(*names_and_arrays, trace.block_size, trace.origin.synthetic),
+            content_digest=trace_digest(trace),
             labels_by_seed={seed: {**labels, "seed": seed} for seed in seed_group},
         )
 
@@ -123,12 +143,6 @@ def load_factories(
                 factory.name = spec
                 factories[spec] = factory
     return factories
-
-
-def factory_digest(factory: PolicyFactory) -> str:
-    """Return a hash of a policy's source files and its parameters."""
-    assert isinstance(factory.source, Snapshot)
-    return digest(factory.source.digest, sorted(factory.settings.items()))
 
 
 def parameter_columns(spec: str, prefix: str = "param_") -> dict[str, object]:

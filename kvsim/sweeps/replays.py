@@ -8,6 +8,7 @@ from pathlib import Path
 import msgspec
 
 from kvsim.analysis.compare import PolicyRow, check_belady, overflow_warnings
+from kvsim.analysis.digests import digest, factory_digest, scenario_digest
 from kvsim.errors import KvsimError
 from kvsim.plain import to_dict
 from kvsim.policy.loader import PolicyFactory, builtin
@@ -15,13 +16,12 @@ from kvsim.replay.measures import ReplayMeasures, ReplayScenario
 from kvsim.settings import ReplayOptions
 from kvsim.sizes import blocks_or_none
 from kvsim.specs import check_settings
-from kvsim.sweeps.cell import Cell, CellFailure, CellOutcome, ReplayCell, digest
+from kvsim.sweeps.cell import Cell, CellFailure, CellOutcome, ReplayCell
 from kvsim.sweeps.grid import (
     LOAD_OPTIONS,
     SeededTrace,
     as_list,
     combinations,
-    factory_digest,
     load_factories,
     parameter_columns,
     resolve_in,
@@ -73,19 +73,19 @@ class ReplayGrid:
             belady=builtin("belady"),
             capacities=",".join(map(str, as_list(settings["capacities"]))),
         )
-        for sources, table in traces_with_options(settings, _OPTIONS):
+        for entry, table in traces_with_options(settings, _OPTIONS):
             for options in combinations(table):
                 rules = ReplayOptions.from_table(options)
                 if rules.model:
                     rules = replace(rules, model=resolve_in(folder, rules.model))
-                for seeded in seeded_traces(sources, options, seeds, folder):
+                for seeded in seeded_traces(entry, options, seeds, folder):
                     grid._add_rows(seeded, rules)
         return grid
 
     def _add_rows(self, seeded: SeededTrace, rules: ReplayOptions) -> None:
         """Add a row for each seed, capacity and policy on one trace."""
         scenario = ReplayScenario.of(seeded.trace, rules)
-        scenario_key = digest(seeded.content_digest, scenario.schedule.rules, scenario.skip)
+        scenario_key = scenario_digest(scenario)
         self.scenarios.setdefault(scenario_key, scenario)
         for seed, capacity in itertools.product(seeded.labels_by_seed, scenario.capacities(self.capacities)):
             lru_key = self._add_cell(scenario_key, self.lru, capacity, seed)

@@ -6,6 +6,7 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import NamedTuple
 
+from kvsim.analysis.digests import digest, factory_digest
 from kvsim.errors import KvsimError
 from kvsim.policy.loader import PolicyFactory
 from kvsim.policy.rule_contracts import PARTS
@@ -16,13 +17,12 @@ from kvsim.serving.summary import provenance_of
 from kvsim.serving.workload.workload import Workload
 from kvsim.settings import TargetOptions, WorkOptions
 from kvsim.specs import check_settings
-from kvsim.sweeps.cell import Cell, CellFailure, CellOutcome, SimulationCell, digest
+from kvsim.sweeps.cell import Cell, CellFailure, CellOutcome, SimulationCell
 from kvsim.sweeps.grid import (
     LOAD_OPTIONS,
     SeededTrace,
     as_list,
     combinations,
-    factory_digest,
     load_factories,
     parameter_columns,
     resolve_in,
@@ -88,14 +88,14 @@ class SimulationGrid:
         grid = cls()
         simulator = Simulator(WorkOptions())
         workloads: dict[str, Workload] = {}
-        for sources, table in traces_with_options(settings, _OPTIONS):
+        for entry, table in traces_with_options(settings, _OPTIONS):
             part_choices = _pop_part_choices(table, folder)
             # `Setup` expands these lists itself, as it does for `kvsim simulate`. Any other list starts a new group.
             lists = {name: table.pop(name, None) for name in _LIST_SETTINGS}
             for options in combinations(table):
                 setups = [_normalized(setup, folder) for setup in Setup.combinations({**options, **lists})]
                 target = TargetOptions.from_table(options)
-                for seeded in seeded_traces(sources, options, seeds, folder):
+                for seeded in seeded_traces(entry, options, seeds, folder):
                     workload = workloads.setdefault(seeded.content_digest, Workload(seeded.trace))
                     grid._add_group(simulator.scenarios(workload, setups), seeded, part_choices, target)
         return grid

@@ -21,23 +21,24 @@ SMALL = "synthetic:sessions=24,requests=30,requests_spread=0.6"
 
 
 def test_a_worse_policy_can_fail_a_build(cli, tmp_path):
-    document = cli.json("evaluate", "lfu", SMALL, "--stagger", 20, "--plot", tmp_path / "curves.png")
+    document = cli.json("evaluate", "lfu", SMALL, "--stagger", 20, "--no-compile", "--plot", tmp_path / "curves.png")
     assert document["verdict"] == "worse"
     assert [row["pressure"] for row in document["results"]] == ["heavy", "medium", "light"]
     assert all(row["rank"] > 5 for row in document["results"])
     assert (tmp_path / "curves.png").read_bytes().startswith(b"\x89PNG")
-    assert cli("evaluate", "lfu", SMALL, "--stagger", 20, "--no-plot", "--fail-on-worse").exit_code == 1
+    quickly = "--capacity", 6000, "--no-plot", "--no-rivals"
+    assert cli("evaluate", "lfu", SMALL, "--stagger", 20, *quickly, "--fail-on-worse").exit_code == 1
 
 
 def test_lru_in_disguise(agents):
-    evaluation = kvsim.evaluate(lambda leaf: 2 * leaf.last_used, agents, 6000)
+    evaluation = kvsim.evaluate(lambda leaf: 2 * leaf.last_used, agents, 6000, no_rivals=True)
     assert evaluation.verdict == UNDECIDED
     assert evaluation.results["gap_closed"].item() == 0
 
 
 def test_a_policy_that_does_not_repeat_gets_no_verdict(agents):
     unseeded = np.random.default_rng(0)
-    evaluation = kvsim.evaluate(lambda leaf: unseeded.random(), agents, 6000, jobs=1)
+    evaluation = kvsim.evaluate(lambda leaf: unseeded.random(), agents, 6000, jobs=1, no_rivals=True)
     assert (evaluation.verdict, evaluation.checks[0]["passed"]) == ("invalid", False)
 
 
@@ -51,7 +52,7 @@ def test_a_policy_that_peeks_gets_no_verdict(agents):
                 frame = frame.f_back
             return leaf.recency * (1 if len(frame.f_locals["schedule"].trace) == len(agents) else -1)
 
-    evaluation = kvsim.evaluate(Cheats, agents, 6000)
+    evaluation = kvsim.evaluate(Cheats, agents, 6000, no_rivals=True)
     assert [check["passed"] for check in evaluation.checks] == [True, False, True]
     assert evaluation.verdict == "invalid"
 

@@ -16,14 +16,11 @@ ENGINE = {"timing": TIMING, "agents": 6, "duration": 900}
 TIMES = ["replay_seconds", "prepare_seconds", "policy_microseconds_per_request"]
 
 
-@pytest.fixture(autouse=True)
-def _few_rivals(monkeypatch):
-    monkeypatch.setattr("kvsim.evaluation.replayed.ONLINE", ("fifo", "lfu", "lru"))
-
-
 def test_each_of_several_gets_what_it_would_get_alone(agents):
-    several = kvsim.evaluate({"frequent": "lfu", "same": lambda leaf: leaf.last_used}, agents, 6000, compile=False)
-    alone = kvsim.evaluate({"frequent": "lfu"}, agents, 6000, compile=False)
+    several = kvsim.evaluate(
+        {"frequent": "lfu", "same": lambda leaf: leaf.last_used}, agents, 6000, compile=False, no_rivals=True
+    )
+    alone = kvsim.evaluate({"frequent": "lfu"}, agents, 6000, compile=False, no_rivals=True)
     assert several.verdicts == {"frequent": "worse", "same": "not distinguishable"}
     assert several.verdict == "mixed"
     assert several.results.drop(columns=TIMES)[:1].equals(alone.results.drop(columns=TIMES))
@@ -31,7 +28,7 @@ def test_each_of_several_gets_what_it_would_get_alone(agents):
 
 
 def test_one_that_is_worse_can_fail_a_build_and_a_comma_may_be_in_a_name(cli, tmp_path):
-    small = SMALL, "--stagger", 20, "--capacity", 6000, "--no-plot", "--fail-on-worse", "--no-compile"
+    small = SMALL, "--stagger", 20, "--capacity", 6000, "--no-plot", "--fail-on-worse", "--no-compile", "--no-rivals"
     result = cli("evaluate", "lru,lfu", *small)
     assert result.exit_code == 1 and "lfu is worse than lru" in result.stdout
     (tmp_path / "a,b.py").write_text("def priority(leaf):\n    return 0\n")
@@ -43,7 +40,9 @@ def test_one_that_is_worse_can_fail_a_build_and_a_comma_may_be_in_a_name(cli, tm
 def test_the_verdict_goes_by_the_chosen_measure(agents, measure, own_clock):
     trace = replace(agents, starts=Starts()) if own_clock else agents
     column = "block_hit_rate" if measure == "hit-rate" else measure.replace("-", "_")
-    (row,) = kvsim.evaluate("lru", trace, 6000, baseline="lfu", measure=measure, compile=False).to_dict()["results"]
+    (row,) = kvsim.evaluate(
+        "lru", trace, 6000, baseline="lfu", measure=measure, compile=False, no_rivals=True
+    ).to_dict()["results"]
     own, baseline = kvsim.run(trace, "lru,lfu", 6000)[column]
     assert (row["value"], row["baseline_value"], row["ratio"]) == (own, baseline, own / baseline)
     assert row["ratio_low"] < row["ratio"] < row["ratio_high"]
@@ -61,7 +60,8 @@ def test_a_drawn_percentile_is_that_of_the_drawn_requests():
 
 
 def test_oracle_hints_never_give_a_plain_win(cli):
-    replayed = "trust-hint", SMALL, "--stagger", 20, "--capacity", 6000, "--hints", "oracle:sigma=0", "--no-compile"
+    replayed = "trust-hint", SMALL, "--stagger", 20, "--capacity", 6000, "--hints", "oracle:sigma=0"
+    replayed += "--no-compile", "--no-rivals"
     document, printed = cli.json("evaluate", *replayed), cli.output("evaluate", *replayed, "--no-plot")
     assert {document["verdict"], document["results"][0]["verdict"]} == {"better with oracle hints"}
     assert printed.startswith("With oracle hints") and "is better than" not in printed
@@ -88,7 +88,7 @@ def test_a_policy_that_reads_a_side_file_does_not_pass(agents, tmp_path, compile
     future, policy = tmp_path / "future.npy", tmp_path / "reads.py"
     np.save(future, np.nan_to_num(agents.waits, nan=1e9))
     policy.write_text(SIDE_FILE.format(path=str(future), wrap="% len(self.waits)"))
-    evaluation = kvsim.evaluate(policy, agents, 6000, baseline="lfu", compile=compile, jobs=2)
+    evaluation = kvsim.evaluate(policy, agents, 6000, baseline="lfu", compile=compile, jobs=2, no_rivals=True)
     assert evaluation.verdict == "better with a side file"
     assert evaluation.checks[1]["passed"] is None and str(future) in evaluation.checks[1]["detail"]
 
@@ -99,7 +99,7 @@ def test_a_side_file_that_fits_only_this_trace_is_named_when_a_draw_fails(agents
     lookup = "+ 10**9 * int(self.waits[leaf.last.index] != leaf.last.input_tokens)"
     (tmp_path / "reads.py").write_text(SIDE_FILE.format(path=str(tmp_path / "future.npy"), wrap=lookup))
     with pytest.raises(kvsim.KvsimError, match=r"future\.npy fits only this trace"):
-        kvsim.evaluate(tmp_path / "reads.py", agents, 6000)
+        kvsim.evaluate(tmp_path / "reads.py", agents, 6000, no_rivals=True)
 
 
 def test_imports_and_logs_are_no_side_files_but_own_columns_are_named(agents, tmp_path):
@@ -109,6 +109,6 @@ def test_imports_and_logs_are_no_side_files_but_own_columns_are_named(agents, tm
     )
     trace = agents.with_columns(hint=agents.waits, rank=agents.waits)
     with pytest.warns(UserWarning, match="hints, column rank"):
-        evaluation = kvsim.evaluate(tmp_path / "logs.py", trace, 6000)
+        evaluation = kvsim.evaluate(tmp_path / "logs.py", trace, 6000, no_rivals=True)
     assert evaluation.checks[1]["passed"]
     assert "hints, column rank" in evaluation.to_dict()["unchecked"]

@@ -24,11 +24,6 @@ LOADS = {
 }
 
 
-@pytest.fixture(autouse=True)
-def _few_rivals(monkeypatch):
-    monkeypatch.setattr("kvsim.evaluation.replayed.ONLINE", ("fifo", "lru"))
-
-
 @pytest.fixture(scope="module")
 def numbered():
     """A column that gives each request away, which is the surest way to recognise a session."""
@@ -71,7 +66,7 @@ class NoticingRule(Notices, kvsim.Admission):
     ids=[*LOADS, "router", "admission"],
 )
 def test_no_candidate_meets_a_session_twice(numbered, candidate, settings):
-    evaluation = kvsim.evaluate(candidate, numbered, jobs=1, **settings)
+    evaluation = kvsim.evaluate(candidate, numbered, jobs=1, no_rivals=True, **settings)
     assert all(check["passed"] for check in evaluation.checks)
 
 
@@ -102,7 +97,7 @@ def test_state_outside_the_instance_gains_nothing_and_is_found_out(numbered, loa
         def priority(self, leaf):
             return -leaf.last_used if self.repeats else 0.0
 
-    evaluation = kvsim.evaluate(KnowsItAll, numbered, jobs=1, **load)
+    evaluation = kvsim.evaluate(KnowsItAll, numbered, jobs=1, no_rivals=True, **load)
     for row in evaluation.to_dict()["results"]:
         assert row["ratio"] == 1 and row["share_of_draws_better"] == row["share_of_draws_worse"] == 0
     assert evaluation.verdict == "invalid"
@@ -144,7 +139,7 @@ def test_too_few_sessions_for_the_agents_are_refused(cli):
 
 def test_an_offline_policy_is_called_a_bound(cli, tmp_path):
     (copy := tmp_path / "mine.py").write_text((ROOT / "policies" / "belady.py").read_text())
-    words = "evaluate", copy, TRACE, "--stagger", 10, "--capacity", 4000, "--no-compile", "-j", 1
+    words = "evaluate", copy, TRACE, "--stagger", 10, "--capacity", 4000, "--no-compile", "--no-rivals", "-j", 1
     document = cli.json(*words)
     assert document["verdict"] == document["results"][0]["verdict"] == "bound"
     printed = " ".join(cli.output(*words, "--no-plot").split())
@@ -161,7 +156,7 @@ def test_a_winner_of_a_replay_is_told_what_it_gave_up(cli, tmp_path):
     ]
     (trace := tmp_path / "trace.jsonl").write_text("\n".join(map(json.dumps, records)))
     (policy := tmp_path / "longest.py").write_text("def priority(leaf):\n    return leaf.last.input_tokens\n")
-    evaluation = kvsim.evaluate(policy, trace, 120, measure="p99-computed-tokens", jobs=1)
+    evaluation = kvsim.evaluate(policy, trace, 120, measure="p99-computed-tokens", jobs=1, no_rivals=True)
     (row,) = evaluation.to_dict()["results"]
     losses = {loss["measure"]: loss for loss in row["gave_up"]}
     assert row["verdict"] == "better"

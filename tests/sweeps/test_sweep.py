@@ -12,7 +12,8 @@ import pytest
 from helpers import ROOT, mooncake_rows, write_lines
 
 import kvsim
-from kvsim.sweeps import cell, store
+from kvsim.analysis import digests
+from kvsim.sweeps import store
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
 TRACE = "synthetic:sessions=12,requests=20"
@@ -157,12 +158,12 @@ def edit_kvsim(tmp_path, monkeypatch):
     def edit(pattern):
         with min(copy.glob(pattern)).open("a") as file:
             file.write("#")
-        cell.source_digest.cache_clear()
-        cell.build_digest.cache_clear()
+        digests.source_digest.cache_clear()
+        digests.build_digest.cache_clear()
 
     yield edit
-    cell.source_digest.cache_clear()
-    cell.build_digest.cache_clear()
+    digests.source_digest.cache_clear()
+    digests.build_digest.cache_clear()
 
 
 def test_a_change_to_the_engine_plays_every_cell_again(edit_kvsim, tmp_path):
