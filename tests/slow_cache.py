@@ -1,4 +1,4 @@
-"""A slow reference for the cache's `match`, `admit`, `extend` and `release`, which works a block at a time.
+"""A slow reference for the cache's calls, from `match` to `share_answer`, which works a block at a time.
 
 It has views of its own, so that any policy can be tried on it. A block is the tuple of ids from the root to it, and a
 node is a list of blocks. Every block of a request is pinned, counted and stamped, where the real cache touches only
@@ -126,8 +126,9 @@ class SlowCache:
 
     def path(self, chain, earlier):
         """Return the chain's blocks, followed by the private blocks of request `earlier`, unless that is -1."""
-        private = self.requests[earlier].path[len(chain) :] if earlier >= 0 else []
-        return blocks_of(chain) + private
+        if earlier < 0 or len(chain) < self.requests[earlier].shared:
+            return blocks_of(chain)
+        return blocks_of(chain) + self.requests[earlier].path[len(chain) :]
 
     def match(self, now, chain, earlier=-1):
         self.expire(now)
@@ -142,10 +143,7 @@ class SlowCache:
     def admit(self, now, chain, earlier, arrival, expected, blocks, slots):
         hit = self.match(now, chain, earlier)
         path = self.path(chain, earlier)
-        seen = [block for block in path[: len(chain)] if block in self.node_of]
-        parent = self.split_after(seen)
-        if len(seen) < len(chain):
-            SlowNode(self, parent, path[len(seen) : len(chain)])
+        self.add_path(path[: len(chain)])
         reused = path[: min(expected, len(chain))]
         self.split_after(reused)
 
@@ -169,11 +167,8 @@ class SlowCache:
         if request.held < request.shared:
             self.split_after(held)
         self.spare_slots -= request.slots - request.held
-        expected = request.kept_blocks
         request.kept_blocks = request.held
-        between = request.path[min(expected, request.held) : max(expected, request.held)]
-        for node, blocks in Counter(self.node_of[block] for block in reversed(between)).items():
-            self.policy.on_resize(node, blocks if request.held > expected else -blocks)
+        self.resize(request, request.counted, request.held)
         vars(request).update(outcome, finished=True, ended_at=now, end=self.now)
         request.duration = (now - round(request.arrival * 1e6)) / 1e6
         request.hint = None if outcome["preempted"] else request.hint
@@ -186,7 +181,101 @@ class SlowCache:
             self.pins[block] -= 1
         self.rank_leaves()
 
+    def share_answer(self, now, number, chain):
+        request = self.requests[number]
+        if len(chain) <= request.shared:
+            return
+        self.expire(now)
+        if not request.finished:
+            self.resize(request, request.counted, max(request.held, min(request.counted, request.shared)))
+
+        shared = blocks_of(chain)
+        answer = shared[request.shared :]
+        own = request.path[request.shared : len(chain)]
+        rest = request.path[len(chain) :]
+        if rest and rest[0] in self.resident:
+            self.split_after(request.path[: len(chain)])
+        else:
+            rest = []
+        if own and answer[0] not in self.node_of:
+            self.rename_node(self.node_of[own[0]], answer)
+        else:
+            self.add_path(shared)
+            self.merge([block for block in own if block in self.resident], shared, request)
+        request.path = shared
+        if rest:
+            self.hang_under(shared[-1], rest, request)
+        request.shared = len(chain)
+        for block in answer:
+            self.last_user[block] = max(self.last_user.get(block, -1), number)
+        self.rank_leaves()
+
     # Helpers
+
+    def add_path(self, path):
+        """Make a node end where the path does."""
+        seen = [block for block in path if block in self.node_of]
+        parent = self.split_after(seen)
+        if len(seen) < len(path):
+            SlowNode(self, parent, path[len(seen) :])
+
+    def resize(self, request, old_depth, new_depth):
+        """Tell the policy that it should count a request's path down to another depth."""
+        between = request.path[min(old_depth, new_depth) : max(old_depth, new_depth)]
+        for node, blocks in Counter(self.node_of[block] for block in reversed(between)).items():
+            self.policy.on_resize(node, blocks if new_depth > old_depth else -blocks)
+        request.counted = new_depth
+
+    def rename_node(self, node, names):
+        """Give a request's private node new blocks. They all have the history of its first, as one node's blocks do."""
+        first = node.blocks[0]
+        for name in names:
+            self.uses[name] = self.uses[first] - self.pins[first]
+            self.deadline[name] = self.deadline[first]
+            self.recency[name] = self.recency.get(first, 0)
+            self.node_of[name] = node
+        for block, name in zip(node.blocks, names, strict=False):
+            if block in self.resident:
+                self.resident.remove(block)
+                self.resident.add(name)
+                self.pins[name] = self.pins.pop(block, 0)
+                self.uses[name] += self.pins[name]
+        node.blocks = names
+
+    def hang_under(self, parent_block, rest, request):
+        """Keep the blocks `rest` private to the request, below a shared block."""
+        node = self.node_of[rest[0]]
+        node.parent = self.node_of[parent_block]
+        names = [parent_block + block[len(parent_block) :] for block in rest]
+        self.rename_node(node, names)
+        request.path += names
+
+    def merge(self, own, path, request):
+        """Move a request's cached private blocks to the same depths of a path."""
+        if not own:
+            return
+        source = self.node_of[own[0]]
+        path = path[: len(own[-1])]
+        cached = [block for block in path if block in self.resident]
+        self.split_after(cached)
+        target = self.split_after(path)
+        if len(cached) > source.start:
+            self.policy.on_resize(source, source.start - len(cached))
+        recency = self.recency.get(own[0], 0)
+        for block, name in zip(own, path[source.start :], strict=True):
+            node = self.node_of[name]
+            if not node.size:
+                node.admitted = request.index
+                node.uses_before = node.uses
+                node.tag, node.value, node.stamp = source.tag, source.value, source.stamp
+            self.recency[name] = max(self.recency.get(name, 0), recency) if name in self.resident else recency
+            self.deadline[name] = max(self.deadline[name], self.deadline[own[0]])
+            self.uses[name] += 1
+            self.pins[name] += self.pins.pop(block, 0)
+            self.resident.remove(block)
+            self.resident.add(name)
+        # It is ranked again, since it has been used once more.
+        target.queue = -1
 
     def new_request(self, arrival, path, chain_length, expected, hit):
         """Record an arriving request, which holds nothing yet, and return it."""
@@ -203,6 +292,7 @@ class SlowCache:
             previous=previous,
             turn=previous.turn + 1 if previous else 0,
             kept_blocks=expected,
+            counted=expected,
             hit_blocks=hit,
             finished=False,
             path=path,
@@ -243,7 +333,7 @@ class SlowCache:
                 self.node_of[path[-1]] = above
                 continue
             private = SlowNode(self, above, path[-1:])
-            if blocks > request.kept_blocks:
+            if blocks > request.counted:
                 private.tag, private.value, private.stamp = above.tag, above.value, above.stamp
 
     def hold(self, request, blocks, slots):
@@ -268,11 +358,24 @@ class SlowCache:
             self.resident.add(block)
             self.pins[block] += 1
             self.uses[block] += 1
+        if request.counted < len(shared):
+            self.count_shared_answer(request, max(len(cached), request.counted), len(shared), blocks)
         self.spare_slots += slots - blocks - (request.slots - request.held)
         request.held = request.shown_blocks = blocks
         request.slots = slots
         assert self.available() >= 0
         self.rank_leaves()
+
+    def count_shared_answer(self, request, old_depth, new_depth, num_held):
+        """Tell the policy of the blocks that a request has added to an answer that others share."""
+        if old_depth >= new_depth:
+            request.counted = new_depth
+            return
+        above = self.node_of[request.path[max(old_depth - 1, 0)]]
+        for block in request.path[old_depth:num_held]:
+            node = self.node_of[block]
+            node.tag, node.value, node.stamp = above.tag, above.value, above.stamp
+        self.resize(request, old_depth, new_depth)
 
     def split_after(self, path):
         """Return the node that ends with the path's last block, splitting a node if none does."""

@@ -12,7 +12,10 @@ from pathlib import Path
 
 @dataclass(eq=False)
 class Job:
-    """`chain` has an id for each full block of the prompt, which stands for the whole prefix down to it."""
+    """`chain` has an id for each full block of the prompt, which stands for the whole prefix down to it.
+
+    `answer` continues it with the ids of the answer's blocks, once they have come back in the agent's next prompt.
+    """
 
     index: int
     arrival: int
@@ -24,6 +27,9 @@ class Job:
     duration: int = 0
     seat: int = 0
     predecessors: list = field(default_factory=list)
+    previous: "Job | None" = None
+    answer: tuple = ()
+    cached_on: object = None
     wait: int = 0
     sampled: int = 0
     computed: int = 0
@@ -47,10 +53,36 @@ class Job:
 def jobs_of(trace):
     columns = trace.arrival, trace.input_tokens, trace.output_tokens, trace.session, trace.agent, trace.end
     rows = zip(trace.whole_chains.block_ids(), *(column.tolist() for column in columns), strict=True)
-    return [
+    jobs = [
         Job(index, arrival, tuple(ids.tolist()), prompt, max(output, 1), session, agent, end - arrival)
         for index, (ids, arrival, prompt, output, session, agent, end) in enumerate(rows)
     ]
+    link_turns(jobs)
+    return jobs
+
+
+def link_turns(jobs):
+    """Give each job its agent's previous one."""
+    latest = {}
+    for job in jobs:
+        job.previous = latest.get(job.agent)
+        latest[job.agent] = job
+
+
+def recognize_answer(job, block_size):
+    """If an arriving prompt holds the previous job's answer, give that job the ids of those blocks, and return it."""
+    earlier = job.previous
+    if not earlier or job.prompt < earlier.prompt + earlier.output:
+        return None
+    if job.chain[: len(earlier.chain)] != earlier.chain:
+        return None
+    earlier.answer = job.chain[len(earlier.chain) : (earlier.prompt + earlier.output - 1) // block_size]
+    return earlier if earlier.answer else None
+
+
+def known_chain(job, block_size):
+    """Return the blocks that a waiting job could share with others."""
+    return (job.chain + job.answer)[: (job.prompt + job.sampled) // block_size]
 
 
 def timing_of(path):
@@ -60,9 +92,12 @@ def timing_of(path):
 class PlainLru:
     def __init__(self, capacity):
         self.capacity, self.pins, self.idle, self.spare_slots, self.requests = capacity, Counter(), OrderedDict(), 0, []
+        self.num_shared = []
 
     def path(self, chain, earlier):
-        return [*chain, *(self.requests[earlier][0][len(chain) :] if earlier >= 0 else [])]
+        if earlier < 0 or len(chain) < self.num_shared[earlier]:
+            return list(chain)
+        return [*chain, *self.requests[earlier][0][len(chain) :]]
 
     def match(self, now, chain, earlier=-1):
         path = self.path(chain, earlier)
@@ -78,6 +113,7 @@ class PlainLru:
 
     def admit(self, now, chain, earlier, arrival, expected, blocks, slots):
         self.requests.append([self.path(chain, earlier), 0, 0])
+        self.num_shared.append(len(chain))
         self.extend(now, len(self.requests) - 1, blocks, slots)
         return len(self.requests) - 1
 
@@ -90,6 +126,26 @@ class PlainLru:
         self.requests[number][1:] = blocks, slots - blocks
         self.spare_slots += slots - blocks - spare
         self.make_room()
+
+    def share_answer(self, now, number, chain):
+        path = self.requests[number][0]
+        self.rename(dict(zip(path, chain, strict=False)))
+        path[: len(chain)] = chain
+        self.num_shared[number] = len(chain)
+
+    def rename(self, new_names):
+        """Give blocks new names. Two that then have one name become one block, as recent as the more recent."""
+        pins = Counter()
+        for block, count in self.pins.items():
+            pins[new_names.get(block, block)] += count
+        idle = OrderedDict()
+        for block in self.idle:
+            name = new_names.get(block, block)
+            if name not in pins:
+                idle[name] = None
+                idle.move_to_end(name)
+        self.pins = pins
+        self.idle = idle
 
     def make_room(self):
         while len(self.idle) > self.available():
@@ -177,7 +233,25 @@ class SlowReplica:
         return tokens
 
     def has_room(self, job):
-        return self.ceil(job.prompt + job.sampled) - self.cache.pinned_prefix(job.chain) <= self.cache.available()
+        return self.ceil(job.prompt + job.sampled) - self.pinned_prefix(job) <= self.cache.available()
+
+    def match(self, job):
+        return self.cache.match(self.now, known_chain(job, self.size), job.ticket)
+
+    def pinned_prefix(self, job):
+        return self.cache.pinned_prefix(known_chain(job, self.size))
+
+    def take(self, job):
+        """Admit a job to the cache, with the blocks and slots that it has been given."""
+        chain = known_chain(job, self.size)
+        expected = self.ceil(job.prompt + job.sampled)
+        job.ticket = self.cache.admit(self.now, chain, job.ticket, self.told(job), expected, job.blocks, job.slots)
+        job.cached_on = self
+        if job.answer:
+            self.share_answer(job)
+
+    def share_answer(self, job):
+        self.cache.share_answer(self.now, job.ticket, job.chain + job.answer)
 
     def allocate(self, job, tokens):
         blocks, slots = max((job.computed + tokens) // self.size, job.blocks), self.ceil(job.computed + tokens)
@@ -196,7 +270,7 @@ class SlowReplica:
 
     def admit(self, job, budget, loaded):
         known, size = job.prompt + job.sampled, self.size
-        matched = self.cache.match(self.now, job.chain, job.ticket)
+        matched = self.match(job)
         in_host = max(self.host.match(self.now, job.chain) if self.host else 0, matched)
         on_disk = max(self.disk.match(self.now, job.chain) if self.disk else 0, in_host)
         if self.computing_is_faster(size * (on_disk - in_host), size * in_host, size * (on_disk - in_host)):
@@ -210,9 +284,7 @@ class SlowReplica:
             job.scheduled, job.hits = self.now, (job.computed, from_host - from_gpu, job.computed - from_host)
         tokens = min(known - job.computed, budget)
         job.blocks, job.slots = max(on_disk, (job.computed + tokens) // size), self.ceil(job.computed + tokens)
-        job.ticket = self.cache.admit(
-            self.now, job.chain, job.ticket, self.told(job), self.ceil(known), job.blocks, job.slots
-        )
+        self.take(job)
         self.waiting.remove(job)
         self.running.append(job)
         self.given.append((job, tokens))
@@ -262,7 +334,7 @@ def close_the_loop(jobs, max_gap=math.inf):
         job.wait = min(max(job.arrival - latest, 0), max_gap)
 
 
-def simulate(jobs, replicas, route=None, max_model_len=math.inf, release=None):
+def simulate(jobs, replicas, route=None, max_model_len=math.inf, release=None, output_reuse=True):
     """`route(job, replicas)` gives a replica. Fills in the jobs, and returns the number of steps.
 
     With `release(held, replicas)` every arrival is held, until that gives it with a replica in place of a time.
@@ -299,6 +371,9 @@ def simulate(jobs, replicas, route=None, max_model_len=math.inf, release=None):
                 job.done = True
                 let_go(now)
                 continue
+            earlier = recognize_answer(job, first.size) if output_reuse else None
+            if earlier and earlier.cached_on:
+                earlier.cached_on.share_answer(earlier)
             if release:
                 held.append(job)
             else:

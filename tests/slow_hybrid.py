@@ -45,7 +45,8 @@ class HybridLru(PlainLru):
 
 
 def side_of(job, position):
-    return "side", job.chain[position - 1] if position <= len(job.chain) else (job, position)
+    chain = job.chain + job.answer
+    return "side", chain[position - 1] if position <= len(chain) else (job, position)
 
 
 class SlowHybrid(SlowReplica):
@@ -100,21 +101,19 @@ class SlowHybrid(SlowReplica):
 
     def has_room(self, job):
         known = job.prompt + job.sampled
-        job.fork = min(self.cache.match(self.now, job.chain, job.ticket), (known - 1) // self.size)
+        job.fork = min(self.match(job), (known - 1) // self.size)
         resumed = self.deepest(self.cache, job, job.fork)
         most = len(self.held(job, resumed * self.size, known - resumed * self.size))
         if self.window:
             most = min(most, self.width + self.ceil(min(self.budget, known)) + 1)
         else:
             most = min(max(most + (not resumed and known > self.budget), 2), self.ceil(known))
-        needed = (
-            self.ceil(known) - min(self.cache.pinned_prefix(job.chain), resumed) + self.slots_per_hybrid_block * most
-        )
+        needed = self.ceil(known) - min(self.pinned_prefix(job), resumed) + self.slots_per_hybrid_block * most
         return min(needed, self.capacity) <= self.cache.available()
 
     def admit(self, job, budget, loaded):
         known, size = job.prompt + job.sampled, self.size
-        usable, present = (known - 1) // size, self.cache.match(self.now, job.chain, job.ticket)
+        usable, present = (known - 1) // size, self.match(job)
         fork, gains, source = min(present, usable), [0, 0], None
         resumed = self.deepest(self.cache, job, fork)
         for number, tier in enumerate((self.host, self.disk)):
@@ -128,7 +127,7 @@ class SlowHybrid(SlowReplica):
         if source is not None:
             loaded[source] += self.slots_per_hybrid_block * len(self.checkpoint(resumed))
 
-        pinned = self.cache.pinned_prefix(job.chain)
+        pinned = self.pinned_prefix(job)
         job.computed, job.blocks, job.copies = size * resumed, present, max(pinned - resumed, 0)
         job.fork, job.checkpoints = fork if fork > resumed else 0, [resumed]
         if job.scheduled is None:
@@ -140,11 +139,23 @@ class SlowHybrid(SlowReplica):
         for position in self.checkpoint(resumed):
             self.cache.pin_side(number, position, side_of(job, position))
         self.keep(job, number, tokens)
-        job.ticket = self.cache.admit(self.now, job.chain, job.ticket, None, None, job.blocks, job.slots)
+        self.take(job)
         self.waiting.remove(job)
         self.running.append(job)
         self.given.append((job, tokens))
         return tokens
+
+    def share_answer(self, job):
+        """Share the answer's side blocks too. One that the cache has from another request stays private."""
+        super().share_answer(job)
+        cache = self.cache
+        new_names = {}
+        for position in range(len(job.chain) + 1, len(job.chain + job.answer) + 1):
+            shared = side_of(job, position)
+            if shared not in cache.pins and shared not in cache.idle:
+                new_names["side", (job, position)] = shared
+        cache.rename(new_names)
+        cache.sides[job.ticket] = [(position, new_names.get(side, side)) for position, side in cache.sides[job.ticket]]
 
     def keep(self, job, number, tokens):
         for position in self.kept(job, job.computed, tokens):

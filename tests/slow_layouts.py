@@ -8,7 +8,7 @@ from collections import Counter, deque
 from dataclasses import dataclass, field
 from fractions import Fraction
 
-from slow_engine import Job
+from slow_engine import Job, known_chain, recognize_answer
 
 NOTHING_KNOWN = {"tool": 0, "stop": 0}
 
@@ -139,14 +139,18 @@ class Rank:
         return next(stay for stay in self.waiting if stay.job is chosen)
 
     def has_room(self, stay, spare=0):
-        needed = self.ceil(stay.known + self.drafts) - self.cache.pinned_prefix(stay.job.chain)
+        needed = self.ceil(stay.known + self.drafts) - self.cache.pinned_prefix(known_chain(stay.job, self.size))
         return needed + spare <= self.cache.available()
 
     def take(self, stay, blocks, slots):
         stay.blocks, stay.slots, job = blocks, slots, stay.job
         stay.ticket = self.cache.admit(
-            self.now, job.chain, stay.ticket, told(job), self.ceil(stay.known), blocks, slots
+            self.now, known_chain(job, self.size), stay.ticket, told(job), self.ceil(stay.known), blocks, slots
         )
+        if not self.only_prefills:
+            job.cached_on = stay
+            if job.answer:
+                self.cache.share_answer(self.now, stay.ticket, job.chain + job.answer)
 
     def park(self, stay, microseconds):
         stay.lands = self.link_free = max(self.link_free, self.now) + microseconds
@@ -155,7 +159,7 @@ class Rank:
     def admit(self, stay):
         job, size, timing = stay.job, self.size, self.timing
         self.waiting.remove(stay)
-        present = self.cache.match(self.now, job.chain, stay.ticket)
+        present = self.cache.match(self.now, known_chain(job, size), stay.ticket)
         if stay.in_transit:
             self.take(stay, present, self.ceil(job.prompt + self.drafts))
             stay.computed, job.transferred = job.prompt - 1, job.prompt - size * present
@@ -409,6 +413,7 @@ class Cluster:
     route: object = None
     choose: object = None
     max_model_len: float = math.inf
+    output_reuse: bool = True
 
     def __post_init__(self):
         self.groups, self.held_up, self.has_rules = [], set(), bool(self.route or self.choose)
@@ -473,6 +478,7 @@ class Cluster:
             while arrivals.next_time() == now:
                 job = arrivals.pop()
                 if self.is_served(job):
+                    self.share_previous_answer(job, now)
                     front_ps = self.timing.get("front_ps", 0) + self.timing.get("front_token_ps", 0) * job.prompt
                     job.routed_at = now + front_ps // 10**6
                     in_front_end.append(job)
@@ -490,6 +496,13 @@ class Cluster:
             for group in self.groups:
                 if group in woken:
                     group.start(now)
+
+    def share_previous_answer(self, job, now):
+        earlier = recognize_answer(job, self.size) if self.output_reuse else None
+        if earlier and (stay := earlier.cached_on):
+            stay.rank.cache.share_answer(now, stay.ticket, earlier.chain + earlier.answer)
+            if stay.rank.waiting and (not earlier.done or stay.rank.choose):
+                stay.rank.group.poke(now)
 
     def end_steps(self, now):
         ended = []

@@ -76,6 +76,7 @@ class Seats(Arrivals):
                 agent=(self.num_plays, request.agent),
                 seat=seat,
                 predecessors=[copies[earlier] for earlier in request.predecessors if earlier in copies],
+                previous=copies.get(request.previous),
                 wait=request.wait,
             )
             copies[request] = job

@@ -65,10 +65,21 @@ cdef class Cache:
     cpdef int32_t pinned_prefix(self, Chain chain) noexcept  # Leading blocks that running requests already pin
     cdef int64_t next_expiry(self) noexcept                  # When the next block expires
 
+    # An answer's blocks are private to its request, since nobody knows yet whether a prompt will ever hold them. When
+    # one does, call this before `match` or `admit` for that prompt. `request` is the one that wrote the answer, and
+    # `chain` is the new prompt, cut after the last block that it has in common with the answer. Any request can then
+    # hit those blocks. Their recency, uses and notes stay as they were, and a block that is cached twice is kept once.
+    #
+    # `request` may be released, evicted or still running. If it runs, the blocks that it has yet to fill are shared
+    # too. If it is admitted again after a preemption, pass `admit` as much of `chain` as it has tokens for, and then
+    # call this with its new number. Raises ValueError unless `chain` begins with the request's own.
+    cpdef int share_answer(self, int64_t now, int32_t request, Chain chain) except -1
+
     # A faster way for a replay, which knows beforehand how the tree grows and what fits.
     cdef int reserve(self, size_t num_nodes, size_t num_requests) except -1
     cdef int admit_precomputed(self, int64_t now, const Arrival* arrival, int32_t node, const TreeGrowth* growth,
                                const ReuseSpans* reuse, bint evict) except -1
+    cdef int extend_precomputed(self, int64_t now, int32_t request, int32_t node, const TreeGrowth* growth) except -1
     cdef int make_room(self) except -1
     cdef int unpin(self, int64_t now, int32_t request, const Outcome* outcome) except -1
     cdef int drain(self) except -1

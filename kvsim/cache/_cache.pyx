@@ -107,16 +107,14 @@ cdef class Cache:
         self.current = request
         advance_time(self, now)
 
-        cdef Chain indexed = self.index.known_prefix(chain)
-        cdef int32_t node = node_ending_at(self, indexed)
-        if indexed.length < chain.length:
-            node = self.create_node(node, chain.length)
-            indexed = Chain(self.index.add(chain, indexed.length, node), chain.length)
+        cdef Chain indexed
+        cdef int32_t node = add_chain(self, chain, &indexed)
         if expected < chain.length:
             node = node_ending_at(self, prefix(self.index.table, indexed, expected))
 
         cdef int32_t private_node = self.holdings[earlier].private_node if earlier >= 0 else 0
-        self.holdings.push_back(Holding(chain=indexed, blocks=0, slots=0, expected=expected, private_node=private_node))
+        self.holdings.push_back(
+            Holding(chain=indexed, blocks=0, slots=0, expected=expected, private_node=private_node, is_released=False))
         if self.has(ON_REUSE):
             list_reuse_spans(self, request, node)
         register_request(self, request, &arrival, expected)
@@ -153,11 +151,39 @@ cdef class Cache:
         self.pinned.remove(shared)
         self.private_slots -= holding.slots - shared.length
         self.used -= holding.slots - holding.blocks
+        holding.is_released = True
         if self.requests:
             self.requests[request].kept = holding.blocks
-            if self.has(ON_RESIZE):
-                announce_resize(self, request)
+            announce_resize(self, holding, holding.expected, holding.blocks)
         return self.unpin(now, request, &outcome)
+
+    cpdef int share_answer(self, int64_t now, int32_t request, Chain chain) except -1:
+        """Make a request's private blocks those of `chain` at the same depths. `_cache.pxd` says when to call it."""
+        cdef Holding* holding = &self.holdings[request]
+        cdef Chain old_chain = holding.chain
+        if chain.length <= old_chain.length:
+            return 0
+        cdef Chain known = self.index.known_prefix(chain)
+        if known.length < old_chain.length or prefix(self.index.table, known, old_chain.length).lane != old_chain.lane:
+            raise ValueError(f"the chain does not begin with the prompt of request {request}")
+        self.current = request
+        advance_time(self, now)
+        if not holding.is_released:
+            settle_expected_blocks(self, holding)
+
+        cdef int32_t answer_node = detach_private_blocks(self, holding, chain.length)
+        if answer_node and known.length == old_chain.length:
+            # The usual case: no prompt has had these blocks before, so the node only has to be made findable.
+            holding.chain = Chain(self.index.add(chain, known.length, answer_node), chain.length)
+        else:
+            add_chain(self, chain, &holding.chain)
+            if answer_node:
+                merge_into_chain(self, request, answer_node)
+        if self.has(ON_REUSE):
+            record_use_of_answer(self, request, old_chain.length)
+        if not holding.is_released:
+            recount_pinned_blocks(self, request, old_chain)
+        return 0
 
     cpdef int64_t available(self) noexcept:
         """Return how many slots are free or hold an evictable block."""
@@ -187,15 +213,9 @@ cdef class Cache:
         A caller that has more to pin for this request passes `evict=False`, and calls `make_room` itself.
         """
         cdef int32_t request = self.num_requests
-        cdef int32_t origin
         self.current = request
         advance_time(self, now)
-        while self.num_nodes < growth.num_nodes:
-            origin = growth.origin[self.num_nodes]
-            if origin < 0:
-                split_node(self, -origin, growth.end[self.num_nodes])
-            else:
-                self.create_node(origin, growth.end[self.num_nodes])
+        grow_tree(self, growth)
         register_request(self, request, arrival, self.nodes[node].end)
         if self.deadline:
             count_expired_misses(self, request, node)
@@ -204,6 +224,28 @@ cdef class Cache:
             announce_arrival(self, request, reuse)
         if evict and self.used > self.capacity:
             self.make_room()
+        return 0
+
+    cdef int extend_precomputed(self, int64_t now, int32_t request, int32_t node, const TreeGrowth* growth) except -1:
+        """Add the nodes that `growth` lists, and move a request's pin down to `node`, a new child of its deepest.
+
+        The caller then makes room.
+        """
+        cdef int32_t parent = self.pins[request].node
+        self.current = request
+        advance_time(self, now)
+        grow_tree(self, growth)
+        if node == parent:
+            return 0
+        pin_path(self, request, node, self.nodes[node].end)
+        self.nodes[parent].pins -= 1
+        if self.details:
+            self.details[parent].uses -= 1
+            self.copy_notes(parent, node)
+        if self.requests:
+            self.requests[request].kept = self.nodes[node].end
+        if self.has(ON_RESIZE):
+            self.hooks.call(ON_RESIZE, node, self.nodes[node].end - self.nodes[node].start, 0, 0)
         return 0
 
     cdef inline int make_room(self) except -1:
@@ -571,19 +613,136 @@ cdef int announce_with_expected_blocks(Cache cache, int32_t request) except -1:
     return 0
 
 
-cdef int announce_resize(Cache cache, int32_t request) except -1:
-    """Call `on_resize` for each node in which the request holds more or fewer blocks than it was expected to."""
-    cdef Holding* holding = &cache.holdings[request]
-    cdef int32_t low = min(holding.blocks, holding.expected)
-    cdef int32_t high = max(holding.blocks, holding.expected)
+cdef int announce_resize(Cache cache, Holding* holding, int32_t old_depth, int32_t new_depth) except -1:
+    """Call `on_resize` for each node of a request's path between two depths. The policy has counted to the first."""
+    if not cache.has(ON_RESIZE):
+        return 0
+    cdef int32_t low = min(old_depth, new_depth)
+    cdef int32_t high = max(old_depth, new_depth)
     cdef int32_t node = node_at_depth(cache, holding, high)
     cdef int32_t blocks
     while low < high:
         blocks = high - max(cache.nodes[node].start, low)
-        cache.hooks.call(ON_RESIZE, node, blocks if holding.blocks > holding.expected else -blocks, 0, 0)
+        cache.hooks.call(ON_RESIZE, node, blocks if new_depth > old_depth else -blocks, 0, 0)
         high -= blocks
         node = cache.nodes[node].parent
     return 0
+
+
+# Answers that come back in a later prompt
+
+cdef int settle_expected_blocks(Cache cache, Holding* holding) except -1:
+    """Tell the policy how many private blocks a running request has, which it would otherwise hear at the release.
+
+    Other requests may now hit those blocks, or cache the next ones first, so the count cannot wait any longer.
+    """
+    cdef int32_t depth = max(holding.blocks, min(holding.expected, holding.chain.length))
+    announce_resize(cache, holding, holding.expected, depth)
+    holding.expected = depth
+    return 0
+
+
+cdef int announce_shared_answer(Cache cache, int32_t request, int32_t num_cached, int32_t depth) except -1:
+    """Tell the policy of the blocks that a request has just added to its shared answer, down to `depth`.
+
+    The first `num_cached` blocks of its path were cached before, and so have been counted.
+    """
+    cdef Holding* holding = &cache.holdings[request]
+    cdef int32_t num_counted = max(num_cached, holding.expected)
+    holding.expected = depth
+    if num_counted >= depth:
+        return 0
+    # New nodes get the notes of the one above. The root has none, so a node directly under it keeps its own.
+    cdef int32_t last_counted = node_at_depth(cache, holding, max(num_counted, 1))
+    cdef int32_t node = cache.pins[request].node
+    while node != last_counted:
+        cache.copy_notes(last_counted, node)
+        node = cache.nodes[node].parent
+    return announce_resize(cache, holding, num_counted, depth)
+
+
+cdef int32_t detach_private_blocks(Cache cache, Holding* holding, int32_t depth) except -1:
+    """Return a node with the request's private blocks that ends at `depth`, or 0. Deeper blocks stay private."""
+    cdef int32_t node = holding.private_node
+    if not node:
+        return 0
+    if cache.nodes[node].cached_end > depth:
+        return split_node(cache, node, depth)
+    cache.nodes[node].end = depth
+    holding.private_node = 0
+    return node
+
+
+cdef int merge_into_chain(Cache cache, int32_t request, int32_t answer_node) except -1:
+    """Move an answer's cached blocks to the nodes that the request's chain has at their depths, and drop its own node.
+
+    Those nodes exist because another prompt had the same blocks. Any that they still hold are not cached twice.
+    """
+    cdef Holding* holding = &cache.holdings[request]
+    cdef Node answer = cache.nodes[answer_node]
+    if answer.cached_end == answer.start:
+        return 0
+    cdef Chain answer_chain = prefix(cache.index.table, holding.chain, answer.cached_end)
+    cdef int32_t num_cached = cache.index.resident(answer_chain, cache.nodes)
+    cdef int32_t last_cached = node_ending_at(cache, prefix(cache.index.table, answer_chain, num_cached))
+    cdef int32_t target = node_ending_at(cache, answer_chain)
+    if num_cached > answer.start and cache.has(ON_RESIZE):
+        cache.hooks.call(ON_RESIZE, answer_node, answer.start - num_cached, 0, 0)
+
+    # Pinning the path caches it, and counts the request as a user of it instead of the answer's node.
+    cdef int32_t pinned_node = cache.pins[request].node
+    pin_path(cache, request, target, answer.cached_end)
+    if cache.details:
+        cache.details[answer_node].uses -= 1
+        if is_evictable(cache, answer_node):
+            cache.remove_leaf(answer_node)
+    cache.nodes[answer_node].cached_end = answer.start
+    cache.used -= answer.cached_end - answer.start
+    pass_up_to_parent(cache, answer_node)
+
+    cdef int32_t node = target
+    while node != last_cached:
+        cache.nodes[node].recency = answer.recency
+        if cache.details:
+            cache.copy_notes(answer_node, node)
+        node = cache.nodes[node].parent
+    if answer.recency >= cache.nodes[target].recency:
+        cache.nodes[target].recency = answer.recency
+        cache.node_by_recency[answer.recency] = target
+    if cache.deadline:
+        cache.deadline[target] = max(cache.deadline[target], cache.deadline[answer_node])
+
+    if holding.private_node:
+        # The rest of the answer now hangs under the chain, and is still the request's deepest node.
+        cache.nodes[holding.private_node].parent = target
+        cache.nodes[target].children += 1
+        cache.node_by_recency[answer.recency] = holding.private_node
+        cache.pins[request].node = pinned_node
+    if holding.private_node or holding.is_released:
+        cache.nodes[target].pins -= 1
+    cache.nodes[answer_node].pins = 0
+    if cache.overridden and is_evictable(cache, target):
+        cache.add_leaf(target)
+    return 0
+
+
+cdef void record_use_of_answer(Cache cache, int32_t request, int32_t start) noexcept:
+    """Note the request as a user of its chain past depth `start`, so that `on_reuse` names it for its answer too."""
+    cdef int32_t node = cache.index.node_at(cache.holdings[request].chain)
+    while cache.nodes[node].end > start:
+        cache.details[node].newest_user = max(cache.details[node].newest_user, request)
+        node = cache.nodes[node].parent
+
+
+cdef int recount_pinned_blocks(Cache cache, int32_t request, Chain old_chain) except -1:
+    """Count as shared those of a running request's pinned blocks that its chain has grown to cover."""
+    cdef Holding* holding = &cache.holdings[request]
+    cdef Chain was_shared = prefix(cache.index.table, old_chain, holding.blocks)
+    cdef Chain shared = prefix(cache.index.table, holding.chain, holding.blocks)
+    cache.pinned.add(shared)
+    cache.pinned.remove(was_shared)
+    cache.private_slots -= shared.length - was_shared.length
+    return note_where_pin_stops(cache, request, holding.blocks)
 
 
 # Pins
@@ -626,10 +785,18 @@ cdef inline int32_t move_pin_down(Cache cache, int32_t request, int32_t depth) e
     cache.nodes[old_node].pins -= 1
     if cache.details:
         cache.details[old_node].uses -= 1
-    forget_mid_node_pin(cache, request)
-    if depth < min(cache.nodes[node].end, holding.chain.length):
-        cache.pinned_mid_node.push_back(request)
+        if holding.expected < min(depth, holding.chain.length):
+            announce_shared_answer(cache, request, hit, min(depth, holding.chain.length))
+    note_where_pin_stops(cache, request, depth)
     return hit
+
+
+cdef inline int note_where_pin_stops(Cache cache, int32_t request, int32_t depth) except -1:
+    """List the request in `pinned_mid_node` if its pin, at this depth, stops before the end of a shared node."""
+    forget_mid_node_pin(cache, request)
+    if depth < min(cache.nodes[cache.pins[request].node].end, cache.holdings[request].chain.length):
+        cache.pinned_mid_node.push_back(request)
+    return 0
 
 
 cdef inline int split_at_other_pins(Cache cache, int32_t request, Chain chain) except -1:
@@ -698,6 +865,18 @@ cdef inline bint is_evictable(Cache cache, int32_t node) noexcept:
     return record.cached_end > record.start and not record.children and not record.pins
 
 
+cdef inline int grow_tree(Cache cache, const TreeGrowth* growth) except -1:
+    """Add the nodes that `growth` lists and the tree does not have yet."""
+    cdef int32_t origin
+    while cache.num_nodes < growth.num_nodes:
+        origin = growth.origin[cache.num_nodes]
+        if origin < 0:
+            split_node(cache, -origin, growth.end[cache.num_nodes])
+        else:
+            cache.create_node(origin, growth.end[cache.num_nodes])
+    return 0
+
+
 cdef int32_t node_at_depth(Cache cache, Holding* holding, int32_t depth) except -1:
     """Return the node of a request's block at this depth. Past its chain, create or lengthen its private node."""
     if depth <= holding.chain.length:
@@ -712,6 +891,17 @@ cdef int32_t node_at_depth(Cache cache, Holding* holding, int32_t depth) except 
             # The policy did not see this node on arrival, so it gets the notes of the prompt's last node.
             cache.copy_notes(parent, node)
     cache.nodes[node].end = max(cache.nodes[node].end, depth)
+    return node
+
+
+cdef inline int32_t add_chain(Cache cache, Chain driver_chain, Chain* indexed) except -1:
+    """Return the node that ends where a driver's chain ends, adding one if need be. Set `indexed` to that chain."""
+    cdef Chain known = cache.index.known_prefix(driver_chain)
+    cdef int32_t node = node_ending_at(cache, known)
+    if known.length < driver_chain.length:
+        node = cache.create_node(node, driver_chain.length)
+        known = Chain(cache.index.add(driver_chain, known.length, node), driver_chain.length)
+    indexed[0] = known
     return node
 
 
@@ -747,8 +937,10 @@ cdef int32_t split_node(Cache cache, int32_t lower, int32_t depth) except -1:
         cache.remove_leaf(lower)
     cache.nodes[upper] = Node(parent=old.parent, start=old.start, end=depth, cached_end=min(old.cached_end, depth),
                               children=1 if lower_is_cached else 0, pins=0, recency=old.recency)
-    if only_upper_is_cached and old.recency and cache.node_by_recency[old.recency] == lower:
-        cache.node_by_recency[old.recency] = upper
+    # Plain LRU passes no recency up to a parent. The node at which it stopped evicting is thus listed as the oldest.
+    cdef int32_t recency = max(old.recency, cache.oldest_recency)
+    if only_upper_is_cached and recency <= cache.num_releases and cache.node_by_recency[recency] == lower:
+        cache.node_by_recency[recency] = upper
     old.parent = upper
     old.start = depth
     old.cached_end = max(old.cached_end, depth)

@@ -24,7 +24,7 @@ from kvsim.cache._records cimport Chain
 
 # Names every block of a request, including those past its prompt.
 cdef struct Path:
-    Chain chain    # Its prompt, on the driver's lanes
+    Chain chain    # Its prompt and any shared part of its answer, on the driver's lanes
     int32_t owner  # A number of its own that stays the same across preemptions
 
 
@@ -54,6 +54,7 @@ cdef class Checkpoints(HybridBlocks):
     cdef int64_t key(self, Path path, int32_t position) noexcept
     cdef int32_t deepest_checkpoint(self, Path path, int32_t limit) noexcept
     cdef int32_t slots_to_pin(self, Path path, int32_t position) noexcept
+    cdef int share_answer(self, int32_t request, Path path) except -1  # Call it along with the cache's own
 
     # These pin without evicting. The driver's next call to the cache makes the room.
     cdef Holder* begin(self, int32_t request, Path path, int32_t prompt_end, int32_t fork) except NULL

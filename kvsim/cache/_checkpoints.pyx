@@ -1,6 +1,6 @@
 """Tracks where a hybrid model can resume a prefix. `_checkpoints.pxd` explains the terms and the state."""
 
-from cython.operator cimport dereference, predecrement
+from cython.operator cimport dereference, predecrement, preincrement
 from libc.stdint cimport INT32_MAX, int32_t, int64_t
 
 from kvsim.cache._cache cimport Hook
@@ -11,6 +11,11 @@ from kvsim.cache._records cimport Details, HybridInfo, Node
 cdef inline int64_t key_of(int64_t lane, int32_t position) noexcept:
     """Pack a lane and a position into one number, so that the keys of a lane sort together by position."""
     return lane * (<int64_t>1 << 32) + position
+
+
+cdef inline int64_t private_lane(Path path) noexcept:
+    """Return the lane of a request's blocks past its chain. It is negative, and no other request has it."""
+    return -1 - <int64_t>path.owner
 
 
 cdef class Checkpoints(HybridBlocks):
@@ -29,8 +34,7 @@ cdef class Checkpoints(HybridBlocks):
     cdef int64_t key(self, Path path, int32_t position) noexcept:
         """Return the key of the hybrid block at this position. Requests with the same prefix get the same key."""
         if position > path.chain.length:
-            # Blocks past the prompt are private, so they get a negative lane that no other request has.
-            return key_of(-1 - <int64_t>path.owner, position)
+            return key_of(private_lane(path), position)
         return key_of(prefix(self.lanes, path.chain, position).lane, position)
 
     cdef int32_t deepest_checkpoint(self, Path path, int32_t limit) noexcept:
@@ -67,6 +71,28 @@ cdef class Checkpoints(HybridBlocks):
             if entry == self.resident.end() or not self.cache.nodes[dereference(entry).second].pins:
                 num_unpinned += 1
         return num_unpinned * self.slots
+
+    cdef int share_answer(self, int32_t request, Path path) except -1:
+        """Let any request find the private hybrid blocks that lie on a request's chain, now that it has grown.
+
+        One that the cache already has from another request stays private, until it is evicted.
+        """
+        if self.holders.count(request):
+            self.holders[request].path = path
+        cdef int64_t lane_key = key_of(private_lane(path), 0)
+        cdef int64_t shared_key
+        cdef int32_t node
+        cdef map[int64_t, int32_t].iterator entry = self.resident.upper_bound(lane_key)
+        while entry != self.resident.end() and dereference(entry).first <= lane_key + path.chain.length:
+            node = dereference(entry).second
+            shared_key = self.key(path, self.cache.hybrid_info[node].position)
+            if self.resident.count(shared_key):
+                preincrement(entry)
+                continue
+            entry = self.resident.erase(entry)
+            self.resident[shared_key] = node
+            self.cache.hybrid_info[node].key = shared_key
+        return 0
 
     # A running request's hybrid blocks
 

@@ -82,11 +82,12 @@ cdef struct Pin:
 
 # The memory that a request holds between `admit` and `release`.
 cdef struct Holding:
-    Chain chain           # Its prompt, on the NodeIndex's own lanes
+    Chain chain           # Its prompt and any shared part of its answer, on the NodeIndex's own lanes
     int32_t blocks        # Pinned blocks: a prefix of its chain, and then blocks that are private to it
     int32_t slots         # Those blocks, and any other slots, such as a part-filled block
     int32_t expected      # How many blocks the policy was told that it would keep
     int32_t private_node  # The node of its blocks past the chain, or 0 if it has none
+    int32_t is_released   # Whether it has ended. The record stays, since its answer may yet be shared.
 
 
 # The nodes that a replay's tree must have. Node n ends at depth `end[n]`. If `origin[n]` is 0 or more, it is a new

@@ -249,5 +249,8 @@ class Replicas(Protocol):
     def ever_sent(self, request: EngineRequest) -> PerReplica:
         """Return, for each replica, the longest prefix of the request's prompt that was ever routed there."""
 
+    def ever_held(self, request: EngineRequest) -> PerReplica:
+        """Return `ever_sent`, extended by any answer that the replica wrote. No replica can match more than this."""
+
     def active_blocks_with(self, request: EngineRequest) -> PerReplica:
         """Return, for each replica, the distinct prompt blocks of its requests if this one joined them."""

@@ -68,6 +68,11 @@ class Setup(ModelOptions):
     )
 
     engine: Literal["vllm", "sglang"] = option("vllm", "The engine whose scheduler and default settings are simulated.")
+    output_reuse: bool = option(
+        True,
+        "Let a request hit the cached blocks of its agent's previous answer, where its prompt holds that answer.  "
+        "[default: on]",
+    )
     speculative_tokens: int = option(
         0,
         "Number of draft tokens that speculative decoding checks in each step; 0 turns it off.",

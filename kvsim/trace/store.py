@@ -193,6 +193,7 @@ def _read_optional_columns(table: "Table", num_models: int, num_sources: int) ->
         "written_5m_tokens": (UNKNOWN, _INT32_MAX),
         "ttft": (UNKNOWN, _MAX_TIME),
         "source": (0, num_sources - 1),
+        "repeated_output_tokens": (UNKNOWN, _INT32_MAX),
     }
     columns = {
         name: _integers(table, _stored_name(name), least, most).astype(OPTIONAL_COLUMNS[name].dtype)

@@ -74,6 +74,7 @@ OPTIONAL_COLUMNS: dict[str, np.generic] = {
     "written_5m_tokens": np.int32(0),
     "ttft": np.int64(UNKNOWN),
     "source": np.int32(0),
+    "repeated_output_tokens": np.int32(UNKNOWN),
 }
 
 
@@ -224,6 +225,8 @@ class RequestTable:
     """The time to the first token as the log measured it, in microseconds, or UNKNOWN. No policy or rule sees it."""
     source: np.ndarray = field(default_factory=_not_given)
     """An index into `sources` and `source_names`. All of a session's requests have the same."""
+    repeated_output_tokens: np.ndarray = field(default_factory=_not_given)
+    """How many leading tokens of its agent's previous answer the prompt repeats. UNKNOWN leaves it to the lengths."""
     extra_columns: dict[str, np.ndarray] = field(default_factory=dict)
     """The user's own numbers, with NaN for none."""
     tool_names: list[str] = field(default_factory=list)

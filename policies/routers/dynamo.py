@@ -24,8 +24,8 @@ class DynamoRouter(Router):
         def cost(index: int) -> float:
             return loads[index] - self.credit(request, replicas[index])
 
-        # A replica cannot have cached more than it was sent, which rules most out without a look at their caches.
-        lower_bounds = loads - self.max_credit * replicas.ever_sent(request)
+        # A replica cannot have cached more than it was sent or wrote. That rules most out with no look at their caches.
+        lower_bounds = loads - self.max_credit * replicas.ever_held(request)
         return replicas[random.choice(lower_bounds.least(cost))]
 
     def credit(self, request: EngineRequest, replica: ReplicaView) -> float:

@@ -33,8 +33,8 @@ class LlmdRouter(Router):
             num_matched = replica.ever_sent(request) if self.estimated else replica.matched(request)
             return -(self.prefix_weight * num_matched / num_blocks + room_scores[index] + queue_scores[index])
 
-        # A replica cannot have cached more than it was sent, which rules most out without a look at their caches.
-        best_prefix_costs = -max(self.prefix_weight, 0) / num_blocks * replicas.ever_sent(request)
+        # A replica cannot have cached more than it was sent or wrote. That rules most out with no look at their caches.
+        best_prefix_costs = -max(self.prefix_weight, 0) / num_blocks * replicas.ever_held(request)
         lower_bounds = best_prefix_costs - room_scores - queue_scores
         return replicas[random.choice(lower_bounds.least(cost))]
 

@@ -86,6 +86,7 @@ class RandomDriver:
         self.log = log
         self.running = []
         self.preempted = []
+        self.finished = []
 
     def admit(self, now):
         if self.preempted and self.draw.random() < 0.6:
@@ -129,13 +130,33 @@ class RandomDriver:
         self.cache.release(now, request.number, outcome)
         if preempted:
             self.preempted.append((row, request.number))
+        elif request.most_blocks == math.inf:
+            self.finished.append((row, request.number))
+
+    def share_answer(self, now):
+        """Say that some longer prompt holds the answer of a request that is running, preempted or finished."""
+        unbounded = [request for request in self.running if request.most_blocks == math.inf]
+        requests = self.draw.choice([unbounded, self.preempted, self.finished])
+        if not requests:
+            return
+        index = self.draw.randrange(len(requests))
+        request = requests[index]
+        row, number = (request.row, request.number) if requests is unbounded else request
+        longer = [other for other, chain in enumerate(self.chains) if chain.startswith(self.chains[row])]
+        row = self.draw.choice(longer)
+        self.cache.share_answer(now, number, self.names[row])
+        if requests is unbounded:
+            request.row = row
+        else:
+            requests[index] = (row, number)
 
     def match(self, now):
         self.log.append([self.cache.match(now, name, -1) for name in self.names])
         self.log.append([self.cache.match(now, self.names[row], earlier) for row, earlier in self.preempted])
 
     def call_at_random(self, now):
-        self.draw.choice([self.admit, self.admit, self.extend, self.extend, self.release, self.match])(now)
+        calls = [self.admit, self.admit, self.extend, self.extend, self.release, self.match, self.share_answer]
+        self.draw.choice(calls)(now)
         self.log.append((self.cache.available(), [self.cache.pinned_prefix(name) for name in self.names]))
 
 
@@ -146,9 +167,9 @@ def answers(seed, make_cache, name_chain):
     trace = trace_of([(0, 0, chain) for chain in chains])
     names = [name_chain(trace, row, chain) for row, chain in enumerate(chains)]
     log = []
-    drivers = [RandomDriver(make_cache(trace, draw.randint(6, 16)), draw, chains, names, log) for _ in range(2)]
+    drivers = [RandomDriver(make_cache(trace, draw.randint(6, 12)), draw, chains, names, log) for _ in range(2)]
     now = 0
-    for _ in range(150):
+    for _ in range(175):
         now += draw.choice([0, 0, 1, 3, 40]) * SECOND
         draw.choice(drivers).call_at_random(now)
     return log
@@ -204,6 +225,16 @@ def test_random_calls_get_the_answers_of_the_slow_reference(policy):
 def test_the_calls_tell_policies_apart():
     differing = sum(slow_answers(seed, "lru") != slow_answers(seed, "lfu") for seed in SEEDS)
     assert differing > len(SEEDS) / 2
+
+
+def test_an_answer_cannot_be_shared_with_a_prompt_that_does_not_continue_its_own():
+    trace = trace_of([(0, 0, "ab"), (0, 0, "axc")])
+    lanes = LaneTable(trace.chains.lane_parent, trace.chains.lane_start)
+    cache = CacheMaker(find_policy("lru"), trace, 1).make(9, 0, lanes=lanes)
+    arrival = dict.fromkeys(("session", "agent", "kind", "row", "blocks", "input_tokens", "hint"), 0)
+    request = cache.admit(0, {"lane": trace.chains.lane[0], "length": 2}, -1, arrival, 3, 3, 3)
+    with pytest.raises(ValueError, match="does not begin with the prompt of request 0"):
+        cache.share_answer(0, request, {"lane": trace.chains.lane[1], "length": 3})
 
 
 def test_a_driver_cannot_pin_more_than_fits():

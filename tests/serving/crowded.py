@@ -42,6 +42,18 @@ def trace_of(requests, block_size):
     return builder.finish(interner, block_size, Origin("test", "test"))
 
 
+def next_turn(request, earlier_requests, block_size, draw):
+    """Return the request, often with a prompt that holds its agent's previous prompt and answer, or nearly so."""
+    turns = [earlier for earlier in earlier_requests if earlier[2:4] == request[2:4]]
+    if not turns or draw.random() < 0.3:
+        return request
+    chain, rest, output = turns[-1][4:]
+    num_blocks, rest = divmod(max(rest + output + draw.choice([-1, 0, 0, 1, 4]), 0), block_size)
+    # Few letters, so that different agents often write the same answer.
+    chain += "".join(draw.choices("aab", k=num_blocks))
+    return (*request[:4], chain, rest, request[6]) if len(chain) < 16 else request
+
+
 @dataclass
 class Case:
     trace: Trace
@@ -58,6 +70,7 @@ class Case:
     hybrid: CacheLayout | None = None
     interval: int = 0
     pool: int = 0
+    output_reuse: bool = True
 
     @classmethod
     def drawn(cls, seed, tiers=False, replicas=False):
@@ -69,7 +82,8 @@ class Case:
             chain = base[: max(len(base) - draw.choice([0, 0, 0, 1, 3]), 0)]
             chain += "".join(draw.choices("abc", k=draw.choice([0, 0, 1, 2, 4])))
             rest, output = draw.choice([0, draw.randrange(size)]), draw.choice([0, 1, 2, 3, 5, 9, 14])
-            requests.append((now, draw.choice([0, 1, 5]), draw.randrange(5), draw.randrange(2), chain, rest, output))
+            request = (now, draw.choice([0, 1, 5]), draw.randrange(5), draw.randrange(2), chain, rest, output)
+            requests.append(next_turn(request, requests, size, draw) if seed % 5 < 3 else request)
         speeds = {"host_token_ps": 10**9 + 7, "disk_token_ps": draw.choice([0, 10**9 + 3, 15 * 10**9, 10**11])}
         return cls(
             trace_of(requests, size),
@@ -103,7 +117,12 @@ class Case:
         limits = {"max_num_batched_tokens": self.budget, "max_num_seqs": self.seqs, "max_model_len": self.max_model_len}
         sizes = zip(TIERS, (self.host, self.disk, self.pool), strict=True)
         tiers = tuple(Tier(kind, blocks, timing[f"{kind.name}_token_ps"]) for kind, blocks in sizes if blocks)
-        setup = Setup(replicas=self.replicas, prefix_cache_retention_interval=self.interval, **limits)
+        setup = Setup(
+            replicas=self.replicas,
+            prefix_cache_retention_interval=self.interval,
+            output_reuse=self.output_reuse,
+            **limits,
+        )
         return Engine(setup, StepTime(table, table, **timing), self.capacity, tiers, *rules, hybrid=self.hybrid)
 
     def fast(self, seed=0, **rules):
@@ -126,7 +145,7 @@ class Case:
                 slow_hybrid.SlowHybrid, self.hybrid.slots_per_hybrid_block, self.hybrid.window, self.interval
             )
         replicas = [make(self.trace.block_size, self.timing, *sizes, choose) for _ in range(self.replicas)]
-        steps = slow_engine.simulate(jobs, replicas, route, self.max_model_len or np.inf, release)
+        steps = slow_engine.simulate(jobs, replicas, route, self.max_model_len or np.inf, release, self.output_reuse)
         return steps, {
             job.index: (
                 job.replica,

@@ -189,8 +189,8 @@ def some_features(seed):
 
 
 def layouts_with(features, load):
-    # A closed loop sends less while the engine is full, so it takes more cases for SGLang to retract as often.
-    count = 360 if features == ["sglang"] and load != "recorded" else 120
+    # SGLang keeps room for output, so it takes more cases for it to retract often enough.
+    count = 360 if features == ["sglang"] else 120
     return [Layout.drawn(seed, features).under(load, seed) for seed in range(count)]
 
 

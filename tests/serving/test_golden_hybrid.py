@@ -18,6 +18,7 @@ def simulated(row):
         GOLDEN / row["trace"],
         model=GOLDEN / row["model"],
         timing=ROOT / "tests" / "golden_timing.toml",
+        output_reuse=False,
         capacity=f"{row['capacity_bytes']}B",
         speedup=1 / int(row["stretch"]),
         prefix_cache_retention_interval=int(row["retention_interval"]),

@@ -26,6 +26,7 @@ def test_golden_row(row):
     table = kvsim.simulate(
         trace.head(int(row["requests"])) if row["requests"] else trace,
         timing=TIMING,
+        output_reuse=False,
         speedup=1 / int(row["stretch"]),
         capacity=row["capacity_blocks"],
         host_memory=row["host_blocks"],

@@ -17,6 +17,7 @@ def test_within_one_percent(row):
     table = kvsim.simulate(
         GOLDEN / row["trace"],
         timing=TIMING,
+        output_reuse=False,
         speedup=1 / int(row["stretch"]),
         capacity=row["capacity_blocks"],
         acceptance_length=float(row["acceptance_length"]),

@@ -44,7 +44,8 @@ def test_a_question_about_all_replicas_equals_one_about_each():
         mixed = [2 / (1 + a) - (3 - b) * a / 4 for a, b in zip(sent, room, strict=True)]
         assert list(2 / (1 + sent) - (3 - room) * sent / 4) == mixed
         costs = [-each.matched(request) for each in replicas]
-        assert (0 - sent).least(costs.__getitem__) == [at for at, cost in enumerate(costs) if cost == min(costs)]
+        best = [at for at, cost in enumerate(costs) if cost == min(costs)]
+        assert (0 - replicas.ever_held(request)).least(costs.__getitem__) == best
         spreads.append(sent.max() - sent.min())
         return request.index * 7 // 3 % len(replicas)
 
@@ -117,7 +118,7 @@ def test_queue_aware_in_python_and_compiled(monkeypatch):
     monkeypatch.setattr(slow_engine, "SlowReplica", with_queue_shown)
     policy, unlike_lru = find_policy("queue-aware"), 0
     compiled = replace(policy, compiled=compile_policy(policy.make()))
-    for seed in range(60):
+    for seed in range(75):
         case = Case.drawn(seed, tiers=seed % 3 == 0)
         expected = case.slow(lambda capacity, case=case: SlowCache(capacity, policy.make(), case.trace.block_size))
         assert case.fast(policy=policy) == case.fast(policy=compiled) == expected, seed

@@ -56,6 +56,7 @@ def test_the_plain_engine_agrees_once_it_is_told_which_sessions_were_drawn(seed)
                 chain = chains.get((play, job.index), ())
                 copy = copies[job.index] = slow_engine.Job((seat, job.index), 0, chain, job.prompt, job.output)
                 copy.predecessors = [copies[each.index] for each in job.predecessors if each.index in copies]
+                copy.previous = copies.get(job.previous.index) if job.previous else None
                 copy.wait = job.wait
                 if not copy.predecessors:
                     copy.predecessors = before

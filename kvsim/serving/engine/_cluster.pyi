@@ -13,6 +13,7 @@ class Cluster:
         replicas: list[Replica],
         timetable: Timetable,
         entry_workers: Workers,
+        decode_workers: Workers,
         rejected: ndarray,
         step_time: StepTime,
     ) -> None: ...

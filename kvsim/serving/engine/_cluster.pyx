@@ -9,6 +9,7 @@ from libcpp.vector cimport vector
 
 from kvsim.serving.engine._costs cimport to_microseconds
 from kvsim.serving.engine._replica cimport Replica, Timetable
+from kvsim.serving.engine._scheduler cimport Scheduler
 from kvsim.serving.engine._workers cimport Workers
 from kvsim.serving.rules._router_caller cimport RouterCaller
 from kvsim.serving.workload._agenda cimport NEVER, Agenda, add_event, next_event_time, pop_event
@@ -43,17 +44,20 @@ cdef class Cluster:
     cdef Timetable timetable
     cdef Workers entry_workers                # those that arrivals go to
     cdef RouterCaller router                  # of those workers, or None
+    cdef Workers decode_workers               # those that write answers: the same, unless prefill is disaggregated
     cdef const unsigned char[::1] rejected    # by row of the trace
     cdef int64_t front_ps, front_token_ps     # what the front end takes for a request, and to tokenize each token
     cdef Agenda in_front_end                  # arrivals that have yet to reach the router
     cdef vector[int32_t] woken                # the replicas that schedule a step at this instant
 
-    def __init__(self, *, list replicas, Timetable timetable, Workers entry_workers, rejected, step_time):
+    def __init__(self, *, list replicas, Timetable timetable, Workers entry_workers, Workers decode_workers, rejected,
+                 step_time):
         self.traffic = entry_workers.traffic
         self.replicas = replicas
         self.timetable = timetable
         self.entry_workers = entry_workers
         self.router = entry_workers.router
+        self.decode_workers = decode_workers
         self.rejected = rejected
         self.front_ps = step_time.front_ps
         self.front_token_ps = step_time.front_token_ps
@@ -136,11 +140,26 @@ cdef class Cluster:
         cdef Job* job = &self.traffic.jobs[job_id]
         if self.rejected[job.row]:
             return self.traffic.leave(job_id)
+        cdef int32_t earlier_id = self.traffic.recognize_answer(job_id)
+        if earlier_id >= 0 and self.traffic.jobs[earlier_id].caches_answer:
+            self.share_answer(earlier_id)
         cdef int64_t delay_us = to_microseconds(self.front_ps + self.front_token_ps * job.prompt)
         if delay_us == 0:
             return self.route(job_id)
         job.replica = UNPLACED
         return add_event(&self.in_front_end, self.traffic.now + delay_us, job_id)
+
+    cdef int share_answer(self, int32_t job_id) except -1:
+        """Tell the rank that has an answer's blocks that they have come back in a prompt, so that routers see them."""
+        cdef Job* job = &self.traffic.jobs[job_id]
+        cdef Scheduler scheduler = self.decode_workers.scheduler_of(job.replica)
+        scheduler.memory.share_answer(job)
+        if scheduler.listener is not None:
+            scheduler.listener.shared_answer(job_id)
+        # A waiting request with the same blocks may now fit, or be the admission rule's choice.
+        if not scheduler.waiting.empty() and (job.finish < 0 or scheduler.has_admission_rule()):
+            self.decode_workers.replica_of(job.replica).wake_by(self.traffic.now)
+        return 0
 
     cdef inline int route(self, int32_t job_id) except -1:
         cdef int32_t rank = self.entry_workers.pick_rank(job_id)

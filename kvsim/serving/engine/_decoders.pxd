@@ -44,7 +44,7 @@ cdef class DecodeBatch:
     cdef int64_t size_within_span
     cdef int64_t num_computed_within_span
 
-    # Each request's next event, sorted with the earliest last. Ties go by admission. A batch is small, so this is
+    # Each request's next event, sorted with the earliest last. Ties go by running order. A batch is small, so this is
     # quicker than a heap.
     cdef vector[Event] events
 

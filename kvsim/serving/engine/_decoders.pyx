@@ -104,7 +104,7 @@ cdef inline int insert_event(DecodeBatch batch, int32_t job_id, int64_t step) ex
 
 
 cdef inline Event event_of(const Job* job, int32_t job_id) noexcept:
-    return Event(job.decode_event, pack_key(job.admission_id, job_id))
+    return Event(job.decode_event, pack_key(job.running_order, job_id))
 
 
 cdef inline size_t index_of(DecodeBatch batch, Event event) noexcept:

@@ -35,7 +35,7 @@ cdef class HybridMemory(KvMemory):
 
     cdef bint can_admit(self, Job* job, int64_t num_reserved_slots) except -1:
         cdef CacheHit hit = self.hit_on_gpu(job)
-        cdef int32_t num_shared_blocks = min(self.cache.pinned_prefix(job.chain), hit.num_computed)
+        cdef int32_t num_shared_blocks = min(self.pinned_prefix(job), hit.num_computed)
         cdef int64_t num_slots = (self.blocks_needed(job.num_tokens) - num_shared_blocks
                                   + self.slots_per_hybrid_block * self.peak_hybrid_blocks(job, hit))
         # A request that grew before its preemption may not fit in whole chunks. It starts alone, in smaller ones.
@@ -44,7 +44,7 @@ cdef class HybridMemory(KvMemory):
     cdef int64_t admit(self, Job* job, int64_t token_budget) except -1:
         cdef int64_t now = self.traffic.now
         cdef int32_t admission_id = self.cache.num_requests    # the one that the cache is about to give
-        cdef int32_t num_pinned_blocks = self.cache.pinned_prefix(job.chain)
+        cdef int32_t num_pinned_blocks = self.pinned_prefix(job)
         cdef CacheHit hit = self.hit_on_gpu(job)
         if self.tiers is not None:
             self.tiers.load(now, job, &hit)
@@ -67,9 +67,7 @@ cdef class HybridMemory(KvMemory):
         self.keep_checkpoints(job, admission_id, num_computed_tokens, num_new_tokens)
         cdef int64_t num_slots = self.slots_beside_checkpoints(
             job, holder, num_blocks, num_computed_tokens, num_new_tokens)
-        cdef int32_t num_expected_blocks = blocks_for(job.num_tokens, self.block_size)
-        job.admission_id = self.cache.admit(
-            now, job.chain, job.admission_id, self.arrival_of(job), num_expected_blocks, num_blocks, num_slots)
+        self.admit_to_cache(job, num_blocks, num_slots)
         return num_new_tokens
 
     cdef int64_t admit_prefilled(self, Job* job) except -1:
@@ -86,9 +84,7 @@ cdef class HybridMemory(KvMemory):
 
         cdef int64_t num_slots = self.slots_beside_checkpoints(
             job, holder, hit.num_resident, job.num_computed_tokens, 1)
-        cdef int32_t num_expected_blocks = blocks_for(job.num_tokens, self.block_size)
-        job.admission_id = self.cache.admit(
-            now, job.chain, -1, self.arrival_of(job), num_expected_blocks, hit.num_resident, num_slots)
+        self.admit_to_cache(job, hit.num_resident, num_slots)
         cdef int64_t num_hybrid_slots_sent = (
             self.slots_per_hybrid_block * min(self.checkpoints.width, prompt_end - hit.num_computed))
         return job.num_tokens + self.block_size * (num_hybrid_slots_sent - hit.num_resident)
@@ -118,15 +114,19 @@ cdef class HybridMemory(KvMemory):
         job.in_tiers = True
         return self.tiers.store(self.traffic.now, job, self.arrival_of(job), holder.checkpoints)
 
+    cdef int share_answer(self, Job* job) except -1:
+        KvMemory.share_answer(self, job)
+        return self.checkpoints.share_answer(job.admission_id, self.path_of(job))
+
     # Checkpoints
 
     cdef inline Path path_of(self, Job* job) noexcept:
         """Return a request's chain with its job id, which together name its hybrid blocks."""
-        return Path(job.chain, job - self.traffic.jobs.data())
+        return Path(job.chain_with_answer, job - self.traffic.jobs.data())
 
     cdef CacheHit hit_on_gpu(self, Job* job) except *:
         """Return how much of a request's prefix the GPU has, and the deepest checkpoint in that."""
-        cdef int32_t num_resident = self.cache.match(self.traffic.now, job.chain, job.admission_id)
+        cdef int32_t num_resident = self.match(job)
         cdef int32_t num_usable = min(num_resident, max_hit_blocks(job, self.block_size))
         cdef int32_t checkpoint = self.checkpoints.deepest_checkpoint(self.path_of(job), num_usable)
         return CacheHit(num_resident=num_resident, num_computed=checkpoint, num_matched=num_usable, wait_us=0)

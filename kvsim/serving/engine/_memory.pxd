@@ -14,6 +14,7 @@ cdef class KvMemory:
     cdef TierCache tiers                  # the first tier below it, or None
     cdef int32_t block_size
     cdef int32_t num_draft_tokens         # a request keeps room for this many past those that are scheduled
+    cdef bint caches_answers              # a prefill worker does not
     cdef bint caches_output_at_finish     # SGLang does; vLLM caches each block of the output as it fills
     # Whether a full block of output may be cached a step late, along with taking the next slot. That halves the
     # decode batch's events, and is done wherever nothing could tell the difference.
@@ -29,6 +30,26 @@ cdef class KvMemory:
     cdef bint allocate_slots(self, Job* job, int64_t num_computed_tokens, int64_t num_new_tokens) except -1
     cdef int offload(self, Job* job) except -1
     cdef int free_finished(self, Job* job) except -1
+    cdef int share_answer(self, Job* job) except -1
+
+    cdef inline int32_t match(self, Job* job) except -1:
+        """Return how many of a waiting request's blocks the GPU has. After a preemption, its output counts too."""
+        return self.cache.match(self.traffic.now, self.traffic.known_chain(job), job.admission_id)
+
+    cdef inline int32_t pinned_prefix(self, Job* job) noexcept:
+        """Return how many of a waiting request's blocks other requests pin."""
+        return self.cache.pinned_prefix(self.traffic.known_chain(job))
+
+    cdef inline int admit_to_cache(self, Job* job, int32_t num_blocks, int32_t num_slots) except -1:
+        """Pin a waiting request's first `num_blocks` in `num_slots`, and set its `admission_id`."""
+        cdef int32_t num_expected_blocks = blocks_for(job.num_tokens, self.block_size)
+        job.admission_id = self.cache.admit(self.traffic.now, self.traffic.known_chain(job), job.admission_id,
+                                            self.arrival_of(job), num_expected_blocks, num_blocks, num_slots)
+        job.caches_answer = self.caches_answers
+        # At recorded times, its agent's next request may have arrived already.
+        if job.caches_answer and job.chain_with_answer.length > job.chain.length:
+            self.share_answer(job)
+        return 0
 
     cdef inline int cache_full_blocks(self, Job* job, int64_t num_computed_tokens) except -1:
         """Cache any blocks that a request has filled, and that are not cached yet."""

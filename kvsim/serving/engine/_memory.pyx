@@ -19,8 +19,11 @@ cdef class KvMemory:
         self.block_size = block_size
         self.num_draft_tokens = engine.drafts
         self.caches_output_at_finish = engine.caches_output_at_finish
-        self.caches_lazily = not (
-            self.num_draft_tokens or self.caches_output_at_finish or cache.overridden or cache.hybrid_info)
+        self.caches_answers = not engine.only_prefills
+        # At recorded times, a request may hit an answer that is still being written.
+        hits_unfinished_answers = traffic.reuses_outputs and not traffic.is_closed_loop
+        self.caches_lazily = not (self.num_draft_tokens or self.caches_output_at_finish or cache.overridden
+                                  or cache.hybrid_info or hits_unfinished_answers)
         self.hybrid_release_offset = -1
 
     cdef bint can_admit(self, Job* job, int64_t num_reserved_slots) except -1:
@@ -29,7 +32,7 @@ cdef class KvMemory:
         Blocks that other requests have pinned are shared, and take no more slots.
         """
         cdef int64_t shortfall = self.blocks_needed(job.num_tokens) + num_reserved_slots - self.cache.available()
-        return shortfall <= 0 or shortfall <= self.cache.pinned_prefix(job.chain)
+        return shortfall <= 0 or shortfall <= self.pinned_prefix(job)
 
     cdef int64_t admit(self, Job* job, int64_t token_budget) except -1:
         """Pin a request's cached prefix, load more of it from the tiers, and take the slots for its first chunk.
@@ -37,7 +40,7 @@ cdef class KvMemory:
         Set `job.num_computed_tokens` and `load_wait_us`. Return the chunk's tokens, which are 0 if it must wait.
         """
         cdef int64_t now = self.traffic.now
-        cdef int32_t num_matched = self.cache.match(now, job.chain, job.admission_id)
+        cdef int32_t num_matched = self.match(job)
         cdef CacheHit hit = CacheHit(num_resident=num_matched, num_computed=num_matched, num_matched=0, wait_us=0)
         if self.tiers is not None:
             self.tiers.load(now, job, &hit)
@@ -47,20 +50,13 @@ cdef class KvMemory:
         cdef int64_t num_new_tokens = 0 if hit.wait_us else min(job.num_tokens - job.num_computed_tokens, token_budget)
         cdef int64_t chunk_end = job.num_computed_tokens + num_new_tokens
         cdef int32_t num_blocks = max(hit.num_resident, self.cacheable_blocks(job, chunk_end))
-        cdef int32_t num_slots = max(num_blocks, self.blocks_needed(chunk_end))
-        cdef int32_t num_expected_blocks = blocks_for(job.num_tokens, self.block_size)
-        job.admission_id = self.cache.admit(
-            now, job.chain, job.admission_id, self.arrival_of(job), num_expected_blocks, num_blocks, num_slots)
+        self.admit_to_cache(job, num_blocks, max(num_blocks, self.blocks_needed(chunk_end)))
         return num_new_tokens
 
     cdef int64_t admit_prefilled(self, Job* job) except -1:
         """Take the slots for a prompt that a prefill worker computes. Return how many tokens' worth must be sent."""
-        cdef int64_t now = self.traffic.now
-        cdef int32_t num_matched = self.cache.match(now, job.chain, -1)
-        cdef int32_t num_slots = self.blocks_needed(job.num_tokens)
-        cdef int32_t num_expected_blocks = blocks_for(job.num_tokens, self.block_size)
-        job.admission_id = self.cache.admit(
-            now, job.chain, -1, self.arrival_of(job), num_expected_blocks, num_matched, num_slots)
+        cdef int32_t num_matched = self.match(job)
+        self.admit_to_cache(job, num_matched, self.blocks_needed(job.num_tokens))
         job.num_computed_tokens = job.num_tokens - 1
         return job.num_tokens - <int64_t>self.block_size * num_matched
 
@@ -92,3 +88,7 @@ cdef class KvMemory:
         if self.cache.requests:
             outcome = self.traffic.facts.outcome(job.row)
         return self.free(job, outcome)
+
+    cdef int share_answer(self, Job* job) except -1:
+        """Let other requests hit the blocks of a request's answer, now that a prompt has arrived that holds them."""
+        return self.cache.share_answer(self.traffic.now, job.admission_id, job.chain_with_answer)

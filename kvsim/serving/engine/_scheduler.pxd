@@ -28,6 +28,7 @@ cdef class Listener:
     cdef int started(self, int32_t job) except -1
     cdef int answering(self, int32_t job) except -1
     cdef int finished(self, int32_t job) except -1
+    cdef int shared_answer(self, int32_t job) except -1
     cdef void publish_load(self) noexcept
 
 
@@ -120,7 +121,9 @@ cdef class Scheduler:
         job.running = True
         job.previous_running = self.last_running
         job.next_running = -1
+        job.running_order = 0
         if self.last_running >= 0:
+            job.running_order = self.job(self.last_running).running_order + 1
             self.job(self.last_running).next_running = job_id
         self.last_running = job_id
 

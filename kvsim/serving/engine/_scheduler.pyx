@@ -35,6 +35,10 @@ cdef class Listener:
         """Hear that a request has sampled its last token."""
         raise NotImplementedError
 
+    cdef int shared_answer(self, int32_t job) except -1:
+        """Hear that other requests can now hit the blocks of a request's answer."""
+        raise NotImplementedError
+
     cdef void publish_load(self) noexcept:
         """Copy the scheduler's load to where routers read it."""
 
@@ -182,6 +186,8 @@ cdef class Scheduler:
             self.park(job_id, self.queue_transfer(transfer_us))
         if is_new_here and self.listener is not None:
             self.listener.started(job_id)
+            if job.chain_with_answer.length > job.chain.length:
+                self.listener.shared_answer(job_id)
         return 0
 
     cdef int preempt(self, int32_t job_id, bint to_front) except -1:

@@ -69,6 +69,7 @@ class Assembly:
             replicas=self.replicas,
             timetable=self._timetable,
             entry_workers=entry_workers,
+            decode_workers=decode_workers or entry_workers,
             rejected=rejected.view(np.uint8),
             step_time=entry.step_time,
         )

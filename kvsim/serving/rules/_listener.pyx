@@ -92,6 +92,12 @@ cdef class ReplicaListener(Listener):
             self.router.notify("on_finish", request_id, request, self.replica)
         return 0
 
+    cdef int shared_answer(self, int32_t request_id) except -1:
+        """Handle an answer that has come back in a prompt. If it was cached twice, slots have become free."""
+        self.fleet.answers.add(self.views.traffic.jobs[request_id].chain_with_answer, self.replica.index)
+        self.publish_load()
+        return 0
+
     cdef int32_t choose(self, bint engine_is_idle) except -2:
         """Return the id of the waiting request to try next, or -1 for none. Set `ask_again` to when to ask again."""
         cdef int64_t now = self.views.traffic.now

@@ -54,9 +54,10 @@ cdef class QueueNeeds(Needs):
 
         # A hybrid model's checkpoint is needed whole, or not at all.
         cdef int32_t checkpoint_position = self.cache.hybrid_position(node)
+        cdef Path path = Path(job.chain_with_answer, request_id)
         cdef int64_t key
         if checkpoint_position:
-            key = (<Checkpoints>self.cache.hybrid_blocks).key(Path(job.chain, request_id), checkpoint_position)
+            key = (<Checkpoints>self.cache.hybrid_blocks).key(path, checkpoint_position)
             return num_resident if key == self.cache.hybrid_info[node].key else 0
 
         # A preempted request also needs the output that it had generated.
@@ -64,10 +65,11 @@ cdef class QueueNeeds(Needs):
             if self.cache.holdings[job.admission_id].private_node == node:
                 return num_resident
 
-        # Otherwise the node must lie on the request's prompt.
-        if num_resident == 0 or job.chain.length <= leaf.start:
+        # Otherwise the node must lie on the request's prompt, or on the part of its output that is shared.
+        cdef Chain chain = self.scheduler.traffic.known_chain(job)
+        if num_resident == 0 or chain.length <= leaf.start:
             return 0
-        cdef Chain seen_prefix = self.cache.index.known_prefix(job.chain)
+        cdef Chain seen_prefix = self.cache.index.known_prefix(chain)
         if seen_prefix.length <= leaf.start or self.node_at(seen_prefix, leaf.start + 1) != node:
             return 0
 

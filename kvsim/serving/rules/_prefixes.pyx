@@ -40,7 +40,7 @@ cdef class PrefixTable:
         return 0
 
     cdef void fill_longest_prefixes(self, Chain chain, vector[double]* lengths) noexcept:
-        """Write every replica's `longest_prefix` of the chain into `lengths`, which must start as zeros."""
+        """Raise each replica's entry in `lengths` to its `longest_prefix` of the chain."""
         cdef Entry entry
         while chain.lane >= 0:
             if <size_t>chain.lane < self.entries_by_lane.size():

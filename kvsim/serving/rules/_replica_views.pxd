@@ -24,6 +24,7 @@ cdef class Fleet:
     # The prompts that were ever routed to each replica, and those that ever reached its queue. The two differ only on
     # SGLang's decode workers, which are picked some time before they take a request.
     cdef SentPrefixes routed, queued
+    cdef SentPrefixes answers            # what each replica has written, once it has come back in a prompt
 
 
 @cython.final

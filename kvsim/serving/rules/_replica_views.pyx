@@ -31,6 +31,7 @@ cdef class Fleet:
         self.active = ActivePrefixes(traffic.lanes)
         self.routed = SentPrefixes(traffic.lanes)
         self.queued = SentPrefixes(traffic.lanes)
+        self.answers = SentPrefixes(traffic.lanes)
 
 
 cdef SimulatedReplica new_replica_view(int32_t index, Scheduler scheduler, RequestViews views, Fleet fleet):
@@ -232,6 +233,13 @@ class SimulatedReplicas(tuple):
         cdef SimulatedPerReplica num_sent = zeros(len(self))
         fleet.routed.fill_longest_prefixes(chain, &num_sent.values)
         return num_sent
+
+    def ever_held(self, request):
+        cdef Fleet fleet = fleet_of(self)
+        cdef Chain chain = (<SimulatedReplica>self[0]).chain_of(request)
+        cdef SimulatedPerReplica num_held = self.ever_sent(request)
+        fleet.answers.fill_longest_prefixes(chain, &num_held.values)
+        return num_held
 
     def active_blocks_with(self, request):
         cdef Fleet fleet = fleet_of(self)

@@ -5,7 +5,7 @@ from libc.stdint cimport int8_t, int32_t, int64_t, uint32_t, uint64_t
 from libcpp.unordered_map cimport unordered_map
 from libcpp.vector cimport vector
 
-from kvsim.cache._lanes cimport LaneTable
+from kvsim.cache._lanes cimport LaneTable, prefix
 from kvsim.cache._records cimport Chain
 from kvsim.policy._facts cimport RequestFacts
 from kvsim.serving.workload._agenda cimport NEVER, Agenda, next_event_time
@@ -31,6 +31,7 @@ cdef struct Job:
     int64_t decode_event               # the time of its event in the decode batch, or -1 if it has none
 
     Chain chain                        # its prompt's full blocks
+    Chain chain_with_answer            # those, and the blocks of its answer once they have come back in a prompt
     int32_t row                        # in the trace
     int32_t play                       # in a closed loop, its index in `Traffic.plays`: its seat, or else its session
     int32_t session
@@ -53,6 +54,7 @@ cdef struct Job:
     int32_t other_admission_id         # on the other worker, while it holds slots on a prefill and a decode worker
     int32_t[MOST_TIERS] tier_admission_ids
 
+    int32_t running_order              # rises along the list of running requests
     int32_t previous_running           # its neighbours in the list of running requests, or -1
     int32_t next_running
     int32_t draft_index                # its index in the arrays of `Drafts`
@@ -62,6 +64,7 @@ cdef struct Job:
     int8_t running                     # whether it is in the list of running requests
     int8_t decoding                    # whether it is in the decode batch
     int8_t in_transit                  # from the end of its prefill until it has landed on a decode worker
+    int8_t caches_answer               # whether it has been admitted to the cache that gets its answer's blocks
     int8_t in_tiers                    # whether its prompt is pinned in the tiers
 
 
@@ -100,6 +103,9 @@ cdef class Traffic:
     cdef vector[Job] jobs         # all that have arrived, in order
     cdef RequestFacts facts
     cdef readonly LaneTable lanes
+    cdef int32_t block_size
+    cdef bint reuses_outputs      # whether an answer that comes back in its agent's next prompt can be hit
+    cdef const int32_t[::1] repeated_answer_end  # by row, if so: see `repeated_answer_ends` in trace/answers.py
     cdef int64_t now              # the simulation's clock, in microseconds
     cdef Agenda arrivals          # that depend on other requests, and whose times are now known
 
@@ -109,6 +115,8 @@ cdef class Traffic:
 
     # Under recorded arrivals.
     cdef Py_ssize_t next_row                   # the next that arrives at its recorded time
+    cdef const int32_t[::1] previous_row       # by row: its agent's previous request, or -1
+    cdef vector[int32_t] job_of_row            # by row: its job, or -1 until it has arrived
     cdef const int32_t[::1] awaited_summary    # by row: the summary that it waits for instead, or -1
     cdef const int32_t[::1] after_summary      # by row: the request that waits for this summary, or -1
 
@@ -135,10 +143,18 @@ cdef class Traffic:
             return time
         return min(time, self.recorded_arrival[self.next_row])
 
+    cdef inline Chain known_chain(self, const Job* job) noexcept:
+        """Return the blocks that a waiting request could share with others: its prompt's, and any of its answer's."""
+        if job.chain_with_answer.length == job.chain.length:
+            return job.chain
+        return prefix(self.lanes, job.chain_with_answer, full_blocks_in(job.num_tokens, self.block_size))
+
     cdef int32_t arrive(self) except -1
+    cdef int32_t recognize_answer(self, int32_t job_id) noexcept
     cdef int leave(self, int32_t job_id) except -1
 
     # Private.
+    cdef int32_t previous_job(self, const Job* job) noexcept
     cdef int32_t pop_recorded_row(self) noexcept
     cdef int join_play(self, int32_t job_id) except -1
     cdef int leave_play(self, int32_t play_id, int32_t place) except -1

@@ -22,12 +22,16 @@ JOB_DTYPE = np.asarray(<Job[:1]>&blank_job).dtype
 cdef class Traffic:
     """The source of one simulation's requests. They come at the times in `arrival`, unless the loop is closed."""
 
-    def __init__(self, trace, chains, arrival):
+    def __init__(self, trace, chains, arrival, repeated_answer_end):
         self.facts = RequestFacts(trace, chains.length)
         self.lanes = LaneTable(chains.lane_parent, chains.lane_start)
+        self.block_size = trace.block_size
+        self.reuses_outputs = repeated_answer_end is not None
+        self.repeated_answer_end = repeated_answer_end
         self.recorded_arrival = arrival
         self.lane = chains.lane
-        self.turn = trace.turns[1]
+        self.previous_row, self.turn = trace.turns
+        self.job_of_row.assign(len(trace), -1)
         self.session_of = trace.session
         self.awaited_summary = awaited_summaries(trace)
         self.after_summary = requests_after_summaries(trace)
@@ -101,7 +105,37 @@ cdef class Traffic:
             job.session = self.facts.session[row]
             job.agent = self.facts.agent[row]
             job.turn = self.turn[row]
+            self.job_of_row[row] = job_id
+        job.chain_with_answer = job.chain
         return job_id
+
+    cdef int32_t recognize_answer(self, int32_t job_id) noexcept:
+        """Return the job whose answer comes back in the prompt that has just arrived, or -1.
+
+        That job's `chain_with_answer` then has the blocks in question. Until this moment nothing has looked at the
+        prompt, so nothing in the simulation can depend on whether an answer will come back.
+        """
+        cdef Job* job = &self.jobs[job_id]
+        if not self.reuses_outputs or not self.repeated_answer_end[job.row]:
+            return -1
+        cdef int32_t earlier_id = self.previous_job(job)
+        if earlier_id < 0:
+            return -1
+        cdef Job* earlier = &self.jobs[earlier_id]
+        cdef Chain with_answer = prefix(self.lanes, job.chain, self.repeated_answer_end[job.row])
+        # Under seats, another play may have renamed the blocks that the two prompts shared on record.
+        if prefix(self.lanes, with_answer, earlier.chain.length).lane != earlier.chain.lane:
+            return -1
+        earlier.chain_with_answer = with_answer
+        return earlier_id
+
+    cdef int32_t previous_job(self, const Job* job) noexcept:
+        """Return the job of the previous request of a new arrival's agent, or -1 if none has arrived."""
+        if not self.is_closed_loop:
+            return self.job_of_row[self.previous_row[job.row]] if self.previous_row[job.row] >= 0 else -1
+        cdef Play* play = &self.plays[job.play]
+        cdef int32_t previous_place = self.previous[play.offset + self.place_of[job.row]]
+        return play.job_ids[previous_place] if previous_place >= play.first_place else -1
 
     cdef int leave(self, int32_t job_id) except -1:
         """Note that a request has finished or been rejected, and schedule the requests that waited for it."""
@@ -134,18 +168,15 @@ cdef class Traffic:
         """
         cdef Job* job = &self.jobs[job_id]
         cdef Play* play = &self.plays[job.play]
-        cdef int32_t place = self.place_of[job.row]
-        cdef int32_t previous_place = self.previous[play.offset + place]
-        cdef Job* previous_job
-        play.job_ids[place] = job_id
+        cdef int32_t previous_id = self.previous_job(job)
+        play.job_ids[self.place_of[job.row]] = job_id
         if play.session_id < 0:
             play.session_id = self.num_sessions
             self.num_sessions += 1
         job.session = play.session_id
-        if previous_place >= play.first_place:
-            previous_job = &self.jobs[play.job_ids[previous_place]]
-            job.agent = previous_job.agent
-            job.turn = previous_job.turn + 1
+        if previous_id >= 0:
+            job.agent = self.jobs[previous_id].agent
+            job.turn = self.jobs[previous_id].turn + 1
         else:
             job.agent = self.num_agents
             self.num_agents += 1

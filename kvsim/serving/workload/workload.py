@@ -12,6 +12,7 @@ from kvsim.serving.workload._traffic import Traffic
 from kvsim.serving.workload.compaction import compact
 from kvsim.serving.workload.load import DEFAULT_MAX_GAP, Load
 from kvsim.serving.workload.order import SessionOrder
+from kvsim.trace.answers import repeated_answer_ends
 from kvsim.trace.block_size import coarsen
 from kvsim.trace.chains import Chains
 from kvsim.trace.limits import MAX_SECONDS
@@ -58,6 +59,11 @@ class Workload:
     def tokens(self) -> np.ndarray:
         """Return, by request, the tokens of its prompt and its output. Every request generates at least one."""
         return self.trace.input_tokens + np.maximum(self.trace.output_tokens, 1)
+
+    @cached_property
+    def repeated_answer_end(self) -> np.ndarray:
+        """Return, by request, the depth to which its prompt repeats its agent's previous answer, or 0."""
+        return repeated_answer_ends(self.trace, self.chains)
 
     @cached_property
     def order(self) -> SessionOrder:
@@ -184,12 +190,14 @@ class Workload:
 
     def prepare_for(self, load: Load) -> None:
         """Work out now what simulations under this load share, so that forked processes need not each do so."""
-        self.traffic(load, np.zeros(len(self.trace), bool), seed=0)
+        self.traffic(load, np.zeros(len(self.trace), bool), seed=0, reuses_outputs=True)
 
-    def traffic(self, load: Load, rejected: np.ndarray, seed: int) -> Traffic:
+    def traffic(self, load: Load, rejected: np.ndarray, seed: int, reuses_outputs: bool) -> Traffic:
         """Return the source of one simulation's requests. `rejected` marks those that the engine will turn away."""
         chains = self.owned_lanes[0] if load.agents else self.chains
-        traffic = Traffic(self.trace, chains, self._arrivals(load))
+        traffic = Traffic(
+            self.trace, chains, self._arrivals(load), self.repeated_answer_end if reuses_outputs else None
+        )
         if not load.closed:
             return traffic
         max_gap = MAX_SECONDS if load.max_gap is None else load.max_gap
