@@ -277,7 +277,8 @@ def remedy_remark(findings: ServiceFindings, remedy: Remedy) -> str:
         return f"{remark} These steps come nearest." if remedy.steps else remark
     steps = text.count(len(remedy.steps), "step")
     purchase = _describe_purchase(remedy.steps[-1], findings.gpu_price)
-    return f"Keeping {target} takes {steps}, and {purchase}. Each row includes the steps above it."
+    keeping = "In the simulation alone, keeping" if findings.limit == "unexplained" else "Keeping"
+    return f"{keeping} {target} takes {steps}, and {purchase}. Each row includes the steps above it."
 
 
 def _describe_purchase(last_step: RemedyStep, gpu_price: float | None) -> str:
