@@ -5,6 +5,7 @@ tokens. A function named after a format returns the workload as that format's re
 """
 
 import itertools
+import json
 from datetime import UTC, datetime
 
 EPOCH = 1_780_000_000
@@ -262,6 +263,107 @@ def pi():
     ]
 
 
+def qwen_line(session, kind, time, **more):
+    return {"uuid": f"{kind}{time}", "sessionId": session, "timestamp": date(time), "type": kind, **more}
+
+
+def qwen_answer(session, time, count, hit, **more):
+    usage = {"promptTokenCount": count, "cachedContentTokenCount": hit, "candidatesTokenCount": OUTPUT}
+    usage |= {"thoughtsTokenCount": 10, "totalTokenCount": count + OUTPUT}
+    message = {"role": "model", "parts": [{"text": SECRET}, {"functionCall": {"name": TOOL}}]}
+    return qwen_line(session, "assistant", time, model="qwen-x", message=message, usageMetadata=usage, **more)
+
+
+def qwen_event(session, time, count, hit, **more):
+    event = {"event.name": "qwen-code.api_response", "model": "qwen-x", "prompt_id": f"{session}########0"}
+    event |= {"input_token_count": count, "cached_content_token_count": hit, "output_token_count": OUTPUT}
+    event |= {"duration_ms": 1000 * DURATION, **more}
+    return qwen_line(session, "system", time, subtype="ui_telemetry", systemPayload={"uiEvent": event})
+
+
+def qwen_code():
+    rows = []
+    for session, time, count, hit in each_call():
+        rows.append(qwen_line(session, "user", time, message={"role": "user", "parts": [{"text": SECRET}]}))
+        if session == "a":
+            rows.append(qwen_event(session, time + DURATION, count, hit))
+        rows.append(qwen_answer(session, time + DURATION, count, hit))
+    return rows
+
+
+def milliseconds(seconds):
+    return round(1000 * (EPOCH + seconds))
+
+
+def opencode_message(session, time, count, hit, **more):
+    """Return a message as `opencode export` has it. Its tool runs for two seconds, and the step waits for that."""
+    ids = {"sessionID": f"ses_{session}", "messageID": f"msg_{session}{time}"}
+    tokens = {"input": 3, "output": OUTPUT - 10, "reasoning": 10, "cache": {"read": hit, "write": count - hit - 3}}
+    state = {"output": SECRET, "time": {"start": milliseconds(time + DURATION)}}
+    parts = [
+        {"type": "step-start"},
+        {"type": "tool", "tool": TOOL, "state": state},
+        {"type": "step-finish", "reason": "tool-calls", "tokens": tokens},
+    ]
+    info = {"id": ids["messageID"], "sessionID": ids["sessionID"], "role": "assistant", "modelID": "claude-x"}
+    info |= {"time": {"created": milliseconds(time), "completed": milliseconds(time + DURATION + 2)}, "tokens": tokens}
+    return {"info": info | more, "parts": [{"id": f"prt_{time}{at}", **ids, **part} for at, part in enumerate(parts)]}
+
+
+def opencode_session(name, messages, time=0, **more):
+    return {"info": {"id": f"ses_{name}", "time": {"created": milliseconds(time)}, **more}, "messages": messages}
+
+
+def opencode_export():
+    return [
+        opencode_session(name, [opencode_message(*call) for call in each_call() if call[0] == name]) for name in "ab"
+    ]
+
+
+def opencode_run():
+    return [
+        {"type": part["type"], "timestamp": milliseconds(call[1] + delay), "sessionID": part["sessionID"], "part": part}
+        for call in each_call()
+        for delay, part in zip((0, DURATION + 2, DURATION + 2), opencode_message(*call)["parts"], strict=True)
+    ]
+
+
+def cline_says(time, kind, text=SECRET, **more):
+    text = text if isinstance(text, str) else json.dumps(text)
+    return {"ts": milliseconds(time), "type": "say", "say": kind, "text": text, **more}
+
+
+def cline_request(time, tokens_in, hit, written=0, **more):
+    counts = {"request": SECRET, "tokensIn": tokens_in, "tokensOut": OUTPUT, "cacheReads": hit, "cacheWrites": written}
+    return cline_says(time, "api_req_started", counts, **more)
+
+
+def cline():
+    rows = []
+    for name in "ab":
+        rows.append(cline_says(ord(name) - 100, "task"))
+        for _, time, count, hit in (call for call in each_call() if call[0] == name):
+            rows += [cline_request(time, 3, hit, count - hit - 3), cline_says(time + 0.5, "tool", {"tool": TOOL})]
+    return rows
+
+
+def cline_sessions():
+    def messages(time, count, hit):
+        metrics = {"inputTokens": count, "outputTokens": OUTPUT, "cacheReadTokens": hit, "cacheWriteTokens": 0}
+        answer = {"content": [{"type": "tool_use", "name": TOOL}], "modelInfo": {"id": "gpt-5"}, "metrics": metrics}
+        return [
+            {"role": "user", "ts": milliseconds(time), "content": SECRET},
+            {"role": "assistant", "ts": milliseconds(time + DURATION), **answer},
+        ]
+
+    header = {"version": 1, "updated_at": date(500), "agent": "lead"}
+    calls = {name: [call[1:] for call in each_call() if call[0] == name] for name in "ab"}
+    return [
+        {**header, "sessionId": name, "messages": [message for call in calls[name] for message in messages(*call)]}
+        for name in "ab"
+    ]
+
+
 def spans():
     """Each call as a framework's span and the client's inside it: (trace, id, parent, start, attributes)."""
     for session, time, count, hit in each_call():
@@ -340,6 +442,11 @@ FIXTURES = {
         make.__name__: (make.__name__.replace("_", "-"), make())
         for make in (bailian, weka, dynamo, claude_code, codex, tracelab, lmcache, sglang, gemini_cli, pi, vllm)
     },
+    "qwen_code": ("qwen-code", qwen_code()),
+    "opencode_run": ("opencode", opencode_run()),
+    "opencode_export": ("opencode", opencode_export()),
+    "cline": ("cline", cline()),
+    "cline_sessions": ("cline", cline_sessions()),
     "otlp": ("opentelemetry", otlp(spans())),
     "tempo": ("opentelemetry", otlp(spans(), "batches")),
     "jaeger": ("opentelemetry", jaeger()),

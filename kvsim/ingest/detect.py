@@ -23,8 +23,9 @@ from kvsim.ingest.records.columns import (
     layout_of,
     numeric_names,
 )
-from kvsim.ingest.records.delimited import delimited_records, find_header
+from kvsim.ingest.records.delimited import delimited_records, find_header, looks_delimited
 from kvsim.ingest.records.json_text import ARRAY_START, LOG_PREFIX, CutOff, NotJson, Record, Unreadable, json_records
+from kvsim.ingest.records.opencode_database import opencode_records
 from kvsim.ingest.records.row import Row, RowError, plain_key
 from kvsim.ingest.records.vllm_lines import is_vllm_log, vllm_records
 from kvsim.ingest.sources import HEAD_BYTES, Source
@@ -44,7 +45,22 @@ _DATA_NAME = re.compile(
 _TRACE_NAME = re.compile(r"\.(jsonl?|ndjson|csv|tsv|parquet|gz|zst|xz|bz2|zip|tar|tgz)$", re.I)
 _DOCUMENT_NAME = re.compile(r"\.(md|markdown|rst|html?|py|js|ts|sh|ipynb)" + _COMPRESSED, re.I)
 # Agents save what their tools read or printed beside their logs, and that can look like anything.
-_SAVED_OUTPUT_FOLDERS = frozenset(["tool-results", "tool-outputs", "file-history", "paste-cache"])
+_SAVED_OUTPUT_FOLDERS = frozenset(["tool-results", "tool-outputs", "tool-output", "file-history", "paste-cache"])
+# Files that only repeat or sum what a log beside them holds: Cline's, and the working files of a SQLite database.
+_SIDE_FILE_NAME = re.compile(
+    r"(api_conversation_history|taskHistory|context_history)\.json$|\.(db|sqlite3?)-(wal|shm)$"
+)
+# Formats that users may well try, each with a pattern in its first bytes and what to pass in its place.
+_UNREADABLE_FORMATS = {
+    rb'"resource_?(Logs|Metrics)"': (
+        "OpenTelemetry's logs or metrics, a format that kvsim does not read. Export the spans. Claude Code writes "
+        "them with CLAUDE_CODE_ENHANCED_TELEMETRY_BETA=1 and OTEL_TRACES_EXPORTER=otlp"
+    ),
+    rb'"type": ?"thread\.started"': (
+        "the output of `codex exec --json`, a format that kvsim does not read: it has only each turn's sums. "
+        "Pass ~/.codex/sessions, which has the calls"
+    ),
+}
 # Columns which suggest that a table's rows are requests to a model.
 _REQUEST_ROLES = {"session", "agent", "model", "duration", "end", "stop", *COUNT_ROLES}
 _DATED_LINE = re.compile(rb"^\[\d{4}-\d\d-\d\d \d\d:\d\d:\d\d[^\]\n]*\] ", re.M)
@@ -80,9 +96,18 @@ class Detected(NamedTuple):
     records: Iterator[Record]
 
 
-def _unrecognised(source: Source, place: str = "") -> NotATrace:
+def _unrecognised(source: Source) -> NotATrace:
     """Return the error for a file that is in no known format."""
-    reason = "not a trace in any format that kvsim reads. For a table, name its columns with --column"
+    for pattern, description in _UNREADABLE_FORMATS.items():
+        if re.search(pattern, source.head, re.I):
+            return NotATrace(source.name, f"it is {description}", like_data=True)
+    reason = "it is in a format that kvsim does not read (docs/traces.md lists those that it does)"
+    return NotATrace(source.name, reason, like_data=_looks_like_data(source))
+
+
+def _unknown_columns(source: Source, place: str = "") -> NotATrace:
+    """Return the error for a table whose columns have no names that kvsim knows."""
+    reason = "a table whose columns kvsim does not recognise. Name them, as in --column time=NAME,session=NAME"
     return NotATrace(place or source.name, reason, like_data=_looks_like_data(source))
 
 
@@ -101,10 +126,25 @@ def check_may_be_trace(source: Source) -> None:
     saved_output = not _SAVED_OUTPUT_FOLDERS.isdisjoint(source.place[-3:-1])
     if not source.named and (saved_output or _DOCUMENT_NAME.search(source.name)):
         raise NotATrace(source.name, "a document, or a tool's saved output", like_data=False)
+    if not source.named and _SIDE_FILE_NAME.search(source.name):
+        raise NotATrace(source.name, "it holds no call that the log beside it lacks", like_data=False)
     if source.is_workbook:
         raise NotATrace(
             source.name, "it is a spreadsheet's workbook. Save the sheet as CSV, and pass that", like_data=True
         )
+
+
+def database_records(source: Source) -> Iterator[Record]:
+    """Return the records of a SQLite database, or raise NotATrace unless it is OpenCode's."""
+    if source.path is None:
+        reason = "a SQLite database, which cannot be read from an archive or a pipe. Unpack it first"
+        raise NotATrace(source.name, reason, like_data="opencode" in source.name)
+    records = opencode_records(source, source.path)
+    first = next(records, None)
+    if first is None:
+        reason = "a SQLite database with none of OpenCode's sessions, a format that kvsim does not read"
+        raise NotATrace(source.name, reason, like_data=False)
+    return chain([first], records)
 
 
 def text_records(source: Source, user_columns: UserColumns) -> Iterator[Record]:
@@ -130,12 +170,13 @@ def text_records(source: Source, user_columns: UserColumns) -> Iterator[Record]:
     if header and header.layout.lack is Lack.TIME and {"block_ids", "session"} <= set(header.layout.columns):
         # AIPerf's sessions may have delays in place of times.
         return delimited_records(source, header, user_columns)
-    if header and (len(header.layout.columns) > 1 or header.layout.missing or not _TRACE_KEYS.search(source.head)):
+    is_table = looks_delimited(source.head)
+    if header and (len(header.layout.columns) > 1 or header.layout.missing or is_table):
         like_data = len(header.layout.columns) > 1 or _looks_like_data(source)
         raise NotATrace(f"{source.name}, line {header.line}", header.layout.problem, like_data=like_data)
     if re.search(rb"^\{", source.head, re.M):
         return json_records(source)
-    raise _unrecognised(source)
+    raise _unknown_columns(source) if is_table else _unrecognised(source)
 
 
 def format_of(row: Row) -> type[Reader] | None:
@@ -176,7 +217,30 @@ def detect(
     elif reader is TableReader and not user_columns and any(map(MooncakeReader.is_later_turn, first_rows)):
         # An AIPerf session's first row can look like a plain table's.
         reader = MooncakeReader
+    elif reader is TableReader and not user_columns and _is_log_of_events(seen):
+        raise _unrecognised(source)
     return Detected(reader, first_rows, chain(seen, records))
+
+
+def _is_log_of_events(records: list[Record]) -> bool:
+    """Return whether rows that would pass for a table of prompts are rather the events of some agent's log.
+
+    Such rows are of several types, and have a "text" that is a message and no prompt, with no count to confirm it.
+    """
+    rows = [row for _, row in records if isinstance(row, Row)]
+    numeric = numeric_names(rows)
+    layouts = [layout_of(tuple(row.fields), (), numeric) for row in rows]
+    are_vague = all(
+        layout.lack or (layout.columns.get("text", "").lower() == "text" and "input_tokens" not in layout.columns)
+        for layout in layouts
+    )
+    return are_vague and _have_several_types(rows)
+
+
+def _have_several_types(rows: list[Row]) -> bool:
+    """Return whether rows are of several types with unlike fields, as the lines of an agent's log are."""
+    types = {tuple(map(row.word, ("type", "event", "role", "kind", "say"))) for row in rows}
+    return len(types) > 1 and len({frozenset(row.fields) for row in rows}) > 1
 
 
 def _read_until_recognised(
@@ -238,10 +302,18 @@ def _explain_no_format(source: Source, seen: list[Record], user_columns: UserCol
         first_line, first_row = rows[0]
         place = f"{source.name}, line {first_line}"
         layout = layout_of(tuple(first_row.fields), user_columns)
-        if layout.lack in (Lack.PREFIXES, Lack.TIME) or user_columns:
+        all_rows = [row for _, row in rows]
+        if _have_several_types(all_rows) and not user_columns:
+            return _unrecognised(source)
+        # A whole conversation in one object has "messages" too, and no column could give each call its time.
+        is_one_document = len(rows) == 1 and any(map(first_row.is_nested, first_row.fields))
+        has_ids = layout.content in ("block_ids", "token_ids")
+        if user_columns or (layout.lack in (Lack.PREFIXES, Lack.TIME) and (has_ids or not is_one_document)):
             like_data = layout.lack is Lack.PREFIXES or _looks_like_data(source)
             return NotATrace(place, layout.problem, like_data=like_data)
-        return _unrecognised(source, place)
+        is_flat = not any(isinstance(row.value(name), dict | list) for row in all_rows for name in row.fields)
+        is_table = is_flat and len({frozenset(row.fields) for row in all_rows}) == 1 and not first_row.has("role")
+        return _unknown_columns(source, place) if is_table else _unrecognised(source)
     if is_vllm_log(source.head):
         reason = "a log of vLLM's, with no request. Start vLLM with --enable-log-requests and VLLM_LOGGING_LEVEL=DEBUG"
         return NotATrace(source.name, reason, like_data=False)

@@ -18,7 +18,7 @@ import numpy as np
 from kvsim.errors import KvsimError
 from kvsim.files import atomic_path, cache_folder, code_files, switched_on
 from kvsim.ingest.read import read_files
-from kvsim.ingest.sources import can_read_again, files_under
+from kvsim.ingest.sources import can_read_again, files_under, write_ahead_log
 from kvsim.settings import ReadOptions
 from kvsim.trace.chains import Chains
 from kvsim.trace.trace import COLUMNS, OPTIONAL_COLUMNS, Origin, SourceLog, Starts, Trace
@@ -74,9 +74,10 @@ def _file_states(paths: Sequence[str | Path], options: ReadOptions) -> list[_Fil
     if not can_read_again(paths):
         return None
     local_tokenizer = [options.tokenizer] if options.tokenizer and os.path.exists(options.tokenizer) else []
+    database_logs = [log for path in paths if (log := write_ahead_log(Path(path))).exists()]
     states = []
     try:
-        for path in (*paths, *local_tokenizer, *code_files("trace", "ingest")):
+        for path in (*paths, *database_logs, *local_tokenizer, *code_files("trace", "ingest")):
             for file in files_under(Path(path)):
                 stat = file.stat()
                 states.append(_FileState(str(file), stat.st_ino, stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns))

@@ -9,7 +9,15 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from kvsim.errors import TraceError
-from kvsim.ingest.detect import BrokenTrace, NotATrace, check_may_be_trace, detect, format_of, text_records
+from kvsim.ingest.detect import (
+    BrokenTrace,
+    NotATrace,
+    check_may_be_trace,
+    database_records,
+    detect,
+    format_of,
+    text_records,
+)
 from kvsim.ingest.formats import FORMATS, reader_of
 from kvsim.ingest.formats.reader import NoRequest, Reader
 from kvsim.ingest.formats.table import TableReader
@@ -18,6 +26,7 @@ from kvsim.ingest.records.columns import is_measurement
 from kvsim.ingest.records.containers import unwrapped
 from kvsim.ingest.records.dates import ORDERS, OtherDateOrder
 from kvsim.ingest.records.json_text import CutOff, NotJson, Record
+from kvsim.ingest.records.opencode_database import SQLITE_MAGIC
 from kvsim.ingest.records.row import Row, RowError
 from kvsim.ingest.sources import AGENTS_FOLDERS, Source, as_utf8, can_read_again, open_sources
 from kvsim.progress import progress
@@ -201,6 +210,8 @@ class _TraceAssembler:
         check_may_be_trace(source)
         if source.head.startswith(b"PAR1"):
             self._read_parquet(source)
+        elif source.head.startswith(SQLITE_MAGIC):
+            self.read_records(source, database_records(source), unit="row")
         else:
             source = unwrapped(as_utf8(source))
             self.read_records(source, text_records(source, self.user_columns), unit="line")
@@ -248,7 +259,8 @@ class _TraceAssembler:
             return
         self.checked_shapes.add(shape)
         other_format = format_of(row)
-        if other_format and other_format.is_agent_log and not reader.recognises(row):
+        is_other_agent = other_format and other_format.is_agent_log and other_format.name not in reader.resembles
+        if other_format and is_other_agent and not reader.recognises(row):
             raise _mixed_formats(reader, other_format)
 
     def _skip_or_raise(
@@ -257,7 +269,7 @@ class _TraceAssembler:
         """Note a bad line if the user allows skipping it, and otherwise raise a TraceError that says where it is."""
         if isinstance(row, Row) and not self.forced and not self.user_columns:
             other_format = format_of(row)
-            if other_format and other_format not in (type(reader), TableReader):
+            if other_format and other_format.name not in (reader.name, TableReader.name, *reader.resembles):
                 raise _mixed_formats(reader, other_format) from None
         problem = f"{reader.location}: {error}"
         if self.options.skip_bad_lines:

@@ -28,7 +28,7 @@ from kvsim.trace import limits
 HEAD_BYTES = 1 << 16
 CHUNK_BYTES = 1 << 20
 # Hidden folders are skipped, except these, in which coding agents keep their logs.
-AGENTS_FOLDERS = (".claude", ".codex", ".gemini", ".pi")
+AGENTS_FOLDERS = (".claude", ".codex", ".gemini", ".pi", ".qwen", ".cline")
 # A name such as server.log.2.gz or server.log-20260314. The groups start with the log's name and its number or date.
 _ROTATED_LOG = re.compile(r"(.+\.log)[.-](\d[\d_-]*)(\.[a-z]\w*)?")
 _OLD_EXCEL_MAGIC = b"\xd0\xcf\x11\xe0"
@@ -171,6 +171,11 @@ def _refuse_folder(error: OSError) -> None:
 def _is_hidden(name: str) -> bool:
     """Return whether a file or folder of this name is skipped when a folder or an archive is read."""
     return (name.startswith(".") and name not in (".", "..", *AGENTS_FOLDERS)) or name == "__MACOSX"
+
+
+def write_ahead_log(database: Path) -> Path:
+    """Return the file in which a SQLite database keeps its latest changes while it is open."""
+    return Path(f"{database.resolve()}-wal")
 
 
 def can_read_again(paths: Iterable[str | Path]) -> bool:

@@ -61,7 +61,23 @@ def test_more_of_the_real_samples(cli):
 
 
 @pytest.mark.parametrize(
-    "name", ["claude_code", "codex", "gemini_cli", "pi", "tracelab", "litellm", "otlp", "jaeger", "vllm"]
+    "name",
+    [
+        "claude_code",
+        "codex",
+        "gemini_cli",
+        "pi",
+        "tracelab",
+        "litellm",
+        "otlp",
+        "jaeger",
+        "vllm",
+        "qwen_code",
+        "opencode_run",
+        "opencode_export",
+        "cline",
+        "cline_sessions",
+    ],
 )
 def test_the_tool_that_an_answer_called(tmp_path, name):
     frame = load_rows(tmp_path, FIXTURES[name][1]).to_frame()

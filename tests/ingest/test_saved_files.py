@@ -94,7 +94,9 @@ def test_json_as_it_is_saved(tmp_path, name, way):
 
 
 # Only their order says whose lines are whose in AIPerf's delays, WEKA's starts, joined agents' logs and vLLM's.
-@pytest.mark.parametrize("name", sorted(set(FIXTURES) - {"aiperf", "weka", "codex", "gemini_cli", "pi", "vllm"}))
+@pytest.mark.parametrize(
+    "name", sorted(set(FIXTURES) - {"aiperf", "weka", "codex", "gemini_cli", "pi", "vllm", "cline"})
+)
 def test_unsorted_rows(tmp_path, name):
     rows = random.Random(1).sample(FIXTURES[name][1], len(FIXTURES[name][1]))
     assert_is_the_workload(load_bytes(tmp_path, as_lines(rows).encode()))

@@ -42,6 +42,8 @@ class LeftOut(Enum):
     NO_PROMPT = "calls with no prompt"
     NO_TIME = "calls of a task in which no line has a time; its log in ~/.claude/projects has the times"
     NEVER_RECEIVED = "prompts with no line that says they were received"
+    NO_MESSAGE = "steps whose message, which has their time, is not among the files"
+    SUMS = "sums over calls that the log does not list, such as those made inside a tool"
     HEALTH_CHECK = "health checks"
     REPEATED = "duplicates of a record that was already read"
 

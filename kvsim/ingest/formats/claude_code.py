@@ -72,6 +72,7 @@ class ClaudeCodeReader(CountedReader):
 
     name = "claude-code"
     is_agent_log = True
+    resembles = ("claude-stream",)
 
     def __init__(self, trace_name: str, options: ReadOptions) -> None:
         super().__init__(trace_name, options)
@@ -94,7 +95,7 @@ class ClaudeCodeReader(CountedReader):
         kind = row.word("type")
         if kind in _BOOKKEEPING:
             return row.has(_BOOKKEEPING[kind])
-        in_conversation = kind in ("user", "assistant", "system", "progress")
+        in_conversation = kind in ("user", "assistant", "system", "progress") and not row.has("usageMetadata")
         return in_conversation and (row.has("sessionId", "uuid") or row.child("message").has("usage"))
 
     def read(self, row: Row) -> None:

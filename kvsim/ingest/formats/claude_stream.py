@@ -38,6 +38,7 @@ class ClaudeStreamReader(CountedReader):
 
     name = "claude-stream"
     is_agent_log = True
+    resembles = ("claude-code",)
     allows_text_lines = True
 
     def __init__(self, trace_name: str, options: ReadOptions) -> None:

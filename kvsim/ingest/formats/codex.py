@@ -1,16 +1,19 @@
 """Reads Codex's session logs (~/.codex/sessions).
 
-A log is a series of events, in which each `token_count` event stands for one call. Codex calls a conversation a
-*thread*. A thread that was forked from another, as a subagent's may be, starts by repeating its parent's history
-under new times, and that copy must be skipped.
+A log is a series of events, in which each `token_count` event stands for one call. Recent versions also write a
+`token_usage_record` for each call, and only that for a compaction's call.
+
+Codex calls a conversation a *thread*. A thread that was forked from another, as a subagent's may be, starts by
+repeating its parent's history under new times, and that copy must be skipped.
 """
 
-from collections import defaultdict
+from collections import Counter, defaultdict
 from dataclasses import dataclass, field
 from enum import IntEnum
 from pathlib import PurePath
 from typing import NamedTuple
 
+from kvsim.ingest.formats.arrivals import estimated_start
 from kvsim.ingest.formats.calls import Call, Place, provider_of
 from kvsim.ingest.formats.counted import CountedReader
 from kvsim.ingest.formats.reader import find_roots
@@ -18,7 +21,7 @@ from kvsim.ingest.records.row import REQUIRED, Row
 from kvsim.settings import ReadOptions
 from kvsim.trace.trace import SECOND, UNKNOWN, Provider, Stop
 
-_LINE_TYPES = ("session_meta", "response_item", "event_msg", "turn_context", "compacted")
+_LINE_TYPES = ("session_meta", "response_item", "event_msg", "turn_context", "compacted", "token_usage_record")
 # No model answers this quickly, so output that follows a token count within this time belongs to that count's call.
 _MIN_ANSWER_TIME = SECOND // 10
 # A fork writes its parent's history without ever pausing this long. A real call does cause such a pause.
@@ -31,10 +34,10 @@ class _Kind(IntEnum):
     """The kinds of event. Events that have the same time are taken to happen in this order."""
 
     MODEL = 0
-    COMPACTION = 1
-    OUTPUT = 2
-    TOOL_CALL = 3
-    COUNT = 4
+    OUTPUT = 1
+    TOOL_CALL = 2
+    COUNT = 3
+    COMPACTION = 4
     TOOL_RESULT = 5
     USER_MESSAGE = 6
 
@@ -48,11 +51,18 @@ class _Count(NamedTuple):
     written_tokens: int
     # The thread's input and output tokens so far, or zeros if the log does not have them.
     totals: tuple[int, int]
+    # The id of the call's response if these counts are from a usage record, and None if from a `token_count`.
+    response: str | None
+
+    @property
+    def usage(self) -> tuple[int, int, int]:
+        """Return what a call's usage record and its `token_count` have in common."""
+        return self.input_tokens, self.output_tokens, self.cached_tokens
 
     @property
     def identity(self) -> object:
         """Return what stays the same when Codex logs this count again, and changes with each new call."""
-        return self.totals if any(self.totals) else self
+        return self.totals if any(self.totals) and self.response is None else self
 
 
 class _Event(NamedTuple):
@@ -211,19 +221,31 @@ class CodexReader(CountedReader):
     def _calls(self, events: list[_Event], first_model: str, thread: str) -> list[Call]:
         """Return the calls that a thread's own events describe."""
         state = _ThreadState(model=first_model)
+        records = {event.tokens for event in events if event.tokens and event.tokens.response is not None}
+        # Where a call has both, the record stands for it. It is written first, when the answer ends.
+        num_unpaired_records = Counter(record.usage for record in records)
+        paired_counts = []
         for event in events:
             if event.kind == _Kind.MODEL:
                 state.model = event.name or state.model
             elif event.kind == _Kind.COMPACTION:
-                state.num_compactions += 1
+                state.note_compaction(event)
             elif event.kind in (_Kind.TOOL_RESULT, _Kind.USER_MESSAGE):
                 state.note_input(event)
             elif event.tokens is None:
                 state.note_output(event)
-            elif event.tokens.identity == state.last_count or not event.tokens.input_tokens:
+            elif not state.is_new(event.tokens):
                 self.row_counts["repeated token counts, skipped"] += 1
+            elif event.tokens.response is None and num_unpaired_records[event.tokens.usage]:
+                self.row_counts["repeated token counts, skipped"] += 1
+                num_unpaired_records[event.tokens.usage] -= 1
+                paired_counts.append(event.tokens)
             else:
                 self.calls_by_count.setdefault((thread, event.tokens), state.end_call(event, event.tokens))
+        # A fork may repeat either of the two.
+        record_with = {record.usage: record for record in records}
+        for count in paired_counts:
+            self.calls_by_count.setdefault((thread, count), self.calls_by_count[thread, record_with[count.usage]])
         return state.calls
 
 
@@ -243,6 +265,23 @@ class _ThreadState:
     last_count: object = None
     last_count_time: int = 0
     count_came_first: bool = False
+    # The usage records so far.
+    records: set[_Count] = field(default_factory=set)
+
+    def is_new(self, tokens: _Count) -> bool:
+        """Take in some counts, and return whether they are those of a call and have not been logged in this way yet."""
+        if not tokens.input_tokens or tokens.identity == self.last_count or tokens in self.records:
+            return False
+        if tokens.response is None:
+            self.last_count = tokens.identity
+        else:
+            self.records.add(tokens)
+        return True
+
+    def note_compaction(self, event: _Event) -> None:
+        """Take in a compaction. In the middle of a turn, the next call is sent as soon as that is done."""
+        self.num_compactions += 1
+        self.last_input = event.time
 
     def note_input(self, event: _Event) -> None:
         """Take in a tool's result or a user's message."""
@@ -267,6 +306,9 @@ class _ThreadState:
     def end_call(self, event: _Event, tokens: _Count) -> Call:
         """Add and return the call that a token count stands for."""
         arrival = self._arrival_by(event.time)
+        if tokens.response is not None and self.arrival is None and self.last_input is None:
+            # A compaction at the end of a turn follows no input, and its output is not logged.
+            arrival = estimated_start(event.time, tokens.output_tokens, not_before=self.last_count_time)
         call = Call(
             place=event.place,
             arrival=arrival,
@@ -282,9 +324,8 @@ class _ThreadState:
             num_compactions=self.num_compactions,
         )
         self.calls.append(call)
-        self.last_count = tokens.identity
         self.last_count_time = event.time
-        self.count_came_first = self.arrival is None
+        self.count_came_first = self.arrival is None and tokens.response is None
         if self.last_input == arrival:
             self.last_input = None
         self.arrival = None
@@ -306,16 +347,15 @@ def _ancestors(thread: str, parents: dict[str, str]) -> list[str]:
     return lineage[1:]
 
 
-def _read_count(info: Row) -> _Count:
-    """Return the counts in the `info` of a `token_count` event."""
-    last = info.child("last_token_usage")
-    total = info.child("total_token_usage")
+def _read_count(last: Row, total: Row, response: str | None = None) -> _Count:
+    """Return the counts of a call, given its usage and its thread's usage so far."""
     return _Count(
         input_tokens=last.count("input_tokens"),
         output_tokens=last.count("output_tokens", 0),
         cached_tokens=last.count("cached_input_tokens", 0),
         written_tokens=last.count("cache_write_input_tokens", UNKNOWN),
         totals=(total.count("input_tokens", 0, _MAX_TOTAL_TOKENS), total.count("output_tokens", 0, _MAX_TOTAL_TOKENS)),
+        response=response,
     )
 
 
@@ -326,11 +366,17 @@ def _classify(line_type: str, payload: Row) -> tuple[_Kind | None, str, _Count |
         return _Kind.MODEL, payload.label("model"), None
     if line_type == "compacted" or item == "context_compacted":
         return _Kind.COMPACTION, "", None
-    if item == "token_count" and payload.child("info").has("last_token_usage"):
-        return _Kind.COUNT, "", _read_count(payload.child("info"))
-    if item == "user_message":
+    if line_type == "token_usage_record":
+        usage = payload.child("usage")
+        return _Kind.COUNT, "", _read_count(usage, payload.child("thread_token_usage"), payload.label("response_id"))
+    if item == "token_count" and (info := payload.child("info")).has("last_token_usage"):
+        return _Kind.COUNT, "", _read_count(info.child("last_token_usage"), info.child("total_token_usage"))
+    # A turn that another agent or a command starts has no message of the user's.
+    if item in ("user_message", "task_started", "turn_started"):
         return _Kind.USER_MESSAGE, "", None
-    if item.endswith("_output"):
+    if item == "item_completed" and payload.child("item").word("type") in ("usermessage", "user_message"):
+        return _Kind.USER_MESSAGE, "", None
+    if item.endswith("_output") or (item == "message" and payload.word("role") == "user"):
         return _Kind.TOOL_RESULT, "", None
     if line_type == "response_item" and item.endswith("_call") and item != "web_search_call":
         return _Kind.TOOL_CALL, payload.label("name") or item.removesuffix("_call"), None

@@ -3,10 +3,10 @@
 A log is either a header line followed by one line for each message, or a single object that holds both.
 """
 
-from bisect import bisect_left
 from collections import defaultdict
 from pathlib import PurePath
 
+from kvsim.ingest.formats.arrivals import Owner, start_at_last_input
 from kvsim.ingest.formats.calls import Call, LeftOut
 from kvsim.ingest.formats.counted import CountedReader
 from kvsim.ingest.records.row import Row
@@ -27,7 +27,7 @@ class GeminiCliReader(CountedReader):
         self.calls_by_key: dict[object, Call] = {}
         self.without_counts: set[object] = set()
         # The times of user messages and tool results, by session and agent.
-        self.input_times: dict[object, set[int]] = defaultdict(set)
+        self.input_times: dict[Owner, set[int]] = defaultdict(set)
         # Whose log is being read.
         self.session = ""
         self.agent: str | None = None
@@ -96,18 +96,7 @@ class GeminiCliReader(CountedReader):
     def complete(self) -> None:
         if num_without_counts := len(self.without_counts - set(self.calls_by_key)):
             self.left_out[LeftOut.NO_PROMPT] += num_without_counts
-        input_times = {owner: sorted(times) for owner, times in self.input_times.items()}
-        previous_end: dict[object, int] = {}
-        for call in sorted(self.calls_by_key.values(), key=lambda call: call.arrival):
-            owner = call.session, call.agent
-            end = call.arrival
-            # The call arrived at its agent's last input, but not before the agent's previous call ended.
-            if num_earlier_inputs := bisect_left(input_times[owner], end):
-                call.arrival = max(input_times[owner][num_earlier_inputs - 1], previous_end.get(owner, 0))
-            else:
-                call.arrival = previous_end.get(owner, end)
-            call.duration = end - call.arrival
-            previous_end[owner] = end
-            self.calls.append(call)
+        self.calls = list(self.calls_by_key.values())
+        start_at_last_input(self.calls, self.input_times)
         self.notes.append("A call is taken to arrive at the user's message or the tool's result before it.")
         super().complete()

@@ -1,16 +1,18 @@
-"""Reads OpenTelemetry's GenAI spans.
+"""Reads OpenTelemetry's GenAI spans, and Claude Code's own.
 
 They may be in OTLP JSON (from a collector or Tempo), in Jaeger's JSON, or as the console exporter prints them. Here
 "trace" has OpenTelemetry's meaning: a tree of spans.
 """
 
-from collections.abc import Iterator
+from collections import defaultdict
+from collections.abc import Hashable, Iterator
 from dataclasses import dataclass
+from itertools import pairwise
 
 from kvsim.ingest.formats.calls import Call, LeftOut, first_tool_name, generates_no_text, provider_of, stop_named
 from kvsim.ingest.formats.counted import CountedReader
 from kvsim.ingest.formats.spans import LoggedSpan, has_spans, spans_in
-from kvsim.ingest.formats.usage import first_count
+from kvsim.ingest.formats.usage import add_cached_tokens_if_left_out, first_count
 from kvsim.ingest.records.clock import duration_of
 from kvsim.ingest.records.row import Row, decoded
 from kvsim.settings import ReadOptions
@@ -47,6 +49,13 @@ _TOOL_CALLED = (
     "llm.output_messages.0.message.tool_calls.0.tool_call.function.name",
 )
 _TOOL_EXECUTED = ("gen_ai.tool.name", "tool.name")
+_PROVIDER = ("gen_ai.provider.name", "gen_ai.system", "llm.provider", "llm.system")
+
+# Claude Code's spans have a type in place of an operation. Its tools that start a subagent have these names.
+_CLAUDE_CODE_OPERATIONS = {"llm_request": "chat", "tool": "execute_tool", "interaction": "invoke_agent"}
+_SUBAGENT_TOOLS = ("Agent", "Task")
+# Claude Code says what each call was for. These purposes are the main conversation's.
+_MAIN_QUERY_SOURCES = ("repl_main_thread", "sdk", "main")
 
 _AGENT_OPERATIONS = ("invoke_agent", "invoke_workflow", "create_agent", "agent", "chain")
 _TOOL_OPERATIONS = ("execute_tool", "tool")
@@ -64,6 +73,10 @@ class _Span:
     session: str
     agent: str
     response_id: str
+    # Calls with the same `logger` count their input in the same way. It is None if the count is known to be whole.
+    logger: Hashable
+    is_claude_code: bool
+    starts_subagent: bool
     # A span that describes a call to a model has either the call, or the reason why it is left out.
     call: Call | None
     left_out: LeftOut | None
@@ -99,16 +112,30 @@ class OpenTelemetryReader(CountedReader):
         attributes = logged.attributes
         operation = _first_label(attributes, _OPERATION).lower()
         model = _first_label(attributes, _MODEL)
+        agent = attributes.label("gen_ai.agent.name")
+        claude_code_operation = _claude_code_operation(logged)
+        if claude_code_operation:
+            operation = claude_code_operation
+            model = model or attributes.label("model")
+            agent = _claude_code_agent(attributes)
         call = Call(place=self.place, arrival=logged.start, duration=max(logged.duration, 0), model=model)
         call.ttft = max(duration_of(attributes, name, "s", UNKNOWN) for name in _TTFT)
-        _read_counts(call, attributes)
-        has_prompt = call.input_tokens > 0
+        logger = None
+        if claude_code_operation and attributes.has("input_tokens"):
+            _read_claude_code_counts(call, attributes)
+        else:
+            _read_counts(call, attributes)
+            # A library may pass on each provider's own count, and providers differ in what they count.
+            logger = logged.writer, _first_label(attributes, _PROVIDER), provider_of(model) or model
+        prompt_counts = call.input_tokens, call.reported_hit_tokens, call.written_tokens
+        has_prompt = call.input_tokens != UNKNOWN and max(prompt_counts) > 0
+        has_failed = logged.has_failed or attributes.has("error.type") or attributes.word("success") == "false"
 
         left_out = None
         if (model or has_prompt) and operation not in _AGENT_OPERATIONS + _TOOL_OPERATIONS:
             if generates_no_text(f"{operation} {model}"):
                 left_out = LeftOut.NO_GENERATION
-            elif (logged.has_failed or attributes.has("error.type")) and not call.output_tokens:
+            elif has_failed and not call.output_tokens:
                 left_out = LeftOut.FAILED
             elif not has_prompt and operation:
                 left_out = LeftOut.NO_PROMPT
@@ -119,8 +146,12 @@ class OpenTelemetryReader(CountedReader):
             parent=(logged.trace_id, logged.parent_id),
             operation=operation,
             session=_first_label(attributes, _SESSION),
-            agent=attributes.label("gen_ai.agent.name"),
+            agent=agent,
             response_id=attributes.label("gen_ai.response.id"),
+            logger=logger,
+            is_claude_code=bool(claude_code_operation),
+            starts_subagent=claude_code_operation == "execute_tool"
+            and attributes.label("tool_name") in _SUBAGENT_TOOLS,
             call=call if is_call else None,
             left_out=left_out,
         )
@@ -182,15 +213,24 @@ class OpenTelemetryReader(CountedReader):
         lineage = [self.spans[span_id], *self._ancestors(self.spans[span_id])]
         session = next((span.session for span in lineage if span.session), "")
         agent = next((span.agent for span in lineage if span.agent), "")
+        if not agent:
+            # Older versions of Claude Code name no subagent, so each is known by the tool call that started it.
+            agent = next((span.parent[1] for span, outer in pairwise(lineage) if outer.starts_subagent), "")
         return session or session_of_trace.get(trace_id, f"trace {trace_id}"), agent
 
     def complete(self) -> None:
+        calls_by_logger = defaultdict(list)
+        for span in self.spans.values():
+            if span.call and span.logger:
+                calls_by_logger[span.logger].append(span.call)
+        self.notes += add_cached_tokens_if_left_out(calls_by_logger.values())
+
         session_of_trace = {trace_id: span.session for (trace_id, _), span in self.spans.items() if span.session}
         events: list[tuple[int, _SpanId, Call | str]] = [
             (call.arrival, span_id, call) for span_id, call in self._calls().items()
         ]
         events += self.tool_executions
-        # A session's main agent is the one that makes its first call.
+        # A session's main agent is the one that makes its first call. In Claude Code it is the one without a name.
         main_agents: dict[str, str] = {}
         latest_call: dict[tuple[str, str], Call] = {}
         for _, span_id, call_or_tool in sorted(events, key=lambda event: event[0]):
@@ -198,7 +238,8 @@ class OpenTelemetryReader(CountedReader):
             if isinstance(call_or_tool, Call):
                 call = call_or_tool
                 call.session = session
-                call.agent = None if main_agents.setdefault(session, agent) == agent else agent
+                main_agent = main_agents.setdefault(session, "" if self.spans[span_id].is_claude_code else agent)
+                call.agent = None if agent == main_agent else agent
                 call.provider = provider_of(str(call.model))
                 latest_call[session, agent] = call
                 self.calls.append(call)
@@ -220,17 +261,38 @@ def _read_counts(call: Call, attributes: Row) -> None:
     call.reported_hit_tokens = first_count([attributes], *_CACHE_READ)
     call.output_tokens = max(first_count([attributes], *_OUTPUT), 0)
     call.written_tokens = first_count([attributes], *_CACHE_WRITE)
-    # By convention the input includes the cached tokens. Some spans copy Anthropic's count, which does not.
-    cached_tokens = max(call.reported_hit_tokens, 0) + max(call.written_tokens, 0)
-    if cached_tokens > call.input_tokens >= 0:
-        call.input_tokens += cached_tokens
+
+
+def _claude_code_operation(logged: LoggedSpan) -> str:
+    """Return the operation of one of Claude Code's own spans, or "" for any other span."""
+    if logged.name.startswith("claude_code."):
+        return _CLAUDE_CODE_OPERATIONS.get(logged.name.removeprefix("claude_code."), "")
+    return "chat" if logged.attributes.word("span.type") == "llm_request" else ""
+
+
+def _claude_code_agent(attributes: Row) -> str:
+    """Return the subagent or the side task, such as naming the session, that a span is of. The main agent is ""."""
+    purpose = attributes.word("query_source") or attributes.word("query_source_safe")
+    # Several subagents may have one purpose, so that does not tell them apart.
+    is_side_task = purpose and not purpose.startswith((*_MAIN_QUERY_SOURCES, "agent"))
+    return attributes.label("agent_id") or (purpose if is_side_task else "")
+
+
+def _read_claude_code_counts(call: Call, attributes: Row) -> None:
+    """Set the call's token counts and TTFT from one of Claude Code's spans, whose three input counts do not overlap."""
+    call.reported_hit_tokens = attributes.count("cache_read_tokens", 0)
+    call.written_tokens = attributes.count("cache_creation_tokens", 0)
+    call.input_tokens = attributes.count("input_tokens", 0) + call.reported_hit_tokens + call.written_tokens
+    call.output_tokens = attributes.count("output_tokens", 0)
+    call.ttft = duration_of(attributes, "ttft_ms", "ms", UNKNOWN)
 
 
 def _read_stop_and_tool(call: Call, attributes: Row) -> None:
     """Set why the call's answer ended, and the first tool that it called."""
     reasons = decoded(attributes.value("gen_ai.response.finish_reasons"))
     reason = reasons[0] if isinstance(reasons, list) and reasons else reasons
-    call.stop = stop_named(attributes.word("gen_ai.completion.0.finish_reason") or str(reason or ""))
+    reason = attributes.word("gen_ai.completion.0.finish_reason") or reason or attributes.word("stop_reason")
+    call.stop = stop_named(str(reason))
     parts = (part for message in attributes.items("gen_ai.output.messages") for part in message.items("parts"))
     call.tool = _first_label(attributes, _TOOL_CALLED) or first_tool_name(parts, "tool_call")
 

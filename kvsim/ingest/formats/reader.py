@@ -73,6 +73,8 @@ class Reader:
     takes_columns: ClassVar[bool] = False
     # Whether a coding agent writes the format, in a folder that also holds the agent's other files.
     is_agent_log: ClassVar[bool] = False
+    # The agents' formats that would recognise some of this one's own lines.
+    resembles: ClassVar[tuple[str, ...]] = ()
     # Whether lines of plain text may stand among the records, as they do in a server's output.
     allows_text_lines: ClassVar[bool] = False
 

@@ -6,6 +6,8 @@ from dataclasses import dataclass
 from kvsim.ingest.records.clock import Clock, duration_of
 from kvsim.ingest.records.row import REQUIRED, Row
 
+_JAEGER_LIBRARY_TAGS = ("otel.scope.name", "otel.scope.version", "otel.library.name", "otel.library.version")
+
 
 @dataclass(slots=True, kw_only=True)
 class LoggedSpan:
@@ -16,7 +18,10 @@ class LoggedSpan:
     parent_id: str
     start: int
     duration: int
+    name: str
     attributes: Row
+    # The service, and the name and version of the library that wrote the span, as far as the layout has them.
+    writer: tuple[str, ...]
     has_failed: bool
 
 
@@ -47,6 +52,8 @@ def _otlp_spans(resource: Row, clock: Clock) -> Iterator[LoggedSpan]:
     """Yield the spans of one service, each with the service's attributes added to its own."""
     service_attributes = _otlp_attributes(resource.child("resource"))
     for scope in (*resource.items("scopeSpans"), *resource.items("instrumentationLibrarySpans")):
+        library = scope.child("scope") if scope.has("scope") else scope.child("instrumentationLibrary")
+        writer = Row(service_attributes).label("service.name"), library.label("name"), library.label("version")
         for span in scope.items("spans"):
             start = clock.read(span, "startTimeUnixNano", "ns")
             yield LoggedSpan(
@@ -55,6 +62,8 @@ def _otlp_spans(resource: Row, clock: Clock) -> Iterator[LoggedSpan]:
                 trace_id=span.label("traceId"),
                 span_id=span.label("spanId", REQUIRED),
                 parent_id=span.label("parentSpanId"),
+                name=span.word("name"),
+                writer=writer,
                 attributes=Row(service_attributes | _otlp_attributes(span)),
                 has_failed=span.child("status").word("code") in ("2", "status_code_error"),
             )
@@ -82,12 +91,15 @@ def _jaeger_spans(trace: Row, clock: Clock) -> Iterator[LoggedSpan]:
     for span in trace.children("spans"):
         tags = Row({tag.label("key"): tag.raw("value") for tag in span.items("tags")})
         references = span.items("references")
+        service = trace.child("processes").child(span.label("processID")).label("serviceName")
         yield LoggedSpan(
             trace_id=span.label("traceID") or trace.label("traceID"),
             span_id=span.label("spanID", REQUIRED),
             parent_id=references[0].label("spanID") if references else span.label("parentSpanID"),
             start=clock.read(span, "startTime", "us"),
             duration=duration_of(span, "duration", "us"),
+            name=span.word("operationName"),
+            writer=(service, *map(tags.label, _JAEGER_LIBRARY_TAGS)),
             attributes=tags,
             has_failed=tags.word("error") == "true" or tags.word("otel.status_code") == "error",
         )
@@ -103,6 +115,8 @@ def _console_span(row: Row, clock: Clock) -> LoggedSpan:
         trace_id=context.label("trace_id"),
         span_id=context.label("span_id"),
         parent_id=row.label("parent_id"),
+        name=row.word("name"),
+        writer=(row.child("resource").child("attributes").label("service.name"),),
         attributes=row.child("attributes"),
         has_failed=row.child("status").word("status_code") == "error",
     )

@@ -1,6 +1,6 @@
 """Reads the token counts in a provider's `usage` object, in OpenAI's or Anthropic's spelling."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 
 from kvsim.ingest.formats.calls import FIVE_MINUTES, ONE_HOUR, Call
 from kvsim.ingest.records.row import Row
@@ -12,6 +12,11 @@ _WRITE_NAMES = (
     "cache_write_input_tokens",
     "cache_creation_tokens",
 )
+
+# An input count this little above the cached tokens looks like a whole prompt of which nearly all was cached.
+_NEARLY_ALL_CACHED = 1.1
+# It takes more than this many such calls to outweigh one whose cached tokens exceed its input count.
+_SIGNS_PER_PROOF = 10
 
 
 def first_count(rows: Sequence[Row], *names: str) -> int:
@@ -47,6 +52,26 @@ def read_usage(call: Call, usages: Sequence[Row]) -> None:
     else:
         call.lifetime = FIVE_MINUTES if written_for_5m else 0
         call.written_5m_tokens = 0
+
+
+def add_cached_tokens_if_left_out(groups: Iterable[Sequence[Call]]) -> list[str]:
+    """Make each call's `input_tokens` its whole prompt, and return a note if any had to be changed.
+
+    Some loggers count the cached tokens as input and some do not. One call shows the second only if its cached tokens
+    exceed its input, so the question is settled for each group of calls that were logged in the same way.
+    """
+    num_changed = 0
+    for calls in groups:
+        cached = {call: max(call.reported_hit_tokens, 0) + max(call.written_tokens, 0) for call in calls}
+        exceeding = [call for call in calls if cached[call] > call.input_tokens]
+        num_nearly_all = sum(cached[call] <= call.input_tokens < _NEARLY_ALL_CACHED * cached[call] for call in calls)
+        leaves_them_out = exceeding and _SIGNS_PER_PROOF * len(exceeding) >= num_nearly_all
+        for call in calls if leaves_them_out else exceeding:
+            call.input_tokens += cached[call]
+            num_changed += cached[call] > 0
+    if not num_changed:
+        return []
+    return [f"In {num_changed:,} requests the input count leaves out the cached tokens, so the prompt is their sum."]
 
 
 def fill_in_omitted_hits(calls: Sequence[Call]) -> None:

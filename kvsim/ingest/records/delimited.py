@@ -2,6 +2,7 @@
 
 import csv
 import re
+from collections import Counter
 from collections.abc import Iterator
 from contextlib import suppress
 from itertools import chain
@@ -27,6 +28,7 @@ from kvsim.trace.builder import legible
 _DELIMITERS = ",;\t|"
 # The header may stand under a title, so it is looked for in this many lines.
 _LINES_TO_SEARCH = 30
+_COLUMN_NAME = re.compile(r"\s*(\D.{0,59})?")
 # The first cell of a row of totals.
 _TOTALS = ("total", "totals", "sum", "grand total")
 # How much of a file is read ahead to see how it writes numbers.
@@ -68,6 +70,22 @@ def find_header(source: Source, user_columns: UserColumns) -> Header | None:
                 best = Header(number, delimiter, layout)
                 best_score = score
     return best
+
+
+def looks_delimited(head: bytes) -> bool:
+    """Return whether most of a file's first lines split into the same number of cells, as a table's do."""
+    lines = [line for line in head.decode(errors="replace").splitlines() if line.strip()][:_LINES_TO_SEARCH]
+    if b"\0" in head or not lines:
+        return False
+    for delimiter in _DELIMITERS:
+        with suppress(csv.Error):
+            rows = list(csv.reader(lines, delimiter=delimiter))
+            usual_width, num_rows = Counter(map(len, rows)).most_common(1)[0]
+            # A log's lines may have commas too, but a table also has a header: a row whose cells are short names.
+            has_header = any(len(row) == usual_width and all(map(_COLUMN_NAME.fullmatch, row)) for row in rows)
+            if usual_width > 1 and num_rows > len(rows) / 2 and has_header:
+                return True
+    return False
 
 
 def delimited_records(source: Source, header: Header, user_columns: UserColumns) -> Iterator[Record]:
