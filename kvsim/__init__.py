@@ -22,6 +22,7 @@ _MODULE_OF = {
     "simulate": "kvsim.api.simulate",
     "sweep": "kvsim.api.sweep",
     "KvsimError": "kvsim.errors",
+    "CacheTier": "kvsim.policy.contract",
     "Policy": "kvsim.policy.contract",
     "Leaf": "kvsim.policy.views",
     "Request": "kvsim.policy.views",

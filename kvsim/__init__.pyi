@@ -19,6 +19,7 @@ from kvsim.calibration.result import Calibration
 from kvsim.errors import KvsimError as KvsimError
 from kvsim.ingest.load import TraceSource
 from kvsim.planning.costs import GpuPrices
+from kvsim.policy.contract import CacheTier as CacheTier
 from kvsim.policy.contract import Policy as Policy
 from kvsim.policy.rule_contracts import Admission as Admission
 from kvsim.policy.rule_contracts import Router as Router
@@ -178,6 +179,10 @@ def diagnose(
     transfer_bandwidth: float | None = None,
     replicas: int = 1,
     policy: Part = "lru",
+    host_policy: Part | None = None,
+    disk_policy: Part | None = None,
+    pool_policy: Part | None = None,
+    write_policy: Literal["write-through", "write-back"] = "write-through",
     admission: Part = "fcfs",
     router: Part | None = None,
     output_tokens: int | None = None,
@@ -231,6 +236,7 @@ def evaluate(
     *,
     baseline: Part | None = None,
     measure: str | None = None,
+    tier: str | None = None,
     plot: Output = None,
     no_plot: bool = False,
     no_rivals: bool = False,
@@ -266,6 +272,11 @@ def evaluate(
     transfer_bandwidth: float | None = None,
     replicas: int | str | Iterable[int] = 1,
     policy: Parts = "lru",
+    host_policy: Parts | None = None,
+    disk_policy: Parts | None = None,
+    pool_policy: Parts | None = None,
+    write_policy: Literal["write-through", "write-back"]
+    | Iterable[Literal["write-through", "write-back"]] = "write-through",
     admission: Parts = "fcfs",
     router: Parts | None = None,
     output_tokens: int | None = None,
@@ -312,6 +323,7 @@ def evaluate(
 
     Routers and admission rules are judged in a simulated engine, whose eviction policy is then set by `eviction`.
     Policies are judged in a replay, unless a setting of `kvsim.simulate` or a measure such as "ttft" is given.
+    There they serve every cache, unless `tier` names one, such as "host".
     With `fail_on_worse`, raise KvsimError where the command would fail.
 
         kvsim.evaluate(["sticky", "dynamo"], "claude-code", gpu="h100", replicas=4, agents=48)
@@ -396,6 +408,10 @@ def fit(
     transfer_bandwidth: float | None = None,
     replicas: int = 1,
     policy: Part = "lru",
+    host_policy: Part | None = None,
+    disk_policy: Part | None = None,
+    pool_policy: Part | None = None,
+    write_policy: Literal["write-through", "write-back"] = "write-through",
     admission: Part = "fcfs",
     router: Part | None = None,
     output_tokens: int | None = None,
@@ -511,6 +527,10 @@ def plan(
     transfer_bandwidth: float | None = None,
     replicas: int = 1,
     policy: Part = "lru",
+    host_policy: Part | None = None,
+    disk_policy: Part | None = None,
+    pool_policy: Part | None = None,
+    write_policy: Literal["write-through", "write-back"] = "write-through",
     admission: Part = "fcfs",
     router: Part | None = None,
     output_tokens: int | None = None,
@@ -634,6 +654,11 @@ def simulate(
     transfer_bandwidth: float | None = None,
     replicas: int | str | Iterable[int] = 1,
     policy: Parts = "lru",
+    host_policy: Parts | None = None,
+    disk_policy: Parts | None = None,
+    pool_policy: Parts | None = None,
+    write_policy: Literal["write-through", "write-back"]
+    | Iterable[Literal["write-through", "write-back"]] = "write-through",
     admission: Parts = "fcfs",
     router: Parts | None = None,
     output_tokens: int | None = None,
@@ -648,6 +673,7 @@ def simulate(
     tpot: float | None = None,
     seeds: int = 1,
     unfinished: bool = False,
+    tier_bounds: bool = False,
     format: str | None = None,
     block_size: int | None = None,
     time_unit: Literal["s", "ms", "us", "ns", "days"] | None = None,

@@ -451,6 +451,9 @@ class RowOptions(Options):
         1, "Average each row over this many seeds, from --seed on, and give 95% intervals.", "N", least=1, most=1000
     )
     unfinished: bool = option(False, "Make --per-request also list the requests that had not finished at the end.")
+    tier_bounds: bool = option(
+        False, "Also compare each tier's policy with Belady's, on the prompts that were written to that tier."
+    )
 
 
 @dataclass(frozen=True, kw_only=True)

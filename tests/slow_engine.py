@@ -9,6 +9,8 @@ from collections import Counter, OrderedDict, deque
 from dataclasses import dataclass, field
 from pathlib import Path
 
+from slow_tiers import as_tier
+
 
 @dataclass(eq=False)
 class Job:
@@ -37,9 +39,10 @@ class Job:
     slots: int = 0
     preemptions: int = 0
     ticket: int = -1
-    tier_tickets: list = field(default_factory=list)
+    stored: list = field(default_factory=list)
     routed_blocks: int = 0
     uncached: int = 0
+    decodes: bool = False
     done: bool = False
     replica: int | None = None
     scheduled: int | None = None
@@ -167,10 +170,20 @@ class PlainLru:
 class SlowReplica:
     """`choose(waiting, replica)` gives a job, a time to be asked again, or None."""
 
-    def __init__(self, make_cache, block_size, timing, capacity, host=0, disk=0, budget=8192, seqs=256, choose=None):
+    keeps_answers = True  # in host memory, under write-back
+
+    def __init__(
+        self, make_cache, block_size, timing, capacity, host=0, disk=0, budget=8192, seqs=256, choose=None, back=False
+    ):
+        """`back` says whether host memory is written back."""
         self.size, self.timing, self.budget, self.seqs, self.choose = block_size, timing, budget, seqs, choose
         self.capacity, self.cache = capacity, make_cache(capacity)
-        self.host, self.disk = (make_cache(blocks) if blocks else None for blocks in (host, disk))
+        self.host = None
+        if host and back:
+            self.host = as_tier(make_cache(host), self.cache, self.keeps_answers)
+        elif host:
+            self.host = as_tier(make_cache(host))
+        self.disk = as_tier(make_cache(disk)) if disk else None
         self.waiting, self.running, self.given, self.sent = deque(), [], [], []
         self.steps, self.now, self.wake = 0, 0, math.inf
 
@@ -252,6 +265,12 @@ class SlowReplica:
 
     def share_answer(self, job):
         self.cache.share_answer(self.now, job.ticket, job.chain + job.answer)
+        if job.done:
+            self.share_answer_in_tiers(job)
+
+    def share_answer_in_tiers(self, job):
+        for stored in job.stored:
+            stored.share_answer(self.now, job.answer)
 
     def allocate(self, job, tokens):
         blocks, slots = max((job.computed + tokens) // self.size, job.blocks), self.ceil(job.computed + tokens)
@@ -271,6 +290,8 @@ class SlowReplica:
     def admit(self, job, budget, loaded):
         known, size = job.prompt + job.sampled, self.size
         matched = self.match(job)
+        if self.host:
+            self.host.before_lookup()
         in_host = max(self.host.match(self.now, job.chain) if self.host else 0, matched)
         on_disk = max(self.disk.match(self.now, job.chain) if self.disk else 0, in_host)
         if self.computing_is_faster(size * (on_disk - in_host), size * in_host, size * (on_disk - in_host)):
@@ -299,16 +320,17 @@ class SlowReplica:
             job.sampled += 1
             if job.first_token is None:
                 job.first_token = self.now
-            if not job.tier_tickets:
-                job.tier_tickets = [(tier, tier and self.store(tier, job)) for tier in (self.host, self.disk)]
+            if not job.decodes:
+                job.decodes = True
+                job.stored = [self.store(tier, job) for tier in (self.host, self.disk) if tier]
             if job.sampled == job.output:
                 job.finish, job.done = self.now, True
                 self.release(job)
+                self.share_answer_in_tiers(job)
         self.given, self.wake = [], math.inf
 
-    def store(self, tier, job, kept=None):
-        kept = min(len(job.chain), tier.available() + tier.pinned_prefix(job.chain)) if kept is None else kept
-        return tier.admit(self.now, job.chain, -1, self.told(job), kept, kept, kept)
+    def store(self, tier, job):
+        return tier.store(self.now, job.chain, self.told(job), tier.blocks_to_write(job.chain, job.blocks))
 
     def preempt(self, job):
         job.preemptions += 1
@@ -318,11 +340,13 @@ class SlowReplica:
 
     def release(self, job):
         outcome = {"output_tokens": job.sampled, "tool": 0, "stop": 0, "preempted": not job.done}
-        for cache, ticket in [(self.cache, job.ticket), *job.tier_tickets]:
-            if cache:
-                cache.release(self.now, ticket, outcome)
+        self.cache.release(self.now, job.ticket, outcome)
+        if job.decodes:
+            for stored in job.stored:
+                stored.release(self.now, outcome, job.ticket, job.blocks)
         self.running.remove(job)
-        job.computed, job.tier_tickets = 0, []
+        job.computed = 0
+        job.decodes = False
 
 
 def close_the_loop(jobs, max_gap=math.inf):
@@ -425,7 +449,7 @@ def dynamo(job, replicas, draw):
         )
         to_compute = sum(each.routed_blocks for each in replica.waiting)
         to_compute += sum(
-            max(len(each.chain) - each.computed // replica.size, 0) for each in replica.running if not each.tier_tickets
+            max(len(each.chain) - each.computed // replica.size, 0) for each in replica.running if not each.decodes
         )
         distinct = {block for each in [*replica.waiting, *replica.running, job] for block in each.chain}
         return max(0, to_compute + len(job.chain) - credit) + len(distinct)

@@ -50,6 +50,8 @@ def side_of(job, position):
 
 
 class SlowHybrid(SlowReplica):
+    keeps_answers = False
+
     def __init__(self, slots_per_hybrid_block, window, interval, *settings):
         super().__init__(partial(HybridLru, slots_per_hybrid_block), *settings)
         self.slots_per_hybrid_block, self.window, self.interval = slots_per_hybrid_block, window, interval // self.size
@@ -116,6 +118,8 @@ class SlowHybrid(SlowReplica):
         usable, present = (known - 1) // size, self.match(job)
         fork, gains, source = min(present, usable), [0, 0], None
         resumed = self.deepest(self.cache, job, fork)
+        if self.host:
+            self.host.before_lookup()
         for number, tier in enumerate((self.host, self.disk)):
             matched = min(tier.match(self.now, job.chain), usable) if tier else 0
             fork, reach = max(fork, matched), self.deepest(tier, job, matched)
@@ -177,15 +181,16 @@ class SlowHybrid(SlowReplica):
         return True
 
     def store(self, tier, job):
-        room = tier.available() + tier.pinned_prefix(job.chain)
-        kept, fitting = min(len(job.chain), room), []
+        kept = tier.blocks_to_write(job.chain, job.blocks)
+        room = tier.slots_beside(kept)
+        fitting = []
         for place in (each for each in reversed(job.checkpoints) if each <= kept):
             room -= self.slots_per_hybrid_block * sum(
                 side_of(job, each) not in tier.pins for each in self.checkpoint(place)
             )
-            if room < kept:
+            if room < 0:
                 break
             fitting += self.checkpoint(place)
         for position in fitting:
             tier.pin_side(len(tier.requests), position, side_of(job, position))
-        return super().store(tier, job, kept)
+        return tier.store(self.now, job.chain, self.told(job), kept)

@@ -9,6 +9,7 @@ from dataclasses import dataclass, field
 from fractions import Fraction
 
 from slow_engine import Job, known_chain, recognize_answer
+from slow_tiers import as_tier
 
 NOTHING_KNOWN = {"tool": 0, "stop": 0}
 
@@ -166,6 +167,7 @@ class Rank:
             return self.park(stay, timing["transfer_token_ps"] * job.transferred // 10**6)
         usable, gains, loads, wait = (stay.known - 1) // size, {}, {}, 0
         for name, tier in self.tiers:
+            tier.before_lookup()
             reach, ps = max(tier.match(self.now, job.chain), present), timing[f"{name}_token_ps"]
             n, c = size * (reach - present), size * present
             if name != "host" and timing["token_ps"] + timing["attention_pair_ps"] * (c + (n + 1) / 2) < ps:
@@ -236,8 +238,8 @@ class Rank:
     def sample(self, stay):
         job = stay.job
         for _, tier in self.tiers:
-            kept = min(len(job.chain), tier.available() + tier.pinned_prefix(job.chain))
-            stay.stored.append((tier, tier.admit(self.now, job.chain, -1, told(job), kept, kept, kept)))
+            kept = tier.blocks_to_write(job.chain, stay.blocks)
+            stay.stored.append(tier.store(self.now, job.chain, told(job), kept))
         if self.only_prefills:
             self.active.remove(stay)
             self.full = False
@@ -262,13 +264,18 @@ class Rank:
         stay.job.finish, stay.job.done = self.now, True
         self.active.remove(stay)
         self.release(stay, {"output_tokens": stay.job.output, "preempted": False})
+        for stored in stay.stored:
+            stored.share_answer(self.now, stay.job.answer)
         if stay.source and self.cluster.has_rules:
             stay.source.rank.group.poke(self.now)
 
     def release(self, stay, outcome):
-        for cache, ticket in [(self.cache, stay.ticket), *stay.stored]:
-            cache.release(self.now, ticket, outcome | NOTHING_KNOWN)
-        stay.stored, self.full = [], False
+        self.cache.release(self.now, stay.ticket, outcome | NOTHING_KNOWN)
+        for stored in stay.stored:
+            stored.release(self.now, outcome | NOTHING_KNOWN, stay.ticket, stay.blocks)
+        if outcome["preempted"]:
+            stay.stored = []
+        self.full = False
 
 
 class SglangRank(Rank):
@@ -325,6 +332,7 @@ class SglangRank(Rank):
     def finish(self, stay):
         blocks = max((stay.job.prompt + stay.job.output - 1) // self.size, stay.blocks)
         self.cache.extend(self.now, stay.ticket, blocks, stay.slots)
+        stay.blocks = blocks
         super().finish(stay)
 
     def decode_side_has_room(self, stay):
@@ -414,10 +422,11 @@ class Cluster:
     choose: object = None
     max_model_len: float = math.inf
     output_reuse: bool = True
+    write_back: bool = False
 
     def __post_init__(self):
         self.groups, self.held_up, self.has_rules = [], set(), bool(self.route or self.choose)
-        pool = self.make_cache(self.tier_sizes["pool"]) if self.tier_sizes["pool"] else None
+        pool = self.make_tier(self.tier_sizes["pool"]) if self.tier_sizes["pool"] else None
         self.entry = self.prefill or self.decode
         for side in filter(None, (self.decode, self.prefill)):
             kind = Rank if self.engine == "vllm" else SglangRank if side is self.entry else SglangDecodeRank
@@ -425,10 +434,10 @@ class Cluster:
             sizes = {name: size for name, size in self.tier_sizes.items() if size and side is self.entry}
             for _ in range(side.replicas * side.ranks_each):
                 cache = self.make_cache(side.capacity // side.ranks_each)
-                tiers = [
-                    (name, pool if name == "pool" else self.make_cache(size // side.ranks_each))
-                    for name, size in sizes.items()
-                ]
+                tiers = []
+                for name, size in sizes.items():
+                    source = cache if name == "host" and self.write_back else None
+                    tiers.append((name, pool if name == "pool" else self.make_tier(size // side.ranks_each, source)))
                 rules = self.choose if side is self.entry else None
                 side.ranks.append(kind(self, cache, tiers, budget, self.seqs, side is self.prefill, rules))
             for number, rank in enumerate(side.ranks):
@@ -438,6 +447,10 @@ class Cluster:
         for group in self.groups:
             for rank in group.ranks:
                 rank.group = group
+
+    def make_tier(self, size, written_back_from=None):
+        keeps_answers = self.engine == "sglang" or written_back_from is not None
+        return as_tier(self.make_cache(size), written_back_from, keeps_answers)
 
     def ranks_of(self, only_prefills):
         return (self.prefill if only_prefills else self.decode).ranks_each
@@ -501,6 +514,8 @@ class Cluster:
         earlier = recognize_answer(job, self.size) if self.output_reuse else None
         if earlier and (stay := earlier.cached_on):
             stay.rank.cache.share_answer(now, stay.ticket, earlier.chain + earlier.answer)
+            for stored in stay.stored if earlier.done else ():
+                stored.share_answer(now, earlier.answer)
             if stay.rank.waiting and (not earlier.done or stay.rank.choose):
                 stay.rank.group.poke(now)
 

@@ -9,6 +9,7 @@ from kvsim.settings import ModelOptions, ReplayOptions, TargetOptions
 _SHARED_OPTIONS = {"capacity", "policy", *(option.name for option in ModelOptions.declared())}
 _ENGINE_ONLY_OPTIONS = {
     "gpu_price",
+    "tier",
     *(option.name for option in Setup.declared()),
     *(option.name for option in TargetOptions.declared()),
 } - _SHARED_OPTIONS

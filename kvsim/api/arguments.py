@@ -12,6 +12,7 @@ from typing import TYPE_CHECKING, Annotated
 from kvsim.analysis.criteria import MEASURE_NAMES
 from kvsim.api.groups import Taking, command_option, output_option
 from kvsim.serving.config import Setup
+from kvsim.serving.tiers import CACHE_NAMES
 from kvsim.settings import (
     DEFAULT_POLICIES,
     DEFAULT_POLICY,
@@ -171,6 +172,12 @@ class EvaluateArguments:
         "NAME",
         choices=MEASURE_NAMES,
     )
+    tier: "str | None" = command_option(
+        None,
+        f"The one cache in which eviction policies are judged: {', '.join(CACHE_NAMES)}.  [default: all of them]",
+        "NAME",
+        choices=CACHE_NAMES,
+    )
     plot: "Output" = output_option(
         "Where to draw the curves, as .png, .svg or .pdf.  "
         "[default: POLICY-evaluation.png; none with --json or from Python]"
@@ -188,7 +195,7 @@ class EvaluateArguments:
             helps={
                 "capacity": "The cache sizes to judge at.  "
                 "[default: heavy, medium and light pressure in a replay, or what the GPU has room for]",
-                "policy": "The engine's eviction policy while a router or an admission rule is judged.",
+                "policy": "The engine's eviction policy while a router, an admission rule or a --tier is judged.",
             }
         ),
     ]

@@ -92,7 +92,13 @@ class Evaluation:
 def load_candidates(candidates: Parts, arguments: EvaluateArguments) -> Candidacy:
     """Load the candidates and their baseline, and decide whether a replay or a simulation judges them."""
     return find_candidates(
-        candidates, arguments.baseline, arguments.measure, arguments.rules, arguments.setups, arguments.latency
+        candidates,
+        arguments.baseline,
+        arguments.measure,
+        arguments.rules,
+        arguments.setups,
+        arguments.latency,
+        arguments.tier,
     )
 
 
@@ -130,6 +136,7 @@ def evaluate(candidates: Parts, trace: Sources = None, *, arguments: EvaluateArg
 
     Routers and admission rules are judged in a simulated engine, whose eviction policy is then set by `eviction`.
     Policies are judged in a replay, unless a setting of `kvsim.simulate` or a measure such as "ttft" is given.
+    There they serve every cache, unless `tier` names one, such as "host".
     With `fail_on_worse`, raise KvsimError where the command would fail.
 
         kvsim.evaluate(["sticky", "dynamo"], "claude-code", gpu="h100", replicas=4, agents=48)

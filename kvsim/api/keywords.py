@@ -125,10 +125,10 @@ def _without_aliases(
 def _load_parts(values: dict[str, Any], arguments_class: type) -> None:
     """Replace the policies, routers and admission rules that were given as objects with named factories of them."""
     from kvsim.policy.loader import find_policies
-    from kvsim.policy.rule_contracts import PARTS
+    from kvsim.policy.rule_contracts import PART_SETTINGS
 
     options = shared_options(arguments_class)
-    for name, contract in PARTS.items():
+    for name, contract in PART_SETTINGS.items():
         if name in options and not isinstance(values.get(name), str | None):
             values[name] = find_policies(values[name], contract)
 

@@ -5,6 +5,7 @@ from __future__ import annotations
 from functools import partial
 from typing import TYPE_CHECKING
 
+from kvsim.analysis.tier_bound import tier_bounds
 from kvsim.api.answer import Answer, deliver
 from kvsim.api.arguments import SimulateArguments
 from kvsim.api.keywords import public_function
@@ -35,6 +36,7 @@ def answer_simulate(
         arguments.rows,
         keep_requests=keep_requests or lists_requests,
         single=lists_requests,
+        bound_tiers=tier_bounds if arguments.rows.tier_bounds else None,
     )
     return Answer(
         result=(trace, simulation),

@@ -13,10 +13,11 @@ from kvsim.errors import KvsimError
 from kvsim.overwrite import inputs_protected
 from kvsim.plain import to_dict
 from kvsim.policy.caches import KeepingFactory
-from kvsim.policy.rule_contracts import PARTS
+from kvsim.policy.rule_contracts import PARTS, TIER_POLICY_SETTINGS
 from kvsim.serving.config import SIZES, Setup
 from kvsim.serving.measures import listed
 from kvsim.serving.run import Simulator
+from kvsim.serving.scenario import Scenario
 from kvsim.serving.summary import Simulation
 from kvsim.serving.workload.workload import Workload
 from kvsim.settings import WorkOptions
@@ -64,10 +65,15 @@ class SimulationFrame(pandas.DataFrame):
         return frame_of(map(to_dict, by_source), self.attrs).set_index("source")
 
     def learned(
-        self, row: int = 0, part: Literal["policy", "router", "admission"] = "policy", replica: int = 0
+        self,
+        row: int = 0,
+        part: Literal["policy", "router", "admission"] = "policy",
+        replica: int = 0,
+        tier: Literal["gpu", "host", "disk", "pool"] = "gpu",
     ) -> Part:
-        """Return that row's router, or a replica's admission rule or GPU eviction policy, as the simulation left it.
+        """Return that row's router, or a replica's admission rule or eviction policy, as the simulation left it.
 
+        `tier` says which cache's eviction policy. All replicas have the same one in the shared pool.
         The row is simulated again in this process. Raise KvsimError if the second simulation gives other times.
         """
         original = result_at(self._simulation.results, row)
@@ -76,29 +82,32 @@ class SimulationFrame(pandas.DataFrame):
         if part not in PARTS:
             raise KvsimError(unknown_name_message("part", part, PARTS))
         trace, setups = self._inputs
-        work = WorkOptions(seed=self._simulation.meta.provenance.seed, compile=original.row.compiled)
-        simulator = Simulator(work)
-        scenario = simulator.scenarios(Workload(trace), setups)[row]
+        work = WorkOptions(seed=self._simulation.meta.provenance.seed)
+        scenario = Simulator(work).scenarios(Workload(trace), setups)[row]
+        setting = _setting_of(scenario, part, tier)
+        # A row does not say which of several policies were compiled, and the others may not compile.
+        is_unclear = original.row.compiled and len(scenario.engine.policies) > 1
+        simulator = Simulator(replace(work, compile=None if is_unclear else original.row.compiled))
         workers = scenario.engine.entry
         num_ranks = workers.setup.replicas * workers.ranks
         if replica not in range(num_ranks):
             raise KvsimError(f"replica must be from 0 to {num_ranks - 1}, not {replica!r}")
 
-        factory = KeepingFactory.of(getattr(scenario.engine, part))
-        (repeated,) = simulator.run([scenario.with_part(part, factory)], keep_requests=True)
+        # Each tier gets its policy by name, so that the factory below makes the instances of one tier alone.
+        engine = scenario.engine
+        for tier_setting in TIER_POLICY_SETTINGS.values():
+            scenario = scenario.with_part(tier_setting, getattr(engine, tier_setting) or engine.policy)
+        factory = KeepingFactory.of(getattr(scenario.engine, setting))
+        (repeated,) = simulator.run([scenario.with_part(setting, factory)], keep_requests=True)
         factory.check_repeated(all(map(np.array_equal, repeated.requests.values(), original.requests.values())))
 
         if not factory.made:
             # The engine makes no instance of a rule that overrides nothing.
             return factory.make()
-        if part == "router":
+        if part == "router" or tier == "pool":
             return factory.made[-1]
-        # A rank has one admission rule. It has a policy for its GPU cache, and then one for each tier of its own.
-        instances_per_rank = 1
-        if part == "policy":
-            instances_per_rank += sum(not tier.kind.shared for tier in workers.tiers)
         # These ranks' instances are the last that were made, so the index counts from the end.
-        return factory.made[(replica - num_ranks) * instances_per_rank]
+        return factory.made[replica - num_ranks]
 
     def figure(self, path: str | Path | None = None) -> "Figure":
         """Return a plot of throughput, latency and hits against the last setting that varies. A path also saves it."""
@@ -106,3 +115,15 @@ class SimulationFrame(pandas.DataFrame):
 
         with inputs_protected(self.attrs.get("sources", ())):
             return plot_simulation(self._simulation.meta, self._simulation.rows, path)
+
+
+def _setting_of(scenario: Scenario, part: str, tier: str) -> str:
+    """Return the setting that selects this part, in this tier. Raise if the scenario has no such tier."""
+    if tier == "gpu":
+        return part
+    if part != "policy":
+        raise KvsimError(f"only an eviction policy belongs to a tier, and the {PARTS[part].noun} does not")
+    kinds = {present.kind.name: present.kind for present in scenario.engine.tiers}
+    if tier not in kinds:
+        raise KvsimError(f"that row has no tier {tier!r}; its caches are {', '.join(['gpu', *kinds])}")
+    return kinds[tier].policy_setting

@@ -103,10 +103,18 @@ cdef class Cache:
     cdef void remove_leaf(self, int32_t node) noexcept
     cdef int rank(self, int32_t node) except -1
 
+    # For a tier's writer (_writers.pyx), which sets `driver_evicts` and makes room itself.
+    cdef bint is_plain_lru(self) noexcept
+    cdef void evict_least_recent(self, int32_t newest_recency) noexcept
+    cdef int evict_leaf(self) except -1
+    cdef int discard(self, int32_t node) except -1
+    cdef int32_t split_at(self, Chain chain) except -1
+
     # The rest is state. An array that the policy does not need stays NULL.
     cdef Hooks hooks
     cdef int overridden                  # The hooks' bits, and one for a time to live. 0 means plain LRU.
     cdef bint ranked                     # Whether leaves wait in the policy's queues, not in release order
+    cdef bint driver_evicts              # If so, `admit` and `extend` neither evict nor check that the pins fit
     cdef int64_t capacity, used          # In slots
     cdef int64_t now
     cdef readonly int32_t current        # The request being served, for records and error messages

@@ -5,7 +5,7 @@ The class has what other modules call. The functions after it are private, and a
 
 cimport cython
 from libc.math cimport INFINITY, NAN, llround
-from libc.stdint cimport int32_t, int64_t, uint64_t
+from libc.stdint cimport INT32_MAX, int32_t, int64_t, uint64_t
 from libc.string cimport memcpy
 from libcpp.algorithm cimport reverse
 
@@ -123,7 +123,7 @@ cdef class Cache:
         self.pins[request].hit = grow_holding(self, request, blocks, slots)
         if self.details:
             announce_with_expected_blocks(self, request)
-        if self.used > self.capacity:
+        if self.used > self.capacity and not self.driver_evicts:
             self.make_room()
         return request
 
@@ -134,7 +134,7 @@ cdef class Cache:
             advance_time(self, now)
         self.now = now
         grow_holding(self, request, blocks, slots)
-        if self.used > self.capacity:
+        if self.used > self.capacity and not self.driver_evicts:
             self.make_room()
         return 0
 
@@ -251,8 +251,8 @@ cdef class Cache:
     cdef inline int make_room(self) except -1:
         """Evict until the cache fits its capacity, and then for as long as the policy's `keep_evicting` asks."""
         cdef int32_t node
-        if not self.overridden and not self.recording and not self.hybrid_info:
-            evict_plain_lru(self)
+        if self.is_plain_lru():
+            evict_plain_lru(self, INT32_MAX)
             return 0
         while self.used > self.capacity:
             # The policy cannot choose a hidden hybrid block, so one is evicted when LRU would take it.
@@ -427,6 +427,35 @@ cdef class Cache:
         cdef int32_t queue = <int32_t>self.hooks.call(QUEUE, node, 0, 0, 0) if self.has(QUEUE) else 0
         cdef double priority = self.hooks.call(PRIORITY, node, 0, 0, 0) if self.has(PRIORITY) else 0
         return self.place(node, queue, priority)
+
+    # For a tier's writer
+
+    cdef inline bint is_plain_lru(self) noexcept:
+        """Return whether no policy, log or hybrid block needs to hear of each leaf that is evicted."""
+        return not self.overridden and not self.recording and not self.hybrid_info
+
+    cdef void evict_least_recent(self, int32_t newest_recency) noexcept:
+        """Under plain LRU, evict down to the capacity, but nothing that was used after that release."""
+        evict_plain_lru(self, newest_recency)
+
+    cdef int evict_leaf(self) except -1:
+        """Evict as much of the policy's chosen leaf as exceeds the capacity."""
+        cdef int32_t node = choose_victim(self)
+        return trim_leaf(self, node, min(self.leaf_size(node), self.used - self.capacity), EVICTED)
+
+    cdef int discard(self, int32_t node) except -1:
+        """Drop the blocks of a childless node that has just been unpinned, and was never offered to the policy."""
+        cdef int32_t blocks = self.nodes[node].cached_end - self.nodes[node].start
+        if self.has(ON_RESIZE):
+            self.hooks.call(ON_RESIZE, node, -blocks, 0, 0)
+        self.nodes[node].cached_end -= blocks
+        self.used -= blocks
+        pass_up_to_parent(self, node)
+        return 0
+
+    cdef int32_t split_at(self, Chain chain) except -1:
+        """Return the node that ends where an indexed chain ends, splitting a node if none does."""
+        return node_ending_at(self, chain)
 
     # For Python
 
@@ -760,7 +789,7 @@ cdef int32_t grow_holding(Cache cache, int32_t request, int32_t blocks, int32_t 
     cache.private_slots += private_after - private_before
     holding.blocks = blocks
     holding.slots = slots
-    if cache.available() < 0:
+    if cache.available() < 0 and not cache.driver_evicts:
         raise OverflowError("the driver pinned more than the cache holds")
     return hit
 
@@ -1022,22 +1051,27 @@ cdef inline int32_t least_recent_leaf(Cache cache) noexcept:
         cache.oldest_recency += 1
 
 
-cdef inline void evict_plain_lru(Cache cache) noexcept:
+cdef inline void evict_plain_lru(Cache cache, int32_t newest_recency) noexcept:
     """Evict down to the capacity in LRU order, when no policy or log needs to hear of each leaf.
 
     The blocks of the oldest release go in one climb towards the root, and then those of the next oldest.
+    Eviction stops short if what remains was used after release number `newest_recency`.
     """
     cdef int64_t excess = cache.used - cache.capacity
     cdef int32_t oldest = cache.oldest_recency
+    if oldest > newest_recency:
+        return
     cdef Node* nodes = cache.nodes
     cdef Node* node = &nodes[cache.node_by_recency[oldest]]
     while excess:
         if node.recency > oldest or node.children or node.pins or node.cached_end == node.start:
+            if oldest == newest_recency:
+                break
             oldest += 1
             node = &nodes[cache.node_by_recency[oldest]]
         elif node.cached_end - node.start > excess:
             node.cached_end -= excess
-            break
+            excess = 0
         else:
             excess -= node.cached_end - node.start
             node.cached_end = node.start
@@ -1045,7 +1079,7 @@ cdef inline void evict_plain_lru(Cache cache) noexcept:
             node.children -= 1
     cache.node_by_recency[oldest] = node - nodes
     cache.oldest_recency = oldest
-    cache.used = cache.capacity
+    cache.used = cache.capacity + excess
 
 
 cdef int trim_leaf(Cache cache, int32_t node, int32_t blocks, Departure departure) except -1:

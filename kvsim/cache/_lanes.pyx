@@ -89,6 +89,10 @@ cdef class NodeIndex:
             driver_chain = above(self.driver_table, driver_chain)
         return driver_chain
 
+    cdef Chain driver_chain(self, Chain chain) noexcept:
+        """Return the same chain on the driver's lanes."""
+        return Chain(self.driver_lane[chain.lane] if chain.lane >= 0 else -1, chain.length)
+
     cdef int32_t add(self, Chain driver_chain, int32_t fork, int32_t node) except -2:
         """Record that the blocks past `fork`, where the known prefix ends, belong to `node`.
 
@@ -100,6 +104,7 @@ cdef class NodeIndex:
         cdef int32_t lane = number_of(&self.own_lane, driver_chain.lane)
         if <size_t>lane == self.pieces.size():
             self.table.lanes.push_back(Lane(parent, self.driver_table.lanes[driver_chain.lane].start))
+            self.driver_lane.push_back(driver_chain.lane)
             self.pieces.resize(lane + 1)
         self.pieces[lane].push_back(Piece(driver_chain.length, node))
         return lane

@@ -56,7 +56,8 @@ OPTION_SECTIONS = {
     "Prices": "gpu_price input_price api_model prices",
     "Model": "model weight_dtype kv_dtype kv_bytes_per_token prefix_cache_retention_interval",
     "GPUs": "gpu tensor_parallel_size data_parallel_size enable_expert_parallel gpu_memory_utilization timing",
-    "Cache and its lower tiers": """capacity policy ttl host_memory host_memory_per_gpu disk shared_pool host_bandwidth
+    "Cache and its lower tiers": """capacity policy tier host_policy disk_policy pool_policy write_policy ttl
+        host_memory host_memory_per_gpu disk shared_pool host_bandwidth
         disk_bandwidth pool_bandwidth""",
     "Engine": """engine admission max_num_batched_tokens max_num_seqs max_model_len overlong output_reuse
         speculative_tokens acceptance_length""",
@@ -66,7 +67,7 @@ OPTION_SECTIONS = {
     "Checking against your server": "metrics",
     "Reading the trace": "format columns block_size time_unit duration_unit tokenizer skip_bad_lines cache",
     "Arranging the trace's sessions": "since until sessions stagger window concurrency hints",
-    "Output": "as_json html plot no_plot per_request unfinished out aiperf fail_on_worse",
+    "Output": "as_json html plot no_plot per_request unfinished tier_bounds out aiperf fail_on_worse",
     "Seeds and speed": "seed seeds draws no_rivals jobs compile scheduler",
 }
 

@@ -24,6 +24,7 @@ from kvsim.policy.loader import EVICTION, Contract, PolicyFactory, find_policies
 from kvsim.policy.rule_contracts import PARTS, ROUTING
 from kvsim.policy.snapshot import Snapshot
 from kvsim.serving.config import DEFAULT_ROUTER, Setup
+from kvsim.serving.tiers import CACHE_NAMES, TIERS
 from kvsim.settings import Flags, ReplayOptions, TargetOptions, flags_for
 from kvsim.specs import parse_spec, split_list, unknown_name_message
 
@@ -33,7 +34,7 @@ class Candidacy:
     """The candidates of one evaluation, and the terms on which they are judged."""
 
     part: str
-    """The setting that the candidates fill: "policy", "router" or "admission"."""
+    """The setting that the candidates fill: "policy", "router", "admission", or a tier's, such as "host_policy"."""
     candidates: list[PolicyFactory]
     baseline: PolicyFactory
     criterion: Criterion
@@ -53,10 +54,12 @@ def find_candidates(
     rules: ReplayOptions,
     setups: list[Setup],
     target: TargetOptions,
+    tier: str | None = None,
 ) -> Candidacy:
     """Load the candidates and their baseline, and choose the measure and the driver. Raise if they do not go together.
 
     With no `baseline`, the default policy, router or admission rule serves, whichever kind the candidates are.
+    With a `tier`, eviction policies serve that cache alone.
     """
     if measure not in (None, *MEASURE_NAMES):
         raise KvsimError(unknown_name_message("measure", str(measure), MEASURE_NAMES))
@@ -70,6 +73,8 @@ def find_candidates(
     factories = find_policies(listed, contract)
     default_baseline = getattr(Setup, part) or DEFAULT_ROUTER
     baseline_factory = find_policy(default_baseline if baseline is None else baseline, contract)
+    if tier is not None:
+        part = _setting_in_tier(part, tier)
     if part in given:
         raise KvsimError(
             f"the {contract.noun} is what is judged here: list it among the candidates, or give it as --baseline"
@@ -79,6 +84,8 @@ def find_candidates(
     needs_a_replay = None
     if contract != EVICTION:
         needs_an_engine = f"the {contract.noun} {factories[0]}"
+    elif tier:
+        needs_an_engine = f"--tier {tier}"
     elif measure in ENGINE_CRITERIA.keys() - REPLAY_CRITERIA:
         needs_an_engine = f"--measure {measure}"
     if measure in REPLAY_CRITERIA.keys() - ENGINE_CRITERIA:
@@ -89,6 +96,8 @@ def find_candidates(
         if contract == ROUTING and max(setup.replicas for setup in setups) == 1:
             raise KvsimError("a router needs replicas to choose from: add --replicas 4, say")
         criterion = _engine_criterion(measure, setups[0], target)
+        if tier == "gpu":
+            setups = [_with_policy_in_tiers(setup, baseline_factory) for setup in setups]
         setups = [setup.changed({part: baseline_factory}) for setup in setups]
     else:
         criterion = REPLAY_CRITERIA[measure or RECOMPUTE_COST.name]
@@ -100,9 +109,24 @@ def find_candidates(
         rules=rules,
         setups=setups,
         simulates=in_an_engine,
-        flags=given | flags_for(baseline=None if baseline is None else baseline_factory, measure=measure),
+        flags=given | flags_for(baseline=None if baseline is None else baseline_factory, measure=measure, tier=tier),
         target=target,
     )
+
+
+def _setting_in_tier(part: str, tier: str) -> str:
+    """Return the setting that gives this cache its eviction policy. Raise if the candidates are no such policies."""
+    if tier not in CACHE_NAMES:
+        raise KvsimError(unknown_name_message("tier", str(tier), CACHE_NAMES))
+    if part != "policy":
+        raise KvsimError(f"--tier is for eviction policies, and not for the {PARTS[part].noun}")
+    return next((kind.policy_setting for kind in TIERS if kind.name == tier), "policy")
+
+
+def _with_policy_in_tiers(setup: Setup, policy: PolicyFactory) -> Setup:
+    """Return the set-up with this policy in each of its tiers that would otherwise follow the GPU's."""
+    followers = [kind for kind in TIERS if getattr(setup, kind.setting) and not getattr(setup, kind.policy_setting)]
+    return setup.changed({kind.policy_setting: policy for kind in followers})
 
 
 def _engine_criterion(measure: str | None, setup: Setup, target: TargetOptions) -> Criterion:

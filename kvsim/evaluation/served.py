@@ -26,6 +26,7 @@ from kvsim.analysis.intervals import (
     paired_ratio,
     seed_of,
 )
+from kvsim.errors import KvsimError
 from kvsim.evaluation.best_cap import best_cap
 from kvsim.evaluation.candidates import Candidacy
 from kvsim.evaluation.checks import Rerun, checks_of, on_other_traffic, side_files, unchecked
@@ -42,6 +43,7 @@ from kvsim.serving.run import SimulationRow, serve_scenario
 from kvsim.serving.scenario import Scenario
 from kvsim.serving.sessions import on_an_idle_engine
 from kvsim.serving.summary import SimulationSummary, summarise
+from kvsim.serving.tiers import TIERS
 from kvsim.serving.workload.load import Load
 from kvsim.serving.workload.workload import Workload
 from kvsim.settings import IntervalOptions
@@ -69,7 +71,7 @@ class EvaluatedSetup:
 
 @dataclass(frozen=True, kw_only=True)
 class EngineEvaluationMeta:
-    """What was judged against what, and in which engine. `part` is "policy", "router" or "admission"."""
+    """What was judged against what, and in which engine. `part` is the setting that the candidates fill."""
 
     simulation: SimulationSummary = field(metadata=INLINE)
     part: str
@@ -116,6 +118,7 @@ def evaluate_in_engine(trace: Trace, candidacy: Candidacy, work: IntervalOptions
     training_of = {candidate: declared_training(candidate, trace) for candidate in candidates}
     simulator = FirstSightSimulator(work, candidacy.target, slowdowns=True)
     baseline_scenarios = simulator.scenarios(workload, candidacy.setups)
+    _check_tier_exists(candidacy.part, baseline_scenarios)
     baselines = simulator.run(baseline_scenarios, keep_requests=True)
     # A default duration grows where agents are kept waiting. For a paired figure, all get the baseline's, and
     # stop sooner only if they run out of sessions.
@@ -233,6 +236,13 @@ def evaluate_in_engine(trace: Trace, candidacy: Candidacy, work: IntervalOptions
         scorecards=list(scorecards.values()),
         criterion=criterion,
     )
+
+
+def _check_tier_exists(part: str, scenarios: Sequence[Scenario]) -> None:
+    """Raise if the candidates are policies for a tier that some scenario lacks."""
+    for kind in TIERS:
+        if kind.policy_setting == part and not all(part in scenario.engine.policies for scenario in scenarios):
+            raise KvsimError(f"--tier {kind.name} needs {kind.size_flag}, with a size above 0")
 
 
 def _starves(row: SimulationRow, baseline: SimulationRow) -> bool:

@@ -9,7 +9,6 @@ from kvsim.analysis.intervals import FEWEST_SESSIONS
 from kvsim.errors import KvsimError
 from kvsim.policy.isolation import run_isolated
 from kvsim.policy.loader import PolicyFactory
-from kvsim.policy.rule_contracts import PARTS
 from kvsim.serving.config import Setup
 from kvsim.serving.engine.serve import Served
 from kvsim.serving.run import Simulator, serve_scenario
@@ -44,8 +43,8 @@ class FirstSightSimulator(Simulator):
 
 
 def parts_of(scenario: Scenario) -> list[PolicyFactory]:
-    """Return the scenario's eviction policy, router and admission rule."""
-    return [getattr(scenario.engine, part) for part in PARTS]
+    """Return the scenario's eviction policies, router and admission rule."""
+    return list(scenario.engine.parts.values())
 
 
 def playable_sessions(scenario: Scenario) -> np.ndarray:

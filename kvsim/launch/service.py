@@ -70,6 +70,8 @@ class WorkerGroup:
     """The size of the cache in host memory, or 0 if there is none."""
     host_bytes: float | None
     """The RAM that those blocks take, or None if the bytes in a block are unknown."""
+    writes_back: bool
+    """True if a block is copied to host memory only when the GPU evicts it."""
     pool_bytes: float | None
     """The RAM that each rank gives to the shared pool. It is 0 without a pool, and None if it is unknown."""
     admission: str

@@ -128,7 +128,8 @@ _BUFFER_RATIO = 1.2
 def can_set(setting: str, value: object) -> bool:
     if setting == "admission":
         return value == "longest-prefix"
-    return setting not in ("policy", "disk", "prefix_cache_retention_interval")
+    eviction_policies = ("policy", "host_policy", "disk_policy", "pool_policy")
+    return setting not in (*eviction_policies, "disk", "prefix_cache_retention_interval")
 
 
 def preparation(service: Service, group: WorkerGroup) -> list[str]:
@@ -234,6 +235,7 @@ def _tier_flags(group: WorkerGroup) -> FlagValues:
     return {
         "--enable-hierarchical-cache": True,
         "--hicache-ratio": f"{ratio:.3g}",
+        "--hicache-write-policy": "write_back" if group.writes_back else None,
         "--hicache-host-memory-mode": None if group.host_blocks else "buffer_only",
         "--hicache-storage-backend": "mooncake" if group.uses_pool else None,
     }

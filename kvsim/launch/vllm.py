@@ -123,7 +123,9 @@ _BLOCK_MULTIPLE = 16
 
 
 def can_set(setting: str, value: object) -> bool:
-    return setting not in ("policy", "admission", "disk")
+    eviction_policies = ("policy", "host_policy", "disk_policy", "pool_policy")
+    # The `lazy_offload` of SimpleCPUOffloadConnector is no write-back, since it keeps the copy of a loaded block.
+    return setting not in (*eviction_policies, "write_policy", "admission", "disk")
 
 
 def preparation(service: Service, group: WorkerGroup) -> list[str]:

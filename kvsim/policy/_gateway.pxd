@@ -11,7 +11,8 @@ from kvsim.cache._cache cimport Cache
 # What a policy can ask. `views.py` gives each its public name. `Gateway.ask` relies on the order of the groups.
 cpdef enum Question:
     # about the cache
-    NOW, CAPACITY, USED, BLOCK_SIZE, CHECKPOINT_BLOCKS, LEAVES, WAITING, RANDOM, NTH_LEAF, FIND_LEAF, FIND_REQUEST
+    NOW, CAPACITY, USED, BLOCK_SIZE, CHECKPOINT_BLOCKS, TIER, LEAVES, WAITING, LAST_WAIT
+    RANDOM, NTH_LEAF, FIND_LEAF, FIND_REQUEST
     # about a queue
     COUNT, FIRST, LAST, SAMPLE
     # about a node
@@ -30,6 +31,7 @@ cpdef enum Question:
 # What the requests that wait in an engine need from the cache. This base class is for a replay, where none waits.
 cdef class Needs:
     cdef int64_t waiting(self) noexcept
+    cdef int64_t last_wait_us(self) noexcept
     cdef double requests_ahead(self, int32_t node) noexcept
     cdef int32_t blocks(self, int32_t node) noexcept
 
@@ -38,6 +40,7 @@ cdef class Needs:
 cdef class Gateway:
     cdef Cache cache
     cdef public Needs needs
+    cdef public int tier             # A `kvsim.CacheTier`
     cdef double block_size, attention_length
     cdef dict columns                # The user's own columns of the trace, by name
     cdef vector[double] column_keys  # The `column_key` of each

@@ -14,6 +14,7 @@ class Needs: ...
 
 class Gateway:
     needs: Needs
+    tier: int
     def __init__(
         self, cache: Cache, block_size: float, attention_length: float, columns: dict[str, ndarray]
     ) -> None: ...

@@ -52,6 +52,10 @@ cdef class Needs:
         """Return how many requests wait."""
         return 0
 
+    cdef int64_t last_wait_us(self) noexcept:
+        """Return how long the request that started last had waited."""
+        return 0
+
     cdef double requests_ahead(self, int32_t node) noexcept:
         """Return how many requests wait ahead of the first that needs this node, or infinity if none needs it."""
         return INFINITY
@@ -100,10 +104,14 @@ cdef class Gateway:
             return self.block_size
         elif question == CHECKPOINT_BLOCKS:
             return self.cache.hybrid_blocks.width if self.cache.hybrid_info else 0
+        elif question == TIER:
+            return self.tier
         elif question == LEAVES:
             return self.cache.num_leaves
         elif question == WAITING:
             return self.needs.waiting()
+        elif question == LAST_WAIT:
+            return self.needs.last_wait_us() / 1e6
         elif question == RANDOM:
             return self.cache.random()
         elif question == NTH_LEAF:

@@ -6,7 +6,7 @@ import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext, redirect_stdout
 from dataclasses import dataclass, field, replace
-from typing import Any, Self, TypeVar
+from typing import Any, NamedTuple, Self, TypeVar
 
 import numpy as np
 
@@ -15,7 +15,7 @@ from kvsim.cache._lanes import LaneTable
 from kvsim.errors import PolicyError
 from kvsim.policy._gateway import Gateway, Needs, cache_view
 from kvsim.policy._hooks import PolicyHooks, PythonHooks
-from kvsim.policy.contract import Policy
+from kvsim.policy.contract import CacheTier, Policy
 from kvsim.policy.failure import HookFailure
 from kvsim.policy.loader import PolicyFactory, overridden_hooks
 from kvsim.policy.state import unpack
@@ -51,6 +51,15 @@ class KeepingFactory(PolicyFactory):
             )
 
 
+class MadeCache(NamedTuple):
+    """A cache, with the policy instance that it follows and the factory of that."""
+
+    cache: Cache
+    policy: Policy
+    hooks: Hooks
+    factory: PolicyFactory
+
+
 @dataclass
 class CacheMaker:
     """Makes the caches of one replay or simulation, each with a fresh instance of the policy."""
@@ -59,20 +68,31 @@ class CacheMaker:
     trace: Trace
     attention_length: float
     """The position at which a token costs twice as much as the first, for `leaf.cost`."""
-    made: list[tuple[Cache, Policy, Hooks]] = field(default_factory=list)
-    packed: list[tuple[Policy, np.ndarray]] = field(default_factory=list)
+    tier_factories: dict[CacheTier, PolicyFactory] = field(default_factory=dict)
+    """The policies of the tiers that do not follow `factory`."""
+    made: list[MadeCache] = field(default_factory=list)
+    packed: list[tuple[Policy, PolicyFactory, np.ndarray]] = field(default_factory=list)
     """The compiled policies whose state must be copied back to them at the end, and the words that hold it."""
 
-    def make(self, capacity: int, seed: int, ttl: float = math.inf, lanes: LaneTable | None = None) -> Cache:
-        """Return a new cache of `capacity` slots. See `Cache` for the other arguments."""
-        policy = self.factory.make()
-        hooks = self._hooks(policy)
+    def make(
+        self,
+        capacity: int,
+        seed: int,
+        ttl: float = math.inf,
+        lanes: LaneTable | None = None,
+        tier: CacheTier = CacheTier.GPU,
+    ) -> Cache:
+        """Return a new cache of `capacity` slots for a tier. See `Cache` for the other arguments."""
+        factory = self.tier_factories.get(tier, self.factory)
+        policy = factory.make()
+        hooks = self._hooks(policy, factory)
         cache = Cache(capacity, hooks, seed, ttl, lanes)
         if isinstance(hooks, PolicyHooks):
             hooks.gateway = Gateway(cache, self.trace.block_size, self.attention_length, self.trace.extra_columns)
+            hooks.gateway.tier = tier
             # Plain assignment would fail if the policy is a frozen dataclass.
             object.__setattr__(policy, "cache", cache_view(CacheView, hooks.gateway))
-        self.made.append((cache, policy, hooks))
+        self.made.append(MadeCache(cache, policy, hooks, factory))
         return cache
 
     def show_queues(self, needs: list[Callable[[Cache], Needs]]) -> None:
@@ -80,21 +100,21 @@ class CacheMaker:
 
         `needs` has a function for each cache, in the order in which they were made.
         """
-        for needs_of, (cache, _, hooks) in zip(needs, self.made, strict=True):
-            if isinstance(hooks, PolicyHooks):
-                hooks.gateway.needs = needs_of(cache)
+        for needs_of, made in zip(needs, self.made, strict=True):
+            if isinstance(made.hooks, PolicyHooks):
+                made.hooks.gateway.needs = needs_of(made.cache)
 
-    def _hooks(self, policy: Policy) -> Hooks:
+    def _hooks(self, policy: Policy, factory: PolicyFactory) -> Hooks:
         """Return the object through which a cache calls this policy."""
         overridden = sum(1 << hook for hook in overridden_hooks(policy))
         if not overridden:
             return Hooks()
-        if not self.factory.compiled:
+        if not factory.compiled:
             return PythonHooks(overridden, [getattr(policy, hook.name.lower()) for hook in Hook], Leaf, Request)
         native: Hooks
-        native, words = self.factory.compiled.bind(policy, overridden)
-        if isinstance(self.factory, KeepingFactory):
-            self.packed.append((policy, words))
+        native, words = factory.compiled.bind(policy, overridden)
+        if isinstance(factory, KeepingFactory):
+            self.packed.append((policy, factory, words))
         return native
 
     def drive(self, driver: Callable[["CacheMaker"], Result], seed: int, runs_python: bool = False) -> Result:
@@ -105,28 +125,36 @@ class CacheMaker:
         try:
             return self._attempt(driver, seed, runs_python)
         except HookFailure as failure:
-            in_python = replace(self, factory=replace(self.factory, compiled=None), made=[], packed=[])
+            in_python = replace(
+                self,
+                factory=replace(self.factory, compiled=None),
+                tier_factories={tier: replace(factory, compiled=None) for tier, factory in self.tier_factories.items()},
+                made=[],
+                packed=[],
+            )
             message = failure.located(lambda: in_python._attempt(driver, seed, runs_python))
             raise PolicyError(message) from failure.error
 
     def _attempt(self, driver: Callable[["CacheMaker"], Result], seed: int, runs_python: bool) -> Result:
         """Return `driver(self)`, turning an error inside a hook into a HookFailure."""
+        factories = (self.factory, *self.tier_factories.values())
+        runs_python = runs_python or any(factory.runs_python for factory in factories)
         try:
-            with _seeded_and_quiet(seed) if runs_python or self.factory.runs_python else nullcontext():
+            with _seeded_and_quiet(seed) if runs_python else nullcontext():
                 return driver(self)
         except (Exception, SystemExit) as error:
-            for cache, policy, hooks in self.made:
+            for cache, policy, hooks, factory in self.made:
                 if isinstance(hooks, PolicyHooks) and hooks.running >= 0:
                     hook = Hook(hooks.running).name.lower()
-                    raise HookFailure(error, self.factory, policy, hook, cache.current) from None
+                    raise HookFailure(error, factory, policy, hook, cache.current) from None
             raise
         finally:
             # A cache and its hooks refer to each other, and may hold hundreds of megabytes.
-            for cache, _, _ in self.made:
-                cache.forget_hooks()
-            for policy, words in self.packed:
-                assert self.factory.compiled
-                unpack(policy, self.factory.compiled.slots, words)
+            for made in self.made:
+                made.cache.forget_hooks()
+            for policy, factory, words in self.packed:
+                assert factory.compiled
+                unpack(policy, factory.compiled.slots, words)
 
 
 @contextmanager

@@ -1,9 +1,19 @@
 """The base class of every eviction policy, built in or not. docs/policies.md shows how to write one."""
 
 import math
+from enum import IntEnum
 from typing import Any, ClassVar
 
 from kvsim.policy.views import CacheView, Leaf, Request
+
+
+class CacheTier(IntEnum):
+    """Which cache a policy serves: the values of `self.cache.tier`. The one cache of a replay counts as the GPU's."""
+
+    GPU = 0
+    HOST = 1
+    DISK = 2
+    POOL = 3
 
 
 class Policy:
@@ -79,5 +89,5 @@ class Policy:
 
         In an engine this happens just before `on_release`, for the request's output, or for the blocks that a
         preemption kept it from computing. With a hybrid model it also happens when a checkpoint's leaf is released
-        or pinned again.
+        or pinned again. In a tier it happens when the blocks of a running request are dropped to make room.
         """

@@ -7,6 +7,7 @@ docs/rules.md is the user's guide.
 from collections.abc import Collection
 from typing import ClassVar
 
+from kvsim.policy.contract import CacheTier
 from kvsim.policy.loader import EVICTION, Contract
 from kvsim.policy.rule_views import EngineRequest, Replicas, ReplicaView
 
@@ -84,3 +85,7 @@ ROUTING = Contract(noun="router", base=Router, main_hook="route", folder="polici
 ADMISSION = Contract(noun="admission rule", base=Admission, main_hook="choose", folder="policies/admission")
 # The three things that a user can replace, by the name of the setting that selects each.
 PARTS = {"policy": EVICTION, "router": ROUTING, "admission": ADMISSION}
+# The settings that give a tier an eviction policy of its own, in place of `policy`.
+TIER_POLICY_SETTINGS = {CacheTier.HOST: "host_policy", CacheTier.DISK: "disk_policy", CacheTier.POOL: "pool_policy"}
+# Every setting whose value is a policy or a rule.
+PART_SETTINGS = PARTS | dict.fromkeys(TIER_POLICY_SETTINGS.values(), EVICTION)

@@ -108,8 +108,10 @@ class CacheView(View):
     used = ViewAttribute(Question.USED, int)
     block_size = ViewAttribute(Question.BLOCK_SIZE, int)
     checkpoint_blocks = ViewAttribute(Question.CHECKPOINT_BLOCKS, int)
+    tier = ViewAttribute(Question.TIER, int)
     leaves = ViewAttribute(Question.LEAVES, int)
     waiting = ViewAttribute(Question.WAITING, int)
+    last_wait = ViewAttribute(Question.LAST_WAIT, float)
 
     random = ViewMethod(Question.RANDOM, float, arity=0)
     count = ViewMethod(Question.COUNT, int)

@@ -238,7 +238,7 @@ def _engine_table(findings: EngineFindings) -> TextTable:
         start = setup_index * num_candidates
         for result in findings.results[start : start + num_candidates]:
             rows.append(cells(result.candidate, result.row, result.judged))
-    headings = [*varied, findings.meta.part, criterion.words, "ratio", "95% interval", "verdict"]
+    headings = [*varied, findings.meta.part.replace("_", " "), criterion.words, "ratio", "95% interval", "verdict"]
     headings += [other.words for other in other_criteria]
     return TextTable(headings, rows, grouped=bool(varied))
 

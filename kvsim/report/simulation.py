@@ -1,6 +1,7 @@
 """The output of `kvsim simulate`, and the list of assumptions that ends every report of a simulation."""
 
 from collections.abc import Callable, Sequence
+from functools import partial
 from pathlib import Path
 
 from kvsim import text
@@ -16,7 +17,7 @@ from kvsim.report.simulation_wording import (
 from kvsim.report.table import TextTable
 from kvsim.report.terminal import say
 from kvsim.report.units import latency, value_range
-from kvsim.serving.config import SIZES
+from kvsim.serving.config import SIZES, Setup
 from kvsim.serving.measures import SourceMeasures, listed
 from kvsim.serving.run import SimulationRow
 from kvsim.serving.sessions import STALL_SECONDS
@@ -24,6 +25,11 @@ from kvsim.serving.summary import Simulation, SimulationSummary
 from kvsim.serving.tiers import TIERS
 
 TTFT_AND_TPOT_NOTE = "TTFT is the time to the first token, and TPOT is the mean time for each later token."
+_TIER_BOUNDS_NOTE = (
+    "Of the blocks that a prompt brought to a tier again, held is the share that was still there, or under write-back "
+    "on the GPU. No policy could hold more than Belady's of the same prompts in the same order. That does not bound "
+    "throughput or latency, since another policy would change the order."
+)
 _LABEL_WIDTH = 9
 
 
@@ -66,6 +72,10 @@ def print_simulation(simulation: Simulation) -> None:
             f"requests waits. A session has stalled if a turn waited for over {STALL_SECONDS} s. Slowdown compares a "
             "session's time with its time on an idle engine."
         )
+    if rows[0].tier_bounds:
+        _tier_bounds_table(rows, varied).print()
+        say()
+        say(_TIER_BOUNDS_NOTE)
     say(TTFT_AND_TPOT_NOTE)
     if any(row.measures.compacted for row in rows):
         say("A compacted request also waits while its summary is written. The summary column is the mean of that wait.")
@@ -137,6 +147,20 @@ def _sessions_table(rows: Sequence[SimulationRow], varied: SimulationColumns) ->
     return TextTable.of(rows, columns, grouped=len(varied) > 1)
 
 
+def _tier_bounds_table(rows: Sequence[SimulationRow], varied: SimulationColumns) -> TextTable:
+    """Return the table of what each tier held, beside what Belady's policy would have."""
+
+    def format_share(name: str, row: SimulationRow) -> str:
+        return text.percent(row.tier_bounds[name])
+
+    columns = dict(varied)
+    for tier in TIERS:
+        if any(row.settings[SIZES[tier.setting]] != 0 for row in rows):
+            columns[f"{tier.name} held"] = partial(format_share, f"{tier.name}_held_share")
+            columns[f"{tier.name} Belady"] = partial(format_share, f"{tier.name}_belady_share")
+    return TextTable.of(rows, columns, grouped=len(varied) > 1)
+
+
 def _measure_column(measure: str, format_value: Callable[[float | None], str]) -> Callable[[SimulationRow], str]:
     """Return a function that formats a row's measure, with its margin if several seeds were simulated."""
 
@@ -193,6 +217,9 @@ def _unused_settings(meta: SimulationSummary, rows: Sequence[SimulationRow]) -> 
     """Return the headings of the settings that have no effect here, such as the router of a single replica."""
     settings = rows[0].settings
     unused = {tier.words for tier in TIERS if settings[SIZES[tier.setting]] == 0}
+    unused |= {f"{tier.name} policy" for tier in TIERS if tier.words in unused or not settings[tier.policy_setting]}
+    if settings["write_policy"] == Setup.write_policy or all(row.settings["host_blocks"] == 0 for row in rows):
+        unused.add("write policy")
     if not settings["prefill_replicas"]:
         unused.add("prefill replicas")
     if max(row.replicas for row in rows) == 1:

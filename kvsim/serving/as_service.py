@@ -5,6 +5,7 @@ import numpy as np
 from kvsim.launch.checkpoints import find_checkpoint
 from kvsim.launch.service import Api, Role, Service, WorkerGroup
 from kvsim.models.config import find_model
+from kvsim.policy.rule_contracts import TIER_POLICY_SETTINGS
 from kvsim.serving.config import Setup
 from kvsim.serving.engine.spec import Engine
 from kvsim.serving.provision import Hardware
@@ -12,7 +13,15 @@ from kvsim.serving.workload.workload import Workload
 from kvsim.trace.trace import Provider, Trace
 
 # The settings of a server that an engine may have no flag for. The lines say so if the user gave one.
-_MAY_LACK_A_FLAG = ("capacity", "disk", "policy", "admission", "prefix_cache_retention_interval")
+_MAY_LACK_A_FLAG = (
+    "capacity",
+    "disk",
+    "policy",
+    *TIER_POLICY_SETTINGS.values(),
+    "write_policy",
+    "admission",
+    "prefix_cache_retention_interval",
+)
 _USUAL_GPUS_PER_MACHINE = 8
 
 
@@ -107,6 +116,7 @@ def _worker_group(role: Role, setup: Setup, engine: Engine, hardware: Hardware, 
         pins_cache_size=pins_cache_size,
         host_blocks=engine.per_rank(tier_blocks.get("host", 0)),
         host_bytes=bytes_for_each_rank("host", engine.ranks),
+        writes_back=computes_prompts and any(tier.writes_back for tier in engine.tiers),
         pool_bytes=bytes_for_each_rank("pool", resolved.replicas * engine.ranks),
         admission=engine.admission.name if computes_prompts else "fcfs",
     )

@@ -178,6 +178,21 @@ class Setup(ModelOptions):
     policy: Union[str, "PolicyFactory"] = option(
         DEFAULT_POLICY, "The eviction policy: the name of a built-in one, or a Python file.", lists=True
     )
+    host_policy: Union[str, "PolicyFactory", None] = option(
+        None, "The eviction policy of host memory.  [default: the same as --policy]", lists=True
+    )
+    disk_policy: Union[str, "PolicyFactory", None] = option(
+        None, "The eviction policy of the disk.  [default: the same as --policy]", lists=True
+    )
+    pool_policy: Union[str, "PolicyFactory", None] = option(
+        None, "The eviction policy of the shared pool.  [default: the same as --policy]", lists=True
+    )
+    write_policy: Literal["write-through", "write-back"] = option(
+        "write-through",
+        "When a block is copied to host memory: as soon as it is computed (write-through), or when the GPU evicts it "
+        "(write-back).",
+        lists=True,
+    )
     admission: Union[str, "PolicyFactory"] = option(
         "fcfs",
         "The rule that picks which waiting request starts next: fcfs, longest-prefix, thunderagent, working-set, "

@@ -167,7 +167,8 @@ class Hardware:
             block_bytes = self.tier_block_bytes(kind.name, usual_block_size)
             num_parts = 1 if kind.shared else num_ranks
             num_blocks = _size_in_blocks(size, block_size, block_bytes, num_parts, slots_per_block)
-            tiers.append(Tier(kind, num_blocks, token_ps))
+            writes_back = kind.name == "host" and setup.write_policy == "write-back"
+            tiers.append(Tier(kind, num_blocks, token_ps, writes_back))
         return tuple(tiers)
 
     def tier_block_bytes(self, tier: str, usual_block_size: int) -> float | None:

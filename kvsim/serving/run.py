@@ -11,7 +11,7 @@ from kvsim.parallel import parallel_map
 from kvsim.plain import IF_SET, INLINE, to_dict
 from kvsim.policy.loader import PolicyFactory, builtin
 from kvsim.policy.prepare import compiled_if_it_pays, pressing_capacity
-from kvsim.policy.rule_contracts import ADMISSION, PARTS, ROUTING
+from kvsim.policy.rule_contracts import ADMISSION, PART_SETTINGS, ROUTING
 from kvsim.serving.config import DEFAULT_ROUTER, SIZES, Setup
 from kvsim.serving.engine.serve import Served, serve
 from kvsim.serving.engine.spec import Engine
@@ -51,9 +51,11 @@ class SimulationRow:
     """How many times a session was played, including the warm-up. Sessions that were never played are left out."""
     max_plays_per_session: int
     compiled: bool
-    """Whether the eviction policy ran as compiled code."""
+    """Whether an eviction policy ran as compiled code."""
     synthetic: bool
     """Whether the trace was generated, rather than recorded."""
+    tier_bounds: Mapping[str, float | None] = field(default_factory=dict, metadata=INLINE)
+    """What each tier held and what it could have, from `analysis/tier_bound.py`, if that was asked for."""
     intervals: Mapping[str, float | None] = field(default_factory=dict, metadata=INLINE)
     """The measures' confidence intervals, if `over_seeds` made this row from several seeds."""
     by_source: list[SourceMeasures] | None = field(default=None, metadata=IF_SET)
@@ -130,7 +132,7 @@ def _measured(
         warmup_seconds=load.warmup if load.agents else None,
         mean_plays_per_session=float(plays.mean()),
         max_plays_per_session=int(plays.max()),
-        compiled=bool(scenario.engine.policy.compiled),
+        compiled=any(policy.compiled for policy in scenario.engine.policies.values()),
         synthetic=scenario.workload.trace.origin.synthetic,
     )
     return Simulated(row=row, arrivals=per_request(served) if keep_requests else {})
@@ -169,7 +171,7 @@ class Simulator:
         for setup in setups:
             scenario = self.scenario(workload, setup)
             # A set-up names its policy and rules, but two instances of one class have the same name.
-            parts = tuple(getattr(scenario.engine, part) for part in PARTS)
+            parts = tuple(getattr(scenario.engine, part) for part in PART_SETTINGS)
             distinct[scenario.engine.setup, parts] = scenario
         return list(distinct.values())
 
@@ -178,19 +180,21 @@ class Simulator:
         num_requests: Counter[PolicyFactory] = Counter()
         example_scenario = {}
         for scenario in scenarios:
-            num_requests[scenario.engine.policy] += scenario.expected_requests
-            example_scenario[scenario.engine.policy] = scenario
+            for policy in scenario.engine.policies.values():
+                num_requests[policy] += scenario.expected_requests
+                example_scenario[policy] = scenario
         for policy, scenario in example_scenario.items():
             if policy in self._compiled:
                 continue
-            prepared = prepared_policy(scenario, round(runs * num_requests[policy]), self.work.compile)
+            prepared = prepared_policy(policy, scenario, round(runs * num_requests[policy]), self.work.compile)
             if prepared.compiled:
                 self._compiled[policy] = prepared
 
     def ready(self, scenario: Scenario) -> Scenario:
-        """Return the scenario with the compiled form of its policy, if `compile` has made one."""
-        policy = scenario.engine.policy
-        return scenario.with_part("policy", self._compiled.get(policy, policy))
+        """Return the scenario with the compiled form of each of its policies, where `compile` has made one."""
+        for setting, policy in scenario.engine.policies.items():
+            scenario = scenario.with_part(setting, self._compiled.get(policy, policy))
+        return scenario
 
     def map(self, job: Callable[[Scenario], Result], scenarios: Sequence[Scenario], label: str) -> list[Result]:
         """Return `job(scenario)` for each scenario, computed in parallel. `label` names the progress bar."""
@@ -219,8 +223,8 @@ class Simulator:
         return serve_scenario(scenario)
 
 
-def prepared_policy(scenario: Scenario, requests: int, compile: bool | None) -> PolicyFactory:
-    """Return the scenario's policy, compiled if that pays for this many requests, or if `compile` says so.
+def prepared_policy(policy: PolicyFactory, scenario: Scenario, requests: int, compile: bool | None) -> PolicyFactory:
+    """Return one of a scenario's policies, compiled if that pays for this many requests, or if `compile` says so.
 
     A compiled policy is accepted only if it serves the start of the trace exactly as the Python one does.
     """
@@ -242,7 +246,6 @@ def prepared_policy(scenario: Scenario, requests: int, compile: bool | None) -> 
         jobs = serve(workload, engine, Load()).jobs
         return np.column_stack([jobs[column] for column in ("row", "hit_tokens", "finish")])
 
-    policy = scenario.engine.policy
     if policy.offline:
         # The engine will refuse it, with the reason.
         return policy

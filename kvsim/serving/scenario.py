@@ -8,8 +8,8 @@ from kvsim.errors import KvsimError
 from kvsim.launch.lines import refusal
 from kvsim.launch.service import Service
 from kvsim.models.layout import CacheLayout, check_retention_interval
-from kvsim.policy.loader import PolicyFactory, find_policy
-from kvsim.policy.rule_contracts import PARTS
+from kvsim.policy.loader import Contract, PolicyFactory, find_policy
+from kvsim.policy.rule_contracts import PART_SETTINGS, TIER_POLICY_SETTINGS
 from kvsim.serving.as_service import describe_service
 from kvsim.serving.config import DEFAULT_ROUTER, MOST_REPLICAS, Setup
 from kvsim.serving.engine.serve import check_length
@@ -29,14 +29,15 @@ _FEW_REQUESTS = 20
 class Lookups:
     """Remembers resolved policies, rules and hardware, so that scenarios which share it read each file only once."""
 
-    _parts: dict[tuple[str, object], PolicyFactory] = field(default_factory=dict)
+    _parts: dict[tuple[Contract, object], PolicyFactory] = field(default_factory=dict)
     _hardware: dict[Setup, Hardware] = field(default_factory=dict)
 
     def part(self, setting: str, given: str | PolicyFactory) -> PolicyFactory:
         """Return the policy, router or admission rule that was given as that setting."""
-        if (setting, given) not in self._parts:
-            self._parts[setting, given] = find_policy(given, PARTS[setting])
-        return self._parts[setting, given]
+        contract = PART_SETTINGS[setting]
+        if (contract, given) not in self._parts:
+            self._parts[contract, given] = find_policy(given, contract)
+        return self._parts[contract, given]
 
     def hardware(self, setup: Setup) -> Hardware:
         """Return the set-up's hardware."""
@@ -44,6 +45,10 @@ class Lookups:
         setup = replace(
             setup,
             policy="",
+            host_policy=None,
+            disk_policy=None,
+            pool_policy=None,
+            write_policy=Setup.write_policy,
             admission="",
             router="",
             replicas=1,
@@ -86,6 +91,9 @@ class Scenario:
             "admission": lookups.part("admission", setup.admission),
             "router": lookups.part("router", setup.router or DEFAULT_ROUTER),
         }
+        for setting in TIER_POLICY_SETTINGS.values():
+            if (given := getattr(setup, setting)) is not None:
+                parts[setting] = lookups.part(setting, given)
         _check_workers(setup)
         hardware = lookups.hardware(setup)
         prefill_setup = _prefill_worker_setup(setup, hardware)
@@ -136,6 +144,9 @@ class Scenario:
             capacity=workers.capacity,
             tiers=tiers,
             policy=parts["policy"],
+            host_policy=parts.get("host_policy"),
+            disk_policy=parts.get("disk_policy"),
+            pool_policy=parts.get("pool_policy"),
             router=parts["router"],
             admission=parts["admission"],
             attention_length=(model and model.attention_length) or DEFAULT_ATTENTION_LENGTH,

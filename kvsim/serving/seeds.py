@@ -28,6 +28,9 @@ def over_seeds(rows: Sequence[SimulationRow]) -> SimulationRow:
     pooled = {name: _pooled(name, [getattr(row, name) for row in rows]) for name in _VARYING_FIELDS}
     measures = _pooled_measures([row.measures for row in rows])
     by_source = [_pooled_measures(seeds) for seeds in zip(*(row.by_source or () for row in rows), strict=True)]
+    pooled["tier_bounds"] = {
+        name: _pooled(name, [row.tier_bounds[name] for row in rows]) for name in rows[0].tier_bounds
+    }
     return replace(rows[0], measures=measures, intervals=_intervals(rows), by_source=by_source or None, **pooled)
 
 

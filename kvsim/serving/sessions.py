@@ -129,6 +129,9 @@ def on_an_idle_engine(scenario: Scenario, served: Served) -> np.ndarray | None:
         scenario.engine,
         setup=replace(scenario.engine.setup, replicas=1),
         policy=builtin("lru"),
+        host_policy=None,
+        disk_policy=None,
+        pool_policy=None,
         router=builtin("sticky" if has_several_caches else DEFAULT_ROUTER, ROUTING),
         admission=builtin("fcfs", ADMISSION),
     )

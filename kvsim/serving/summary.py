@@ -1,6 +1,6 @@
 """Runs the simulations of `kvsim simulate`, and describes them: their settings, assumptions and warnings."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -15,6 +15,7 @@ from kvsim.serving.measures import NO_TARGET
 from kvsim.serving.run import Simulated, SimulationRow, Simulator
 from kvsim.serving.scenario import Scenario
 from kvsim.serving.seeds import over_seeds
+from kvsim.serving.tiers import TIERS
 from kvsim.serving.workload.compaction import summary_blocks
 from kvsim.serving.workload.workload import Workload
 from kvsim.settings import Flags, ModelOptions, RowOptions, TargetOptions, WorkOptions
@@ -69,11 +70,12 @@ def run_simulation(
     rows: RowOptions,
     keep_requests: bool = False,
     single: bool = False,
+    bound_tiers: Callable[[Scenario], Mapping[str, float | None]] | None = None,
 ) -> Simulation:
     """Simulate each set-up with each seed, and return one row for each set-up.
 
     `keep_requests` keeps the per-request columns of the first seed. `single` says that `--per-request` was given, which
-    allows only one set-up and one seed.
+    allows only one set-up and one seed. `bound_tiers` returns a row's `tier_bounds`.
     """
     simulator = Simulator(work, target, slowdowns=True, by_source=True)
     scenarios = simulator.scenarios(Workload(trace), setups)
@@ -83,9 +85,14 @@ def run_simulation(
         raise KvsimError(f"--per-request lists the requests of one seed, not of {rows.seeds}; pick it with --seed")
     if rows.unfinished and not single:
         raise KvsimError("--unfinished adds to the table of --per-request, so it needs that")
+    if bound_tiers and not any(scenario.engine.tiers for scenario in scenarios):
+        raise KvsimError("--tier-bounds needs a tier: --host-memory, --disk or --shared-pool")
 
     def simulate(scenario: Scenario) -> Simulated:
-        return simulator.simulate(scenario, keep_requests and scenario.seed == work.seed)
+        result = simulator.simulate(scenario, keep_requests and scenario.seed == work.seed)
+        if bound_tiers:
+            return replace(result, row=replace(result.row, tier_bounds=bound_tiers(scenario)))
+        return result
 
     seeds = range(work.seed, work.seed + rows.seeds)
     seeded_scenarios = [replace(scenario, seed=seed) for scenario in scenarios for seed in seeds]
@@ -96,7 +103,7 @@ def run_simulation(
         row = over_seeds([result.row for result in of_one_setup])
         results.append(Simulated(row=row, arrivals=of_one_setup[0].arrivals))
 
-    flags = _setup_flags(scenarios) | target.given() | RowOptions(seeds=rows.seeds).given()
+    flags = _setup_flags(scenarios) | target.given() | replace(rows, unfinished=False).given()
     meta = summarise(scenarios, [result.row for result in seeded_results], flags, target)
     if rows.seeds > 1 and not scenarios[0].load.agents:
         meta.provenance.warnings.append(
@@ -137,7 +144,7 @@ def summarise(
         cache_bytes_per_gpu=deployment.cache_bytes_per_gpu if deployment else None,
         simulated=True,
         timing=first.engine.step_time.source,
-        assumptions=[*first.hardware.assumptions, *_compaction_notes(first)],
+        assumptions=[*first.hardware.assumptions, *_compaction_notes(first), *_write_back_notes(scenarios)],
         idle_share_cut=None if first.load.max_gap is None else first.workload.idle_share_cut(first.load.max_gap),
         target=target,
         holds_requests=any(scenario.engine.holds_requests for scenario in scenarios),
@@ -190,11 +197,7 @@ def _warnings(scenarios: Sequence[Scenario], rows: Sequence[Mapping[str, Any]]) 
             f"{num_rejected / len(first.workload.trace):.1%} of the trace's requests ({num_rejected:,}) are rejected: "
             "they are empty, or longer than the cache or the context limit. No time or rate counts them."
         )
-    if any(_has_small_host_tier(engine) for engine in engines):
-        warnings.append(
-            "Host memory is under twice the GPU's cache. At such sizes, the simulation gave up to 11% fewer hits and "
-            "66% more TTFT than vLLM's own offloading."
-        )
+    warnings += _unused_tier_settings(engines)
     p90_wait = max(row["p90_wait_seconds"] or 0 for row in rows)
     if not first.load.closed and p90_wait > _overload_wait_seconds(first):
         warnings.append(
@@ -207,9 +210,26 @@ def _warnings(scenarios: Sequence[Scenario], rows: Sequence[Mapping[str, Any]]) 
     return warnings
 
 
-def _has_small_host_tier(engine: Engine) -> bool:
-    """Return whether the engine has a host tier that is less than twice the size of its GPU cache."""
-    return any(tier.kind.name == "host" and tier.blocks < 2 * engine.entry.capacity for tier in engine.tiers)
+def _unused_tier_settings(engines: Sequence[Engine]) -> list[str]:
+    """Return a warning for each setting that was given for a tier which none of the engines has."""
+    present = {tier.kind for engine in engines for tier in engine.tiers}
+    warnings = []
+    for kind in TIERS:
+        if kind in present:
+            continue
+        if any(getattr(engine, kind.policy_setting) for engine in engines):
+            warnings.append(f"--{kind.name}-policy has no effect without {kind.size_flag}.")
+        if kind.name == "host" and any(engine.setup.write_policy == "write-back" for engine in engines):
+            warnings.append(f"--write-policy has no effect without {kind.size_flag}.")
+    return warnings
+
+
+def _write_back_notes(scenarios: Sequence[Scenario]) -> list[str]:
+    """Return a sentence if write-back is simulated in an engine that does not have it."""
+    writes_back = any(tier.writes_back for scenario in scenarios for tier in scenario.engine.tiers)
+    if writes_back and scenarios[0].setup.engine == "vllm":
+        return ["write-back as in SGLang's HiCache, although vLLM has no such setting"]
+    return []
 
 
 def _overload_wait_seconds(scenario: Scenario) -> float:

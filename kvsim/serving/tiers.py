@@ -17,6 +17,16 @@ class TierKind:
     """Whether one such cache serves all the replicas. They load from it over the network, while their steps go on."""
 
     @property
+    def policy_setting(self) -> str:
+        """The field of `Setup` that gives the tier an eviction policy of its own."""
+        return f"{self.name}_policy"
+
+    @property
+    def size_flag(self) -> str:
+        """The command line's name for the tier's size, such as "--host-memory"."""
+        return f"--{self.setting.replace('_', '-')}"
+
+    @property
     def words(self) -> str:
         """The tier's name as it is written in a sentence, such as "host memory"."""
         return self.setting.replace("_", " ")
@@ -28,6 +38,8 @@ TIERS = (
     TierKind(name="disk", setting="disk", skipped_if_slower=True),
     TierKind(name="pool", setting="shared_pool", skipped_if_slower=True, shared=True),
 )
+# What a user may give as a `tier`.
+CACHE_NAMES = ("gpu", *(kind.name for kind in TIERS))
 
 
 @dataclass(frozen=True)
@@ -39,3 +51,5 @@ class Tier:
     """The size for each replica, or the total size if the tier is shared."""
     token_ps: int
     """The picoseconds that it takes to load one token."""
+    writes_back: bool = False
+    """Whether a block is written when the GPU evicts it, and not as soon as it has been computed."""

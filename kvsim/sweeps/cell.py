@@ -61,13 +61,18 @@ class ReplayCell:
         """Return a copy of the shared input, so that what a replay precomputes on it is freed with the copy."""
         return self.shared_input.on(self.shared_input.schedule.trace.take(slice(None)))
 
-    def prepare_policy(self, total_requests: int, compile: bool | None) -> PolicyFactory:
-        """Return the policy, compiled if `compile` says so or if that pays over `total_requests`."""
-        return prepare(self.policy, self.shared_input.schedule, total_requests, compile)
+    @property
+    def policies(self) -> dict[str, PolicyFactory]:
+        """The eviction policy, by the name of its setting."""
+        return {"policy": self.policy}
 
-    def play(self, scenario: ReplayScenario, policy: PolicyFactory) -> Figures:
+    def prepare_policy(self, policy: PolicyFactory, total_requests: int, compile: bool | None) -> PolicyFactory:
+        """Return the policy, compiled if `compile` says so or if that pays over `total_requests`."""
+        return prepare(policy, self.shared_input.schedule, total_requests, compile)
+
+    def play(self, scenario: ReplayScenario, policies: Mapping[str, PolicyFactory]) -> Figures:
         """Replay and return the measures. `all_hit_blocks` includes the warm-up, since Belady bounds only the total."""
-        hit_blocks, measures = measured_replay(scenario, policy, self.capacity, self.seed)
+        hit_blocks, measures = measured_replay(scenario, policies["policy"], self.capacity, self.seed)
         return to_dict(measures) | {"all_hit_blocks": total(hit_blocks)}
 
 
@@ -93,8 +98,9 @@ class SimulationCell:
         return self.scenario.workload
 
     @property
-    def policy(self) -> PolicyFactory:
-        return self.scenario.engine.policy
+    def policies(self) -> dict[str, PolicyFactory]:
+        """The eviction policies of the GPU and of the tiers that have their own, by the name of the setting."""
+        return self.scenario.engine.policies
 
     @property
     def num_requests(self) -> int:
@@ -104,13 +110,15 @@ class SimulationCell:
         """Return a copy of the shared input, so that what a simulation precomputes on it is freed with the copy."""
         return replace(self.shared_input, trace=self.shared_input.trace.take(slice(None)))
 
-    def prepare_policy(self, total_requests: int, compile: bool | None) -> PolicyFactory:
-        """Return the policy, compiled if `compile` says so or if that pays over `total_requests`."""
-        return prepared_policy(self.scenario, total_requests, compile)
+    def prepare_policy(self, policy: PolicyFactory, total_requests: int, compile: bool | None) -> PolicyFactory:
+        """Return one of the policies, compiled if `compile` says so or if that pays over `total_requests`."""
+        return prepared_policy(policy, self.scenario, total_requests, compile)
 
-    def play(self, workload: Workload, policy: PolicyFactory) -> Figures:
+    def play(self, workload: Workload, policies: Mapping[str, PolicyFactory]) -> Figures:
         """Simulate and return the measures."""
-        scenario = replace(self.scenario, workload=workload).with_part("policy", policy)
+        scenario = replace(self.scenario, workload=workload)
+        for setting, policy in policies.items():
+            scenario = scenario.with_part(setting, policy)
         return to_dict(simulate(scenario, target=self.target, slowdowns=True).row)
 
 

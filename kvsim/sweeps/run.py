@@ -13,6 +13,7 @@ from kvsim.errors import KvsimError
 from kvsim.files import check_writable
 from kvsim.overwrite import inputs_protected, will_write
 from kvsim.parallel import WorkerDied, as_finished
+from kvsim.policy.rule_contracts import TIER_POLICY_SETTINGS
 from kvsim.settings import WorkOptions
 from kvsim.sweeps import store
 from kvsim.sweeps.cell import CellFailure, CellOutcome
@@ -27,6 +28,7 @@ if TYPE_CHECKING:
     from kvsim.analysis.runner import Player
 
 MOST_ROWS = 100_000
+_SETTINGS_OF_A_FAILURE = (*TIER_POLICY_SETTINGS.values(), "admission", "router", "replicas", "agents")
 # A TOML file's path, or a dict with the same keys.
 GridSpec = str | Path | Mapping[str, object]
 
@@ -52,7 +54,7 @@ class SweepResult:
 
 def _describe_failure(row: Mapping[str, object]) -> str:
     settings = [str(row["trace"]), str(row["policy"]), f"capacity {row['capacity_blocks'] or 'inf'}"]
-    settings += [f"{key} {row[key]}" for key in ("admission", "router", "replicas", "agents") if row.get(key)]
+    settings += [f"{key} {row[key]}" for key in _SETTINGS_OF_A_FAILURE if row.get(key)]
     settings.append(f"seed {row['seed']}")
     return f"{', '.join(settings)}: {row['error']}"
 
@@ -146,7 +148,7 @@ def _play_here(runner: CellRunner, jobs: int | None) -> Generator[tuple[str, Cel
     """Yield the key and the outcome of each of the runner's cells, as this machine's cores finish them."""
     # Policies are compiled before the workers fork, so that each is compiled only once.
     for key in runner.cells:
-        runner.prepare_policy(key)
+        runner.prepare_policies(key)
     keys = list(runner.cells)
     with closing(as_finished(runner.play, keys, jobs, "sweeping", isolate=True)) as finished:
         for index, result in finished:

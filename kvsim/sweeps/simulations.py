@@ -8,15 +8,16 @@ from typing import NamedTuple
 
 from kvsim.analysis.digests import digest, factory_digest
 from kvsim.errors import KvsimError
-from kvsim.policy.loader import PolicyFactory
-from kvsim.policy.rule_contracts import PARTS
+from kvsim.policy.loader import EVICTION, PolicyFactory
+from kvsim.policy.rule_contracts import PART_SETTINGS, TIER_POLICY_SETTINGS
 from kvsim.serving.config import DEFAULT_ROUTER, Setup
 from kvsim.serving.run import Simulator, setting_columns
 from kvsim.serving.scenario import Scenario
 from kvsim.serving.summary import provenance_of
+from kvsim.serving.tiers import CACHE_NAMES, TIERS
 from kvsim.serving.workload.workload import Workload
 from kvsim.settings import TargetOptions, WorkOptions
-from kvsim.specs import check_settings
+from kvsim.specs import check_settings, unknown_name_message
 from kvsim.sweeps.cell import Cell, CellFailure, CellOutcome, SimulationCell
 from kvsim.sweeps.grid import (
     LOAD_OPTIONS,
@@ -32,7 +33,7 @@ from kvsim.sweeps.grid import (
     traces_with_options,
 )
 
-_OPTIONS = [*(option.name for option in Setup.declared() + TargetOptions.declared()), *LOAD_OPTIONS]
+_OPTIONS = [*(option.name for option in Setup.declared() + TargetOptions.declared()), *LOAD_OPTIONS, "tier"]
 _LIST_SETTINGS = [option.name for option in Setup.declared() if option.lists]
 _FILE_SETTINGS = ["model", "gpu", "timing"]
 
@@ -52,7 +53,7 @@ class _LoadedPart(NamedTuple):
     factory: PolicyFactory | CellFailure
 
 
-# One eviction policy, one admission rule and one router, by the name of the setting.
+# One eviction policy, one admission rule, one router and any policies of tiers, by the name of the setting.
 _PartChoice = dict[str, _LoadedPart]
 
 
@@ -89,6 +90,7 @@ class SimulationGrid:
         simulator = Simulator(WorkOptions())
         workloads: dict[str, Workload] = {}
         for entry, table in traces_with_options(settings, _OPTIONS):
+            _move_policies_to_tier(table)
             part_choices = _pop_part_choices(table, folder)
             # `Setup` expands these lists itself, as it does for `kvsim simulate`. Any other list starts a new group.
             lists = {name: table.pop(name, None) for name in _LIST_SETTINGS}
@@ -104,6 +106,7 @@ class SimulationGrid:
         self, scenarios: list[Scenario], seeded: SeededTrace, part_choices: list[_PartChoice], target: TargetOptions
     ) -> None:
         """Add a row for each choice of parts, scenario and seed on one trace."""
+        _check_tiers_exist(part_choices[0], scenarios)
         group = _RowGroup(scenarios)
         for parts, scenario, seed in itertools.product(part_choices, scenarios, seeded.labels_by_seed):
             labels = seeded.labels_by_seed[seed] | _setting_labels(scenario, parts)
@@ -171,6 +174,30 @@ def _scenario_digest(scenario: Scenario) -> str:
     )
 
 
+def _move_policies_to_tier(table: dict[str, object]) -> None:
+    """Take `tier` out of the table, and let its policies serve that cache alone. The others keep the default."""
+    tier = table.pop("tier", None)
+    if tier is None:
+        return
+    if tier not in CACHE_NAMES:
+        raise KvsimError(unknown_name_message("tier", str(tier), CACHE_NAMES))
+    for kind in TIERS:
+        if tier == "gpu" and table.get(kind.setting):
+            table.setdefault(kind.policy_setting, Setup.policy)
+        elif tier == kind.name and kind.policy_setting in table:
+            raise KvsimError(f'tier = "{tier}" gives that tier the policies, so leave out {kind.policy_setting}')
+        elif tier == kind.name:
+            table[kind.policy_setting] = table.pop("policy", Setup.policy)
+
+
+def _check_tiers_exist(parts: _PartChoice, scenarios: list[Scenario]) -> None:
+    """Raise if a policy is given for a tier that no scenario has."""
+    present = {tier.kind for scenario in scenarios for tier in scenario.engine.tiers}
+    for kind in TIERS:
+        if kind.policy_setting in parts and kind not in present:
+            raise KvsimError(f"a policy for the {kind.name} tier needs {kind.setting}, with a size above 0")
+
+
 def _pop_part_choices(table: dict[str, object], folder: Path) -> list[_PartChoice]:
     """Take the policies, admission rules and routers out of `table`, load them, and return their combinations.
 
@@ -178,11 +205,13 @@ def _pop_part_choices(table: dict[str, object], folder: Path) -> list[_PartChoic
     """
     loaded = {}
     for option in Setup.declared():
-        if option.name not in PARTS:
+        follows_the_gpu = option.name in TIER_POLICY_SETTINGS.values() and option.name not in table
+        if option.name not in PART_SETTINGS or follows_the_gpu:
             continue
-        # Of the three, only the router has no default in `Setup`.
+        # Of the others, only the router has no default in `Setup`.
         entries = option.listed(as_list(table.pop(option.name, option.default or DEFAULT_ROUTER)))
-        factories = load_factories(entries, folder, PARTS[option.name], option.name)
+        contract = PART_SETTINGS[option.name]
+        factories = load_factories(entries, folder, contract, "policy" if contract == EVICTION else option.name)
         loaded[option.name] = [_LoadedPart(spec, factory) for spec, factory in factories.items()]
     return [dict(zip(loaded, parts, strict=True)) for parts in itertools.product(*loaded.values())]
 

@@ -22,26 +22,35 @@ class CellRunner:
     _latest_input: object = None
     _copy_of_latest_input: Any = None
 
-    def prepare_policy(self, key: str) -> PolicyFactory | CellFailure:
-        """Return a cell's eviction policy, compiled if that pays over all the cells that use it."""
+    def prepare_policies(self, key: str) -> dict[str, PolicyFactory] | CellFailure:
+        """Return a cell's eviction policies by setting, each compiled if that pays over all the cells that use it."""
         cell = self.cells[key]
-        if cell.policy not in self._prepared_policies:
-            total_requests = sum(other.num_requests for other in self.cells.values() if other.policy is cell.policy)
-            try:
-                self._prepared_policies[cell.policy] = cell.prepare_policy(total_requests, self.compile)
-            except KvsimError as error:
-                self._prepared_policies[cell.policy] = CellFailure(str(error))
-        return self._prepared_policies[cell.policy]
+        policies = {}
+        for setting, policy in cell.policies.items():
+            if policy not in self._prepared_policies:
+                self._prepared_policies[policy] = self._prepare(cell, policy)
+            prepared = self._prepared_policies[policy]
+            if isinstance(prepared, CellFailure):
+                return prepared
+            policies[setting] = prepared
+        return policies
+
+    def _prepare(self, cell: Cell, policy: PolicyFactory) -> PolicyFactory | CellFailure:
+        total_requests = sum(other.num_requests for other in self.cells.values() if policy in other.policies.values())
+        try:
+            return cell.prepare_policy(policy, total_requests, self.compile)
+        except KvsimError as error:
+            return CellFailure(str(error))
 
     def play(self, key: str) -> CellOutcome:
         """Return a cell's figures, or a CellFailure if its policy or its settings are at fault."""
         cell = self.cells[key]
         with one_at_a_time:
             try:
-                policy = self.prepare_policy(key)
-                if isinstance(policy, CellFailure):
-                    return policy
-                return cell.play(self._working_copy(cell), policy)
+                policies = self.prepare_policies(key)
+                if isinstance(policies, CellFailure):
+                    return policies
+                return cell.play(self._working_copy(cell), policies)
             except (KvsimError, MemoryError) as error:
                 return CellFailure(str(error) or "out of memory")
 

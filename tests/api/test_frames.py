@@ -92,7 +92,7 @@ def test_each_replica_learned_from_its_own_requests(compile):
         policy = table.learned(1, replica=replica)
         assert table.learned(1, "admission", replica).count == len(served)
         assert (policy.cache.capacity, policy.by_turn.sum()) == (6000, len(served) + served["preemptions"].sum())
-    assert len(table.learned(1, "router").home) == 8
+    assert len(table.learned(1, "router").replica_of_session) == 8
     assert isinstance(table.learned(0, "router"), kvsim.Router)
     stored = pickle.loads(pickle.dumps(table))
     pd.testing.assert_frame_equal(stored.per_request(1), requests)

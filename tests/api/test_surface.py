@@ -12,8 +12,8 @@ pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
 SMALL = "synthetic:sessions=12,requests=12,requests_spread=0.3"
 ENGINE = {"timing": TIMING, "capacity": 6000, "agents": 4, "duration": 600, "jobs": 1}
 NAMES = (
-    "Admission EngineRequest KvsimError Leaf PerReplica Policy PrefixRecord Replicas ReplicaView Request Router Stop "
-    "Trace load"
+    "Admission CacheTier EngineRequest KvsimError Leaf PerReplica Policy PrefixRecord Replicas ReplicaView Request "
+    "Router Stop Trace load"
 )
 FUNCTIONS = "bill calibrate curve diagnose evaluate explain fit plan run simulate sweep"
 WITHOUT_FUNCTION = {

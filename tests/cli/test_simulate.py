@@ -65,8 +65,9 @@ def test_the_report_says_what_is_simulated_synthetic_and_assumed(cli, tmp_path):
 
 def test_warnings(cli, tmp_path):
     burst = write_lines(tmp_path / "t.jsonl", mooncake_rows([list(range(300 * n, 300 * n + 300)) for n in range(20)]))
-    printed = cli("simulate", burst, *FIXED, "--model", "llama-3.1-8b", "--host-memory", 6000).stderr
-    assert "outrun the engine" in printed and "under twice" in printed
+    printed = cli("simulate", burst, *FIXED, "--model", "llama-3.1-8b", "--host-policy", "lfu").stderr
+    assert "outrun the engine" in printed
+    assert "--host-policy has no effect without --host-memory" in printed
     assert not cli("simulate", burst, *FIXED, "--speedup", 0.01).stderr
 
 

@@ -70,6 +70,7 @@ class Case:
     hybrid: CacheLayout | None = None
     interval: int = 0
     pool: int = 0
+    write_back: bool = False
     output_reuse: bool = True
 
     @classmethod
@@ -110,20 +111,25 @@ class Case:
         sizes = {name: room * getattr(self, name) for name in ("capacity", "host", "disk")}
         return replace(self, hybrid=layout, interval=size * draw.choice([0, 0, 1, 2, 3]), **sizes)
 
-    def engine(self, policy="lru", router="round-robin", admission="fcfs"):
+    def engine(self, policy="lru", router="round-robin", admission="fcfs", **tier_policies):
         timing = dict(self.timing)
         table = timing.pop("step_ps") + np.array([0, timing.pop("token_ps")])
         rules = find_policy(policy), find_policy(router, ROUTING), find_policy(admission, ADMISSION)
         limits = {"max_num_batched_tokens": self.budget, "max_num_seqs": self.seqs, "max_model_len": self.max_model_len}
         sizes = zip(TIERS, (self.host, self.disk, self.pool), strict=True)
-        tiers = tuple(Tier(kind, blocks, timing[f"{kind.name}_token_ps"]) for kind, blocks in sizes if blocks)
+        tiers = tuple(
+            Tier(kind, blocks, timing[f"{kind.name}_token_ps"], writes_back=self.write_back and kind.name == "host")
+            for kind, blocks in sizes
+            if blocks
+        )
         setup = Setup(
             replicas=self.replicas,
             prefix_cache_retention_interval=self.interval,
             output_reuse=self.output_reuse,
             **limits,
         )
-        return Engine(setup, StepTime(table, table, **timing), self.capacity, tiers, *rules, hybrid=self.hybrid)
+        step_time = StepTime(table, table, **timing)
+        return Engine(setup, step_time, self.capacity, tiers, *rules, hybrid=self.hybrid, **tier_policies)
 
     def fast(self, seed=0, **rules):
         """The steps, and what became of each served request."""
@@ -144,7 +150,8 @@ class Case:
             make = partial(
                 slow_hybrid.SlowHybrid, self.hybrid.slots_per_hybrid_block, self.hybrid.window, self.interval
             )
-        replicas = [make(self.trace.block_size, self.timing, *sizes, choose) for _ in range(self.replicas)]
+        settings = self.trace.block_size, self.timing, *sizes, choose, self.write_back
+        replicas = [make(*settings) for _ in range(self.replicas)]
         steps = slow_engine.simulate(jobs, replicas, route, self.max_model_len or np.inf, release, self.output_reuse)
         return steps, {
             job.index: (

@@ -164,6 +164,7 @@ class Layout:
             together=self.together,
             route=route,
             choose=choose,
+            write_back=case.write_back,
             max_model_len=case.max_model_len or np.inf,
         )
         jobs = slow_engine.jobs_of(case.trace)
@@ -209,6 +210,14 @@ def test_each_alone(features, load):
 def test_all_together(load):
     for seed in range(400 if load == "recorded" else 200):
         layout = mixed(seed).under(load, seed)
+        assert layout.fast() == layout.slow(), (seed, some_features(seed))
+
+
+@pytest.mark.parametrize("load", LOADS)
+def test_all_together_with_write_back(load):
+    for seed in range(100):
+        layout = mixed(seed).under(load, seed)
+        layout.case = replace(layout.case, host=layout.ranks * (2 + seed % 11), write_back=True)
         assert layout.fast() == layout.slow(), (seed, some_features(seed))
 
 

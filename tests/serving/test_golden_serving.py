@@ -20,8 +20,8 @@ def loaded(name, sessions):
     return kvsim.load(mirrored(f"{name}.tar.xz" if name == "claude-code" else f"{name}.jsonl"))
 
 
-@pytest.mark.parametrize("row", ROWS, ids=lambda row: "-".join(list(row.values())[:8]))
-def test_golden_row(row):
+def simulated(row):
+    """Return the figures of a row's simulation, under the names of the row's columns."""
     trace = loaded(row["trace"], row["sessions"])
     table = kvsim.simulate(
         trace.head(int(row["requests"])) if row["requests"] else trace,
@@ -33,7 +33,26 @@ def test_golden_row(row):
         **{name: int(row[name]) for name in ("max_num_batched_tokens", "max_num_seqs")},
     )
     requests = table.per_request()
-    found = {name: table[name].item() for name in ("hit_tokens", "host_hit_tokens", "preemptions", "rejected", "steps")}
-    found["sum_ttft_us"] = (requests["first_token_us"] - requests["arrival_us"]).sum()
-    found["sum_finish_us"] = requests["finish_us"].sum()
-    assert found == {name: int(row[name]) for name in found}
+    counts = ("hit_tokens", "host_hit_tokens", "preemptions", "rejected", "steps")
+    figures = {name: table[name].item() for name in counts}
+    figures["sum_ttft_us"] = (requests["first_token_us"] - requests["arrival_us"]).sum()
+    figures["sum_finish_us"] = requests["finish_us"].sum()
+    return figures
+
+
+def name_of(row):
+    return "-".join(list(row.values())[:8])
+
+
+@pytest.mark.parametrize("row", [row for row in ROWS if row["host_blocks"] == "0"], ids=name_of)
+def test_golden_row(row):
+    figures = simulated(row)
+    assert figures == {name: int(row[name]) for name in figures}
+
+
+@pytest.mark.parametrize("row", [row for row in ROWS if row["host_blocks"] != "0"], ids=name_of)
+def test_a_host_tier_is_near_to_vllms_offloading(row):
+    """Only the `vllm_` columns apply. The others are for a host in which running requests pin their prompts."""
+    figures = simulated(row)
+    assert figures["hit_tokens"] == pytest.approx(int(row["vllm_hit_tokens"]), rel=0.03)
+    assert figures["sum_ttft_us"] == pytest.approx(int(row["vllm_sum_ttft_us"]), rel=0.15)

@@ -111,7 +111,7 @@ def test_queue_aware_in_python_and_compiled(monkeypatch):
 
     def with_queue_shown(*arguments):
         replica = make_replica(*arguments)
-        for cache in filter(None, (replica.cache, replica.host, replica.disk)):
+        for cache in (replica.cache, *(tier.cache for tier in (replica.host, replica.disk) if tier)):
             slow_rules.show_queue(cache, replica)
         return replica
 

@@ -14,7 +14,7 @@ from kvsim.serving.config import Setup
 from kvsim.serving.scenario import Scenario
 
 # In the order in which they are applied: the cache's type changes the block, which a retention interval must divide by.
-SETTING_LEVERS = (
+_LEVERS_BEFORE_MEMORY = (
     "expert_parallel",
     "fp8_kv",
     "speculation",
@@ -23,6 +23,7 @@ SETTING_LEVERS = (
     "admission",
     "max_num_seqs",
 )
+SETTING_LEVERS = (*_LEVERS_BEFORE_MEMORY, "write_back")
 # What usually helps, and so is tried first.
 _USUAL_CHOICES = {"fp8_kv": "fp8", "speculation": "3"}
 _PREFILL_SHARES = (1 / 4, 1 / 3, 1 / 2, 2 / 3, 3 / 4)
@@ -97,9 +98,11 @@ class DesignSpace:
             by_lever["memory"] = [replace(design, pools_memory=not design.pools_memory)]
 
         scenario = self.runner.scenario(design.sized_setup())
-        for lever in filter(self.is_free, SETTING_LEVERS):
+        for lever in filter(self.is_free, _LEVERS_BEFORE_MEMORY):
             by_lever[lever] = [design.choosing(lever, value) for value in self._values_to_try(lever, scenario)]
             scenario, _ = self._with_choice(design, lever, scenario)
+        if self.is_free("write_back"):
+            by_lever["write_back"] = [design.choosing("write_back", value) for value in (None, "on")]
         # Doing without fp8 is never quicker, except for a recurrent model, whose blocks are then shorter.
         if design.choice("fp8_kv") and not scenario.engine.hybrid:
             by_lever.pop("fp8_kv", None)
@@ -122,20 +125,30 @@ class DesignSpace:
     def _build(self, design: Design) -> Deployable | None:
         scenario = self.runner.scenario(design.sized_setup())
         changes = {}
-        for lever in SETTING_LEVERS:
+        for lever in _LEVERS_BEFORE_MEMORY:
             scenario, change = self._with_choice(design, lever, scenario)
             if change:
                 changes[lever] = change
-        if not design.memory_steps:
-            return Deployable(scenario=scenario, changes=changes)
+        if design.memory_steps:
+            memory = self._memory(design, scenario)
+            if not memory:
+                return None
+            lever, change = memory
+            changes[lever] = change
+            scenario = self.runner.scenario(scenario.setup.changed(change.settings))
+        scenario, change = self._with_choice(design, "write_back", scenario)
+        if change:
+            changes["write_back"] = change
+        return Deployable(scenario=scenario, changes=changes)
 
+    def _memory(self, design: Design, scenario: Scenario) -> tuple[str, Change] | None:
+        """Return the lever and the change that add the design's host memory, or None if none would add anything."""
         # The other kind of memory stands in where the design's own is pinned, or would add nothing.
         levers = ("shared_pool", "host_memory") if design.pools_memory else ("host_memory", "shared_pool")
         share = design.memory_steps / MEMORY_STEPS
         for lever in filter(self.is_free, levers):
             if change := memory_step(scenario, lever == "shared_pool", share, self.host_gib_per_gpu):
-                scenario = self.runner.scenario(scenario.setup.changed(change.settings))
-                return Deployable(scenario=scenario, changes=changes | {lever: change})
+                return lever, change
         return None
 
     def _with_choice(self, design: Design, lever: str, scenario: Scenario) -> tuple[Scenario, Change | None]:

@@ -54,6 +54,12 @@ _LEVERS = (
         candidates=changes.host_memories,
     ),
     Lever(
+        name="write_back",
+        meaning="Host memory gets a block only when the GPUs evict it, and so spends no room on copies of theirs.",
+        setting="write_policy",
+        candidates=changes.write_back,
+    ),
+    Lever(
         name="fp8_kv",
         meaning="The cache keeps 8-bit numbers, so the same memory holds more conversations.",
         setting="kv_dtype",

@@ -209,6 +209,21 @@ def host_memories(today: Scenario) -> list[Change]:
     return [_host_memory(today, gib / gib_per_block, gib) for gib in sizes_in_gib]
 
 
+def write_back(today: Scenario) -> list[Change]:
+    """Return write-back, if there is host memory and the engine has such a setting."""
+    has_setting = ENGINES[today.setup.engine].can_set("write_policy", "write-back")
+    if not (has_setting and today.engine.setup.host_memory):
+        return []
+    return [
+        Change(
+            settings={"write_policy": "write-back"},
+            value="on",
+            words="write-back to host memory",
+            note="It assumes that copying a block out of the GPUs delays no step.",
+        )
+    ]
+
+
 def most_host_gib(today: Scenario, gib_per_gpu: float | None = None) -> int:
     """Return the GiB of host memory that one replica or prefill worker could use as a cache.
 

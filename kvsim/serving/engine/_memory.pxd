@@ -12,6 +12,7 @@ cdef class KvMemory:
     cdef Traffic traffic
     cdef Cache cache                      # the GPU's
     cdef TierCache tiers                  # the first tier below it, or None
+    cdef bint has_policy                  # whether one of those caches has a policy that can read of requests
     cdef int32_t block_size
     cdef int32_t num_draft_tokens         # a request keeps room for this many past those that are scheduled
     cdef bint caches_answers              # a prefill worker does not
@@ -22,6 +23,7 @@ cdef class KvMemory:
     # How many tokens a decoding request's last block has when it releases a window or state block; -1 if it has none.
     cdef int32_t hybrid_release_offset
     cdef int64_t load_wait_us             # how long the request that was last admitted waits for the shared pool
+    cdef int64_t last_wait_us             # from the arrival to the first admission of the request that had that last
 
     cdef bint can_admit(self, Job* job, int64_t num_reserved_slots) except -1
     cdef int64_t admit(self, Job* job, int64_t token_budget) except -1
@@ -43,6 +45,8 @@ cdef class KvMemory:
     cdef inline int admit_to_cache(self, Job* job, int32_t num_blocks, int32_t num_slots) except -1:
         """Pin a waiting request's first `num_blocks` in `num_slots`, and set its `admission_id`."""
         cdef int32_t num_expected_blocks = blocks_for(job.num_tokens, self.block_size)
+        if job.scheduled < 0:
+            self.last_wait_us = self.traffic.now - job.arrival
         job.admission_id = self.cache.admit(self.traffic.now, self.traffic.known_chain(job), job.admission_id,
                                             self.arrival_of(job), num_expected_blocks, num_blocks, num_slots)
         job.caches_answer = self.caches_answers
@@ -63,7 +67,7 @@ cdef class KvMemory:
         """Unpin a request's blocks, on the GPU and in the tiers. They stay cached until they are evicted."""
         self.cache.release(self.traffic.now, job.admission_id, outcome)
         if job.in_tiers:
-            self.tiers.free(self.traffic.now, job, outcome)
+            self.tiers.free(self.traffic.now, job, outcome, self.cache.holdings[job.admission_id].blocks)
             job.in_tiers = False
         return 0
 
@@ -82,7 +86,7 @@ cdef class KvMemory:
     cdef inline Arrival arrival_of(self, Job* job) noexcept:
         """Return what an eviction policy is told of a request. It is left unset where no policy will read it."""
         cdef Arrival arrival
-        if self.cache.requests:
+        if self.has_policy:
             arrival = self.traffic.facts.arrival(job.row)
             arrival.session = job.session
             arrival.agent = job.agent

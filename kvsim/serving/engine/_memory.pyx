@@ -16,6 +16,10 @@ cdef class KvMemory:
         self.traffic = traffic
         self.cache = cache
         self.tiers = tiers
+        self.has_policy = cache.requests != NULL
+        while tiers is not None:
+            self.has_policy |= tiers.cache.requests != NULL
+            tiers = tiers.below
         self.block_size = block_size
         self.num_draft_tokens = engine.drafts
         self.caches_output_at_finish = engine.caches_output_at_finish
@@ -82,13 +86,20 @@ cdef class KvMemory:
 
     cdef int free_finished(self, Job* job) except -1:
         """Cache the rest of a finished request's output, and unpin its blocks."""
-        cdef Outcome outcome
+        cdef Outcome outcome = Outcome(output_tokens=0, tool=0, stop=0, preempted=False)
         if self.caches_output_at_finish or self.caches_lazily:
             self.cache_full_blocks(job, final_num_tokens(job) - 1)
-        if self.cache.requests:
+        if self.has_policy:
             outcome = self.traffic.facts.outcome(job.row)
-        return self.free(job, outcome)
+        self.free(job, outcome)
+        # At recorded times, its agent's next request may have arrived already.
+        if self.tiers is not None and job.chain_with_answer.length > job.chain.length:
+            self.tiers.share_answer(self.traffic.now, job)
+        return 0
 
     cdef int share_answer(self, Job* job) except -1:
         """Let other requests hit the blocks of a request's answer, now that a prompt has arrived that holds them."""
-        return self.cache.share_answer(self.traffic.now, job.admission_id, job.chain_with_answer)
+        self.cache.share_answer(self.traffic.now, job.admission_id, job.chain_with_answer)
+        if self.tiers is not None and job.finish >= 0:
+            self.tiers.share_answer(self.traffic.now, job)
+        return 0

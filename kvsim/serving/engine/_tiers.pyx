@@ -1,7 +1,7 @@
 """The caches below a rank's GPU: host memory, disk and the shared pool. Each passes a call on to the next."""
 
 cimport cython
-from libc.stdint cimport INT32_MAX, int32_t, int64_t
+from libc.stdint cimport int32_t, int64_t
 
 from kvsim.cache._checkpoints cimport Path
 from kvsim.serving.engine._costs cimport to_microseconds
@@ -10,11 +10,13 @@ from kvsim.serving.workload._traffic cimport MOST_TIERS
 
 @cython.final
 cdef class TierCache:
-    def __init__(self, *, tier, int32_t number, Cache cache, TierCache below, StepCosts costs, int32_t block_size):
+    def __init__(self, *, tier, int32_t number, Writer writer, TierCache below, StepCosts costs, int32_t block_size,
+                 bint keeps_answers):
         if number >= MOST_TIERS:
             raise ValueError("a job has no room for another tier: raise MOST_TIERS")
-        self.cache = cache
-        self.checkpoints = <Checkpoints>cache.hybrid_blocks
+        self.writer = writer
+        self.cache = writer.cache
+        self.checkpoints = <Checkpoints>writer.cache.hybrid_blocks
         self.below = below
         self.costs = costs
         self.number = number
@@ -22,11 +24,13 @@ cdef class TierCache:
         self.token_ps = tier.token_ps
         self.skipped_if_slower = tier.kind.skipped_if_slower
         self.loads_beside_steps = tier.kind.shared
+        self.keeps_answers = keeps_answers
 
     cdef int load(self, int64_t now, Job* job, CacheHit* hit) except -1:
         """Extend a request's hit with the blocks that this tier and those below it have, and count the loading time."""
         cdef int64_t block_size = self.block_size
         cdef int32_t max_blocks = max_hit_blocks(job, self.block_size)
+        self.writer.before_lookup(now)
         # This tier can take the request from block `start` to block `stop`.
         cdef int32_t start = hit.num_computed
         cdef int32_t stop = self.cache.match(now, job.chain, -1)
@@ -74,19 +78,17 @@ cdef class TierCache:
         return loading_us
 
     cdef int store(self, int64_t now, Job* job, Arrival arrival, const vector[int32_t]& positions) except -1:
-        """Store and pin as much of a prompt as fits, and then its checkpoints, which are at `positions`."""
-        cdef int32_t num_slots = min(self.cache.available() + self.cache.pinned_prefix(job.chain), INT32_MAX)
-        cdef int32_t num_blocks = min(job.chain.length, num_slots)
+        """Write as much of a prompt as fits, and then its checkpoints, which are at `positions`."""
+        cdef int32_t num_blocks = self.writer.blocks_to_write(job.chain, job.admission_id)
         if self.checkpoints is not None:
-            self.pin_checkpoints(job, positions, num_blocks, num_slots - num_blocks)
-        job.tier_admission_ids[self.number] = self.cache.admit(
-            now, job.chain, -1, arrival, num_blocks, num_blocks, num_blocks)
+            self.pin_checkpoints(job, positions, num_blocks, self.writer.slots_beside(num_blocks))
+        job.tier_admission_ids[self.number] = self.writer.write(now, job.chain, arrival, num_blocks)
         if self.below is not None:
             self.below.store(now, job, arrival, positions)
         return 0
 
     cdef int pin_checkpoints(self, Job* job, const vector[int32_t]& positions, int32_t num_blocks,
-                             int32_t num_spare_slots) except -1:
+                             int64_t num_spare_slots) except -1:
         """Pin as many checkpoints within the first `num_blocks` as the spare slots hold, preferring the deepest."""
         cdef int32_t admission_id = self.cache.num_requests    # the one that the cache is about to give
         cdef Path path = Path(job.chain, 0)
@@ -104,9 +106,22 @@ cdef class TierCache:
                 self.checkpoints.pin_checkpoint(admission_id, positions[index])
         return 0
 
-    cdef int free(self, int64_t now, Job* job, Outcome outcome) except -1:
-        """Unpin a stored prompt, in this tier and those below it."""
-        self.cache.release(now, job.tier_admission_ids[self.number], outcome)
+    cdef int free(self, int64_t now, Job* job, Outcome outcome, int32_t num_gpu_blocks) except -1:
+        """Release a stored request, in this tier and those below it. It has left `num_gpu_blocks` on the GPU."""
+        cdef int32_t admission_id = job.tier_admission_ids[self.number]
+        self.writer.repin(now, admission_id, job.chain)
+        if self.keeps_answers and not outcome.preempted:
+            self.writer.write_answer(now, admission_id, job.admission_id, num_gpu_blocks)
+        self.writer.release(now, admission_id, outcome)
         if self.below is not None:
-            self.below.free(now, job, outcome)
+            self.below.free(now, job, outcome, num_gpu_blocks)
+        return 0
+
+    cdef int share_answer(self, int64_t now, Job* job) except -1:
+        """Let any request hit the answer of a finished one, in each tier that it was written to."""
+        cdef int32_t admission_id = job.tier_admission_ids[self.number]
+        if self.cache.holdings[admission_id].private_node:
+            self.writer.share_answer(now, admission_id, job.admission_id, job.chain_with_answer)
+        if self.below is not None:
+            self.below.share_answer(now, job)
         return 0

@@ -1,5 +1,6 @@
 """Builds a cluster from an `Engine`: its caches, schedulers and replicas, and the callers of its rules."""
 
+from collections import defaultdict
 from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
@@ -8,9 +9,11 @@ import numpy as np
 
 from kvsim.cache._cache import Cache
 from kvsim.cache._checkpoints import Checkpoints
+from kvsim.cache._writers import WriteBack, Writer, WriteThrough
 from kvsim.policy._gateway import Needs
 from kvsim.policy._rule_caller import AdmissionCaller, RuleCaller
 from kvsim.policy.caches import CacheMaker
+from kvsim.policy.contract import CacheTier
 from kvsim.policy.loader import PolicyFactory, builtin
 from kvsim.policy.rule_contracts import ADMISSION, ROUTING
 from kvsim.serving.engine._cluster import Cluster
@@ -40,6 +43,7 @@ class Assembly:
         """`columns` are the trace's extra columns, which rules may read."""
         self.replicas: list[Replica] = []
         self.rules: dict[RuleCaller, PolicyFactory] = {}
+        self.writers: dict[Tier, list[Writer]] = defaultdict(list)
         self._traffic = traffic
         self._cache_maker = cache_maker
         self._seed = seed
@@ -53,15 +57,15 @@ class Assembly:
     def build_cluster(self, engine: Engine, rejected: np.ndarray) -> Cluster:
         """Return a cluster that is ready to run. `rejected` says by request whether it is turned away."""
         entry = engine.entry
-        shared_caches = {}
+        shared_writers: dict[Tier, Writer] = {}
         for tier in entry.tiers:
             if tier.kind.shared:
-                shared_caches[tier] = self._build_cache(entry, tier.blocks, tier)
+                shared_writers[tier] = self._build_writer(entry, tier)
                 self._queue_views.append(_no_queue)
 
         # Decode workers are built first, so that at one instant their steps end before they are handed a request.
         decode_workers = self._build_workers(_for_decode_workers(engine), {}) if engine.prefill else None
-        entry_workers = self._build_workers(entry, shared_caches)
+        entry_workers = self._build_workers(entry, shared_writers)
         if decode_workers:
             HANDOVERS[engine.setup.engine](entry_workers, decode_workers)
         self._cache_maker.show_queues(self._queue_views)
@@ -84,11 +88,11 @@ class Assembly:
         # A policy may outlive the simulation, and would keep all of it alive through its view of the queue.
         self._cache_maker.show_queues([_no_queue] * len(self._cache_maker.made))
 
-    def _build_workers(self, engine: Engine, shared_caches: dict[Tier, Cache]) -> Workers:
+    def _build_workers(self, engine: Engine, shared_writers: dict[Tier, Writer]) -> Workers:
         """Return the engine's replicas, behind their router."""
         costs = StepCosts(engine.step_time)
         num_ranks = engine.setup.replicas * engine.ranks
-        schedulers = [self._build_rank(engine, costs, shared_caches) for _ in range(num_ranks)]
+        schedulers = [self._build_rank(engine, costs, shared_writers) for _ in range(num_ranks)]
 
         # Ranks that do not step together are each timed as a replica.
         group_size = engine.ranks if engine.ranks_step_together else 1
@@ -103,39 +107,45 @@ class Assembly:
             traffic=self._traffic, schedulers=schedulers, replica_by_rank=replica_by_rank, router=router, engine=engine
         )
 
-    def _build_rank(self, engine: Engine, costs: StepCosts, shared_caches: dict[Tier, Cache]) -> Scheduler:
+    def _build_rank(self, engine: Engine, costs: StepCosts, shared_writers: dict[Tier, Writer]) -> Scheduler:
         """Return the scheduler of one rank, with its GPU cache and its tiers."""
         block_size = self._cache_maker.trace.block_size
         gpu_cache = self._build_cache(engine, engine.rank_capacity)
-        private_caches = {
-            tier: self._build_cache(engine, engine.per_rank(tier.blocks), tier)
-            for tier in engine.tiers
-            if tier not in shared_caches
+        private_writers = {
+            tier: self._build_writer(engine, tier, gpu_cache) for tier in engine.tiers if tier not in shared_writers
         }
-        tier_caches = private_caches | shared_caches
+        writers = private_writers | shared_writers
         top_tier = None
         for tier in reversed(engine.tiers):
             top_tier = TierCache(
                 tier=tier,
                 number=TIERS.index(tier.kind),
-                cache=tier_caches[tier],
+                writer=writers[tier],
                 below=top_tier,
                 costs=costs,
                 block_size=block_size,
+                keeps_answers=engine.keeps_answers_in(tier),
             )
 
         memory = memory_class(engine)(self._traffic, gpu_cache, top_tier, block_size, engine)
         scheduler = SCHEDULERS[engine.setup.engine](memory, costs, engine)
         self._schedulers.append(scheduler)
-        self._queue_views += [partial(QueueNeeds, scheduler)] * (1 + len(private_caches))
+        self._queue_views += [partial(QueueNeeds, scheduler)] * (1 + len(private_writers))
         return scheduler
+
+    def _build_writer(self, engine: Engine, tier: Tier, gpu_cache: Cache | None = None) -> Writer:
+        """Return the writer of a new cache for a tier: that of the rank with this GPU cache, or else the shared one."""
+        cache = self._build_cache(engine, engine.blocks_per_cache(tier), tier)
+        writer = WriteBack(cache, gpu_cache) if gpu_cache and tier.writes_back else WriteThrough(cache)
+        self.writers[tier].append(writer)
+        return writer
 
     def _build_cache(self, engine: Engine, capacity: int, tier: Tier | None = None) -> Cache:
         """Return a cache of `capacity` blocks for the next rank: that of a tier, or else the GPU's."""
         level = 0 if tier is None else 1 + TIERS.index(tier.kind)
         cache_number = len(self._schedulers) * (1 + len(TIERS)) + level
         seed = self._seed + cache_number * _SEED_SPACING
-        cache = self._cache_maker.make(capacity, seed, lanes=self._traffic.lanes)
+        cache = self._cache_maker.make(capacity, seed, lanes=self._traffic.lanes, tier=CacheTier(level))
         if engine.hybrid:
             # It attaches itself to the cache.
             Checkpoints(cache, self._traffic.lanes, engine.hybrid, engine.setup.prefix_cache_retention_interval)

@@ -11,14 +11,17 @@ import numpy as np
 from kvsim.errors import KvsimError
 from kvsim.policy.caches import CacheMaker
 from kvsim.policy.failure import HookFailure
+from kvsim.policy.rule_contracts import TIER_POLICY_SETTINGS
 from kvsim.progress import progress
 from kvsim.serving.engine._cluster import Cluster
 from kvsim.serving.engine.assembly import Assembly
 from kvsim.serving.engine.spec import Engine
 from kvsim.serving.rules._router_caller import HELD
 from kvsim.serving.rules.watchdog import stopping_endless_calls
+from kvsim.serving.tiers import Tier
 from kvsim.serving.workload.load import Load
 from kvsim.serving.workload.workload import Workload
+from kvsim.trace.chains import Chains
 from kvsim.trace.trace import Trace
 
 MOST_REQUESTS = 10_000_000
@@ -26,6 +29,14 @@ MOST_REQUESTS = 10_000_000
 _MAX_STEP_PS = 2**62
 # No real cache holds more tokens than this.
 _MAX_TOKENS_IN_A_BATCH = 2**34
+
+
+class WrittenPrompts(NamedTuple):
+    """The prompts that were written to one cache of a tier, in order."""
+
+    chains: Chains
+    held_blocks: np.ndarray
+    """By prompt: how many of its blocks the cache had already. Under write-back, those on the GPU count too."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -49,6 +60,8 @@ class Served:
     """The part of `busy_us` that loads from the tiers added."""
     seconds: float
     """The real time that simulating took."""
+    written_prompts: dict[Tier, list[WrittenPrompts]]
+    """For each cache of each tier. It is empty unless `keep_written` was asked for."""
 
     @property
     def measured_us(self) -> tuple[int, int]:
@@ -76,10 +89,10 @@ class _Totals(NamedTuple):
         return _Totals(*map(sub, self, earlier))
 
 
-def serve(workload: Workload, engine: Engine, load: Load, seed: int = 0) -> Served:
+def serve(workload: Workload, engine: Engine, load: Load, seed: int = 0, keep_written: bool = False) -> Served:
     """Simulate the engine serving the workload, and return what became of each request."""
     rejected = engine.rejects(workload)
-    _check_policy_is_online(engine)
+    _check_policies_are_online(engine)
     _check_some_request_fits(workload, engine, rejected)
     _check_step_times(engine, longest_request=int(workload.tokens[~rejected].max()))
 
@@ -107,10 +120,20 @@ def serve(workload: Workload, engine: Engine, load: Load, seed: int = 0) -> Serv
             prefill_us=totals.prefill_us / num_replicas,
             loading_us=totals.loading_us / num_replicas,
             seconds=time.perf_counter() - started,
+            written_prompts=_written_prompts(assembly) if keep_written else {},
         )
 
-    maker = CacheMaker(engine.policy, workload.trace, engine.attention_length)
+    policies = engine.policies
+    tier_policies = {tier: policies[setting] for tier, setting in TIER_POLICY_SETTINGS.items() if setting in policies}
+    maker = CacheMaker(engine.policy, workload.trace, engine.attention_length, tier_policies)
     return maker.drive(simulate, seed, engine.calls_rules)
+
+
+def _written_prompts(assembly: Assembly) -> dict[Tier, list[WrittenPrompts]]:
+    return {
+        tier: [WrittenPrompts(*writer.written_prompts()) for writer in writers]
+        for tier, writers in assembly.writers.items()
+    }
 
 
 def check_length(workload: Workload, load: Load) -> None:
@@ -197,12 +220,13 @@ def _blame_running_rule(assembly: Assembly, error: BaseException) -> None:
             raise HookFailure(error, factory, caller.rule, caller.running, caller.request) from None
 
 
-def _check_policy_is_online(engine: Engine) -> None:
-    if engine.policy.offline:
-        raise KvsimError(
-            f"policy {engine.policy.name} is offline, and cannot run in an engine: there the order of requests "
-            "depends on the policy, so no future is known beforehand. `kvsim run` takes it"
-        )
+def _check_policies_are_online(engine: Engine) -> None:
+    for policy in engine.policies.values():
+        if policy.offline:
+            raise KvsimError(
+                f"policy {policy.name} is offline, and cannot run in an engine: there the order of requests "
+                "depends on the policy, so no future is known beforehand. `kvsim run` takes it"
+            )
 
 
 def _check_some_request_fits(workload: Workload, engine: Engine, rejected: np.ndarray) -> None:

@@ -58,6 +58,10 @@ class Engine:
     prefill: Side | None = None
     """The prefill workers, if any. They then have the tiers and the admission rule, and these replicas only decode."""
     only_prefills: bool = False
+    # A tier whose policy is None follows `policy`.
+    host_policy: PolicyFactory | None = None
+    disk_policy: PolicyFactory | None = None
+    pool_policy: PolicyFactory | None = None
 
     @cached_property
     def entry(self) -> "Engine":
@@ -65,6 +69,17 @@ class Engine:
         if self.prefill is None:
             return self
         return replace(self, **self.prefill._asdict(), prefill=None, only_prefills=True)
+
+    @property
+    def policies(self) -> dict[str, PolicyFactory]:
+        """Return the GPU's eviction policy, and that of each tier which has its own, by the name of the setting."""
+        settings = ("policy", *(tier.kind.policy_setting for tier in self.tiers))
+        return {setting: policy for setting in settings if (policy := getattr(self, setting))}
+
+    @property
+    def parts(self) -> dict[str, PolicyFactory]:
+        """Return the eviction policies, the router and the admission rule, by the name of the setting."""
+        return self.policies | {"router": self.router, "admission": self.admission}
 
     @property
     def router_holds_requests(self) -> bool:
@@ -90,6 +105,10 @@ class Engine:
         """Return one rank's share of a replica's blocks."""
         return blocks if blocks >= UNLIMITED else blocks // self.ranks
 
+    def blocks_per_cache(self, tier: Tier) -> int:
+        """Return the blocks in one of a tier's caches. Each rank has its own, unless the tier is shared."""
+        return tier.blocks if tier.kind.shared else self.per_rank(tier.blocks)
+
     @property
     def rank_capacity(self) -> int:
         """Return the blocks of one rank's GPU cache."""
@@ -104,6 +123,11 @@ class Engine:
     def caches_output_at_finish(self) -> bool:
         """Return whether the blocks of a request's output are cached only once it has finished."""
         return self.setup.engine == "sglang"
+
+    def keeps_answers_in(self, tier: Tier) -> bool:
+        """Return whether answers are written to the tier too. vLLM's offloading takes prompts only."""
+        # A hybrid model could not resume within an answer, since a tier has only the checkpoints of prompts.
+        return (tier.writes_back or self.setup.engine == "sglang") and not self.hybrid
 
     @property
     def step_limits(self) -> StepLimits:

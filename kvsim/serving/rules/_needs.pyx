@@ -28,6 +28,10 @@ cdef class QueueNeeds(Needs):
         """Return the number of requests in the queue."""
         return self.scheduler.waiting.size()
 
+    cdef int64_t last_wait_us(self) noexcept:
+        """Return how long the request that was last admitted for the first time had waited."""
+        return self.scheduler.memory.last_wait_us
+
     cdef double requests_ahead(self, int32_t node) noexcept:
         """Return how many requests wait ahead of the first that needs this tree node, or infinity if none needs it."""
         cdef int32_t request_id
