@@ -64,7 +64,8 @@ def bill(
     """Return a DataFrame with a row for each provider and cache option, beside what the log really spent.
 
     Costs are counted in input tokens at the base price, and also in dollars where the price is known. The table has
-    `misses()`, and its `attrs` hold the `bills` of `kvsim bill --json`.
+    `spending()`, `by_session()`, `by_model()`, `by_context()`, `by_source()` and `misses()`, and its `attrs` hold the
+    `bills` of `kvsim bill --json`.
     """
 
 def calibrate(

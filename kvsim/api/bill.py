@@ -1,4 +1,4 @@
-"""`bill`: what a log's input tokens cost on a provider's API, and what each change would have saved."""
+"""`bill`: where the money for a log's API calls went, and what each change to caching would have saved."""
 
 from __future__ import annotations
 
@@ -8,9 +8,9 @@ from kvsim.api.answer import Answer, deliver
 from kvsim.api.arguments import BillArguments
 from kvsim.api.keywords import public_function
 from kvsim.api.load import as_trace
-from kvsim.billing.bill import Bill, bills
+from kvsim.billing.bill import BillFindings, bills, bills_by_source
 from kvsim.billing.prices import load_prices
-from kvsim.provenance import Provenance
+from kvsim.plain import to_dict
 from kvsim.replay.measures import ReplayScenario
 from kvsim.settings import flags_for
 
@@ -19,16 +19,17 @@ if TYPE_CHECKING:
     from kvsim.api.bill_frame import BillFrame
 
 
-def answer_bill(trace: Sources, arguments: BillArguments) -> Answer[tuple[Provenance, list[Bill]]]:
+def answer_bill(trace: Sources, arguments: BillArguments) -> Answer[BillFindings]:
     """Price the trace under each provider's cache options."""
     prices = load_prices(arguments.prices)
     scenario = ReplayScenario.of(as_trace(trace, arguments.loading))
-    provider_bills = bills(scenario, prices, arguments.costs.input_price)
     flags = arguments.costs.given() | flags_for(prices=arguments.prices)
-    meta = scenario.provenance(arguments.loading.seed, flags=flags)
-    return Answer(
-        result=(meta, provider_bills), document={"meta": meta, "bills": provider_bills}, warnings=meta.warnings
+    findings = BillFindings(
+        meta=scenario.provenance(arguments.loading.seed, flags=flags),
+        bills=bills(scenario, prices, arguments.costs.input_price),
+        by_source=bills_by_source(scenario, prices, arguments.costs.input_price),
     )
+    return Answer(result=findings, document=to_dict(findings), warnings=findings.meta.warnings)
 
 
 @public_function(BillArguments)
@@ -36,9 +37,9 @@ def bill(trace: Sources = None, *, arguments: BillArguments) -> BillFrame:
     """Return a DataFrame with a row for each provider and cache option, beside what the log really spent.
 
     Costs are counted in input tokens at the base price, and also in dollars where the price is known. The table has
-    `misses()`, and its `attrs` hold the `bills` of `kvsim bill --json`.
+    `spending()`, `by_session()`, `by_model()`, `by_context()`, `by_source()` and `misses()`, and its `attrs` hold the
+    `bills` of `kvsim bill --json`.
     """
     from kvsim.api.bill_frame import BillFrame
 
-    meta, provider_bills = deliver(answer_bill(trace, arguments))
-    return BillFrame.of(meta, provider_bills)
+    return BillFrame.of(deliver(answer_bill(trace, arguments)))

@@ -1,7 +1,7 @@
 """Measures how much prefill each possible change to a cache would save, by replaying the trace with that change."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 
 import numpy as np
@@ -9,7 +9,7 @@ import numpy as np
 from kvsim import text
 from kvsim.analysis.compare import Lineup, check_belady
 from kvsim.diagnosis.counterfactuals import Counterfactuals
-from kvsim.diagnosis.lifetimes import Ttl, lifetimes_in_use, replay_expiring
+from kvsim.diagnosis.lifetimes import LOGGED, Ttl, lifetimes_in_use, replay_expiring
 from kvsim.diagnosis.regime import limits_hide_each_other
 from kvsim.plain import INLINE, UNLISTED
 from kvsim.policies import FOR_CHECKPOINTS
@@ -46,6 +46,8 @@ class CacheToday:
     replays: Counterfactuals
     capacity: int
     ttl: Ttl
+    lifetimes_on_sale: Mapping[int, np.ndarray]
+    """If the cache is a provider's: the seconds of each lifetime that it sells, and the requests that can buy it."""
     policies: Sequence[str]
     """The eviction policies to try instead of LRU."""
     seed: int
@@ -53,6 +55,10 @@ class CacheToday:
     @property
     def computed_tokens(self) -> int:
         return self.replays.computed_tokens(self.capacity, self.ttl)
+
+    def computed_tokens_at(self, capacity: int) -> int:
+        """Return the tokens that would be computed with another capacity."""
+        return self.replays.computed_tokens(capacity, self.ttl)
 
     @property
     def lacks_room(self) -> bool:
@@ -70,21 +76,44 @@ class CacheToday:
             details=details,
         )
 
-    def sufficient_capacity(self, ttl: Ttl) -> int:
-        """Return the smallest capacity that, with this TTL, saves most of what any capacity could."""
+    def with_ttl(self, seconds: int) -> "CacheToday":
+        """Return the cache with a longer TTL. At a provider, only the requests that can buy it get it."""
+        if not self.lifetimes_on_sale:
+            return replace(self, ttl=seconds)
+        scenario = self.replays.scenario
+        trace = scenario.schedule.trace
+        lifetime = np.where(self._would_buy(seconds), seconds, trace.lifetime).astype(trace.lifetime.dtype)
+        replays = Counterfactuals(scenario.on(replace(trace, lifetime=lifetime)), self.replays.lru)
+        return replace(self, replays=replays, ttl=LOGGED)
+
+    def _would_buy(self, seconds: int) -> np.ndarray:
+        """Return whether each request can buy this lifetime, and has a shorter one today."""
+        lifetime = self.replays.scenario.schedule.trace.lifetime
+        return np.asarray(self.lifetimes_on_sale[seconds] & (lifetime > 0) & (lifetime < seconds))
+
+    def sufficient_capacity(self, cache: "CacheToday") -> int:
+        """Return the smallest capacity that, with the TTL of `cache`, saves most of what any capacity could."""
         distinct_blocks = self.replays.scenario.schedule.distinct_blocks
         num_steps = math.ceil(math.log(max(distinct_blocks / self.capacity, _SIZE_STEP), _SIZE_STEP))
         capacities = [rounded_up(self.capacity * _SIZE_STEP**step) for step in range(1, num_steps + 1)]
-        return self._first_sufficient(capacities, lambda capacity: self.replays.computed_tokens(capacity, ttl))
+        return self._first_sufficient(capacities, cache.computed_tokens_at)
 
-    def sufficient_ttl(self, capacity: int) -> int:
-        """Return the shortest round TTL that, with this capacity, saves most of what any TTL could."""
+    def sufficient_ttl(self, capacity: int) -> int | None:
+        """Return the shortest TTL that, with this capacity, saves most of what any could. None if none is on sale."""
+        ttls = self._longer_ttls()
+        if not ttls:
+            return None
+        return self._first_sufficient(ttls, lambda seconds: self.with_ttl(seconds).computed_tokens_at(capacity))
+
+    def _longer_ttls(self) -> list[int]:
+        """Return the TTLs to try, from the shortest up: those that the provider sells, or else some round ones."""
+        if self.lifetimes_on_sale:
+            return [seconds for seconds in sorted(self.lifetimes_on_sale) if self._would_buy(seconds).any()]
         trace = self.replays.scenario.schedule.trace
         lifetimes = lifetimes_in_use(trace, self.ttl)
         ttls = [seconds for seconds in _TTL_SECONDS_TO_TRY if seconds > lifetimes[0] and seconds >= lifetimes[-1]]
         # The last one outlasts the trace, so that nothing expires.
-        ttls.append(max(math.ceil(trace.span_seconds), _TTL_SECONDS_TO_TRY[-1] + 1))
-        return self._first_sufficient(ttls, lambda seconds: self.replays.computed_tokens(capacity, seconds))
+        return [*ttls, max(math.ceil(trace.span_seconds), _TTL_SECONDS_TO_TRY[-1] + 1)]
 
     def _first_sufficient(self, settings: Sequence[int], computed_with: Callable[[int], int]) -> int:
         """Return the first of the settings that saves most of what the last one saves."""
@@ -97,7 +126,7 @@ def more_memory(today: CacheToday) -> Saving | None:
     """Try a larger cache."""
     if not today.lacks_room:
         return None
-    capacity = today.sufficient_capacity(today.ttl)
+    capacity = today.sufficient_capacity(today)
     size = text.size(capacity, today.replays.scenario.provenance())
     words = f"more memory: {size}, {capacity / today.capacity:.1f}× as much"
     return today.saving(capacity, words, today.replays.computed_tokens(capacity, today.ttl))
@@ -108,8 +137,12 @@ def longer_ttl(today: CacheToday) -> Saving | None:
     if today.replays.computed_tokens(today.capacity, math.inf) >= today.computed_tokens:
         return None
     seconds = today.sufficient_ttl(today.capacity)
+    if seconds is None:
+        return None
     words = f"a longer TTL: {text.duration(seconds)}"
-    return today.saving(seconds, words, today.replays.computed_tokens(today.capacity, seconds))
+    if today.lifetimes_on_sale:
+        words += ", which the provider sells"
+    return today.saving(seconds, words, today.with_ttl(seconds).computed_tokens)
 
 
 def more_memory_and_longer_ttl(today: CacheToday) -> Saving | None:
@@ -117,10 +150,13 @@ def more_memory_and_longer_ttl(today: CacheToday) -> Saving | None:
     if not limits_hide_each_other(today.replays, today.capacity, today.ttl):
         return None
     seconds = today.sufficient_ttl(UNLIMITED)
-    capacity = today.sufficient_capacity(seconds)
+    if seconds is None:
+        return None
+    with_longer_ttl = today.with_ttl(seconds)
+    capacity = today.sufficient_capacity(with_longer_ttl)
     size = text.size(capacity, today.replays.scenario.provenance())
     words = f"{size} and a TTL of {text.duration(seconds)}, together"
-    return today.saving(capacity, words, today.replays.computed_tokens(capacity, seconds), ttl_seconds=seconds)
+    return today.saving(capacity, words, with_longer_ttl.computed_tokens_at(capacity), ttl_seconds=seconds)
 
 
 def better_policy(today: CacheToday) -> Saving | None:

@@ -12,6 +12,7 @@ from kvsim.analysis.driver import check_hardware_is_named, simulates
 from kvsim.analysis.gaps import by_gap
 from kvsim.analysis.levers.changes import BETTER_POLICY
 from kvsim.billing.bill import Bill, ReportedRates, bills, reported_beside
+from kvsim.billing.cache_plans import lifetimes_on_sale
 from kvsim.billing.prices import load_prices
 from kvsim.diagnosis import doubts, timeline
 from kvsim.diagnosis.cache_levers import CACHE_LEVERS, CacheToday, Saving
@@ -212,7 +213,16 @@ def run_diagnosis(
         tokens_a_policy_could_save += causes["evicted_unavoidable"]
     policy_could_matter = tokens_a_policy_could_save >= max(POLICY_MATTERS * measures.computed_tokens, 1)
     policies_to_try = (policies or POLICIES) if policy_could_matter else ()
-    levers = _try_levers(CacheToday(replays=replays, capacity=size, ttl=expiry, policies=policies_to_try, seed=seed))
+    today = CacheToday(
+        replays=replays,
+        capacity=size,
+        ttl=expiry,
+        # The log's own lifetimes are a provider's. With a --ttl, the user asks about a cache of their own.
+        lifetimes_on_sale=lifetimes_on_sale(schedule.trace, price_list) if expiry == LOGGED else {},
+        policies=policies_to_try,
+        seed=seed,
+    )
+    levers = _try_levers(today)
 
     return DiagnosisFindings(
         regime=verdict.regime,

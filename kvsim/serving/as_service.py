@@ -24,6 +24,9 @@ _MAY_LACK_A_FLAG = (
 )
 _USUAL_GPUS_PER_MACHINE = 8
 
+# These agents speak one API, whoever makes the model that they are pointed at.
+_API_OF_FORMAT = {"claude-code": Api.MESSAGES, "claude-stream": Api.MESSAGES, "codex": Api.RESPONSES}
+
 
 def describe_service(
     setup: Setup, engine: Engine, hardware: Hardware, entry_hardware: Hardware, workload: Workload
@@ -71,12 +74,14 @@ def describe_service(
 
 
 def client_apis(trace: Trace) -> frozenset[Api]:
-    """Return the APIs that the log's clients may speak, judged by whose models they called.
+    """Return the APIs that the log's clients may speak, judged by the log's format or by whose models they called.
 
     Claude Code speaks Anthropic's Messages API, and Codex OpenAI's Responses API. Most other clients speak chat.
     """
-    calls_by_provider = np.bincount(trace.provider, minlength=len(Provider))
-    apis = set()
+    api_of_source = [_API_OF_FORMAT.get(source.format) for source in trace.sources]
+    apis = set(filter(None, (api_of_source[source] for source in np.unique(trace.source))))
+    has_no_api_yet = np.array([api is None for api in api_of_source])[trace.source]
+    calls_by_provider = np.bincount(trace.provider[has_no_api_yet], minlength=len(Provider))
     if calls_by_provider[Provider.ANTHROPIC]:
         apis.add(Api.MESSAGES)
     if calls_by_provider[Provider.OPENAI] or calls_by_provider[Provider.OPENAI_EARLIER]:

@@ -148,6 +148,8 @@ class Builder:
         follows: int = 0,
         written_tokens: int = UNKNOWN,
         written_5m_tokens: int = 0,
+        service_tier: int = 0,
+        region: int = 0,
         columns: Mapping[str, float] | None = None,
     ) -> None:
         """Add a request. `RequestTable` explains the columns, and `columns` holds the user's own numbers by name.
@@ -167,6 +169,10 @@ class Builder:
             self._optional["written_tokens"].set(len(self), written_tokens)
         if written_5m_tokens:
             self._optional["written_5m_tokens"].set(len(self), written_5m_tokens)
+        if service_tier:
+            self._optional["service_tier"].set(len(self), service_tier)
+        if region:
+            self._optional["region"].set(len(self), region)
         if _is_measured(ttft, duration, output_tokens):
             self._optional["ttft"].set(len(self), ttft)
         if columns:

@@ -35,6 +35,29 @@ class Provider(IntEnum):
     ANTHROPIC = 1
     OPENAI = 2
     OPENAI_EARLIER = 3
+    OTHER = 4
+
+
+class ServiceTier(IntEnum):
+    """The level of service that a provider charged a request for."""
+
+    STANDARD = 0
+    FAST = 1
+    PRIORITY = 2
+    ULTRAFAST = 3
+    FLEX = 4
+    BATCH = 5
+    OTHER_TIER = 6
+
+
+class Region(IntEnum):
+    """Where a provider had to serve a request, as far as that changes its price."""
+
+    GLOBAL = 0
+    US = 1
+    CLOUD_REGION = 2
+    GOVERNMENT_CLOUD = 3
+    OTHER_REGION = 4
 
 
 class Follows(IntEnum):
@@ -72,6 +95,8 @@ OPTIONAL_COLUMNS: dict[str, np.generic] = {
     "follows": np.int8(0),
     "written_tokens": np.int32(UNKNOWN),
     "written_5m_tokens": np.int32(0),
+    "service_tier": np.int8(0),
+    "region": np.int8(0),
     "ttft": np.int64(UNKNOWN),
     "source": np.int32(0),
     "repeated_output_tokens": np.int32(UNKNOWN),
@@ -221,6 +246,10 @@ class RequestTable:
     """What the provider says it wrote to its cache, or UNKNOWN."""
     written_5m_tokens: np.ndarray = field(default_factory=_not_given)
     """Where a request wrote for two lifetimes, the part that was written for five minutes."""
+    service_tier: np.ndarray = field(default_factory=_not_given)
+    """A `ServiceTier`."""
+    region: np.ndarray = field(default_factory=_not_given)
+    """A `Region`."""
     ttft: np.ndarray = field(default_factory=_not_given)
     """The time to the first token as the log measured it, in microseconds, or UNKNOWN. No policy or rule sees it."""
     source: np.ndarray = field(default_factory=_not_given)

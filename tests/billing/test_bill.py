@@ -30,7 +30,7 @@ def test_spending_follows_the_logs_own_split_also_once_converted(cli, tmp_path):
         (bill,) = cli.json("bill", path, "--input-price", 5)["bills"]
         assert bill["spent_dollars"] == pytest.approx((17 + 1200 * 1.25 + 1200 * 2 + 160) * 5e-6)
         assert [bill[f"{part}_tokens"] for part in ("read", "written", "uncached")] == [1600, 2400, 17]
-    saved = {each["change"]: each["saved_cost"] for each in bill["changes"]}
+    saved = {row["change"]: row["saved_cost"] for row in bill["changes"]}
     assert saved == pytest.approx({"anthropic-5m": 900, "anthropic-1h": -900, "no caching": 60})
     assert cli.output("bill", log, "--input-price", 5000).startswith("The log says that $20.3")
 
@@ -47,15 +47,18 @@ def test_each_miss_gets_its_cause(tmp_path):
         [compaction],
         claude_call(1060, 0, 160, short=800),
         claude_call(1070, 0, 0, short=1120, model="claude-y"),
+        claude_call(1080, 0, 480, short=800, model="claude-y"),  # it reads less than any whole prompt
     )
     assert dict(kvsim.bill(log).misses()[["cause", "tokens"]].values) == {
-        "new": 1600 + 1600 + 160 + 160,
+        "new": 1600 + 1600 + 160 + 160 + 160,
         "expiry": 1600,
         "unexplained": 320,
         "never_written": 320,
         "changed_prefix": 640,
         "compaction": 800,
         "changed_model": 960,
+        "changed_speed": 0,
+        "edited_history": 640,
     }
 
 
@@ -131,7 +134,8 @@ def table_of(tmp_path, *calls):
     ("model", "prompt", "cost", "price"),
     [
         ("claude-fable-5-2", 10_000, 250, 8),
-        ("us.anthropic.claude-opus-5-5-20261101-v1:0", 10_000, 500, 4),
+        ("global.anthropic.claude-opus-5-5-20261101-v1:0", 10_000, 500, 4),
+        ("us.anthropic.claude-opus-5-5-20261101-v1:0", 10_000, 550, 4),
         ("claude-opus-5", 10_000, 1000, 5),
         ("azure/gpt-4o-2024-08-06", 10_000, 5000, 2.5),
         ("gpt-6.2-sol", 272_000, 13_600, 2),

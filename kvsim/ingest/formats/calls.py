@@ -10,7 +10,7 @@ from typing import NamedTuple
 from kvsim.ingest.records.columns import USUAL_NAMES, is_number
 from kvsim.ingest.records.row import Row, is_empty
 from kvsim.trace.builder import Chain
-from kvsim.trace.trace import UNKNOWN, Follows, Provider, Stop
+from kvsim.trace.trace import UNKNOWN, Follows, Provider, Region, ServiceTier, Stop
 
 # Where a record is: the index of its file among those read, and its line number.
 Place = tuple[int, int]
@@ -29,6 +29,11 @@ _NO_ERROR = ("false", "no", "ok", "success")
 _NO_GENERATION = re.compile(
     r"embed|rerank|moderation|transcription|speech|image_?(gen|edit)|images/|count_tokens|tokenize"
 )
+# What a model's name holds if it is a maker's own, even as an alias or without a version.
+_OWN_MODELS = {
+    Provider.ANTHROPIC: re.compile(r"anthropic|opus|sonnet|haiku|fable|mythos|inference-profile"),
+    Provider.OPENAI_EARLIER: re.compile(r"gpt(?!-oss)|codex"),
+}
 # Besides the model, an engine's cache keeps requests apart by these fields.
 _KEY_FIELDS = (*USUAL_NAMES["salt"].split(), *USUAL_NAMES["adapter"].split())
 
@@ -91,6 +96,8 @@ class Call:
     # is the part of the write that was kept for only five.
     lifetime: int = 0
     written_5m_tokens: int = 0
+    service_tier: int = ServiceTier.STANDARD
+    region: int = Region.GLOBAL
 
     # How often the agent's history was compacted before this call.
     num_compactions: int = 0
@@ -114,6 +121,14 @@ def provider_of(model: str) -> Provider:
     # OpenAI's cache terms changed with GPT-5.6. Azure spells 3.5 as 35.
     version = int(openai_model[1] or 0), int(openai_model[2] or 0)
     return Provider.OPENAI if (5, 6) <= version < (35, 0) else Provider.OPENAI_EARLIER
+
+
+@lru_cache(maxsize=1024)
+def provider_behind(model: str, agents_maker: Provider) -> Provider:
+    """Return the provider of a model that Claude Code or Codex called. Either can be pointed at another maker's."""
+    if provider := provider_of(model):
+        return provider
+    return agents_maker if not model or _OWN_MODELS[agents_maker].search(model.lower()) else Provider.OTHER
 
 
 def first_tool_name(blocks: Iterable[Row], block_type: str) -> str | None:

@@ -12,14 +12,15 @@ from dataclasses import dataclass
 from pathlib import PurePath
 from typing import NamedTuple
 
-from kvsim.ingest.formats.calls import Call, LeftOut, first_tool_name, stop_named
+from kvsim.ingest.formats.billing_terms import read_billing_terms
+from kvsim.ingest.formats.calls import Call, LeftOut, first_tool_name, provider_behind, stop_named
 from kvsim.ingest.formats.claude_output import BlockSizes, OutputLengths, block_sizes
 from kvsim.ingest.formats.counted import CountedReader
 from kvsim.ingest.formats.reader import find_roots
 from kvsim.ingest.formats.usage import read_usage
 from kvsim.ingest.records.row import Row, RowError
 from kvsim.settings import ReadOptions
-from kvsim.trace.trace import UNKNOWN, Provider, Stop
+from kvsim.trace.trace import UNKNOWN, Provider, ServiceTier, Stop
 
 # The types of line that are not part of the conversation, each with a field that marks it as Claude Code's.
 _BOOKKEEPING = {"summary": "leafUuid", "file-history-snapshot": "messageId", "queue-operation": "sessionId"}
@@ -147,17 +148,23 @@ class ClaudeCodeReader(CountedReader):
         stop = stop_named(message.word("stop_reason"))
         calls = []
         for usage in _usage_of_each_call(message.child("usage")):
+            called_model = usage.label("model") or model
+            is_advisor = usage.word("type") == "advisor_message"
             call = Call(
                 place=self.place,
                 arrival=written,
                 session=session,
                 # An advisor is another model, with a prompt of its own.
-                agent=(agent, "advisor") if usage.word("type") == "advisor_message" else agent,
-                model=usage.label("model") or model,
-                provider=Provider.ANTHROPIC,
+                agent=(agent, "advisor") if is_advisor else agent,
+                model=called_model,
+                provider=provider_behind(called_model, Provider.ANTHROPIC),
                 stop=stop,
             )
             read_usage(call, [usage])
+            read_billing_terms(call, [message.child("usage")])
+            if is_advisor and call.service_tier == ServiceTier.FAST:
+                # Fast mode speeds up only the model that asks for the advice.
+                call.service_tier = ServiceTier.STANDARD
             call.reported_hit_tokens = max(call.reported_hit_tokens, 0)
             if call.input_tokens != UNKNOWN:
                 calls.append(call)

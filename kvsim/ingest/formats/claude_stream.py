@@ -5,7 +5,8 @@ from collections.abc import Hashable
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from kvsim.ingest.formats.calls import Call, LeftOut, first_tool_name, stop_named
+from kvsim.ingest.formats.billing_terms import read_billing_terms
+from kvsim.ingest.formats.calls import Call, LeftOut, first_tool_name, provider_behind, stop_named
 from kvsim.ingest.formats.claude_output import BlockSizes, OutputLengths, block_sizes
 from kvsim.ingest.formats.counted import CountedReader
 from kvsim.ingest.formats.usage import read_usage
@@ -94,8 +95,10 @@ class ClaudeStreamReader(CountedReader):
     def _read_call(self, message: Row, task: _Task, session: str, agent: str | None) -> None:
         """Add an `assistant` line to the task as a new call, or merge it into the call that it continues."""
         model = message.label("model")
-        new = Call(place=self.place, arrival=0, session=session, agent=agent, model=model, provider=Provider.ANTHROPIC)
+        provider = provider_behind(model, Provider.ANTHROPIC)
+        new = Call(place=self.place, arrival=0, session=session, agent=agent, model=model, provider=provider)
         read_usage(new, [message.child("usage")])
+        read_billing_terms(new, [message.child("usage")])
         if new.input_tokens == UNKNOWN:
             self.left_out[LeftOut.NO_PROMPT] += 1
             return
@@ -108,6 +111,7 @@ class ClaudeStreamReader(CountedReader):
         else:
             self.row_counts["repeated lines of one call, merged"] += 1
         call.output_tokens = max(call.output_tokens, new.output_tokens)
+        call.service_tier = call.service_tier or new.service_tier
         call.tool = call.tool or first_tool_name(message.items("content"), "tool_use")
         call.stop = stop_named(message.word("stop_reason")) or call.stop
         self.answer_sizes[call] |= block_sizes(message)

@@ -14,7 +14,8 @@ from pathlib import PurePath
 from typing import NamedTuple
 
 from kvsim.ingest.formats.arrivals import estimated_start
-from kvsim.ingest.formats.calls import Call, Place, provider_of
+from kvsim.ingest.formats.billing_terms import service_tier_named
+from kvsim.ingest.formats.calls import Call, Place, provider_behind
 from kvsim.ingest.formats.counted import CountedReader
 from kvsim.ingest.formats.reader import find_roots
 from kvsim.ingest.records.row import REQUIRED, Row
@@ -37,9 +38,10 @@ class _Kind(IntEnum):
     OUTPUT = 1
     TOOL_CALL = 2
     COUNT = 3
-    COMPACTION = 4
-    TOOL_RESULT = 5
-    USER_MESSAGE = 6
+    SERVICE_TIER = 4
+    COMPACTION = 5
+    TOOL_RESULT = 6
+    USER_MESSAGE = 7
 
 
 class _Count(NamedTuple):
@@ -73,7 +75,7 @@ class _Event(NamedTuple):
     place: Place
     # How many headers its file had before it.
     headers_before: int
-    # The model for a MODEL event, and the tool for a TOOL_CALL.
+    # The model for a MODEL event, the tier for a SERVICE_TIER, and the tool for a TOOL_CALL.
     name: str
     # Only a COUNT has these.
     tokens: _Count | None
@@ -215,8 +217,8 @@ class CodexReader(CountedReader):
         # Older versions write a call's output after its count, so output after the last copied count is a copy too.
         while 0 < num_copied < len(events) and events[num_copied].kind in (_Kind.OUTPUT, _Kind.TOOL_CALL):
             num_copied += 1
-        model_changes = [event for event in events[:num_copied] if event.kind == _Kind.MODEL]
-        return model_changes + events[num_copied:], last_copied
+        settings = [event for event in events[:num_copied] if event.kind in (_Kind.MODEL, _Kind.SERVICE_TIER)]
+        return settings + events[num_copied:], last_copied
 
     def _calls(self, events: list[_Event], first_model: str, thread: str) -> list[Call]:
         """Return the calls that a thread's own events describe."""
@@ -228,6 +230,8 @@ class CodexReader(CountedReader):
         for event in events:
             if event.kind == _Kind.MODEL:
                 state.model = event.name or state.model
+            elif event.kind == _Kind.SERVICE_TIER:
+                state.service_tier = event.name
             elif event.kind == _Kind.COMPACTION:
                 state.note_compaction(event)
             elif event.kind in (_Kind.TOOL_RESULT, _Kind.USER_MESSAGE):
@@ -254,6 +258,7 @@ class _ThreadState:
     """Follows one thread's events in order of time, and makes a call at each new token count."""
 
     model: str
+    service_tier: str = ""
     num_compactions: int = 0
     calls: list[Call] = field(default_factory=list)
     # The time of the latest input that no call has answered yet.
@@ -316,7 +321,8 @@ class _ThreadState:
             input_tokens=tokens.input_tokens,
             output_tokens=tokens.output_tokens,
             model=self.model,
-            provider=provider_of(self.model) or Provider.OPENAI_EARLIER,
+            provider=provider_behind(self.model, Provider.OPENAI_EARLIER),
+            service_tier=service_tier_named(self.service_tier, Provider.OPENAI),
             stop=Stop.END_TURN if self.tool is None else Stop.TOOL_USE,
             tool=self.tool,
             reported_hit_tokens=tokens.cached_tokens,
@@ -364,6 +370,9 @@ def _classify(line_type: str, payload: Row) -> tuple[_Kind | None, str, _Count |
     item = payload.word("type")
     if line_type == "turn_context":
         return _Kind.MODEL, payload.label("model"), None
+    if item == "thread_settings_applied":
+        # This is a snapshot of all the settings, so a tier that it leaves out is the standard one.
+        return _Kind.SERVICE_TIER, payload.child("thread_settings").word("service_tier"), None
     if line_type == "compacted" or item == "context_compacted":
         return _Kind.COMPACTION, "", None
     if line_type == "token_usage_record":

@@ -9,14 +9,23 @@ from collections.abc import Hashable, Iterator
 from dataclasses import dataclass
 from itertools import pairwise
 
-from kvsim.ingest.formats.calls import Call, LeftOut, first_tool_name, generates_no_text, provider_of, stop_named
+from kvsim.ingest.formats.billing_terms import service_tier_named
+from kvsim.ingest.formats.calls import (
+    Call,
+    LeftOut,
+    first_tool_name,
+    generates_no_text,
+    provider_behind,
+    provider_of,
+    stop_named,
+)
 from kvsim.ingest.formats.counted import CountedReader
 from kvsim.ingest.formats.spans import LoggedSpan, has_spans, spans_in
 from kvsim.ingest.formats.usage import add_cached_tokens_if_left_out, first_count
 from kvsim.ingest.records.clock import duration_of
 from kvsim.ingest.records.row import Row, decoded
 from kvsim.settings import ReadOptions
-from kvsim.trace.trace import UNKNOWN, Stop
+from kvsim.trace.trace import UNKNOWN, Provider, Stop
 
 # The attributes that instrumentation libraries use for each fact. Names match regardless of their dots and
 # underscores, so each also stands for its older spelling.
@@ -50,6 +59,13 @@ _TOOL_CALLED = (
 )
 _TOOL_EXECUTED = ("gen_ai.tool.name", "tool.name")
 _PROVIDER = ("gen_ai.provider.name", "gen_ai.system", "llm.provider", "llm.system")
+# The tier that was given comes before the one that was asked for.
+_SERVICE_TIER = (
+    "openai.response.service_tier",
+    "gen_ai.openai.response.service_tier",
+    "openai.request.service_tier",
+    "gen_ai.openai.request.service_tier",
+)
 
 # Claude Code's spans have a type in place of an operation. Its tools that start a subagent have these names.
 _CLAUDE_CODE_OPERATIONS = {"llm_request": "chat", "tool": "execute_tool", "interaction": "invoke_agent"}
@@ -142,6 +158,9 @@ class OpenTelemetryReader(CountedReader):
         is_call = has_prompt and not left_out
         if is_call:
             _read_stop_and_tool(call, attributes)
+            # `speed` is Claude Code's attribute.
+            tier = "fast" if attributes.word("speed") == "fast" else _first_label(attributes, _SERVICE_TIER).lower()
+            call.service_tier = service_tier_named(tier, provider_of(model))
         return _Span(
             parent=(logged.trace_id, logged.parent_id),
             operation=operation,
@@ -240,7 +259,10 @@ class OpenTelemetryReader(CountedReader):
                 call.session = session
                 main_agent = main_agents.setdefault(session, "" if self.spans[span_id].is_claude_code else agent)
                 call.agent = None if agent == main_agent else agent
-                call.provider = provider_of(str(call.model))
+                if self.spans[span_id].is_claude_code:
+                    call.provider = provider_behind(str(call.model), Provider.ANTHROPIC)
+                else:
+                    call.provider = provider_of(str(call.model))
                 latest_call[session, agent] = call
                 self.calls.append(call)
             elif caller := latest_call.get((session, agent)):
@@ -312,5 +334,6 @@ def _merge(call: Call, other: Call) -> None:
     if call.ttft == UNKNOWN:
         call.ttft = other.ttft
     call.model = call.model or other.model
+    call.service_tier = call.service_tier or other.service_tier
     call.stop = call.stop or other.stop
     call.tool = call.tool or other.tool

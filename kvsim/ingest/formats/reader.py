@@ -15,6 +15,7 @@ import numpy as np
 
 from kvsim.errors import TraceError
 from kvsim.ingest._ids import Interner
+from kvsim.ingest.formats.billing_terms import region_in_model_name
 from kvsim.ingest.formats.calls import Call, LeftOut, Place
 from kvsim.ingest.records.clock import Clock
 from kvsim.ingest.records.json_text import Record
@@ -177,6 +178,8 @@ class Reader:
             follows=call.follows,
             written_tokens=call.written_tokens,
             written_5m_tokens=call.written_5m_tokens,
+            service_tier=call.service_tier,
+            region=region_in_model_name(str(model)) or call.region,
             columns=call.extra_columns,
         )
 

@@ -9,6 +9,7 @@ import numpy as np
 
 from kvsim.errors import TraceError
 from kvsim.ingest._ids import hash_blocks
+from kvsim.ingest.formats.billing_terms import region_named, service_tier_named
 from kvsim.ingest.formats.calls import (
     Call,
     LeftOut,
@@ -99,6 +100,10 @@ class ColumnReader(PromptReader):
             call.reported_hit_tokens = row.count(name, UNKNOWN)
         if name := column("cache_write_tokens"):
             call.written_tokens = row.count(name, UNKNOWN)
+        if name := column("service_tier"):
+            call.service_tier = service_tier_named(row.word(name), call.provider)
+        if name := column("inference_geo"):
+            call.region = region_named(row.word(name))
         if name := column("stop"):
             call.stop = stop_named(row.word(name))
         if name := column("tool"):

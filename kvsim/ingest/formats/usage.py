@@ -43,12 +43,14 @@ def read_usage(call: Call, usages: Sequence[Row]) -> None:
         call.reported_hit_tokens = max(cache_read, other_spellings)
     call.written_tokens = max(call.written_tokens, first_count([*usages, *details], *_WRITE_NAMES))
 
+    # The second place is LiteLLM's.
     writes = [usage.child("cache_creation") for usage in usages]
+    writes += [detail.child("cache_creation_token_details") for detail in details]
     written_for_hour = first_count(writes, "ephemeral_1h_input_tokens")
     written_for_5m = max(first_count(writes, "ephemeral_5m_input_tokens"), 0)
     if written_for_hour > 0:
         call.lifetime = ONE_HOUR
-        call.written_5m_tokens = written_for_5m
+        call.written_5m_tokens = max(written_for_5m, call.written_tokens - written_for_hour)
     else:
         call.lifetime = FIVE_MINUTES if written_for_5m else 0
         call.written_5m_tokens = 0

@@ -38,6 +38,8 @@ USUAL_NAMES = {
     "hit_tokens prefix_tokens num_cached_tokens cached_prompt_tokens prompt_cache_hit_tokens cache_hit_tokens",
     "cache_write_tokens": "cache_write_tokens cache_write_input_tokens cache_creation_input_tokens "
     "cache_creation_tokens cache_write",
+    "service_tier": "service_tier",
+    "inference_geo": "inference_geo",
     "duration": "duration latency e2e_latency api_time elapsed response_time total_time request_duration "
     "request_latency e2el",
     "ttft": "ttft time_to_first_token first_token_latency",
