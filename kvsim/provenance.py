@@ -15,7 +15,8 @@ from kvsim.version import __version__
 class Provenance:
     """The trace, the model and the options behind a result.
 
-    The defaults of `hold`, `partial_block` and `warmup_requests` describe a simulated engine. A replay sets its own.
+    The defaults from `hold` to `output_reuse`, and of `warmup_requests`, describe a simulated engine. A replay sets its
+    own.
     """
 
     kvsim: str = __version__
@@ -36,6 +37,8 @@ class Provenance:
     concurrency: float | None
     hold: str = "trace"
     partial_block: str = "drop"
+    output_reuse: bool = True
+    """Whether answers were cached too, so that an agent's next prompt could hit them."""
     attention_length: float
     """L in the cost of computing a token: at position p of a prompt, that is 1 + p / L."""
     model: str | None

@@ -395,7 +395,18 @@ class ModelOptions(Options):
 
 
 @dataclass(frozen=True, kw_only=True)
-class ReplayOptions(ModelOptions):
+class CacheOptions(ModelOptions):
+    """What a cache holds, in a replay and in a simulated engine alike."""
+
+    output_reuse: bool | None = option(
+        None,
+        "Cache each answer too, so that the agent's next prompt can hit it.  "
+        "[default: on in a simulation; in a replay, only if the log is an engine's own or its hit counts show it]",
+    )
+
+
+@dataclass(frozen=True, kw_only=True)
+class ReplayOptions(CacheOptions):
     """The rules of a replay, and which requests its measures cover."""
 
     hold: Hold = option(

@@ -64,6 +64,8 @@ class ARC(Policy):
         self.num_ghosts[ghost_list] = max(self.num_ghosts[ghost_list] - blocks, 0.0)
 
     def on_resize(self, leaf: Leaf, blocks: int) -> None:
+        # A replay shows no node on arrival if a prompt has no full block, so its answer may have no list yet.
+        leaf.tag = leaf.tag or ONCE
         self.num_cached[leaf.tag] += blocks
 
     def queue(self, leaf: Leaf) -> int:

@@ -61,6 +61,9 @@ class S3FIFO(Policy):
         node.stamp = 0
 
     def on_resize(self, leaf: Leaf, blocks: int) -> None:
+        # A replay shows no node on arrival if a prompt has no full block, so its answer may have no queue yet.
+        if not leaf.tag:
+            self.enqueue(leaf, SMALL)
         if leaf.tag == SMALL:
             self.num_small_blocks += blocks
 

@@ -68,6 +68,8 @@ class Group:
 class Rank:
     """vLLM's scheduler. `tiers` are (name, cache), and `choose` is an admission rule."""
 
+    caches_answers = True
+
     def __init__(self, cluster, cache, tiers, budget, seqs, only_prefills, choose=None):
         self.cluster, self.cache, self.tiers, self.budget, self.seqs = cluster, cache, tiers, budget, seqs
         self.size, self.timing, self.only_prefills, self.choose = cluster.size, cluster.timing, only_prefills, choose
@@ -261,6 +263,9 @@ class Rank:
         requeue(stay)
 
     def finish(self, stay):
+        if self.caches_answers:
+            stay.blocks = max((stay.job.prompt + stay.job.output - 1) // self.size, stay.blocks)
+            self.cache.extend(self.now, stay.ticket, stay.blocks, stay.slots)
         stay.job.finish, stay.job.done = self.now, True
         self.active.remove(stay)
         self.release(stay, {"output_tokens": stay.job.output, "preempted": False})
@@ -329,12 +334,6 @@ class SglangRank(Rank):
             expected = sum(stay.job.sampled + 20 for stay in self.active)
             self.ratio, self.decayed = min(expected / max(sum(map(self.limit, self.active)), 1), 1), 0
 
-    def finish(self, stay):
-        blocks = max((stay.job.prompt + stay.job.output - 1) // self.size, stay.blocks)
-        self.cache.extend(self.now, stay.ticket, blocks, stay.slots)
-        stay.blocks = blocks
-        super().finish(stay)
-
     def decode_side_has_room(self, stay):
         job = stay.job
         if not hasattr(job, "there"):
@@ -363,6 +362,8 @@ class SglangRank(Rank):
 class SglangDecodeRank(SglangRank):
     """It keeps no prefix cache."""
 
+    caches_answers = False
+
     def to_start(self, stay):
         return min(self.ceil(stay.known + 512 + self.drafts), self.cache.capacity)
 
@@ -382,7 +383,7 @@ class SglangDecodeRank(SglangRank):
         self.sample(stay)
 
     def finish(self, stay):
-        Rank.finish(self, stay)
+        super().finish(stay)
         while self.cluster.held_up:
             self.cluster.held_up.pop().poke(self.now)
 

@@ -121,7 +121,7 @@ def _belady_hits(schedule: Schedule, sizes: list[int]) -> dict[int, np.ndarray]:
     for size in sorted(sizes):
         if not lost_nothing:
             result = replay(schedule, belady, size)
-            kept_every_prefix = np.array_equal(result.matched_blocks, schedule.chains.reuse.seen_blocks)
+            kept_every_prefix = np.array_equal(result.matched_blocks, schedule.with_answers.reuse.seen_blocks)
             lost_nothing = kept_every_prefix and np.array_equal(result.hit_blocks, schedule.ceiling_blocks)
         hits_by_size[size] = result.hit_blocks
     return hits_by_size

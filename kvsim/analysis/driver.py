@@ -4,9 +4,9 @@ from collections.abc import Iterable
 
 from kvsim.errors import KvsimError
 from kvsim.serving.config import Setup
-from kvsim.settings import ModelOptions, ReplayOptions, TargetOptions
+from kvsim.settings import CacheOptions, ReplayOptions, TargetOptions
 
-_SHARED_OPTIONS = {"capacity", "policy", *(option.name for option in ModelOptions.declared())}
+_SHARED_OPTIONS = {"capacity", "policy", *(option.name for option in CacheOptions.declared())}
 _ENGINE_ONLY_OPTIONS = {
     "gpu_price",
     "tier",

@@ -40,8 +40,8 @@ class LruCurve:
 
         `extra_blocks` gives, for each reused span, any other room that must stay cached for as long as the span does.
         """
-        reuse = schedule.chains.reuse
-        starts = blocks_newer(reuse.offsets, reuse.earlier, reuse.stop, schedule.chains.length)
+        reuse = schedule.with_answers.reuse
+        starts = blocks_newer(reuse.offsets, reuse.earlier, reuse.stop, schedule.with_answers.length)
         if extra_blocks is not None:
             starts += extra_blocks
         ends = starts + (reuse.stop - reuse.start)
@@ -122,7 +122,7 @@ class ReplayedLruCurve:
     @cached_property
     def _estimate(self) -> LruCurve:
         """An approximate curve, in which every request adds an equal share of all the checkpoints to the LRU stack."""
-        chains = self.schedule.chains
+        chains = self.schedule.with_answers
         checkpoint_slots = self.schedule.distinct_blocks - total(chains.length - chains.reuse.seen_blocks)
         slots_per_request = checkpoint_slots / len(self.schedule.trace)
         requests_since_last_use = chains.reuse.request - chains.reuse.earlier

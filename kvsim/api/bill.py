@@ -22,7 +22,7 @@ if TYPE_CHECKING:
 def answer_bill(trace: Sources, arguments: BillArguments) -> Answer[BillFindings]:
     """Price the trace under each provider's cache options."""
     prices = load_prices(arguments.prices)
-    scenario = ReplayScenario.of(as_trace(trace, arguments.loading))
+    scenario = ReplayScenario.of(as_trace(trace, arguments.loading)).at_a_provider()
     flags = arguments.costs.given() | flags_for(prices=arguments.prices)
     findings = BillFindings(
         meta=scenario.provenance(arguments.loading.seed, flags=flags),

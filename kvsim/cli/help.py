@@ -57,10 +57,9 @@ OPTION_SECTIONS = {
     "Model": "model weight_dtype kv_dtype kv_bytes_per_token prefix_cache_retention_interval",
     "GPUs": "gpu tensor_parallel_size data_parallel_size enable_expert_parallel gpu_memory_utilization timing",
     "Cache and its lower tiers": """capacity policy tier host_policy disk_policy pool_policy write_policy ttl
-        host_memory host_memory_per_gpu disk shared_pool host_bandwidth
-        disk_bandwidth pool_bandwidth""",
-    "Engine": """engine admission max_num_batched_tokens max_num_seqs max_model_len overlong output_reuse
-        speculative_tokens acceptance_length""",
+        output_reuse host_memory host_memory_per_gpu disk shared_pool host_bandwidth disk_bandwidth pool_bandwidth""",
+    "Engine": """engine admission max_num_batched_tokens max_num_seqs max_model_len overlong speculative_tokens
+        acceptance_length""",
     "Replicas and prefill workers": """replicas router prefill_replicas prefill_tensor_parallel_size
         prefill_data_parallel_size transfer_bandwidth""",
     "Replaying the cache without an engine": "hold partial_block warmup",

@@ -55,7 +55,7 @@ def causes_by_request(replays: Counterfactuals, capacity: int, ttl: Ttl, actual:
     scenario = replays.scenario
     schedule = scenario.schedule
     hit_blocks = actual.hit_blocks
-    seen_blocks = schedule.chains.reuse.seen_blocks
+    seen_blocks = schedule.with_answers.reuse.seen_blocks
     resumable_blocks = np.maximum(schedule.ceiling_blocks, hit_blocks)
     once_cached_blocks = np.minimum(schedule.script(capacity).kept.reuse.seen_blocks, resumable_blocks)
 

@@ -9,8 +9,7 @@ from kvsim.diagnosis.lifetimes import Ttl, replay_expiring
 from kvsim.policy.loader import PolicyFactory, builtin
 from kvsim.replay.measures import ReplayScenario
 from kvsim.stats import total
-from kvsim.trace.builder import EMPTY_CHAIN, ChainBuilder
-from kvsim.trace.chains import Chains
+from kvsim.trace.builder import rebuilt_chains
 
 
 @dataclass(eq=False)
@@ -54,13 +53,5 @@ class Counterfactuals:
         # A broken prompt now extends its agent's previous one. Any other still extends the prompt that it did.
         bases = np.where(is_broken, trace.turns[0], chains.reuse.deepest(chains.reuse.earlier, -1)).tolist()
         shared_blocks = np.maximum(self.stable_blocks, chains.reuse.seen_blocks).tolist()
-        builder = ChainBuilder()
-        rebuilt = [EMPTY_CHAIN] * len(trace)
-        for request, length in enumerate(chains.length.tolist()):
-            base = rebuilt[bases[request]] if bases[request] >= 0 else EMPTY_CHAIN
-            rebuilt[request] = builder.extend(base, shared_blocks[request], length)
-
-        lane_parent, lane_start = builder.arrays()
-        lanes = np.array([lane for lane, _ in rebuilt], np.int32)
-        stable_chains = Chains(lane_parent, lane_start, lanes, chains.length).balanced()
+        stable_chains = rebuilt_chains(bases, shared_blocks, chains.length)
         return Counterfactuals(self.scenario.on(trace.take(slice(None), chains=stable_chains)), self.lru)

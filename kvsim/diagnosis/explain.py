@@ -100,14 +100,14 @@ def explain_request(
     removed = _removed_spans(schedule, capacity, request, result)
     evicted = [miss for miss in removed if miss.cause == "evicted"]
     for miss in evicted[:RANKED_EVICTIONS]:
-        miss.rank = _rank_victim(schedule, factory, capacity, seed, miss)
+        miss.rank = _rank_victim(schedule, factory, capacity, seed, request, miss)
 
     # Ever longer prefixes of the prompt, in blocks. Only for a hybrid model can the first three differ.
     hit = int(result.hit_blocks[request])
     matched = int(result.matched_blocks[request])
     resumable = min(max(int(schedule.ceiling_blocks[request]), hit), matched)
     once_cached = removed[-1].stop if removed else matched
-    seen = int(schedule.chains.reuse.seen_blocks[request])
+    seen = int(schedule.with_answers.reuse.seen_blocks[request])
     blocks = int(schedule.chains.length[request])
     misses = [
         Miss(start=hit, stop=resumable, cause="lost_checkpoint"),
@@ -168,13 +168,14 @@ def _removal(schedule: Schedule, departure: np.void, expired: bool) -> Removal:
     )
 
 
-def _rank_victim(schedule: Schedule, factory: PolicyFactory, capacity: int, seed: int, miss: Miss) -> VictimRank:
-    """Replay up to the eviction behind a miss, and return where the victim stood among the other leaves."""
+def _rank_victim(
+    schedule: Schedule, factory: PolicyFactory, capacity: int, seed: int, request: int, miss: Miss
+) -> VictimRank:
+    """Replay up to a request, and return where the victim behind one of its misses stood among the other leaves."""
     assert miss.removal and miss.removal.by_request is not None
-    evictor = miss.removal.by_request
-    watch = (evictor, miss.start + 1)
+    watch = (miss.removal.by_request, miss.start + 1)
     departures = replay(
-        schedule, factory, capacity, seed=seed, record=True, watch=watch, requests=evictor + 1
+        schedule, factory, capacity, seed=seed, record=True, watch=watch, requests=request + 1
     ).departures
     victim = departures[(departures["rank"] > 0) & (departures["last_user"] == miss.removal.last_used_by)][0]
     return VictimRank(

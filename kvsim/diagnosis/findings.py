@@ -206,7 +206,7 @@ def run_diagnosis(
         warnings += doubts.made_up_starts(replays, size, expiry, verdict)
 
     reported = reported_beside(scenario, scenario.hit_tokens(actual.hit_blocks))
-    all_bills = bills(scenario.without_checkpoints(), price_list, input_price) if reported or input_price else []
+    all_bills = bills(scenario.at_a_provider(), price_list, input_price) if reported or input_price else []
 
     tokens_a_policy_could_save = causes["evicted_avoidable"]
     if not schedule.rules.belady_is_a_bound:

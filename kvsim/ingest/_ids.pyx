@@ -458,6 +458,20 @@ cdef class Interner:
         self.start.push_back(start)
         return 0
 
+    def ids_between(self, int32_t lane, int32_t start, int32_t stop):
+        """Return the ids at the depths `start:stop` of a chain that ends on this lane, and is at least that long."""
+        cdef uint64_t[::1] ids = np.empty(max(stop - start, 0), np.uint64)
+        cdef int32_t depth, offset
+        for depth in range(stop - 1, start - 1, -1):
+            while self.start[lane] > depth:
+                lane = self.parent[lane]
+            offset = depth - self.start[lane]
+            if self.lanes[lane].ids:
+                ids[depth - start] = self.lanes[lane].ids[offset]
+            else:
+                ids[depth - start] = self.lanes[lane].first_id + offset
+        return ids.base
+
     def arrays(self):
         """Return two arrays: each lane's parent lane, and the depth of its first block."""
         return np.array(self.parent, np.int32), np.array(self.start, np.int32)

@@ -52,7 +52,8 @@ class ApiCost:
         cls, workload: Workload, prices: Prices, model: str, requests_per_month: float, developers: int | None
     ) -> "ApiCost":
         """Price that many requests like the workload's, under the provider's cheapest cache plan."""
-        cheapest, output_dollars = cost_on_an_api(ReplayScenario.of(workload.trace), prices, model)
+        scenario = ReplayScenario.of(workload.trace).at_a_provider()
+        cheapest, output_dollars = cost_on_an_api(scenario, prices, model)
         # A compaction's summary is paid for, but is not one of the user's requests.
         plays_per_month = requests_per_month / int(np.count_nonzero(~workload.trace.is_summary))
         input_dollars_per_month = (cheapest.dollars or 0) * plays_per_month

@@ -103,8 +103,9 @@ def make_plan(
     flags |= flags_for(gpu_price=price_words(gpu_price), prices=prices_file)
     rows = [row for trial, row in runner.played.items() if trial.setup == shown.setup and trial.length == 1]
     warnings = summarise([runner.scenario(shown.setup)], rows).provenance.warnings if rows else trace.origin.warnings
+    provenance = Provenance.of(trace, None, work.seed, (), flags, 0)
     return PlanFindings(
-        meta=replace(Provenance.of(trace, None, work.seed, (), flags, 0), warnings=list(warnings)),
+        meta=replace(provenance, warnings=list(warnings), output_reuse=shown.setup.reuses_outputs),
         simulated=True,
         ttft_seconds=target.ttft,
         tpot_seconds=target.tpot,

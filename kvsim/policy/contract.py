@@ -87,7 +87,8 @@ class Policy:
     def on_resize(self, leaf: Leaf, blocks: int) -> None:
         """Called when a node holds `blocks` more blocks than `on_arrival` showed, or fewer if that is negative.
 
-        In an engine this happens just before `on_release`, for the request's output, or for the blocks that a
-        preemption kept it from computing. With a hybrid model it also happens when a checkpoint's leaf is released
+        This happens just before `on_release`, for the request's answer if that is cached, or for the blocks that a
+        preemption kept it from computing. A new node starts with its parent's notes. It happens sooner if the answer
+        comes back in a prompt before then. With a hybrid model it also happens when a checkpoint's leaf is released
         or pinned again. In a tier it happens when the blocks of a running request are dropped to make room.
         """

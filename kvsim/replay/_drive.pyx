@@ -3,6 +3,7 @@
 cimport cython
 from cpython.exc cimport PyErr_CheckSignals
 from libc.stdint cimport int32_t, int64_t
+from libcpp.vector cimport vector
 
 from kvsim.cache._cache cimport Cache, Hook
 from kvsim.cache._records cimport Arrival, Outcome, ReuseSpans, TreeGrowth
@@ -27,6 +28,9 @@ cdef class Driver:
     cdef const int64_t[::1] arrival, end
     cdef const int32_t[::1] release_order, released_before
     cdef const int32_t[::1] node_origin, node_end, nodes_after, kept_node
+    cdef Py_ssize_t step                # The next of the script's steps
+    cdef const int32_t[::1] awaited     # See `AnswerOrder`. None unless answers are cached.
+    cdef vector[char] is_answered       # By request, if they are
     cdef bint reports_reuse             # Whether the policy has `on_reuse`, which needs the next three arrays
     cdef const int64_t[::1] reuse_offsets
     cdef const int32_t[::1] reuse_earlier, reuse_stop
@@ -40,6 +44,10 @@ cdef class Driver:
         self.release_order = schedule.release_order
         self.released_before = schedule.released_before
         self.node_origin, self.node_end, self.nodes_after, self.kept_node = script.growth
+        self.awaited = None
+        if script.answer_order:
+            self.awaited = script.answer_order.awaited
+            self.is_answered.assign(self.arrival.shape[0], False)
         cache.reserve(self.node_origin.shape[0], self.arrival.shape[0])
         if not cache.requests:
             return
@@ -68,6 +76,8 @@ cdef class Driver:
             while released < self.released_before[request]:
                 self.release(self.release_order[released])
                 released += 1
+            if self.awaited is not None and self.awaited[request] >= 0:
+                self.cache_answer(self.arrival[request], self.awaited[request])
             self.admit(request)
             if (request + 1) % REQUESTS_PER_SIGNAL_CHECK == 0:
                 PyErr_CheckSignals()
@@ -82,12 +92,22 @@ cdef class Driver:
             if self.cache.recording:
                 self.cache.drain()
 
+    cdef inline int32_t take_step(self, TreeGrowth* growth) noexcept:
+        """Set `growth` to that of the script's next step, and return the last node that its request then keeps."""
+        cdef int32_t node = self.kept_node[self.step]
+        growth[0] = TreeGrowth(self.nodes_after[self.step], &self.node_origin[0], &self.node_end[0])
+        self.step += 1
+        if self.checkpoints is None:
+            return node
+        growth[0] = self.checkpoints.renumbered(growth[0])
+        return self.checkpoints.cache_node[node]
+
     cdef inline int admit(self, int32_t request) except -1:
         """Pin the blocks that the request keeps, and evict to make room for them."""
         cdef Arrival arrival
         cdef ReuseSpans reuse = ReuseSpans(0, NULL, NULL)
-        cdef TreeGrowth growth = TreeGrowth(self.nodes_after[request], &self.node_origin[0], &self.node_end[0])
-        cdef int32_t node = self.kept_node[request]
+        cdef TreeGrowth growth
+        cdef int32_t node = self.take_step(&growth)
         cdef int64_t first
         if self.facts is not None:
             arrival = self.facts.arrival(request)
@@ -99,14 +119,28 @@ cdef class Driver:
 
         if self.checkpoints is None:
             return self.cache.admit_precomputed(self.arrival[request], &arrival, node, &growth, &reuse, evict=True)
-        growth = self.checkpoints.renumbered(growth)
-        node = self.checkpoints.cache_node[node]
         self.cache.admit_precomputed(self.arrival[request], &arrival, node, &growth, &reuse, evict=False)
         return self.checkpoints.prefill(request)
+
+    cdef int cache_answer(self, int64_t now, int32_t request) except -1:
+        """Pin the blocks that a request keeps of its answer, unless that has been done, and evict to make room."""
+        if self.is_answered[request]:
+            return 0
+        self.is_answered[request] = True
+        cdef TreeGrowth growth
+        cdef int32_t node = self.take_step(&growth)
+        self.cache.extend_precomputed(now, request, node, &growth)
+        if self.checkpoints is not None:
+            self.checkpoints.keep_last_state(request)
+        if self.cache.used > self.cache.capacity:
+            self.cache.make_room()
+        return 0
 
     cdef inline int release(self, int32_t request) except -1:
         """Unpin the request at its end time."""
         cdef Outcome outcome
+        if self.awaited is not None:
+            self.cache_answer(self.end[request], request)
         if self.facts is not None:
             outcome = self.facts.outcome(request)
         return self.cache.unpin(self.end[request], request, &outcome)

@@ -16,6 +16,7 @@ ctypedef pair[int64_t, int32_t] Use
 cdef class ReplayCheckpoints(Checkpoints):
     # By request
     cdef const int32_t[::1] lane, kept     # The chain that it keeps
+    cdef const int32_t[::1] output_end     # Its blocks with all of its answer, if answers are cached
     cdef const int64_t[::1] input_tokens
     cdef const unsigned char[::1] has_checkpoint_room
     cdef const int32_t[::1] ideal_resume   # Where it would resume in an unlimited cache. None unless offline.
@@ -30,6 +31,7 @@ cdef class ReplayCheckpoints(Checkpoints):
 
     cdef TreeGrowth renumbered(self, TreeGrowth scripted) noexcept
     cdef int prefill(self, int32_t request) except -1
+    cdef int keep_last_state(self, int32_t request) except -1
 
     cdef Path path_of(self, int32_t request) noexcept
     cdef int list_uses(self) except -1

@@ -33,6 +33,7 @@ cdef class ReplayCheckpoints(Checkpoints):
         super().__init__(cache, LaneTable(kept.lane_parent, kept.lane_start), rules.layout, rules.retention_interval)
         self.lane = kept.lane
         self.kept = kept.length
+        self.output_end = schedule.with_answers.length
         self.input_tokens = schedule.trace.input_tokens
         self.has_checkpoint_room = script.has_checkpoint_room
         self.ideal_resume = ideal_resume
@@ -51,7 +52,7 @@ cdef class ReplayCheckpoints(Checkpoints):
         return self.slots_after_arrival.base
 
     cdef TreeGrowth renumbered(self, TreeGrowth scripted) noexcept:
-        """Return the growth that the next arrival causes, in the cache's node numbers instead of the script's."""
+        """Return the growth that the next step causes, in the cache's node numbers instead of the script's."""
         cdef int32_t node, origin
         self.node_origin.resize(self.cache.num_nodes)
         self.node_end.resize(self.cache.num_nodes)
@@ -80,6 +81,16 @@ cdef class ReplayCheckpoints(Checkpoints):
         if cache.used > cache.capacity:
             cache.make_room()
         self.slots_after_arrival[request] = self.slots * self.resident.size()
+        return 0
+
+    cdef int keep_last_state(self, int32_t request) except -1:
+        """Move a recurrent model's checkpoint to the last block of an answer that has just been cached."""
+        cdef int32_t position = self.output_end[request]
+        if self.window or not self.has_checkpoint_room[request] or self.kept[request] < position:
+            return 0
+        if position > self.holders[request].prompt_end:
+            self.unpin_through(self.cache.now, request, position - 1)
+            self.keep(request, position)
         return 0
 
     cdef inline Path path_of(self, int32_t request) noexcept:

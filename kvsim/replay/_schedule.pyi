@@ -1,10 +1,11 @@
 from numpy import ndarray
 
-from kvsim.trace.chains import Chains
+from kvsim.replay.schedule import Schedule
 
-def fit_requests(
-    chains: Chains, release_order: ndarray, released_before: ndarray, capacity: int, checkpoint_slots: int
-) -> tuple[ndarray, ndarray, ndarray]: ...
+class Fitter:
+    def __init__(self, schedule: Schedule, capacity: int) -> None: ...
+    def fit_requests(self) -> tuple[ndarray, ndarray, ndarray]: ...
+
 def count_releases(arrival: ndarray, end: ndarray, release_order: ndarray) -> ndarray: ...
 def growth_order(
     parent: ndarray, depth: ndarray, chain_end: ndarray, kept_end: ndarray

@@ -18,6 +18,7 @@ from kvsim.replay.schedule import Rules, Schedule
 from kvsim.settings import DEFAULT_ATTENTION_LENGTH, Flags, ReplayOptions, Sizes
 from kvsim.sizes import UNLIMITED, footprint_share, parse_capacity
 from kvsim.stats import nearest_rank, ratio, total
+from kvsim.trace.answers import shows_output_reuse
 from kvsim.trace.block_size import coarsen
 from kvsim.trace.trace import Trace
 
@@ -42,6 +43,15 @@ def warmup_requests(warmup: float | str, requests: int) -> int:
     if not 0 <= count < requests:
         raise KvsimError(f"--warmup {warmup} must leave some of the {requests:,} requests, and cannot be negative")
     return count
+
+
+def _reuses_outputs(trace: Trace, options: ReplayOptions) -> bool:
+    """Return whether a replay caches answers: as the user says, or else as the cache behind the log did."""
+    if options.partial_block == "keep":
+        if options.output_reuse:
+            raise KvsimError("--output-reuse cannot go with --partial-block keep: an answer fills that block up")
+        return False
+    return shows_output_reuse(trace) if options.output_reuse is None else options.output_reuse
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -74,6 +84,7 @@ class ReplayMeasures(Measures):
     """The blocks that were never cached, because the requests in flight left no room for them."""
     replay_seconds: float
     prepare_seconds: float
+    output_reuse: bool
     compiled: bool
     synthetic: bool
 
@@ -105,6 +116,7 @@ class ReplayScenario:
         rules = Rules(
             hold=options.hold,
             partial_block=options.partial_block,
+            output_reuse=_reuses_outputs(trace, options),
             attention_length=(model and model.attention_length) or DEFAULT_ATTENTION_LENGTH,
             layout=hybrid_layout,
             retention_interval=interval,
@@ -123,13 +135,12 @@ class ReplayScenario:
         """Return the trace with the block size that it was given in."""
         return self.schedule.trace if self.original_trace is None else self.original_trace
 
-    def without_checkpoints(self) -> Self:
-        """Return the scenario for a cache that can resume at any block, as if the model were no hybrid."""
-        rules = self.schedule.rules
-        if not rules.layout:
+    def at_a_provider(self) -> Self:
+        """Return the scenario for a provider's prompt cache, which holds no answers and can resume at any block."""
+        rules = replace(self.schedule.rules, output_reuse=False, layout=None, retention_interval=0)
+        if rules == self.schedule.rules:
             return self
-        schedule = Schedule(self.given_trace, replace(rules, layout=None, retention_interval=0))
-        return replace(self, schedule=schedule, original_trace=None)
+        return replace(self, schedule=Schedule(self.given_trace, rules), original_trace=None)
 
     def provenance(self, seed: int = 0, warnings: Sequence[str] = (), flags: Flags | None = None) -> Provenance:
         """Return the record of inputs and settings that goes with a result. `flags` are the command's own."""
@@ -139,6 +150,7 @@ class ReplayScenario:
             Provenance.of(self.schedule.trace, self.model, seed, warnings, flags, rules.retention_interval),
             hold=rules.hold,
             partial_block=rules.partial_block,
+            output_reuse=rules.output_reuse,
             attention_length=rules.attention_length,
             warmup_requests=self.skip,
             belady_caveat=None if rules.belady_is_a_bound else _BELADY_IS_NO_BOUND,
@@ -256,6 +268,7 @@ def measured_replay(
         overflow_blocks=scenario.overflow_blocks(capacity),
         replay_seconds=result.seconds,
         prepare_seconds=result.prepare_seconds,
+        output_reuse=scenario.schedule.rules.output_reuse,
         compiled=bool(factory.compiled),
         synthetic=scenario.schedule.trace.origin.synthetic,
     )

@@ -15,6 +15,7 @@ from kvsim.replay._hybrid import ReplayCheckpoints
 from kvsim.settings import DEFAULT_ATTENTION_LENGTH
 from kvsim.sizes import UNLIMITED
 from kvsim.trace._chains import grouped
+from kvsim.trace.answers import chains_with_answers, repeated_answer_ends
 from kvsim.trace.chains import Chains
 from kvsim.trace.trace import Trace
 
@@ -27,6 +28,8 @@ class Rules:
     """How long a request pins its blocks: "trace" for its recorded duration, or "none"."""
     partial_block: str = "drop"
     """Whether to "drop" or "keep" a prompt's last, part-filled block."""
+    output_reuse: bool = False
+    """Whether each answer is cached too, so that its agent's next prompt can hit it."""
     attention_length: float = DEFAULT_ATTENTION_LENGTH
     """The position at which a token costs twice as much to compute as the first."""
     layout: CacheLayout | None = None
@@ -50,16 +53,31 @@ class Rules:
 
 
 class Growth(NamedTuple):
-    """How the radix tree grows. Nodes are numbered as arrivals create them, so no number reveals a later request."""
+    """How the radix tree grows. Nodes are numbered as they are created, so no number reveals a later request.
+
+    It grows at each *step*: an arrival, or the caching of an answer.
+    """
 
     origin: np.ndarray
     """By node: its parent, if it is a new child. If negative, the node is split off the upper end of node `-origin`."""
     end: np.ndarray
     """By node: the depth at which it ends."""
     nodes_after: np.ndarray
-    """By request: how many nodes there are once it has arrived."""
+    """By step: how many nodes there are after it."""
     kept_node: np.ndarray
-    """By request: the last node of the blocks that it keeps."""
+    """By step: the last node of the blocks that its request then keeps."""
+
+
+class AnswerOrder(NamedTuple):
+    """When answers are cached: at their request's release, or just before a prompt that holds them, if that is sooner.
+
+    Until then, nothing shows how long an answer is.
+    """
+
+    awaited: np.ndarray
+    """By request: the earlier one whose answer its prompt holds, or -1."""
+    steps: np.ndarray
+    """The arrivals and the answers in order. Of n requests, r stands for the arrival of r, and n + r for its answer."""
 
 
 class Future(NamedTuple):
@@ -78,7 +96,7 @@ class Fit(NamedTuple):
     """How each request fits in a cache beside the requests that are in flight when it arrives."""
 
     kept_blocks: np.ndarray
-    """How many of its leading blocks there is room to pin."""
+    """How many of its leading blocks there is room to pin, those of a cached answer included."""
     pinned_slots: np.ndarray
     """The slots that all requests in flight pin once it is admitted."""
     has_checkpoint_room: np.ndarray
@@ -92,16 +110,24 @@ class ReplayScript:
     chains: Chains
     """The requests' prompts."""
     kept: Chains
-    """The prefix of each prompt that fits in the cache."""
+    """The prefix of each prompt that fits in the cache, and then of its answer if answers are cached."""
+    answer_order: AnswerOrder | None
+    """None unless answers are cached."""
     has_checkpoint_room: np.ndarray
     """By request: whether there is room for its checkpoint, under a hybrid model."""
 
     @cached_property
     def growth(self) -> Growth:
-        """Return the nodes that each arrival adds to the tree."""
-        count = len(self.chains.lane)
+        """Return the nodes that each step adds to the tree."""
+        chains = self.chains
+        kept = self.kept
+        if self.answer_order:
+            kept_prompts = kept.cut(np.minimum(kept.length, chains.length))
+            chains = chains.followed_by(kept).take(self.answer_order.steps)
+            kept = kept_prompts.followed_by(kept).take(self.answer_order.steps)
+        count = len(chains.lane)
         # The tree needs a node to end wherever a prompt does, and wherever a kept prefix does.
-        all_chains = self.chains if self.kept is self.chains else self.chains.followed_by(self.kept)
+        all_chains = chains if kept is chains else chains.followed_by(kept)
         nodes = all_chains.nodes()
         chain_end = nodes.of_chain[:count]
         kept_end = nodes.of_chain[-count:]
@@ -116,8 +142,9 @@ class ReplayScript:
 
     @property
     def overflow(self) -> np.ndarray:
-        """Return, by request, how many of its blocks do not fit beside the requests in flight."""
-        return self.chains.length - self.kept.length
+        """Return, by request, how many of its prompt's blocks do not fit beside the requests in flight."""
+        overflow: np.ndarray = np.maximum(self.chains.length - self.kept.length, 0)
+        return overflow
 
 
 @dataclass(frozen=True, eq=False)
@@ -129,10 +156,17 @@ class Schedule:
     _latest_script: dict[int, ReplayScript] = field(default_factory=dict, init=False, repr=False)
     """The script last asked for, by its capacity. Scripts are large, so only one is kept."""
 
-    @property
+    @cached_property
     def chains(self) -> Chains:
         """Return the prompts, with or without their part-filled blocks as the rules say."""
+        if self.rules.output_reuse:
+            return self.with_answers.cut(self.trace.whole_chains.length)
         return self.trace.chains if self.rules.partial_block == "keep" else self.trace.whole_chains
+
+    @cached_property
+    def with_answers(self) -> Chains:
+        """Return all that each request puts in the cache: its prompt, and its answer if the rules say so."""
+        return chains_with_answers(self.trace, self._repeated_answer_end) if self.rules.output_reuse else self.chains
 
     @cached_property
     def end(self) -> np.ndarray:
@@ -149,6 +183,23 @@ class Schedule:
         """Return how many requests have been released before each arrival."""
         return _schedule.count_releases(self.trace.arrival, self.end, self.release_order)
 
+    @cached_property
+    def answer_order(self) -> AnswerOrder | None:
+        """Return when each answer is cached, or None if answers are not."""
+        if not self.rules.output_reuse:
+            return None
+        count = len(self.trace)
+        requests = np.arange(count)
+        awaited = np.where(self._repeated_answer_end > 0, self.trace.turns[0], -1).astype(np.int32)
+        # Each answer comes before some arrival, and has a place among the others that do.
+        place = np.argsort(self.release_order)
+        next_arrival = np.searchsorted(self.released_before, place, side="right")
+        overtakes = (awaited >= 0) & (requests < next_arrival[awaited])
+        next_arrival[awaited[overtakes]] = requests[overtakes]
+        place[awaited[overtakes]] = count
+        steps = np.lexsort((np.append(np.full(count, count + 1), place), np.append(requests, next_arrival)))
+        return AnswerOrder(awaited=awaited, steps=steps)
+
     def script(self, capacity: int) -> ReplayScript:
         """Return what each request keeps in a cache of this capacity."""
         if capacity >= self._most_pinned_bound:
@@ -156,11 +207,10 @@ class Schedule:
         if capacity not in self._latest_script:
             fit = self._fit(capacity)
             self._latest_script.clear()
-            if np.array_equal(fit.kept_blocks, self.chains.length) and fit.has_checkpoint_room.all():
+            if np.array_equal(fit.kept_blocks, self.with_answers.length) and fit.has_checkpoint_room.all():
                 script = self._script_without_overflow
             else:
-                kept = self.chains.cut(fit.kept_blocks)
-                script = ReplayScript(chains=self.chains, kept=kept, has_checkpoint_room=fit.has_checkpoint_room)
+                script = self._script_of(self.with_answers.cut(fit.kept_blocks), fit.has_checkpoint_room)
             self._latest_script[capacity] = script
         return self._latest_script[capacity]
 
@@ -172,14 +222,14 @@ class Schedule:
     def ceiling_blocks(self) -> np.ndarray:
         """Return how many blocks each request hits in an unlimited cache that never expires."""
         if not self.rules.layout:
-            return self.chains.reuse.seen_blocks
+            return self.with_answers.reuse.seen_blocks
         resumed_blocks, _ = self._unlimited_checkpoints
         return resumed_blocks
 
     @cached_property
     def distinct_blocks(self) -> int:
         """Return how many slots an unlimited cache holds at the end of the trace, checkpoints included."""
-        blocks = int((self.chains.length - self.chains.reuse.seen_blocks).sum(dtype=np.int64))
+        blocks = int((self.with_answers.length - self.with_answers.reuse.seen_blocks).sum(dtype=np.int64))
         if not self.rules.layout:
             return blocks
         _, checkpoint_slots = self._unlimited_checkpoints
@@ -187,8 +237,16 @@ class Schedule:
 
     def _fit(self, capacity: int) -> Fit:
         """Return how each request fits in a cache of this capacity."""
-        slots = self.rules.checkpoint_slots
-        return Fit(*_schedule.fit_requests(self.chains, self.release_order, self.released_before, capacity, slots))
+        return Fit(*_schedule.Fitter(self, capacity).fit_requests())
+
+    def _script_of(self, kept: Chains, has_checkpoint_room: np.ndarray) -> ReplayScript:
+        return ReplayScript(
+            chains=self.chains, kept=kept, answer_order=self.answer_order, has_checkpoint_room=has_checkpoint_room
+        )
+
+    @cached_property
+    def _repeated_answer_end(self) -> np.ndarray:
+        return repeated_answer_ends(self.trace, self.trace.whole_chains)
 
     @cached_property
     def _unlimited_checkpoints(self) -> tuple[np.ndarray, int]:
@@ -203,12 +261,11 @@ class Schedule:
     @cached_property
     def _most_pinned_bound(self) -> int:
         """Return a bound on the slots pinned at once. It ignores sharing, and spares most replays the exact count."""
-        slots = self.chains.length.astype(np.int64) + self.rules.checkpoint_slots
+        slots = self.with_answers.length.astype(np.int64) + self.rules.checkpoint_slots
         released_slots = np.concatenate([[0], np.cumsum(slots[self.release_order])])
         return int((np.cumsum(slots) - released_slots[self.released_before]).max())
 
     @cached_property
     def _script_without_overflow(self) -> ReplayScript:
         """Return the script that all capacities share at which every request fits whole."""
-        all_fit = np.ones(len(self.trace), np.uint8)
-        return ReplayScript(chains=self.chains, kept=self.chains, has_checkpoint_room=all_fit)
+        return self._script_of(self.with_answers, has_checkpoint_room=np.ones(len(self.trace), np.uint8))

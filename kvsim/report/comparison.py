@@ -57,6 +57,7 @@ def write_per_request(comparison: Comparison, path: str | Path) -> None:
             "capacity_blocks": float(result.row.capacity_blocks or math.inf),
             "request": np.arange(len(result.hit_blocks)),
             "hit_blocks": result.hit_blocks,
+            "output_reuse": comparison.meta.provenance.output_reuse,
         }
         if comparison.meta.provenance.synthetic:
             columns["synthetic"] = True

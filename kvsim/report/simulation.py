@@ -15,7 +15,7 @@ from kvsim.report.simulation_wording import (
     varied_settings,
 )
 from kvsim.report.table import TextTable
-from kvsim.report.terminal import say
+from kvsim.report.terminal import output_reuse_words, say
 from kvsim.report.units import latency, value_range
 from kvsim.serving.config import SIZES, Setup
 from kvsim.serving.measures import SourceMeasures, listed
@@ -41,7 +41,7 @@ def write_outputs(
     With `unfinished`, the table also lists the requests that had not finished when the simulation ended.
     """
     if per_request:
-        labels = {"simulated": True}
+        labels = {"simulated": True, "output_reuse": simulation.meta.provenance.output_reuse}
         if simulation.meta.provenance.synthetic:
             labels["synthetic"] = True
         write_table(per_request, [{**listed(simulation.results[0].arrivals, unfinished), **labels}])
@@ -203,6 +203,7 @@ def _describe_engine(meta: SimulationSummary, rows: Sequence[SimulationRow]) -> 
     if "cache" not in varied:
         parts.append(f"a cache of {text.size(rows[0].capacity_blocks, meta.provenance)}")
     parts.append(f"{meta.provenance.block_size}-token blocks")
+    parts.append(output_reuse_words(meta.provenance))
     omitted = {"agents", "cache", *varied, *_unused_settings(meta, rows)}
     for heading, format_cell in setting_columns(meta).items():
         if heading not in omitted:

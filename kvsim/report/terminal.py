@@ -55,6 +55,11 @@ def say_belady_caveat(meta: "Provenance") -> None:
         say(meta.belady_caveat)
 
 
+def output_reuse_words(meta: "Provenance") -> str:
+    """Return a phrase that says whether a prompt could hit the answer before it."""
+    return "answers reused" if meta.output_reuse else "answers not reused"
+
+
 def provenance_line(meta: "Provenance") -> str:
     """Return one line that names the trace and the settings under which it was replayed."""
     sessions = "inferred sessions" if meta.sessions_inferred else "sessions"
@@ -65,6 +70,7 @@ def provenance_line(meta: "Provenance") -> str:
         meta.session_starts,
         f"hold {meta.hold}",
         "part-filled blocks kept" if meta.partial_block == "keep" else "part-filled blocks dropped",
+        output_reuse_words(meta),
     ]
     if meta.slots_per_block:
         parts.append(f"{meta.model} in {meta.kv_dtype} ({meta.bytes_per_token:,.0f} bytes a token in its windows)")

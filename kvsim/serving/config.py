@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING, Literal, Union
 
 from kvsim.serving.tiers import TIERS
-from kvsim.settings import DEFAULT_POLICY, MOST_SECONDS, MOST_TOKENS, ModelOptions, option
+from kvsim.settings import DEFAULT_POLICY, MOST_SECONDS, MOST_TOKENS, CacheOptions, option
 from kvsim.sizes import check_size
 
 if TYPE_CHECKING:
@@ -28,7 +28,7 @@ SIZES = {"capacity": "capacity_blocks", **{kind.setting: f"{kind.name}_blocks" f
 
 
 @dataclass(frozen=True, kw_only=True)
-class Setup(ModelOptions):
+class Setup(CacheOptions):
     """The settings of a service and of its load. `Scenario` works out any that is None from the others."""
 
     gpu: str | None = option(
@@ -68,11 +68,6 @@ class Setup(ModelOptions):
     )
 
     engine: Literal["vllm", "sglang"] = option("vllm", "The engine whose scheduler and default settings are simulated.")
-    output_reuse: bool = option(
-        True,
-        "Let a request hit the cached blocks of its agent's previous answer, where its prompt holds that answer.  "
-        "[default: on]",
-    )
     speculative_tokens: int = option(
         0,
         "Number of draft tokens that speculative decoding checks in each step; 0 turns it off.",
@@ -257,6 +252,11 @@ class Setup(ModelOptions):
         least=0,
         most=MOST_SECONDS,
     )
+
+    @property
+    def reuses_outputs(self) -> bool:
+        """Whether a prompt can hit the answer before it. Every engine allows that, unless told otherwise."""
+        return self.output_reuse is not False
 
     def __post_init__(self) -> None:
         super().__post_init__()

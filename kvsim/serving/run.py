@@ -50,6 +50,8 @@ class SimulationRow:
     mean_plays_per_session: float
     """How many times a session was played, including the warm-up. Sessions that were never played are left out."""
     max_plays_per_session: int
+    output_reuse: bool
+    """Whether a prompt could hit the answer before it."""
     compiled: bool
     """Whether an eviction policy ran as compiled code."""
     synthetic: bool
@@ -132,6 +134,7 @@ def _measured(
         warmup_seconds=load.warmup if load.agents else None,
         mean_plays_per_session=float(plays.mean()),
         max_plays_per_session=int(plays.max()),
+        output_reuse=scenario.setup.reuses_outputs,
         compiled=any(policy.compiled for policy in scenario.engine.policies.values()),
         synthetic=scenario.workload.trace.origin.synthetic,
     )

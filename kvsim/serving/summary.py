@@ -18,7 +18,7 @@ from kvsim.serving.seeds import over_seeds
 from kvsim.serving.tiers import TIERS
 from kvsim.serving.workload.compaction import summary_blocks
 from kvsim.serving.workload.workload import Workload
-from kvsim.settings import Flags, ModelOptions, RowOptions, TargetOptions, WorkOptions
+from kvsim.settings import CacheOptions, Flags, RowOptions, TargetOptions, WorkOptions
 from kvsim.trace.trace import SECOND, Trace
 
 # With fewer requests than this for each agent, a simulation's figures are rough.
@@ -132,9 +132,9 @@ def summarise(
     deployment = first.hardware.deployment
     if flags is None:
         flags = _setup_flags(scenarios)
-    # The provenance already describes the model.
+    # The provenance already describes the model, and says whether answers are reused.
     shared_options = [
-        option for option in Setup.declared() if not option.lists and option not in ModelOptions.declared()
+        option for option in Setup.declared() if not option.lists and option not in CacheOptions.declared()
     ]
     return SimulationSummary(
         provenance=provenance_of(scenarios, [to_dict(row) for row in rows], flags),
@@ -181,7 +181,8 @@ def provenance_of(scenarios: Sequence[Scenario], rows: Sequence[Mapping[str, Any
     recorded_trace = trace.take(~trace.is_summary) if trace.is_summary.any() else trace
     warnings = _warnings(scenarios, rows)
     retention_interval = first.setup.prefix_cache_retention_interval
-    return Provenance.of(recorded_trace, first.hardware.model, first.seed, warnings, flags, retention_interval)
+    provenance = Provenance.of(recorded_trace, first.hardware.model, first.seed, warnings, flags, retention_interval)
+    return replace(provenance, output_reuse=first.setup.reuses_outputs)
 
 
 def _warnings(scenarios: Sequence[Scenario], rows: Sequence[Mapping[str, Any]]) -> list[str]:

@@ -88,6 +88,19 @@ class ChainBuilder:
         return np.array(self.parent, np.int32), np.array(self.start, np.int32)
 
 
+def rebuilt_chains(bases: list[int], shared_blocks: list[int], length: np.ndarray) -> Chains:
+    """Return chains of these lengths. Each begins with `shared_blocks` of an earlier one, its base, and is then new.
+
+    A base of -1 stands for none.
+    """
+    builder = ChainBuilder()
+    chains: list[Chain] = []
+    for base, num_shared, num_blocks in zip(bases, shared_blocks, length.tolist(), strict=True):
+        chains.append(builder.extend(chains[base] if base >= 0 else EMPTY_CHAIN, num_shared, num_blocks))
+    lanes = np.array([lane for lane, _ in chains], np.int32)
+    return Chains(*builder.arrays(), lanes, length.astype(np.int32)).balanced()
+
+
 class SparseColumn:
     """A column in which only some requests have a value. It takes no memory for the others."""
 
@@ -150,6 +163,7 @@ class Builder:
         written_5m_tokens: int = 0,
         service_tier: int = 0,
         region: int = 0,
+        repeated_output_tokens: int = UNKNOWN,
         columns: Mapping[str, float] | None = None,
     ) -> None:
         """Add a request. `RequestTable` explains the columns, and `columns` holds the user's own numbers by name.
@@ -173,6 +187,8 @@ class Builder:
             self._optional["service_tier"].set(len(self), service_tier)
         if region:
             self._optional["region"].set(len(self), region)
+        if repeated_output_tokens != UNKNOWN:
+            self._optional["repeated_output_tokens"].set(len(self), repeated_output_tokens)
         if _is_measured(ttft, duration, output_tokens):
             self._optional["ttft"].set(len(self), ttft)
         if columns:

@@ -52,7 +52,13 @@ def test_per_request_file(cli, small, tmp_path):
     cli.output("run", small, "--policy", "lru,ttl:seconds=1", "--capacity", 6, "--per-request", tmp_path / "hits.csv")
     with (tmp_path / "hits.csv").open() as file:
         rows = list(csv.DictReader(file))
-    assert rows[3] == {"policy": "lru", "capacity_blocks": "6", "request": "3", "hit_blocks": "2"}
+    assert rows[3] == {
+        "policy": "lru",
+        "capacity_blocks": "6",
+        "request": "3",
+        "hit_blocks": "2",
+        "output_reuse": "False",
+    }
     assert [row["hit_blocks"] for row in rows[5:]] == ["0"] * 5
 
 

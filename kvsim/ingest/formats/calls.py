@@ -7,6 +7,8 @@ from enum import Enum
 from functools import lru_cache
 from typing import NamedTuple
 
+import numpy as np
+
 from kvsim.ingest.records.columns import USUAL_NAMES, is_number
 from kvsim.ingest.records.row import Row, is_empty
 from kvsim.trace.builder import Chain
@@ -58,9 +60,21 @@ class LoggedPrompt(NamedTuple):
 
     # The prompt's path in the reader's tree of pieces. A piece is a few tokens.
     chain: Chain
-    # A hash of the tokens after the last whole piece.
+    # A hash of the tokens after the last whole piece, and the bytes of their array.
     tail_hash: int
+    tail: bytes
     num_tokens: int
+
+
+class LoggedAnswer(NamedTuple):
+    """An answer's text or token ids, in the form in which the next prompt would repeat them."""
+
+    # The hashes of the whole pieces that would follow those of its own prompt.
+    pieces: np.ndarray
+    # How many tokens of those pieces come before the answer itself: the prompt's tail, and a role or a separator.
+    num_leading_tokens: int
+    # False if the model wrote it in another order, so that only a repeat of all of it can be hit.
+    is_in_order: bool = True
 
 
 @dataclass(slots=True, eq=False, kw_only=True)
@@ -108,6 +122,10 @@ class Call:
     prompt: LoggedPrompt | None = None
     # Whether `prompt` is known to be only a part of what was sent.
     is_partial: bool = False
+    # The forms in which the next prompt may repeat its answer, if the log has that answer.
+    answers: tuple[LoggedAnswer, ...] = ()
+    # How many leading tokens of the previous answer its prompt repeats, where their text shows that it is not all.
+    repeated_output_tokens: int = UNKNOWN
 
 
 @lru_cache(maxsize=1024)

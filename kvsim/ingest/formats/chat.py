@@ -8,6 +8,7 @@ import hashlib
 import json
 import re
 from collections.abc import Iterator
+from itertools import takewhile
 
 from kvsim.ingest.formats.calls import FIVE_MINUTES, ONE_HOUR
 from kvsim.ingest.records.row import plain_key
@@ -20,6 +21,9 @@ _MEDIA_TYPES = ("image", "image_url", "input_image", "video_url", "input_audio",
 # Claude Code starts its system prompt with a line that changes on every request. vLLM strips it.
 ATTRIBUTION_HEADER = "x-anthropic-billing-header"
 _ATTRIBUTION_LINE = re.compile(rf"\A{ATTRIBUTION_HEADER}:[^\n]*\n*")
+# How `render_chat` begins one of the model's own messages.
+ANSWER_ROLE = "<assistant>"
+_THINKING_FIELD = plain_key("reasoning_content")
 
 
 def media_text(media: object) -> str:
@@ -39,6 +43,28 @@ def render_chat(tools: object, system: object, messages: object) -> str:
         messages = [{"role": "user", "content": messages}]
     turns = [{"role": role, "content": part} for role, part in (("tools", tools), ("system", system)) if part]
     return "".join(map(_render_turn, [*turns, *messages]))
+
+
+def render_answer(message: object) -> tuple[str, bool]:
+    """Return how `render_chat` would begin the model's message after its role, and whether the model wrote it so.
+
+    The text stops before any tool call, since clients send those back in forms of their own. Thinking that has a field
+    of its own is rendered after the content, although the model wrote it first.
+    """
+    fields = _canonical(message if isinstance(message, dict) else {"content": message})
+    if not isinstance(fields, dict):
+        return "", True
+    content = fields.get("content", "")
+    blocks = content if isinstance(content, list) else [content]
+    text = "".join(map(_render_part, takewhile(_is_text_or_thinking, blocks)))
+    if thinking := fields.get(_THINKING_FIELD):
+        # Further fields may follow it, so the closing brace is left out.
+        return text + _render_part({_THINKING_FIELD: thinking}).removesuffix("}"), False
+    return text, True
+
+
+def _is_text_or_thinking(block: object) -> bool:
+    return not isinstance(block, dict) or "text" in block or "thinking" in block
 
 
 def _render_turn(message: object) -> str:

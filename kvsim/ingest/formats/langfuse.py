@@ -78,6 +78,8 @@ class LangfuseReader(PromptReader):
             body = prompt if isinstance(prompt, dict) and "messages" in prompt else {"messages": prompt}
             text = render_chat(body.get("tools"), body.get("system"), body["messages"])
             call.prompt = self.logged_prompt(model, self.tokens_of(text))
+            if isinstance(output := decoded(row.value("output")), str | dict):
+                call.answers = self.answers_in_message(call.prompt, output)
         if generates_no_text(model):
             self.left_out[LeftOut.NO_GENERATION] += 1
         elif row.word("level") == "error" and not call.output_tokens:

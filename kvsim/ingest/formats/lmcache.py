@@ -6,6 +6,9 @@ from kvsim.ingest.records.columns import TableLayout, is_number
 from kvsim.ingest.records.row import Row, is_empty
 from kvsim.ingest.sources import Source
 
+# A prompt is its messages joined into one string, and the log does not say with what.
+_SEPARATORS = ("\n\n", "\n", " ", "")
+
 
 class LMCacheReader(TableReader):
     """Reads the rows as a table of text, and measures each answer for its output length."""
@@ -35,3 +38,10 @@ class LMCacheReader(TableReader):
             answer = row.value("output", "")
             call.output_tokens = row.count("output") if type(answer) is int else len(self.tokens_of(str(answer)))
         return call
+
+    def read_text_or_count(self, call: Call, row: Row, layout: TableLayout) -> bool:
+        has_prompt = super().read_text_or_count(call, row, layout)
+        answer = row.value("output")
+        if call.prompt and answer and isinstance(answer, str):
+            call.answers = tuple(self.answer_in_text(call.prompt, answer, separator) for separator in _SEPARATORS)
+        return has_prompt

@@ -14,8 +14,8 @@ import numpy as np
 
 from kvsim.errors import TraceError
 from kvsim.ingest._ids import Interner, hash_blocks
-from kvsim.ingest.formats.calls import Call, LoggedPrompt
-from kvsim.ingest.formats.chat import BYTES_PER_TOKEN
+from kvsim.ingest.formats.calls import Call, LoggedAnswer, LoggedPrompt
+from kvsim.ingest.formats.chat import ANSWER_ROLE, BYTES_PER_TOKEN, render_answer
 from kvsim.ingest.formats.counted import RECONSTRUCTED, ChainReconstruction, CountedReader
 from kvsim.ingest.formats.reader import DEFAULT_BLOCK_SIZE
 from kvsim.ingest.records.row import RowError
@@ -37,6 +37,20 @@ _MAX_TEMPLATE_TOKENS = 100
 _SIGNIFICANT_TOKENS = 64
 
 
+def _approximate_tokens(data: bytes) -> np.ndarray:
+    """Return a token for every BYTES_PER_TOKEN bytes of a text."""
+    padding = -len(data) % BYTES_PER_TOKEN
+    tokens = np.frombuffer(data + bytes(padding), f"<u{BYTES_PER_TOKEN}").astype(np.uint64)
+    if padding:
+        tokens[-1] |= _PARTLY_FILLED
+    return tokens
+
+
+def _bytes_of(approximate_tokens: np.ndarray) -> bytes:
+    """Return the text that `_approximate_tokens` made these tokens from."""
+    return approximate_tokens.astype(f"<u{BYTES_PER_TOKEN}").tobytes().rstrip(b"\0")
+
+
 class PromptTree:
     """The radix tree of all the logged prompts, whose nodes are given positions in real tokens as calls arrive.
 
@@ -48,6 +62,7 @@ class PromptTree:
         lane, length = np.array(list(piece_chains.values()), np.int32).reshape(-1, 2).T.copy()
         lane_parent, lane_start = pieces.arrays()
         nodes = Chains(lane_parent=lane_parent, lane_start=lane_start, lane=lane, length=length).nodes()
+        self.pieces = pieces
         self.piece_tokens = piece_tokens
         # Each node's parent, and the number of pieces from the root to the node's end. Node 0 is the root.
         self.parent = nodes.parent.tolist()
@@ -75,6 +90,9 @@ class PromptTree:
                 return earlier_chain
             if chain := self._chain_from_text(call, prompt, chains):
                 self.by_text[end_node, prompt.tail_hash] = tokens, chain
+                earlier = chains.previous(call) or self._latest_call_above(end_node)
+                if earlier and earlier.prompt and earlier.answers:
+                    call.repeated_output_tokens = self._repeated_tokens(prompt, earlier.prompt, earlier.answers)
                 return chain
         self.num_partial_prompts += 1
         call.continues = call.continues or extended_call
@@ -90,6 +108,32 @@ class PromptTree:
         extended_call = self.last_to_end_at[node] if extends_enough else None
         self.last_to_end_at[end_node] = call
         return extended_call
+
+    def _latest_call_above(self, node: int) -> Call | None:
+        """Return the latest call with the longest text that a text ending at this node extends, if there is one."""
+        while node:
+            node = self.parent[node]
+            if call := self.last_to_end_at[node]:
+                return call
+        return None
+
+    def _repeated_tokens(self, prompt: LoggedPrompt, earlier: LoggedPrompt, answers: tuple[LoggedAnswer, ...]) -> int:
+        """Return how many leading tokens of an earlier prompt's answer a prompt repeats.
+
+        Return UNKNOWN if it repeats all that was logged. The model may have written more, which only lengths can show.
+        """
+        lane, num_pieces = prompt.chain
+        _, start = earlier.chain
+        most_tokens = 0
+        for answer in answers:
+            following = self.pieces.ids_between(lane, start, min(start + len(answer.pieces), num_pieces))
+            differs = np.append(following != answer.pieces[: len(following)], True)
+            num_equal = int(differs.argmax())
+            if num_equal == len(answer.pieces):
+                return UNKNOWN
+            if answer.is_in_order:
+                most_tokens = max(most_tokens, num_equal * self.piece_tokens - answer.num_leading_tokens)
+        return most_tokens
 
     def _chain_from_text(self, call: Call, prompt: LoggedPrompt, chains: ChainReconstruction) -> Chain | None:
         """Return a chain that shares what the call's text shares, and give positions to the nodes that are new.
@@ -148,12 +192,7 @@ class PromptReader(CountedReader):
         if self.options.tokenizer:
             return np.array(self._encode(text.encode(errors="backslashreplace").decode()), np.uint64)
         self.approximates = True
-        data = text.encode(errors="surrogatepass")
-        padding = -len(data) % BYTES_PER_TOKEN
-        tokens = np.frombuffer(data + bytes(padding), f"<u{BYTES_PER_TOKEN}").astype(np.uint64)
-        if padding:
-            tokens[-1] |= _PARTLY_FILLED
-        return tokens
+        return _approximate_tokens(text.encode(errors="surrogatepass"))
 
     def logged_prompt(self, model: Hashable, tokens: np.ndarray) -> LoggedPrompt:
         """Add a prompt's tokens to the tree of pieces, and return what identifies the prompt."""
@@ -165,7 +204,35 @@ class PromptReader(CountedReader):
         tail_start = num_full_tokens - num_full_tokens % self.piece_tokens
         pieces = hash_blocks(tokens[:tail_start], self.piece_tokens)
         chain = self.pieces.insert(self.namespaces[model], pieces), len(pieces)
-        return LoggedPrompt(chain, tail_hash=hash((model, tokens[tail_start:].tobytes())), num_tokens=len(tokens))
+        tail = tokens[tail_start:].tobytes()
+        return LoggedPrompt(chain, tail_hash=hash((model, tail)), tail=tail, num_tokens=len(tokens))
+
+    def answer_in_ids(self, prompt: LoggedPrompt, ids: np.ndarray) -> LoggedAnswer:
+        """Return what identifies an answer of these token ids, after a prompt that was logged as ids too."""
+        tail = np.frombuffer(prompt.tail, np.uint64)
+        return self._logged_answer(np.concatenate([tail, ids]), num_leading_tokens=len(tail))
+
+    def answer_in_text(self, prompt: LoggedPrompt, text: str, opening: str = "") -> LoggedAnswer:
+        """Return what identifies an answer of this text, which the next prompt would have after `opening`."""
+        tail = np.frombuffer(prompt.tail, np.uint64)
+        if self.options.tokenizer:
+            tokens = np.concatenate([tail, self.tokens_of(opening + text)])
+        else:
+            tokens = _approximate_tokens(_bytes_of(tail) + (opening + text).encode(errors="surrogatepass"))
+        return self._logged_answer(tokens, num_leading_tokens=len(tail) + len(self.tokens_of(opening)))
+
+    def answers_in_message(self, prompt: LoggedPrompt, message: object) -> tuple[LoggedAnswer, ...]:
+        """Return a call's `answers`, given the message that answered a prompt from `render_chat`."""
+        text, is_in_order = render_answer(message)
+        if not text:
+            return ()
+        return (self.answer_in_text(prompt, text, ANSWER_ROLE)._replace(is_in_order=is_in_order),)
+
+    def _logged_answer(self, tokens: np.ndarray, num_leading_tokens: int) -> LoggedAnswer:
+        # The last token is never computed, and in a text it may merge with what follows.
+        num_pieces = max(len(tokens) - 1, 0) // self.piece_tokens
+        pieces = hash_blocks(tokens[: num_pieces * self.piece_tokens], self.piece_tokens)
+        return LoggedAnswer(pieces, num_leading_tokens)
 
     @cached_property
     def tree(self) -> PromptTree:

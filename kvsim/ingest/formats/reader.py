@@ -180,6 +180,7 @@ class Reader:
             written_5m_tokens=call.written_5m_tokens,
             service_tier=call.service_tier,
             region=region_in_model_name(str(model)) or call.region,
+            repeated_output_tokens=call.repeated_output_tokens,
             columns=call.extra_columns,
         )
 

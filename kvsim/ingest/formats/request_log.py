@@ -38,6 +38,7 @@ _ENDPOINT_FIELDS = ("call_type", "url", "path", "endpoint", "route")
 _CUT_MARKER = re.compile(
     r"\.\.\. \(litellm_truncated (skipped )?\d+ chars|>redacted-by-litellm\n|\.\.\.truncated by litellm,"
 )
+_REDACTED = "redacted-by-litellm"
 # A text that has such a marker is still whole if the logged count is at most this many times its own length.
 _MAX_COUNT_OF_WHOLE_TEXT = 1.3
 # Trace ids are not sessions if more than this share of them are distinct.
@@ -109,6 +110,17 @@ def _response_of(row: Row) -> Row:
     return Row({**response.fields, **response.child("body").fields})
 
 
+def _message_of(response: Row) -> object:
+    """Return the model's message in a response of Chat Completions, Anthropic or the Responses API, or None."""
+    if choices := response.items("choices"):
+        message = choices[0].child("message")
+    else:
+        message = next(iter(response.items("output")), response)
+    fields = {name: message.value(name) for name in ("content", "reasoning_content")}
+    text = str(fields)
+    return None if _CUT_MARKER.search(text) or _REDACTED in text else fields
+
+
 def _can_have_role(row: Row, name: str, role: str) -> bool:
     """Return whether a top-level field really has the role that its name would give it in a table."""
     if role == "session":
@@ -172,7 +184,7 @@ class RequestLogReader(ColumnReader):
         call.provider = provider_of(model)
         self._read_answer(call, row, response, layout, fields)
         if prompt_body is not None:
-            self._read_prompt(call, settings)
+            self._read_prompt(call, settings, response)
         elif call.input_tokens == UNKNOWN:
             raise RowError("messages is missing")
         if "session" not in self.options.columns:
@@ -275,8 +287,8 @@ class RequestLogReader(ColumnReader):
         elif not call.stop and response.word("status") == "completed":
             call.stop = Stop.END_TURN
 
-    def _read_prompt(self, call: Call, settings: list[Row]) -> None:
-        """Set the call's prompt and the cache lifetime that it asks for. `settings[0]` is the body."""
+    def _read_prompt(self, call: Call, settings: list[Row], response: Row) -> None:
+        """Set the call's prompt, its answers, and the cache lifetime that it asks for. `settings[0]` is the body."""
         tools = decoded(_first_value(settings, "tools", "functions"))
         system = decoded(_first_value(settings, "system", "instructions"))
         body = settings[0]
@@ -288,6 +300,7 @@ class RequestLogReader(ColumnReader):
             return
         text = render_chat(tools, system, turns)
         call.prompt = self.logged_prompt(call.model, self.tokens_of(text))
+        call.answers = self.answers_in_message(call.prompt, _message_of(response))
         # A whole prompt may merely quote a marker. Its text is then about as long as its count says.
         if _CUT_MARKER.search(text) and not 0 < call.input_tokens <= _MAX_COUNT_OF_WHOLE_TEXT * call.prompt.num_tokens:
             if call.input_tokens == UNKNOWN:

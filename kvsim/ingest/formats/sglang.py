@@ -6,7 +6,7 @@ from collections.abc import Hashable, Iterator
 from typing import NamedTuple
 
 from kvsim.errors import TraceError
-from kvsim.ingest.formats.calls import Call, LeftOut, LoggedPrompt, cache_key, has_failed, stop_named
+from kvsim.ingest.formats.calls import Call, LeftOut, LoggedAnswer, LoggedPrompt, cache_key, has_failed, stop_named
 from kvsim.ingest.formats.chat import media_key, media_text
 from kvsim.ingest.formats.prompts import PromptReader
 from kvsim.ingest.records.clock import duration_of
@@ -78,6 +78,8 @@ class SGLangReader(PromptReader):
             session=session.label("id") or request.label("session_id") or request.label("conversation_id", None),
         )
         call.model, call.prompt = self._read_prompt(request)
+        if call.prompt:
+            call.answers = self._read_answers(call.prompt, request, output)
         left_out = None
         if output.has("embedding") or request.has("is_cross_encoder_request"):
             left_out = LeftOut.NO_GENERATION
@@ -96,11 +98,8 @@ class SGLangReader(PromptReader):
         key = cache_key("", Row({name: request.value(name) for name in ("lora_path", "cache_salt", "extra_key")}))
         if not ids and not isinstance(text, str):
             return key, None
-        if ids:
-            is_cut = isinstance(ids, list | str) and "..." in ids
-        else:
-            is_cut = len(text) == 2 * _CHARACTERS_KEPT + 3 and text[_CHARACTERS_KEPT:-_CHARACTERS_KEPT] == "..."
-        if is_cut:
+        has_cut_ids = isinstance(ids, list | str) and "..." in ids
+        if has_cut_ids or (not ids and _is_cut(text)):
             raise TraceError(f"{self.location}: the middle of the prompt was cut out and left as '...'. {_ADVICE}")
 
         media = {}
@@ -115,6 +114,17 @@ class SGLangReader(PromptReader):
             self.row_counts["events whose media have no known place, and so separate the whole prompt"] += 1
         tokens = Row({"input_ids": ids}).ids("input_ids") if ids else self.tokens_of(text)
         return key, self.logged_prompt((key, media_key(media)) if media else key, tokens)
+
+    def _read_answers(self, prompt: LoggedPrompt, request: Row, output: Row) -> tuple[LoggedAnswer, ...]:
+        """Return a call's `answers`. There is none unless the event has the whole answer, in its prompt's form."""
+        if request.value("input_ids"):
+            ids = output.value("output_ids")
+            # The last event of a stream may hold only the last ids.
+            num_tokens = output.child("meta_info").count("completion_tokens", 0)
+            is_whole = isinstance(ids, list) and 0 < len(ids) == num_tokens and "..." not in ids
+            return (self.answer_in_ids(prompt, output.ids("output_ids")),) if is_whole else ()
+        text = output.value("text")
+        return (self.answer_in_text(prompt, text),) if text and isinstance(text, str) and not _is_cut(text) else ()
 
     def complete(self) -> None:
         by_request_id: dict[str, Call] = {}
@@ -136,6 +146,7 @@ class SGLangReader(PromptReader):
                 call.output_tokens = finish.call.output_tokens
                 call.reported_hit_tokens = finish.call.reported_hit_tokens
                 call.stop = finish.call.stop
+                call.answers = finish.call.answers
                 call.duration = max(finish.call.arrival - call.arrival, 0)
             call.continues = by_request_id.get(first.previous_request_id)
             call.is_partial = bool(first.previous_request_id)
@@ -169,6 +180,11 @@ class SGLangReader(PromptReader):
             yield receipt, None
         for finish in finishes:
             yield finish, finish
+
+
+def _is_cut(text: str) -> bool:
+    """Return whether SGLang has logged only the two ends of a text."""
+    return len(text) == 2 * _CHARACTERS_KEPT + 3 and text[_CHARACTERS_KEPT:-_CHARACTERS_KEPT] == "..."
 
 
 def _requests(row: Row) -> list[Row]:

@@ -9,8 +9,9 @@ import ast
 import math
 import re
 import warnings
+from array import array
 from collections.abc import Hashable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from datetime import date
 
 import numpy as np
@@ -50,8 +51,8 @@ class _Answer:
     """A call whose answer may still be streaming."""
 
     call: Call
-    # Whether its output tokens so far were counted from token ids, and not estimated from text.
-    is_counted: bool = False
+    # The token ids that the log has of it so far. Without any, its length is estimated from its text.
+    ids: "array[int]" = field(default_factory=lambda: array("Q"))
 
 
 class VllmReader(PromptReader):
@@ -70,6 +71,7 @@ class VllmReader(PromptReader):
         self.failed: set[Call] = set()
         # Where the first receipt without a prompt is, for the error if none has one.
         self.first_without_prompt = ""
+        self.has_text_prompts = False
         # The server's --max-log-len, if the log shows it.
         self.max_log_len: int | None = None
         # For dates without a year: the latest one as a number of days, and whether one was 29 February.
@@ -116,7 +118,10 @@ class VllmReader(PromptReader):
             is_cut = len(ids) == self.max_log_len or (len(text) == len(ids) > 32 and " " in text)
         if is_cut:
             raise TraceError(f"{self.location}: the prompt was cut by --max-log-len. {_ADVICE}")
-        return self.tokens_of(text) if ids is None else ids
+        if ids is not None:
+            return ids
+        self.has_text_prompts = True
+        return self.tokens_of(text)
 
     def _read_body(self, body_id: str, body: str) -> None:
         """Keep a body's salt and media. Token ids show neither, since every image has the same placeholder tokens."""
@@ -164,15 +169,13 @@ class VllmReader(PromptReader):
         if output:
             rest = rest[output.end() :]
         if (ids := _TOKEN_IDS.search(rest)) and ids[1] != "None":
-            if not answer.is_counted:
-                call.output_tokens = 0
-                answer.is_counted = True
-            call.output_tokens += len(re.findall(r"\d+", ids[1]))
+            answer.ids.extend(int(digits) for digits in re.findall(r"\d{1,19}", ids[1]))
+            call.output_tokens = len(answer.ids)
         if not output:
             return
 
         quoted_text = output[1]
-        if not answer.is_counted:
+        if not answer.ids:
             estimate = math.ceil((len(quoted_text) - len("''")) / BYTES_PER_TOKEN)
             call.output_tokens = call.output_tokens + estimate if streaming == "delta" else estimate
         reason = rest.rpartition("finish_reason: ")[2]
@@ -219,6 +222,11 @@ class VllmReader(PromptReader):
             self.caveats.append(
                 f"{num_unmatched:,} bodies with a salt or an image match no request's id, so hits may be overcounted."
             )
+        # A prompt that was logged only as text cannot be compared with an answer's ids.
+        if not self.has_text_prompts:
+            for answer in self.answers.values():
+                if answer.ids and answer.call.prompt:
+                    answer.call.answers = (self.answer_in_ids(answer.call.prompt, np.array(answer.ids)),)
         self.notes.append("A log is taken to be of one model. Salts and images are known only from its JSON bodies.")
         super().complete()
 

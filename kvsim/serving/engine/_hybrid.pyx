@@ -114,6 +114,16 @@ cdef class HybridMemory(KvMemory):
         job.in_tiers = True
         return self.tiers.store(self.traffic.now, job, self.arrival_of(job), holder.checkpoints)
 
+    cdef int free_finished(self, Job* job) except -1:
+        cdef Holding* holding = &self.cache.holdings[job.admission_id]
+        # Where the output is cached late, so is its last state. That takes the place of the one that was being written.
+        cdef bint caches_late = self.caches_output_at_finish or self.num_draft_tokens
+        cdef int64_t num_slots = holding.slots - self.slots_per_hybrid_block
+        if caches_late and self.prompt_end(job) < self.output_end(job) <= num_slots:
+            self.checkpoints.keep(job.admission_id, self.output_end(job))
+            self.cache.extend(self.traffic.now, job.admission_id, holding.blocks, num_slots)
+        return KvMemory.free_finished(self, job)
+
     cdef int share_answer(self, Job* job) except -1:
         KvMemory.share_answer(self, job)
         return self.checkpoints.share_answer(job.admission_id, self.path_of(job))

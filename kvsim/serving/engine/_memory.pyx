@@ -87,7 +87,8 @@ cdef class KvMemory:
     cdef int free_finished(self, Job* job) except -1:
         """Cache the rest of a finished request's output, and unpin its blocks."""
         cdef Outcome outcome = Outcome(output_tokens=0, tool=0, stop=0, preempted=False)
-        if self.caches_output_at_finish or self.caches_lazily:
+        # With draft tokens, a block that the last step filled has not been cached yet.
+        if self.caches_output_at_finish or self.caches_lazily or (self.num_draft_tokens and self.caches_answers):
             self.cache_full_blocks(job, final_num_tokens(job) - 1)
         if self.has_policy:
             outcome = self.traffic.facts.outcome(job.row)

@@ -25,6 +25,7 @@ cdef class UncachedMemory(KvMemory):
         super().__init__(traffic, cache, None, block_size, engine)
         self.caches_output_at_finish = False
         self.caches_lazily = False
+        self.caches_answers = False
         if engine.hybrid:
             self.slots_per_hybrid_block = engine.hybrid.slots_per_hybrid_block
             self.max_hybrid_blocks = engine.max_decode_hybrid_blocks

@@ -97,7 +97,7 @@ def serve(workload: Workload, engine: Engine, load: Load, seed: int = 0, keep_wr
     _check_step_times(engine, longest_request=int(workload.tokens[~rejected].max()))
 
     def simulate(cache_maker: CacheMaker) -> Served:
-        traffic = workload.traffic(load, rejected, seed, engine.setup.output_reuse)
+        traffic = workload.traffic(load, rejected, seed, engine.setup.reuses_outputs)
         started = time.perf_counter()
         assembly = Assembly(traffic=traffic, cache_maker=cache_maker, seed=seed, columns=workload.trace.extra_columns)
         cluster = assembly.build_cluster(engine, rejected)
