@@ -46,7 +46,7 @@ test: setup
 
 setup-vllm: $(if $(filter .venv-vllm,$(VLLM_ENV)),.venv-vllm/.installed)
 
-.venv-vllm/.installed: $(addprefix $(VLLM_RECIPE)/,install requirements.txt pyproject.toml)
+.venv-vllm/.installed: $(addprefix $(VLLM_RECIPE)/,install install-programs requirements.txt pyproject.toml)
 	PYTHON=$(PYTHON) $(VLLM_RECIPE)/install .venv-vllm
 	touch $@
 

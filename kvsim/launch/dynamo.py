@@ -3,14 +3,17 @@
 Dynamo's front end is the API server as well as the router. Its workers wrap an engine, and take that engine's flags.
 """
 
+from kvsim.launch import sglang, vllm
 from kvsim.launch.service import ROUTER_PORT, Api, Service, WorkerGroup
 from kvsim.launch.shell import THIS_HOST, FlagValues, ShellCommand
 
 NAME = "Dynamo"
 VERSION = "1.6.1"
+# Its worker does not even import with vLLM 0.36.
+ENGINE_VERSIONS = {"vllm": "0.31.0", "sglang": "0.5.21"}
 
 # Its name for the rule of each simulated router.
-_MODES = {"dynamo": "kv", "round-robin": "round-robin", "random": "random", "least-loaded": "least-loaded"}
+_MODES = {"dynamo": "kv", "round-robin": "round-robin", "random": "random"}
 # The front end and the workers find each other through etcd.
 _DISCOVERY = {"ETCD_ENDPOINTS": "http://ETCD_HOST:2379"}
 # The flags of the engines' own API servers, which are not started.
@@ -26,14 +29,23 @@ _CACHE_EVENTS_PORT = 5557
 
 
 def can_route(service: Service) -> bool:
-    # Only its cache-aware rule tells a worker's ranks apart.
-    return service.router in _MODES and (service.router != "least-loaded" or service.most_ranks == 1)
+    if service.router not in _MODES:
+        return False
+    if service.engine != "sglang":
+        return True
+    # The older SGLang has other flags for data-parallel attention, and cannot speculate with one pool of memory.
+    if any(group.ranks_share_experts for group in service.groups):
+        return False
+    return not (service.speculative_tokens and sglang.unifies_memory(service))
 
 
 def adapt_worker(command: ShellCommand, service: Service, group: WorkerGroup) -> ShellCommand:
     flags: FlagValues = {flag: value for flag, value in command.flags.items() if flag not in _API_SERVER_FLAGS}
     if service.engine == "vllm":
         flags = {"--model": service.checkpoint.name, **flags, "--host": None}
+        if not service.has_latent_attention:
+            # The older vLLM's default is 16.
+            flags["--block-size"] = flags["--block-size"] or vllm.BLOCK_SIZE
         if service.has_prefill_workers:
             flags["--disaggregation-mode"] = group.role.split()[0]
     flags["--dyn-tool-call-parser"] = service.checkpoint.family.dynamo_tool_parser
@@ -59,8 +71,8 @@ def _cache_events(service: Service, group: WorkerGroup) -> dict[str, object]:
 
 def notes(service: Service) -> list[str]:
     return [
+        f"Install ai-dynamo[{service.engine}]=={VERSION}, which brings the release of the engine that it needs.",
         "It needs an etcd server at ETCD_HOST.",
-        "Install ai-dynamo without its extras, which would bring older engines.",
     ]
 
 

@@ -6,7 +6,16 @@ from kvsim import text
 from kvsim.launch.checkpoints import UNKNOWN_CHECKPOINT, UNKNOWN_PARSER
 from kvsim.launch.engines import ENGINES
 from kvsim.launch.routers import RealRouter, find_real_router, needs_router
-from kvsim.launch.service import DRAFT_MODEL, FIRST_HOST, POOL_MASTER_PORT, Service, WorkerGroup
+from kvsim.launch.service import (
+    DRAFT_MODEL,
+    FIRST_HOST,
+    POOL_MASTER_PORT,
+    ROUTER_PORT,
+    WORKER_PORT,
+    Api,
+    Service,
+    WorkerGroup,
+)
 from kvsim.launch.shell import THIS_HOST, ShellCommand, comment
 
 
@@ -30,6 +39,8 @@ def launch_lines(service: Service) -> list[str]:
         lines += _worker_lines(service, group)
     if needs_router(service):
         lines += _router_lines(service)
+    if Api.MESSAGES in service.client_apis:
+        lines.append(_claude_code_note(service))
     return [*_names_to_fill_in(service), *lines, *_settings_without_a_flag(service)]
 
 
@@ -62,7 +73,9 @@ def _worker_command(service: Service, group: WorkerGroup, machine: int = 0) -> S
 
 def _worker_lines(service: Service, group: WorkerGroup) -> list[str]:
     engine = ENGINES[service.engine]
-    heading = f"{engine.NAME} {engine.VERSION}: {group.count:,} × {group.role} of {text.count(group.gpus, 'GPU')}"
+    router = _real_router(service)
+    version = router.ENGINE_VERSIONS.get(service.engine, engine.VERSION) if router else engine.VERSION
+    heading = f"{engine.NAME} {version}: {group.count:,} × {group.role} of {text.count(group.gpus, 'GPU')}"
     if group.machines > 1:
         heading += f", on {group.machines} machines with a line for each. {FIRST_HOST} is the first of them"
     elif group.count > 1 or service.has_prefill_workers:
@@ -81,6 +94,15 @@ def _router_lines(service: Service) -> list[str]:
     if command := router.router_command(service):
         lines.append(str(command))
     return lines
+
+
+def _claude_code_note(service: Service) -> str:
+    """Return a comment on how to point Claude Code at the service. A server refuses the names of Claude's models."""
+    server, port = ("router", ROUTER_PORT) if needs_router(service) else ("replica", WORKER_PORT)
+    return comment(
+        f"For Claude Code, set ANTHROPIC_BASE_URL to port {port} of the {server}, and ANTHROPIC_DEFAULT_OPUS_MODEL, "
+        f"ANTHROPIC_DEFAULT_SONNET_MODEL and ANTHROPIC_DEFAULT_HAIKU_MODEL to {service.checkpoint.name}"
+    )
 
 
 def _names_to_fill_in(service: Service) -> list[str]:

@@ -5,6 +5,7 @@ from kvsim.launch.shell import ShellCommand
 
 NAME = "llm-d"
 VERSION = "of August 2026"
+ENGINE_VERSIONS: dict[str, str] = {}
 
 # Its set-up for the rule of each simulated router.
 _SETUPS = {"llm-d": "its Helm chart's default scorers", "llm-d-affinity": "the set-up of its optimized-baseline guide"}

@@ -17,6 +17,8 @@ class RealRouter(Protocol):
     NAME: str
     VERSION: str
     """The release that the module describes."""
+    ENGINE_VERSIONS: dict[str, str]
+    """The release of each engine that it needs, if that is not the one which the engine's module describes."""
 
     def can_route(self, service: Service) -> bool:
         """Return whether the router follows `service.router`'s rule, for these workers and these clients."""

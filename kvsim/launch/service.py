@@ -149,6 +149,16 @@ class Service:
         return set(self.shape.layer_kinds) if self.shape else set()
 
     @property
+    def architecture(self) -> str | None:
+        """The GPU's architecture, such as "hopper", or None if it is unknown."""
+        return self.gpu.architecture if self.gpu else None
+
+    @property
+    def has_latent_attention(self) -> bool:
+        """True if the model's heads share one compressed entry for each token, as DeepSeek's do."""
+        return bool(self.layer_kinds & {"latent", "sparse", "compressed"})
+
+    @property
     def drafts_itself(self) -> bool:
         """True if the checkpoint has its own drafting layers, so that speculation needs no second model."""
         return bool(self.shape and self.shape.ships_drafts)
@@ -157,3 +167,11 @@ class Service:
     def router_follows_prefixes(self) -> bool:
         """False for the routers that need not tell one rank of a worker from another."""
         return self.router not in ("round-robin", "random")
+
+
+def missing_sparse_kernel(service: Service) -> str:
+    """Return why the GPU is too old for the model's attention, or "" if it is not. Both engines use FlashMLA."""
+    kinds = service.layer_kinds & {"sparse", "compressed"}
+    if kinds and service.architecture in ("ampere", "ada"):
+        return f"its kernels for {min(kinds)} attention need a Hopper or Blackwell GPU. Choose another --gpu"
+    return ""

@@ -2,7 +2,16 @@
 
 from typing import NamedTuple
 
-from kvsim.launch.service import DRAFT_MODEL, FIRST_HOST, POOL_MASTER, WORKER_PORT, GpuFacts, Service, WorkerGroup
+from kvsim.launch.service import (
+    DRAFT_MODEL,
+    FIRST_HOST,
+    POOL_MASTER,
+    WORKER_PORT,
+    GpuFacts,
+    Service,
+    WorkerGroup,
+    missing_sparse_kernel,
+)
 from kvsim.launch.shell import THIS_HOST, FlagValues, ShellCommand, comment
 from kvsim.models.shape import Shape
 
@@ -18,6 +27,8 @@ _LARGE_GPU_FROM_GIB = 160
 _SEQS_PER_CONTEXT = 512
 _MIN_SEQS = 2048
 _MAX_SEQS = 4096
+# For a model with compressed attention it allows only this many, over all ranks.
+_COMPRESSED_SEQS = 256
 # The parts of the memory that SGLang keeps free for running steps. Its CUDA graphs really take 1 to 3 GiB.
 _FIXED_MIB = 512
 _MIB_PER_BATCHED_TOKEN = 1.5
@@ -40,8 +51,10 @@ def batch_limits(gpu: GpuFacts) -> tuple[int, int]:
     return (16384 if gpu.memory_gib >= _LARGE_GPU_FROM_GIB else 8192), _MIN_SEQS
 
 
-def default_sequences(contexts_in_cache: float) -> int:
+def default_sequences(shape: Shape, num_ranks: int, contexts_in_cache: float) -> int:
     """Return the default limit on a rank's running requests, given how many full contexts its cache holds."""
+    if "compressed" in shape.layer_kinds:
+        return max(_COMPRESSED_SEQS // num_ranks, 1)
     return min(max(int(_SEQS_PER_CONTEXT * contexts_in_cache), _MIN_SEQS), _MAX_SEQS)
 
 
@@ -101,18 +114,41 @@ def memory_split(
     return MemorySplit(1 / (1 + ratio * slots_per_hybrid_block), {"--swa-full-tokens-ratio": ratio})
 
 
+def _memory_split_of(service: Service) -> MemorySplit | None:
+    if not service.shape:
+        return None
+    entry = service.groups[0]
+    return memory_split(
+        service.shape,
+        service.slots_per_hybrid_block,
+        speculates=service.speculative_tokens > 0,
+        has_tiers=entry.host_blocks > 0 or entry.uses_pool,
+        has_prefill_workers=service.has_prefill_workers,
+    )
+
+
+def unifies_memory(service: Service) -> bool:
+    """Return whether the service has a hybrid model whose layers all share one pool."""
+    return service.slots_per_hybrid_block > 0 and not _memory_split_of(service)
+
+
 # Refusals
 
-# A checkpoint in fp16 keeps its cache in that type too, for which there is no word but "auto".
-_CACHE_DTYPES = {"bf16": "bfloat16", "fp16": "auto", "fp8": "fp8_e4m3", "fp4": "nvfp4"}
+# A checkpoint in fp16 keeps its cache in that type too, for which there is no word but "auto". The kernels
+# for latent attention on Blackwell refuse the spelling "bfloat16".
+_CACHE_DTYPES = {"bf16": "bf16", "fp16": "auto", "fp8": "fp8_e4m3", "fp4": "nvfp4"}
 
 
 def refusal(service: Service) -> str:
     if service.kv_dtype and service.kv_dtype not in _CACHE_DTYPES:
         return f"it does not support a cache in {service.kv_dtype} on a GPU. Choose another --kv-dtype"
+    if service.kv_dtype == "fp4":
+        is_ordinary = not (service.has_latent_attention or service.slots_per_hybrid_block)
+        if not (is_ordinary and service.architecture in ("blackwell", "blackwell-rtx")):
+            return "it supports a cache in fp4 only for ordinary attention on Blackwell. Choose another --kv-dtype"
     if any(group.ranks > 1 and not group.ranks_share_experts and group.machines > 1 for group in service.groups):
         return "it does not support a dense model's data-parallel ranks on several machines. Use more --replicas"
-    return ""
+    return missing_sparse_kernel(service)
 
 
 # Flags
@@ -190,30 +226,29 @@ def _cache_flags(service: Service, group: WorkerGroup) -> FlagValues:
         "--kv-cache-dtype": _CACHE_DTYPES[service.kv_dtype] if service.kv_dtype else None,
         "--max-total-tokens": group.cache_blocks * service.block_size if group.pins_cache_size else None,
     }
-    if not (service.shape and service.slots_per_hybrid_block):
+    if not service.slots_per_hybrid_block:
         return flags | {"--page-size": service.block_size if service.block_size in _PAGE_SIZES else None}
-
-    entry = service.groups[0]
-    split = memory_split(
-        service.shape,
-        service.slots_per_hybrid_block,
-        speculates=service.speculative_tokens > 0,
-        has_tiers=entry.host_blocks > 0 or entry.uses_pool,
-        has_prefill_workers=service.has_prefill_workers,
-    )
+    split = _memory_split_of(service)
     return flags | (split.flags if split else {"--enable-unified-memory": True})
 
 
 def _scheduler_flags(service: Service, group: WorkerGroup) -> FlagValues:
     flags: FlagValues = {
         "--context-length": service.max_model_len,
-        "--chunked-prefill-size": group.max_num_batched_tokens,
+        "--chunked-prefill-size": _chunk_size(group),
         "--schedule-policy": "lpm" if group.admission == "longest-prefix" else None,
     }
     # With speculation, SGLang would otherwise run at most 48 requests. Ranks that share experts divide the limit.
     if service.limits_sequences or service.speculative_tokens:
         flags["--max-running-requests"] = group.max_num_seqs * (group.ranks if group.ranks_share_experts else 1)
     return flags
+
+
+def _chunk_size(group: WorkerGroup) -> int:
+    """Return the chunk size that gives each rank its simulated share. SGLang divides it only if they share experts."""
+    if group.ranks_share_experts:
+        return group.max_num_batched_tokens
+    return max(group.max_num_batched_tokens // group.ranks, 1)
 
 
 def _speculation_flags(service: Service) -> FlagValues:

@@ -6,6 +6,7 @@ from kvsim.launch.shell import THIS_HOST, FlagValues, Repeated, ShellCommand
 
 NAME = "sglang-router"
 VERSION = "0.3.2"
+ENGINE_VERSIONS: dict[str, str] = {}
 
 # Its flags for the rule of each simulated router.
 _POLICIES: dict[str, FlagValues] = {
@@ -17,14 +18,14 @@ _POLICIES: dict[str, FlagValues] = {
 
 
 def can_route(service: Service) -> bool:
-    # It answers 404 on Anthropic's API.
-    if service.engine != "sglang" or service.router not in _POLICIES or Api.MESSAGES in service.client_apis:
+    # It answers 404 on Anthropic's API, and 400 to Codex, whose tool calls lack an `id`.
+    if service.engine != "sglang" or service.router not in _POLICIES or service.client_apis != {Api.CHAT}:
         return False
     # With data-parallel attention, its `--dp-aware` sends every request to the first rank.
     if service.most_ranks > 1 and service.router_follows_prefixes:
         return False
-    # With prefill workers its cache-aware rule scatters a chat's turns, and it answers 501 on the Responses API.
-    return not service.has_prefill_workers or (service.router != "sglang" and Api.RESPONSES not in service.client_apis)
+    # With prefill workers its cache-aware rule scatters a chat's turns.
+    return not (service.has_prefill_workers and service.router == "sglang")
 
 
 def adapt_worker(command: ShellCommand, service: Service, group: WorkerGroup) -> ShellCommand:

@@ -11,6 +11,7 @@ from kvsim.launch.service import (
     GpuFacts,
     Service,
     WorkerGroup,
+    missing_sparse_kernel,
 )
 from kvsim.launch.shell import THIS_HOST, FlagValues, ShellCommand, comment, write_json_file
 from kvsim.models.shape import Shape
@@ -28,6 +29,7 @@ _LARGE_GPU_FROM_GIB = 160
 # The logs that kvsim's sizes are fitted to have this share, so the command pins it.
 _MEMORY_SHARE = 0.92
 _GRAPH_TOKENS = 512
+_AMD_ARCHITECTURES = ("cdna", "cdna4")
 # A real cache may be somewhat smaller than kvsim's estimate, so a limit that depends on its size leaves this margin.
 _SAFE_SHARE_OF_BLOCKS = 0.8
 
@@ -53,7 +55,7 @@ def graph_tokens(gpu: GpuFacts, num_gpus: int, drafts: int) -> int:
 
 
 def host_keeps_copies(gpu: GpuFacts) -> bool:
-    return gpu.architecture in ("cdna", "cdna4")
+    return gpu.architecture in _AMD_ARCHITECTURES
 
 
 def safe_recurrent_sequences(cache_blocks: int) -> int:
@@ -71,26 +73,25 @@ _CACHE_DTYPES = {
     "fp4": "nvfp4",
     "int4": "int4_per_token_head",
 }
-_LATENT_KINDS = {"latent", "sparse", "compressed"}
 
 
 def refusal(service: Service) -> str:
-    return _missing_kernel(service) or _recurrent_refusal(service)
+    return missing_sparse_kernel(service) or _cache_refusal(service) or _recurrent_refusal(service)
 
 
-def _missing_kernel(service: Service) -> str:
+def _cache_refusal(service: Service) -> str:
     """Return why no attention kernel can run this model with this cache on this GPU, or "" if one can."""
-    kinds = service.layer_kinds
-    is_latent = bool(kinds & _LATENT_KINDS)
-    architecture = service.gpu.architecture if service.gpu else None
+    is_latent = service.has_latent_attention
+    architecture = service.architecture
     dtype = service.kv_dtype
-    if architecture in ("ampere", "ada") and (needs_hopper := kinds & {"sparse", "compressed"}):
-        return f"its kernels for {min(needs_hopper)} attention need a Hopper or Blackwell GPU. Choose another --gpu"
     if dtype and dtype not in _CACHE_DTYPES:
         return f"it does not support a cache in {dtype}. Choose another --kv-dtype"
-    if is_latent and dtype in ("int8", "int4"):
+    if is_latent and dtype in ("int8", "int4", "fp4"):
         return f"its kernels for latent attention do not support a cache in {dtype}. Choose another --kv-dtype"
-    if "compressed" in kinds and dtype != "fp8" and architecture in ("hopper", "blackwell", "blackwell-rtx"):
+    is_amd = architecture in _AMD_ARCHITECTURES
+    if dtype == "fp4" and is_amd:
+        return "it supports a cache in fp4 only on NVIDIA's GPUs. Choose another --kv-dtype"
+    if "compressed" in service.layer_kinds and dtype != "fp8" and architecture and not is_amd:
         return "its default kernels for compressed attention support only an fp8 cache. Give --kv-dtype fp8"
     if architecture == "ampere" and dtype == "fp8" and (is_latent or service.checkpoint.family.needs_triton_on_ampere):
         return (
@@ -196,7 +197,7 @@ def _layout_flags(service: Service, group: WorkerGroup, machine: int) -> FlagVal
 
 def _cache_flags(service: Service, group: WorkerGroup) -> FlagValues:
     # The kernels for latent attention have block sizes of their own.
-    can_choose_block = service.block_size % _BLOCK_MULTIPLE == 0 and not service.layer_kinds & _LATENT_KINDS
+    can_choose_block = service.block_size % _BLOCK_MULTIPLE == 0 and not service.has_latent_attention
     return {
         "--gpu-memory-utilization": group.memory_share,
         "--kv-cache-dtype": _CACHE_DTYPES[service.kv_dtype] if service.kv_dtype else None,

@@ -7,6 +7,7 @@ from kvsim.launch.shell import THIS_HOST, FlagValues, Repeated, ShellCommand
 
 NAME = "vllm-router"
 VERSION = "0.1.17"
+ENGINE_VERSIONS: dict[str, str] = {}
 
 # Its name for the rule of each simulated router.
 _POLICIES = {

@@ -10,8 +10,9 @@ from kvsim.analysis.design_search.space import DesignSpace
 from kvsim.analysis.levers.changes import SEQUENCE_LIMITS
 from kvsim.errors import KvsimError
 from kvsim.hardware.parallelism import cuts_fp8_scale_blocks, valid_tensor_parallel_sizes
+from kvsim.launch.routers import find_real_router
 from kvsim.models.config import find_model
-from kvsim.serving.config import MOST_REPLICAS, Setup
+from kvsim.serving.config import DEFAULT_ROUTER, MOST_REPLICAS, Setup
 
 _DATA_PARALLEL_SIZES = (1, 2, 4, 8, 16, 32)
 # Unless nothing smaller holds the model, a replica has at most this many GPUs, and a rank at most a machine's.
@@ -38,8 +39,16 @@ def list_layouts(space: DesignSpace, setups: Sequence[Setup]) -> LayoutList:
         starts += [space.first_guess(layout) for replica in replicas for layout in _layouts_of(space, replica)]
         if not replicas:
             left_out.append(reason)
-    starts = [start for start in starts if space.build(start)]
+    starts = [start for start in starts if space.build(start) and _can_be_routed(space, start)]
     return LayoutList(starts=[_sized_for_the_contexts(space, start) for start in starts], left_out=left_out)
+
+
+def _can_be_routed(space: DesignSpace, design: Design) -> bool:
+    """Return False if the design has prefill workers that the user did not ask for, and no router could serve them."""
+    if not design.prefill_share:
+        return True
+    # Only the workers and the clients are in question, and not a rule that the user chose.
+    return find_real_router(replace(space.scenario(design).service, router=DEFAULT_ROUTER)) is not None
 
 
 def _replicas_that_start(space: DesignSpace, setup: Setup) -> tuple[list[Setup], str]:

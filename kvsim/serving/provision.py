@@ -147,7 +147,9 @@ class Hardware:
             return DEFAULT_TOKEN_BUDGET, DEFAULT_MAX_NUM_SEQS
         max_num_seqs = self.deployment.max_num_seqs
         if setup.engine == "sglang":
-            max_num_seqs = sglang.default_sequences(rank_cache_tokens / (setup.max_model_len or UNLIMITED))
+            num_contexts = rank_cache_tokens / (setup.max_model_len or UNLIMITED)
+            shape = self.deployment.placement.shape
+            max_num_seqs = sglang.default_sequences(shape, setup.data_parallel_size, num_contexts)
         return self.deployment.max_num_batched_tokens, max_num_seqs
 
     def tiers(self, setup: Setup, usual_block_size: int) -> tuple[Tier, ...]:

@@ -26,7 +26,7 @@ ENVIRONMENT = {
     # This adds /reset_prefix_cache.
     "VLLM_SERVER_DEV_MODE": "1",
 }
-_PATIENCE_SECONDS = 600
+PATIENCE_SECONDS = 600
 
 
 @dataclass
@@ -38,12 +38,12 @@ class Server:
     errors: Path
 
     def get(self, path):
-        response = requests.get(self.url + path, timeout=_PATIENCE_SECONDS)
+        response = requests.get(self.url + path, timeout=PATIENCE_SECONDS)
         response.raise_for_status()
         return response
 
     def post(self, path, body=None, headers=None):
-        response = requests.post(self.url + path, json=body, headers=headers, timeout=_PATIENCE_SECONDS)
+        response = requests.post(self.url + path, json=body, headers=headers, timeout=PATIENCE_SECONDS)
         assert response.ok, response.text
         return response
 
@@ -73,29 +73,35 @@ def serving(folder, *flags, capacity, environment=None):
         *("--num-gpu-blocks-override", capacity + 1),
         *flags,
     ]
-    with server.log.open("w") as log, server.errors.open("w") as errors:
+    with running(command, server.log, server.errors, env=os.environ | ENVIRONMENT | (environment or {})) as process:
+        wait_until(lambda: server.get("/health"), process, server.log, server.errors)
+        yield server
+
+
+@contextmanager
+def running(command, log, errors, **options):
+    """Run a command with these options of `Popen`, and end it and its children afterwards. Its output goes to files."""
+    log.write_text("")
+    errors.write_text("")
+    with log.open("a") as stdout, errors.open("a") as stderr:
         process = subprocess.Popen(
-            list(map(str, command)),
-            stdout=log,
-            stderr=errors,
-            env=os.environ | ENVIRONMENT | (environment or {}),
-            start_new_session=True,
+            list(map(str, command)), stdout=stdout, stderr=stderr, start_new_session=True, **options
         )
     try:
-        _wait_until_healthy(server, process)
-        yield server
+        yield process
     finally:
-        # The engine is a second process in the same group.
+        # vLLM's engine is a second process in the same group.
         with suppress(ProcessLookupError):
             os.killpg(process.pid, signal.SIGKILL)
         process.wait()
 
 
-def _wait_until_healthy(server, process):
-    deadline = time.monotonic() + _PATIENCE_SECONDS
+def wait_until(is_ready, process, *logs):
+    """Return once `is_ready` gives a true value. If the process ends first, raise with the ends of its logs."""
+    deadline = time.monotonic() + PATIENCE_SECONDS
     while process.poll() is None and time.monotonic() < deadline:
         with suppress(requests.RequestException):
-            server.get("/health")
-            return
+            if is_ready():
+                return
         time.sleep(0.5)
-    raise RuntimeError(f"vLLM did not start:\n{server.log.read_text()[-4000:]}\n{server.errors.read_text()[-4000:]}")
+    raise RuntimeError("\n".join([f"{process.args} did not start:", *(log.read_text()[-4000:] for log in logs)]))

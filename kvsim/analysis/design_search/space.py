@@ -56,8 +56,9 @@ class DesignSpace:
         design = Design(layout=layout, workers=layout.fewest_workers, prefill_share=layout.prefill_share)
         choices = dict(_USUAL_CHOICES)
         # A router that was chosen on purpose is the one to beat.
-        if not layout.setup.router and (plain := self.build(design)):
-            choices["router"] = cache_aware_routers(plain.scenario.service, with_a_command=True)[0]
+        plain = None if layout.setup.router else self.build(design)
+        if plain and (routers := cache_aware_routers(plain.scenario.service, with_a_command=True)):
+            choices["router"] = routers[0]
         for lever, value in choices.items():
             if not self.is_free(lever):
                 continue

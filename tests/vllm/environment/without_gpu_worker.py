@@ -9,8 +9,6 @@ import time
 from dataclasses import dataclass
 
 import torch
-from vllm.v1.core.single_type_kv_cache_manager import FullAttentionManager
-from vllm.v1.kv_cache_interface import AttentionSpec, KVCacheLayerConfig, ManagerConfig
 from vllm.v1.outputs import ModelRunnerOutput
 from vllm.v1.worker.worker_base import CompilationTimes, WorkerBase
 
@@ -46,13 +44,14 @@ class NoGpuWorker(WorkerBase):
         num_computed_tokens = dict(zip(running.req_ids, running.num_computed_tokens, strict=True))
         for request in step.scheduled_new_reqs:
             answer = (request.sampling_params.extra_args or {}).get("answer", [])
-            self.scripts[request.req_id] = Script(len(request.prompt_token_ids), len(request.prefill_token_ids), answer)
+            prefill = request.prefill_token_ids or request.prompt_token_ids
+            self.scripts[request.req_id] = Script(len(request.prompt_token_ids), len(prefill), answer)
             num_computed_tokens[request.req_id] = request.num_computed_tokens
         sampled = [
             self.scripts[request_id].sample(num_computed_tokens[request_id] + num_new_tokens)
             for request_id, num_new_tokens in step.num_scheduled_tokens.items()
         ]
-        self.output = ModelRunnerOutput(req_ids=list(step.num_scheduled_tokens), sampled_token_ids=sampled)
+        self.output = self.output_of(list(step.num_scheduled_tokens), sampled)
         if not sampled:
             return self.output
         if STEP_SECONDS:
@@ -63,7 +62,14 @@ class NoGpuWorker(WorkerBase):
     def sample_tokens(self, grammar_output):
         return self.output
 
+    def output_of(self, request_ids, sampled):
+        return ModelRunnerOutput(req_ids=request_ids, sampled_token_ids=sampled)
+
     def get_kv_cache_layer_configs(self):
+        # Dynamo's older vLLM lacks these.
+        from vllm.v1.core.single_type_kv_cache_manager import FullAttentionManager
+        from vllm.v1.kv_cache_interface import AttentionSpec, KVCacheLayerConfig, ManagerConfig
+
         spec = AttentionSpec(block_size=self.cache_config.block_size, num_kv_heads=1, head_size=8, dtype=torch.bfloat16)
         return {"layer.0": KVCacheLayerConfig(ManagerConfig(FullAttentionManager, FullAttentionManager.Params()), spec)}
 
