@@ -131,6 +131,14 @@ def test_tables_and_spans_carry_their_tier(bill_of):
     assert bill_of(otlp([("trace", "span", "", 0, attributes)]))["spent_cost"] == 500
 
 
+def test_a_request_log_pays_for_the_tier_that_was_given(bill_of):
+    line = {"timestamp": EPOCH, "model": "gpt-5.5", "service_tier": "priority"}
+    line["messages"] = [{"role": "user", "content": "word " * 800}]
+    response = {"usage": {"prompt_tokens": 1000, "prompt_tokens_details": {"cached_tokens": 0}}}
+    assert bill_of([line | {"response": response}])["spent_cost"] == 2500
+    assert bill_of([line | {"response": response | {"service_tier": "default"}}])["spent_cost"] == 1000
+
+
 def test_one_hour_writes_cost_twice_in_pi_and_litellm(bill_of):
     def pi_answer(time, read, written):
         usage = {"input": 0, "output": 50, "cacheRead": read, "cacheWrite": written, "cacheWrite1h": written}
@@ -193,3 +201,9 @@ def test_diagnose_advises_only_a_lifetime_that_the_provider_sells(cli, tmp_path,
     assert [(lever["setting"], lever["saved_tokens"]) for lever in document["levers"]] == [
         (seconds, 1600) for seconds in advice
     ]
+
+
+def test_langfuse_has_the_tier_among_the_parameters(bill_of):
+    line = {"id": "g", "traceId": "t", "type": "GENERATION", "startTime": date(0), "model": "gpt-5.5"}
+    line |= {"usageDetails": {"input": 1000, "output": 5}, "modelParameters": {"service_tier": "flex"}}
+    assert bill_of([line])["spent_cost"] == 500

@@ -5,6 +5,7 @@ Only an observation of the type `generation` is a call. Here "trace" has Langfus
 
 import re
 
+from kvsim.ingest.formats.billing_terms import read_billing_terms
 from kvsim.ingest.formats.calls import FIVE_MINUTES, ONE_HOUR, Call, LeftOut, generates_no_text, provider_of
 from kvsim.ingest.formats.chat import render_chat
 from kvsim.ingest.formats.prompts import PromptReader
@@ -74,6 +75,7 @@ class LangfuseReader(PromptReader):
         if not is_empty(row.value("completion_start_time")):
             call.ttft = self.clock.read(row, "completion_start_time") - call.arrival
         _read_counts(call, row)
+        read_billing_terms(call, [row.child("model_parameters")])
         if not is_empty(prompt := decoded(row.value("input"))):
             body = prompt if isinstance(prompt, dict) and "messages" in prompt else {"messages": prompt}
             text = render_chat(body.get("tools"), body.get("system"), body["messages"])

@@ -10,6 +10,7 @@ from dataclasses import replace
 from typing import Any
 
 from kvsim.errors import TraceError
+from kvsim.ingest.formats.billing_terms import read_billing_terms
 from kvsim.ingest.formats.calls import (
     Call,
     LeftOut,
@@ -99,6 +100,11 @@ def _is_aiperf_text(row: Row) -> bool:
     return row.has("text_input") and _is_aiperf(row)
 
 
+def _usages(row: Row, response: Row) -> list[Row]:
+    """Return the objects in which a line may hold the provider's usage, the likeliest first."""
+    return [response.child("usage"), row.child("usage"), row.child("metadata").child("usage_object")]
+
+
 def _first_value(rows: Iterable[Row], *names: str) -> Any:
     """Return the first value that any of the rows has under any of the names, skipping empty ones, or None."""
     return next((value for row in rows for name in names if not is_empty(value := row.value(name)) and value), None)
@@ -183,6 +189,7 @@ class RequestLogReader(ColumnReader):
         call.model = cache_key(model, row, *settings)
         call.provider = provider_of(model)
         self._read_answer(call, row, response, layout, fields)
+        read_billing_terms(call, [*_usages(row, response), response, row, *settings])
         if prompt_body is not None:
             self._read_prompt(call, settings, response)
         elif call.input_tokens == UNKNOWN:
@@ -269,8 +276,7 @@ class RequestLogReader(ColumnReader):
 
     def _read_answer(self, call: Call, row: Row, response: Row, layout: TableLayout, fields: Row) -> None:
         """Set the call's token counts, why its answer ended, and the first tool that it called."""
-        usages = [response.child("usage"), row.child("usage"), row.child("metadata").child("usage_object"), row]
-        read_usage(call, usages)
+        read_usage(call, [*_usages(row, response), row])
         if name := layout.columns.get("input_tokens"):
             call.input_tokens = fields.count(name, 0) or UNKNOWN
         call.output_tokens = call.output_tokens or row.count("output_length", 0)
