@@ -60,6 +60,10 @@ _UNREADABLE_FORMATS = {
         "the output of `codex exec --json`, a format that kvsim does not read: it has only each turn's sums. "
         "Pass ~/.codex/sessions, which has the calls"
     ),
+    rb"(^|\n)(# TYPE )?(vllm|sglang):\w+[{ ]": (
+        "a scrape of a server's /metrics, which lists no requests. Give it to `kvsim diagnose` with --metrics, and "
+        "two as --metrics EARLIER,LATER"
+    ),
 }
 # Columns which suggest that a table's rows are requests to a model.
 _REQUEST_ROLES = {"session", "agent", "model", "duration", "end", "stop", *COUNT_ROLES}

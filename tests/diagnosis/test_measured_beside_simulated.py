@@ -119,6 +119,20 @@ def test_each_way_of_losing_hits_is_told_apart(cause, server):
     assert (findings["regime"], findings["measured"]["withheld_verdict"]) == ("unexplained", "unconstrained")
 
 
+def test_answers_that_are_not_reused_hide_no_lost_prefix():
+    log = traffic().assign(completion_tokens=390)
+    # Long first prompts would make the answers a small part of what is computed.
+    log["prompt_tokens"] -= 38_400
+    log["cached_tokens"] = (log.prompt_tokens - 400).where(log.duplicated("session_id"), 0)
+    assert causes(diagnosed(log)) == ["answers_not_reused"]
+    assert diagnosed(log, output_reuse=False)["measured"]["agrees"]
+
+    log.loc[log.session_id.isin(BROKEN_SESSIONS), "cached_tokens"] = 0
+    findings = diagnosed(log)
+    assert causes(findings) == ["some_sessions", "answers_not_reused"]
+    assert {session["session"] for session in findings["measured"]["short_sessions"]} == BROKEN_SESSIONS
+
+
 def test_a_cache_that_was_described_too_small_is_not_called_the_limit(healthy):
     findings = diagnosed(healthy, capacity=10_000)
     assert (findings["measured"]["withheld_verdict"], causes(findings)) == ("cache", ["larger_cache"])
@@ -148,7 +162,8 @@ def test_what_was_measured_elsewhere_or_under_another_load_is_not_compared(broke
 def test_requests_that_report_nothing_count_in_neither_column(healthy):
     partly = healthy.assign(cached_tokens=healthy.cached_tokens.where(healthy.cached_tokens > 0))
     computed = figures(kvsim.diagnose(partly).findings)["computed_tokens"]
-    assert computed["measured"] == computed["simulated"] == 30 * 19 * 400
+    # Of each later turn's 400 new tokens, three whole blocks are the previous answer.
+    assert computed["measured"] == computed["simulated"] == 30 * 19 * (400 - 48)
 
 
 def scrape_of(log, path, **server):
@@ -174,6 +189,7 @@ def test_two_scrapes_on_the_command_line_are_never_overwritten(cli, tmp_path, br
     later = scrape_of(broken, tmp_path / "later.txt", blocks=150_001)
     command = ("diagnose", tmp_path / "log.csv", "--metrics", earlier, "--metrics", later)
     assert "The scrapes cover the 500 requests between them." in cli.output(*command)
+    assert "Give it to `kvsim diagnose` with --metrics" in cli.error(*command[:-2], later)
     assert "would be lost" in cli.error(*command, "--html", later)
 
 

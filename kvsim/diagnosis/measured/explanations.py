@@ -14,7 +14,7 @@ from kvsim.ingest.scrapes import ServerMetrics
 from kvsim.policy.loader import builtin
 from kvsim.replay.replay import replay
 from kvsim.stats import nearest_rank, total
-from kvsim.trace.measured import most_hit_tokens
+from kvsim.trace.measured import allowed_hit_tokens, most_hit_tokens
 from kvsim.trace.trace import SECOND, Provider, Trace
 
 # A pattern explains a gap if it accounts for this share of it.
@@ -54,7 +54,7 @@ def explain_gaps(
     computes_more = first_with_gap(figures, "computed_tokens", "higher")
     computes_less = first_with_gap(figures, "computed_tokens", "lower")
     if computes_more and computes_more.source == "log" and pairs:
-        explanations.append(_lost_hits(pairs, sessions))
+        explanations += _lost_hits(pairs, sessions)
     elif computes_more and not explanations:
         explanations.append(
             Explanation(
@@ -111,15 +111,39 @@ def _from_scrapes(figures: Sequence[Figure], trace: Trace, metrics: ServerMetric
     return [Explanation(cause=cause, words=words) for cause, words in words_by_cause.items()]
 
 
-def _lost_hits(pairs: Pairs, sessions: Sequence[ShortSession]) -> Explanation:
-    """Return the first cause whose pattern fits the requests for which the server computed more."""
-    if not pairs.sum_with_hits(pairs.trace.reported_hit_tokens):
-        return Explanation(
-            cause="caching_off",
-            words="The log reports no hit at all. Either prefix caching is off, or the log has 0 where the server "
-            "said nothing: vLLM needs --enable-prompt-tokens-details, and SGLang --enable-cache-report.",
+def _lost_hits(pairs: Pairs, sessions: Sequence[ShortSession]) -> list[Explanation]:
+    """Return why the server computed more: because it lost earlier prompts, or earlier answers, or both."""
+    trace = pairs.trace
+    if not pairs.sum_with_hits(trace.reported_hit_tokens):
+        words = (
+            "The log reports no hit at all. Either prefix caching is off, or the log has 0 where the server said "
+            "nothing: vLLM needs --enable-prompt-tokens-details, and SGLang --enable-cache-report."
         )
+        return [Explanation(cause="caching_off", words=words)]
+
     lost_tokens = np.maximum(pairs.extra_tokens, 0)
+    lost_prompt_tokens = np.where(_misses_earlier_prompts(pairs), lost_tokens, 0)
+    share_in_prompts = lost_prompt_tokens.sum() / lost_tokens.sum()
+    explanations = []
+    if share_in_prompts > 1 - _EXPLAINED_SHARE:
+        explanations.append(_lost_prompts(pairs, lost_prompt_tokens, sessions))
+    if share_in_prompts < _EXPLAINED_SHARE:
+        words = (
+            f"{1 - share_in_prompts:.0%} of the lost hits are on each agent's previous answer. A server cannot hit an "
+            "answer that comes back changed, as when its reasoning is dropped. --no-output-reuse simulates that."
+        )
+        explanations.append(Explanation(cause="answers_not_reused", words=words))
+    return explanations
+
+
+def _misses_earlier_prompts(pairs: Pairs) -> np.ndarray:
+    """Return, by request, whether the server missed over a block of what earlier prompts had sent."""
+    trace = pairs.trace
+    return np.less(trace.reported_hit_tokens + trace.block_size, allowed_hit_tokens(trace))
+
+
+def _lost_prompts(pairs: Pairs, lost_tokens: np.ndarray, sessions: Sequence[ShortSession]) -> Explanation:
+    """Return the first cause whose pattern fits the tokens that each request lost."""
     explanation = (
         _smaller_cache(pairs, lost_tokens)
         or _one_period(pairs, lost_tokens)
@@ -151,7 +175,9 @@ def _smaller_cache(pairs: Pairs, lost_tokens: np.ndarray) -> Explanation | None:
         else:
             large_enough = middle
 
-    also_lost = np.clip(np.nan_to_num(computed_with(too_small) - pairs.simulated.computed_tokens), 0, None)
+    # Whether answers are reused is a question of its own.
+    least_computed = np.maximum(pairs.simulated.computed_tokens, pairs.trace.input_tokens - pairs.allowed_hit_tokens)
+    also_lost = np.where(pairs.has_hits, np.maximum(computed_with(too_small) - least_computed, 0), 0)
     if np.minimum(lost_tokens, also_lost).sum() < _MIN_OVERLAP * np.maximum(lost_tokens, also_lost).sum():
         return None
     size = text.compact(too_small * pairs.trace.block_size)
@@ -194,9 +220,9 @@ def _some_sessions(pairs: Pairs, lost_tokens: np.ndarray, sessions: Sequence[Sho
     ):
         return None
     words = (
-        f"{share_of_loss:.0%} of the lost hits are in {len(sessions):,} of the {trace.sessions:,} sessions. Their "
-        "clients may change the start of each prompt, with a timestamp, reordered tools or a new cache salt. Or "
-        "their requests lack the session id by which a router keeps them on one replica."
+        f"{share_of_loss:.0%} of the hits lost on earlier prompts are in {len(sessions):,} of the {trace.sessions:,} "
+        "sessions. Their clients may change the start of each prompt, with a timestamp, reordered tools or a new cache "
+        "salt. Or their requests lack the session id by which a router keeps them on one replica."
     )
     measured_ttft, simulated_ttft = pairs.times("ttft_seconds", ~in_short_session)
     if len(measured_ttft) >= FEWEST_TIMED_REQUESTS:
@@ -218,7 +244,7 @@ def _extra_hits(pairs: Pairs | None) -> Explanation:
     reported = np.where(pairs.has_hits, trace.reported_hit_tokens, 0)
     gained = np.maximum(-pairs.extra_tokens, 0)
     never_sent = np.clip(reported - most_hit_tokens(trace), 0, gained).sum()
-    answers = np.clip(reported - pairs.allowed_hit_tokens, 0, gained).sum() - never_sent
+    answers = np.clip(reported - allowed_hit_tokens(trace), 0, gained).sum() - never_sent
     kept = gained.sum() - never_sent - answers
     if never_sent >= max(answers, kept):
         return Explanation(
@@ -229,7 +255,7 @@ def _extra_hits(pairs: Pairs | None) -> Explanation:
     if answers >= kept:
         return Explanation(
             cause="reused_answers",
-            words="The server also hits each agent's previous answer, which the simulation computed again.",
+            words="The server also hits each agent's previous answer. --output-reuse simulates that.",
         )
     return larger_cache
 
