@@ -33,7 +33,7 @@ def text(session, count):
 
 def block_ids(session, count, first=0):
     """Return an id for each whole block of a prompt and one for its partly filled last block, offset by `first`."""
-    whole = [first + tokens(session, count)[at] for at in range(0, count - 15, 16)]
+    whole = [first + token for token in tokens(session, count)[: max(count - 15, 0) : 16]]
     return [*whole, first + 10**6 + count]
 
 

@@ -2,9 +2,9 @@
 
 from array import array
 from collections import defaultdict
-from collections.abc import Hashable, Mapping, Sequence
+from collections.abc import Hashable, Iterable, Mapping, Sequence
 from dataclasses import replace
-from typing import Protocol
+from typing import Any, Protocol
 
 import numpy as np
 
@@ -54,6 +54,9 @@ class Numbering(dict[Hashable, int]):
         self[key] = len(self)
         return self[key]
 
+    def numbers_of(self, keys: Iterable[Hashable]) -> list[int]:
+        return list(map(self.__getitem__, keys))
+
 
 class Lanes(Protocol):
     """Anything that has laid chains out on lanes."""
@@ -74,7 +77,9 @@ class ChainBuilder:
         if length > MAX_CHAIN_BLOCKS:
             raise TraceError(f"a prompt of {length:,} blocks is past the limit of {MAX_CHAIN_BLOCKS:,}")
         lane, old_length = chain
-        shared = min(shared, old_length, length)
+        # This runs once for every request, and min() would be half of its time.
+        if shared > old_length or shared > length:
+            shared = min(old_length, length)
         while lane >= 0 and self.start[lane] >= shared:
             lane = self.parent[lane]
         if length == shared:
@@ -111,6 +116,11 @@ class SparseColumn:
     def set(self, request: int, value: float) -> None:
         self.requests.append(request)
         self.values.append(value)
+
+    def set_from(self, first_request: int, values: Sequence[float]) -> None:
+        """Set the values of consecutive requests."""
+        self.requests.extend(range(first_request, first_request + len(values)))
+        self.values.extend(values)
 
     def to_array(self, num_requests: int, missing_value: np.generic) -> np.ndarray:
         """Return the whole column, with `missing_value` wherever none was set."""
@@ -200,12 +210,47 @@ class Builder:
             self.agents[session_number, agent], self.kinds[kind], stop, provider, *chain, self.file, self.line,
         ])  # fmt: skip
 
-    def add_like_last(self, **columns: Sequence[int]) -> None:
-        """Add requests that differ from the one added last only in these columns."""
-        rows = np.tile(self._values[-len(_FIELDS) :], (len(columns["arrival"]), 1))
-        for name, values in columns.items():
-            rows[:, _FIELDS.index(name)] = values
-        self._values.frombytes(rows.tobytes())
+    def add_all(self, columns: Mapping[str, Sequence[Any]], extra_columns: Mapping[str, Sequence[float]]) -> None:
+        """Add many requests of the current file, as `add` would one by one.
+
+        `columns` has a list for `line`, for `lane` and `length` in place of the chain, and for each of `add`'s
+        arguments that is given. `extra_columns` has the user's own numbers, with NaN for none.
+        """
+        count = len(columns["line"])
+        first = len(self)
+        missing = [None] * count
+        sessions = [UNKNOWN if name is None else self.sessions[name] for name in columns.get("session", missing)]
+        labels = {
+            "session": sessions,
+            "agent": self.agents.numbers_of(zip(sessions, columns.get("agent", missing), strict=True)),
+            "kind": self.kinds.numbers_of(columns["kind"]),
+        }
+        defaults = {"duration": UNKNOWN, "reported_hit_tokens": UNKNOWN, "file": self.file}
+        rows = array("q", [defaults.get(name, 0) for name in _FIELDS]) * count
+        for index, name in enumerate(_FIELDS):
+            if name in columns or name in labels:
+                rows[index :: len(_FIELDS)] = array("q", labels.get(name) or columns[name])
+        self._values += rows
+
+        for name, numbering in (("tool", self.tools), ("model", self.models)):
+            if any(columns.get(name, ())):
+                self._optional[name].set_from(first, [numbering[label or ""] for label in columns[name]])
+        if "hint" in columns:
+            self._optional["hint"].set_from(first, [np.nan if hint is None else hint for hint in columns["hint"]])
+        for name in ("written_tokens", "service_tier", "region"):
+            if name in columns:
+                self._optional[name].set_from(first, columns[name])
+        if "ttft" in columns:
+            durations = columns.get("duration", [UNKNOWN] * count)
+            times = zip(columns["ttft"], durations, columns.get("output_tokens", [0] * count), strict=True)
+            ttfts = [ttft if _is_measured(ttft, duration, output) else UNKNOWN for ttft, duration, output in times]
+            self._optional["ttft"].set_from(first, ttfts)
+        for name, values in extra_columns.items():
+            self._extra[name].set_from(first, values)
+
+    def set_optional(self, name: str, request: int, value: float) -> None:
+        """Set an optional column of a request that has been added. Requests count from 0, in the order of adding."""
+        self._optional[name].set(request, value)
 
     def join_sessions(self, joined_to: dict[Hashable, Hashable], as_subagents: bool) -> None:
         """Merge each session in `joined_to` into the one that it maps to: as a subagent, or as more turns."""

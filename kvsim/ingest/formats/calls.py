@@ -5,7 +5,7 @@ from collections.abc import Hashable, Iterable
 from dataclasses import dataclass
 from enum import Enum
 from functools import lru_cache
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -16,6 +16,9 @@ from kvsim.trace.trace import UNKNOWN, Follows, Provider, Region, ServiceTier, S
 
 # Where a record is: the index of its file among those read, and its line number.
 Place = tuple[int, int]
+
+# Many calls at once: a list for each field of Call that their log has.
+CallColumns = dict[str, list[Any]]
 
 # The two cache lifetimes that Anthropic offers, in seconds.
 FIVE_MINUTES = 300
@@ -128,6 +131,11 @@ class Call:
     repeated_output_tokens: int = UNKNOWN
 
 
+def call_at(calls: CallColumns, index: int, place: Place) -> Call:
+    """Return one of many calls as a Call."""
+    return Call(place=place, **{field: values[index] for field, values in calls.items()})
+
+
 @lru_cache(maxsize=1024)
 def provider_of(model: str) -> Provider:
     """Return the provider whose caching rules apply to a model, judged by the model's name."""
@@ -163,6 +171,13 @@ def cache_key(model: str, *rows: Row) -> Hashable:
     """Return the model with any salt or adapter in these rows. Requests with different keys share no block."""
     extras = {(name, str(value)) for row in rows for name in _KEY_FIELDS if not is_empty(value := row.value(name))}
     return (model, *sorted(extras)) if extras else model
+
+
+def model_in(key: Hashable) -> str:
+    """Return the model's name in a cache key, which may also have a salt, an adapter or an image."""
+    while isinstance(key, tuple):
+        key = key[0]
+    return str(key)
 
 
 def is_failure(status: str) -> bool:

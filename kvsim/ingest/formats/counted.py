@@ -1,110 +1,46 @@
-"""Reconstructs which prompts share a prefix, for logs that have token counts but neither ids nor text.
+"""Defines CountedReader, the base of the readers whose logs have no block ids."""
 
-An agent's prompt is taken to extend its previous prompt, unless it is shorter or follows a compaction.
-"""
+from array import array
 
-from collections import Counter
-from collections.abc import Hashable
+import numpy as np
 
 from kvsim.errors import TraceError
-from kvsim.ingest.formats.calls import Call
+from kvsim.ingest.formats._reconstruction import ChainReconstruction
+from kvsim.ingest.formats.calls import Call, CallColumns
 from kvsim.ingest.formats.reader import DEFAULT_BLOCK_SIZE, Reader
 from kvsim.settings import ReadOptions
-from kvsim.trace.builder import EMPTY_CHAIN, Chain, ChainBuilder
-from kvsim.trace.trace import Follows
+from kvsim.trace.builder import EMPTY_CHAIN, Chain, Numbering
+from kvsim.trace.trace import UNKNOWN
 
 RECONSTRUCTED = (
     "Chains are reconstructed from token counts: a prompt is taken to extend its agent's previous one, "
     "unless it shrank or was compacted."
 )
-# If a subagent's first call hit this share of the main agent's latest prompt, it is a fork of that prompt. The call
-# that writes a compaction's summary is one such fork.
-_FORK_SHARE = 0.9
-
-
-class ChainReconstruction:
-    """Builds a chain for each call from the calls before it. Calls must be given in order of arrival."""
-
-    def __init__(self, block_size: int, row_counts: Counter[str]) -> None:
-        self.block_size = block_size
-        self.row_counts = row_counts
-        self.lanes = ChainBuilder()
-        # Each call's chain without its partly filled last block, which is all that a later prompt can share.
-        self.whole_chains: dict[Call, Chain] = {}
-        # The latest call by session, agent and model, and by session and agent alone.
-        self._latest: dict[Hashable, Call] = {}
-        self._latest_on_any_model: dict[Hashable, Call] = {}
-        # The latest chain in any session, by model and by whether a main agent sent it. Such calls are likely to have
-        # the same system prompt.
-        self._latest_of_kind: dict[Hashable, Chain] = {}
-
-    def previous(self, call: Call) -> Call | None:
-        """Return the call that this one continues: the one that the log names, or else its agent's latest."""
-        if call.continues and call.continues in self.whole_chains and call.continues.model == call.model:
-            return call.continues
-        return self._latest.get((call.session, call.agent, call.model))
-
-    def from_counts(self, call: Call) -> Chain:
-        """Return a chain for a call of which only the token counts are known.
-
-        The provider's hit count says what its cache held, not what the prompts share. So it is used only where nothing
-        else is known: for how much a first prompt or a rewritten prompt shares with an earlier one.
-        """
-        reported_blocks = max(call.reported_hit_tokens, 0) // self.block_size
-        previous = self.previous(call)
-        if previous is None:
-            base = self._base_of_first_call(call, reported_blocks)
-            shared_blocks = reported_blocks
-        else:
-            base = self.whole_chains[previous]
-            if previous.num_compactions != call.num_compactions:
-                self.row_counts["prompts after a compaction"] += 1
-                shared_blocks = reported_blocks
-            elif call.input_tokens < previous.input_tokens:
-                self.row_counts["prompts that shrank"] += 1
-                shared_blocks = reported_blocks
-            else:
-                _, shared_blocks = base
-        return self.lanes.extend(base, shared_blocks, call.input_tokens // self.block_size)
-
-    def _base_of_first_call(self, call: Call, reported_blocks: int) -> Chain:
-        """Return the earlier chain that explains the hits of an agent's first call, or the empty chain if none does."""
-        if main_call := self._latest.get((call.session, None, call.model)):
-            main_chain = self.whole_chains[main_call]
-            _, main_blocks = main_chain
-            if 0 < _FORK_SHARE * main_blocks <= reported_blocks:
-                return main_chain
-        similar_chain = self._latest_of_kind.get((call.model, call.agent is None), EMPTY_CHAIN)
-        _, similar_blocks = similar_chain
-        return similar_chain if similar_blocks >= reported_blocks else EMPTY_CHAIN
-
-    def remember(self, call: Call, chain: Chain) -> None:
-        """Record a call's chain, and set its `lifetime` and `follows` from its agent's previous call."""
-        whole_blocks = call.input_tokens // self.block_size
-        previous = self.previous(call)
-        self.whole_chains[call] = self.lanes.extend(chain, whole_blocks, whole_blocks)
-        self._latest_of_kind[call.model, call.agent is None] = self.whole_chains[call]
-        if previous and not call.lifetime:
-            call.lifetime = previous.lifetime
-        if before := self._latest_on_any_model.get((call.session, call.agent)):
-            if before.num_compactions < call.num_compactions:
-                call.follows = Follows.COMPACTION
-            elif before.model != call.model:
-                call.follows = Follows.MODEL_CHANGE
-        if call.session is not None:
-            self._latest[call.session, call.agent, call.model] = call
-            self._latest_on_any_model[call.session, call.agent] = call
 
 
 class CountedReader(Reader):
-    """The base of readers whose logs have no block ids. A subclass fills `calls`, and `complete` builds chains."""
+    """Collects calls, and builds their chains in `complete`, once they can be taken in order of arrival.
+
+    A subclass fills `calls`. If a log may have millions and needs no more than their columns, it uses `add_counted`.
+    """
 
     def __init__(self, trace_name: str, options: ReadOptions) -> None:
         super().__init__(trace_name, options)
         self.calls: list[Call] = []
+        # For each request in the builder that waits for its chain: a number for its model, salt and so on.
+        self.key_of_request = array("q")
+        self._key_numbers = Numbering()
+
+    def add_counted(self, calls: CallColumns, extra_columns: dict[str, list[float]]) -> None:
+        """Add many calls of the current file that have only token counts. They have a column `line` too."""
+        self.add_all(calls, extra_columns)
+        if "model" in calls:
+            self.key_of_request.extend(self._key_numbers.numbers_of(calls["model"]))
+        else:
+            self.key_of_request += array("q", [self._key_numbers[""]]) * len(calls["line"])
 
     def chain_for(self, call: Call, chains: ChainReconstruction) -> Chain:
-        """Return the chain of a call's prompt."""
+        """Return the chain of a call that has a `prompt`."""
         return chains.from_counts(call)
 
     def check_has_prefix_information(self, advice: str) -> None:
@@ -122,24 +58,45 @@ class CountedReader(Reader):
         self.caveats.append(f"No {problem}.")
 
     def complete(self) -> None:
-        """Build a chain for each of `calls` in order of arrival, and add them to the trace."""
+        """Add `calls` to the builder, and give a chain to every request there."""
         self.chosen_block_size = self.options.block_size or DEFAULT_BLOCK_SIZE
-        chains = ChainReconstruction(self.chosen_block_size, self.row_counts)
-        for call in sorted(self.calls, key=lambda call: (call.arrival, call.input_tokens, str(call.session))):
-            chain = self.chain_for(call, chains)
-            chains.remember(call, chain)
+        self.calls.sort(key=lambda call: (call.arrival, call.input_tokens, str(call.session)))
+        for call in self.calls:
             self.builder.file, self.builder.line = call.place
-            self.add(call, chain)
+            self.add(call, EMPTY_CHAIN)
+            self.key_of_request.append(self._key_numbers[call.model])
+        if not self.key_of_request:
+            return
+        keys = np.frombuffer(self.key_of_request, np.int64)
+        chains = ChainReconstruction(self.builder, keys, self.calls, self.chosen_block_size, self.row_counts)
+        order = self._order_of_arrival()
+        chains.build(order, lambda call: self.chain_for(call, chains))
         self.lanes = chains.lanes
-        self._warn_of_duplicates()
+        self._warn_of_duplicates(order)
         self._check_calls_without_text()
 
-    def _warn_of_duplicates(self) -> None:
-        """Add a caveat if some calls look like duplicates, although no id proves it."""
+    def _order_of_arrival(self) -> np.ndarray:
+        """Return the builder's rows by arrival. Ties go by length and session, so the files' order does not matter."""
+        if self.calls:
+            # They were sorted before they were added.
+            return np.arange(len(self.calls), dtype=np.int32)
+        column = self.builder.column
+        # A request without a session has the number -1, which indexes the last entry.
+        names = [*map(str, self.builder.sessions), str(None)]
+        session_rank = np.argsort(sorted(range(len(names)), key=names.__getitem__))
+        keys = column("line"), session_rank[column("session")], column("input_tokens"), column("arrival")
+        return np.lexsort(keys).astype(np.int32)
+
+    def _warn_of_duplicates(self, order: np.ndarray) -> None:
+        """Add a caveat if some calls look like duplicates, although no id proves it. `order` is that of arrival."""
+        sorted_by = [self.builder.column(name) for name in ("arrival", "input_tokens", "session")]
+        is_like_next = np.logical_and.reduce([np.diff(column[order]) == 0 for column in sorted_by])
+        columns = [*sorted_by, self.builder.column("agent"), self.key_of_request]
+        rows = np.union1d(order[:-1][is_like_next], order[1:][is_like_next]).tolist()
         distinct = {
-            (call.arrival, call.session, call.agent, call.model, call.input_tokens, call.prompt) for call in self.calls
+            (*(column[row] for column in columns), self.calls[row].prompt if self.calls else None) for row in rows
         }
-        if num_duplicates := len(self.calls) - len(distinct):
+        if num_duplicates := len(rows) - len(distinct):
             self.caveats.append(
                 f"{num_duplicates:,} requests equal another in time, session and prompt, and are kept. "
                 "If they are duplicates, a request_id would tell."
@@ -147,12 +104,14 @@ class CountedReader(Reader):
 
     def _check_calls_without_text(self) -> None:
         """Add caveats about the chains that rest on counts alone. Raise if nothing at all links any two calls."""
-        without_text = [call for call in self.calls if call.prompt is None]
-        if without_text:
+        lacks_text = np.ones(len(self.builder), bool)
+        lacks_text[: len(self.calls)] = [call.prompt is None for call in self.calls]
+        if lacks_text.any():
             self.caveats.append(RECONSTRUCTED)
-        num_without_session = sum(call.session is None for call in without_text)
-        has_other_links = any(call.reported_hit_tokens > 0 or call.continues for call in without_text)
-        if 1 < num_without_session == len(self.calls) and not has_other_links:
+        num_without_session = np.count_nonzero(lacks_text & (self.builder.column("session") == UNKNOWN))
+        has_hits = (self.builder.column("reported_hit_tokens") > 0).any()
+        has_other_links = has_hits or any(call.continues for call in self.calls)
+        if 1 < num_without_session == len(self.builder) and not has_other_links:
             raise TraceError(
                 f"{self.trace_name}: its requests name no session, so there is no prefix information. "
                 "If a column does, give --column session=NAME"

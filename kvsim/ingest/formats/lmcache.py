@@ -1,6 +1,6 @@
 """Reads LMCache's agent traces, in which each row has a prompt (`input`) and its answer (`output`) as strings."""
 
-from kvsim.ingest.formats.calls import Call
+from kvsim.ingest.formats.calls import CallColumns, LoggedAnswer, LoggedPrompt
 from kvsim.ingest.formats.table import TableReader
 from kvsim.ingest.records.columns import TableLayout, is_number
 from kvsim.ingest.records.row import Row, is_empty
@@ -32,16 +32,18 @@ class LMCacheReader(TableReader):
         self.numeric -= {"input", "output"}
         self.dropped_columns.add("output")
 
-    def call_in(self, row: Row, layout: TableLayout, arrival: int | None) -> Call:
-        call = super().call_in(row, layout, arrival)
+    def calls_in(self, rows: list[Row], layout: TableLayout, arrivals: list[int] | None) -> CallColumns:
+        calls = super().calls_in(rows, layout, arrivals)
         if "output_tokens" not in layout.columns:
-            answer = row.value("output", "")
-            call.output_tokens = row.count("output") if type(answer) is int else len(self.tokens_of(str(answer)))
-        return call
+            calls["output_tokens"] = list(map(self._output_tokens, rows))
+        return calls
 
-    def read_text_or_count(self, call: Call, row: Row, layout: TableLayout) -> bool:
-        has_prompt = super().read_text_or_count(call, row, layout)
+    def _output_tokens(self, row: Row) -> int:
+        answer = row.value("output", "")
+        return row.count("output") if type(answer) is int else len(self.tokens_of(str(answer)))
+
+    def answers_in(self, row: Row, prompt: LoggedPrompt) -> tuple[LoggedAnswer, ...]:
         answer = row.value("output")
-        if call.prompt and answer and isinstance(answer, str):
-            call.answers = tuple(self.answer_in_text(call.prompt, answer, separator) for separator in _SEPARATORS)
-        return has_prompt
+        if not answer or not isinstance(answer, str):
+            return ()
+        return tuple(self.answer_in_text(prompt, answer, separator) for separator in _SEPARATORS)

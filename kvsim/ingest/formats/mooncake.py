@@ -84,10 +84,10 @@ class MooncakeReader(TableReader):
         self._read_rows([self.builder.line], [row])
 
     def try_batch(self, records: list[Record]) -> bool:
-        lines_and_rows = _batch.split_records(records)
-        if lines_and_rows is None:
+        groups = _batch.group_records(records)
+        if groups is None or len(groups) > 1:
             return False
-        lines, rows = lines_and_rows
+        lines, rows = groups[0]
         if not self._can_batch(rows[0]):
             return False
         try:
@@ -114,14 +114,15 @@ class MooncakeReader(TableReader):
         layout = _mooncake_layout(tuple(first.fields), self.user_columns, self.numeric)
         if layout is not self.layout:
             self.check_layout(layout)
-        if reason := self.why_left_out(first, layout):
-            self.left_out[reason] += 1
+        if reasons := self.why_left_out([first], layout):
+            self.left_out.update(reasons.values())
             return
 
         timestamps = self._timestamps(rows, layout)
         timestamp = timestamps[0] if timestamps else None
         call = self.call_in(first, layout, timestamp)
-        self.add_key_and_extra_columns(call, first, layout)
+        if layout.others:
+            call.extra_columns = {name: values[0] for name, values in self.extra_columns_in([first], layout).items()}
         columns = self._lengths_and_chains(rows, layout, call)
         call.input_tokens = columns["input_tokens"][0]
         chain = columns["lane"][0], columns["length"][0]
@@ -138,7 +139,7 @@ class MooncakeReader(TableReader):
         self.add(call, chain)
         if len(rows) > 1:
             later = {name: values[1:] for name, values in columns.items()}
-            self.builder.add_like_last(arrival=timestamps[1:], line=lines[1:], **later)
+            self.add_all(later | {"arrival": timestamps[1:], "line": lines[1:]}, extra_columns={})
             call.arrival = timestamps[-1]
             call.output_tokens = columns["output_tokens"][-1]
         self.delays.note_end(call)
@@ -154,9 +155,7 @@ class MooncakeReader(TableReader):
         name = layout.columns.get("time")
         if name is None or is_empty(rows[0].value(name)):
             return []
-        if "date" in layout.columns:
-            rows = [self.with_date(row, layout, name) for row in rows]
-        return self.clock.read_all(rows, name, layout.units.get("time"))
+        return self.times_in(rows, layout, "time")
 
     def _lengths_and_chains(self, rows: list[Row], layout: TableLayout, call: Call) -> dict[str, list[int]]:
         """Return the rows' token counts and chains, as columns under the Builder's names. `call` is the first row's."""

@@ -14,9 +14,10 @@ import numpy as np
 
 from kvsim.errors import TraceError
 from kvsim.ingest._ids import Interner, hash_blocks
+from kvsim.ingest.formats._reconstruction import ChainReconstruction
 from kvsim.ingest.formats.calls import Call, LoggedAnswer, LoggedPrompt
 from kvsim.ingest.formats.chat import ANSWER_ROLE, BYTES_PER_TOKEN, render_answer
-from kvsim.ingest.formats.counted import RECONSTRUCTED, ChainReconstruction, CountedReader
+from kvsim.ingest.formats.counted import RECONSTRUCTED, CountedReader
 from kvsim.ingest.formats.reader import DEFAULT_BLOCK_SIZE
 from kvsim.ingest.records.row import RowError
 from kvsim.settings import ReadOptions
@@ -95,7 +96,7 @@ class PromptTree:
                     call.repeated_output_tokens = self._repeated_tokens(prompt, earlier.prompt, earlier.answers)
                 return chain
         self.num_partial_prompts += 1
-        call.continues = call.continues or extended_call
+        chains.link(call, call.continues or extended_call)
         return chains.from_counts(call)
 
     def _visit(self, end_node: int, call: Call) -> Call | None:
@@ -256,6 +257,9 @@ class PromptReader(CountedReader):
                 "Prompt lengths are the log's own. Where two prompts part is estimated from their text."
             )
         super().complete()
+        for request, call in enumerate(self.calls):
+            if call.repeated_output_tokens != UNKNOWN:
+                self.builder.set_optional("repeated_output_tokens", request, call.repeated_output_tokens)
         if self.calls and (num_partial := self.tree.num_partial_prompts):
             self.caveats.append(
                 f"In {num_partial:,} of {len(self.calls):,} requests the logged text is not the whole prompt "

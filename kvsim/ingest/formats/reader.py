@@ -16,7 +16,7 @@ import numpy as np
 from kvsim.errors import TraceError
 from kvsim.ingest._ids import Interner
 from kvsim.ingest.formats.billing_terms import region_in_model_name
-from kvsim.ingest.formats.calls import Call, LeftOut, Place
+from kvsim.ingest.formats.calls import Call, CallColumns, LeftOut, Place, model_in
 from kvsim.ingest.records.clock import Clock
 from kvsim.ingest.records.json_text import Record
 from kvsim.ingest.records.row import Row, RowError
@@ -25,7 +25,7 @@ from kvsim.settings import ReadOptions
 from kvsim.trace.block_size import MixedBlockSizes, coarsen, settle_block_size
 from kvsim.trace.builder import Builder, Chain, Lanes, Numbering
 from kvsim.trace.measured import hit_gap_warnings
-from kvsim.trace.trace import SYNTHETIC, UNKNOWN, Origin, SourceLog, Trace
+from kvsim.trace.trace import SYNTHETIC, UNKNOWN, Origin, Region, SourceLog, Trace
 
 # The block size for logs that have no blocks of their own. It is vLLM's default.
 DEFAULT_BLOCK_SIZE = 16
@@ -154,10 +154,7 @@ class Reader:
 
     def add(self, call: Call, chain: Chain) -> None:
         """Add a call to the trace as a request whose prompt is `chain`."""
-        model = call.model
-        # Take the model's name out of a key that also has a salt, an adapter or an image.
-        while isinstance(model, tuple):
-            model = model[0]
+        model = model_in(call.model)
         self.builder.add(
             call.arrival,
             chain,
@@ -171,7 +168,7 @@ class Reader:
             stop=call.stop,
             reported_hit_tokens=call.reported_hit_tokens,
             provider=call.provider,
-            model=str(model),
+            model=model,
             lifetime=call.lifetime,
             tool=call.tool,
             hint=call.hint,
@@ -179,10 +176,23 @@ class Reader:
             written_tokens=call.written_tokens,
             written_5m_tokens=call.written_5m_tokens,
             service_tier=call.service_tier,
-            region=region_in_model_name(str(model)) or call.region,
-            repeated_output_tokens=call.repeated_output_tokens,
+            region=region_in_model_name(model) or call.region,
             columns=call.extra_columns,
         )
+
+    def add_all(self, calls: CallColumns, extra_columns: dict[str, list[float]]) -> None:
+        """Add many calls of the current file. They have the columns `line`, `lane` and `length` besides a Call's."""
+        count = len(calls["line"])
+        labels: CallColumns = {"kind": [False] * count}
+        if "agent" in calls:
+            labels["kind"] = [agent is not None for agent in calls["agent"]]
+        if "model" in calls:
+            models = {key: model_in(key) for key in set(calls["model"])}
+            labels["model"] = [models[key] for key in calls["model"]]
+            if any(map(region_in_model_name, models.values())):
+                regions = zip(labels["model"], calls.get("region", [Region.GLOBAL] * count), strict=True)
+                labels["region"] = [region_in_model_name(model) or region for model, region in regions]
+        self.builder.add_all(calls | labels, extra_columns)
 
     def chain_of(self, namespace: Hashable, ids: np.ndarray) -> Chain:
         """Return the chain for a list of block ids. Chains in different namespaces share no block."""
@@ -247,7 +257,7 @@ class Reader:
     def finish(self) -> Trace:
         """Return the trace of all the rows read, or raise NoRequest if they held none."""
         self.complete()
-        counts = ", ".join(f"{reason.value} ({count:,})" for reason, count in self.left_out.items())
+        counts = ", ".join(f"{reason.value} ({count:,})" for reason in LeftOut if (count := self.left_out[reason]))
         left_out = [f"Left out: {counts}."] if counts else []
         if not len(self.builder):
             raise NoRequest(" ".join([f"{self.trace_name}: it is {self.name}, but holds no request.", *left_out]))

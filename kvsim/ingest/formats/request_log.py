@@ -22,8 +22,8 @@ from kvsim.ingest.formats.calls import (
     stop_named,
 )
 from kvsim.ingest.formats.chat import ATTRIBUTION_HEADER, lifetime_asked, render_chat
+from kvsim.ingest.formats.column_reader import ColumnReader
 from kvsim.ingest.formats.delays import Delays
-from kvsim.ingest.formats.table import ColumnReader
 from kvsim.ingest.formats.usage import fill_in_omitted_hits, read_usage
 from kvsim.ingest.records.columns import TableLayout, is_number, layout_of
 from kvsim.ingest.records.row import Row, RowError, decoded, is_empty, plain_key
@@ -219,7 +219,7 @@ class RequestLogReader(ColumnReader):
             return None
         if name is None:
             raise RowError("timestamp is missing")
-        return self.time_in(fields, layout, "time")
+        return self.times_in([fields], layout, "time")[0]
 
     @staticmethod
     def _why_left_out(row: Row, body: Row, response: Row) -> LeftOut | None:

@@ -2,171 +2,70 @@
 length.
 """
 
+import math
+from array import array
+from collections import Counter
+from collections.abc import Hashable, Sequence
 from contextlib import suppress
-from dataclasses import replace
+from dataclasses import dataclass, field, replace
+from itertools import compress, takewhile
+from typing import Any, cast
 
 import numpy as np
 
 from kvsim.errors import TraceError
 from kvsim.ingest._ids import hash_blocks
-from kvsim.ingest.formats.billing_terms import region_named, service_tier_named
-from kvsim.ingest.formats.calls import (
-    Call,
-    LeftOut,
-    generates_no_text,
-    is_error,
-    is_failure,
-    provider_of,
-    stop_named,
-)
+from kvsim.ingest.formats.calls import CallColumns, LeftOut, LoggedAnswer, LoggedPrompt, call_at
 from kvsim.ingest.formats.chat import media_key, render_chat
-from kvsim.ingest.formats.prompts import PromptReader
+from kvsim.ingest.formats.column_reader import ColumnReader
 from kvsim.ingest.formats.reader import DEFAULT_BLOCK_SIZE
-from kvsim.ingest.records.clock import duration_of
+from kvsim.ingest.records import _batch
 from kvsim.ingest.records.columns import TableLayout, is_number, layout_of, numeric_names
-from kvsim.ingest.records.row import Row, RowError, decoded, is_empty
+from kvsim.ingest.records.json_text import Record
+from kvsim.ingest.records.row import REQUIRED, Row, RowError, decoded, is_empty
 from kvsim.ingest.sources import Source
 from kvsim.settings import ReadOptions
-from kvsim.trace.builder import Chain
-from kvsim.trace.trace import SECOND, UNKNOWN, Trace
+from kvsim.trace.limits import MAX_TOKENS
+from kvsim.trace.trace import UNKNOWN, Trace
 
-# If most durations would be longer than this when read as seconds, they are more likely in milliseconds.
-_PLAUSIBLE_DURATION = 300 * SECOND
-_PLAUSIBLE_TTFT = 30 * SECOND
+# How many rows are read at once. A larger batch is slower, because it no longer fits the processor's cache.
+_BATCH_ROWS_OF_COUNTS = 256
+_BATCH_ROWS_OF_PROMPTS = 32
 # Requests that differ in one of these columns share no block.
 _KEY_ROLES = ("salt", "adapter", "image")
 # A row's token ids look cut if its prompt count exceeds them by this factor, and by a block more.
 _MAX_COUNT_PER_ID = 1.1
 
 
-class ColumnReader(PromptReader):
-    """The base of readers whose rows may have any column of a table, under its usual name or the user's."""
+@dataclass(kw_only=True)
+class _ParsedRows:
+    """Rows of one layout that have been read without an error, and are not yet part of the trace."""
 
-    takes_columns = True
+    layout: TableLayout
+    lines: list[int]
+    rows: list[Row]
+    calls: CallColumns = field(default_factory=dict)
+    left_out: Counter[LeftOut] = field(default_factory=Counter)
+    # How many of the rows have far fewer token ids than their prompt count.
+    num_short_id_lists: int = 0
 
-    def __init__(self, trace_name: str, options: ReadOptions) -> None:
-        super().__init__(trace_name, options)
-        self.user_columns = tuple(options.columns.items())
-        # How many durations without a unit are implausibly long as seconds.
-        self.num_long_durations = 0
-        # Whether a TTFT was taken to be in seconds because nothing named its unit.
-        self.assumed_ttft_unit = False
+    def keep(self, is_kept: list[bool]) -> None:
+        """Drop the rows for which `is_kept` is False."""
+        self.lines = list(compress(self.lines, is_kept))
+        self.rows = list(compress(self.rows, is_kept))
+        self.calls = {name: list(compress(values, is_kept)) for name, values in self.calls.items()}
 
-    def time_in(self, row: Row, layout: TableLayout, role: str) -> int:
-        """Return the time in the column with this role, in microseconds."""
-        name = layout.columns[role]
-        return self.clock.read(self.with_date(row, layout, name), name, layout.units.get(role))
+    def column(self, name: str, default: object) -> list[Any]:
+        """Return one of the calls' columns, or `default` for every row if the table lacks it."""
+        return self.calls.get(name) or [default] * len(self.rows)
 
-    @staticmethod
-    def with_date(row: Row, layout: TableLayout, name: str) -> Row:
-        """Return a row whose field `name` has the date too, if the table has the date and the time in two columns."""
-        if "date" not in layout.columns:
-            return row
-        time = str(row.value(name)).strip()
-        is_time_of_day = ":" in time[:3]
-        if not is_time_of_day:
-            return row
-        # A date may have been saved as that day's midnight.
-        day = str(row.value(layout.columns["date"], "")).split("T00:00")[0].removesuffix("00:00:00")
-        return Row({name: f"{day} {time}"})
-
-    def why_left_out(self, row: Row, layout: TableLayout) -> LeftOut | None:
-        """Return why a row is not a request to replay, or None if it is one."""
-        columns = layout.columns
-        if "status" in columns and is_failure(row.word(columns["status"])):
-            return LeftOut.FAILED
-        if "error" in columns and is_error(row.value(columns["error"])):
-            return LeftOut.FAILED
-        for role in ("call_type", "model"):
-            if role in columns and generates_no_text(row.word(columns[role])):
-                return LeftOut.NO_GENERATION
-        return None
-
-    def call_in(self, row: Row, layout: TableLayout, arrival: int | None) -> Call:
-        """Return a call with everything that a row says except its prompt. `arrival` is None if the row has no time."""
-        column = layout.columns.get
-        call = Call(place=self.place, arrival=arrival or 0)
-        if name := column("output_tokens"):
-            call.output_tokens = row.count(name, 0)
-        if name := column("session"):
-            call.session = row.label(name, None)
-        if (name := column("agent")) and not row.is_nested(name):
-            call.agent = row.label(name, None)
-        if name := column("model"):
-            model = row.label(name)
-            call.model = model
-            call.provider = provider_of(model)
-        if name := column("cached_tokens"):
-            call.reported_hit_tokens = row.count(name, UNKNOWN)
-        if name := column("cache_write_tokens"):
-            call.written_tokens = row.count(name, UNKNOWN)
-        if name := column("service_tier"):
-            call.service_tier = service_tier_named(row.word(name), call.provider)
-        if name := column("inference_geo"):
-            call.region = region_named(row.word(name))
-        if name := column("stop"):
-            call.stop = stop_named(row.word(name))
-        if name := column("tool"):
-            call.tool = _first_tool_name(decoded(row.value(name)))
-        if name := column("hint"):
-            hint = duration_of(row, name, layout.units.get("hint", "s"), None)
-            call.hint = None if hint is None else hint / SECOND
-        if name := column("duration"):
-            unit = self.options.duration_unit or layout.units.get("duration")
-            call.duration = duration_of(row, name, unit or "s", UNKNOWN)
-            if not unit and call.duration > _PLAUSIBLE_DURATION:
-                self.num_long_durations += 1
-        if column("end") and arrival is not None:
-            self._use_end_time(call, row, layout)
-        if name := column("ttft"):
-            unit = layout.units.get("ttft") or self.options.duration_unit
-            call.ttft = duration_of(row, name, unit or "s", UNKNOWN)
-            self.assumed_ttft_unit = self.assumed_ttft_unit or not unit
-        elif (name := column("first_token")) and arrival is not None and not is_empty(row.value(name) or None):
-            call.ttft = self.time_in(row, layout, "first_token") - arrival
-        return call
-
-    def _use_end_time(self, call: Call, row: Row, layout: TableLayout) -> None:
-        """Set the call's duration from the row's end time, which is exact where a duration's unit may be a guess."""
-        name = layout.columns["end"]
-        trusts_duration = "duration" in layout.units or "duration" in self.options.columns
-        if (trusts_duration and call.duration != UNKNOWN) or is_empty(row.value(name)):
-            return
-        call.duration = self.time_in(row, layout, "end") - call.arrival
-        self.num_long_durations = 0
-        if call.duration < 0:
-            raise RowError(f"{name} is before the request's start")
-
-    def complete(self) -> None:
-        """Refuse durations whose unit is in doubt, then add the calls that were kept for later."""
-        if self.num_long_durations > (len(self.builder) + len(self.calls)) / 2:
-            raise TraceError(
-                f"{self.trace_name}: its durations have no unit, and as seconds most would exceed 5 minutes. "
-                "Give --duration-unit ms, or --duration-unit s"
-            )
-        if self.calls:
-            super().complete()
-
-    def finish(self) -> Trace:
-        """Return the trace, with its TTFTs in the unit that its latencies allow, or without them if none does."""
-        trace = super().finish()
-        if self.assumed_ttft_unit and _ttfts_are_too_long(trace, _PLAUSIBLE_TTFT):
-            trace = replace(trace, ttft=np.where(trace.ttft == UNKNOWN, UNKNOWN, trace.ttft // 1000))
-            trace.origin.caveats.append("The TTFTs have no unit, and are taken as ms: as seconds they are too long.")
-        if _ttfts_are_too_long(trace, np.inf):
-            trace = replace(trace, ttft=np.full(len(trace), UNKNOWN))
-            trace.origin.caveats.append(
-                "The TTFTs are left out, because most are longer than a whole request. Check their unit."
-            )
-        return trace
-
-
-def _ttfts_are_too_long(trace: Trace, limit: float) -> bool:
-    """Return whether most TTFTs exceed their request's latency, or `limit` microseconds where the log has none."""
-    has_ttft = trace.ttft != UNKNOWN
-    # The factor allows for a latency that was rounded, or measured at another place.
-    longest = np.where(trace.duration > 0, 2 * trace.duration, limit)
-    return bool(has_ttft.any() and (trace.ttft > longest)[has_ttft].mean() > 0.5)
+    def cached_tokens(self) -> list[int]:
+        """Return what each call says that the provider's cache read and wrote, in all."""
+        if "reported_hit_tokens" not in self.calls and "written_tokens" not in self.calls:
+            return [0] * len(self.rows)
+        counts = np.array([self.column("reported_hit_tokens", 0), self.column("written_tokens", 0)])
+        cached_tokens: list[int] = np.maximum(counts, 0).sum(axis=0).tolist()
+        return cached_tokens
 
 
 class TableReader(ColumnReader):
@@ -181,8 +80,10 @@ class TableReader(ColumnReader):
         self.numeric: frozenset[str] = frozenset()
         # The columns without a role that policies will not see: any that holds text, and the index that pandas saves.
         self.dropped_columns = {"Unnamed: 0"}
-        # Each call that reports cache reads or writes, with their sum.
-        self.calls_with_cached_tokens: list[tuple[Call, int]] = []
+        # The dropped columns in which a number came before the first text.
+        self.mixed_columns: set[str] = set()
+        # For each request of a table without ids: what it reports that the cache read and wrote, in all.
+        self.cached_tokens = array("q")
         # How many rows have far fewer token ids than their prompt count.
         self.num_short_id_lists = 0
 
@@ -195,32 +96,82 @@ class TableReader(ColumnReader):
         self.numeric = numeric_names(first_rows)
 
     def read(self, row: Row) -> None:
-        layout = layout_of(tuple(row.fields), self.user_columns, self.numeric)
-        if reason := self.why_left_out(row, layout):
-            self.left_out[reason] += 1
-            return
+        self._add(self._parse([self.builder.line], [row]))
+
+    def try_batch(self, records: list[Record]) -> bool:
+        groups = _batch.group_records(records)
+        if groups is None:
+            return False
+        try:
+            parsed = [self._parse(lines, rows) for lines, rows in groups]
+        except (RowError, TraceError):
+            return False
+        for rows in parsed:
+            self._add(rows)
+        return True
+
+    def _parse(self, lines: list[int], rows: list[Row]) -> _ParsedRows:
+        """Read rows that have the same field names, or raise if any is bad. Nothing is added to the trace yet."""
+        layout = layout_of(tuple(rows[0].fields), self.user_columns, self.numeric)
+        parsed = _ParsedRows(layout=layout, lines=lines, rows=rows)
+        if reasons := self.why_left_out(rows, layout):
+            parsed.left_out.update(reasons.values())
+            parsed.keep([index not in reasons for index in range(len(rows))])
+        if not parsed.rows:
+            return parsed
         if layout is not self.layout:
             self.check_layout(layout)
-        call = self.call_in(row, layout, self.time_in(row, layout, "time"))
-        content = layout.content
-        self.add_key_and_extra_columns(call, row, layout)
-        chain: Chain | None = None
-        if content == "block_ids":
-            chain = self.chain_from_block_ids(call, row, layout)
-        elif content == "token_ids":
-            chain = self.chain_from_token_ids(call, row, layout)
-        elif not self.read_text_or_count(call, row, layout):
-            self.left_out[LeftOut.NO_PROMPT] += 1
-            return
-        call_id = self.request_id(row, layout)
-        prompt = chain or call.prompt or call.model
-        if self.is_repeat((call.arrival, call.session, prompt, call.input_tokens, call.output_tokens), call_id):
-            return
-        if chain:
-            self.add(call, chain)
+        parsed.calls = self.calls_in(parsed.rows, layout, self.times_in(parsed.rows, layout, "time"))
+        if layout.content == "block_ids":
+            self._read_block_ids(parsed)
+        elif layout.content == "token_ids":
+            self._read_token_ids(parsed)
         else:
-            # A chain can be built from text or a count only once the calls are in order of arrival.
+            self._read_text_or_counts(parsed)
+        return parsed
+
+    def _add(self, parsed: _ParsedRows) -> None:
+        """Add parsed rows to the trace, except those that were read before."""
+        self.left_out.update(parsed.left_out)
+        self.num_short_id_lists += parsed.num_short_id_lists
+        self._drop_repeats(parsed)
+        if not parsed.rows:
+            return
+        content = parsed.layout.content
+        self.batch_size = _BATCH_ROWS_OF_COUNTS if content == "input_tokens" else _BATCH_ROWS_OF_PROMPTS
+        extra_columns = self.extra_columns_in(parsed.rows, parsed.layout)
+        if content in ("block_ids", "token_ids"):
+            self.add_all(parsed.calls | {"line": parsed.lines}, extra_columns)
+            return
+        # A chain can be built from text or a count only once the calls are in order of arrival.
+        self.cached_tokens.extend(parsed.cached_tokens())
+        if content == "input_tokens":
+            self.add_counted(parsed.calls | {"line": parsed.lines}, extra_columns)
+            return
+        for index, line in enumerate(parsed.lines):
+            call = call_at(parsed.calls, index, (self.builder.file, line))
+            call.extra_columns = {name: values[index] for name, values in extra_columns.items()} or None
+            if call.prompt:
+                call.answers = self.answers_in(parsed.rows[index], call.prompt)
             self.calls.append(call)
+
+    def answers_in(self, row: Row, prompt: LoggedPrompt) -> tuple[LoggedAnswer, ...]:
+        """Return the `answers` of a row's call. A plain table has none."""
+        return ()
+
+    def _drop_repeats(self, parsed: _ParsedRows) -> None:
+        """Drop the rows that `is_repeat` finds to have been read before."""
+        if not parsed.rows or (self.is_one_file and "request_id" not in parsed.layout.columns):
+            return
+        fields = {"session": None, "model": "", "prompt": None, "lane": 0, "length": 0, "output_tokens": 0}
+        columns = [parsed.column(name, default) for name, default in fields.items()]
+        contents = zip(parsed.calls["arrival"], parsed.calls["input_tokens"], *columns, strict=True)
+        is_new = [
+            not self.is_repeat(content, self.request_id(row, parsed.layout))
+            for content, row in zip(contents, parsed.rows, strict=True)
+        ]
+        if not all(is_new):
+            parsed.keep(is_new)
 
     @staticmethod
     def request_id(row: Row, layout: TableLayout) -> str | None:
@@ -239,64 +190,93 @@ class TableReader(ColumnReader):
                 f"{self.location}: a mix of tables, with {layout.content} here and {self.layout.content} before"
             )
 
-    def add_key_and_extra_columns(self, call: Call, row: Row, layout: TableLayout) -> None:
-        """Add the row's salt, adapter and image to the call's cache key, and keep its numbers that have no role."""
+    def calls_in(self, rows: list[Row], layout: TableLayout, arrivals: list[int] | None) -> CallColumns:
+        """Return the rows' calls, with any salt, adapter and image added to each one's cache key."""
+        calls = super().calls_in(rows, layout, arrivals)
         for role in _KEY_ROLES:
             if role in layout.columns:
-                value = decoded(row.value(layout.columns[role]))
-                if not is_empty(value) and value != []:
-                    call.model = call.model, role, media_key(value)
+                parts = _batch.per_cell(rows, layout.columns[role], _part_of_key)
+                keys = zip(calls.get("model", [""] * len(rows)), parts, strict=True)
+                calls["model"] = [key if part is None else (key, role, part) for key, part in keys]
+        return calls
+
+    def extra_columns_in(self, rows: list[Row], layout: TableLayout) -> dict[str, list[float]]:
+        """Return the rows' numbers that have no role, by column. A column that holds any text is dropped for good."""
+        columns = {}
         for name in layout.others:
-            if name not in self.dropped_columns and not is_empty(value := row.value(name)):
-                call.extra_columns = call.extra_columns or {}
-                with suppress(ValueError, OverflowError):
-                    if is_number(value):
-                        call.extra_columns[name] = float(value)
-                if name not in call.extra_columns:
-                    self.dropped_columns.add(name)
+            if name in self.dropped_columns:
+                continue
+            values: Sequence[float | None] = _batch.numbers(rows, name) or _batch.per_cell(rows, name, _number_in)
+            numbers = list(takewhile(lambda value: value is not None, values))
+            has_numbers = not all(math.isnan(number or 0) for number in numbers)
+            if len(numbers) < len(values):
+                self.dropped_columns.add(name)
+                if has_numbers:
+                    self.mixed_columns.add(name)
+            elif has_numbers:
+                columns[name] = cast(list[float], numbers)
+        return columns
 
-    def chain_from_block_ids(self, call: Call, row: Row, layout: TableLayout) -> Chain:
-        """Return the chain of a row's block ids, and set the call's input tokens."""
-        column = layout.columns.get
-        ids = row.ids(layout.columns["block_ids"])
+    def _read_block_ids(self, parsed: _ParsedRows) -> None:
+        """Set the calls' chains from their block ids, and their input tokens."""
+        column = parsed.layout.columns.get
+        id_lists = [row.ids(parsed.layout.columns["block_ids"]) for row in parsed.rows]
         if name := column("block_size"):
-            self.declare_block_size(row.count(name, None))
+            for row in parsed.rows:
+                self.declare_block_size(row.count(name, None))
         if name := column("input_tokens"):
-            call.input_tokens = row.count(name)
-            return self.chain_of(call.model, ids)
-        self.declare_block_size(self.declared_block_size or self.options.block_size)
-        if not self.declared_block_size:
-            raise TraceError(
-                f"{self.location}: with ids and no prompt length, the block size is unknown. Give --block-size"
-            )
-        call.input_tokens = len(ids) * self.declared_block_size
-        return self.chain_of(call.model, ids)
-
-    def chain_from_token_ids(self, call: Call, row: Row, layout: TableLayout) -> Chain:
-        """Return the chain of a row's token ids cut into blocks, and set the call's input tokens."""
-        ids = row.ids(layout.columns["token_ids"])
-        self.chosen_block_size = self.options.block_size or DEFAULT_BLOCK_SIZE
-        name = layout.columns.get("input_tokens")
-        if name and row.count(name, 0) > _MAX_COUNT_PER_ID * len(ids) + self.chosen_block_size:
-            self.num_short_id_lists += 1
-        call.input_tokens = len(ids)
-        return self.chain_of(call.model, hash_blocks(ids, self.chosen_block_size))
-
-    def read_text_or_count(self, call: Call, row: Row, layout: TableLayout) -> bool:
-        """Set the call's input tokens and, if the row has text, its prompt. Return False if there was no prompt."""
-        cached_tokens = max(call.reported_hit_tokens, 0) + max(call.written_tokens, 0)
-        if layout.content == "input_tokens":
-            call.input_tokens = row.count(layout.columns["input_tokens"])
+            parsed.calls["input_tokens"] = _batch.counts(parsed.rows, name, REQUIRED, MAX_TOKENS)
         else:
-            name = layout.columns.get("input_tokens")
+            self.declare_block_size(self.declared_block_size or self.options.block_size)
+            if not self.declared_block_size:
+                raise TraceError(
+                    f"{self.location}: with ids and no prompt length, the block size is unknown. Give --block-size"
+                )
+            parsed.calls["input_tokens"] = [len(ids) * self.declared_block_size for ids in id_lists]
+        self._set_chains(parsed, id_lists)
+
+    def _read_token_ids(self, parsed: _ParsedRows) -> None:
+        """Set the calls' chains from their token ids cut into blocks, and their input tokens."""
+        block_size = self.options.block_size or DEFAULT_BLOCK_SIZE
+        self.chosen_block_size = block_size
+        id_lists = [row.ids(parsed.layout.columns["token_ids"]) for row in parsed.rows]
+        lengths = list(map(len, id_lists))
+        if name := parsed.layout.columns.get("input_tokens"):
+            counts = zip(_batch.counts(parsed.rows, name, 0, MAX_TOKENS), lengths, strict=True)
+            parsed.num_short_id_lists = sum(count > _MAX_COUNT_PER_ID * length + block_size for count, length in counts)
+        parsed.calls["input_tokens"] = lengths
+        self._set_chains(parsed, [hash_blocks(ids, block_size) for ids in id_lists])
+
+    def _set_chains(self, parsed: _ParsedRows, id_lists: list[np.ndarray]) -> None:
+        chains = list(map(self.chain_of, parsed.column("model", ""), id_lists))
+        parsed.calls["lane"] = [lane for lane, _ in chains]
+        parsed.calls["length"] = [length for _, length in chains]
+
+    def _read_text_or_counts(self, parsed: _ParsedRows) -> None:
+        """Set the calls' input tokens and, if the rows have text, their prompts. Drop the rows with no prompt."""
+        layout = parsed.layout
+        name = layout.columns.get("input_tokens")
+        if layout.content == "input_tokens":
+            counts = _batch.counts(parsed.rows, layout.columns["input_tokens"], REQUIRED, MAX_TOKENS)
+            parsed.calls["input_tokens"] = counts
+            if not all(counts):
+                has_prompt = [
+                    bool(count or cached) for count, cached in zip(counts, parsed.cached_tokens(), strict=True)
+                ]
+                parsed.left_out.update([LeftOut.NO_PROMPT] * has_prompt.count(False))
+                parsed.keep(has_prompt)
+            return
+        parsed.calls["input_tokens"] = []
+        parsed.calls["prompt"] = []
+        for row, key, cached in zip(parsed.rows, parsed.column("model", ""), parsed.cached_tokens(), strict=True):
             count = row.count(name, UNKNOWN) if name else UNKNOWN
             # Loggers write 0 for a count that they never got.
-            call.input_tokens = count if count or cached_tokens else UNKNOWN
-            if call.input_tokens == UNKNOWN or row.value(layout.columns["text"]) is not None:
-                call.prompt = self.logged_prompt(call.model, self.prompt_tokens(row, layout))
-        if cached_tokens and call.input_tokens != UNKNOWN:
-            self.calls_with_cached_tokens.append((call, cached_tokens))
-        return bool(call.input_tokens or cached_tokens)
+            count = count if count or cached else UNKNOWN
+            has_text = count == UNKNOWN or row.value(layout.columns["text"]) is not None
+            parsed.calls["input_tokens"].append(count)
+            parsed.calls["prompt"].append(
+                self.logged_prompt(key, self.prompt_tokens(row, layout)) if has_text else None
+            )
 
     def prompt_tokens(self, row: Row, layout: TableLayout) -> np.ndarray:
         """Return the tokens of a row's text column, which may hold text, chat messages or token ids."""
@@ -316,12 +296,7 @@ class TableReader(ColumnReader):
         """Settle what only the whole table shows about its counts, then add the calls."""
         if self.layout is None:
             return
-        # Anthropic's input count leaves out the cached tokens. That shows when they often exceed it.
-        num_exceeding = sum(cached > call.input_tokens for call, cached in self.calls_with_cached_tokens)
-        if num_exceeding > len(self.calls_with_cached_tokens) / 4:
-            self.caveats.append("Cached tokens exceed the input tokens, so the prompt is taken to be their sum.")
-            for call, cached in self.calls_with_cached_tokens:
-                call.input_tokens += cached
+        self._add_cached_tokens_if_left_out()
         if self.num_short_id_lists > len(self.builder) / 2 and "token_ids" not in self.options.columns:
             raise TraceError(
                 f"{self.trace_name}: most requests have far fewer token ids than their prompt_tokens, as if cut. "
@@ -337,18 +312,45 @@ class TableReader(ColumnReader):
         self.notes.append(f"Columns: {roles}.")
         self.warn_if_unit_assumed()
 
+    def _add_cached_tokens_if_left_out(self) -> None:
+        """Add the cached tokens to the input counts if they often exceed them, as they do in Anthropic's counts."""
+        cached = np.frombuffer(self.cached_tokens, np.int64)
+        if not cached.any():
+            return
+        # Calls with text are not in the builder yet.
+        counts = (
+            np.array([call.input_tokens for call in self.calls]) if self.calls else self.builder.column("input_tokens")
+        )
+        has_both = (cached > 0) & (counts != UNKNOWN)
+        if np.count_nonzero(has_both & (cached > counts)) > np.count_nonzero(has_both) / 4:
+            self.caveats.append("Cached tokens exceed the input tokens, so the prompt is taken to be their sum.")
+            counts[has_both] += cached[has_both]
+            for call, count in zip(self.calls, counts.tolist(), strict=False):
+                call.input_tokens = count
+
     def finish(self) -> Trace:
         """Return the trace, without the extra columns that turned out to hold text as well as numbers."""
         trace = super().finish()
         kept = {name: values for name, values in trace.extra_columns.items() if name not in self.dropped_columns}
-        if mixed := [name for name in trace.extra_columns if name not in kept]:
+        if mixed := sorted(self.mixed_columns | (trace.extra_columns.keys() - kept.keys())):
             trace.origin.skips.append(f"Left out columns that mix numbers and text: {', '.join(map(repr, mixed))}.")
         if kept:
             trace.origin.notes.append(f"Kept for policies, as numbers of your own: {', '.join(map(repr, kept))}.")
         return replace(trace, extra_columns=kept)
 
 
-def _first_tool_name(tools: object) -> str | None:
-    """Return the tool's name in a cell that holds one name or a list of names, or None."""
-    tool = next(iter(tools), None) if isinstance(tools, list) else tools
-    return None if is_empty(tool) or isinstance(tool, list | dict) else Row({"tool": tool}).label("tool")
+def _part_of_key(row: Row, name: str) -> Hashable:
+    """Return what a cell with a salt, an adapter or an image adds to a cache key, or None if it is empty."""
+    value = decoded(row.value(name))
+    return None if is_empty(value) or value == [] else media_key(value)
+
+
+def _number_in(row: Row, name: str) -> float | None:
+    """Return the number in a cell of the user's own, NaN if the cell is empty, or None if it holds anything else."""
+    value = row.value(name)
+    if is_empty(value):
+        return math.nan
+    with suppress(ValueError, OverflowError):
+        if is_number(value):
+            return float(value)
+    return None

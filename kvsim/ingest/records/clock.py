@@ -9,7 +9,7 @@ from kvsim.ingest.records import _batch
 from kvsim.ingest.records.dates import Dates
 from kvsim.ingest.records.row import REQUIRED, Default, Row, RowError, is_empty, or_default
 from kvsim.trace.limits import MAX_SECONDS
-from kvsim.trace.trace import SECOND
+from kvsim.trace.trace import SECOND, UNKNOWN
 
 MICROSECONDS_IN = {"s": 1e6, "ms": 1e3, "us": 1.0, "ns": 1e-3, "minutes": 6e7, "hours": 3.6e9, "days": 8.64e10}
 # Epoch times are recognised from 2001 to 2096. The ranges for s, ms, us and ns are then a factor of 250 apart.
@@ -41,6 +41,19 @@ def duration_of(row: Row, name: str, unit: str, default: Default = REQUIRED) -> 
     if value * MICROSECONDS_IN[unit] > MAX_SECONDS * SECOND:
         raise RowError(f"{name} is past the limit of {MAX_SECONDS:,} seconds")
     return round(value * MICROSECONDS_IN[unit])
+
+
+def durations_of(rows: list[Row], name: str, unit: str) -> list[int]:
+    """Return what `duration_of` returns for each row, with UNKNOWN for an empty cell."""
+    values = _batch.numbers(rows, name)
+    if values and max(values) * MICROSECONDS_IN[unit] <= MAX_SECONDS * SECOND:
+        return _in_microseconds(values, unit)
+    return [duration_of(row, name, unit, UNKNOWN) for row in rows]
+
+
+def _in_microseconds(values: list[float], unit: str) -> list[int]:
+    scale = MICROSECONDS_IN[unit]
+    return [round(value * scale) for value in values]
 
 
 class Clock:
@@ -109,18 +122,22 @@ class Clock:
     def read_all(self, rows: list[Row], name: str, named_unit: str | None = None) -> list[int]:
         """Return what `read` returns for each row.
 
-        Integers that share a unit are converted together: the earliest and the latest tell the clock all that it
+        Numbers that share a unit are converted together: the earliest and the latest tell the clock all that it
         needs to know about the others.
         """
-        if len(rows) > 2 and (column := _batch.integers(rows, name)):
-            values, earliest, latest = column
+        if len(rows) > 2 and (values := _batch.numbers(rows, name)):
+            earliest = min(values)
+            latest = max(values)
             unit, is_epoch = self._unit_of(earliest, named_unit)
-            share_unit = epoch_unit(latest) == unit if is_epoch else latest < _MIN_EPOCH_SECONDS
+            share_unit = epoch_unit(latest) == unit if is_epoch else self.forced_unit or latest < _MIN_EPOCH_SECONDS
             if share_unit and unit in ("s", "ms", "us"):
                 self.read(Row({name: earliest}), name, named_unit)
                 self.read(Row({name: latest}), name, named_unit)
-                scale = int(MICROSECONDS_IN[unit])
-                return [value * scale for value in values]
+                self.has_fractions = self.has_fractions or any(value % 1 for value in values)
+                return _in_microseconds(values, unit)
+        # No number has a colon, and nor has any spelling of an empty cell.
+        elif len(rows) > 2 and (texts := _batch.texts(rows, name)) and all(":" in text for text in texts):
+            return [self.dates.microseconds(name, text) for text in texts]
         return [self.read(row, name, named_unit) for row in rows]
 
     @property

@@ -8,6 +8,7 @@ from kvsim.ingest.records.row import RowError
 # The possible orders of day, month and year, the preferred one first.
 ORDERS = ("dmy", "mdy", "ymd")
 _EPOCH = datetime(1970, 1, 1, tzinfo=UTC)
+_EPOCH_WITHOUT_ZONE = _EPOCH.replace(tzinfo=None)
 _MICROSECOND = timedelta(microseconds=1)
 _ISO = re.compile(r"\d{4}-\d\d-\d\d[T ]\d\d:\d\d:\d\d([.,]\d+)?(Z|[+-]\d\d:?\d\d)?")
 # A date that does not start with a four-digit year, as in 04/03/26. The second group is its separator.
@@ -54,10 +55,9 @@ class Dates:
         self.has_time_of_day = self.has_time_of_day or moment.time() != _MIDNIGHT
         if moment.tzinfo:
             self.spellings.add("date")
-        else:
-            self.spellings.add("date without a zone, taken as UTC")
-            moment = moment.replace(tzinfo=UTC)
-        return (moment - _EPOCH) // _MICROSECOND
+            return (moment - _EPOCH) // _MICROSECOND
+        self.spellings.add("date without a zone, taken as UTC")
+        return (moment - _EPOCH_WITHOUT_ZONE) // _MICROSECOND
 
     def _parse(self, name: str, text: str) -> datetime:
         """Return the moment that the text spells, or raise RowError."""

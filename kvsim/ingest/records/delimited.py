@@ -1,6 +1,7 @@
 """Turns CSV and other delimited text into rows, including files that were saved from a spreadsheet."""
 
 import csv
+import io
 import re
 from collections import Counter
 from collections.abc import Iterator
@@ -9,6 +10,7 @@ from itertools import chain
 from typing import NamedTuple
 
 from kvsim.errors import TraceError
+from kvsim.ingest.records import _cells
 from kvsim.ingest.records.columns import (
     COUNT_ROLES,
     ROWS_TO_SAMPLE,
@@ -18,7 +20,7 @@ from kvsim.ingest.records.columns import (
     layout_of,
     numeric_names,
 )
-from kvsim.ingest.records.json_text import CutOff, Record, Unreadable, numbered_lines
+from kvsim.ingest.records.json_text import CutOff, Record, Unreadable, finish_long_line
 from kvsim.ingest.records.numbers import NumberStyle
 from kvsim.ingest.records.row import Row, RowError, plain_key
 from kvsim.ingest.sources import Source
@@ -31,6 +33,8 @@ _LINES_TO_SEARCH = 30
 _COLUMN_NAME = re.compile(r"\s*(\D.{0,59})?")
 # The first cell of a row of totals.
 _TOTALS = ("total", "totals", "sum", "grand total")
+# Rows are checked and rewritten in batches of about this size, which costs far less than one by one.
+_BATCH_BYTES = 2**13
 # How much of a file is read ahead to see how it writes numbers.
 _MAX_SAMPLE_ROWS = 2000
 _MAX_SAMPLE_CHARACTERS = 2**24
@@ -46,8 +50,14 @@ class Header(NamedTuple):
     layout: TableLayout
 
 
-# A row's line number, its cells, and whether a line ending follows it.
-_SplitRow = tuple[int, list[str], bool]
+class _Lines(NamedTuple):
+    """Some consecutive rows of a file."""
+
+    # Each row's line number, and its cells.
+    numbers: list[int]
+    cells: list[list[str]]
+    # The number of the file's last line if no line ending follows it, and else 0.
+    unfinished_line: int
 
 
 def find_header(source: Source, user_columns: UserColumns) -> Header | None:
@@ -90,59 +100,61 @@ def looks_delimited(head: bytes) -> bool:
 
 def delimited_records(source: Source, header: Header, user_columns: UserColumns) -> Iterator[Record]:
     """Yield each row under the header with its line number. A bad row is yielded as an error."""
-    rows = _split_rows(source, header)
-    _, heading, _ = next(rows)
-    sample = _read_ahead(rows)
-    table = _Table(source, header, heading, sample, user_columns)
-    for line, cells, has_line_ending in chain(sample, rows):
-        # Joined files repeat their header, and a table pasted from a chat ends in a code fence.
-        if [cell.strip() for cell in cells] == table.heading or cells == ["```"]:
-            continue
-        try:
-            table.check_is_request(line, cells, has_line_ending)
-            yield line, table.make_row(cells)
-        except RowError as error:
-            yield line, error
+    batches = _split_rows(source, header)
+    sample = _read_ahead(batches)
+    heading, *sample_rows = [cells for batch in sample for cells in batch.cells]
+    table = _Table(source, header, heading, sample_rows[:_MAX_SAMPLE_ROWS], user_columns)
+    yield from chain.from_iterable(map(table.records_of, chain(sample, batches)))
 
 
-def _split_rows(source: Source, header: Header) -> Iterator[_SplitRow]:
-    """Yield the cells of the header and of every later row that is not blank."""
+def _split_rows(source: Source, header: Header) -> Iterator[_Lines]:
+    """Yield the header and every later row that is not blank, about _BATCH_BYTES of them at a time."""
     csv.field_size_limit(limits.MAX_LINE_BYTES)
+    num_lines_read = 0
     has_line_ending = True
 
-    def text_lines() -> Iterator[str]:
+    def chunks_of_lines() -> Iterator[list[str]]:
         """Yield the file's lines, with those above the header blanked so that line numbers stay right."""
-        nonlocal has_line_ending
-        number = 0
-        for _, text in numbered_lines(source):
+        nonlocal num_lines_read, has_line_ending
+        while chunk := source.stream.read(_BATCH_BYTES):
+            chunk = finish_long_line(source, chunk, num_lines_read + chunk.count(b"\n") + 1)
             # Lines may also end in a carriage return alone.
-            for line in text.splitlines(keepends=True):
-                number += 1
-                has_line_ending = line.endswith((b"\n", b"\r"))
-                yield line.decode(errors="surrogateescape") if number >= header.line else "\n"
+            lines = io.StringIO(chunk.decode(errors="surrogateescape"), newline="").readlines()
+            num_above_header = min(max(header.line - 1 - num_lines_read, 0), len(lines))
+            lines[:num_above_header] = ["\n"] * num_above_header
+            num_lines_read += len(lines)
+            has_line_ending = chunk.endswith((b"\n", b"\r"))
+            yield lines
 
-    reader = csv.reader(text_lines(), delimiter=header.delimiter, skipinitialspace=True, strict=True)
-    first_line = 1
-    try:
-        for cells in reader:
-            if any(cell.strip() for cell in cells):
-                yield first_line, cells, has_line_ending
-            first_line = reader.line_num + 1
-    except csv.Error as error:
-        if has_line_ending or reader.line_num > first_line:
-            raise Unreadable(source, first_line, f"broken quotes ({error})") from None
-        # The file is cut off inside a quoted cell of its last line.
-        yield first_line, [], False
+    all_lines = chain.from_iterable(chunks_of_lines())
+    reader = csv.reader(all_lines, delimiter=header.delimiter, skipinitialspace=True, strict=True)
+    has_more = True
+    while has_more:
+        numbers: list[int] = []
+        rows: list[list[str]] = []
+        try:
+            # A batch ends with its chunk, or just after that if a quoted cell reaches into the next chunk.
+            has_more = _cells.read_rows(reader, numbers, rows, num_lines_read)
+        except _cells.BrokenRow as error:
+            yield _Lines(numbers, rows, unfinished_line=0)
+            if has_line_ending or error.line < num_lines_read:
+                raise Unreadable(source, error.line, f"broken quotes ({error.__cause__})") from None
+            # The file is cut off inside a quoted cell of its last line.
+            yield _Lines([error.line], [[]], unfinished_line=error.line)
+            return
+        yield _Lines(numbers, rows, unfinished_line=0 if has_line_ending else num_lines_read)
 
 
-def _read_ahead(rows: Iterator[_SplitRow]) -> list[_SplitRow]:
+def _read_ahead(batches: Iterator[_Lines]) -> list[_Lines]:
     """Take and return the first rows, as a sample of how the file is written."""
     sample = []
+    num_rows = 0
     num_characters = 0
-    for row in rows:
-        sample.append(row)
-        num_characters += sum(map(len, row[1]))
-        if len(sample) >= _MAX_SAMPLE_ROWS or num_characters >= _MAX_SAMPLE_CHARACTERS:
+    for batch in batches:
+        sample.append(batch)
+        num_rows += len(batch.cells)
+        num_characters += sum(len(cell) for cells in batch.cells for cell in cells)
+        if num_rows > _MAX_SAMPLE_ROWS or num_characters >= _MAX_SAMPLE_CHARACTERS:
             break
     return sample
 
@@ -151,12 +163,14 @@ class _Table:
     """Knows one file's columns and how it writes numbers, and makes a Row of each line's cells."""
 
     def __init__(
-        self, source: Source, header: Header, heading: list[str], sample: list[_SplitRow], user_columns: UserColumns
+        self, source: Source, header: Header, heading: list[str], sample: list[list[str]], user_columns: UserColumns
     ) -> None:
         self.header_line = header.line
         self.heading = [name.strip() for name in heading]
+        # A row that starts with one of these may be the header again, or a row of totals.
+        self.odd_starts = {self.heading[0].lower(), *_TOTALS}
         self.names = [legible(name).strip() for name in self.heading]
-        first_rows = [Row(dict(zip(self.names, cells, strict=False))) for _, cells, _ in sample[:ROWS_TO_SAMPLE]]
+        first_rows = [Row(dict(zip(self.names, cells, strict=False))) for cells in sample[:ROWS_TO_SAMPLE]]
         layout = layout_of(tuple(self.names), user_columns, numeric_names(first_rows))
 
         keys = [plain_key(name) for name in self.names]
@@ -171,10 +185,36 @@ class _Table:
         # A row may leave out trailing columns that have no name.
         self.min_cells = 1 + max(index for index, name in enumerate(self.names) if name)
 
-        numbers = (cells[index] for _, cells, _ in sample for index in self.numeric_roles if index < len(cells))
+        numbers = (cells[index] for cells in sample for index in self.numeric_roles if index < len(cells))
         self.number_style = NumberStyle(header.delimiter, numbers)
 
-    def check_is_request(self, line: int, cells: list[str], has_line_ending: bool) -> None:
+    def records_of(self, batch: _Lines) -> list[Record]:
+        """Return a record for each of the rows, except the header."""
+        lines, rows, _ = batch
+        to_check = set(_cells.odd_rows(rows, len(self.names), self.odd_starts))
+        if self.header_line + 1 in lines[:2]:
+            to_check.add(lines.index(self.header_line + 1))
+        # By index, what stands in place of a row's record: an error, or None to leave the row out.
+        replaced: dict[int, RowError | None] = {}
+        for index in to_check:
+            # Joined files repeat their header, and a table pasted from a chat ends in a code fence.
+            if [cell.strip() for cell in rows[index]] == self.heading or rows[index] == ["```"]:
+                replaced[index] = None
+                continue
+            try:
+                self._check_is_request(lines[index], rows[index], has_line_ending=lines[index] != batch.unfinished_line)
+            except RowError as error:
+                replaced[index] = error
+        for index in replaced:
+            rows[index] = [""] * len(self.names)
+        replaced |= self._rewrite_numbers(rows)
+        records = _cells.records(self.names, lines, rows)
+        if not replaced:
+            return records
+        outcomes = ((line, replaced.get(index, row)) for index, (line, row) in enumerate(records))
+        return [(line, outcome) for line, outcome in outcomes if outcome is not None]
+
+    def _check_is_request(self, line: int, cells: list[str], *, has_line_ending: bool) -> None:
         """Raise RowError if a row has the wrong number of cells, or is a row of totals or of units."""
         is_short = len(cells) < self.min_cells
         if is_short or any(cell.strip() for cell in cells[len(self.names) :]):
@@ -190,14 +230,22 @@ class _Table:
             if numeric_cells and not re.search(r"\d", numeric_cells):
                 raise RowError("it has no number, like a row of units; put a unit in its column's name, as in time_ms")
 
-    def make_row(self, cells: list[str]) -> Row:
-        """Return the cells as a Row, with their numbers rewritten the way Python reads them."""
+    def _rewrite_numbers(self, rows: list[list[str]]) -> dict[int, RowError]:
+        """Rewrite the numbers in the rows the way Python reads them. Return each bad row's error by its index."""
         normalise = self.number_style.normalise
-        for index in self.indexes_without_role:
-            if len(cells[index]) < _TOO_LONG_FOR_A_NUMBER:
-                # The user's own columns may hold anything, so an ambiguous value stays as it is.
-                with suppress(RowError):
-                    cells[index] = normalise(self.names[index], cells[index], is_count=False)
-        for index, role in self.numeric_roles.items():
-            cells[index] = normalise(self.names[index], cells[index].strip(), is_count=role in COUNT_ROLES)
-        return Row(dict(zip(self.names, cells, strict=False)))
+        has_decimal_dots = self.number_style.decimal_mark == "."
+        for column in self.indexes_without_role:
+            for index in _cells.rows_with_marks(rows, column, allows_a_dot=has_decimal_dots):
+                if len(rows[index][column]) < _TOO_LONG_FOR_A_NUMBER:
+                    # The user's own columns may hold anything, so an ambiguous value stays as it is.
+                    with suppress(RowError):
+                        rows[index][column] = normalise(self.names[column], rows[index][column], is_count=False)
+        errors: dict[int, RowError] = {}
+        for column, role in self.numeric_roles.items():
+            is_count = role in COUNT_ROLES
+            for index in _cells.rows_with_marks(rows, column, allows_a_dot=has_decimal_dots and not is_count):
+                try:
+                    rows[index][column] = normalise(self.names[column], rows[index][column].strip(), is_count=is_count)
+                except RowError as error:
+                    errors.setdefault(index, error)
+        return errors

@@ -21,6 +21,7 @@ class NumberStyle:
         self.usual_mark = "," if delimiter == ";" else "."
         marks = {_decimal_mark(value.strip()) for value in samples} - {None}
         self.proven_mark = marks.pop() if len(marks) == 1 else None
+        self.decimal_mark = self.proven_mark or self.usual_mark
 
     def normalise(self, name: str, value: str, *, is_count: bool) -> str:
         """Return a cell of the column `name` with no thousands separators, and with a dot as its decimal mark.
@@ -37,7 +38,7 @@ class NumberStyle:
             if not self.proven_mark and not is_count and mark != self.usual_mark:
                 raise RowError(f"{name} is {value}, where '{mark}' could mark decimals or thousands; write 1234.5")
             may_have_decimals = not is_count or value.endswith("000")
-            is_decimal_mark = may_have_decimals and mark == (self.proven_mark or self.usual_mark)
+            is_decimal_mark = may_have_decimals and mark == self.decimal_mark
             return value.replace(mark, "." if is_decimal_mark else "")
         if grouped := _GROUPED.fullmatch(value):
             value = value.replace(grouped[1], "")

@@ -47,6 +47,12 @@ def plain_key(key: str) -> str:
     return re.sub(r"[\W_]+", "", key.lower())
 
 
+@lru_cache(maxsize=256)
+def _names_by_plain_key(names: tuple[str, ...]) -> dict[str, str]:
+    """Return the names by their plain keys. A log's rows have few sets of names, so each is worked out once."""
+    return {plain_key(name): name for name in names}
+
+
 def _parse_leniently(text: bytes | bytearray | msgspec.Raw) -> Any:
     """Parse JSON that msgspec refused. Raise a RowError that says where, if it really is invalid."""
     if len(text) > _MAX_LENIENT_BYTES:
@@ -96,8 +102,8 @@ class Row(msgspec.Struct, eq=False, gc=False):
     """
 
     fields: Mapping[str, object]
-    # The same values under `plain_key` of their names, built when a name first fails to match exactly.
-    _by_plain_key: dict[str, object] | None = None
+    # The fields' names by their `plain_key`, looked up when a name first fails to match exactly.
+    _names: dict[str, str] | None = None
 
     @classmethod
     def parse(cls, text: bytes | bytearray | msgspec.Raw) -> "Row":
@@ -113,11 +119,12 @@ class Row(msgspec.Struct, eq=False, gc=False):
     def raw(self, name: str) -> Any:
         """Return a field as it is stored, which may be undecoded JSON, or None if there is no such field."""
         value = self.fields.get(name)
-        if value is not None:
+        if value is not None or not self.fields:
             return value
-        if self._by_plain_key is None:
-            self._by_plain_key = {plain_key(key): value for key, value in self.fields.items()}
-        return self._by_plain_key.get(plain_key(name))
+        if self._names is None:
+            self._names = _names_by_plain_key(tuple(self.fields))
+        own_name = self._names.get(plain_key(name))
+        return None if own_name is None else self.fields[own_name]
 
     def has(self, *names: str) -> bool:
         """Return whether the row has all of these fields."""
@@ -226,6 +233,15 @@ class Row(msgspec.Struct, eq=False, gc=False):
         if not isinstance(value, list) or not all(isinstance(item, dict) for item in value):
             raise RowError(f"{name} must be a list of objects")
         return [Row(fields) for fields in value]
+
+    def plain_ids(self, name: str) -> np.ndarray | None:
+        """Return what `ids` does if a field is a list of one or more integers, and None if it is anything else."""
+        value = self.raw(name)
+        if type(value) is msgspec.Raw:
+            ids = None if b'"' in bytes(value) else _ids.scan(value, limits.MAX_CHAIN_BLOCKS)
+        else:
+            ids = self.ids(name) if isinstance(value, list) and set(map(type, value)) == {int} else None
+        return ids if ids is not None and 0 < len(ids) <= limits.MAX_CHAIN_BLOCKS else None
 
     def ids(self, name: str) -> np.ndarray:
         """Return a list of block ids or token ids as a contiguous array of uint64."""
