@@ -8,7 +8,7 @@ from typing import NamedTuple
 import numpy as np
 
 from kvsim.errors import TraceError
-from kvsim.ingest.formats.calls import Call, LeftOut, LoggedAnswer, LoggedPrompt, cache_key, has_failed, stop_named
+from kvsim.ingest.formats.calls import Call, LeftOut, LoggedPrompt, cache_key, has_failed, stop_named
 from kvsim.ingest.formats.chat import media_key, media_text
 from kvsim.ingest.formats.prompts import PromptReader
 from kvsim.ingest.records.clock import duration_of
@@ -106,7 +106,9 @@ class SGLangReader(PromptReader):
             return [self._request(fields, request_id, prompts, has_ids=has_ids)]
 
         batch = Row({**fields.fields, "rid": request_id})
-        lists = {name: values for name in _PER_PROMPT_FIELDS if isinstance(values := batch.value(name), list) and values}
+        lists = {
+            name: values for name in _PER_PROMPT_FIELDS if isinstance(values := batch.value(name), list) and values
+        }
         requests = []
         for index, prompt in enumerate(prompts):
             own_fields = Row({**batch.fields, **{name: values[index % len(values)] for name, values in lists.items()}})
