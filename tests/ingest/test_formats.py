@@ -53,7 +53,9 @@ def test_totals_of_real_samples(cli, name, totals):
 
 def test_more_of_the_real_samples(cli):
     assert cli.json("inspect", sample("text-logs"))["requests"] == 471
-    assert cli.json("run", sample("dynamo.jsonl.gz"), "--capacity", "inf")["results"][0]["hit_tokens"] == 47_680
+    dynamo = ("run", sample("dynamo.jsonl.gz"), "--capacity", "inf")
+    assert cli.json(*dynamo, "--no-output-reuse")["results"][0]["hit_tokens"] == 47_680
+    assert cli.json(*dynamo)["meta"]["output_reuse"]
     assert "no prefix information" in cli.error("run", sample("azure-no-prefixes.csv"))
     assert "embedding" in cli.error("run", sample("litellm/embeddings.jsonl"))
     aiperf = cli.json("inspect", sample("aiperf.jsonl"))

@@ -74,4 +74,4 @@ class DynamoReader(Reader):
 
     def complete(self) -> None:
         self.builder.join_sessions(find_roots(self.parents), as_subagents=True)
-        self.notes.append("Dynamo's own hit count includes reused output tokens, which a replay of prompts does not.")
+        self.notes.append("Dynamo's own hit count includes reused answers, and so by default does a replay.")
