@@ -153,12 +153,19 @@ cdef class Cluster:
         """Tell the rank that has an answer's blocks that they have come back in a prompt, so that routers see them."""
         cdef Job* job = &self.traffic.jobs[job_id]
         cdef Scheduler scheduler = self.decode_workers.scheduler_of(job.replica)
+        cdef Replica replica = self.decode_workers.replica_of(job.replica)
+        if job.decoding and scheduler.memory.caches_lazily:
+            # Its blocks may no longer be cached late. Catch up with the step that is under way, and stop after that.
+            replica.wake_by(self.traffic.now)
+            scheduler.memory.cache_full_blocks(
+                job, scheduler.decode_batch.computed_tokens_of(job) + replica.num_steps_under_way)
+            scheduler.decode_batch.visit_after(job_id, replica.num_steps_under_way)
         scheduler.memory.share_answer(job)
         if scheduler.listener is not None:
             scheduler.listener.shared_answer(job_id)
         # A waiting request with the same blocks may now fit, or be the admission rule's choice.
         if not scheduler.waiting.empty() and (job.finish < 0 or scheduler.has_admission_rule()):
-            self.decode_workers.replica_of(job.replica).wake_by(self.traffic.now)
+            replica.wake_by(self.traffic.now)
         return 0
 
     cdef inline int route(self, int32_t job_id) except -1:

@@ -51,6 +51,7 @@ cdef class DecodeBatch:
     cdef int add(self, int32_t job_id) except -1
     cdef void remove(self, int32_t job_id) noexcept
     cdef int add_next_event(self, int32_t job_id) except -1
+    cdef int visit_after(self, int32_t job_id, int64_t num_steps) except -1
 
     cdef inline int64_t num_step_tokens(self) noexcept:
         return self.size * self.tokens_per_request

@@ -43,7 +43,7 @@ cdef class DecodeBatch:
             job.num_decode_steps -= self.num_steps
         if self.visits_in_first_step:
             return insert_event(self, job_id, self.num_steps)
-        return insert_event(self, job_id, step_reaching(self, job, next_slot_change(self, num_computed_tokens)))
+        return insert_event(self, job_id, step_reaching(self, job, next_slot_change(self, job, num_computed_tokens)))
 
     cdef void remove(self, int32_t job_id) noexcept:
         """Take a request out, and bring its counts up to date."""
@@ -64,19 +64,27 @@ cdef class DecodeBatch:
         """Note when to visit a request again, now that it has its slots for the coming step."""
         cdef Job* job = &self.traffic.jobs[job_id]
         cdef int64_t num_computed_tokens = self.computed_tokens_of(job)
-        cdef int64_t num_tokens_at_event = next_slot_change(self, num_computed_tokens + 1)
+        cdef int64_t num_tokens_at_event = next_slot_change(self, job, num_computed_tokens + 1)
         set_within_span(self, job, num_computed_tokens + self.tokens_per_request < self.costs.span)
         if job.within_span:
             num_tokens_at_event = min(num_tokens_at_event, self.costs.span - self.tokens_per_request)
         return insert_event(self, job_id, step_reaching(self, job, num_tokens_at_event))
 
+    cdef int visit_after(self, int32_t job_id, int64_t num_steps) except -1:
+        """Move a request's event forward to just after the steps that are under way."""
+        self.events.erase(self.events.begin() + index_of(self, event_of(&self.traffic.jobs[job_id], job_id)))
+        return insert_event(self, job_id, self.num_steps + num_steps)
 
-cdef inline int64_t next_slot_change(DecodeBatch batch, int64_t num_computed_tokens) noexcept:
+
+cdef inline int64_t next_slot_change(DecodeBatch batch, const Job* job, int64_t num_computed_tokens) noexcept:
     """Return the first count of computed tokens, from this one on, at which a request's slots may change."""
     cdef int32_t block_size = batch.block_size
     cdef int32_t offset = <uint32_t>num_computed_tokens % batch.block_size
     cdef int32_t least_distance = block_size
     cdef int32_t event_offset, distance
+    if job.chain_with_answer.length > job.chain.length:
+        # Other requests can hit this answer already, so each block must be cached in the step that fills it.
+        least_distance = block_size - 1 - offset
     for event_offset in batch.event_offsets:
         distance = event_offset - offset
         if distance < 0:

@@ -24,10 +24,8 @@ cdef class KvMemory:
         self.num_draft_tokens = engine.drafts
         self.caches_output_at_finish = engine.caches_output_at_finish
         self.caches_answers = not engine.only_prefills
-        # At recorded times, a request may hit an answer that is still being written.
-        hits_unfinished_answers = traffic.reuses_outputs and not traffic.is_closed_loop
-        self.caches_lazily = not (self.num_draft_tokens or self.caches_output_at_finish or cache.overridden
-                                  or cache.hybrid_info or hits_unfinished_answers)
+        self.caches_lazily = not (
+            self.num_draft_tokens or self.caches_output_at_finish or cache.overridden or cache.hybrid_info)
         self.hybrid_release_offset = -1
 
     cdef bint can_admit(self, Job* job, int64_t num_reserved_slots) except -1:
