@@ -11,7 +11,7 @@ VLLM_TESTS ?= tests/vllm
 unexport VLLM_ENV VLLM_TESTS
 BUILD_INPUTS := pyproject.toml setup.py $(CYTHON)
 
-.PHONY: setup data repro $(EXPERIMENTS) test setup-vllm test-vllm lint stub docs bench fit-step-time fit-reserve fit-acceptance clusters agents clean
+.PHONY: setup data repro $(EXPERIMENTS) test setup-vllm test-vllm lint stub docs bench fit-step-time fit-reserve fit-acceptance clusters agents chat clean
 # `make -j setup data repro` must still get the data first.
 .NOTPARALLEL:
 
@@ -90,6 +90,9 @@ clusters: setup
 
 agents: setup
 	$(BIN)/python scripts/real_agents.py --write $(MEASURED)
+
+chat: setup
+	$(BIN)/python scripts/real_chat.py --write $(MEASURED)
 
 clean:
 	rm -rf .venv .venv-vllm build *.egg-info

@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 import click
+import error_summary
 import fit_outputs
 import held_out_errors
 import measurements
@@ -45,13 +46,19 @@ START = Constants(
     quantizing_us=10,
     all_reduce_us=5,
     launch_us=500,
+    verifying_us=1000,
+    expansion_passes=4,
     request_us=10,
     exchange_us=60,
     network_us=20,
     front_us=15_000,
     sglang_front_us=100_000,
+    # This was timed with Hugging Face's tokenizers 0.22 and GPT-2's vocabulary, on code and prose.
+    tokenizing_us=2,
+    handover_us=50_000,
     blackwell_overhead=1,
     hopper_fp8_slowdown=1,
+    amd_latent_slowdown=1,
     cdna_slowdown=1,
 )
 # How far a constant may move from its guess at little cost, as a natural logarithm: 1 is a factor of e.
@@ -79,7 +86,8 @@ class ModelAndGpu(NamedTuple):
 
 def fit(observations: Sequence[Observation], first_guess: Constants = START) -> Constants:
     """Return the constants that best fit the observations, to three significant digits."""
-    prior_widths = dict.fromkeys(START.__struct_fields__, PRIOR_WIDTH)
+    # Most benchmarks have short prompts and no cache hits, and so cannot tell tokenizing from prefilling.
+    prior_widths = {name: PRIOR_WIDTH for name in START.__struct_fields__ if name != "tokenizing_us"}
     constants = fit_constants(
         observations, prior=START, prior_widths=prior_widths, noise=NOISE, first_guess=first_guess
     )
@@ -127,13 +135,25 @@ def held_out_fits(observations: Sequence[Observation], first_guess: Constants, *
     return lambda placement: fit_without(ModelAndGpu.of(placement))
 
 
+def server_families(servers: Sequence[Benchmark]) -> dict[str, list[Benchmark]]:
+    """Return all the servers, and those of each engine and layout, by the names that the summary has for them."""
+    families = defaultdict(list)
+    for server in servers:
+        families["recent servers (the pair of model and GPU)"].append(server)
+        for name in step_time_pages.server_row_names(server):
+            if name.startswith("with "):
+                families[f"those {name}"].append(server)
+    return dict(sorted(families.items()))
+
+
 def fit_and_check_formula(folder: Path, write: bool) -> None:
     """Fit the constants and print the page of their errors. With `write`, save the constants, errors and page."""
     closed_loops = measurements.closed_loops(folder)
     servers = measurements.servers(folder)
     long_decodes = measurements.long_decodes(folder)
     probes = measurements.prefills_and_decodes(folder) + measurements.attention_kernels(folder) + long_decodes
-    observations, constants = fit_all(closed_loops, servers, probes)
+    cached_prompts = measurements.cached_prompts(folder)
+    observations, constants = fit_all(closed_loops, servers, probes + cached_prompts.earlier)
     print(constants, end="\n\n", flush=True)
     if write:
         fit_outputs.write_constants("constants.toml", constants, script="fit_step_time.py")
@@ -151,11 +171,24 @@ def fit_and_check_formula(folder: Path, write: bool) -> None:
             formula={group: held_out_errors.group_errors(group_ratios) for group, group_ratios in ratios.items()},
             gpus_with_only_deepseek=held_out_errors.gpus_with_only_deepseek(closed_loops + servers, pair_left_out),
         )
+        summary = step_time_pages.summary_ratios(
+            {
+                **{family: (members, pair_left_out) for family, members in server_families(servers).items()},
+                "older closed loops (model and GPU)": (closed_loops, both_left_out),
+                "long prompts on H200s (all of them)": (long_prompts, lambda _: constants),
+            },
+            {
+                "the pair": (probes, pair_left_out),
+                "the later half": (cached_prompts.later, lambda _: constants),
+            },
+        )
+        error_summary.update("step-time", summary)
 
     page = step_time_pages.formula_page(
         servers=step_time_pages.server_tables(servers, pair_left_out),
         both_left_out=step_time_pages.replica_tables(closed_loops, probes, request_logs, both_left_out),
         pair_left_out=step_time_pages.replica_tables(closed_loops, probes, request_logs, pair_left_out),
+        cached_prompts=step_time_pages.cached_prompt_table(cached_prompts.later, constants, pair_left_out),
         long_decodes=step_time_pages.long_decode_table(long_decodes, constants),
         long_prompts=step_time_pages.long_prompt_table(long_prompts, constants),
     )
@@ -182,6 +215,13 @@ def check_calibration(folder: Path, write: bool) -> None:
                 if check.held_out:
                     ratios += held_out_errors.benchmark_ratios(benchmark, check.held_out)
         held_out_errors.write_errors(calibrated=held_out_errors.group_errors(ratios))
+        summary = {
+            (f"{len(deployments)} deployments' benchmarks", figure): [
+                1 / ratio.value for ratio in ratios if ratio.time == time
+            ]
+            for figure, time in (("TPOT", "decode"), ("TTFT", "ttft"))
+        }
+        error_summary.update("calibration", summary)
 
     table, tpot_errors = step_time_pages.calibration_errors(deployments, checks)
     page = step_time_pages.calibration_page(table, tpot_errors, MIN_BENCHMARKS_TO_CALIBRATE)

@@ -140,6 +140,7 @@ def write_errors(**fields: object) -> None:
     groups = {f"formula.{name}": group for name, group in sorted(errors.formula.items())}
     groups |= {f'gpus_with_only_deepseek."{gpu}"': group for gpu, group in errors.gpus_with_only_deepseek.items()}
     groups["calibrated"] = errors.calibrated
+    groups["real_agents"] = errors.real_agents
     lines = [f"checked_gpus = {json.dumps(errors.checked_gpus)}"]
     for heading, group in groups.items():
         lines += ["", f"[{heading}]"]

@@ -43,6 +43,7 @@ KV_DTYPES = {1: "fp8", 2: "bf16"}
 OLD_MEMORY_SHARE = 0.9
 OLD_TOKEN_BUDGET = 8192
 OLD_MAX_NUM_SEQS = 256
+OLD_TOKENIZER_THREADS = 1
 # Context lengths are rounded up to a multiple of this, so that many benchmarks can share one deployment.
 CONTEXT_STEP = 4096
 # servers.csv does not record the number of drafts. InferenceX's launch scripts use this for DeepSeek R1 on SGLang.
@@ -56,8 +57,9 @@ MIN_KERNEL_CONTEXT = 4096
 PREFILL_WEIGHT = 2
 DECODE_WEIGHT = 0.5
 KERNEL_WEIGHT = 0.3
-# Splitwise's engine is older than chunked prefill, so it says less about today's engines.
-SPLITWISE_PREFILL_WEIGHT = 0.5
+CACHED_PROMPT_WEIGHT = 0.5
+# Splitwise's engine is older than chunked prefill, so its prefills weigh half as much as vLLM's.
+SPLITWISE_PREFILL_WEIGHT = 1
 # The long decodes are many samples of only a few benchmarks.
 LONG_DECODE_WEIGHT = 0.04
 
@@ -214,6 +216,7 @@ def long_prompts(folder: Path) -> list[Benchmark]:
             # Only GLM-5's launch script turns on speculative decoding.
             speculative_tokens=1 if row.model.startswith("glm") else 0,
             gpu_memory_utilization=OLD_MEMORY_SHARE,
+            renderer_num_workers=OLD_TOKENIZER_THREADS,
         )
         benchmarks.append(Benchmark.of(record, setup, LOOKUPS))
     return benchmarks
@@ -283,6 +286,36 @@ def long_decodes(folder: Path) -> list[Probe]:
     return probes
 
 
+class CachedPrompts(NamedTuple):
+    """The TTFTs of cached-prompts.csv. Each server's later half is kept out of every fit."""
+
+    earlier: list[Probe]
+    later: list[Probe]
+
+
+def cached_prompts(folder: Path) -> CachedPrompts:
+    """Return the probes of cached-prompts.csv: agents' requests that ran alone, after a long cached prefix."""
+    probes = CachedPrompts(earlier=[], later=[])
+    for (model, gpu, num_gpus), rows in pd.read_csv(folder / "cached-prompts.csv").groupby(["model", "gpu", "tp"]):
+        # DeepSeek ran with expert parallelism and an fp8 cache, and Kimi with neither.
+        is_deepseek = model.startswith("deepseek")
+        deployment = deployment_of(model, gpu, num_gpus, weight_dtype="fp4", kv_bytes=1 if is_deepseek else 2)
+        placement = replace(deployment.placement, expert_parallel=is_deepseek)
+        for index, row in enumerate(rows.itertuples()):
+            mix = prefills_alone(
+                prompt_tokens=row.prompt_tokens,
+                cached_tokens=row.cached_tokens,
+                token_budget=OLD_TOKEN_BUDGET,
+                span=placement.shape.span,
+            )
+            observation = Observation(
+                placement=placement, mix=mix, seconds=row.ttft_ms / 1000, weight=CACHED_PROMPT_WEIGHT
+            )
+            half = probes.earlier if index < len(rows) / 2 else probes.later
+            half.append(Probe(f"TTFT after a cached prefix, {placement.gpu.name}", observation))
+    return probes
+
+
 def attention_kernels(folder: Path) -> list[Probe]:
     """Return the probes of attention-with-prefix.csv, which times one layer's attention kernel after a long context."""
     probes = []
@@ -327,7 +360,7 @@ class RequestLog:
         """Return the simulated times of the same requests, under the same column names as in `requests`."""
         workload = self._workload()
         # The log's clock starts inside the engine, so nothing is added for the time outside it.
-        step_time = replace(step_time_of(self.placement, constants), front_ps=0, front_token_ps=0)
+        step_time = step_time_of(self.placement, constants).without_front_end()
         engine = Scenario.of(workload, self.setup, lookups=LOOKUPS).engine
         jobs = serve(workload, replace(engine, step_time=step_time), Load()).jobs
         return pd.DataFrame(

@@ -5,20 +5,25 @@ measurements that docs/hardware.md lists.
 """
 
 import sys
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import lru_cache
 from pathlib import Path
 
 import click
+import error_summary
 import fit_outputs
+import held_out_errors
 import measurements
 import numpy as np
 import pandas as pd
+import step_time_pages
 from matplotlib.axes import Axes
 from matplotlib.lines import Line2D
 from scipy.optimize import brentq
 
+from kvsim import text
+from kvsim.hardware.step_time_errors import GroupErrors, TimeErrors
 from kvsim.ingest.load import load_dataset
 from kvsim.policies.admission.thunderagent import ThunderAgent
 from kvsim.report import figure
@@ -28,9 +33,12 @@ from kvsim.serving.run import serve_scenario
 from kvsim.serving.scenario import Scenario
 from kvsim.serving.workload.workload import Workload
 from kvsim.text import Numeral
-from kvsim.trace.trace import SECOND, Trace, number_by_first_use
+from kvsim.trace.builder import EMPTY_CHAIN, Builder, ChainBuilder
+from kvsim.trace.trace import SECOND, Origin, Trace, number_by_first_use
 
 NUM_GPUS = 2
+BLOCK_SIZE = 16
+UNLIMITED_THREADS = 1024
 # The cache sizes that the source reports.
 GPU_TOKENS = 2_237_040
 HOST_TOKENS = 8_740_000
@@ -41,6 +49,7 @@ SERVER = Setup(
     kv_dtype="fp8",
     capacity=f"{GPU_TOKENS}-tokens",
     max_num_batched_tokens=8192,
+    renderer_num_workers=measurements.OLD_TOKENIZER_THREADS,
 )
 
 # AgentX caps pauses at this length. Its benchmarks take an hour, of which the first five minutes are not measured.
@@ -49,6 +58,8 @@ AGENTX_WARM_UP_SECONDS = 300
 AGENTX_END_SECONDS = 3600
 # With this many agents or fewer, no request has to queue.
 MAX_AGENTS_WITHOUT_QUEUE = 12
+# With a median TTFT above this, pauses are so short beside the waits that every conversation has a request in flight.
+SATURATED_TTFT_SECONDS = 60
 # inference-perf caps pauses at this length, and its sessions were filtered by the other two limits.
 INFERENCE_PERF_MAX_PAUSE_SECONDS = 10
 INFERENCE_PERF_MAX_PROMPT_TOKENS = 245_000
@@ -84,9 +95,10 @@ sizes that it reports. Each simulated figure is a mean of {seeds} seeds, and eac
 benchmark. The simulations differ from the real benchmarks in these ways:
 
 - **The sessions are other recordings of Claude Code.** We scale our outputs to the source's mean length.
-- **AgentX's agents pause less** than those of `claude-code` do under the same cap of 300 s, so we lower the cap until
-  the mean pauses agree. They also run more subagents at once, with up to 1.3 requests in flight for each agent. We do
-  not make up for that, which may be why the real queues form with fewer agents.
+- **AgentX's agents run more subagents at once** than those of `claude-code`. When the server is so slow that every
+  conversation is waiting, the requests in flight show how many there are, and we simulate that many agents. They also
+  pause less under the same cap of 300 s, so we lower the cap until the mean pauses agree at light load.
+- **The server tokenizes one prompt at a time,** as its release of vLLM did.
 - **inference-perf's sessions begin with shorter prompts.** It starts each session at its first request, and an earlier
   benchmark of that source kept only sessions of up to 400 requests and 245,000 tokens. We apply the same filter, and
   then drop the sessions that begin longest until the mean early prompts agree. inference-perf reports no TPOT, so we
@@ -97,8 +109,8 @@ benchmark. The simulations differ from the real benchmarks in these ways:
 
 No constant is fitted to these benchmarks, but they are not a blind test either. They led us to add two terms to the
 step time. One is Hopper's slow reading of an fp8 cache, which is fitted to other benchmarks. The other is the time to
-tokenize, which we timed separately. We also matched the pauses and the sessions only after a first comparison. The
-last two sections show the results without that matching."""
+tokenize, which we timed separately. We also matched the pauses, the subagents and the sessions only after a first
+comparison, in which the simulated cliff came late. The last two sections show the results without that matching."""
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
@@ -110,6 +122,8 @@ class Experiment:
     """A row for each benchmark, with `SETTINGS`, `MEASURES`, and the `start` and `end` of its measured seconds."""
     workload: Workload
     max_pause_seconds: float
+    conversations_per_agent: float = 1
+    """How many of our agents stand for one of the client's, which runs several subagents at once."""
     starts_sessions: bool = False
     """True if each client begins at a session's first request, and False if it begins somewhere inside a session."""
     has_tpot: bool = True
@@ -128,7 +142,7 @@ def _measured_table(rows: pd.DataFrame, **columns: object) -> pd.DataFrame:
 
 
 def agentx_experiments(folder: Path, trace: Trace) -> tuple[Experiment, Experiment]:
-    """Return AgentX's experiment twice: with our mean pause matched to the real one, and with only AgentX's cap."""
+    """Return AgentX's experiment twice: with our conversations and pauses matched to the real ones, and without."""
     rows = pd.read_csv(folder / "agents-one-replica.csv")
     throughput = NUM_GPUS * rows.output_tok_s_per_gpu
     measured = _measured_table(
@@ -141,14 +155,23 @@ def agentx_experiments(folder: Path, trace: Trace) -> tuple[Experiment, Experime
     )
     workload = with_mean_output(trace, throughput.sum() / rows.requests_s.sum())
 
-    # By Little's law, the mean pause is the number of agents that are pausing divided by the request rate.
+    saturated = rows[(rows.arm == "none") & (rows.ttft_p50_s > SATURATED_TTFT_SECONDS)]
+    conversations_per_agent = round((saturated.in_flight_client / saturated.concurrency).median(), 2)
+
+    # By Little's law, the mean pause is the number of conversations that are pausing divided by the request rate.
     light_loads = rows[rows.concurrency <= MAX_AGENTS_WITHOUT_QUEUE]
-    real_mean_pause = (light_loads.concurrency - light_loads.in_flight_client).sum() / light_loads.requests_s.sum()
+    num_pausing = conversations_per_agent * light_loads.concurrency - light_loads.in_flight_client
+    real_mean_pause = num_pausing.sum() / light_loads.requests_s.sum()
     pauses = workload.order.wait / SECOND
     matching_cap = brentq(lambda cap: np.minimum(pauses, cap).mean() - real_mean_pause, 0, AGENTX_MAX_PAUSE_SECONDS)
 
-    matched = Experiment(name="AgentX", measured=measured, workload=workload, max_pause_seconds=round(matching_cap))
-    return matched, replace(matched, name="AgentX, with longer pauses", max_pause_seconds=AGENTX_MAX_PAUSE_SECONDS)
+    unmatched = Experiment(
+        name="AgentX, unmatched", measured=measured, workload=workload, max_pause_seconds=AGENTX_MAX_PAUSE_SECONDS
+    )
+    matched = replace(
+        unmatched, name="AgentX", max_pause_seconds=round(matching_cap), conversations_per_agent=conversations_per_agent
+    )
+    return matched, unmatched
 
 
 def inference_perf_experiments(folder: Path, trace: Trace) -> tuple[Experiment, Experiment]:
@@ -215,7 +238,14 @@ def dealt_to_clients(workload: Workload, num_clients: int, seed: int) -> Workloa
     rows["arrival"] += rows["round"] * trace.end.max() - session_start
     rows = rows.sort_values("arrival", kind="stable").groupby("client").head(MAX_REQUESTS_PER_CLIENT)
     sessions = number_by_first_use(rows.client.to_numpy())
-    return Workload(trace.take(rows.index.to_numpy(), arrival=rows.arrival.to_numpy(), session=sessions))
+    joined = trace.take(
+        rows.index.to_numpy(),
+        arrival=rows.arrival.to_numpy(),
+        session=sessions,
+        session_start=np.zeros(sessions.max() + 1, np.int64),
+        session_names=[],
+    )
+    return Workload(joined)
 
 
 class Gate(ThunderAgent):
@@ -250,7 +280,8 @@ def finished_requests(experiment: Experiment, benchmark: pd.Series, seed: int) -
     else:
         workload = experiment.workload
         duration = benchmark.end - benchmark.start
-        setup = replace(setup, agents=benchmark.agents, warmup_seconds=benchmark.start, duration=duration)
+        agents = round(experiment.conversations_per_agent * benchmark.agents)
+        setup = replace(setup, agents=agents, warmup_seconds=benchmark.start, duration=duration)
     jobs = serve_scenario(Scenario.of(workload, setup, seed, measurements.LOOKUPS)).jobs
     return jobs[(benchmark.start * SECOND <= jobs["finish"]) & (jobs["finish"] <= benchmark.end * SECOND)]
 
@@ -288,6 +319,11 @@ def cliffs(benchmarks: pd.DataFrame) -> pd.Series:
     return ungated.agents.where(ungated.hit < CLIFF_HIT_RATE).groupby(ungated.host).min().fillna(np.inf)
 
 
+def before_cliff(measured: pd.DataFrame) -> pd.Series:
+    """Return, by benchmark, whether it has fewer agents than the real cliff."""
+    return measured.agents < measured.host.map(cliffs(measured))
+
+
 def gains(benchmarks: pd.DataFrame) -> dict[str, pd.Series]:
     """Return the factors by which host memory and a gate raise throughput, wherever a benchmark has a twin without."""
     throughput = benchmarks.set_index(SETTINGS).throughput
@@ -302,7 +338,7 @@ def gains(benchmarks: pd.DataFrame) -> dict[str, pd.Series]:
 
 def verdict_table(measured: pd.DataFrame, simulated: pd.DataFrame) -> TextTable:
     """Return a table that says, for each measure, how many simulated figures are as close as we aimed for."""
-    is_before_cliff = measured.agents < measured.host.map(cliffs(measured))
+    is_before_cliff = before_cliff(measured)
     tpot_ratios = simulated.tpot / measured.tpot
     ttft_ratios = simulated.ttft / measured.ttft
     # Each check has its ratios of simulated to measured, and the lowest and highest ratio that meet the aim.
@@ -388,13 +424,66 @@ class Comparison:
             f"## {self.experiment.name}",
             f"The simulation uses {trace.session.max() + 1} sessions, with pauses capped at "
             f"{self.experiment.max_pause_seconds} s and outputs scaled to a mean of {trace.output_tokens.mean():.0f} "
-            "tokens. The table divides each simulated figure by the measured one, so 1 is exact. Its last column "
-            "counts the ratios that fall in the range that we aimed for.",
+            f"tokens. It has {text.count(self.experiment.conversations_per_agent, 'agent')} for each of the client's. "
+            "The table divides each simulated figure by the measured one, so 1 is exact. Its last column counts the "
+            "ratios that fall in the range that we aimed for.",
             self.verdicts.markdown(),
         ]
 
 
-def page(matched: Sequence[Comparison], unmatched: Sequence[Comparison], seeds: int) -> list[str]:
+def burst_ttft_ratios(folder: Path, tokenizer_threads: int) -> np.ndarray:
+    """Return simulated over measured TTFT for each request of burst.csv, which is replayed at its recorded times."""
+    rows = pd.read_csv(folder / "burst.csv").sort_values("start_s")
+    builder = Builder()
+    chains = ChainBuilder()
+    chain = EMPTY_CHAIN
+    chain_of_agent = {}
+    for row in rows.itertuples():
+        # A new subagent's cached tokens are those that the one just before it had sent.
+        earlier_chain = chain_of_agent.get(row.agent, chain)
+        chain = chains.extend(earlier_chain, row.cached_tokens // BLOCK_SIZE, row.prompt_tokens // BLOCK_SIZE)
+        chain_of_agent[row.agent] = chain
+        builder.line += 1
+        builder.add(round(row.start_s * SECOND), chain, row.prompt_tokens, 1, session=row.agent)
+    workload = Workload(builder.finish(chains, BLOCK_SIZE, Origin("burst.csv", "benchmark")))
+    setup = replace(SERVER, renderer_num_workers=tokenizer_threads)
+    jobs = serve_scenario(Scenario.of(workload, setup, lookups=measurements.LOOKUPS)).jobs
+    return (jobs["first_token"] - jobs["arrival"]) / 1000 / rows.ttft_ms.to_numpy()
+
+
+def burst_section(folder: Path) -> list[str]:
+    """Return the paragraphs that compare a queue for the tokenizer with a delay that all requests pass at once."""
+    ratios = {
+        "one prompt at a time, as on that server": burst_ttft_ratios(folder, measurements.OLD_TOKENIZER_THREADS),
+        "all prompts at once": burst_ttft_ratios(folder, UNLIMITED_THREADS),
+    }
+    return [
+        "## A burst of long prompts",
+        "The source also lists the first requests of one benchmark, which came a few at a time. Their response headers "
+        "show that they queued for the tokenizer. The table has the errors of their simulated TTFTs.",
+        step_time_pages.error_table("tokenizing", ratios).markdown(),
+    ]
+
+
+def write_errors(folder: Path, matched: Mapping[Experiment, pd.DataFrame]) -> None:
+    """Write the errors into the summary, and those of TPOT before the cliff into the file that `kvsim plan` reads."""
+    summary = {}
+    tpot_errors = []
+    for experiment, simulated in matched.items():
+        measured = experiment.measured
+        is_before_cliff = before_cliff(measured)
+        tpot_errors.append(TimeErrors.of((measured.tpot / simulated.tpot)[is_before_cliff].tolist()))
+        for place, is_there in (("before", is_before_cliff), ("past", ~is_before_cliff)):
+            for measure, figure_name in (("throughput", "throughput"), ("tpot", "TPOT"), ("ttft", "median TTFT")):
+                ratios = simulated[measure] / measured[measure]
+                summary[f"{experiment.name}, {place} the cliff", figure_name] = ratios[is_there].tolist()
+    summary["a burst of long prompts", "TTFT"] = burst_ttft_ratios(folder, measurements.OLD_TOKENIZER_THREADS).tolist()
+    error_summary.update("agents", summary)
+    # A buyer's traffic may be like either client's, so plans allow for the one on which kvsim is faster.
+    held_out_errors.write_errors(real_agents=GroupErrors(decode=max(tpot_errors, key=lambda errors: errors.median)))
+
+
+def page(matched: Sequence[Comparison], unmatched: Sequence[Comparison], burst: list[str], seeds: int) -> list[str]:
     """Return the paragraphs of results/hardware/agents.md."""
     paragraphs = [
         "# Does kvsim predict a server that runs real agents?",
@@ -417,6 +506,7 @@ def page(matched: Sequence[Comparison], unmatched: Sequence[Comparison], seeds: 
             "of the cache that the admitted sessions must fit in.",
             comparison.benchmarks.markdown(),
         ]
+    paragraphs += burst
     for comparison in unmatched:
         paragraphs += [*comparison.section(), comparison.cliff_sentences]
     return paragraphs
@@ -474,10 +564,12 @@ def main(folder: Path, seeds: int, write: bool) -> None:
     paragraphs = page(
         matched=[Comparison.of(experiment, simulated) for experiment, simulated in matched.items()],
         unmatched=[Comparison.of(experiment, simulated) for experiment, simulated in unmatched.items()],
+        burst=burst_section(folder),
         seeds=seeds,
     )
     fit_outputs.publish_page("agents", paragraphs, make_target="agents", write=write)
     if write:
+        write_errors(folder, matched)
         plot(matched, fit_outputs.PAGES_FOLDER / "agents.png")
 
 

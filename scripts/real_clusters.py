@@ -10,6 +10,7 @@ from dataclasses import dataclass, fields
 from pathlib import Path
 
 import click
+import error_summary
 import fit_outputs
 import numpy as np
 import pandas as pd
@@ -303,6 +304,14 @@ def main(folder: Path, seeds: int, offload_router: str, stale: bool, write: bool
     offloaded = {engine: offloading(folder, seeds, engine, offload_router) for engine in GPU_TOKENS}
     paragraphs = page(routed, offloaded, seeds, offload_router)
     fit_outputs.publish_page("clusters", paragraphs, make_target="clusters", write=write)
+    if write:
+        families = {"four routers": routed}
+        families |= {f"host memory under {ENGINES[engine].NAME}": rows for engine, rows in offloaded.items()}
+        summary = {}
+        for family, rows in families.items():
+            summary[family, "throughput"] = (rows.simulated_throughput / rows.throughput).tolist()
+            summary[family, "mean TTFT"] = (rows.simulated_ttft / rows.ttft).tolist()
+        error_summary.update("clusters", summary)
 
 
 if __name__ == "__main__":

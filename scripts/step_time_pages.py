@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 import measurements
 import numpy as np
+from error_summary import RatiosByFamily
 from held_out_errors import HeldOut
 
 from kvsim.calibration.benchmarks.simulated import Benchmark
@@ -160,6 +161,18 @@ def long_decode_table(probes: Sequence[measurements.Probe], constants: Constants
     return error_table("time", ratios)
 
 
+def cached_prompt_table(
+    probes: Sequence[measurements.Probe], constants: Constants, pair_left_out: HeldOut
+) -> TextTable:
+    """Return the errors on the cached prompts that no fit saw: under the shipped constants, and without the server."""
+    ratios = defaultdict(list)
+    for probe in probes:
+        ratios[probe.kind].append(probe.simulated_over_measured(constants))
+        without_server = pair_left_out(probe.observation.placement)
+        ratios[f"{probe.kind}, server left out"].append(probe.simulated_over_measured(without_server))
+    return error_table("time", ratios)
+
+
 def long_prompt_table(benchmarks: Sequence[Benchmark], constants: Constants) -> TextTable:
     """Return the errors on the long prompts for each model: of TPOT, of TTFT, and of a whole request's time."""
     ratios = defaultdict(list)
@@ -178,11 +191,31 @@ def long_prompt_table(benchmarks: Sequence[Benchmark], constants: Constants) -> 
     return error_table("time", ratios)
 
 
+def summary_ratios(
+    benchmarks_by_family: dict[str, tuple[Sequence[Benchmark], HeldOut]],
+    probes_by_note: dict[str, tuple[Sequence[measurements.Probe], HeldOut]],
+) -> RatiosByFamily:
+    """Return the rows of the summary. Each set of measurements comes with the fits that did not see it."""
+    ratios = defaultdict(list)
+    for family, (benchmarks, held_out) in benchmarks_by_family.items():
+        for benchmark in benchmarks:
+            simulated = benchmark.simulate(held_out(benchmark.placement))
+            ratios[family, "TPOT"].append(simulated.tpot_ms / benchmark.measured.tpot_ms)
+            if benchmark.measured.ttft_ms:
+                ratios[family, "TTFT"].append(simulated.ttft_ms / benchmark.measured.ttft_ms)
+    for note, (probes, held_out) in probes_by_note.items():
+        for probe in probes:
+            ratio = probe.simulated_over_measured(held_out(probe.observation.placement))
+            ratios[f"{probe.kind} ({note})", "time"].append(ratio)
+    return ratios
+
+
 def formula_page(
     *,
     servers: ServerTables,
     both_left_out: ReplicaTables,
     pair_left_out: ReplicaTables,
+    cached_prompts: TextTable,
     long_decodes: TextTable,
     long_prompts: TextTable,
 ) -> list[str]:
@@ -227,6 +260,12 @@ def formula_page(
         pair_left_out.by_model_and_gpu.markdown(),
         "The third has the simulated figures of the logged benchmarks, with their errors in brackets.",
         pair_left_out.request_logs.markdown(),
+        "## After a long cached prefix",
+        "These are agents' requests that ran alone: DeepSeek R1 on four B200s, and Kimi on four MI355Xs. The fit uses "
+        "the earlier half of each server's requests, and this table has the later half. Only these two servers show "
+        "what it costs to expand a long latent prefix, and only one shows AMD's kernel for it. So with the whole "
+        "server left out of the fit, nothing is left that could predict the MI355X.",
+        cached_prompts.markdown(),
         "## Long decodes",
         "These are the only measurements of a latent cache at the context lengths of agents. A fit that leaves them "
         "out has little else to go on, which explains their large errors above. The constants that kvsim ships were "

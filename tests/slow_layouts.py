@@ -422,6 +422,8 @@ class Cluster:
     route: object = None
     choose: object = None
     max_model_len: float = math.inf
+    api_servers: int = 1
+    threads: int = 1
     output_reuse: bool = True
     write_back: bool = False
 
@@ -429,6 +431,7 @@ class Cluster:
         self.groups, self.held_up, self.has_rules = [], set(), bool(self.route or self.choose)
         pool = self.make_tier(self.tier_sizes["pool"]) if self.tier_sizes["pool"] else None
         self.entry = self.prefill or self.decode
+        self.threads_free_at = [0] * self.entry.replicas * self.api_servers * self.threads
         for side in filter(None, (self.decode, self.prefill)):
             kind = Rank if self.engine == "vllm" else SglangRank if side is self.entry else SglangDecodeRank
             budget = max(self.budget // side.ranks_each, 1) if self.engine == "sglang" else self.budget
@@ -482,6 +485,7 @@ class Cluster:
     def simulate(self, arrivals, until=math.inf):
         """Serve what `arrivals` sends before the time `until`. Fill in its jobs, and return the number of steps."""
         in_front_end = []
+        missed_a_step = set()
         while True:
             routing_times = [job.routed_at for job in in_front_end]
             now = min(arrivals.next_time(), *routing_times, *(group.wake for group in self.groups))
@@ -493,13 +497,17 @@ class Cluster:
                 job = arrivals.pop()
                 if self.is_served(job):
                     self.share_previous_answer(job, now)
-                    front_ps = self.timing.get("front_ps", 0) + self.timing.get("front_token_ps", 0) * job.prompt
-                    job.routed_at = now + front_ps // 10**6
+                    job.routed_at = self.tokenized_at(job, now)
                     in_front_end.append(job)
                 else:
                     job.done = True
                     arrivals.notice_done(now)
             for job in [job for job in in_front_end if job.routed_at == now]:
+                group = self.entry.ranks[job.number % self.entry.replicas * self.entry.ranks_each].group
+                if self.timing.get("schedules_ahead") and group.busy and job.number not in missed_a_step:
+                    missed_a_step.add(job.number)
+                    job.routed_at = group.wake + 1
+                    continue
                 in_front_end.remove(job)
                 rank = self.pick(job, self.entry)
                 job.replica = rank.number
@@ -510,6 +518,14 @@ class Cluster:
             for group in self.groups:
                 if group in woken:
                     group.start(now)
+
+    def tokenized_at(self, job, now):
+        tokenizing_ps = self.timing.get("front_token_ps", 0) * job.prompt
+        delay_ps = self.timing.get("front_ps", 0) + (self.timing.get("handover_ps", 0) if self.prefill else 0)
+        start = max(now, min(self.threads_free_at))
+        self.threads_free_at.remove(min(self.threads_free_at))
+        self.threads_free_at.append(start + tokenizing_ps // 10**6)
+        return start + (tokenizing_ps + delay_ps) // 10**6
 
     def share_previous_answer(self, job, now):
         earlier = recognize_answer(job, self.size) if self.output_reuse else None

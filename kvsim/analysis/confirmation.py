@@ -12,7 +12,7 @@ search has used, until the evidence settles the question:
 import math
 import statistics
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from kvsim.analysis import targets
 from kvsim.analysis.runner import Runner, Trial
@@ -58,9 +58,10 @@ class Confirmation:
     worst_row: SimulationRow
 
 
-def confirm(runner: Runner, setup: Setup) -> Confirmation:
+def confirm(runner: Runner, setup: Setup, allows_for_bias: bool = False) -> Confirmation:
     """Test whether a set-up keeps the runner's target, on the command's own seed and then on fresh ones."""
-    own_row = runner.row(Trial(setup))
+    trial = Trial(setup, allows_for_bias=allows_for_bias)
+    own_row = runner.row(trial)
     fresh_rows: list[SimulationRow] = []
 
     def outcome_of(row: SimulationRow) -> SeedOutcome:
@@ -68,7 +69,7 @@ def confirm(runner: Runner, setup: Setup) -> Confirmation:
         return SeedOutcome(requests=row.measures.requests, latencies_over_target=latencies)
 
     def simulate_fresh_seeds(count: int) -> list[SeedOutcome]:
-        fresh_rows[:] = runner.rows(Trial(setup, seed_offset=FIRST_FRESH_SEED + number) for number in range(count))
+        fresh_rows[:] = runner.rows(replace(trial, seed_offset=FIRST_FRESH_SEED + number) for number in range(count))
         return [outcome_of(row) for row in fresh_rows]
 
     scenario = runner.scenario(setup)

@@ -40,6 +40,8 @@ class Trial:
     """Added to the command's seed."""
     prefill_time_factor: float = 1
     decode_time_factor: float = 1
+    allows_for_bias: bool = False
+    """If True, the two factors are instead those by which kvsim's steps are known to be too quick."""
 
 
 @dataclass(eq=False)
@@ -101,6 +103,8 @@ class Runner:
 
         engine = scenario.engine
         factors = (trial.prefill_time_factor, trial.decode_time_factor)
+        if trial.allows_for_bias:
+            factors = (scenario.step_time_bias("prefill"), scenario.step_time_bias("decode"))
         if factors != (1, 1):
             prefill = engine.prefill and engine.prefill._replace(step_time=engine.prefill.step_time.scaled(*factors))
             engine = replace(engine, step_time=engine.step_time.scaled(*factors), prefill=prefill)

@@ -49,7 +49,7 @@ _GOODPUT_TARGET = Taking(
     }
 )
 
-# The settings that describe a benchmarked deployment. The load is in the benchmark's own files.
+# The settings that describe a measured deployment. The load is in the files of measurements.
 _DEPLOYMENT_SETTINGS = (
     "model",
     "kv_dtype",
@@ -71,6 +71,15 @@ _DEPLOYMENT_SETTINGS = (
     "prefill_replicas",
     "prefill_tensor_parallel_size",
     "prefill_data_parallel_size",
+    "api_server_count",
+    "renderer_num_workers",
+    "rust_frontend",
+    # These change how a log's requests are served, and nothing about a benchmark's.
+    "router",
+    "host_memory",
+    "host_bandwidth",
+    "output_reuse",
+    "prefix_cache_retention_interval",
 )
 
 
@@ -325,8 +334,14 @@ class CalibrateArguments:
     """The options of `calibrate`."""
 
     out: "Output" = output_option("Write the fitted step times to this file, for use as --timing.", "FILE.toml")
+    plot: "Output" = output_option(
+        "Draw measured beside simulated, as .png, .svg or .pdf.  "
+        "[default: beside --out, as NAME-calibration.png; none with --json or from Python]"
+    )
     selection: SelectionOptions
     setup: Annotated[Setup, Taking(only=_DEPLOYMENT_SETTINGS)]
+    # A log's times hold only for its own sessions at their own times.
+    loading: Annotated[LoadOptions, Taking(without=("seed", "sessions", "stagger", "window", "concurrency", "hints"))]
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -9,6 +9,8 @@ import numpy as np
 from kvsim.calibration.benchmarks.measured import MeasuredBenchmark
 from kvsim.calibration.benchmarks.simulated import Benchmark, Latency
 from kvsim.calibration.fitting import fit_constants
+from kvsim.calibration.traffic.log import TrafficLog
+from kvsim.errors import KvsimError
 from kvsim.hardware.constants import Constants, fitted_constants
 from kvsim.progress import progress
 
@@ -40,6 +42,17 @@ _PRIOR_WIDTHS = {
     "network_us": 0.7,
     "front_us": 1.0,
     "sglang_front_us": 1.5,
+    "handover_us": 1.0,
+    "verifying_us": 1.0,
+}
+# A log has the very contexts and cached prefixes that the server gets, so it may settle their costs too.
+_WIDER_FOR_LOGS = {
+    "kv_read_efficiency": 1.0,
+    "attention_efficiency": 0.5,
+    "latent_heads": 0.7,
+    "idle_queries": 0.5,
+    "expansion_passes": 0.7,
+    "tokenizing_us": 0.7,
 }
 
 
@@ -72,21 +85,24 @@ class Errors:
         return cls(median=median, p90=p90, largest=largest, bias=float(np.median(errors)))
 
 
-def fit_deployment(benchmarks: Sequence[Benchmark]) -> Constants:
+def fit_deployment(benchmarks: Sequence[Benchmark], logs: Sequence[TrafficLog] = ()) -> Constants:
     """Return the constants that best explain one deployment's measurements, starting from the general fit."""
     # Clients that never wait make the same steps however long those take, so for them one round is enough.
-    needs_rounds = any(benchmark.measured.request_rate for benchmark in benchmarks)
+    needs_rounds = logs or any(benchmark.measured.request_rate for benchmark in benchmarks)
+    widths = _PRIOR_WIDTHS | _WIDER_FOR_LOGS if logs else _PRIOR_WIDTHS
     constants = fitted_constants()
     for _ in range(_NUM_ROUNDS if needs_rounds else 1):
-        observations = []
+        observations = [observation for log in logs for observation in log.observations(constants)]
         for benchmark in benchmarks:
             ttft_weight = _LONE_CLIENT_TTFT_WEIGHT if benchmark.measured.concurrency == 1 else _TTFT_WEIGHT
             observations += benchmark.observations(constants, ttft_weight)
-        constants = fit_constants(observations, prior=fitted_constants(), prior_widths=_PRIOR_WIDTHS, noise=_NOISE)
+        if not observations:
+            raise KvsimError("no request has a usable time: their answers are all very short, and all of them queued")
+        constants = fit_constants(observations, prior=fitted_constants(), prior_widths=widths, noise=_NOISE)
     return constants
 
 
-def check_benchmarks(benchmarks: Sequence[Benchmark]) -> list[CheckedBenchmark]:
+def check_benchmarks(benchmarks: Sequence[Benchmark], logs: Sequence[TrafficLog] = ()) -> list[CheckedBenchmark]:
     """Simulate each benchmark with a fit that saw neither it nor any repeat of it."""
     loads = sorted({benchmark.measured.load for benchmark in benchmarks})
     folds = [loads.index(benchmark.measured.load) % _NUM_FOLDS for benchmark in benchmarks]
@@ -94,8 +110,8 @@ def check_benchmarks(benchmarks: Sequence[Benchmark]) -> list[CheckedBenchmark]:
     with progress("Leaving benchmarks out", len(set(folds))) as advance:
         for left_out in set(folds):
             others = [benchmark for benchmark, fold in zip(benchmarks, folds, strict=True) if fold != left_out]
-            if others:
-                fit_without_fold[left_out] = fit_deployment(others)
+            if others or logs:
+                fit_without_fold[left_out] = fit_deployment(others, logs)
             advance(1)
     return [
         CheckedBenchmark(

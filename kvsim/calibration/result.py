@@ -3,6 +3,7 @@
 from dataclasses import dataclass, field
 
 from kvsim.calibration.held_out import CheckedBenchmark, Errors
+from kvsim.calibration.traffic.check import CheckedLog
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -15,6 +16,8 @@ class CalibrationMeta:
     """The statement of where the step times come from, which the timing file carries into every output."""
     out: str | None
     flags: list[str]
+    deployment_flags: list[str]
+    """The flags with which other commands simulate the deployment that was measured."""
     assumptions: list[str]
     warnings: list[str]
 
@@ -26,8 +29,11 @@ class Calibration:
     meta: CalibrationMeta
     constants: dict[str, float]
     runs: list[CheckedBenchmark] = field(repr=False)
-    tpot_error_before: Errors
-    """The error of the general fit."""
+    """The benchmarks."""
+    logs: list[CheckedLog] = field(repr=False)
+    tpot_error_before: Errors | None
+    """The errors of the general fit, on the same measurements as the held-out errors."""
+    ttft_error_before: Errors | None
     held_out_tpot_error: Errors | None
     held_out_ttft_error: Errors | None
     unmeasured_phases: list[str]

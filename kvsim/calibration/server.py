@@ -4,8 +4,10 @@ from dataclasses import dataclass, replace
 from functools import cached_property, lru_cache
 from typing import Self
 
+from kvsim.calibration.step_mix import Amount, StepMix, prefills_alone
 from kvsim.errors import KvsimError
 from kvsim.hardware.constants import Constants
+from kvsim.hardware.coverage import Phase
 from kvsim.hardware.placement import Placement
 from kvsim.hardware.roofline import Roofline
 from kvsim.hardware.step_time import StepTime
@@ -50,6 +52,20 @@ class MeasuredServer:
         assert setup.tensor_parallel_size
         return self.placement.resized(setup.tensor_parallel_size, setup.data_parallel_size)
 
+    def placement_of(self, phase: Phase) -> Placement:
+        """Return the placement of the workers that run a phase."""
+        return self.prefill_placement if phase == "prefill" else self.placement
+
+    @property
+    def num_decode_ranks(self) -> int:
+        """The ranks that decode, over all replicas."""
+        return self.engine.setup.replicas * self.engine.ranks
+
+    @property
+    def num_prefill_ranks(self) -> int:
+        """The ranks that compute prompts. They are the same ranks, unless there are prefill workers."""
+        return self.engine.entry.setup.replicas * self.engine.entry.ranks
+
     def engine_with(self, constants: Constants) -> Engine:
         """Return the engine with the step times that these constants give."""
         engine = replace(self.engine, step_time=step_time_of(self.placement, constants))
@@ -57,6 +73,17 @@ class MeasuredServer:
             return engine
         prefill_workers = engine.prefill._replace(step_time=step_time_of(self.prefill_placement, constants))
         return replace(engine, prefill=prefill_workers)
+
+    def prefills(self, *, prompt_tokens: Amount, cached_tokens: Amount = 0, num_prompts: float = 1) -> StepMix:
+        """Return what comes before the first token of the last of some equal prompts, if the server is idle."""
+        mix = prefills_alone(
+            prompt_tokens=prompt_tokens,
+            cached_tokens=cached_tokens,
+            num_prompts=num_prompts,
+            token_budget=self.engine.entry.step_limits.token_budget,
+            span=self.placement.shape.span,
+        )
+        return mix._replace(handovers=1) if self.engine.prefill else mix
 
     def check_requests_fit(self, where: str) -> None:
         """Raise if the simulated server would reject a request that the real one served. `where` names the file."""

@@ -38,6 +38,8 @@ class StepMix(NamedTuple):
     """How often the fixed delay of the front end is paid: 1 in a TTFT, and 0 in a TPOT."""
     front_tokens: Amount = 0
     """The tokens that the front end tokenizes."""
+    handovers: Amount = 0
+    """It is 1 in a TTFT with prefill workers."""
 
     def seconds(self, roofline: Roofline) -> Floats:
         """Return the time that these steps take by the formula."""
@@ -58,6 +60,7 @@ class StepMix(NamedTuple):
             + self.span_pairs * roofline.span_pair
             + self.fronts * roofline.front
             + self.front_tokens * roofline.front_token
+            + self.handovers * roofline.handover
         )
 
 

@@ -9,7 +9,7 @@ import msgspec
 class Constants(msgspec.Struct, frozen=True):
     """Every number in the step-time formula that is fitted to measurements.
 
-    All models and GPUs share one set. Only the last three constants are specific to a GPU architecture. An efficiency
+    All models and GPUs share one set. Only the last four constants are specific to a GPU architecture. An efficiency
     is the share of the data sheet's figure that real kernels reach, and names that end in `_us` are in microseconds.
     """
 
@@ -52,6 +52,10 @@ class Constants(msgspec.Struct, frozen=True):
     """The latency that each doubling of the tensor-parallel size adds to an all-reduce."""
     launch_us: float
     """The least time of a layer in a step with a prefill, in which the CPU launches kernels one by one."""
+    verifying_us: float
+    """The fixed cost of a step with speculation: accepting or rejecting drafts, which the CPU has to wait for."""
+    expansion_passes: float
+    """How many times a chunk reads or writes the keys and values that it expands from its prefix's latent entries."""
     request_us: float
     """The cost of each request in a step, such as sampling."""
     exchange_us: float
@@ -59,13 +63,19 @@ class Constants(msgspec.Struct, frozen=True):
     network_us: float
     """The latency that the network between machines adds to an all-reduce, and to each direction of an exchange."""
     front_us: float
-    """vLLM's delay before a request is queued: parsing it, passing it on, and waiting out a step already scheduled."""
+    """vLLM's fixed delay outside the engine: parsing a request, passing it on, and returning its first token."""
     sglang_front_us: float
-    """SGLang's delay before a request is queued."""
+    """The same for SGLang."""
+    tokenizing_us: float
+    """The time to tokenize and hash one token of a prompt."""
+    handover_us: float
+    """The further delay with prefill workers: a request passes a proxy and two servers, which must find each other."""
     blackwell_overhead: float
     """A layer's fixed costs on Blackwell, as a multiple of those on other GPUs."""
     hopper_fp8_slowdown: float
     """How many times longer Hopper takes to read a byte of an fp8 cache than a byte of a 16-bit cache."""
+    amd_latent_slowdown: float
+    """How many times longer a prefill's latent attention takes on AMD's GPUs, for the same data sheet figures."""
     cdna_slowdown: float
     """How many times longer all kernels take on AMD's GPUs before the MI355X, for the same data sheet figures."""
 

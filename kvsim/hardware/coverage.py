@@ -57,7 +57,7 @@ class MeasuredLayout(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_f
 
 
 class PhaseMeasurement(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
-    """A benchmark whose TTFT was mostly one prompt's prefill, or whose TPOT was mostly decode steps."""
+    """A benchmark, or some of a log's requests, whose TTFT was mostly a prefill or whose TPOT was mostly decoding."""
 
     phase: Phase
     context_tokens: _Positive
@@ -67,12 +67,27 @@ class PhaseMeasurement(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown
     measured_over_fitted: _Positive
     """The measured time divided by the time that the file predicts. Far from 1, the fit missed this benchmark."""
 
+    @classmethod
+    def rounded(cls, *, phase: Phase, context_tokens: float, batch: float, measured_over_fitted: float) -> Self:
+        """Return a measurement with only as many digits as are worth writing to a file."""
+        return cls(
+            phase=phase,
+            context_tokens=round(context_tokens),
+            batch=round(batch, 1),
+            measured_over_fitted=float(f"{measured_over_fitted:.3g}"),
+        )
+
 
 class Coverage(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
     """The deployment and the benchmarks that a timing file was fitted to. This is the file's `measured` table."""
 
     layout: MeasuredLayout
     benchmarks: tuple[PhaseMeasurement, ...] = ()
+    # The options that `kvsim calibrate` had, or "" for none. They are the defaults of a command that uses the file.
+    model: str = ""
+    gpu: str = ""
+    stated_weight_dtype: str = ""
+    stated_kv_dtype: str = ""
 
     def of_phase(self, phase: Phase) -> list[PhaseMeasurement]:
         """Return the benchmarks that measured a phase, at any size."""

@@ -3,9 +3,10 @@
 The figures come from step_time_errors.toml, which groups held-out measurements by layout, kind of layer and GPU.
 """
 
+import statistics
 from collections.abc import Iterable
 
-from kvsim.hardware.coverage import PHASES, Coverage, Phase
+from kvsim.hardware.coverage import PHASES, Coverage, Phase, PhaseMeasurement
 from kvsim.hardware.placement import Placement
 from kvsim.hardware.step_time_errors import GroupErrors, TimeErrors, step_time_errors
 
@@ -26,6 +27,8 @@ _LAYOUTS_IN_WORDS = {
 }
 # An error is described as "too short" if the bias in that direction makes up more than this share of it.
 _MOSTLY_BIAS = 0.9
+# The median of fewer measurements than this is mostly chance. They still count towards the range.
+_MIN_MEASUREMENTS_FOR_A_BIAS = 10
 
 
 def layout_groups(placement: Placement, prefill_workers: bool) -> list[str]:
@@ -58,6 +61,25 @@ def formula_range(phase: Phase, placement: Placement | None, prefill_workers: bo
     return _widest_range(phase, groups)
 
 
+def formula_bias(phase: Phase, placement: Placement, prefill_workers: bool) -> float:
+    """Return how many times longer than the formula's a real step typically takes, or 1 if it is no longer.
+
+    This is the largest median among the groups with this layout, and the replays of real agents. Those count for both
+    phases, since under load the time between an agent's tokens is spent on both.
+    """
+    errors = step_time_errors()
+    names = [_dense_or_experts(placement), *layout_groups(placement, prefill_workers)]
+    measured = [getattr(errors.formula[name], phase) for name in names]
+    medians = [group.median for group in measured if group and group.measurements >= _MIN_MEASUREMENTS_FOR_A_BIAS]
+    return max(1.0, errors.real_agents.decode.median, *medians)
+
+
+def calibrated_bias(phase: Phase, benchmarks: Iterable[PhaseMeasurement]) -> float:
+    """Return the same for step times that were fitted to these measurements of the phase."""
+    misfit = statistics.median(benchmark.measured_over_fitted for benchmark in benchmarks)
+    return max(1.0, misfit * getattr(step_time_errors().calibrated, phase).median)
+
+
 def calibrated_range(phase: Phase) -> tuple[float, float]:
     """Return the least and the most that real steps take, as multiples of times that were fitted to that phase."""
     return _widest_range(phase, [step_time_errors().calibrated])
@@ -85,7 +107,8 @@ def step_time_source(placement: Placement, prefill_workers: bool = False) -> str
     sentences = [
         f"Step times come from the model's shape and the GPU's data sheet. On {models}, with both the model and the "
         f"GPU left out of the fit, TPOT was off by {errors.decode.median_error:.0%} at the median, and by over "
-        f"{errors.decode.p90_error:.0%} in a tenth of the benchmarks; TTFT by {errors.ttft.median_error:.0%}.",
+        f"{errors.decode.p90_error:.0%} in a tenth of the benchmarks; TTFT by {errors.ttft.median_error:.0%}. "
+        f"Under real agents, TPOT was {_error_in_words(step_time_errors().real_agents.decode)}.",
         *_about_layers(placement),
         *_about_gpu(placement.gpu.name),
         *map(_about_layout, layout_groups(placement, prefill_workers)),

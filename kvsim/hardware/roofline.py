@@ -27,9 +27,6 @@ _FLOPS_PER_MULTIPLY_ADD = 2
 _REFERENCE_PEAK_FLOPS = 1e15
 # With tensor parallelism, one follows a layer's attention and one follows its feed-forward part.
 _ALL_REDUCES_PER_LAYER = 2
-# The time to tokenize one token of code or prose, with Hugging Face's tokenizers 0.22 and GPT-2's vocabulary on one
-# core. It is not fitted, because benchmarks with short prompts and no cache hits cannot tell it from prefill time.
-_TOKENIZING_US = 2
 # This is assumed: a machine has eight network cards of 400 Gb/s, and a ring all-reduce uses them all at once.
 _NETWORK_GB_PER_SECOND = 400
 # The tables of step times end at these sizes. A larger step is limited by arithmetic, so its time grows linearly.
@@ -61,7 +58,8 @@ class Roofline:
 
         front_us = constants.sglang_front_us if placement.engine == "sglang" else constants.front_us
         self.front = _MICROSECOND * front_us
-        self.front_token = _MICROSECOND * _TOKENIZING_US
+        self.handover = _MICROSECOND * constants.handover_us
+        self.front_token = _MICROSECOND * constants.tokenizing_us
 
         # Each group of layers adds its costs to these.
         self.request = _MICROSECOND * constants.request_us
@@ -83,14 +81,14 @@ class Roofline:
     def decode_step(self, tokens: Floats) -> Floats:
         """Return the time of a step that only decodes, without attention, for each number of tokens."""
         num_requests = tokens / (1 + self.placement.drafts)
-        return self._forward_pass(tokens) + self._later_draft_passes(num_requests)
+        return self._forward_pass(tokens) + self._speculation(num_requests)
 
     def prefill_step(self, tokens: Floats) -> Floats:
         """Return the time of a step that includes a prefill, without attention, for each number of tokens."""
         # Such a step has no CUDA graph, so the CPU launches each kernel while the GPU works on earlier ones.
         cpu_seconds = _MICROSECOND * self.constants.launch_us * self._kernel_slowdown * self.placement.shape.layers
         gpu_seconds = self._forward_pass(tokens) + self._seconds_per_prefill_token * tokens
-        return np.hypot(gpu_seconds, cpu_seconds) + self._later_draft_passes(np.ones(1))
+        return np.hypot(gpu_seconds, cpu_seconds) + self._speculation(np.ones(1))
 
     def expert_step(self, tokens: Floats) -> Floats:
         """Return the time of the experts that data-parallel ranks share, for each total of all ranks' tokens.
@@ -124,6 +122,8 @@ class Roofline:
             span_pair_ps=round(PICOSECONDS * self.span_pair),
             front_ps=round(PICOSECONDS * self.front),
             front_token_ps=round(PICOSECONDS * self.front_token),
+            handover_ps=round(PICOSECONDS * self.handover),
+            schedules_ahead=True,
             host_token_ps=round(PICOSECONDS * loads.host),
             disk_token_ps=round(PICOSECONDS * loads.disk),
             transfer_token_ps=round(PICOSECONDS * loads.transfer),
@@ -157,9 +157,15 @@ class Roofline:
 
         if not layers.span:
             self.kv_read += decode_seconds
+            expansion_seconds = 0.0
+            if work.expansion:
+                slowdown = self._latent_prefill_slowdown
+                pair_seconds = slowdown * pair_seconds
+                expansion_seconds = slowdown * (
+                    work.expansion * multiply_add_seconds + self._copying_seconds(work.pair)
+                )
             self.attention_pair += pair_seconds
-            idle_seconds = self.constants.idle_queries * pair_seconds
-            self.prefix_read += read_seconds + idle_seconds + work.expansion * multiply_add_seconds
+            self.prefix_read += read_seconds + self.constants.idle_queries * pair_seconds + expansion_seconds
         elif layers.span == placement.shape.span:
             self.span_read += decode_seconds
             self.span_pair += pair_seconds
@@ -167,6 +173,18 @@ class Roofline:
             # `StepTime` has terms for the longest span only. A shorter span is taken to be always full.
             self.request += layers.span * decode_seconds
             self._seconds_per_prefill_token += layers.span * pair_seconds
+
+    def _copying_seconds(self, expanded_numbers: float) -> float:
+        """Return the time to write, join and read again the keys and values that one latent entry expands into."""
+        expanded_bytes = expanded_numbers * _BYTES_PER_ACTIVATION
+        return self.constants.expansion_passes * expanded_bytes / self._memory_bytes_per_second
+
+    @property
+    def _latent_prefill_slowdown(self) -> float:
+        """How many times longer a prefill's latent attention takes on this GPU, beyond the slowdown of all kernels."""
+        if self.placement.gpu.architecture not in ("cdna", "cdna4"):
+            return 1
+        return self.constants.amd_latent_slowdown / self._kernel_slowdown
 
     def _cached_token_read_seconds(self, layers: AttentionLayers) -> float:
         """Return the time to read what these layers have cached of one token."""
@@ -274,16 +292,17 @@ class Roofline:
         bytes_per_second = 1e9 * link_gb_per_second * self.constants.link_efficiency
         return _MICROSECOND * fixed_us + bytes_per_token * tokens / bytes_per_second
 
-    def _later_draft_passes(self, num_requests: Floats) -> Floats:
-        """Return the time to produce every draft but the first, which is part of the model's own forward pass.
+    def _speculation(self, num_requests: Floats) -> Floats:
+        """Return the time to accept or reject the last step's drafts, and to produce every new one but the first.
 
-        All data-parallel ranks are taken to draft for the same number of requests.
+        The first is part of the model's own forward pass. All data-parallel ranks are taken to draft for the same
+        number of requests.
         """
         if not self._drafter:
             return np.zeros_like(num_requests)
         requests_of_all_ranks = self.placement.ranks * num_requests
         pass_seconds = self._drafter.decode_step(num_requests) + self._drafter.expert_step(requests_of_all_ranks)
-        return (self.placement.drafts - 1) * pass_seconds
+        return (self.placement.drafts - 1) * pass_seconds + _MICROSECOND * self.constants.verifying_us
 
     # The speeds that the GPU reaches.
 

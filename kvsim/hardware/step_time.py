@@ -64,7 +64,11 @@ class StepTime:
     front_ps: int = 0
     """Every request is delayed by this much."""
     front_token_ps: int = 0
-    """A request is also delayed by this much for each token of its prompt."""
+    """Tokenizing takes this long for each token of a prompt. Prompts queue for the API servers' threads."""
+    handover_ps: int = 0
+    """With prefill workers, every request is delayed by this much more."""
+    schedules_ahead: bool = False
+    """True if each step is scheduled while the one before it runs, so that an arrival misses the next step too."""
 
     # The time to load one token's KV cache onto the GPUs. Each is None if it is unknown.
     host_token_ps: int | None = None
@@ -75,6 +79,10 @@ class StepTime:
     """The time to pull a token from a prefill worker. The rank's steps go on meanwhile."""
     pool_token_ps: int | None = None
     """The time to pull a token from the pool that replicas share. The rank's steps go on meanwhile."""
+
+    def without_front_end(self) -> "StepTime":
+        """Return these times for requests that join the queue at the instant of their arrival."""
+        return replace(self, front_ps=0, front_token_ps=0, handover_ps=0, schedules_ahead=False)
 
     def scaled(self, prefill: float, decode: float) -> "StepTime":
         """Return these times with the prefill terms and the decode terms multiplied by the two factors.

@@ -1,6 +1,6 @@
 """Loads how far simulated step times were from measurements that the fit had not seen.
 
-`make fit-step-time` writes these errors to step_time_errors.toml. evidence.py turns them into ranges and sentences.
+`make fit-step-time agents` writes them to step_time_errors.toml. evidence.py turns them into ranges and sentences.
 """
 
 from collections.abc import Sequence
@@ -68,6 +68,8 @@ class StepTimeErrors(msgspec.Struct, frozen=True, kw_only=True):
     """The errors on each GPU on which only DeepSeek R1 was measured, by the GPU's name."""
     calibrated: GroupErrors
     """The errors after `kvsim calibrate`, on benchmarks of the same deployment that it was not fitted to."""
+    real_agents: GroupErrors
+    """The errors of TPOT before the cliff, in the replays of coding agents on which kvsim is furthest too fast."""
 
 
 @cache

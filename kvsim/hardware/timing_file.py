@@ -3,9 +3,10 @@
 A file gives a step's base time in one of two forms. The linear form, with `step_ps` and `token_ps`, is easy to write by
 hand. The curved form, with lists of [tokens, picoseconds], is what `kvsim calibrate` writes.
 
-Version 2 added the keys in `_VERSION_2_DEFAULTS`, and version 3 added the `measured` table.
+Version 2 added the keys in `_VERSION_2_DEFAULTS`. Version 3 added those in `_VERSION_3_KEYS`.
 """
 
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Annotated, Literal
 
@@ -33,12 +34,24 @@ _StepTokens = Annotated[int, msgspec.Meta(ge=0, le=_MAX_TABLE_TOKENS)]
 _Curve = list[tuple[_StepTokens, _PerStep]]
 
 
-class _TimingFile(msgspec.Struct, kw_only=True):
+@dataclass(frozen=True, kw_only=True)
+class Timing:
+    """The contents of a timing file."""
+
+    step_time: StepTime
+    coverage: Coverage | None = None
+    """What the times were fitted to, or None if the file does not say."""
+    prefill_workers: "Timing | None" = None
+    """The same for the prefill workers, if they were measured in another layout than the decode workers."""
+
+
+class _TimingFile(msgspec.Struct, kw_only=True, forbid_unknown_fields=True):
     """The keys that both forms of the file have. `StepTime` explains the times."""
 
     version: Literal[1, 2, 3] = 1
     source: str = ""
     measured: Coverage | None = None
+    prefill_workers: "_CurvedTiming | None" = None
     kv_read_ps: _PerPair
     attention_pair_ps: _PerPair
     request_ps: _PerToken = 0
@@ -51,6 +64,8 @@ class _TimingFile(msgspec.Struct, kw_only=True):
     graph_tokens: _StepTokens = 0
     front_ps: _PerStep = 0
     front_token_ps: _PerPair = 0
+    handover_ps: _PerStep = 0
+    schedules_ahead: bool = False
     transfer_token_ps: _PerToken | None = None
     pool_token_ps: _PerToken | None = None
     expert_step_ps: _Curve | None = None
@@ -71,10 +86,9 @@ class _CurvedTiming(_TimingFile, kw_only=True):
 
 
 _CURVE_KEYS = ("decode_step_ps", "prefill_step_ps", "expert_step_ps")
-# The keys that hold one number, which is the same in the file and in `StepTime`.
-_NUMBER_KEYS = [
-    key for key in _TimingFile.__struct_fields__ if key not in ("version", "source", "measured", *_CURVE_KEYS)
-]
+_OTHER_KEYS = ("version", "source", "measured", "prefill_workers")
+# The keys that hold one value, which is the same in the file and in `StepTime`.
+_SCALAR_KEYS = [key for key in _TimingFile.__struct_fields__ if key not in (*_OTHER_KEYS, *_CURVE_KEYS)]
 # The keys that version 2 added, each with the value that it has in a file that leaves it out.
 _VERSION_2_DEFAULTS = {
     "span": 0,
@@ -87,19 +101,20 @@ _VERSION_2_DEFAULTS = {
     "pool_token_ps": None,
     "expert_step_ps": None,
 }
+_VERSION_3_KEYS = ("handover_ps", "schedules_ahead", "measured", "prefill_workers")
 
 
-def read_timing(path: str | Path) -> StepTime:
-    """Return the step times in a `--timing` file."""
-    step_time, _ = read_timing_and_coverage(path)
-    return step_time
-
-
-def read_timing_and_coverage(path: str | Path) -> tuple[StepTime, Coverage | None]:
-    """Return a `--timing` file's step times, and what its benchmarks measured, or None if the file does not say."""
+def read_timing(path: str | Path) -> Timing:
+    """Return the contents of a `--timing` file."""
     timing = read_toml(path, _LinearTiming, _CurvedTiming, newest_version=_NEWEST_VERSION)
-    _check_keys_agree(timing, path)
+    _check_version(timing, path)
+    return _converted(timing, path)
 
+
+def _converted(timing: _TimingFile, path: str | Path) -> Timing:
+    """Return the file's keys as step times. Raise if they make no sense."""
+    if (timing.span_read_ps or timing.span_pair_ps) and not timing.span:
+        raise KvsimError(f"{path}: span_read_ps and span_pair_ps need a span, in tokens")
     if isinstance(timing, _CurvedTiming):
         decode_table = _curve_to_table(timing.decode_step_ps, f"{path}: decode_step_ps")
         prefill_table = _curve_to_table(timing.prefill_step_ps, f"{path}: prefill_step_ps")
@@ -118,30 +133,20 @@ def read_timing_and_coverage(path: str | Path) -> tuple[StepTime, Coverage | Non
         prefill_step_ps=prefill_table,
         expert_step_ps=expert_table,
         source=timing.source or f"Step times are those of {path}, and only as true as its figures.",
-        **{key: getattr(timing, key) for key in _NUMBER_KEYS},
+        **{key: getattr(timing, key) for key in _SCALAR_KEYS},
     )
-    return step_time, timing.measured
+    prefill_workers = _converted(timing.prefill_workers, path) if timing.prefill_workers else None
+    return Timing(step_time=step_time, coverage=timing.measured, prefill_workers=prefill_workers)
 
 
-def _check_keys_agree(timing: _TimingFile, path: str | Path) -> None:
-    """Raise if a key needs another key, or a later version, that the file does not give."""
-    if (timing.span_read_ps or timing.span_pair_ps) and not timing.span:
-        raise KvsimError(f"{path}: span_read_ps and span_pair_ps need a span, in tokens")
-    if timing.version < 2 and (keys := _version_2_keys_in_use(timing)):
-        raise KvsimError(f"{path}: {keys[0]} needs version = 2")
-    if timing.version < 3 and timing.measured:
-        raise KvsimError(f"{path}: measured needs version = 3")
-
-
-def _version_2_keys_in_use(times: StepTime | _TimingFile) -> list[str]:
-    """Return the keys that version 2 added and that are not at their defaults."""
-    keys = []
+def _check_version(timing: _TimingFile, path: str | Path) -> None:
+    """Raise if the file uses a key of a later version than it states."""
+    for key in _VERSION_3_KEYS:
+        if timing.version < 3 and getattr(timing, key):
+            raise KvsimError(f"{path}: {key} needs version = 3")
     for key, default in _VERSION_2_DEFAULTS.items():
-        value = getattr(times, key)
-        is_default = value is None if default is None else value == default
-        if not is_default:
-            keys.append(key)
-    return keys
+        if timing.version < 2 and getattr(timing, key) != default:
+            raise KvsimError(f"{path}: {key} needs version = 2")
 
 
 def _curve_to_table(points: list[tuple[int, int]], where: str) -> NDArray[np.int64]:
@@ -155,33 +160,31 @@ def _curve_to_table(points: list[tuple[int, int]], where: str) -> NDArray[np.int
     return np.interp(np.arange(sizes[-1] + 1), sizes, times).round().astype(np.int64)
 
 
-def write_timing(path: str | Path, step_time: StepTime, coverage: Coverage | None = None) -> None:
-    """Write a `--timing` file in the curved form, with the oldest version that can hold its contents."""
-    version_2_keys = _version_2_keys_in_use(step_time)
-    if coverage:
-        version = 3
-    elif version_2_keys:
-        version = 2
-    else:
-        version = 1
+def write_timing(path: str | Path, timing: Timing) -> None:
+    """Write a `--timing` file in the curved form."""
+    lines = ["# Step times for `kvsim simulate --timing`, in picoseconds.", f"version = {_NEWEST_VERSION}"]
+    lines += _timing_lines(timing, table_prefix="")
+    if timing.prefill_workers:
+        lines += ["", "# The prefill workers, which were laid out otherwise than the decode workers above."]
+        lines += ["[prefill_workers]", *_timing_lines(timing.prefill_workers, table_prefix="prefill_workers.")]
+    write_text(path, "\n".join(lines) + "\n")
 
-    lines = [
-        "# Step times for `kvsim simulate --timing`, in picoseconds.",
-        f"version = {version}",
-        f"source = {_toml_value(step_time.source)}",
-    ]
-    for key in _NUMBER_KEYS:
+
+def _timing_lines(timing: Timing, table_prefix: str) -> list[str]:
+    """Return the lines of TOML for one kind of worker. The names of its tables start with `table_prefix`."""
+    step_time = timing.step_time
+    lines = [f"source = {_toml_value(step_time.source)}"]
+    for key in _SCALAR_KEYS:
         value = getattr(step_time, key)
-        is_unused = key in _VERSION_2_DEFAULTS and key not in version_2_keys
-        if value is not None and not is_unused:
-            lines.append(f"{key} = {value:_}")
+        if value is not None:
+            lines.append(f"{key} = {_toml_value(value)}")
     for key in _CURVE_KEYS:
         table = getattr(step_time, key)
         if table is not None:
             lines += _curve_lines(key, table)
-    if coverage:
-        lines += _coverage_lines(coverage)
-    write_text(path, "\n".join(lines) + "\n")
+    if timing.coverage:
+        lines += _coverage_lines(timing.coverage, f"{table_prefix}measured")
+    return lines
 
 
 def _curve_lines(key: str, table: NDArray[np.int64]) -> list[str]:
@@ -193,20 +196,23 @@ def _curve_lines(key: str, table: NDArray[np.int64]) -> list[str]:
     return ["", "# [tokens in the step, its time], joined by straight lines", f"{key} = [", *points, "]"]
 
 
-def _coverage_lines(coverage: Coverage) -> list[str]:
-    """Return the lines of TOML for the `measured` table."""
-    lines = ["", "# What the benchmarks measured. `kvsim plan` keeps its wide range of step times for all else."]
-    lines += ["[measured.layout]", *_field_lines(coverage.layout)]
+def _coverage_lines(coverage: Coverage, table: str) -> list[str]:
+    """Return the lines of TOML for the record of what was measured, as the table of this name."""
+    lines = ["", "# What was measured. `kvsim plan` keeps its wide range of step times for all else."]
+    lines += [f"[{table}]", *_field_lines(coverage), "", f"[{table}.layout]", *_field_lines(coverage.layout)]
     for benchmark in coverage.benchmarks:
-        lines += ["", "[[measured.benchmarks]]", *_field_lines(benchmark)]
+        lines += ["", f"[[{table}.benchmarks]]", *_field_lines(benchmark)]
     return lines
 
 
 def _field_lines(struct: msgspec.Struct) -> list[str]:
-    """Return a line of TOML for each field of a struct."""
-    return [f"{key} = {_toml_value(value)}" for key, value in msgspec.structs.asdict(struct).items()]
+    """Return a line of TOML for each field of a struct that is a string, a number or a boolean."""
+    fields = msgspec.structs.asdict(struct)
+    return [f"{key} = {_toml_value(value)}" for key, value in fields.items() if isinstance(value, str | int | float)]
 
 
 def _toml_value(value: object) -> str:
-    """Return a string, number or boolean as TOML, which writes them as JSON does."""
+    """Return a string, number or boolean as TOML, which writes them as JSON does but may group an integer's digits."""
+    if type(value) is int:
+        return f"{value:_}"
     return msgspec.json.encode(value).decode()

@@ -27,6 +27,9 @@ class RealEngine(Protocol):
     def graph_tokens(self, gpu: GpuFacts, num_gpus: int, drafts: int) -> int:
         """Return the tokens in the largest batch of decodes for which the engine captures a CUDA graph."""
 
+    def front_end_size(self, ranks: int) -> tuple[int, int]:
+        """Return the defaults for a worker's API server processes, and the prompts that each tokenizes at once."""
+
     def host_keeps_copies(self, gpu: GpuFacts) -> bool:
         """Return whether host memory stores a latent cache once for each GPU, rather than once for each machine."""
 

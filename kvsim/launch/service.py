@@ -129,6 +129,10 @@ class Service:
     expert_parallel: bool
     speculative_tokens: int
     retention_interval: int
+    api_server_count: int | None
+    """None for the engine's default. So is `renderer_num_workers`."""
+    renderer_num_workers: int | None
+    rust_frontend: bool
     limits_sequences: bool
     """True if the user chose `max_num_seqs`."""
     stated_settings: Mapping[str, tuple[object, list[str]]]

@@ -82,6 +82,11 @@ def graph_tokens(gpu: GpuFacts, num_gpus: int, drafts: int) -> int:
     return (1 + drafts) * num_requests
 
 
+def front_end_size(ranks: int) -> tuple[int, int]:
+    # Chat requests are tokenized in asyncio's default pool, which has this many threads on a large machine.
+    return 1, 32
+
+
 def host_keeps_copies(gpu: GpuFacts) -> bool:
     return True
 
@@ -140,6 +145,8 @@ _CACHE_DTYPES = {"bf16": "bf16", "fp16": "auto", "fp8": "fp8_e4m3", "fp4": "nvfp
 
 
 def refusal(service: Service) -> str:
+    if service.rust_frontend or service.renderer_num_workers:
+        return "--rust-frontend and --renderer-num-workers are vLLM's settings. Drop them"
     if service.kv_dtype and service.kv_dtype not in _CACHE_DTYPES:
         return f"it does not support a cache in {service.kv_dtype} on a GPU. Choose another --kv-dtype"
     if service.kv_dtype == "fp4":
@@ -185,6 +192,7 @@ def worker_command(service: Service, group: WorkerGroup, machine: int) -> ShellC
         "--model-path": service.checkpoint.name,
         "--host": THIS_HOST,
         "--port": WORKER_PORT,
+        "--tokenizer-worker-num": service.api_server_count,
         "--tool-call-parser": "auto",
         "--reasoning-parser": "auto",
         # Answers then say how many tokens were cached, which is what a simulation can be checked against.

@@ -30,6 +30,11 @@ _LARGE_GPU_FROM_GIB = 160
 _MEMORY_SHARE = 0.92
 _GRAPH_TOKENS = 512
 _AMD_ARCHITECTURES = ("cdna", "cdna4")
+_RENDERER_WORKERS = 4
+# The Rust front end is one process with a pool of threads. The number of cores that it finds free is assumed.
+RUST_FRONTEND_THREADS = 16
+# Its processor time for a long cached prompt, as a share of the Python front end's. Both include the engine's hashing.
+RUST_FRONTEND_TIME_SHARE = 0.18
 # A real cache may be somewhat smaller than kvsim's estimate, so a limit that depends on its size leaves this margin.
 _SAFE_SHARE_OF_BLOCKS = 0.8
 
@@ -54,6 +59,10 @@ def graph_tokens(gpu: GpuFacts, num_gpus: int, drafts: int) -> int:
     return _GRAPH_TOKENS
 
 
+def front_end_size(ranks: int) -> tuple[int, int]:
+    return ranks, _RENDERER_WORKERS
+
+
 def host_keeps_copies(gpu: GpuFacts) -> bool:
     return gpu.architecture in _AMD_ARCHITECTURES
 
@@ -76,6 +85,10 @@ _CACHE_DTYPES = {
 
 
 def refusal(service: Service) -> str:
+    if service.rust_frontend and ((service.api_server_count or 1) > 1 or service.renderer_num_workers):
+        return (
+            "its Rust front end is one process with its own threads. Drop --api-server-count and --renderer-num-workers"
+        )
     return missing_sparse_kernel(service) or _cache_refusal(service) or _recurrent_refusal(service)
 
 
@@ -148,6 +161,8 @@ def preparation(service: Service, group: WorkerGroup) -> list[str]:
 
 def worker_command(service: Service, group: WorkerGroup, machine: int) -> ShellCommand:
     environment = {}
+    if service.rust_frontend and machine == 0:
+        environment["VLLM_USE_RUST_FRONTEND"] = "1"
     if group.uses_pool:
         environment["MOONCAKE_CONFIG_PATH"] = _POOL_FILE
     if service.has_prefill_workers:
@@ -176,6 +191,8 @@ def _api_flags(service: Service) -> FlagValues:
     return {
         "--host": THIS_HOST,
         "--port": WORKER_PORT,
+        "--api-server-count": service.api_server_count,
+        "--renderer-num-workers": service.renderer_num_workers,
         "--enable-auto-tool-choice": True,
         "--tool-call-parser": family.vllm_tool_parser,
         "--reasoning-parser": family.vllm_reasoning_parser,

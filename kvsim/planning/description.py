@@ -37,6 +37,8 @@ def describe_plan(
         dollars_per_developer=round(dollars / developers, 2) if developers else None,
         speed=speed_of(rows, setup.agents),
         confirmed_seeds=seeds,
+        prefill_bias=round(scenario.step_time_bias("prefill"), 3),
+        decode_bias=round(scenario.step_time_bias("decode"), 3),
         may_change_quality=_quality_changes(scenario),
         flags=repeating_flags(scenario.workload.trace, scenario.seed, setup.given()),
         launch=launch_lines(scenario.service),
@@ -102,6 +104,10 @@ def _title(scenario: Scenario) -> str:
         parts.append(text.count(setup.speculative_tokens, "draft token"))
     if setup.max_num_seqs:
         parts.append(f"at most {setup.max_num_seqs} sequences")
+    if setup.api_server_count:
+        parts.append(text.count(setup.api_server_count, "API server"))
+    if setup.rust_frontend:
+        parts.append("Rust front end")
     if setup.prefix_cache_retention_interval:
         parts.append(text.retention(setup.prefix_cache_retention_interval))
     if engine.admission.name != "fcfs":

@@ -148,9 +148,9 @@ class Margins:
         ]
 
         def with_rule(rule: Change, setup: Setup) -> Trial:
-            return Trial(setup.changed(rule.settings), length=SHORT)
+            return Trial(setup.changed(rule.settings), length=SHORT, allows_for_bias=True)
 
-        latency_without = self._runner.latency_over_target(Trial(self._cell, length=SHORT))
+        latency_without = self._runner.latency_over_target(Trial(self._cell, length=SHORT, allows_for_bias=True))
         latencies = self._runner.latencies_over_target(with_rule(rule, self._cell) for rule in rules)
         gains = []
         for rule, latency in zip(rules, latencies, strict=True):

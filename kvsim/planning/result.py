@@ -63,6 +63,9 @@ class Plan:
     speed: Speed = field(metadata=INLINE)
     confirmed_seeds: list[int]
     """The fresh seeds on which the target was confirmed. If there are any, `speed` is their mean."""
+    prefill_bias: float
+    """How many times longer than simulated real prefill steps have been. The target is kept with that too."""
+    decode_bias: float
     may_change_quality: list[str]
     """The settings that may change the model's answers."""
     flags: list[str]

@@ -74,12 +74,12 @@ class PlanShortlist:
         runner = self.purchaser.space.runner
         if search.best and search.best not in self.plans:
             cell = self.purchaser.judge.cell(search.best)
-            confirmation = confirm(runner, cell)
+            confirmation = confirm(runner, cell, allows_for_bias=True)
             is_whole = cell == self.purchaser.bought(search.best).setup
             seeds = confirmation.fresh_seeds if is_whole else []
             self.plans[search.best] = self._describe(search.best, confirmation.fresh_rows, seeds)
         elif search.unconfirmed and not self.plans:
-            row = runner.row(Trial(self.purchaser.judge.cell(search.unconfirmed), length=SHORT))
+            row = runner.row(Trial(self.purchaser.judge.cell(search.unconfirmed), length=SHORT, allows_for_bias=True))
             self.plans[search.unconfirmed] = self._describe(search.unconfirmed, [row], [])
 
     def nearest_miss(self) -> tuple[Plan, SimulationRow]:
@@ -89,7 +89,7 @@ class PlanShortlist:
         if not misses:
             raise KvsimError(self.left_out[0] if self.left_out else "no layout can start with these settings")
         design = min(misses, key=lambda miss: estimates[miss].latency_over_target)
-        worst = confirm(self.purchaser.space.runner, self.purchaser.judge.cell(design)).worst_row
+        worst = confirm(self.purchaser.space.runner, self.purchaser.judge.cell(design), allows_for_bias=True).worst_row
         return self._describe(design, [worst], []), worst
 
     def _add_cheapest(
@@ -103,7 +103,8 @@ class PlanShortlist:
         with progress(label, None):
             design = search.cheapest(starts, max_dollars)
             design = design and purchaser.judge.confirmed_whole(design)
-            # With a spare replica, what is bought is more than what was searched.
+            # The figures that a plan shows are those of `kvsim simulate`, without the search's allowance for bias. With
+            # a spare replica, they are also of more than was searched.
             confirmation = design and confirm(purchaser.space.runner, purchaser.bought(design).setup)
         # The search is over, so a later Ctrl-C has nothing to take from it.
         search.best = search.unconfirmed = None

@@ -28,6 +28,7 @@ _SERVER_SETTINGS = (
     *("engine", "max_num_batched_tokens", "max_num_seqs", "max_model_len", "speculative_tokens", "acceptance_length"),
     *("tensor_parallel_size", "data_parallel_size", "enable_expert_parallel"),
     *("prefill_tensor_parallel_size", "prefill_data_parallel_size"),
+    *("api_server_count", "renderer_num_workers", "rust_frontend"),
 )
 
 
@@ -54,14 +55,13 @@ def step_time_range(scenario: Scenario, running_requests: float) -> StepTimeRang
 
     `running_requests` is the mean decode batch of one replica.
     """
-    coverage = scenario.hardware.coverage
     batches: dict[Phase, float] = {"prefill": 1, "decode": max(running_requests, 1)}
     ranges = {}
     unmeasured_phases: list[str] = []
     for phase in PHASES:
+        coverage = scenario.hardware_of(phase).coverage
         benchmarks = coverage.near(phase, _typical_context(scenario, phase), batches[phase]) if coverage else []
-        # A timing file holds one layout's times, which are not those of prefill workers laid out otherwise.
-        if benchmarks and _placement(scenario, phase) == _placement(scenario, "decode"):
+        if benchmarks:
             least, most = calibrated_range(phase)
             # What the fit could not follow of these benchmarks is an error that is known to be there.
             misfit = statistics.median(benchmark.measured_over_fitted for benchmark in benchmarks)
@@ -90,12 +90,8 @@ def benchmark_lines(scenario: Scenario, phases: Sequence[str], running_requests:
 
 def _placement(scenario: Scenario, phase: Phase) -> Placement | None:
     """Return the placement of the workers that run this phase, if it is known."""
-    deployment = scenario.hardware.deployment
-    if deployment is None:
-        return None
-    setup = (scenario.engine.entry if phase == "prefill" else scenario.engine).setup
-    assert setup.tensor_parallel_size
-    return deployment.placement.resized(setup.tensor_parallel_size, setup.data_parallel_size)
+    deployment = scenario.hardware_of(phase).deployment
+    return deployment.placement if deployment else None
 
 
 def _typical_context(scenario: Scenario, phase: Phase) -> float:

@@ -1,14 +1,17 @@
 """The output of `kvsim calibrate`."""
 
+import shlex
+from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
 from kvsim.report.table import TextTable
 from kvsim.report.terminal import say
-from kvsim.text import NULL, Numeral
+from kvsim.text import NULL, Numeral, number, one_line, percent
 
 if TYPE_CHECKING:
-    from kvsim.calibration.held_out import CheckedBenchmark
+    from kvsim.calibration.held_out import CheckedBenchmark, Errors
     from kvsim.calibration.result import Calibration
+    from kvsim.calibration.traffic.check import CheckedLog
 
 # With more benchmarks than _MAX_ROWS, the table shows only those with the largest errors.
 _MAX_ROWS = 40
@@ -21,20 +24,26 @@ _HOW_TO_MEASURE = {
 
 
 def print_calibration(calibration: "Calibration") -> None:
-    """Print how well the fitted step times predict benchmarks that they were not fitted on, and how to use them."""
+    """Print how well the fitted step times predict measurements that they were not fitted on, and how to use them."""
     meta = calibration.meta
-    say(f"{meta.deployment}: each benchmark is compared with a simulation that was fitted without it")
+    say(f"{meta.deployment}: measurements are compared with a simulation that was fitted without them")
     if meta.assumptions:
         say(f"Assumed: {'; '.join(meta.assumptions)}")
-    say()
-    _print_benchmarks(calibration)
+    if calibration.logs:
+        say()
+        _print_logs(calibration.logs)
+    if calibration.runs:
+        say()
+        _print_benchmarks(calibration)
     say()
     _print_errors(calibration)
     say(" ".join(calibration.coverage))
     for phase in calibration.unmeasured_phases:
         say(_HOW_TO_MEASURE[phase])
     if meta.out:
-        say(f"Use it with: kvsim simulate --timing {meta.out}")
+        say("Use it with:")
+        command = shlex.join(["kvsim", "simulate", "TRACE", "--timing", meta.out, *meta.deployment_flags])
+        print(f"  {one_line(command)}")
     else:
         say("Give --out FILE.toml to keep these times for --timing.")
 
@@ -49,17 +58,38 @@ def _print_benchmarks(calibration: "Calibration") -> None:
         say(f"These are the {len(shown)} worst of {len(calibration.runs):,}; --json lists them all.")
 
 
+def _print_logs(logs: Sequence["CheckedLog"]) -> None:
+    """Print each log's held-out requests: as measured, and as simulated with and without the calibration."""
+    rows = []
+    for log in logs:
+        for name, figures in (("measured", log.measured), ("calibrated", log.held_out), ("uncalibrated", log.before)):
+            times = (figures.p50_ttft_ms, figures.p90_ttft_ms, figures.p50_tpot_ms, figures.p90_tpot_ms)
+            cells = [Numeral(f"{number(ms)} ms") if ms else NULL for ms in times]
+            file_name = log.short_name if figures is log.measured else ""
+            rows.append([file_name, name, *cells, percent(figures.token_hit_rate)])
+    TextTable(["log", "", "TTFT p50", "p90", "TPOT p50", "p90", "hits"], rows).print()
+    num_held_out = sum(log.held_out_requests for log in logs)
+    say(f"These are the {num_held_out:,} of {sum(log.requests for log in logs):,} requests that the fit did not use.")
+
+
 def _print_errors(calibration: "Calibration") -> None:
-    if tpot_error := calibration.held_out_tpot_error:
-        after = (
-            f"On benchmarks left out of the fit, TPOT is off by {tpot_error.median:.1%} at the median, "
-            f"{tpot_error.largest:.1%} at most."
-        )
-    else:
-        after = "No benchmark could be left out of the fit, so the TPOT error is unknown."
-    say(f"{after} Without calibration, the median error is {calibration.tpot_error_before.median:.1%}.")
-    if ttft_error := calibration.held_out_ttft_error:
-        say(f"TTFT is off by {ttft_error.median:.0%}: it also depends on how many requests arrive together.")
+    unit = "request" if calibration.logs else "benchmark"
+    errors: dict[str, tuple[Errors | None, Errors | None]] = {
+        "TPOT": (calibration.held_out_tpot_error, calibration.tpot_error_before),
+        "TTFT": (calibration.held_out_ttft_error, calibration.ttft_error_before),
+    }
+    for name, (held_out, before) in errors.items():
+        if not before:
+            continue
+        uncalibrated = f"Uncalibrated, it is off by {before.median:.1%}, with a bias of {before.bias:+z.1%}."
+        if held_out:
+            say(
+                f"The median {unit}'s {name} is off by {held_out.median:.1%}, with a bias of {held_out.bias:+z.1%}. "
+                f"{uncalibrated}"
+            )
+        else:
+            say(f"No {unit} could be left out of the fit, so the {name} error is unknown. {uncalibrated}")
+    say("A negative bias means that the simulation is too fast.")
 
 
 def _tpot_error(checked: "CheckedBenchmark") -> float:

@@ -176,7 +176,13 @@ def headroom_remark(plan: Plan) -> str:
         return ""
     limit = f"up to {plan.most_load:.2g} times this load" if plan.most_load > 1 else "at this load, but not at 10% more"
     cliff = f"at about {plan.cliff_load:.2g} times" if plan.cliff_load else "beyond 4 times"
-    return f"It keeps the target {limit}. The cliff, where throughput stops growing, is {cliff} this load."
+    sentences = [f"It keeps the target {limit}.", f"The cliff, where throughput stops growing, is {cliff} this load."]
+    if max(plan.prefill_bias, plan.decode_bias) > 1:
+        sentences.append(
+            f"It also keeps the target if prefills take {plan.prefill_bias - 1:.0%} longer than simulated and decodes "
+            f"{plan.decode_bias - 1:.0%} longer, as they have on real servers."
+        )
+    return " ".join(sentences)
 
 
 def cautions(plan: Plan) -> list[str]:

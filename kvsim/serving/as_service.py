@@ -64,6 +64,9 @@ def describe_service(
         expert_parallel=setup.enable_expert_parallel,
         speculative_tokens=setup.speculative_tokens,
         retention_interval=setup.prefix_cache_retention_interval,
+        api_server_count=setup.api_server_count,
+        renderer_num_workers=setup.renderer_num_workers,
+        rust_frontend=setup.rust_frontend,
         limits_sequences=setup.max_num_seqs is not None,
         stated_settings={
             name: (value, given[name])

@@ -18,6 +18,7 @@ if TYPE_CHECKING:
 
 MOST_AGENTS = 100_000
 MOST_REPLICAS = 4096
+MOST_API_SERVERS = 1024
 _MAX_GPUS_PER_RANK = 1024
 _MAX_RANKS_PER_REPLICA = 1024
 # In GB a second. There is no maximum, since infinity stands for a link that takes no time.
@@ -108,6 +109,24 @@ class Setup(CacheOptions):
         None,
         "What happens to a request that exceeds the context limit: its agent compacts its history, or the request is "
         "rejected.  [default: compact, or reject with --max-model-len]",
+    )
+    api_server_count: int | None = option(
+        None,
+        "Number of API server processes, which tokenize prompts, in each replica.  [default: one for each "
+        "data-parallel rank under vLLM, and one under SGLang]",
+        "N",
+        least=1,
+        most=MOST_API_SERVERS,
+    )
+    renderer_num_workers: int | None = option(
+        None,
+        "Number of prompts that each of vLLM's API servers tokenizes at once. Older releases take one.  [default: 4]",
+        "N",
+        least=1,
+        most=1024,
+    )
+    rust_frontend: bool = option(
+        False, "Use vLLM's Rust front end (VLLM_USE_RUST_FRONTEND=1), which tokenizes several times as fast."
     )
 
     capacity: float | str | None = option(

@@ -4,20 +4,19 @@ import math
 from dataclasses import dataclass, replace
 from typing import Self
 
-import msgspec
-
 from kvsim.errors import KvsimError
-from kvsim.hardware.coverage import Coverage, MeasuredLayout
+from kvsim.hardware.coverage import Coverage
 from kvsim.hardware.deployment import Deployment, default_acceptance_length, deploy, find_gpu
 from kvsim.hardware.evidence import step_time_source
 from kvsim.hardware.step_time import StepTime
-from kvsim.hardware.timing_file import read_timing_and_coverage
+from kvsim.hardware.timing_file import Timing, read_timing
 from kvsim.launch import sglang, vllm
 from kvsim.launch.engines import ENGINES
 from kvsim.models.config import Model, find_model
 from kvsim.serving.config import Setup
 from kvsim.serving.engine.spec import Side
 from kvsim.serving.tiers import TIERS, Tier, TierKind
+from kvsim.serving.timing import step_time_for
 from kvsim.sizes import UNLIMITED, parse_capacity
 
 DEFAULT_MODEL = "llama-3.1-70b"
@@ -43,6 +42,8 @@ class Hardware:
     acceptance_length: float | None
     assumptions: list[str]
     """The defaults that were assumed, in words for the user."""
+    timing: Timing | None
+    """The contents of the `--timing` file, if there is one."""
     coverage: Coverage | None
     """What the `--timing` file's benchmarks measured, if it says so and they were of this very layout."""
     usable_share: float = 1
@@ -52,7 +53,7 @@ class Hardware:
     def of(cls, setup: Setup) -> Self:
         """Resolve a set-up's hardware. Raise `KvsimError` if it is impossible or lacks a speed that it needs."""
         _check_acceptance_length(setup)
-        if _needs_deployment(setup):
+        if needs_deployment(setup):
             deployment, assumptions = _deployment(setup)
             model: Model | None = deployment.model
             acceptance_length = deployment.acceptance_length
@@ -64,7 +65,8 @@ class Hardware:
             if setup.speculative_tokens and acceptance_length is None:
                 acceptance_length = default_acceptance_length(setup.model, setup.speculative_tokens)
                 assumptions.append(f"--acceptance-length {acceptance_length:g}, as measured on coding prompts")
-        step_time, coverage = _step_time(setup, deployment)
+        timing = read_timing(setup.timing) if setup.timing else None
+        step_time, coverage = _step_time(setup, deployment, timing)
         speed_sources = [step_time, deployment.step_time] if deployment else [step_time]
         link_ps, link_assumptions = _link_speeds(setup, model, speed_sources)
         usable_share, split_assumptions = _usable_share(setup, deployment)
@@ -75,6 +77,7 @@ class Hardware:
             link_ps=link_ps,
             acceptance_length=acceptance_length,
             assumptions=assumptions + link_assumptions + split_assumptions,
+            timing=timing,
             coverage=coverage,
             usable_share=usable_share,
         )
@@ -206,7 +209,7 @@ def _usable_share(setup: Setup, deployment: Deployment | None) -> tuple[float, l
     return share, [f"only {share:.0%} of the cache's memory, which is what SGLang gives to full attention here"]
 
 
-def _needs_deployment(setup: Setup) -> bool:
+def needs_deployment(setup: Setup) -> bool:
     """Return whether the model must be placed on GPUs. It need not be if step times and a capacity are given."""
     gpu_settings = (setup.gpu, setup.tensor_parallel_size, setup.weight_dtype, setup.gpu_memory_utilization)
     return not setup.timing or setup.capacity is None or any(value is not None for value in gpu_settings)
@@ -293,50 +296,13 @@ def _deployment(setup: Setup) -> tuple[Deployment, list[str]]:
     return deployment, assumptions + deployment.assumptions
 
 
-def _step_time(setup: Setup, deployment: Deployment | None) -> tuple[StepTime, Coverage | None]:
-    """Return the step times, whose `source` states their error for this set-up, and what benchmarks covered of it."""
-    if not setup.timing:
-        assert deployment
-        source = step_time_source(deployment.placement, prefill_workers=setup.prefill_replicas > 0)
-        return replace(deployment.step_time, source=source), None
-    step_time, coverage = read_timing_and_coverage(setup.timing)
-    if coverage and (differences := _differences(coverage.layout, setup, deployment)):
-        remark = f"The runs were of another deployment ({'; '.join(differences)}), so they do not bound the error here."
-        return _with_remark(step_time, remark), None
-    if coverage and coverage.of_phase("prefill") and _prefill_workers_differ(setup, coverage.layout):
-        remark = "The prefill workers here are laid out otherwise, so the runs do not bound the error of prefill."
-        return _with_remark(step_time, remark), coverage
-    return step_time, coverage
-
-
-def _prefill_workers_differ(setup: Setup, measured: MeasuredLayout) -> bool:
-    """Return whether the prefill workers have other parallel sizes than the layout that was measured."""
-    gpus_differ = setup.prefill_tensor_parallel_size not in (None, measured.tensor_parallel_size)
-    return gpus_differ or setup.prefill_data_parallel_size not in (None, measured.data_parallel_size)
-
-
-def _with_remark(step_time: StepTime, remark: str) -> StepTime:
-    """Return the step times with a sentence added to the description of their source."""
-    return replace(step_time, source=f"{step_time.source} {remark}")
-
-
-def _differences(measured: MeasuredLayout, setup: Setup, deployment: Deployment | None) -> list[str]:
-    """Return, in words, each way in which the set-up is known to differ from the layout that was measured."""
-    prefill_workers = setup.prefill_replicas > 0
-    if deployment:
-        simulated = MeasuredLayout.of(deployment.placement, prefill_workers)
-    else:
-        simulated = msgspec.structs.replace(
-            measured,
-            data_parallel_size=setup.data_parallel_size,
-            speculative_tokens=setup.speculative_tokens,
-            prefill_workers=prefill_workers,
-        )
-    return [
-        f"{name} {getattr(measured, name)}, not {value}"
-        for name, value in msgspec.structs.asdict(simulated).items()
-        if value != getattr(measured, name)
-    ]
+def _step_time(setup: Setup, deployment: Deployment | None, timing: Timing | None) -> tuple[StepTime, Coverage | None]:
+    """Return the step times, whose `source` states their error for this set-up, and what was measured of it."""
+    if timing:
+        return step_time_for(timing, setup, deployment)
+    assert deployment
+    source = step_time_source(deployment.placement, prefill_workers=setup.prefill_replicas > 0)
+    return replace(deployment.step_time, source=source), None
 
 
 def _link_speeds(setup: Setup, model: Model | None, sources: list[StepTime]) -> tuple[dict[str, int | None], list[str]]:

@@ -5,6 +5,9 @@ from functools import cached_property
 from typing import Self
 
 from kvsim.errors import KvsimError
+from kvsim.hardware.coverage import Phase
+from kvsim.hardware.evidence import calibrated_bias, formula_bias
+from kvsim.hardware.timing_file import Timing, read_timing
 from kvsim.launch.lines import refusal
 from kvsim.launch.service import Service
 from kvsim.models.layout import CacheLayout, check_retention_interval
@@ -14,8 +17,9 @@ from kvsim.serving.as_service import describe_service
 from kvsim.serving.config import DEFAULT_ROUTER, MOST_REPLICAS, Setup
 from kvsim.serving.engine.serve import check_length
 from kvsim.serving.engine.spec import Engine
-from kvsim.serving.provision import Hardware
+from kvsim.serving.provision import Hardware, needs_deployment
 from kvsim.serving.tiers import TIERS
+from kvsim.serving.timing import measured_prefill_workers, prefill_workers_differ, with_measured_hardware, with_remark
 from kvsim.serving.workload.load import Load
 from kvsim.serving.workload.workload import Workload
 from kvsim.settings import DEFAULT_ATTENTION_LENGTH
@@ -31,6 +35,7 @@ class Lookups:
 
     _parts: dict[tuple[Contract, object], PolicyFactory] = field(default_factory=dict)
     _hardware: dict[Setup, Hardware] = field(default_factory=dict)
+    _timings: dict[str, Timing] = field(default_factory=dict)
 
     def part(self, setting: str, given: str | PolicyFactory) -> PolicyFactory:
         """Return the policy, router or admission rule that was given as that setting."""
@@ -38,6 +43,12 @@ class Lookups:
         if (contract, given) not in self._parts:
             self._parts[contract, given] = find_policy(given, contract)
         return self._parts[contract, given]
+
+    def timing(self, path: str) -> Timing:
+        """Return the contents of a `--timing` file."""
+        if path not in self._timings:
+            self._timings[path] = read_timing(path)
+        return self._timings[path]
 
     def hardware(self, setup: Setup) -> Hardware:
         """Return the set-up's hardware."""
@@ -95,9 +106,13 @@ class Scenario:
             if (given := getattr(setup, setting)) is not None:
                 parts[setting] = lookups.part(setting, given)
         _check_workers(setup)
+        if setup.timing and needs_deployment(setup) and (coverage := lookups.timing(setup.timing).coverage):
+            setup = with_measured_hardware(setup, coverage)
         hardware = lookups.hardware(setup)
         prefill_setup = _prefill_worker_setup(setup, hardware)
-        prefill_hardware = lookups.hardware(prefill_setup) if setup.prefill_replicas else None
+        prefill_hardware = None
+        if setup.prefill_replicas:
+            hardware, prefill_hardware = _hardware_of_both_roles(setup, prefill_setup, hardware, lookups)
         model = hardware.model
 
         # Fit the workload to the model's blocks and context limit.
@@ -195,6 +210,22 @@ class Scenario:
         """How many of the trace's requests the engine would reject, even in sessions that no agent would play."""
         return int(self.engine.rejects(self.workload).sum())
 
+    def hardware_of(self, phase: Phase) -> Hardware:
+        """Return the hardware of the workers that run prefills, or of those that decode."""
+        return self.entry_hardware if phase == "prefill" else self.hardware
+
+    def step_time_bias(self, phase: Phase) -> float:
+        """Return how many times longer than simulated the real steps of a phase typically take. It is at least 1.
+
+        A timing file that does not say what it measured is taken at its word.
+        """
+        hardware = self.hardware_of(phase)
+        if hardware.coverage and (benchmarks := hardware.coverage.of_phase(phase)):
+            return calibrated_bias(phase, benchmarks)
+        if not hardware.deployment or (hardware.timing and not hardware.timing.coverage):
+            return 1
+        return formula_bias(phase, hardware.deployment.placement, self.engine.prefill is not None)
+
     def with_part(self, setting: str, factory: PolicyFactory) -> Self:
         """Return a copy with another form of the policy, router or admission rule, such as the compiled one."""
         return replace(self, engine=replace(self.engine, **{setting: factory}))  # type: ignore[arg-type]
@@ -251,6 +282,34 @@ def _prefill_worker_setup(setup: Setup, decode_hardware: Hardware) -> Setup:
         tensor_parallel_size=setup.prefill_tensor_parallel_size or decode_tensor_parallel_size,
         data_parallel_size=setup.prefill_data_parallel_size or setup.data_parallel_size,
     )
+
+
+def _hardware_of_both_roles(
+    setup: Setup, prefill_setup: Setup, hardware: Hardware, lookups: Lookups
+) -> tuple[Hardware, Hardware]:
+    """Return the decode workers' `hardware`, with any remark on its step times, and that of the prefill workers.
+
+    A timing file's main step times are the decode workers'. Prefill workers of another layout get times of their own:
+    from the file if it measured them, and otherwise from the formula.
+    """
+    timing = hardware.timing
+    if not (timing and prefill_workers_differ(setup, hardware.deployment)):
+        return hardware, lookups.hardware(prefill_setup)
+    if not hardware.deployment:
+        # Step times of no known layout say nothing against using them for any number of ranks.
+        if not timing.coverage and not setup.prefill_tensor_parallel_size:
+            return hardware, lookups.hardware(prefill_setup)
+        raise KvsimError(
+            f"the step times of {setup.timing} are for one layout, and the prefill workers have another: give --model "
+            "and --gpu, so that they can get their own"
+        )
+
+    by_formula = lookups.hardware(replace(prefill_setup, timing=None))
+    assert by_formula.deployment
+    if measured := measured_prefill_workers(timing, by_formula.deployment):
+        return hardware, replace(by_formula, step_time=measured.step_time, coverage=measured.coverage)
+    remark = "The prefill workers here have a layout that was not measured, so their step times are the formula's."
+    return replace(hardware, step_time=with_remark(hardware.step_time, remark)), by_formula
 
 
 def _check_same_block_size(decode_hardware: Hardware, prefill_hardware: Hardware, usual_block_size: int) -> None:

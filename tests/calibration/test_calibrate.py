@@ -53,7 +53,7 @@ def test_it_recovers_a_slower_engine(cli, tmp_path, loads):
     write_lines(tmp_path / "runs" / "all.json", [result_of(prompt, **load) for prompt in (500, 2000) for load in loads])
     found = cli.json("calibrate", tmp_path / "runs", "--gpu", "h100", "--out", tmp_path / "timing.toml")
     assert found["held_out_tpot_error"]["median"] < 0.04 < 0.2 < found["tpot_error_before"]["median"]
-    assert "6 measured runs" in read_timing(tmp_path / "timing.toml").source
+    assert "6 measured runs" in read_timing(tmp_path / "timing.toml").step_time.source
 
     request = {"timestamp": 0, "input_length": 500, "output_length": 100, "hash_ids": [1]}
     trace = write_lines(tmp_path / "one.jsonl", [request])
@@ -204,7 +204,7 @@ def test_it_recovers_ranks_that_speculate(cli, tmp_path):
     assert found["held_out_tpot_error"]["median"] < 0.04 < 0.1 < found["tpot_error_before"]["median"]
     assert "8 × B200 SXM, with 8 data-parallel ranks, expert parallelism" in found["meta"]["deployment"]
     assert "--acceptance-length 2.2" in found["meta"]["assumptions"][0]
-    assert read_timing(tmp_path / "timing.toml").expert_step_ps is not None
+    assert read_timing(tmp_path / "timing.toml").step_time.expert_step_ps is not None
 
 
 def test_a_table_says_where_prompts_are_computed(cli, tmp_path):
@@ -214,10 +214,11 @@ def test_a_table_says_where_prompts_are_computed(cli, tmp_path):
     (tmp_path / "t.csv").write_text(
         "\n".join(["prefill_replicas,prefill_tp,replicas,isl,osl,concurrency,tpot_ms", *rows])
     )
-    for workers, is_warned in ((1, False), (2, True)):
-        meta = cli.json("calibrate", tmp_path / "t.csv", *HARDWARE, "--prefill-replicas", workers)["meta"]
+    for workers, have_own_times in ((1, False), (2, True)):
+        flags = "--prefill-replicas", workers, "--out", tmp_path / "timing.toml"
+        meta = cli.json("calibrate", tmp_path / "t.csv", *HARDWARE, *flags)["meta"]
         assert "prefill workers" in meta["deployment"] and "2 measured runs" in meta["source"]
-        assert any("whose own layout differs" in each for each in meta["warnings"]) == is_warned
+        assert bool(read_timing(tmp_path / "timing.toml").prefill_workers) == have_own_times
 
 
 def test_many_runs_left_out_for_one_reason_are_counted(tmp_path):

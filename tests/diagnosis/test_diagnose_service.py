@@ -25,6 +25,8 @@ LONG_CONTEXTS = f"{SESSIONS},first_prompt=30000,output=40,human_gap=20"
 LONG_INPUTS = f"{SESSIONS},tool_result=6000,output=3,human_gap=2"
 LONG_ANSWERS = f"{SESSIONS},first_prompt=300,tool_result=20,output=1500,human_gap=2"
 LEVERS = {"host_memory", "fp8_kv", "admission", "better_policy", "more_replicas"}
+# Only where tokenizing takes time, which it does not in a hand-written timing file.
+FRONT_END_LEVERS = {"api_servers", "rust_frontend"}
 # A workload and a set-up built to be limited by each, and the levers that must clearly help.
 BUILT = {
     "cache": (LONG_CONTEXTS, {"capacity": 4_000, "agents": 16}, {"host_memory", "more_replicas"}),
@@ -95,7 +97,7 @@ def test_from_python_the_flags_say_how_the_trace_was_loaded(cli, tmp_path):
     trace = kvsim.load(LONG_CONTEXTS, sessions=10, window=100, seed=2, block_size=128)
     diagnosis = kvsim.diagnose(trace, model="llama-3.1-8b", gpu="l40s", admission=rule, arrivals="recorded", jobs=1)
     assert_flags_repeat(cli, LONG_CONTEXTS, diagnosis.findings["serving"])
-    assert set(diagnosis.serving_levers["lever"]) == LEVERS
+    assert set(diagnosis.serving_levers["lever"]) == LEVERS | FRONT_END_LEVERS
     assert 1 in diagnosis.loads["load"].tolist()
     assert diagnosis.limit in BUILT
 

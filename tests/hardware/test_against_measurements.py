@@ -9,6 +9,7 @@ import fit_step_time
 import measurements
 import pytest
 import real_agents
+import real_chat
 import real_clusters
 import step_time_pages
 from helpers import MIRROR, ROOT
@@ -51,8 +52,7 @@ def test_the_shipped_constants_still_fit_prefills_and_long_prefixes():
     for kind in {probe.kind for probe in probes}:
         own = [probe for probe in probes if probe.kind == kind][::2]
         ratios = [probe.simulated_over_measured(fitted_constants()) for probe in own]
-        # Its engine is years older than those of the other runs, and slower.
-        assert Errors.of(ratios).median < (0.2 if "Splitwise" in kind else 0.15), kind
+        assert Errors.of(ratios).median < 0.15, kind
 
 
 def test_runs_that_no_fit_has_seen():
@@ -71,6 +71,19 @@ def test_the_shipped_constants_still_fit_servers_and_long_decodes():
     assert Errors.of(ratios).median < 0.1
 
 
+def test_ttft_after_a_long_cached_prefix_on_requests_that_no_fit_has_seen():
+    later = measurements.cached_prompts(MEASURED).later
+    for gpu in ("B200", "MI355X"):
+        errors = Errors.of([probe.simulated_over_measured(fitted_constants()) for probe in later if gpu in probe.kind])
+        assert errors.median < 0.12 and abs(errors.bias) < 0.06, gpu
+
+
+def test_a_queue_for_the_tokenizer_explains_a_burst_better_than_a_delay():
+    queued = Errors.of(real_agents.burst_ttft_ratios(MEASURED, tokenizer_threads=1))
+    delayed = Errors.of(real_agents.burst_ttft_ratios(MEASURED, real_agents.UNLIMITED_THREADS))
+    assert queued.median < 0.12 < delayed.median
+
+
 def test_default_acceptance_lengths_are_those_measured():
     for model, lengths in fit_acceptance.lengths_by_model(MEASURED).items():
         assert default_acceptance_length(model, 3) == pytest.approx(lengths[3], rel=0.02), model
@@ -78,10 +91,24 @@ def test_default_acceptance_lengths_are_those_measured():
 
 def test_real_agents_before_and_past_the_cliff():
     experiment, _ = real_agents.agentx_experiments(MEASURED, load_dataset("claude-code"))
-    theirs = experiment.measured.query("not host and gate == 'none' and agents in (12, 32)")
+    theirs = experiment.measured.query("not host and gate == 'none' and agents in (12, 16, 20, 32)")
     ours = real_agents.simulate(replace(experiment, measured=theirs), seeds=2)
-    assert ours.throughput.tolist() == pytest.approx(theirs.throughput.tolist(), rel=0.25)
+    # Near the cliff, throughput varies too much between seeds to check it with two.
+    is_far_from_cliff = theirs.agents.isin((12, 32))
+    assert ours.throughput[is_far_from_cliff].tolist() == pytest.approx(
+        theirs.throughput[is_far_from_cliff].tolist(), rel=0.25
+    )
     assert real_agents.cliffs(ours).equals(real_agents.cliffs(theirs))
+
+
+def test_logs_from_before_the_cliff_predict_the_server_past_it(tmp_path):
+    real_chat.calibrate(MEASURED, tmp_path / "timing.toml")
+    calibrated = replace(real_chat.SERVER, timing=str(tmp_path / "timing.toml"))
+    simulated = real_chat.simulate(MEASURED, calibrated, [256]).loc[256]
+    measured = real_chat.measured_figures(MEASURED).loc[256]
+    assert simulated.hit == pytest.approx(measured.hit, abs=0.06)
+    assert simulated.output_tok_s == pytest.approx(measured.output_tok_s, rel=0.15)
+    assert simulated.ttft_p50_ms == pytest.approx(measured.ttft_p50_ms, rel=0.35)
 
 
 def test_calibrating_one_deployment():
@@ -108,4 +135,4 @@ def test_clusters():
     for rows in (real_clusters.routing(MEASURED, 1, routers, 5), real_clusters.offloading(MEASURED, 1, "vllm")):
         clear, wrong = real_clusters.wrong_orders(rows, "throughput")
         assert clear >= 3 and not wrong
-        assert real_clusters.throughput_errors(rows).median() < 0.25
+        assert real_clusters.throughput_errors(rows).median() < 0.2

@@ -8,7 +8,7 @@ from kvsim.errors import KvsimError
 from kvsim.hardware.constants import fitted_constants
 from kvsim.hardware.deployment import deploy, find_gpu
 from kvsim.hardware.gpus import gpu_presets
-from kvsim.hardware.timing_file import read_timing, write_timing
+from kvsim.hardware.timing_file import Timing, read_timing, write_timing
 from kvsim.models.config import find_model, presets
 
 LINEAR = "step_ps = 8e9\ntoken_ps = 40_000_000\nattention_pair_ps = 800\nkv_read_ps = 15_000\n"
@@ -26,7 +26,7 @@ def saved(folder, text):
 
 
 def test_a_linear_timing_file(tmp_path):
-    timing = read_timing(saved(tmp_path, LINEAR))
+    timing = read_timing(saved(tmp_path, LINEAR)).step_time
     assert timing.decode_step_ps.tolist() == timing.prefill_step_ps.tolist() == [8_000_000_000, 8_040_000_000]
     assert (timing.kv_read_ps, timing.attention_pair_ps, timing.request_ps) == (15_000, 800, 0)
     assert timing.host_token_ps is None
@@ -57,8 +57,8 @@ def test_a_timing_file_that_cannot_be_used(tmp_path, text, message):
 @pytest.mark.parametrize("model", presets())
 def test_a_written_timing_file_reads_back(tmp_path, model):
     timing = deployed(model, "h200").step_time
-    write_timing(tmp_path / "file.toml", timing)
-    again = read_timing(tmp_path / "file.toml")
+    write_timing(tmp_path / "file.toml", Timing(step_time=timing))
+    again = read_timing(tmp_path / "file.toml").step_time
     for name in (field.name for field in fields(timing)):
         if isinstance(getattr(timing, name), np.ndarray):
             np.testing.assert_allclose(getattr(again, name), getattr(timing, name), rtol=0.01)
@@ -146,13 +146,17 @@ def test_a_users_gpu(tmp_path):
         find_gpu("h100-pcie")
 
 
-def test_a_released_timing_file_still_opens_and_only_newer_keys_need_version_2(tmp_path):
-    released = read_timing(ROOT / "tests" / "stored" / "timing-0.1.0.toml")
-    assert (released.kv_read_ps, released.span, len(released.prefill_step_ps)) == (49_733, 0, 16_385)
-    for timing, version in ((released, 1), (deployed("gpt-oss-120b", "h200").step_time, 2)):
-        write_timing(tmp_path / "file.toml", timing)
-        text = (tmp_path / "file.toml").read_text()
-        assert f"version = {version}" in text and ("span" in text) == (version == 2)
+@pytest.mark.parametrize("name", ["timing-0.1.0.toml", "timing-v2.toml"])
+def test_a_released_timing_file_keeps_its_times_when_it_is_written_again(tmp_path, name):
+    released = read_timing(ROOT / "tests" / "stored" / name).step_time
+    assert len(released.prefill_step_ps) == 16_385 and not released.schedules_ahead
+    write_timing(tmp_path / "file.toml", Timing(step_time=released))
+    np.testing.assert_equal(vars(read_timing(tmp_path / "file.toml").step_time), vars(released))
+
+
+def test_the_first_released_timing_file_still_opens():
+    released = read_timing(ROOT / "tests" / "stored" / "timing-0.1.0.toml").step_time
+    assert (released.kv_read_ps, released.span) == (49_733, 0)
 
 
 def decode_ps(timing, context):

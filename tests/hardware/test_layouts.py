@@ -4,8 +4,9 @@ import numpy as np
 import pytest
 
 from kvsim.errors import KvsimError
+from kvsim.hardware.constants import fitted_constants
 from kvsim.hardware.deployment import default_acceptance_length, deploy, find_gpu
-from kvsim.hardware.timing_file import read_timing, write_timing
+from kvsim.hardware.timing_file import Timing, read_timing, write_timing
 from kvsim.models.config import find_model, presets
 
 EIGHT_RANKS = {"data_parallel_size": 8, "expert_parallel": True}
@@ -39,9 +40,9 @@ def test_a_dense_models_ranks_are_replicas():
 def test_ranks_that_step_together_pay_for_the_experts_once(tmp_path):
     rank, whole = deployed("deepseek-r1", "b200", 1, **EIGHT_RANKS).step_time, deployed("deepseek-r1", "b200").step_time
     assert rank.decode_step_ps[32] - rank.decode_step_ps[1] < (whole.decode_step_ps[32] - whole.decode_step_ps[1]) / 4
-    assert 0.7 < (rank.decode_step_ps[32] + rank.expert_step_ps[256]) / whole.decode_step_ps[256] < 1.6
-    write_timing(tmp_path / "file.toml", rank)
-    again = read_timing(tmp_path / "file.toml")
+    assert 1 < (rank.decode_step_ps[32] + rank.expert_step_ps[256]) / whole.decode_step_ps[256] < 1.6
+    write_timing(tmp_path / "file.toml", Timing(step_time=rank))
+    again = read_timing(tmp_path / "file.toml").step_time
     np.testing.assert_allclose(again.expert_step_ps, rank.expert_step_ps, rtol=0.02)
     assert again.graph_tokens == rank.graph_tokens == 512
 
@@ -58,7 +59,9 @@ def test_a_drafting_layer_has_weights_work_and_cache():
     assert three.model.bytes_per_token * 61 == plain.model.bytes_per_token * 62
     assert 1.015 < three.weight_bytes_per_gpu / plain.weight_bytes_per_gpu < 1.02
     times = [each.step_time.decode_step_ps[16] for each in (plain, one, three)]
-    assert times[0] < times[1] < times[2] < 1.2 * times[0]
+    # Accepting drafts costs the same however many there are. The drafting layer's own work is small.
+    verifying_ps = 10**6 * fitted_constants().verifying_us
+    assert times[0] < times[1] - verifying_ps < times[2] - verifying_ps < 1.2 * times[0]
 
 
 @pytest.mark.parametrize("model", [name for name in presets() if find_model(name).shape.draft_layers])

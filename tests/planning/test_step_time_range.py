@@ -159,23 +159,51 @@ def test_a_time_that_the_fit_cannot_follow_stays_inside_the_range(follow, cli, t
     assert 2 * simulated_ms < measured_ms < most * simulated_ms
 
 
-def test_layouts_that_the_file_did_not_measure_keep_their_wide_range(follow):
+def test_a_timing_file_serves_only_the_layout_that_it_measured(follow):
     timing, _ = follow(benchmark_lines(scenario_of(EXPERTS), BOTH, BATCH), EXPERTS)
-    others = {"prefill_replicas": 1, "data_parallel_size": 2, "speculative_tokens": 2, "tensor_parallel_size": 4}
-    for name, value in (others | {"gpu": "b300", "model": "qwen3-32b"}).items():
+    others = {"data_parallel_size": 2, "speculative_tokens": 2, "tensor_parallel_size": 4, "gpu": "b300"}
+    for name, value in (others | {"model": "qwen3-32b", "enable_expert_parallel": True}).items():
+        with pytest.raises(KvsimError, match=f"was measured .*--{name.replace('_', '-')}"):
+            scenario_of(EXPERTS, timing=timing, **{name: value})
+    for name, value in {"prefill_replicas": 1, "kv_dtype": "fp8", "engine": "sglang"}.items():
         other = scenario_of(EXPERTS, timing=timing, **{name: value})
         assert step_time_range(other, BATCH) == step_time_range(scenario_of(EXPERTS, **{name: value}), BATCH)
-        assert "another deployment" in other.engine.step_time.source
-    assert "another deployment" not in scenario_of(EXPERTS, timing=timing, replicas=4).engine.step_time.source
+        assert "errors may be larger here" in other.engine.step_time.source
+    assert "may be larger" not in scenario_of(EXPERTS, timing=timing, replicas=4).engine.step_time.source
 
 
-def test_prefill_workers_of_another_size_keep_the_wide_range_for_prefill(follow):
+def test_a_timing_file_supplies_the_hardware_that_is_left_out(follow):
+    measured = replace(DENSE, tensor_parallel_size=2, kv_dtype="fp8")
+    timing, _ = follow(benchmark_lines(scenario_of(measured), ["prefill"], BATCH), measured)
+    assert scenario_of(Setup(), timing=timing).engine.setup == scenario_of(measured, timing=timing).engine.setup
+
+
+@pytest.mark.parametrize("older", [False, True])
+def test_prefill_workers_of_another_size_never_get_the_decode_workers_times(follow, older):
     measured = replace(DENSE, prefill_replicas=1)
-    timing, _ = follow(benchmark_lines(scenario_of(measured), BOTH, BATCH), measured)
+    timing = str(ROOT / "tests" / "stored" / "timing-v2.toml")
+    if not older:
+        timing, _ = follow(benchmark_lines(scenario_of(measured), BOTH, BATCH), measured)
     other = scenario_of(measured, timing=timing, prefill_tensor_parallel_size=2)
-    assert step_time_range(other, BATCH).unmeasured_phases == ["prefill"]
-    assert "do not bound the error of prefill" in other.engine.step_time.source
-    assert "With prefill workers, TPOT was off by" in scenario_of(measured).engine.step_time.source
+    by_formula = scenario_of(measured, prefill_tensor_parallel_size=2)
+    assert (other.engine.entry.step_time.prefill_step_ps == by_formula.engine.entry.step_time.prefill_step_ps).all()
+    assert "their step times are the formula's" in other.engine.step_time.source
+    assert step_time_range(other, BATCH).unmeasured_phases == (BOTH if older else ["prefill"])
+    with pytest.raises(KvsimError, match="prefill workers have another"):
+        scenario_of(Setup(prefill_replicas=1, capacity=10**5), timing=timing, prefill_tensor_parallel_size=2)
+
+
+def test_prefill_workers_that_were_measured_get_their_own_times(follow):
+    measured = replace(DENSE, prefill_replicas=1, prefill_tensor_parallel_size=2)
+    timing, _ = follow(benchmark_lines(scenario_of(measured), BOTH, BATCH), measured)
+    calibrated = scenario_of(measured, timing=timing)
+    assert step_time_range(calibrated, BATCH).unmeasured_phases == []
+    by_formula = scenario_of(measured).engine.entry.step_time.prefill_step_ps[8192]
+    assert by_formula < calibrated.engine.entry.step_time.prefill_step_ps[8192]
+    assert (
+        calibrated.engine.entry.step_time.prefill_step_ps[8192]
+        < 0.8 * calibrated.engine.step_time.prefill_step_ps[8192]
+    )
 
 
 @pytest.mark.parametrize("layout", [{"prefill_replicas": 1}, {"data_parallel_size": 2}, {"speculative_tokens": 2}])

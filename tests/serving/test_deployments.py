@@ -68,6 +68,8 @@ class Layout:
     together: bool = True
     prefill: tuple | None = None
     links: dict | None = None
+    api_servers: int = 1
+    threads: int = 1
     agents: int | None = None
     seed: int = 0
 
@@ -105,6 +107,9 @@ class Layout:
             case.pool = draw.choice([5, 60, 60])
         if "front" in features:
             layout.links |= {"front_ps": 10**11, "front_token_ps": draw.choice([0, 10**11])}
+            layout.links |= {"handover_ps": 3 * 10**10, "schedules_ahead": draw.random() < 0.7}
+            layout.api_servers = draw.choice([1, 1, 2])
+            layout.threads = draw.choice([1, 1, 3])
         return layout
 
     def built(self, **rules):
@@ -119,6 +124,8 @@ class Layout:
             acceptance_length=float(self.accepted),
             max_output_tokens=self.output_limit,
             data_parallel_size=self.ranks,
+            api_server_count=self.api_servers,
+            renderer_num_workers=self.threads,
         )
         prefill = None
         if self.prefill:
@@ -162,6 +169,8 @@ class Layout:
             accepted=Fraction(self.accepted),
             output_limit=self.output_limit,
             together=self.together,
+            api_servers=self.api_servers,
+            threads=self.threads,
             route=route,
             choose=choose,
             write_back=case.write_back,

@@ -22,6 +22,7 @@ _LEVERS_BEFORE_MEMORY = (
     "router",
     "admission",
     "max_num_seqs",
+    "api_servers",
 )
 SETTING_LEVERS = (*_LEVERS_BEFORE_MEMORY, "write_back")
 # What usually helps, and so is tried first.

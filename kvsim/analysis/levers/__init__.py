@@ -96,6 +96,18 @@ _LEVERS = (
         candidates=changes.speculation,
     ),
     Lever(
+        name="api_servers",
+        meaning="API servers tokenize each whole prompt, cached or not. With more of them, prompts queue less.",
+        setting="api_server_count",
+        candidates=changes.api_servers,
+    ),
+    Lever(
+        name="rust_frontend",
+        meaning="vLLM's Rust front end tokenizes a prompt several times as fast as its Python one.",
+        setting="rust_frontend",
+        candidates=changes.rust_frontend,
+    ),
+    Lever(
         name="expert_parallel",
         setting="enable_expert_parallel",
         candidates=changes.expert_parallel,

@@ -17,7 +17,7 @@ from kvsim.launch.routers import cache_aware_routers, router_notes
 from kvsim.launch.service import GIB
 from kvsim.models.config import DTYPE_BYTES
 from kvsim.policies import FOR_CHECKPOINTS
-from kvsim.serving.config import DEFAULT_ROUTER, MOST_REPLICAS
+from kvsim.serving.config import DEFAULT_ROUTER, MOST_API_SERVERS, MOST_REPLICAS
 from kvsim.serving.scenario import Lookups, Scenario
 from kvsim.serving.tiers import TIERS
 from kvsim.sizes import UNLIMITED, blocks_or_inf, rounded_up
@@ -302,6 +302,29 @@ def speculation(today: Scenario) -> list[Change]:
             note="It assumes that drafts are accepted as often as on coding prompts.",
         )
         for drafts in _DRAFT_TOKEN_COUNTS
+    ]
+
+
+def api_servers(today: Scenario) -> list[Change]:
+    """Return four times as many API servers, if tokenizing takes any time. The Rust front end has only one."""
+    entry = today.engine.entry
+    count = 4 * entry.api_servers
+    if not entry.tokenizing_ps or entry.setup.rust_frontend or count > MOST_API_SERVERS:
+        return []
+    return [Change(settings={"api_server_count": count}, value=str(count), words=f"{count} API servers a replica")]
+
+
+def rust_frontend(today: Scenario) -> list[Change]:
+    """Return vLLM's Rust front end, if tokenizing takes any time. It replaces the Python front end's settings."""
+    if not today.engine.entry.tokenizing_ps or today.setup.engine != "vllm" or today.setup.rust_frontend:
+        return []
+    return [
+        Change(
+            settings={"rust_frontend": True, "api_server_count": None, "renderer_num_workers": None},
+            value="on",
+            words="the Rust front end",
+            note="It lacks some of the Python front end's features, so check that it serves your model's tool calls.",
+        )
     ]
 
 

@@ -26,30 +26,25 @@ def phase_measurements(benchmark: Benchmark, fitted: Constants) -> list[PhaseMea
     simulated = benchmark.simulate(fitted)
     phases = phases_measured(benchmark, fitted)
     measurements = []
-    # The file holds the decode workers' step times, which are not those of prefill workers laid out otherwise.
-    if "prefill" in phases and benchmark.server.prefill_placement == benchmark.placement:
+    if "prefill" in phases:
         assert measured.ttft_ms
         measurements.append(
-            PhaseMeasurement(
+            PhaseMeasurement.rounded(
                 phase="prefill",
-                context_tokens=round(measured.prompt.mean),
+                context_tokens=measured.prompt.mean,
                 batch=1,
-                measured_over_fitted=_rounded(measured.ttft_ms / simulated.ttft_ms),
+                measured_over_fitted=measured.ttft_ms / simulated.ttft_ms,
             )
         )
     if "decode" in phases:
         # With fewer clients than ranks, some ranks are idle.
         batch = min(benchmark.batch * benchmark.placement.ranks, measured.concurrency)
         measurements.append(
-            PhaseMeasurement(
+            PhaseMeasurement.rounded(
                 phase="decode",
-                context_tokens=round(measured.prompt.mean + measured.output.mean / 2),
-                batch=round(batch, 1),
-                measured_over_fitted=_rounded(measured.tpot_ms / simulated.tpot_ms),
+                context_tokens=measured.prompt.mean + measured.output.mean / 2,
+                batch=batch,
+                measured_over_fitted=measured.tpot_ms / simulated.tpot_ms,
             )
         )
     return measurements
-
-
-def _rounded(ratio: float) -> float:
-    return float(f"{ratio:.3g}")

@@ -8,7 +8,7 @@ import numpy as np
 from kvsim.calibration.benchmarks.measured import Lengths, MeasuredBenchmark
 from kvsim.calibration.fitting import Observation, formula_seconds
 from kvsim.calibration.server import MeasuredServer
-from kvsim.calibration.step_mix import StepMix, decodes_alone, prefills_alone, with_prefills
+from kvsim.calibration.step_mix import StepMix, decodes_alone, with_prefills
 from kvsim.hardware.constants import Constants
 from kvsim.hardware.placement import Placement
 from kvsim.hardware.step_time import PICOSECONDS
@@ -99,8 +99,7 @@ class Benchmark:
             num_decoding *= decode_ms / (decode_ms + measured.ttft_ms)
         cache_tokens = engine.rank_capacity * self.server.scenario.workload.trace.block_size
         num_fitting = cache_tokens / (measured.prompt.mean + measured.output.mean / 2)
-        num_ranks = engine.setup.replicas * engine.ranks
-        return max(min(num_decoding / num_ranks, engine.step_limits.max_num_seqs, num_fitting), 1)
+        return max(min(num_decoding / self.server.num_decode_ranks, engine.step_limits.max_num_seqs, num_fitting), 1)
 
     def simulate(self, constants: Constants) -> Latency:
         """Return the times that a full simulation gives with these constants."""
@@ -141,8 +140,8 @@ class Benchmark:
         measured = self.measured
         added_ttft_ps = 0.0
         if measured.comes_in_waves and not self.delays_waves and not engine.prefill:
-            added_ttft_ps = engine.step_time.front_ps + measured.prompt.mean * engine.step_time.front_token_ps
-            engine = replace(engine, step_time=replace(engine.step_time, front_ps=0, front_token_ps=0))
+            added_ttft_ps = engine.step_time.front_ps + measured.prompt.mean * engine.tokenizing_ps
+            engine = replace(engine, step_time=engine.step_time.without_front_end())
         measures = measure(serve(self.server.scenario.workload, engine, Load(closed=not measured.request_rate)))
         tpot_seconds = measures.p50_tpot_seconds if measured.has_medians else measures.mean_tpot_seconds
         ttft_seconds = measures.p50_ttft_seconds if measured.has_medians else measures.mean_ttft_seconds
@@ -163,11 +162,10 @@ class Benchmark:
     def _ttft_observation(self, constants: Constants, measured_ms: float, weight: float) -> Observation:
         """Return how long the mean request's prefill would have to take for the simulated TTFT to be as measured."""
         measured = self.measured
-        entry = self.server.engine.entry
         num_prompts = 1.0
         if not measured.request_rate:
             # The clients all start at once, so each one's first prompt waits for half of the others on its rank.
-            clients_per_rank = max(measured.concurrency / (entry.setup.replicas * entry.ranks), 1)
+            clients_per_rank = max(measured.concurrency / self.server.num_prefill_ranks, 1)
             num_prompts += (clients_per_rank - 1) / 2 * measured.concurrency / measured.requests
         mix = self._prefills(num_prompts)
         placement = self.server.prefill_placement
@@ -182,12 +180,7 @@ class Benchmark:
 
     def _prefills(self, num_prompts: float) -> StepMix:
         """Return the steps that compute this many of the benchmark's prompts on an idle rank."""
-        return prefills_alone(
-            num_prompts=num_prompts,
-            prompt_tokens=self.measured.prompt.mean,
-            token_budget=self.server.engine.entry.step_limits.token_budget,
-            span=self.placement.shape.span,
-        )
+        return self.server.prefills(prompt_tokens=self.measured.prompt.mean, num_prompts=num_prompts)
 
     def _decodes(self, batch: float) -> StepMix:
         """Return the mean step of a batch of the benchmark's requests, if nothing were prefilled beside them."""

@@ -2,9 +2,9 @@ from collections.abc import Callable
 
 from numpy import ndarray
 
-from kvsim.hardware.step_time import StepTime
 from kvsim.serving.engine._replica import Replica, Timetable
 from kvsim.serving.engine._workers import Workers
+from kvsim.serving.engine.spec import Engine
 
 class Cluster:
     def __init__(
@@ -15,7 +15,7 @@ class Cluster:
         entry_workers: Workers,
         decode_workers: Workers,
         rejected: ndarray,
-        step_time: StepTime,
+        engine: Engine,
     ) -> None: ...
     @property
     def num_jobs(self) -> int: ...

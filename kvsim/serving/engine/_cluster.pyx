@@ -12,7 +12,8 @@ from kvsim.serving.engine._replica cimport Replica, Timetable
 from kvsim.serving.engine._scheduler cimport Scheduler
 from kvsim.serving.engine._workers cimport Workers
 from kvsim.serving.rules._router_caller cimport RouterCaller
-from kvsim.serving.workload._agenda cimport NEVER, Agenda, add_event, next_event_time, pop_event
+from kvsim.serving.workload._agenda cimport (
+    NEVER, Agenda, add_event, high_half, low_half, next_event_time, pack_key, pop_event)
 from kvsim.serving.workload._traffic cimport UNPLACED, Job, Traffic
 
 import numpy as np
@@ -23,6 +24,11 @@ from kvsim.serving.workload._traffic import JOB_DTYPE
 cdef enum:
     INSTANTS_PER_SIGNAL_CHECK = 64
     INSTANTS_PER_PROGRESS_REPORT = 4096
+
+# What a request is doing on its way to the router.
+cdef enum:
+    TOKENIZING = 0
+    MISSING_A_STEP = 1
 
 
 @cython.final
@@ -36,6 +42,36 @@ cdef class JobMemory:
 
 
 @cython.final
+cdef class FrontEnd:
+    """The API servers of all replicas. Their threads tokenize prompts in the order of arrival, one prompt each."""
+
+    cdef int64_t request_ps       # a delay that keeps no thread busy
+    cdef int64_t token_ps
+    cdef size_t num_threads
+    cdef Agenda busy_threads      # when each will have tokenized all the prompts that it has taken
+
+    def __init__(self, engine):
+        self.request_ps = engine.step_time.front_ps
+        if engine.only_prefills:
+            self.request_ps += engine.step_time.handover_ps
+        self.token_ps = engine.tokenizing_ps
+        self.num_threads = engine.tokenizer_threads
+
+    cdef inline int64_t take(self, int64_t now, int64_t prompt_tokens) except -1:
+        """Queue a prompt that arrives now, and return when it will be ready for an engine."""
+        cdef int64_t tokenizing_ps = self.token_ps * prompt_tokens
+        cdef int64_t start = now
+        if tokenizing_ps:
+            while next_event_time(&self.busy_threads) <= now:
+                pop_event(&self.busy_threads)
+            if self.busy_threads.size() == self.num_threads:
+                start = next_event_time(&self.busy_threads)
+                pop_event(&self.busy_threads)
+            add_event(&self.busy_threads, start + to_microseconds(tokenizing_ps), 0)
+        return start + to_microseconds(tokenizing_ps + self.request_ps)
+
+
+@cython.final
 cdef class Cluster:
     """All the replicas of one simulation, and its clock. Times are in microseconds."""
 
@@ -46,12 +82,13 @@ cdef class Cluster:
     cdef RouterCaller router                  # of those workers, or None
     cdef Workers decode_workers               # those that write answers: the same, unless prefill is disaggregated
     cdef const unsigned char[::1] rejected    # by row of the trace
-    cdef int64_t front_ps, front_token_ps     # what the front end takes for a request, and to tokenize each token
-    cdef Agenda in_front_end                  # arrivals that have yet to reach the router
+    cdef FrontEnd front_end
+    cdef bint schedules_ahead                 # whether a step is scheduled while the one before it runs
+    cdef Agenda in_front_end                  # arrivals that have yet to reach the router, by job and stage
     cdef vector[int32_t] woken                # the replicas that schedule a step at this instant
 
     def __init__(self, *, list replicas, Timetable timetable, Workers entry_workers, Workers decode_workers, rejected,
-                 step_time):
+                 engine):
         self.traffic = entry_workers.traffic
         self.replicas = replicas
         self.timetable = timetable
@@ -59,8 +96,8 @@ cdef class Cluster:
         self.router = entry_workers.router
         self.decode_workers = decode_workers
         self.rejected = rejected
-        self.front_ps = step_time.front_ps
-        self.front_token_ps = step_time.front_token_ps
+        self.front_end = FrontEnd(engine)
+        self.schedules_ahead = engine.step_time.schedules_ahead
 
     @property
     def num_jobs(self):
@@ -124,8 +161,13 @@ cdef class Cluster:
     cdef inline int route_arrivals(self, int64_t now, size_t max_jobs) except -1:
         """Route the requests that leave the front end now, then new arrivals, then those that the router held back."""
         cdef int32_t job_id
+        cdef int64_t key
         while next_event_time(&self.in_front_end) == now:
-            self.route(pop_event(&self.in_front_end))
+            key = pop_event(&self.in_front_end)
+            if low_half(key) == TOKENIZING:
+                self.leave_front_end(high_half(key))
+            else:
+                self.route(high_half(key))
         while self.traffic.next_arrival() == now and self.traffic.jobs.size() <= max_jobs:
             self.receive(self.traffic.arrive())
         while self.router is not None and self.router.ask_again == now:
@@ -143,11 +185,31 @@ cdef class Cluster:
         cdef int32_t earlier_id = self.traffic.recognize_answer(job_id)
         if earlier_id >= 0 and self.traffic.jobs[earlier_id].caches_answer:
             self.share_answer(earlier_id)
-        cdef int64_t delay_us = to_microseconds(self.front_ps + self.front_token_ps * job.prompt)
-        if delay_us == 0:
-            return self.route(job_id)
+        cdef int64_t ready_at = self.front_end.take(self.traffic.now, job.prompt)
+        if ready_at == self.traffic.now:
+            return self.leave_front_end(job_id)
         job.replica = UNPLACED
-        return add_event(&self.in_front_end, self.traffic.now + delay_us, job_id)
+        return add_event(&self.in_front_end, ready_at, pack_key(job_id, TOKENIZING))
+
+    cdef inline int leave_front_end(self, int32_t job_id) except -1:
+        """Route a tokenized request. If the next step is scheduled already, first let that step begin without it.
+
+        The wait comes before the routing, so that a router always sees the requests that it has sent. It is therefore
+        timed by the replica that round-robin would pick, whatever the router.
+        """
+        if not self.schedules_ahead:
+            return self.route(job_id)
+        cdef Workers workers = self.entry_workers
+        cdef Replica replica = workers.replica_of(job_id % workers.num_replicas * workers.ranks_per_replica)
+        cdef int64_t step_end = self.traffic.now
+        if replica.num_steps_under_way == 1:
+            step_end = replica.wake_at
+        elif replica.num_steps_under_way > 1:
+            replica.count_steps_until(replica.num_steps_under_way, self.traffic.now, &step_end)
+        if step_end == self.traffic.now:
+            return self.route(job_id)
+        self.traffic.jobs[job_id].replica = UNPLACED
+        return add_event(&self.in_front_end, step_end + 1, pack_key(job_id, MISSING_A_STEP))
 
     cdef int share_answer(self, int32_t job_id) except -1:
         """Tell the rank that has an answer's blocks that they have come back in a prompt, so that routers see them."""

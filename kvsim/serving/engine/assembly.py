@@ -75,7 +75,7 @@ class Assembly:
             entry_workers=entry_workers,
             decode_workers=decode_workers or entry_workers,
             rejected=rejected.view(np.uint8),
-            step_time=entry.step_time,
+            engine=entry,
         )
 
     def close(self) -> None:

@@ -7,6 +7,8 @@ from typing import NamedTuple
 import numpy as np
 
 from kvsim.hardware.step_time import StepTime
+from kvsim.launch import vllm
+from kvsim.launch.engines import ENGINES
 from kvsim.models.layout import CacheLayout
 from kvsim.policy.loader import PolicyFactory
 from kvsim.serving.config import Setup
@@ -113,6 +115,27 @@ class Engine:
     def rank_capacity(self) -> int:
         """Return the blocks of one rank's GPU cache."""
         return self.per_rank(self.capacity)
+
+    @property
+    def api_servers(self) -> int:
+        """Return how many API server processes one replica has."""
+        default_servers, _ = ENGINES[self.setup.engine].front_end_size(self.ranks)
+        return self.setup.api_server_count or default_servers
+
+    @property
+    def tokenizer_threads(self) -> int:
+        """Return how many prompts the API servers of all these replicas can tokenize at once."""
+        setup = self.setup
+        if setup.rust_frontend:
+            return setup.replicas * vllm.RUST_FRONTEND_THREADS
+        _, default_threads = ENGINES[setup.engine].front_end_size(self.ranks)
+        return setup.replicas * self.api_servers * (setup.renderer_num_workers or default_threads)
+
+    @property
+    def tokenizing_ps(self) -> int:
+        """Return the time that one token of a prompt takes on its way to the scheduler."""
+        share = vllm.RUST_FRONTEND_TIME_SHARE if self.setup.rust_frontend else 1
+        return round(share * self.step_time.front_token_ps)
 
     @property
     def drafts(self) -> int:
