@@ -51,7 +51,7 @@ class OtherTeams:
             design = Search(purchaser.judge).cheapest(starts, max_dollars + 0.01)
         if not design:
             return None
-        speed = speed_of(confirm(runner, purchaser.judge.cell(design)).fresh_rows, agents)
+        speed = speed_of(confirm(runner, purchaser.judge.cell(design), allows_for_bias=True).fresh_rows, agents)
         self.planned[developers] = TeamCost(
             developers=developers,
             gpus=purchaser.gpus(design),

@@ -7,6 +7,7 @@ from typing import Self
 from kvsim.errors import KvsimError
 from kvsim.hardware.coverage import Phase
 from kvsim.hardware.evidence import calibrated_bias, formula_bias
+from kvsim.hardware.step_time import PICOSECONDS
 from kvsim.hardware.timing_file import Timing, read_timing
 from kvsim.launch.lines import refusal
 from kvsim.launch.service import Service
@@ -204,6 +205,16 @@ class Scenario:
     def expected_requests(self) -> int:
         """A rough estimate of how many requests the simulation will serve."""
         return self.workload.expected_requests(self.load)
+
+    @property
+    def tokenizer_load(self) -> float:
+        """A rough estimate of the share of their time that the API servers' threads spend tokenizing."""
+        load = self.load
+        trace = self.workload.trace
+        seconds = load.warmup + load.duration if load.agents else max(trace.span_seconds / load.speedup, 1)
+        tokens_per_second = self.expected_requests * float(trace.input_tokens.mean()) / seconds
+        entry = self.engine.entry
+        return tokens_per_second * entry.tokenizing_ps / PICOSECONDS / entry.tokenizer_threads
 
     @property
     def rejected(self) -> int:

@@ -5,6 +5,7 @@ import pytest
 
 import kvsim
 from kvsim.analysis.confirmation import SeedOutcome, passes
+from kvsim.serving.scenario import Scenario
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
 LOG = (
@@ -65,7 +66,9 @@ def trace():
 
 
 @pytest.mark.parametrize("length", [{"duration": 400}, {}], ids=["short", "default"])
-def test_the_three_commands_agree_on_both_sides_of_the_boundary(cli, trace, length):
+def test_the_three_commands_agree_on_both_sides_of_the_boundary(cli, trace, length, monkeypatch):
+    # Only `plan` also allows for the bias of the step times.
+    monkeypatch.setattr(Scenario, "step_time_bias", lambda scenario, phase: 1)
     asked = ENGINE | length | {"ttft": 3, "tpot": 1}
     fitted = kvsim.fit(trace, **asked)
     for agents, is_kept in ((fitted.agents, True), (fitted.agents + 1, False)):

@@ -11,9 +11,10 @@ import kvsim
 from kvsim.analysis.confirmation import confirm
 from kvsim.analysis.levers import LEVERS
 from kvsim.analysis.levers.changes import with_capacity
-from kvsim.analysis.runner import Runner
+from kvsim.analysis.runner import Runner, Trial
 from kvsim.billing.prices import load_prices
 from kvsim.diagnosis.service.remedy import find_remedy
+from kvsim.hardware.step_time_errors import step_time_errors
 from kvsim.planning.api_costs import ApiCost
 from kvsim.planning.teams import OtherTeams
 from kvsim.serving.config import Setup
@@ -71,7 +72,15 @@ def test_nothing_on_fewer_gpus_keeps_it(trace, found):
         for replicas in range(1, (best.gpus - 1) // gpus + 1)
         for router in ("sticky", "llm-d")
     ]
-    assert fewer and not any(confirm(runner, setup).keeps_target for setup in fewer)
+    assert fewer and not any(confirm(runner, setup, allows_for_bias=True).keeps_target for setup in fewer)
+
+
+def test_the_first_plan_keeps_its_target_with_the_bias_that_remains(trace, found):
+    best = found.plans[0]
+    assert min(best.prefill_bias, best.decode_bias) >= step_time_errors().real_agents.decode.median - 0.001 > 1
+    runner = Runner(Workload(trace), Simulator(WorkOptions(jobs=1)), TargetOptions(ttft=1.5))
+    slowed = Trial(best.setup, prefill_time_factor=best.prefill_bias, decode_time_factor=best.decode_bias)
+    assert max(runner.latencies_over_target(replace(slowed, seed_offset=seed) for seed in (7, 8))) <= 1
 
 
 def test_the_range_of_gpus_is_what_plans_at_its_two_ends_would_buy(trace, monkeypatch):
@@ -79,6 +88,8 @@ def test_the_range_of_gpus_is_what_plans_at_its_two_ends_would_buy(trace, monkey
     asked = (
         CASE | pins | {"router": "sticky", "agents": None, "developers": 60, "duration": 1000, "ttft": 4, "tpot": 0.03}
     )
+    # The plans at the two ends below get the range's factors, in place of the allowance for bias.
+    monkeypatch.setattr(Scenario, "step_time_bias", lambda scenario, phase: 1)
     plan = kvsim.plan(trace, **asked).plans[0]
     span = plan.gpu_range
     assert span.gpus_low < plan.gpus < span.gpus_high
@@ -92,7 +103,9 @@ def test_the_range_of_gpus_is_what_plans_at_its_two_ends_would_buy(trace, monkey
         monkeypatch.setattr(
             Runner,
             "_scenario_of",
-            lambda runner, trial, factors=factors: scenario_of(runner, replace(trial, **factors)),
+            lambda runner, trial, factors=factors: scenario_of(
+                runner, replace(trial, allows_for_bias=False, **factors)
+            ),
         )
         # The range comes from simulations of one seed.
         assert kvsim.plan(trace, **asked | {"agents": agents}).plans[0].gpus == pytest.approx(gpus, abs=1)

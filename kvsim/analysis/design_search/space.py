@@ -27,6 +27,7 @@ _LEVERS_BEFORE_MEMORY = (
 SETTING_LEVERS = (*_LEVERS_BEFORE_MEMORY, "write_back")
 # What usually helps, and so is tried first.
 _USUAL_CHOICES = {"fp8_kv": "fp8", "speculation": "3"}
+_BUSY_TOKENIZERS = 0.3
 _PREFILL_SHARES = (1 / 4, 1 / 3, 1 / 2, 2 / 3, 3 / 4)
 
 
@@ -112,6 +113,9 @@ class DesignSpace:
 
     def _values_to_try(self, lever: str, scenario: Scenario) -> list[str | None]:
         values = list(self._offered(lever, scenario))
+        if lever == "api_servers" and scenario.tokenizer_load < _BUSY_TOKENIZERS:
+            # Prompts hardly queue for the tokenizer, so any gain in a short simulation would be chance.
+            values = []
         if lever == "max_num_seqs" and scenario.setup.agents:
             # The two highest limits that make some of a rank's agents wait, and the lowest that need not.
             agents_per_rank = scenario.setup.agents / (scenario.setup.replicas * scenario.engine.ranks)
