@@ -53,6 +53,7 @@ class Confirmation:
     keeps_target: bool
     fresh_seeds: list[int]
     """As `--seed` takes them."""
+    fresh_trials: list[Trial]
     fresh_rows: list[SimulationRow]
     missed_seeds: int
     worst_row: SimulationRow
@@ -62,6 +63,7 @@ def confirm(runner: Runner, setup: Setup, allows_for_bias: bool = False) -> Conf
     """Test whether a set-up keeps the runner's target, on the command's own seed and then on fresh ones."""
     trial = Trial(setup, allows_for_bias=allows_for_bias)
     own_row = runner.row(trial)
+    fresh_trials: list[Trial] = []
     fresh_rows: list[SimulationRow] = []
 
     def outcome_of(row: SimulationRow) -> SeedOutcome:
@@ -69,14 +71,16 @@ def confirm(runner: Runner, setup: Setup, allows_for_bias: bool = False) -> Conf
         return SeedOutcome(requests=row.measures.requests, latencies_over_target=latencies)
 
     def simulate_fresh_seeds(count: int) -> list[SeedOutcome]:
-        fresh_rows[:] = runner.rows(replace(trial, seed_offset=FIRST_FRESH_SEED + number) for number in range(count))
+        fresh_trials[:] = [replace(trial, seed_offset=FIRST_FRESH_SEED + number) for number in range(count)]
+        fresh_rows[:] = runner.rows(fresh_trials)
         return [outcome_of(row) for row in fresh_rows]
 
     scenario = runner.scenario(setup)
     keeps_target = not scenario.rejected and not outcome_of(own_row).misses and passes(simulate_fresh_seeds)
     return Confirmation(
         keeps_target=keeps_target,
-        fresh_seeds=[scenario.seed + FIRST_FRESH_SEED + number for number in range(len(fresh_rows))],
+        fresh_seeds=[scenario.seed + fresh.seed_offset for fresh in fresh_trials],
+        fresh_trials=fresh_trials,
         fresh_rows=fresh_rows,
         missed_seeds=sum(outcome_of(row).misses for row in fresh_rows),
         worst_row=max([own_row, *fresh_rows], key=lambda row: targets.latency_over_target(runner.target, row.measures)),

@@ -103,14 +103,17 @@ class PlanShortlist:
         with progress(label, None):
             design = search.cheapest(starts, max_dollars)
             design = design and purchaser.judge.confirmed_whole(design)
-            # The figures that a plan shows are those of `kvsim simulate`, without the search's allowance for bias. With
-            # a spare replica, they are also of more than was searched.
-            confirmation = design and confirm(purchaser.space.runner, purchaser.bought(design).setup)
+            # With a spare replica, what is bought is more than what was searched.
+            runner = purchaser.space.runner
+            confirmation = design and confirm(runner, purchaser.bought(design).setup, allows_for_bias=True)
+            # A plan shows the figures that `kvsim simulate` gives, which have no allowance for bias.
+            trials = confirmation.fresh_trials if confirmation and confirmation.keeps_target else []
+            rows = runner.rows(replace(trial, allows_for_bias=False) for trial in trials)
         # The search is over, so a later Ctrl-C has nothing to take from it.
         search.best = search.unconfirmed = None
         if not (design and confirmation and confirmation.keeps_target):
             return False
-        self.plans.setdefault(design, self._describe(design, confirmation.fresh_rows, confirmation.fresh_seeds))
+        self.plans.setdefault(design, self._describe(design, rows, confirmation.fresh_seeds))
         return True
 
     def _describe(self, design: Design, rows: Sequence[SimulationRow], seeds: list[int]) -> Plan:

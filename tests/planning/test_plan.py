@@ -113,7 +113,8 @@ def test_the_range_of_gpus_is_what_plans_at_its_two_ends_would_buy(trace, monkey
 
 def test_a_break_even_agrees_with_the_plans_at_that_size(trace):
     asked = CASE | {"agents": None, "tensor_parallel_size": 1, "prefill_replicas": 0, "api_model": "MiniMax-M2.5"}
-    asked |= {"gpu_price": 1}
+    # A cold prompt alone takes nearly 1.5 s, so at that target chance would decide which small teams keep it.
+    asked |= {"gpu_price": 1, "ttft": 2}
 
     def own_is_cheaper(developers):
         found = kvsim.plan(trace, **asked, developers=developers)
