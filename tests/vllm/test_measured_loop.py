@@ -78,3 +78,18 @@ def test_convert_replay_calibrate_and_compare(cli, tmp_path):
     assert (metrics.requests, metrics.input_tokens) == (SESSIONS * TURNS, replayed.input_tokens.sum())
     assert metrics.token_hit_rate == replayed.reported_hit_tokens.sum() / replayed.input_tokens.sum()
     assert (metrics.cache_tokens, metrics.preemptions) == (CAPACITY * BLOCK_SIZE, 0)
+
+    # The stand-in's steps are far slower than this GPU's. The comparison shows that, and a calibration mends it.
+    deployment = {"model": "llama-3.1-8b", "gpu": "h100", "tensor_parallel_size": 1, "max_model_len": 4096}
+    kvsim.calibrate(records, **deployment, capacity=CAPACITY, out=tmp_path / "timing.toml")
+
+    def compared(**timing):
+        figures = kvsim.diagnose(records, **deployment, **timing, metrics=scrapes, duration=20, jobs=1).measured
+        return figures[figures.source == "log"].set_index("name")
+
+    uncalibrated = compared()
+    calibrated = compared(timing=tmp_path / "timing.toml")
+    assert uncalibrated.gap["p50_latency_seconds"] == "higher"
+    assert calibrated.gap["p50_latency_seconds"] == "none"
+    hits = calibrated.loc["token_hit_rate"]
+    assert hits.simulated == pytest.approx(hits.measured, abs=0.01)
