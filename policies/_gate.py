@@ -86,12 +86,17 @@ class Gate:
         self.start_times[request] = self.replica.now
         self.num_running_blocks += request.blocks
 
+    def drop_turn(self, request: EngineRequest) -> None:
+        """Forget a held turn that its client has aborted."""
+        self.held_turns.remove(request)
+
     def finish(self, request: EngineRequest) -> None:
         """Note that a request has finished, and that its agent is now silent."""
         now = request.end
         num_computed_tokens = request.input_tokens - (request.hit_tokens or 0)
         seconds_per_token = (now - self.start_times.pop(request)) / num_computed_tokens
-        if seconds_per_token < self.seconds_per_token:
+        # A request that was aborted before its first token says nothing of the replica's speed.
+        if request.output_tokens and seconds_per_token < self.seconds_per_token:
             self.seconds_per_token = seconds_per_token
             self.refill_seconds = seconds_per_token * self.replica.block_size * self.capacity
         self.num_running_blocks -= request.blocks

@@ -1,7 +1,8 @@
 # The prefix cache's contract. See _cache.pyx for the implementation, and _records.pxd for the structs.
 #
 # The cache is a radix tree. A node is a span of consecutive blocks that requests have always used together.
-# Node 0 is the empty root. Nodes are never deleted: eviction only shortens the cached part of a leaf.
+# Node 0 is the empty root. Eviction only shortens the cached part of a leaf, and deletes no node. Only a cache in a
+# real server ever forgets one: see _horizon.pxd.
 #
 #     root --- [system prompt] --+-- [A's turn 1] --- [A's turn 2]   pinned: A is running
 #                                +-- [B's turn 1]                    an evictable leaf
@@ -30,7 +31,7 @@ cpdef enum Hook:
 
 # Why blocks left the cache.
 cpdef enum Departure:
-    EVICTED, EXPIRED, TRACE_ENDED
+    EVICTED, EXPIRED, TRACE_ENDED, FORGOTTEN
 
 cpdef enum:
     MAX_QUEUES = 1024
@@ -110,6 +111,10 @@ cdef class Cache:
     cdef int discard(self, int32_t node) except -1
     cdef int32_t split_at(self, Chain chain) except -1
 
+    # For _horizon.pyx.
+    cdef bint forget_leaf(self, int32_t node) except -1
+    cdef int drop_requests_before(self, int32_t first) except -1
+
     # The rest is state. An array that the policy does not need stays NULL.
     cdef Hooks hooks
     cdef int overridden                  # The hooks' bits, and one for a time to live. 0 means plain LRU.
@@ -119,21 +124,25 @@ cdef class Cache:
     cdef int64_t now
     cdef readonly int32_t current        # The request being served, for records and error messages
     cdef uint64_t random_state
-    cdef dict buffers                    # The numpy arrays that own the memory behind the pointers below
+    cdef dict buffers                    # For each pointer below: the numpy array that owns its memory, and its end
 
     cdef Node* nodes                     # The tree
     cdef Details* details                # By node: what a policy can read and write
     cdef int32_t num_nodes
     cdef size_t allocated_nodes
+    cdef vector[int32_t] free_nodes      # The numbers of forgotten nodes, which new ones take
     cdef NodeIndex index                 # Finds a chain's nodes. None in a replay.
 
     cdef Pin* pins                       # By request
     cdef Request* requests               # By request: what a policy can read
-    cdef vector[Holding] holdings        # By request. Empty in a replay.
+    cdef Holding* holdings               # By request. NULL in a replay.
     cdef int32_t num_requests
-    cdef size_t allocated_requests
-    cdef NumberMap sessions, agents, kinds          # From the driver's numbers to those that the policy sees
-    cdef vector[int32_t] latest_of_agent            # By agent: its latest request
+    # The arrays by request and by recency have no entry below `first_request`, which is 0 until the cache forgets.
+    cdef int32_t first_request
+    cdef size_t allocated_requests       # The first request that has no entry yet
+    cdef NumberMap latest_of_session, latest_of_agent  # From the driver's number to that of its latest request
+    cdef int32_t num_sessions, num_agents
+    cdef NumberMap kinds                 # From the driver's numbers to those that the policy sees
     cdef vector[int32_t] reuse_earlier, reuse_stop  # The arriving request's ReuseSpans
     cdef PinnedBlocks pinned             # The pinned blocks of prompts, each counted once
     cdef int64_t private_slots           # The pinned slots that belong to no prompt's chain

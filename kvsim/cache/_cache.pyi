@@ -22,6 +22,7 @@ class Departure(IntEnum):
     EVICTED = 0
     EXPIRED = 1
     TRACE_ENDED = 2
+    FORGOTTEN = 3
 
 class Hooks: ...
 

@@ -11,7 +11,7 @@ from libcpp.algorithm cimport reverse
 
 from kvsim.cache._heap cimport Entry, push, remove, settle
 from kvsim.cache._lanes cimport LaneTable, prefix
-from kvsim.cache._number_map cimport number_of
+from kvsim.cache._number_map cimport exchange, number_of
 from kvsim.cache._random cimport uniform
 
 import numpy as np
@@ -113,11 +113,11 @@ cdef class Cache:
             node = node_ending_at(self, prefix(self.index.table, indexed, expected))
 
         cdef int32_t private_node = self.holdings[earlier].private_node if earlier >= 0 else 0
-        self.holdings.push_back(
-            Holding(chain=indexed, blocks=0, slots=0, expected=expected, private_node=private_node, is_released=False))
+        register_request(self, request, &arrival, expected)
+        self.holdings[request] = Holding(
+            chain=indexed, blocks=0, slots=0, expected=expected, private_node=private_node, is_released=False)
         if self.has(ON_REUSE):
             list_reuse_spans(self, request, node)
-        register_request(self, request, &arrival, expected)
         # The request starts out pinned at the root, so that taking its first blocks is the same as taking more.
         pin_path(self, request, 0, 0)
         self.pins[request].hit = grow_holding(self, request, blocks, slots)
@@ -204,7 +204,7 @@ cdef class Cache:
     cdef int reserve(self, size_t num_nodes, size_t num_requests) except -1:
         """Allocate the arrays once, instead of doubling them as they fill."""
         reserve_nodes(self, num_nodes)
-        return reserve_requests(self, num_requests)
+        return reserve_requests(self, 0, num_requests)
 
     cdef int admit_precomputed(self, int64_t now, const Arrival* arrival, int32_t node, const TreeGrowth* growth,
                                const ReuseSpans* reuse, bint evict) except -1:
@@ -371,7 +371,7 @@ cdef class Cache:
         if count > MAX_HYBRID_RELEASES:
             raise MemoryError("too many checkpoints were kept: use fewer requests, or a longer retention interval")
         self.allocated_hybrid_releases = count
-        return reserve_requests(self, self.allocated_requests)
+        return reserve_requests(self, 0, self.allocated_requests)
 
     cdef inline int32_t hybrid_position(self, int32_t node) noexcept:
         """Return the depth that a hybrid block belongs to, or 0 for an ordinary node."""
@@ -381,9 +381,13 @@ cdef class Cache:
         """Add a child of `parent` that ends at depth `end` and has nothing cached, and return its number."""
         cdef int32_t node = self.num_nodes
         cdef int32_t start = self.nodes[parent].end
-        if <size_t>node == self.allocated_nodes:
-            reserve_nodes(self, 2 * self.allocated_nodes)
-        self.num_nodes += 1
+        if self.free_nodes.empty():
+            if <size_t>node == self.allocated_nodes:
+                reserve_nodes(self, 2 * self.allocated_nodes)
+            self.num_nodes += 1
+        else:
+            node = self.free_nodes.back()
+            self.free_nodes.pop_back()
         self.nodes[node] = Node(parent=parent, start=start, end=end, cached_end=start, children=0, pins=0, recency=0)
         if self.details:
             self.details[node] = Details(uses=0, uses_passed_up=0, uses_before_admission=0, admitted_by=0,
@@ -457,6 +461,20 @@ cdef class Cache:
         """Return the node that ends where an indexed chain ends, splitting a node if none does."""
         return node_ending_at(self, chain)
 
+    # For the horizon
+
+    cdef bint forget_leaf(self, int32_t node) except -1:
+        """Evict a node whole if it is an evictable leaf, and return whether it was."""
+        if not is_evictable(self, node):
+            return False
+        trim_leaf(self, node, self.leaf_size(node), FORGOTTEN)
+        return True
+
+    cdef int drop_requests_before(self, int32_t first) except -1:
+        """Free the entries of the requests and the recencies below `first`."""
+        cdef size_t num_kept = self.num_requests - first
+        return reserve_requests(self, first, first + num_kept + num_kept // 2 + 1)
+
     # For Python
 
     def keep_records(self, int32_t watched_request, int32_t watched_depth):
@@ -506,19 +524,24 @@ cdef class Cache:
 
 # Memory
 
-cdef int resize_array(Cache cache, void* address_of_pointer, size_t num_bytes) except -1:
+cdef int resize_array(Cache cache, void* address_of_pointer, size_t num_bytes, size_t first_byte=0) except -1:
     """Reallocate the array behind one of the cache's pointers, keeping its contents.
+
+    Only the bytes from `first_byte` to `num_bytes` get memory. The pointer is set back by as much, so that an entry
+    keeps its index when the entries before it are dropped.
 
     numpy allocates it because numpy asks for huge pages. With `realloc`, page faults make a replay of a million
     leaves take half as long again.
     """
     cdef void** pointer = <void**>address_of_pointer
     cdef size_t key = <size_t>address_of_pointer
-    cdef unsigned char[::1] resized = np.empty(max(num_bytes, 1), np.uint8)
+    cdef unsigned char[::1] resized = np.empty(max(num_bytes - first_byte, 1), np.uint8)
+    cdef size_t old_num_bytes
     if pointer[0]:
-        memcpy(&resized[0], pointer[0], min(num_bytes, <size_t>len(cache.buffers[key])))
-    pointer[0] = &resized[0]
-    cache.buffers[key] = resized.base
+        old_num_bytes = cache.buffers[key][1]
+        memcpy(&resized[0], <void*>(<size_t>pointer[0] + first_byte), min(num_bytes, old_num_bytes) - first_byte)
+    pointer[0] = <void*>(<size_t>&resized[0] - first_byte)
+    cache.buffers[key] = (resized.base, num_bytes)
     return 0
 
 
@@ -541,14 +564,17 @@ cdef int reserve_nodes(Cache cache, size_t count) except -1:
     return 0
 
 
-cdef int reserve_requests(Cache cache, size_t count) except -1:
-    """Allocate `count` requests, and a recency for each one's release."""
+cdef int reserve_requests(Cache cache, size_t first, size_t count) except -1:
+    """Allocate the requests from number `first` up to `count`, and a recency for each one's release."""
     cdef size_t num_recencies = count + cache.allocated_hybrid_releases + 1
-    resize_array(cache, &cache.pins, count * sizeof(Pin))
-    resize_array(cache, &cache.request_by_recency, num_recencies * sizeof(int32_t))
-    resize_array(cache, &cache.node_by_recency, num_recencies * sizeof(int32_t))
+    resize_array(cache, &cache.pins, count * sizeof(Pin), first * sizeof(Pin))
+    resize_array(cache, &cache.request_by_recency, num_recencies * sizeof(int32_t), first * sizeof(int32_t))
+    resize_array(cache, &cache.node_by_recency, num_recencies * sizeof(int32_t), first * sizeof(int32_t))
+    if cache.index is not None:
+        resize_array(cache, &cache.holdings, count * sizeof(Holding), first * sizeof(Holding))
     if cache.hooks.overridden:
-        resize_array(cache, &cache.requests, count * sizeof(Request))
+        resize_array(cache, &cache.requests, count * sizeof(Request), first * sizeof(Request))
+    cache.first_request = first
     cache.allocated_requests = count
     return 0
 
@@ -558,7 +584,7 @@ cdef int reserve_requests(Cache cache, size_t count) except -1:
 cdef inline int register_request(Cache cache, int32_t request, const Arrival* arrival, int32_t kept) except -1:
     """Count a new request, and store what the policy may read about it."""
     if <size_t>request == cache.allocated_requests:
-        reserve_requests(cache, 2 * cache.allocated_requests)
+        reserve_requests(cache, cache.first_request, 2 * cache.allocated_requests - cache.first_request)
     cache.num_requests = request + 1
     cache.pins[request].expired = 0
     if not cache.requests:
@@ -569,16 +595,23 @@ cdef inline int register_request(Cache cache, int32_t request, const Arrival* ar
     record.arrived_at = cache.now
     record.kept = kept
     record.finished = False
-    record.arrival.session = number_of(&cache.sessions, arrival.session)
-    record.arrival.agent = number_of(&cache.agents, arrival.agent)
     record.arrival.kind = number_of(&cache.kinds, arrival.kind)
 
-    cdef size_t agent = record.arrival.agent
-    if agent == cache.latest_of_agent.size():
-        cache.latest_of_agent.push_back(-1)
-    record.previous = cache.latest_of_agent[agent]
-    record.turn = cache.requests[record.previous].turn + 1 if record.previous >= 0 else 0
-    cache.latest_of_agent[agent] = request
+    cdef int32_t last_of_session = exchange(&cache.latest_of_session, arrival.session, request)
+    if last_of_session >= 0:
+        record.arrival.session = cache.requests[last_of_session].arrival.session
+    else:
+        record.arrival.session = cache.num_sessions
+        cache.num_sessions += 1
+
+    record.previous = exchange(&cache.latest_of_agent, arrival.agent, request)
+    if record.previous >= 0:
+        record.arrival.agent = cache.requests[record.previous].arrival.agent
+        record.turn = cache.requests[record.previous].turn + 1
+    else:
+        record.arrival.agent = cache.num_agents
+        cache.num_agents += 1
+        record.turn = 0
     return 0
 
 

@@ -36,16 +36,25 @@ cdef inline int32_t look_up(NumberMap* table, int32_t key) noexcept:
 cdef inline int32_t number_of(NumberMap* table, int32_t key) except -1:
     """Return the key's number. Keys are numbered from 0 in the order in which they are first given here."""
     cdef int32_t number = look_up(table, key)
+    if number < 0:
+        number = table.count
+        exchange(table, key, number)
+    return number
+
+
+cdef inline int32_t exchange(NumberMap* table, int32_t key, int32_t value) except -2:
+    """Give the key a value of 0 or more. Return the one that it had, or -1."""
     cdef vector[MapEntry] old_entries
     cdef MapEntry entry
-    if number >= 0:
-        return number
     if 2 * <size_t>table.count >= table.entries.size():
         old_entries.swap(table.entries)
         table.entries.resize(max(2 * old_entries.size(), <size_t>16), MapEntry(-1, -1))
         for entry in old_entries:
             if entry.key >= 0:
                 entry_for(table, entry.key)[0] = entry
-    entry_for(table, key)[0] = MapEntry(key, table.count)
-    table.count += 1
-    return table.count - 1
+    cdef MapEntry* place = entry_for(table, key)
+    cdef int32_t old_value = place.value
+    place[0] = MapEntry(key, value)
+    if old_value < 0:
+        table.count += 1
+    return old_value

@@ -59,7 +59,7 @@ OPTION_SECTIONS = {
     "Cache and its lower tiers": """capacity policy tier host_policy disk_policy pool_policy write_policy ttl
         output_reuse host_memory host_memory_per_gpu disk shared_pool host_bandwidth disk_bandwidth pool_bandwidth""",
     "Engine": """engine admission max_num_batched_tokens max_num_seqs max_model_len overlong speculative_tokens
-        acceptance_length api_server_count renderer_num_workers rust_frontend""",
+        acceptance_length withhold api_server_count renderer_num_workers rust_frontend""",
     "Replicas and prefill workers": """replicas router prefill_replicas prefill_tensor_parallel_size
         prefill_data_parallel_size transfer_bandwidth""",
     "Replaying the cache without an engine": "hold partial_block warmup",

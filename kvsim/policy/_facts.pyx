@@ -2,6 +2,8 @@
 
 cimport cython
 
+import numpy as np
+
 
 @cython.final
 cdef class RequestFacts:
@@ -15,3 +17,14 @@ cdef class RequestFacts:
         self.output_tokens = trace.output_tokens
         self.stop = trace.stop
         self.tool = trace.tool
+
+    def withhold(self, signals):
+        """Make it seem as if the trace had none of these signals."""
+        if "stop" in signals:
+            self.stop = np.zeros_like(self.stop)
+        if "tool" in signals:
+            self.tool = np.zeros_like(self.tool)
+        if "kind" in signals:
+            self.kind = np.zeros_like(self.kind)
+        if "hint" in signals:
+            self.hint = np.full_like(self.hint, np.nan)

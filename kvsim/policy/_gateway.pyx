@@ -255,10 +255,12 @@ cdef class Gateway:
 
     cdef inline double about_request(self, int question, int32_t request, double a) except? -1:
         """Answer a question about a request. Only an offline policy may ask how a running one will end."""
-        cdef Request* record = &self.cache.requests[request]
         if question == INDEX:
             return request
-        elif question == ARRIVAL:
+        if request < self.cache.first_request:
+            raise ContractError(f"request {request} is past the horizon: the server's cache has forgotten it")
+        cdef Request* record = &self.cache.requests[request]
+        if question == ARRIVAL:
             return record.arrived_at / 1e6
         elif question == SESSION:
             return record.arrival.session

@@ -6,7 +6,7 @@ import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext, redirect_stdout
 from dataclasses import dataclass, field, replace
-from typing import Any, NamedTuple, Self, TypeVar
+from typing import Any, NamedTuple, Protocol, Self, TypeVar
 
 import numpy as np
 
@@ -20,7 +20,6 @@ from kvsim.policy.failure import HookFailure
 from kvsim.policy.loader import PolicyFactory, overridden_hooks
 from kvsim.policy.state import unpack
 from kvsim.policy.views import CacheView, Leaf, Request
-from kvsim.trace.trace import Trace
 
 Result = TypeVar("Result")
 
@@ -60,12 +59,29 @@ class MadeCache(NamedTuple):
     factory: PolicyFactory
 
 
+class RequestLayout(Protocol):
+    """What a policy's views need to know of a trace, or of a server's requests."""
+
+    @property
+    def block_size(self) -> int: ...
+    @property
+    def extra_columns(self) -> dict[str, np.ndarray]: ...
+
+
+@dataclass(frozen=True)
+class WithoutColumns:
+    """The layout of requests that have no columns of the user's, as a server's have none."""
+
+    block_size: int
+    extra_columns: dict[str, np.ndarray] = field(default_factory=dict)
+
+
 @dataclass
 class CacheMaker:
     """Makes the caches of one replay or simulation, each with a fresh instance of the policy."""
 
     factory: PolicyFactory
-    trace: Trace
+    layout: RequestLayout
     attention_length: float
     """The position at which a token costs twice as much as the first, for `leaf.cost`."""
     tier_factories: dict[CacheTier, PolicyFactory] = field(default_factory=dict)
@@ -88,7 +104,7 @@ class CacheMaker:
         hooks = self._hooks(policy, factory)
         cache = Cache(capacity, hooks, seed, ttl, lanes)
         if isinstance(hooks, PolicyHooks):
-            hooks.gateway = Gateway(cache, self.trace.block_size, self.attention_length, self.trace.extra_columns)
+            hooks.gateway = Gateway(cache, self.layout.block_size, self.attention_length, self.layout.extra_columns)
             hooks.gateway.tier = tier
             # Plain assignment would fail if the policy is a frozen dataclass.
             object.__setattr__(policy, "cache", cache_view(CacheView, hooks.gateway))

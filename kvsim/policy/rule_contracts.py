@@ -78,7 +78,18 @@ class Admission:
         """Called when a request has been admitted for the first time."""
 
     def on_finish(self, request: EngineRequest, replica: ReplicaView) -> None:
-        """Called when a request has produced its last token and released its blocks."""
+        """Called when a request has produced its last token and released its blocks.
+
+        In a real server it is also called when a client aborts a request that has started. `output_tokens` is then 0
+        if the prompt had not been computed yet.
+        """
+
+    def on_abort(self, request: EngineRequest, replica: ReplicaView) -> None:
+        """Called, only in a real server, when a client aborts a request that has not started. It has left the queue.
+
+        A rule that overrides another `on_` hook and not this one still finds the request waiting. If it chooses that
+        request, it sees it start and finish at once.
+        """
 
 
 ROUTING = Contract(noun="router", base=Router, main_hook="route", folder="policies/routers")

@@ -69,6 +69,12 @@ class Setup(CacheOptions):
     )
 
     engine: Literal["vllm", "sglang"] = option("vllm", "The engine whose scheduler and default settings are simulated.")
+    withhold: str | None = option(
+        None,
+        "Hide from policies and rules what a server would not know: any of stop, tool, kind, columns, agent and hint, "
+        "joined by +. `vllm` is all six.",
+        "SIGNALS",
+    )
     speculative_tokens: int = option(
         0,
         "Number of draft tokens that speculative decoding checks in each step; 0 turns it off.",

@@ -10,7 +10,7 @@ from kvsim.trace.chains import Chains
 from kvsim.trace.table import UNKNOWN, RequestTable
 
 # The formats of the logs that engines write themselves.
-_ENGINE_LOGS = ("vllm", "sglang", "dynamo")
+_ENGINE_LOGS = ("vllm", "sglang", "dynamo", "recording")
 
 
 def blocks_with_answer(trace: RequestTable) -> np.ndarray:

@@ -5,14 +5,21 @@ import numpy as np
 from kvsim.trace.chains import Chains
 
 
-def infer_sessions(chains: Chains) -> np.ndarray:
-    """Return a session number for each of `chains`, which are in replay order. Only earlier requests are used.
+def continues_session(length: int, shared: int, last_length: int, first_length: int, first_shared: int) -> bool:
+    """Return whether a prompt of `length` blocks, of which `shared` were seen before, continues a session.
 
-    A request can continue only the session of the request that last used its deepest known block. It does so if it
-    extends that request's whole chain. It also does if it shares more than that session's whole first prompt, as when
-    an agent rewrites the end of its history. Either way, it must share more than the session's first request found
-    in the cache already. That keeps a common system prompt from joining strangers.
+    It can continue only the session of the request that last used its deepest known block, which had `last_length`
+    blocks. It does so if it extends that request's whole chain. It also does if it shares more than the `first_length`
+    blocks of that session's first prompt, as when an agent rewrites the end of its history. Either way, it must share
+    more than the `first_shared` blocks that the session's first request found in the cache already. That keeps a
+    common system prompt from joining strangers.
     """
+    extends_it = shared == last_length and (length > shared or first_shared > 0)
+    return shared > first_shared and (extends_it or shared > first_length)
+
+
+def infer_sessions(chains: Chains) -> np.ndarray:
+    """Return a session number for each of `chains`, which are in replay order. Only earlier requests are used."""
     reuse = chains.reuse
     lengths = chains.length.tolist()
     shared_blocks = reuse.seen_blocks.tolist()
@@ -24,8 +31,7 @@ def infer_sessions(chains: Chains) -> np.ndarray:
     for length, shared, last_user in zip(lengths, shared_blocks, last_users, strict=True):
         if last_user >= 0:
             session = session_of[last_user]
-            extends_it = shared == lengths[last_user] and (length > shared or first_shared[session] > 0)
-            if shared > first_shared[session] and (extends_it or shared > first_length[session]):
+            if continues_session(length, shared, lengths[last_user], first_length[session], first_shared[session]):
                 session_of.append(session)
                 continue
         session_of.append(len(first_length))

@@ -46,6 +46,15 @@ class SessionCap(Admission):
         if self.live_sessions[request.session] == 0:
             self.expiry_times[request.session] = replica.now + self.silence
 
+    def on_abort(self, request: EngineRequest, replica: ReplicaView) -> None:
+        if request.session in self.new_sessions:
+            self.new_sessions[request.session].remove(request)
+            if not self.new_sessions[request.session]:
+                del self.new_sessions[request.session]
+        else:
+            self.live_requests.remove(request)
+            self.on_finish(request, replica)
+
     def choose(self, waiting: list[EngineRequest], replica: ReplicaView) -> EngineRequest | float:
         next_expiry = self.expire_sessions(replica.now)
         if len(self.live_sessions) + 1 <= self.max_sessions:

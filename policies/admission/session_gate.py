@@ -20,11 +20,16 @@ after 100 s served 23% fewer, even with no overbooking. These ideas gained at mo
 growth, more overbooking while the engine idles, longer protection for longer contexts, and taking held turns by size.
 
 Limits: where misses are cheap, it gives up some throughput for hits. It does not count a disk or a shared pool as
-room. Until it has seen 200 silences, it assumes that every agent comes back.
+room. Until it has seen 200 silences, it assumes that every agent comes back. It remembers the 65,536 sessions that
+were last heard from, and an older one has to begin again.
 """
+
+from collections import OrderedDict
 
 from kvsim import Admission, EngineRequest, ReplicaView
 from kvsim.policies._gate import Gate
+
+REMEMBERED_SESSIONS = 1 << 16
 
 
 class SessionGate(Admission):
@@ -33,7 +38,7 @@ class SessionGate(Admission):
 
     def __init__(self) -> None:
         self.gate: Gate  # made at the first arrival, when the replica is known
-        self.begun_sessions: set[int] = set()
+        self.begun_sessions: OrderedDict[int, None] = OrderedDict()  # in the order of their latest requests
         self.new_sessions: dict[int, list[EngineRequest]] = {}  # the requests of each session that waits to begin
 
     def on_arrival(self, request: EngineRequest, replica: ReplicaView) -> None:
@@ -41,19 +46,30 @@ class SessionGate(Admission):
         if is_first_arrival:
             self.gate = Gate(replica)
         if request.session in self.begun_sessions:
+            self.begun_sessions.move_to_end(request.session)
             self.gate.add_turn(request)
         else:
             self.new_sessions.setdefault(request.session, []).append(request)
 
     def on_start(self, request: EngineRequest, replica: ReplicaView) -> None:
-        if request.session not in self.begun_sessions:
-            self.begun_sessions.add(request.session)
+        if request in self.new_sessions.get(request.session, ()):
+            self.begun_sessions[request.session] = None
+            if len(self.begun_sessions) > REMEMBERED_SESSIONS:
+                self.begun_sessions.popitem(last=False)
             for turn in self.new_sessions.pop(request.session):
                 self.gate.add_turn(turn)
         self.gate.start(request)
 
     def on_finish(self, request: EngineRequest, replica: ReplicaView) -> None:
         self.gate.finish(request)
+
+    def on_abort(self, request: EngineRequest, replica: ReplicaView) -> None:
+        if request not in self.new_sessions.get(request.session, ()):
+            self.gate.drop_turn(request)
+            return
+        self.new_sessions[request.session].remove(request)
+        if not self.new_sessions[request.session]:
+            del self.new_sessions[request.session]
 
     def choose(self, waiting: list[EngineRequest], replica: ReplicaView) -> EngineRequest | float:
         if self.gate.held_turns:

@@ -24,7 +24,7 @@ import math
 from bisect import bisect_left, insort
 from collections import OrderedDict
 from dataclasses import dataclass, field
-from heapq import heappop, heappush
+from heapq import heapify, heappop, heappush
 
 from kvsim import Admission, EngineRequest, ReplicaView
 
@@ -137,17 +137,35 @@ class ThunderAgent(Admission):
             return
         program = self.programs[request.agent]
         self.resize(program, request.input_tokens + request.output_tokens + BUFFER_TOKENS)
-        program.num_requests -= 1
-        program.since = replica.now
         program.is_new = False
+        self.end_request(program, replica.now)
+
+    def on_abort(self, request: EngineRequest, replica: ReplicaView) -> None:
+        self.run_due_checks(replica)
+        if self.passes_through:
+            return
+        program = self.programs[request.agent]
+        if request in program.held_requests:
+            program.held_requests.remove(request)
+            if not program.held_requests:
+                del self.blocked[program]
+        else:
+            self.ready.remove((request.index, request))
+            heapify(self.ready)
+        self.end_request(program, replica.now)
+
+    # Bookkeeping
+
+    def end_request(self, program: Program, now: float) -> None:
+        """Count one of a program's requests as over. After its last, it is acting, and is paused if it was marked."""
+        program.num_requests -= 1
+        program.since = now
         if not program.num_requests:
             self.acting[program] = None
             if program in self.marked:
                 self.marked.remove(program)
                 self.marked_tokens -= program.tokens
                 self.add_to_paused(program)
-
-    # Bookkeeping
 
     def resize(self, program: Program, tokens: int) -> None:
         """Set the size of a program's context, and update the total or the sorted list that it belongs to."""

@@ -195,7 +195,8 @@ class WorkingSet(Admission):
         now = replica.now
         self.num_finished += 1
         start_time, work_done = self.running.pop(request)
-        if (now - start_time) / work_done < self.seconds_per_work:
+        # A request that was aborted before its first token says nothing of the replica's speed.
+        if request.output_tokens and (now - start_time) / work_done < self.seconds_per_work:
             self.seconds_per_work = (now - start_time) / work_done
             self.estimate_costs_again(replica)
 
@@ -207,13 +208,22 @@ class WorkingSet(Admission):
             self.holds.add(context)
         while self.idle[oldest_agent := next(iter(self.idle))][0] + MAX_HOLD < now:
             self.forget_idle(oldest_agent)
+        self.leave_session(request)
 
+    def on_abort(self, request: EngineRequest, replica: ReplicaView) -> None:
+        del self.cost[request]
+        self.total_work -= self.work.pop(request)
+        self.estimate_costs_again(replica)
+        self.leave_session(request)
+
+    def leave_session(self, request: EngineRequest) -> None:
+        """Stop counting a request among its session's waiting and running ones."""
         num_other_requests = self.session_requests.pop(request.session) - 1
         if num_other_requests:
             self.session_requests[request.session] = num_other_requests
 
     def estimate_costs_again(self, replica: ReplicaView) -> None:
-        """Rebuild the line of waiting requests, after the estimate of the replica's speed has changed."""
+        """Rebuild the line of waiting requests, after an abort or a change in the estimate of the replica's speed."""
         self.total_cost = 0.0
         self.next_in_line = []
         for request in self.cost:

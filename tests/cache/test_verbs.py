@@ -180,7 +180,7 @@ def real_answers(seed, factory):
 
     def drive(maker):
         def make(trace, capacity):
-            maker.trace = trace
+            maker.layout = trace
             return maker.make(capacity, seed, lanes=LaneTable(trace.chains.lane_parent, trace.chains.lane_start))
 
         return answers(seed, make, lambda trace, row, chain: {"lane": trace.chains.lane[row], "length": len(chain)})

@@ -1,7 +1,7 @@
 """Makes multi-turn workloads, as token ids for vLLM and as a trace for kvsim."""
 
 import random
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from helpers import write_lines
 from real_server import BLOCK_SIZE
@@ -21,11 +21,17 @@ class Call:
     answer: list[int]
     arrival_us: int = 0
     session: str | None = None
+    hint: float | None = None
+    agent: str | None = None
+    # It arrives no sooner than `wait_us` after the call with this index has finished.
+    after: int | None = None
+    wait_us: int = 0
 
     @property
     def xargs(self):
         """Return the request's `vllm_xargs`."""
-        return {"answer": self.answer}
+        claims = {"kvsim_hint": self.hint, "kvsim_agent": self.agent}
+        return {"answer": self.answer} | {name: value for name, value in claims.items() if value is not None}
 
 
 def conversations(*, sessions, turns, longest_answer, mean_gap_seconds, seed=0):
@@ -56,6 +62,17 @@ def conversations(*, sessions, turns, longest_answer, mean_gap_seconds, seed=0):
     return calls
 
 
+def in_closed_loop(calls, simulated_requests):
+    """Return the calls, each sent when it was in a simulation, but not before its session's previous answer."""
+    arrival_us = simulated_requests.sort_values("request").arrival_us.tolist()
+    latest = {}
+    looped = []
+    for index, call in enumerate(calls):
+        looped.append(replace(call, arrival_us=arrival_us[index], after=latest.get(call.session)))
+        latest[call.session] = index
+    return looped
+
+
 def trace_of_calls(calls, folder):
     """Write the calls as a log in Mooncake's format, and return its trace."""
     block_ids = {}
@@ -80,5 +97,7 @@ def trace_of_calls(calls, folder):
 def simulated(trace, folder, **settings):
     """Return `simulate`'s table of requests, for an engine whose every step takes STEP_US."""
     timing = folder / "timing.toml"
-    timing.write_text(f"step_ps = {STEP_US * 10**6}\ntoken_ps = 0\nattention_pair_ps = 0\nkv_read_ps = 0\n")
+    timing.write_text(
+        f"step_ps = {STEP_US * 10**6}\ntoken_ps = 0\nattention_pair_ps = 0\nkv_read_ps = 0\nhost_token_ps = 0\n"
+    )
     return kvsim.simulate(trace, timing=str(timing), jobs=1, **settings).per_request()

@@ -7,6 +7,7 @@ from kvsim.ingest.formats.reader import Reader
 
 # Each format's module and reader class. Detection takes the first that recognises a row, so general formats come last.
 FORMATS = {
+    "recording": "recording.RecordingReader",
     "weka": "weka.WekaReader",
     "bailian": "bailian.BailianReader",
     "mooncake": "mooncake.MooncakeReader",

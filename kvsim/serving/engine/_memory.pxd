@@ -89,5 +89,5 @@ cdef class KvMemory:
         if self.has_policy:
             arrival = self.traffic.facts.arrival(job.row)
             arrival.session = job.session
-            arrival.agent = job.agent
+            arrival.agent = job.shown_agent
         return arrival

@@ -25,7 +25,7 @@ from kvsim.serving.engine._workers import Workers
 from kvsim.serving.engine.schedulers import HANDOVERS, SCHEDULERS, memory_class
 from kvsim.serving.engine.spec import Engine
 from kvsim.serving.rules._listener import ReplicaListener
-from kvsim.serving.rules._needs import QueueNeeds
+from kvsim.serving.rules._needs import SchedulerNeeds
 from kvsim.serving.rules._replica_views import Fleet
 from kvsim.serving.rules._request_views import RequestViews
 from kvsim.serving.rules._router_caller import RouterCaller
@@ -109,7 +109,7 @@ class Assembly:
 
     def _build_rank(self, engine: Engine, costs: StepCosts, shared_writers: dict[Tier, Writer]) -> Scheduler:
         """Return the scheduler of one rank, with its GPU cache and its tiers."""
-        block_size = self._cache_maker.trace.block_size
+        block_size = self._cache_maker.layout.block_size
         gpu_cache = self._build_cache(engine, engine.rank_capacity)
         private_writers = {
             tier: self._build_writer(engine, tier, gpu_cache) for tier in engine.tiers if tier not in shared_writers
@@ -130,7 +130,7 @@ class Assembly:
         memory = memory_class(engine)(self._traffic, gpu_cache, top_tier, block_size, engine)
         scheduler = SCHEDULERS[engine.setup.engine](memory, costs, engine)
         self._schedulers.append(scheduler)
-        self._queue_views += [partial(QueueNeeds, scheduler)] * (1 + len(private_writers))
+        self._queue_views += [partial(SchedulerNeeds, scheduler)] * (1 + len(private_writers))
         return scheduler
 
     def _build_writer(self, engine: Engine, tier: Tier, gpu_cache: Cache | None = None) -> Writer:

@@ -9,7 +9,7 @@ from typing import NamedTuple
 import numpy as np
 
 from kvsim.errors import KvsimError
-from kvsim.policy.caches import CacheMaker
+from kvsim.policy.caches import CacheMaker, RequestLayout, WithoutColumns
 from kvsim.policy.failure import HookFailure
 from kvsim.policy.rule_contracts import TIER_POLICY_SETTINGS
 from kvsim.progress import progress
@@ -18,6 +18,7 @@ from kvsim.serving.engine.assembly import Assembly
 from kvsim.serving.engine.spec import Engine
 from kvsim.serving.rules._router_caller import HELD
 from kvsim.serving.rules.watchdog import stopping_endless_calls
+from kvsim.serving.signals import withheld_signals
 from kvsim.serving.tiers import Tier
 from kvsim.serving.workload.load import Load
 from kvsim.serving.workload.workload import Workload
@@ -95,11 +96,14 @@ def serve(workload: Workload, engine: Engine, load: Load, seed: int = 0, keep_wr
     _check_policies_are_online(engine)
     _check_some_request_fits(workload, engine, rejected)
     _check_step_times(engine, longest_request=int(workload.tokens[~rejected].max()))
+    withheld = withheld_signals(engine.setup.withhold)
+    layout: RequestLayout = WithoutColumns(workload.trace.block_size) if "columns" in withheld else workload.trace
 
     def simulate(cache_maker: CacheMaker) -> Served:
         traffic = workload.traffic(load, rejected, seed, engine.setup.reuses_outputs)
+        traffic.withhold(withheld)
         started = time.perf_counter()
-        assembly = Assembly(traffic=traffic, cache_maker=cache_maker, seed=seed, columns=workload.trace.extra_columns)
+        assembly = Assembly(traffic=traffic, cache_maker=cache_maker, seed=seed, columns=layout.extra_columns)
         cluster = assembly.build_cluster(engine, rejected)
         try:
             with stopping_endless_calls(list(assembly.rules)):
@@ -125,7 +129,7 @@ def serve(workload: Workload, engine: Engine, load: Load, seed: int = 0, keep_wr
 
     policies = engine.policies
     tier_policies = {tier: policies[setting] for tier, setting in TIER_POLICY_SETTINGS.items() if setting in policies}
-    maker = CacheMaker(engine.policy, workload.trace, engine.attention_length, tier_policies)
+    maker = CacheMaker(engine.policy, layout, engine.attention_length, tier_policies)
     return maker.drive(simulate, seed, engine.calls_rules)
 
 

@@ -74,7 +74,7 @@ cdef class SimulatedRequest:
 
     @property
     def agent(self):
-        return self.job().agent
+        return self.job().shown_agent
 
     @property
     def turn(self):

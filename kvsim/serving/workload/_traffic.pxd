@@ -36,6 +36,7 @@ cdef struct Job:
     int32_t play                       # in a closed loop, its index in `Traffic.plays`: its seat, or else its session
     int32_t session
     int32_t agent
+    int32_t shown_agent                # the one that policies and rules are told of, whose turns `turn` counts
     int32_t turn
     int32_t prompt                     # tokens
     int32_t output                     # tokens that it will have generated when it finishes
@@ -102,6 +103,8 @@ cdef struct Play:
 cdef class Traffic:
     cdef vector[Job] jobs         # all that have arrived, in order
     cdef RequestFacts facts
+    cdef bint hides_agents        # whether policies and rules see each session as one agent
+    cdef vector[int32_t] turns_of_session  # how many requests each session has made, if so
     cdef readonly LaneTable lanes
     cdef int32_t block_size
     cdef bint reuses_outputs      # whether an answer that comes back in its agent's next prompt can be hit

@@ -37,6 +37,11 @@ cdef class Traffic:
         self.after_summary = requests_after_summaries(trace)
         self.jobs.reserve(len(trace))
 
+    def withhold(self, signals):
+        """Hide these signals from policies and rules. The requests and their times stay as they are."""
+        self.facts.withhold(signals)
+        self.hides_agents = "agent" in signals
+
     def close_loop(self, order, int64_t max_gap):
         """Make requests wait for those that they depend on, and then pause for at most `max_gap` microseconds.
 
@@ -106,6 +111,13 @@ cdef class Traffic:
             job.agent = self.facts.agent[row]
             job.turn = self.turn[row]
             self.job_of_row[row] = job_id
+        job.shown_agent = job.agent
+        if self.hides_agents:
+            if <size_t>job.session >= self.turns_of_session.size():
+                self.turns_of_session.resize(job.session + 1)
+            job.shown_agent = job.session
+            job.turn = self.turns_of_session[job.session]
+            self.turns_of_session[job.session] += 1
         job.chain_with_answer = job.chain
         return job_id
 

@@ -1,7 +1,8 @@
 """Stands in for the model's forward pass, and for nothing else.
 
 A request's answer is the list of token ids that it sends as "answer" in `vllm_xargs`. Past the end of that list, every
-token is TOKEN. Each step takes STEP_SECONDS, an environment variable.
+token is TOKEN. Each step takes STEP_SECONDS, an environment variable. Copies to and from a host tier end in the step
+that starts them. With "sliding_window" in `--additional-config`, the model has a layer with a window as well.
 """
 
 import os
@@ -9,7 +10,7 @@ import time
 from dataclasses import dataclass
 
 import torch
-from vllm.v1.outputs import ModelRunnerOutput
+from vllm.v1.outputs import KVConnectorOutput, ModelRunnerOutput
 from vllm.v1.worker.worker_base import CompilationTimes, WorkerBase
 
 TOKEN = 260
@@ -33,6 +34,16 @@ class Script:
         return [self.answer[position] if position < len(self.answer) else TOKEN]
 
 
+def finished_copies(copies):
+    """Return the report that all of a step's copies to and from the host tier have ended."""
+    from vllm.distributed.kv_transfer.kv_connector.v1.offloading.common import OffloadingWorkerMetadata
+
+    return KVConnectorOutput(
+        finished_recving={job.req_id for job in copies.load_jobs.values() if not job.sync},
+        kv_connector_worker_meta=OffloadingWorkerMetadata(dict.fromkeys([*copies.load_jobs, *copies.store_jobs], 1)),
+    )
+
+
 class NoGpuWorker(WorkerBase):
     def init_device(self):
         self.scripts = {}
@@ -52,6 +63,8 @@ class NoGpuWorker(WorkerBase):
             for request_id, num_new_tokens in step.num_scheduled_tokens.items()
         ]
         self.output = self.output_of(list(step.num_scheduled_tokens), sampled)
+        if hasattr(step.kv_connector_metadata, "store_jobs"):
+            self.output.kv_connector_output = finished_copies(step.kv_connector_metadata)
         if not sampled:
             return self.output
         if STEP_SECONDS:
@@ -67,11 +80,14 @@ class NoGpuWorker(WorkerBase):
 
     def get_kv_cache_layer_configs(self):
         # Dynamo's older vLLM lacks these.
-        from vllm.v1.core.single_type_kv_cache_manager import FullAttentionManager
+        from vllm.v1.core.single_type_kv_cache_manager import FullAttentionManager, SlidingWindowManager
         from vllm.v1.kv_cache_interface import AttentionSpec, KVCacheLayerConfig, ManagerConfig
 
         spec = AttentionSpec(block_size=self.cache_config.block_size, num_kv_heads=1, head_size=8, dtype=torch.bfloat16)
-        return {"layer.0": KVCacheLayerConfig(ManagerConfig(FullAttentionManager, FullAttentionManager.Params()), spec)}
+        managers = [ManagerConfig(FullAttentionManager, FullAttentionManager.Params())]
+        if window := self.vllm_config.additional_config.get("sliding_window"):
+            managers.append(ManagerConfig(SlidingWindowManager, SlidingWindowManager.Params(window)))
+        return {f"layer.{index}": KVCacheLayerConfig(manager, spec) for index, manager in enumerate(managers)}
 
     def get_supported_tasks(self):
         return ("generate",)
@@ -89,3 +105,4 @@ class NoGpuWorker(WorkerBase):
         pass
 
     load_model = initialize_from_config = reset_encoder_cache = update_max_model_len = take_draft_token_ids = do_nothing
+    get_kv_connector_handshake_metadata = do_nothing

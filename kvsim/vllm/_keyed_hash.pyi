@@ -1,0 +1,3 @@
+from collections.abc import Sequence
+
+def keyed_ids(hashes: Sequence[bytes], num_blocks: int, key: bytes) -> bytes: ...
