@@ -45,7 +45,7 @@ class Rerun:
     def watched(cls, parts: Sequence[PolicyFactory], first_change: Callable[[], str | None]) -> "Rerun":
         """Play the whole trace again, and note the files that the candidate, `parts[0]`, reads as it loads and runs.
 
-        A user's candidate is played twice in one process, to expose state that outlives a replay or a simulation.
+        A candidate that may remember is played twice in one process, to expose state that outlives its instance.
         """
 
         def rerun() -> Rerun:
@@ -56,7 +56,7 @@ class Rerun:
                 # A compiled policy was loaded before we began to watch, so its Python class is loaded again.
                 replace(parts[0], compiled=None).make()
                 change = first_change()
-                if not change and not parts[0].is_builtin:
+                if not change and parts[0].may_remember:
                     change = first_change()
             finally:
                 _opened.reset(token)

@@ -2,6 +2,7 @@
 
 cimport cython
 from cpython.exc cimport PyErr_CheckSignals
+from cpython.object cimport PyObject
 from libc.math cimport NAN, isnan
 from libc.stdint cimport int32_t, int64_t, uintptr_t
 
@@ -10,6 +11,11 @@ from kvsim.cache._records cimport Node
 from kvsim.policy._gateway cimport Gateway, View, checked_queue, make_view
 
 from kvsim.policy._gateway import ContractError
+
+
+cdef extern from "Python.h":
+    # It takes a pointer, since Cython adds a reference of its own to an object that it passes.
+    Py_ssize_t Py_REFCNT(PyObject* object)
 
 cdef enum:
     # Compiled code never checks for Ctrl-C, so it is checked once in this many of its questions.
@@ -63,8 +69,13 @@ cdef class PythonHooks(PolicyHooks):
         self.request_class = request_class
 
     cdef inline View leaf(self, int32_t node):
-        """Return a view of the node. Consecutive hooks are often about the same node, and then share one view."""
-        if self.last_leaf is None or self.last_leaf.target != node:
+        """Return a view of the node.
+
+        Making a view takes about as long as a short hook, so the last one serves again unless the policy has kept it.
+        """
+        if self.last_leaf is not None and Py_REFCNT(<PyObject*>self.last_leaf) == 1:
+            self.last_leaf.target = node
+        else:
             self.last_leaf = make_view(self.leaf_class, self.gateway, node)
         return self.last_leaf
 

@@ -1,6 +1,7 @@
 """Runs a user's policy or rule in a process of its own, so that nothing it learns there reaches a later replay.
 
 A fresh instance is not enough: a class attribute, a closure or an imported module would still remember the trace.
+Nor is compiling, since compiled code can write to an array that its instances share.
 """
 
 import multiprocessing
@@ -24,10 +25,9 @@ _PARENT_CHECK_SECONDS = 0.5
 def run_isolated(factories: Iterable[PolicyFactory], work: Callable[[], Result]) -> Result:
     """Return `work()`, computed in a forked process that then ends. Its result must be picklable.
 
-    `factories` are the policies and rules that `work` runs. If all are built in, there is no fork, since those keep
-    their whole state on the instance.
+    `factories` are the policies and rules that `work` runs. If none can remember anything, there is no fork.
     """
-    names = [factory.name for factory in factories if not factory.is_builtin]
+    names = [factory.name for factory in factories if factory.may_remember]
     if not names:
         return work()
     context = multiprocessing.get_context("fork")

@@ -20,6 +20,7 @@ from kvsim.errors import KvsimError, PolicyError
 from kvsim.policy._gateway import ContractError
 from kvsim.policy.compiled import Compiled
 from kvsim.policy.contract import Policy
+from kvsim.policy.formula import is_formula
 from kvsim.policy.snapshot import Snapshot
 from kvsim.specs import check_settings, format_spec, parse_spec, split_list, unknown_name_message
 
@@ -106,6 +107,13 @@ class PolicyFactory:
         if not isinstance(self.source, Snapshot):
             return False
         return all(Path(path).parent == _builtin_folder(self.contract) for path, _ in self.source.files.values())
+
+    @cached_property
+    def may_remember(self) -> bool:
+        """Return whether it might keep state outside its instance. Built-in policies and formulas cannot."""
+        if not isinstance(self.source, Snapshot):
+            return True
+        return not self.is_builtin and not all(is_formula(source) for _, source in self.source.files.values())
 
     @cached_property
     def overridden(self) -> list[str]:
@@ -209,9 +217,13 @@ def _class_from_function(function: Callable[..., object], contract: Contract) ->
     def decide(self: object, request_or_queue: object, replicas: object) -> object:
         return function(request_or_queue, replicas)
 
+    def __init__(self: object) -> None:
+        # The interpreter finds this first, which spares it a call for each decision. numba compiles the class's method.
+        setattr(self, contract.main_hook, function)
+
     method = priority if contract == EVICTION else decide
     method.__wrapped__ = function  # type: ignore[union-attr]
-    return type("FromFunction", (contract.base,), {contract.main_hook: method})
+    return type("FromFunction", (contract.base,), {"__init__": __init__, contract.main_hook: method})
 
 
 def _builtin_folder(contract: Contract) -> Path:

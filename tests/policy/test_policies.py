@@ -269,3 +269,17 @@ def test_a_policy_is_found_by_name_in_a_local_policies_folder(cli, tmp_path, mon
     assert replay_of(REQUESTS, "my-idea", 4).hit_blocks.sum() > 0
     assert "exists already" in cli.error("new-policy", "policies/my-idea")
     assert "shadow" in cli.error("new-policy", "random")
+
+
+def test_a_leaf_that_a_policy_keeps_goes_on_showing_the_same_node():
+    kept = []
+
+    def priority(leaf):
+        # The others are dropped, so that their views can serve again.
+        if leaf.id % 3 == 0:
+            kept.append((leaf, leaf.id))
+        assert all(view.id == node for view, node in kept[-5:])
+        return leaf.last_used
+
+    kvsim.run("synthetic:sessions=4,requests=8,requests_spread=0.3", priority, 1000, jobs=1)
+    assert len({node for _, node in kept}) > 5
