@@ -1,6 +1,6 @@
 PYTHON ?= python3
 BIN := .venv/bin
-EXPERIMENTS := validate characterize gap ablation hints levers lifetimes checkpoints leaderboard
+EXPERIMENTS := validate characterize gap ablation hints levers tiers lifetimes checkpoints leaderboard
 AISIMULATE := aisimulate==0.13.0.dev202610270000000085
 CYTHON := $(shell find kvsim -name '*.pyx' -o -name '*.pxd')
 # The environment with the real vLLM. Name one that exists to use it as it is.

@@ -37,7 +37,7 @@ class Features(NamedTuple):
 ABSENT = -1
 # Only this many of the first features say anything about abandoned blocks.
 NUM_ABANDONED_FEATURES = 3
-# The signals that `adaptive:without=` can switch off, with their features. The model takes hints separately.
+# The signals that `adaptive:without=` can switch off, with their features. Hints and the queue are no features.
 SIGNALS = {
     "stop": ("stop_and_kind", "tool_calls"),
     "gaps": ("gap_after_such_output", "last_gap", "longest_recent_gap", "agent"),
@@ -47,6 +47,7 @@ SIGNALS = {
     "size": ("new_tokens", "input_tokens"),
     "tools": ("tool",),
     "hints": (),
+    "queue": (),
 }
 # How far a feature's weights are expected to lie from 0, as a variance.
 DEFAULT_PRIOR_VARIANCE = 0.07
@@ -123,8 +124,11 @@ class Signals:
         variances = [PRIOR_VARIANCES.get(name, DEFAULT_PRIOR_VARIANCE) for name in Features._fields]
         return np.repeat(variances, num_levels)
 
-    def note_arrival(self, request: Request, num_seen_blocks: int, model: HazardModel) -> bool:
-        """Update the habits of the request's agent, and return whether that agent has been here before."""
+    def note_arrival(self, request: Request, sent_at: float, num_seen_blocks: int, model: HazardModel) -> bool:
+        """Update the habits of the request's agent, and return whether that agent has been here before.
+
+        `sent_at` is when the request joined the engine's queue.
+        """
         slot = request.agent % len(self.habits)
         if self.agent_in_slot[slot] != request.agent:
             self.agent_in_slot[slot] = request.agent
@@ -145,7 +149,7 @@ class Signals:
         habits.share_lost += SHARE_LOST_SMOOTHING * (share_lost - habits.share_lost)
         if previous.finished:
             # The extra hundredth keeps a gap of zero from being stored as 0, which means no gap at all.
-            self.note_gap(habits, previous, math.log(1.01 + request.arrival - previous.end))
+            self.note_gap(habits, previous, math.log(1.01 + max(sent_at, previous.end) - previous.end))
         return True
 
     def note_gap(self, habits: np.record, previous: Request, log_gap: float) -> None:

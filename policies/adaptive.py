@@ -14,16 +14,21 @@ How it ranks. A leaf's priority is its expected hits divided by its expected sec
 give up on it. The priority is worked out again as the leaf ages. Before anything has been learned it falls with age,
 which is LRU. Hints start out untrusted, so they may be biased, missing, zero or infinite.
 
+In an engine. A request waits in the queue before the cache sees it. That wait says nothing about the agent, so the
+model learns the time until a request *joins* the queue, and the usual wait is added to the seconds held. A leaf that a
+waiting request needs is sure of its hit, after a time that follows from that request's place. Time in the queue is
+divided by `leaf.cost`: the longer the queue, the more it matters what a miss costs. In a replay nothing waits.
+
 Parameters:
 - `memory` is the number of recent requests that are remembered. The leaves of older requests are evicted first. The
-  policy's own memory is fixed, at about 18 MB by default.
+  policy's own memory is fixed, at about 19 MB by default.
 - `without=stop+hints` switches signals off. They are `stop` (stop reason, request type and tool calls), `gaps` (the
   agent's recent gaps), `abandoned`, `output` (length and duration), `size` (of the prompt and of its new part), `seen`
-  (how often the blocks were used before), `tools` and `hints`.
+  (how often the blocks were used before), `tools`, `hints` and `queue`.
 
 To use this policy, an engine needs each request's stop reason, output length, end time and agent. It needs the block
 hashes of recent requests, even evicted ones, at 8 bytes a block. And it needs a heap of leaves, in which each leaf is
-ranked again three times for each fourfold increase in its age.
+ranked again three times for each fourfold increase in its age. It does without the queue where it is shown none.
 """
 
 import numpy as np
@@ -59,11 +64,16 @@ QUIET_SAMPLING = 16
 # The search for the best age at which to give up ends at a bin so wide that the best rate would give this many hits in
 # it. Only a near-certain hit in the next bin could then raise the rate, and only by a little.
 ENOUGH_HITS_PER_BIN = 0.8
+# The weight of the newest wait in the usual one. Leaves are ranked at different times, so it must change slowly.
+WAIT_SMOOTHING = 0.02
+# A waiting request is taken to need its blocks no sooner than this.
+MIN_WAIT_SECONDS = 0.1
 
 # What is remembered of a request. All counts of blocks start from the beginning of its prompt.
 RECORD = record_type(
     [
         ("priority", float, 2),  # of its SEEN and NEW parts, or 0 until that is worked out
+        ("needed_since", float),  # when a waiting request was first seen to need its blocks, or 0
         ("num_seen", np.int32),  # the blocks that earlier requests had used
         ("new_from", np.int32),  # the block at which its NEW part begins
         ("num_kept", np.int32),  # the blocks that it left in the cache
@@ -93,6 +103,7 @@ class Adaptive(Policy):
         unused_signals = set(str(without).split("+")) - {""}
         self.sees_abandonment = "abandoned" not in unused_signals
         self.sees_hints = "hints" not in unused_signals
+        self.sees_queue = "queue" not in unused_signals
         num_agents = self.memory // REQUESTS_PER_AGENT + 1
         self.signals = Signals(num_agents, min(num_agents, MAX_SEATS), unused_signals)
         self.model = HazardModel(self.signals.prior_variances())
@@ -118,6 +129,14 @@ class Adaptive(Policy):
         self.num_outlived = np.zeros(NUM_BINS)
         self.num_came_back = np.ones(NUM_BINS)
 
+        # The engine has reached the requests that joined its queue at this time. Later reuses are not known yet.
+        self.served_through = 0.0
+        self.usual_wait = 0.0
+        # Decoding evicts a leaf a block at a time. It is checked against the queue only once between two arrivals.
+        self.last_victim_id = 0
+        # By age bin: the next release that will grow older than it. That is ahead of `next_to_outlive` by the wait.
+        self.next_to_age = np.zeros(NUM_BINS, np.int64)
+
     # Ranking
 
     def priority(self, leaf: Leaf) -> float:
@@ -133,7 +152,37 @@ class Adaptive(Policy):
             is_abandoned = record.abandoned and (depth > record.num_reused or leaf.is_checkpoint)
             state = ABANDONED if is_abandoned else part
             record.priority[part] = self.best_hit_rate(self.case(record, state), record.age_bin)
-        return record.priority[part]
+        hit_rate = record.priority[part]
+        if self.usual_wait == 0:
+            return hit_rate
+        # Each hit holds the leaf for one wait longer.
+        return hit_rate / (1 + hit_rate * self.usual_wait / leaf.cost)
+
+    def choose(self) -> Leaf:
+        """Return the leaf with the lowest priority, once that takes the waiting requests into account."""
+        cache = self.cache
+        leaf = cache.first(0)
+        if not (self.sees_queue and cache.waiting) or leaf.id == self.last_victim_id:
+            return leaf
+        # No hook reports a change in the engine's queue, so a leaf is checked only when it is next to be evicted.
+        while 2 * leaf.needed_blocks >= leaf.size:
+            leaf.place(0, leaf.cost / self.seconds_until_needed(leaf))
+            if cache.first(0).id == leaf.id:
+                break
+            leaf = cache.first(0)
+        self.last_victim_id = leaf.id
+        return leaf
+
+    def seconds_until_needed(self, leaf: Leaf) -> float:
+        """Return about how long the first waiting request that needs the leaf will still wait."""
+        seconds = self.usual_wait * (1 + leaf.needed_after) / self.cache.waiting
+        if self.remembers(leaf.last.index):
+            record = self.records[leaf.last.index & self.ring_mask]
+            if record.needed_since == 0:
+                record.needed_since = self.cache.now
+            # If an admission rule lets later requests overtake it, expect that to go on for as long again.
+            seconds = max(seconds, self.served_through - record.needed_since)
+        return max(seconds, MIN_WAIT_SECONDS)
 
     def best_hit_rate(self, case: Case, current_bin: int) -> float:
         """Return the most hits a second that holding a block can yield, over all the ages at which to give it up."""
@@ -190,7 +239,7 @@ class Adaptive(Policy):
 
     def on_arrival(self, request: Request) -> None:
         record = self.record_of_arrival(request.index)
-        agent_has_returned = self.signals.note_arrival(request, record.num_seen, self.model)
+        agent_has_returned = self.signals.note_arrival(request, self.served_through, record.num_seen, self.model)
         if agent_has_returned and self.sees_abandonment:
             previous_index = request.previous.index
             if self.remembers(previous_index):
@@ -243,12 +292,21 @@ class Adaptive(Policy):
     def record_of_arrival(self, request_index: int) -> np.record:
         """Return an arriving request's record. On the first call for it, also age the others and forget the oldest."""
         if request_index > self.newest_request:
+            self.follow_queue()
             self.advance_ages()
             self.newest_request = request_index
             if request_index >= self.memory:
                 self.rerank(request_index - self.memory)
             self.records[request_index & self.ring_mask] = self.blank_record[0]
         return self.records[request_index & self.ring_mask]
+
+    def follow_queue(self) -> None:
+        """Note how far the engine has got in its queue, and how long requests wait there."""
+        self.last_victim_id = 0
+        now = self.cache.now
+        last_wait = self.cache.last_wait if self.sees_queue else 0.0
+        self.served_through = max(self.served_through, now - last_wait)
+        self.usual_wait += WAIT_SMOOTHING * (now - self.served_through - self.usual_wait)
 
     # Teaching the model
 
@@ -264,13 +322,13 @@ class Adaptive(Policy):
 
     def advance_ages(self) -> None:
         """Close each age bin for the requests that have now outlived it. They do so in the order of their release."""
-        now = self.cache.now
+        known_until = self.served_through
         mask = self.ring_mask
         num_releases = self.num_releases
         release_times = self.release_times
         for age_bin in range(NUM_BINS):
             position = max(self.next_to_outlive[age_bin], num_releases - self.memory)
-            while position < num_releases and release_times[position & mask] + BIN_EDGES[age_bin + 1] <= now:
+            while position < num_releases and release_times[position & mask] + BIN_EDGES[age_bin + 1] <= known_until:
                 request_index = self.released_requests[position & mask]
                 record = self.records[request_index & mask]
                 still_matters = record.num_reused_before_bin < record.num_kept or record.leaf_id != 0
@@ -278,6 +336,21 @@ class Adaptive(Policy):
                     self.close_bin(request_index, record, age_bin)
                 position += 1
             self.next_to_outlive[age_bin] = position
+            if known_until < self.cache.now:
+                self.age_ahead_of_queue(age_bin)
+
+    def age_ahead_of_queue(self, age_bin: int) -> None:
+        """Rank again the requests that have outlived a bin, but whose next turn may still be in the queue."""
+        position = max(self.next_to_age[age_bin], self.next_to_outlive[age_bin])
+        released_by = self.cache.now - BIN_EDGES[age_bin + 1]
+        while position < self.num_releases and self.release_times[position & self.ring_mask] <= released_by:
+            request_index = self.released_requests[position & self.ring_mask]
+            record = self.records[request_index & self.ring_mask]
+            if record.leaf_id != 0 and self.remembers(request_index):
+                record.age_bin = min(age_bin + 1, NUM_BINS - 1)
+                self.rerank(request_index)
+            position += 1
+        self.next_to_age[age_bin] = position
 
     def close_bin(self, request_index: int, record: np.record, age_bin: int) -> None:
         """Teach the model what became of a request's blocks during an age bin, and move the request to the next bin."""
@@ -297,7 +370,7 @@ class Adaptive(Policy):
 
         record.num_reused_before_bin = reused_now
         record.abandoned_before_bin = record.abandoned
-        record.age_bin = min(age_bin + 1, NUM_BINS - 1)
+        record.age_bin = max(record.age_bin, min(age_bin + 1, NUM_BINS - 1))
         if is_followed:
             self.rerank(request_index)
 

@@ -97,9 +97,15 @@ class SlowCache:
 
     # What a policy sees
 
+    last_wait = 0
     now = property(lambda self: self.time / 1e6)
+    waiting = property(lambda self: len(self.waiting_paths()))
     used = property(lambda self: len(self.resident) + self.spare_slots)
     leaves = property(lambda self: len(self.all_leaves()))
+
+    def waiting_paths(self):
+        """Return the blocks of each waiting request. `slow_rules.show_queue` replaces this."""
+        return []
 
     def all_leaves(self):
         return sorted((node for node in self.nodes if node.evictable), key=lambda node: (node.priority, node.recency))

@@ -186,6 +186,7 @@ class SlowReplica:
         self.disk = as_tier(make_cache(disk)) if disk else None
         self.waiting, self.running, self.given, self.sent = deque(), [], [], []
         self.steps, self.now, self.wake = 0, 0, math.inf
+        self.shown_the_queue = []  # The caches whose policies may ask about it.
 
     def ceil(self, tokens):
         return -(-tokens // self.size)
@@ -256,6 +257,8 @@ class SlowReplica:
 
     def take(self, job):
         """Admit a job to the cache, with the blocks and slots that it has been given."""
+        for cache in self.shown_the_queue if not job.preemptions else ():
+            cache.last_wait = (self.now - job.arrival) / 1e6
         chain = known_chain(job, self.size)
         expected = self.ceil(job.prompt + job.sampled)
         job.ticket = self.cache.admit(self.now, chain, job.ticket, self.told(job), expected, job.blocks, job.slots)

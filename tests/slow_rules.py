@@ -2,7 +2,7 @@
 
 import math
 
-from slow_cache import SlowCache, SlowNode
+from slow_cache import SlowNode
 
 SECOND = 1_000_000
 
@@ -39,12 +39,12 @@ def show_queue(cache, replica):
     cache.waiting_paths = lambda: [
         cache.path(job.chain, job.ticket if cache is replica.cache else -1) for job in replica.waiting
     ]
+    replica.shown_the_queue.append(cache)
 
 
 def _needed(run):
     return [sum(block in path for block in run.blocks[: run.size]) for path in run.cache.waiting_paths()]
 
 
-SlowCache.waiting = property(lambda cache: len(cache.waiting_paths()))
 SlowNode.needed_blocks = property(lambda run: max(_needed(run), default=0))
 SlowNode.needed_after = property(lambda run: next((at for at, blocks in enumerate(_needed(run)) if blocks), math.inf))

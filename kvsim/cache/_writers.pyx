@@ -1,4 +1,4 @@
-"""The two write policies of a tier: write-through and write-back. docs/engine.md has the rules."""
+"""The two write policies of a tier: write-through and write-back. docs/tiers.md has the rules."""
 
 cimport cython
 from libc.stdint cimport int32_t, int64_t

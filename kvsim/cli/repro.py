@@ -40,7 +40,8 @@ class ReproArguments:
 def repro(experiments: tuple[str, ...], arguments: ReproArguments) -> None:
     """Reproduce the eviction study on every data set that is at hand.
 
-    The experiments are validate, characterize, gap, ablation, hints, levers, lifetimes, checkpoints and leaderboard.
+    The experiments are validate, characterize, gap, ablation, hints, levers, tiers, lifetimes, checkpoints and
+    leaderboard.
     If you name none, all of them are run.
     """
     from kvsim.ingest.datasets import manifest

@@ -7,6 +7,7 @@ from pathlib import Path
 from kvsim import text
 from kvsim.report.export import write_table
 from kvsim.report.simulation_wording import (
+    TIER_BOUNDS_NOTE,
     SimulationColumns,
     describe_load,
     goodput_note,
@@ -25,11 +26,6 @@ from kvsim.serving.summary import Simulation, SimulationSummary
 from kvsim.serving.tiers import TIERS
 
 TTFT_AND_TPOT_NOTE = "TTFT is the time to the first token, and TPOT is the mean time for each later token."
-_TIER_BOUNDS_NOTE = (
-    "Of the blocks that a prompt brought to a tier again, held is the share that was still there, or under write-back "
-    "on the GPU. No policy could hold more than Belady's of the same prompts in the same order. That does not bound "
-    "throughput or latency, since another policy would change the order."
-)
 _LABEL_WIDTH = 9
 
 
@@ -75,7 +71,7 @@ def print_simulation(simulation: Simulation) -> None:
     if rows[0].tier_bounds:
         _tier_bounds_table(rows, varied).print()
         say()
-        say(_TIER_BOUNDS_NOTE)
+        say(TIER_BOUNDS_NOTE)
     say(TTFT_AND_TPOT_NOTE)
     if any(row.measures.compacted for row in rows):
         say("A compacted request also waits while its summary is written. The summary column is the mean of that wait.")

@@ -10,6 +10,11 @@ from kvsim.serving.run import SimulationRow
 from kvsim.serving.summary import SimulationSummary
 from kvsim.settings import TargetOptions
 
+TIER_BOUNDS_NOTE = (
+    "Of the blocks that a prompt brought to a tier again, held is the share that was still there, or under write-back "
+    "on the GPU. No policy could hold more than Belady's of the same prompts in the same order. That does not bound "
+    "throughput or latency, since another policy would change the order."
+)
 # Maps each column's heading to a function that formats a simulation's cell in that column.
 SimulationColumns = dict[str, Callable[[SimulationRow], str]]
 

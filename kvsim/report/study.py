@@ -20,6 +20,7 @@ from kvsim.trace.trace import Trace
 # For the index: the question that each experiment's page answers.
 _QUESTIONS = {
     "levers": "What helps an engine most: eviction, admission, host memory or routing?",
+    "tiers": "What do a policy and write-back gain in host memory?",
     "leaderboard": "Which eviction policy does best?",
     "hints": "What are hints of an agent's next request worth?",
     "lifetimes": "Does a predicted TTL beat a fixed one?",

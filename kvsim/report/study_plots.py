@@ -18,6 +18,7 @@ from kvsim.study.hints import USUAL_SIGMA, HintRow
 from kvsim.study.leaderboard import Standing, mean_gap_closed
 from kvsim.study.levers import COMPONENT, CONTROL, INTERFACE, NOTHING, LeverRow
 from kvsim.study.lifetimes import FIXED, LifetimeRow
+from kvsim.study.tiers import TierRow
 from kvsim.study.validate import ValidationRow
 from kvsim.trace.trace import Trace
 
@@ -187,6 +188,24 @@ def _draw_lever_bar(axes: Axes, row: LeverRow) -> None:
     axes.bar_label(bar, [f"{ratio.middle:.2f}×"], padding=4)
 
 
+def _plot_tiers(rows: list[TierRow], trace: Trace, path: Path) -> None:
+    rows_by_agents = group_by(rows, lambda row: row.agents)
+    highest = max(row.simulated_requests_per_hour for row in rows)
+    colours = {"write-through": _ARM_COLOURS[COMPONENT], "write-back": _ARM_COLOURS[INTERFACE]}
+    title = f"{trace.label}: simulated requests an hour by the policy of host memory, and the multiple of LRU's"
+    with style.figure(title, len(rows_by_agents), (3.9, 3.2)) as (fig, panels):
+        for axes, (agents, load_rows) in zip(panels, rows_by_agents.items(), strict=True):
+            # Bars are stacked from the bottom up, so the last row is drawn first.
+            for row in reversed(load_rows):
+                label = f"{row.host_policy}, write-back" if row.write_policy == "write-back" else row.host_policy
+                bar = axes.barh(label, row.simulated_requests_per_hour, color=colours[row.write_policy])
+                axes.bar_label(bar, [f"{row.throughput_ratio:.2f}×"], padding=4)
+            axes.set(title=f"{agents} agents", xlim=(0, 1.25 * highest))
+            axes.grid(axis="y", visible=False)
+            axes.tick_params(labelleft=axes is panels[0])
+        style.save(fig, path)
+
+
 def _plot_lifetimes(rows: list[LifetimeRow], trace: Trace, path: Path) -> None:
     rows_by_rule = group_by(rows, lambda row: row.rule)
     with style.figure(f"{trace.label}: TTLs with unlimited room") as (fig, (axes,)):
@@ -258,6 +277,7 @@ PLOTS: dict[str, Callable[[Any, Trace, Path], None]] = {
     "ablation": _plot_ablation,
     "hints": _plot_hints,
     "levers": _plot_levers,
+    "tiers": _plot_tiers,
     "lifetimes": _plot_lifetimes,
     "checkpoints": _plot_checkpoints,
     "leaderboard": _plot_leaderboard,

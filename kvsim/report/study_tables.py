@@ -10,12 +10,14 @@ from typing import TYPE_CHECKING, Any, TypeVar
 from kvsim import text
 from kvsim.analysis.intervals import UNDECIDED
 from kvsim.plain import to_dict
+from kvsim.report.simulation_wording import TIER_BOUNDS_NOTE
 from kvsim.report.table import Columns, TextTable
 from kvsim.report.units import latency
 from kvsim.study.ablation import AblationRow
 from kvsim.study.hints import HintRow
 from kvsim.study.leaderboard import Standing, mean_gap_closed
 from kvsim.study.levers import GOODPUT_TTFT_SECONDS, NOTHING, TREATMENTS, LeverRow
+from kvsim.study.tiers import TierRow
 
 if TYPE_CHECKING:
     from _typeshed import DataclassInstance
@@ -172,6 +174,22 @@ def _levers_section(rows: list[LeverRow]) -> list[str]:
     return paragraphs
 
 
+def _tiers_section(rows: list[TierRow]) -> list[str]:
+    columns: Columns[TierRow] = {
+        "host policy": lambda row: row.host_policy,
+        "write policy": lambda row: row.write_policy,
+        "requests an hour": lambda row: text.number(row.simulated_requests_per_hour),
+        "against LRU": lambda row: text.Numeral(row.throughput),
+        "token hits": lambda row: text.percent(row.token_hit_rate),
+        "held": lambda row: text.percent(row.held_share),
+        "Belady": lambda row: text.percent(row.belady_share),
+    }
+    paragraphs = ["## The figures", f"Intervals of 95% are in brackets. {TIER_BOUNDS_NOTE} Those two are for one seed."]
+    for agents, load_rows in group_by(rows, lambda row: row.agents).items():
+        paragraphs += [f"### {agents} agents", TextTable.of(load_rows, columns).markdown()]
+    return paragraphs
+
+
 # For each table, by the name of its CSV file: the function that turns its rows into a section of the page.
 SECTIONS: dict[str, Callable[[Any], list[str]]] = {
     "validate": partial(
@@ -217,6 +235,7 @@ SECTIONS: dict[str, Callable[[Any], list[str]]] = {
         "Fewer sessions are a lighter load, so compare these rows with each other.",
     ),
     "levers": _levers_section,
+    "tiers": _tiers_section,
     "lifetimes": partial(
         _plain_section,
         "Memory held and tokens recomputed",

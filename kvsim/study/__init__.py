@@ -1,7 +1,7 @@
 """The experiments that `kvsim repro` runs, each in a module of its own.
 
 `validate`, `characterize`, `gap` and `ablation` repeat those of "LRU is harder to beat than the KV-cache papers
-suggest", which this package calls the published study. The other five are kvsim's own.
+suggest", which this package calls the published study. The other six are kvsim's own.
 """
 
 from collections.abc import Callable
@@ -15,6 +15,7 @@ from kvsim.study.hints import hints
 from kvsim.study.leaderboard import leaderboard
 from kvsim.study.levers import levers
 from kvsim.study.lifetimes import lifetimes
+from kvsim.study.tiers import tiers
 from kvsim.study.validate import validate
 
 # An experiment returns None if it does not apply to the trace.
@@ -25,6 +26,7 @@ EXPERIMENTS: dict[str, Callable[[StudyTrace], ExperimentResult | None]] = {
     "ablation": ablation,
     "hints": hints,
     "levers": levers,
+    "tiers": tiers,
     "lifetimes": lifetimes,
     "checkpoints": checkpoints,
     "leaderboard": leaderboard,

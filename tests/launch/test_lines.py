@@ -13,6 +13,7 @@ from helpers import ROOT, TIMING, trace_of
 from launching import commands_of, scenario_of, service_of
 
 import kvsim
+from kvsim.analysis.levers import LEVERS
 from kvsim.launch.checkpoints import UNKNOWN_CHECKPOINT, UNKNOWN_PARSER, find_checkpoint
 from kvsim.launch.lines import changed_flags, launch_lines
 from kvsim.launch.routers import cache_aware_routers, find_real_router
@@ -95,6 +96,18 @@ def test_ranks_and_tiers_are_counted_as_each_engine_counts_them():
     assert decode.value("--max-running-requests") == "80"
     assert int(prefill.environment["MOONCAKE_GLOBAL_SEGMENT_SIZE"]) == pytest.approx(1024 * GIB, rel=1e-4)
     assert prefill.value("--hicache-ratio") and not decode.value("--hicache-ratio")
+
+
+def test_write_back_is_a_flag_and_a_lever_of_sglang_alone():
+    settings = {"model": "llama-3.1-70b", "gpu": "h200", "host_memory": "500GiB"}
+    sglang, vllm = (service_of(**settings, engine=engine, write_policy="write-back") for engine in ("sglang", "vllm"))
+    assert commands_of(sglang)[0].value("--hicache-write-policy") == "write_back"
+    assert launch_lines(vllm)[-1].endswith("not set by these lines: --write-policy write-back")
+
+    lever = LEVERS["write_back"]
+    assert [change.value for change in lever.changes(scenario_of(**settings, engine="sglang"))] == ["on"]
+    assert lever.changes(scenario_of(**settings, engine="vllm")) == []
+    assert lever.changes(scenario_of(**settings | {"host_memory": 0}, engine="sglang")) == []
 
 
 def test_a_replica_on_two_machines_has_two_lines_and_half_the_latent_host_cache():

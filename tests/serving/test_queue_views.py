@@ -106,7 +106,8 @@ def test_a_router_that_returns_nothing_is_told_so():
         Case.drawn(0, replicas=True).fast(router=lambda request, replicas: None)
 
 
-def test_queue_aware_in_python_and_compiled(monkeypatch):
+@pytest.mark.parametrize("name", ["queue-aware", "adaptive:memory=256"])
+def test_a_policy_that_reads_the_queue_in_python_and_compiled(name, monkeypatch):
     make_replica = slow_engine.SlowReplica
 
     def with_queue_shown(*arguments):
@@ -116,10 +117,12 @@ def test_queue_aware_in_python_and_compiled(monkeypatch):
         return replica
 
     monkeypatch.setattr(slow_engine, "SlowReplica", with_queue_shown)
-    policy, unlike_lru = find_policy("queue-aware"), 0
+    policy, unlike_lru = find_policy(name), 0
     compiled = replace(policy, compiled=compile_policy(policy.make()))
     for seed in range(75):
         case = Case.drawn(seed, tiers=seed % 3 == 0)
+        # The plain engine gives a request at least one token of output, and tells its policy so.
+        case.trace = case.trace.take(slice(None), output_tokens=case.trace.output_tokens.clip(1))
         expected = case.slow(lambda capacity, case=case: SlowCache(capacity, policy.make(), case.trace.block_size))
         assert case.fast(policy=policy) == case.fast(policy=compiled) == expected, seed
         unlike_lru += expected != case.fast()
@@ -132,3 +135,11 @@ def test_queue_aware_evicts_what_is_needed_last():
     case = Case(trace_of(first + queue, 2), ROUND, capacity=7, seqs=1)
     hits = {name: [job[6] for job in case.fast(policy=name)[1].values()][4:] for name in ("lru", "queue-aware")}
     assert hits == {"lru": [0, 4, 0], "queue-aware": [4, 4, 0]}
+
+
+def test_adaptive_keeps_what_a_waiting_request_needs():
+    first = [(20 * at, 0, at, at, chain, 1, 1) for at, chain in enumerate(["ab", "cd", "ef"])]
+    queue = [(45, 0, 5 + at, 5 + at, chain, 1, 1) for at, chain in enumerate(["wx", "ab"])]
+    case = Case(trace_of(first + queue, 2), ROUND, capacity=7, seqs=1)
+    assert case.fast(policy="adaptive:memory=256,without=queue")[1][4][6] == 0
+    assert case.fast(policy="adaptive:memory=256")[1][4][6] == 4

@@ -62,7 +62,7 @@ def test_a_small_host_under_lru(write_back, hybrid):
     assert num_with_hits > 10
 
 
-@pytest.mark.parametrize("name", ["arc", "s3fifo", "tlru", "adaptive:memory=256"])
+@pytest.mark.parametrize("name", ["arc", "s3fifo", "tlru", "adaptive:memory=256,without=queue"])
 def test_a_policy_in_the_host_alone(name):
     policy = builtin(name)
     for seed in range(25):

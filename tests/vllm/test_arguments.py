@@ -32,6 +32,7 @@ SETUPS = {
     "random router": {"replicas": 2, "router": "random"},
     "prefill workers": {"prefill_replicas": 2, "replicas": 2, "router": "sticky"},
     "host": {"host_memory": "500GiB"},
+    "write-back": {"host_memory": "500GiB", "write_policy": "write-back"},
     "pool": {"shared_pool": "2TiB", "replicas": 2},
     "all tiers": {"host_memory": "500GiB", "shared_pool": "2TiB", "prefill_replicas": 1},
     "limits": {"max_num_seqs": 48, "max_num_batched_tokens": 4096, "max_model_len": 32768, "capacity": 2000},
