@@ -8,7 +8,7 @@ from kvsim.api.answer import Answer, deliver
 from kvsim.api.arguments import BillArguments
 from kvsim.api.keywords import public_function
 from kvsim.api.load import as_trace
-from kvsim.billing.bill import BillFindings, bills, bills_by_source
+from kvsim.billing.bill import BillFindings, bills, bills_by_source, price_warnings
 from kvsim.billing.prices import load_prices
 from kvsim.plain import to_dict
 from kvsim.replay.measures import ReplayScenario
@@ -24,9 +24,10 @@ def answer_bill(trace: Sources, arguments: BillArguments) -> Answer[BillFindings
     prices = load_prices(arguments.prices)
     scenario = ReplayScenario.of(as_trace(trace, arguments.loading)).at_a_provider()
     flags = arguments.costs.given() | flags_for(prices=arguments.prices)
+    all_bills = bills(scenario, prices, arguments.costs.input_price)
     findings = BillFindings(
-        meta=scenario.provenance(arguments.loading.seed, flags=flags),
-        bills=bills(scenario, prices, arguments.costs.input_price),
+        meta=scenario.provenance(arguments.loading.seed, price_warnings(all_bills), flags),
+        bills=all_bills,
         by_source=bills_by_source(scenario, prices, arguments.costs.input_price),
     )
     return Answer(result=findings, document=to_dict(findings), warnings=findings.meta.warnings)

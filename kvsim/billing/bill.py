@@ -1,10 +1,12 @@
 """Makes each provider's bill: what the log says was spent and on what, and what each cache plan would have cost."""
 
 from collections import Counter
+from collections.abc import Iterable
 from dataclasses import dataclass, field, replace
 
 import numpy as np
 
+from kvsim import text
 from kvsim.billing.cache_plans import billed_providers, plans_on_offer, replayed_hit_tokens
 from kvsim.billing.changes import NO_CACHING, BillChange, bill_changes
 from kvsim.billing.misses import MissCause, missed_tokens_by_cause
@@ -68,6 +70,14 @@ class Bill:
     misses: list[MissCause] = field(default_factory=list)
     reported: ReportedRates | None = field(default=None, metadata=INLINE)
 
+    @property
+    def seconds_worth_buying(self) -> int | None:
+        """Return the lifetime of the cheapest plan, or None if no caching, or what the log used, is as cheap."""
+        for change in self.changes:
+            if change.change == self.cheapest and (change.saved_dollars or change.saved_cost) <= 0:
+                return None
+        return next((round(plan.lifetime_seconds) for plan in self.plans if plan.plan == self.cheapest), None)
+
 
 @dataclass(frozen=True, kw_only=True)
 class SourceBills:
@@ -108,6 +118,23 @@ def bills_by_source(scenario: ReplayScenario, prices: Prices, input_price: float
             bills=bills(scenario.on(trace.take(trace.source == source)), prices, input_price),
         )
         for source in sources
+    ]
+
+
+def requests_that_gain_by(seconds: int, trace: Trace, prices: Prices, bills: Iterable[Bill]) -> np.ndarray:
+    """Return a mask of the requests whose provider's bill is lowest with a cache lifetime of this many seconds."""
+    providers = [Provider[bill.provider.upper()] for bill in bills if bill.seconds_worth_buying == seconds]
+    return np.isin(billed_providers(trace, prices), providers)
+
+
+def price_warnings(bills: Iterable[Bill]) -> list[str]:
+    """Return a warning for each service tier or region that a bill could only count at the standard price."""
+    return [
+        f"The bill may be wrong: {text.count(multiplier.requests, 'request')} used {multiplier.words} with no listed "
+        f"price for it, and the standard one is counted. multipliers.{multiplier.option} in --prices FILE sets it."
+        for bill in bills
+        for multiplier in bill.multipliers
+        if multiplier.multiplier is None
     ]
 
 

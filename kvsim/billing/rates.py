@@ -14,6 +14,16 @@ import numpy as np
 from kvsim.billing.prices import PricePlan, Prices
 from kvsim.trace.trace import Region, ServiceTier, Trace
 
+# Any other option is a service tier, and goes by its name.
+_TIERS_AND_REGIONS = {
+    "fast": "fast mode",
+    "other_tier": "a service tier that kvsim does not know",
+    "us": "US-only inference",
+    "cloud_region": "a cloud's regional endpoint",
+    "government_cloud": "a government cloud",
+    "other_region": "a region that kvsim does not know",
+}
+
 
 class Amount(NamedTuple):
     """A sum of money in base-price tokens, and in dollars if every model that it covers has a price."""
@@ -31,6 +41,11 @@ class Multiplier:
     multiplier: float | None
     """How many times the standard price they pay. None if the list does not say, and then they pay the standard."""
     requests: int
+
+    @property
+    def words(self) -> str:
+        """Return what a report calls the tier or the region."""
+        return _TIERS_AND_REGIONS.get(self.option, f"the {self.option} tier")
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)

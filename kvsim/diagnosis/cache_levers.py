@@ -47,7 +47,7 @@ class CacheToday:
     capacity: int
     ttl: Ttl
     lifetimes_on_sale: Mapping[int, np.ndarray]
-    """If the cache is a provider's: the seconds of each lifetime that it sells, and the requests that can buy it."""
+    """If the cache is a provider's: the seconds of each lifetime that it sells, and the requests that should buy it."""
     policies: Sequence[str]
     """The eviction policies to try instead of LRU."""
     seed: int
@@ -77,7 +77,7 @@ class CacheToday:
         )
 
     def with_ttl(self, seconds: int) -> "CacheToday":
-        """Return the cache with a longer TTL. At a provider, only the requests that can buy it get it."""
+        """Return the cache with a longer TTL. At a provider, only the requests that should buy it get it."""
         if not self.lifetimes_on_sale:
             return replace(self, ttl=seconds)
         scenario = self.replays.scenario
@@ -87,7 +87,7 @@ class CacheToday:
         return replace(self, replays=replays, ttl=LOGGED)
 
     def _would_buy(self, seconds: int) -> np.ndarray:
-        """Return whether each request can buy this lifetime, and has a shorter one today."""
+        """Return whether each request should buy this lifetime, and has a shorter one today."""
         lifetime = self.replays.scenario.schedule.trace.lifetime
         return np.asarray(self.lifetimes_on_sale[seconds] & (lifetime > 0) & (lifetime < seconds))
 
@@ -100,12 +100,12 @@ class CacheToday:
 
     def sufficient_ttl(self, capacity: int) -> int | None:
         """Return the shortest TTL that, with this capacity, saves most of what any could. None if none is on sale."""
-        ttls = self._longer_ttls()
+        ttls = self.longer_ttls()
         if not ttls:
             return None
         return self._first_sufficient(ttls, lambda seconds: self.with_ttl(seconds).computed_tokens_at(capacity))
 
-    def _longer_ttls(self) -> list[int]:
+    def longer_ttls(self) -> list[int]:
         """Return the TTLs to try, from the shortest up: those that the provider sells, or else some round ones."""
         if self.lifetimes_on_sale:
             return [seconds for seconds in sorted(self.lifetimes_on_sale) if self._would_buy(seconds).any()]
@@ -141,7 +141,7 @@ def longer_ttl(today: CacheToday) -> Saving | None:
         return None
     words = f"a longer TTL: {text.duration(seconds)}"
     if today.lifetimes_on_sale:
-        words += ", which the provider sells"
+        words += ", which also lowers the bill"
     return today.saving(seconds, words, today.with_ttl(seconds).computed_tokens)
 
 

@@ -11,7 +11,7 @@ from kvsim.analysis.compare import overflow_warning
 from kvsim.analysis.driver import check_hardware_is_named, simulates
 from kvsim.analysis.gaps import by_gap
 from kvsim.analysis.levers.changes import BETTER_POLICY
-from kvsim.billing.bill import Bill, ReportedRates, bills, reported_beside
+from kvsim.billing.bill import Bill, ReportedRates, bills, price_warnings, reported_beside, requests_that_gain_by
 from kvsim.billing.cache_plans import lifetimes_on_sale
 from kvsim.billing.prices import load_prices
 from kvsim.diagnosis import doubts, timeline
@@ -82,6 +82,8 @@ class DiagnosisFindings:
     policy_could_matter: bool
     levers: list[LeverSaving]
     """The changes that save anything, the largest saving first."""
+    ttls_not_worth_buying: list[int]
+    """The seconds of the longer lifetimes that the provider sells, but that no lever uses, because of their price."""
     gaps: list[GapCost]
     sessions: list[SessionCost]
     age_summary: timeline.AgeSummary = field(metadata=INLINE)
@@ -157,7 +159,9 @@ def diagnose_all(
 
     with progress("diagnosing", None):
         findings = run_diagnosis(scenario, capacity, ttl, work.seed, prices, costs.input_price, policies)
-        if not service:
+        if service:
+            service.meta.provenance.warnings.extend(price_warnings(findings.bills))
+        else:
             # With a size or a TTL, the user asks about another cache than the provider's.
             with_providers = capacity is None and ttl is None
             comparison = compare_replay(
@@ -206,7 +210,16 @@ def run_diagnosis(
         warnings += doubts.made_up_starts(replays, size, expiry, verdict)
 
     reported = reported_beside(scenario, scenario.hit_tokens(actual.hit_blocks))
-    all_bills = bills(scenario.at_a_provider(), price_list, input_price) if reported or input_price else []
+    # The log's own lifetimes are a provider's. With a --ttl, the user asks about a cache of their own.
+    on_sale = lifetimes_on_sale(schedule.trace, price_list) if expiry == LOGGED else {}
+    all_bills = bills(scenario.at_a_provider(), price_list, input_price) if reported or input_price or on_sale else []
+    all_bills = [bill for bill in all_bills if bill.provider != "unknown" or input_price]
+    warnings += price_warnings(all_bills)
+    # A provider's customer pays in dollars, and a lifetime that saves tokens can cost more, through dearer writes.
+    worth_buying = {
+        seconds: can_buy & requests_that_gain_by(seconds, schedule.trace, price_list, all_bills)
+        for seconds, can_buy in on_sale.items()
+    }
 
     tokens_a_policy_could_save = causes["evicted_avoidable"]
     if not schedule.rules.belady_is_a_bound:
@@ -217,12 +230,12 @@ def run_diagnosis(
         replays=replays,
         capacity=size,
         ttl=expiry,
-        # The log's own lifetimes are a provider's. With a --ttl, the user asks about a cache of their own.
-        lifetimes_on_sale=lifetimes_on_sale(schedule.trace, price_list) if expiry == LOGGED else {},
+        lifetimes_on_sale=worth_buying,
         policies=policies_to_try,
         seed=seed,
     )
     levers = _try_levers(today)
+    ttls_on_sale = replace(today, lifetimes_on_sale=on_sale).longer_ttls() if on_sale else []
 
     return DiagnosisFindings(
         regime=verdict.regime,
@@ -238,12 +251,13 @@ def run_diagnosis(
         causes=causes,
         policy_could_matter=policy_could_matter,
         levers=levers,
+        ttls_not_worth_buying=[seconds for seconds in ttls_on_sale if seconds not in today.longer_ttls()],
         gaps=[GapCost(idle_gap=label, recomputed_tokens=tokens) for label, tokens in recomputed_by_gap.items()],
         sessions=costliest_sessions(replays, by_request),
         age_summary=age_summary,
         reported=reported,
         reported_computed_tokens=_reported_computed_tokens(scenario),
-        bills=[bill for bill in all_bills if bill.provider != "unknown" or input_price],
+        bills=all_bills,
         ages=ages,
         occupancy=occupancy,
         meta=scenario.provenance(seed, warnings),

@@ -3,10 +3,9 @@
 from collections.abc import Iterable
 
 from kvsim import text
-from kvsim.billing.bill import Bill, BillFindings, PlanCost, ReportedRates
+from kvsim.billing.bill import Bill, BillFindings, PlanCost, ReportedRates, price_warnings
 from kvsim.billing.changes import BillChange
 from kvsim.billing.misses import MissCause
-from kvsim.billing.rates import Multiplier
 from kvsim.provenance import Provenance
 from kvsim.report import spending as spending_report
 from kvsim.report.spending import PROVIDER_NAMES, format_amount, format_dollars
@@ -29,15 +28,6 @@ _NOTES_ON_CAUSES = {
     "conversation, within the lifetime.",
     "unexplained": "A miss is unexplained if the prompt should still have been cached and the log shows no change to "
     "it. Either it was edited without getting shorter, or the provider lost it.",
-}
-# Any other option is a service tier, and goes by its name.
-_TIERS_AND_REGIONS = {
-    "fast": "fast mode",
-    "other_tier": "a service tier that kvsim does not know",
-    "us": "US-only inference",
-    "cloud_region": "a cloud's regional endpoint",
-    "government_cloud": "a government cloud",
-    "other_region": "a region that kvsim does not know",
 }
 
 
@@ -91,6 +81,11 @@ def _print_tables(tables: Iterable[TextTable]) -> None:
 
 
 def bill_headline(bill: Bill) -> str:
+    """Return the opening of a bill. A missing price comes first, since it puts every amount in doubt."""
+    return " ".join([*price_warnings([bill]), _spending_sentence(bill)])
+
+
+def _spending_sentence(bill: Bill) -> str:
     """Return what the log says was spent, or why that is unknown."""
     spending = bill.spending
     provider = PROVIDER_NAMES.get(bill.provider)
@@ -203,7 +198,11 @@ def _sentences_on_prices(bill: Bill) -> list[str]:
         sentences.append(
             f"The higher price of long prompts applies to {text.count(bill.long_prompt_requests, 'request')}."
         )
-    sentences += map(_multiplier_sentence, bill.multipliers)
+    sentences += [
+        f"{text.count(row.requests, 'request')} used {row.words}, at {row.multiplier:g} times the price."
+        for row in bill.multipliers
+        if row.multiplier is not None
+    ]
     if bill.unlisted_requests:
         sentences.append(
             f"{bill.unlisted_requests:,} requests name no model on the price list, so their cache reads get the "
@@ -213,15 +212,3 @@ def _sentences_on_prices(bill: Bill) -> list[str]:
         sentences.append("Bills are in input tokens at the base price; --input-price gives dollars.")
     sentences.append(f"Prices as of {bill.prices_as_of}.")
     return sentences
-
-
-def _multiplier_sentence(multiplier: Multiplier) -> str:
-    """Return what a service tier or a region did to the price of the requests that used it."""
-    option = _TIERS_AND_REGIONS.get(multiplier.option, f"the {multiplier.option} tier")
-    requests = text.count(multiplier.requests, "request")
-    if multiplier.multiplier is None:
-        return (
-            f"{requests} used {option} with no listed price for it, and the standard one is counted; "
-            f"multipliers.{multiplier.option} in --prices FILE sets it."
-        )
-    return f"{requests} used {option}, at {multiplier.multiplier:g} times the price."

@@ -109,6 +109,14 @@ def policy_remark(findings: DiagnosisFindings) -> str:
     return f"No online policy that was tried beats LRU here. {remark}"
 
 
+def ttl_remark(findings: DiagnosisFindings) -> str:
+    """Return a remark on why a longer lifetime is not advised although blocks expire, or "" if there is none."""
+    if not (findings.ttls_not_worth_buying and findings.causes["expired"]):
+        return ""
+    ttls = " or ".join(map(text.duration, findings.ttls_not_worth_buying))
+    return f"The provider sells a TTL of {ttls}, but it is not advised: the bill below has a cheaper choice."
+
+
 def ranges_table(findings: DiagnosisFindings) -> TextTable:
     """Return the table of which regime holds in each range of cache sizes."""
 

@@ -110,6 +110,8 @@ def _print_cache(findings: DiagnosisFindings) -> None:
 def _cache_remarks(findings: DiagnosisFindings) -> list[str]:
     """Return the bullet points that follow the tables of a cache diagnosis."""
     remarks = [cache_wording.policy_remark(findings), cache_wording.ages_remark(findings)]
+    if ttl_remark := cache_wording.ttl_remark(findings):
+        remarks.insert(0, ttl_remark)
     gap_shares = [f"{gap} ({share})" for gap, _tokens, share in cache_wording.gaps_table(findings).rows]
     if gap_shares:
         remarks.append(f"Recomputed tokens, by the idle gap before the request: {', '.join(gap_shares)}.")

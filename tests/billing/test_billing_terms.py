@@ -81,10 +81,17 @@ def test_multipliers_stack_but_a_region_counts_once(bill_of, model, usage, multi
 
 def test_a_tier_without_a_price_is_named_as_a_gap_that_a_file_fills(cli, tmp_path):
     log = write_lines(tmp_path / "log.jsonl", [claude_answer(0, "claude-opus-4-6", 1000, 0, 0, speed="fast")])
-    assert "used fast mode with no listed price" in " ".join(cli.output("bill", log).split())
+    warning = "The bill may be wrong: 1 request used fast mode with no listed price"
+    assert " ".join(cli.output("bill", log).split()).startswith(warning)
+    assert warning in " ".join(cli.output("diagnose", log).split())
+    for command in ("bill", "diagnose"):
+        assert any(line.startswith(warning) for line in cli.json(command, log)["meta"]["warnings"])
+    with pytest.warns(UserWarning, match=warning):
+        kvsim.bill(log)
     prices = tmp_path / "prices.toml"
     prices.write_text("multipliers.fast.claude-opus-4-6 = 6")
     assert kvsim.bill(log, prices=prices)["spent_dollars"][0] == pytest.approx(0.03)
+    assert "may be wrong" not in str(cli.json("bill", log, "--prices", prices))
     for misspelled in ("quick.claude-opus-4-6", "fast.opus"):
         prices.write_text(f"multipliers.{misspelled} = 6")
         assert f"multipliers.{misspelled.split('.')[0]}:" in cli.error("bill", log, "--prices", prices)
@@ -187,20 +194,31 @@ def test_a_loss_on_turning_fast_mode_on_is_put_down_to_that(bill_of):
 
 
 @pytest.mark.parametrize(
-    ("lifetime", "gaps", "advice"), [("5m", [1000, 20_000], [3600]), ("5m", [20_000], []), ("1h", [20_000], [])]
+    ("lifetime", "gaps", "advice", "too_dear"),
+    [
+        # In prompts at the base price, 1 h costs 4.3 against 6.25 here, and 4.1 against 3.75 in the next case.
+        ("5m", [1000, 2000, 3000, 20_000], [(3600, 4800)], []),
+        ("5m", [1000, 20_000], [], [3600]),
+        # 1 h costs 2.1 against 2.5, but no caching costs 2.
+        ("5m", [1000], [], [3600]),
+        ("5m", [20_000], [], [3600]),
+        ("1h", [20_000], [], []),
+    ],
 )
-def test_diagnose_advises_only_a_lifetime_that_the_provider_sells(cli, tmp_path, lifetime, gaps, advice):
+def test_diagnose_advises_only_a_lifetime_that_is_sold_and_pays(cli, tmp_path, lifetime, gaps, advice, too_dear):
     writes = {f"ephemeral_{lifetime}_input_tokens": 1600}
     lines = [claude_answer(time, "claude-opus-5", 0, 0, 1600, cache_creation=writes) for time in (0, *gaps)]
     # Each request arrives at the user's line before it.
     lines += [
         {"type": "user", "sessionId": "s", "uuid": f"u{time}", "timestamp": date(time - 1)} for time in (0, *gaps)
     ]
-    document = cli.json("diagnose", write_lines(tmp_path / "log.jsonl", lines))
+    log = write_lines(tmp_path / "log.jsonl", lines)
+    document = cli.json("diagnose", log)
     assert document["causes"]["expired"] == 1600 * len(gaps)
-    assert [(lever["setting"], lever["saved_tokens"]) for lever in document["levers"]] == [
-        (seconds, 1600) for seconds in advice
-    ]
+    assert [(lever["setting"], lever["saved_tokens"]) for lever in document["levers"]] == advice
+    assert (document["bills"][0]["cheapest"] == "anthropic-1h") == bool(advice)
+    assert document["ttls_not_worth_buying"] == too_dear
+    assert ("sells a TTL of 1 h, but it is not advised" in cli.output("diagnose", log)) == bool(too_dear)
 
 
 def test_langfuse_has_the_tier_among_the_parameters(bill_of):
