@@ -10,7 +10,7 @@ from kvsim.planning.demand import WORKING_DAYS_A_MONTH
 from kvsim.planning.result import CostPoint, KvsimOnlyRule, Plan, PlanFindings, Speed
 from kvsim.report.simulation_wording import describe_latency_target
 from kvsim.report.table import Columns, TextTable
-from kvsim.report.terminal import say
+from kvsim.report.terminal import output_reuse_words, say
 from kvsim.report.units import dollars, latency, rough_seconds, value_range
 
 _LABEL_WIDTH = 10
@@ -339,7 +339,7 @@ def assumptions(findings: PlanFindings) -> dict[str, str]:
     by_topic = {
         "Load": load_remark(findings),
         "Target": target,
-        "Log": f"{meta.trace}: {meta.requests:,} requests in {meta.sessions:,} sessions.",
+        "Log": f"{meta.trace}: {meta.requests:,} requests in {meta.sessions:,} sessions; {output_reuse_words(meta)}.",
         "Rent": _rent_assumptions(findings),
         "API": _api_assumptions(findings),
         "Times": f"All are simulated. {best.timing}",

@@ -17,6 +17,7 @@ from kvsim.diagnosis.service.trials import SLICES
 from kvsim.report import measured
 from kvsim.report.simulation_wording import describe_hardware, describe_latency_target, describe_load
 from kvsim.report.table import Columns, TextTable
+from kvsim.report.terminal import output_reuse_words
 from kvsim.report.units import dollars, latency, rough_seconds
 from kvsim.serving.config import SIZES
 from kvsim.serving.tiers import TIERS
@@ -364,6 +365,7 @@ def _describe_engine(findings: ServiceFindings) -> str:
         tier_blocks = settings[SIZES[tier.setting]]
         if tier_blocks != 0:
             parts.append(f"{tier.words} of {text.size(tier_blocks, provenance)}")
+    parts.append(output_reuse_words(provenance))
     parts.append(f"{settings['policy']} eviction")
     parts.append(f"{settings['admission']} admission")
     if any(lever.lever == "router" for lever in findings.levers):

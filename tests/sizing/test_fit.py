@@ -1,5 +1,7 @@
 """How many agents fit: in a cache at a hit rate, and on an engine within a latency."""
 
+from itertools import islice
+
 import numpy as np
 import pytest
 from helpers import ROOT, trace_of
@@ -86,9 +88,16 @@ def test_with_no_router_named_no_real_one_needs_fewer_replicas(cli):
     best = cli.json("fit", *asked)
     assert best["router"] in best["flags"] and best["cache_aware"]["replicas"] == best["replicas"] > 2
     assert {best["router"], *(row["router"] for row in best["other_routers"])} == set(REAL_ROUTERS)
-    fewer = "--replicas", best["replicas"] - 1, "--router", ",".join(REAL_ROUTERS)
-    rows = cli.json("simulate", *asked[:-2], *fewer)["results"]
-    assert min(max(row["mean_ttft_seconds"], row["p90_ttft_seconds"]) for row in rows) > 1
+
+    def misses_with_fewer(router, seed):
+        fewer = "--replicas", best["replicas"] - 1, "--router", router, "--seed", seed
+        (row,) = cli.json("simulate", *asked[:-2], *fewer)["results"]
+        return max(row["mean_ttft_seconds"], row["p90_ttft_seconds"]) > 1
+
+    # A target counts as kept only on nine seeds in ten, so two misses rule a router out.
+    for router in REAL_ROUTERS:
+        missed_seeds = (seed for seed in range(10) if misses_with_fewer(router, seed))
+        assert len(list(islice(missed_seeds, 2))) == 2, router
     assert "No number of replicas" in cli.output("fit", *asked, "--router", "round-robin")
 
 
