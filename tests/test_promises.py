@@ -2,6 +2,7 @@
 
 import json
 import shutil
+import tomllib
 
 import pandas as pd
 import pytest
@@ -38,12 +39,17 @@ def test_a_stored_sweep_opens_whole(name):
 
 
 @pytest.mark.parametrize("name", ["sweep-e23178c-run", "sweep-e23178c-simulate"])
-def test_a_stored_grid_gives_its_table_again(name, tmp_path):
+def test_a_stored_grid_gives_its_table_again(name, tmp_path, monkeypatch):
     for ending in (".parquet", ".cells.jsonl"):
         shutil.copy(STORED / f"{name}{ending}", tmp_path)
     out = tmp_path / f"{name}.parquet"
     stored, cells = pd.read_parquet(out), store.read_journal(out)
-    kvsim.sweep(STORED / f"{name}.toml", out, jobs=1)
+    grid = tomllib.loads((STORED / f"{name}.toml").read_text())
+    if name.endswith("simulate"):
+        # That table was made before answers were reused by default.
+        grid["output_reuse"] = False
+    monkeypatch.chdir(STORED)
+    kvsim.sweep(grid, out, jobs=1)
     same = stored.columns.drop(["replay_seconds", "prepare_seconds", "simulate_seconds"], errors="ignore")
     pd.testing.assert_frame_equal(pd.read_parquet(out)[same], stored[same])
     assert store.read_journal(out).items() > cells.items()
