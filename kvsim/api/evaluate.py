@@ -50,6 +50,11 @@ class Evaluation:
         return self._findings.summary.verdict
 
     @property
+    def deploy(self) -> list[dict[str, object]]:
+        """For each winning `candidate`, the `lines` that run it in a real server, or the `obstacle` to that."""
+        return [to_dict(winner) for winner in self._findings.deploy]
+
+    @property
     def meta(self) -> dict[str, object]:
         """The settings of the evaluation, as in `kvsim evaluate --json`."""
         return to_dict(self._findings.meta)

@@ -12,6 +12,7 @@ from kvsim.analysis.intervals import Bootstrap, PairedIntervals, PairedRatio, re
 from kvsim.analysis.stored_replays import delete_oldest_replays
 from kvsim.evaluation.candidates import Candidacy
 from kvsim.evaluation.checks import PolicyCheck, Rerun, checks_of, on_other_traffic, side_files, unchecked
+from kvsim.evaluation.deploying import launch_after_replay
 from kvsim.evaluation.training import declared_training
 from kvsim.evaluation.verdicts import EvaluationFindings, Scorecard, Tradeoff, Verdicts, tradeoffs
 from kvsim.parallel import parallel_map
@@ -178,6 +179,7 @@ def evaluate_in_replay(
     flags = candidacy.flags | work.draws_given()
     if not extras.rivals:
         flags["no_rivals"] = ["--no-rivals"]
+    winners = [candidate for candidate in candidates if scorecards[candidate].is_winner]
     return ReplayFindings(
         meta=EvaluationMeta(
             provenance=scenario.provenance(seed, warnings, flags),
@@ -189,6 +191,7 @@ def evaluate_in_replay(
         summary=Verdicts.of(list(scorecards.values()), unchecked(trace)),
         results=evaluated,
         rivals=rivals,
+        deploy=[launch_after_replay(winner, scenario.model) for winner in winners],
         scorecards=list(scorecards.values()),
         criterion=criterion,
         curves=[result.row for result in results],

@@ -30,6 +30,7 @@ from kvsim.errors import KvsimError
 from kvsim.evaluation.best_cap import best_cap
 from kvsim.evaluation.candidates import Candidacy
 from kvsim.evaluation.checks import Rerun, checks_of, on_other_traffic, side_files, unchecked
+from kvsim.evaluation.deploying import WinnerLaunch, launch_after_simulation
 from kvsim.evaluation.training import declared_training
 from kvsim.evaluation.unseen import FirstSightSimulator, parts_of, playable_sessions, serve_isolated
 from kvsim.evaluation.verdicts import MIXED, EvaluationFindings, Scorecard, Tradeoff, Verdicts, tradeoffs
@@ -215,6 +216,10 @@ def evaluate_in_engine(trace: Trace, candidacy: Candidacy, work: IntervalOptions
             against_best_cap=against_cap,
         )
 
+    def launch(winner: PolicyFactory) -> WinnerLaunch:
+        first_won = next(filter(scorecards[winner].won, cases))
+        return launch_after_simulation(winner, candidacy.part, scenario_of[first_won, winner])
+
     results = [result(case, candidate) for case, candidate in candidate_entries]
     rivals = [baseline.row for baseline in baselines]
     all_rows = [*rivals, *(evaluated.row for evaluated in results)]
@@ -233,6 +238,7 @@ def evaluate_in_engine(trace: Trace, candidacy: Candidacy, work: IntervalOptions
         summary=Verdicts.of(list(scorecards.values()), unchecked(trace)),
         results=results,
         rivals=rivals,
+        deploy=[launch(candidate) for candidate in candidates if scorecards[candidate].is_winner],
         scorecards=list(scorecards.values()),
         criterion=criterion,
     )

@@ -7,6 +7,7 @@ from typing import Generic, Self, TypeVar
 from kvsim.analysis.criteria import Criterion
 from kvsim.analysis.intervals import BETTER, UNDECIDED, WORSE, PairedRatio
 from kvsim.evaluation.checks import PolicyCheck
+from kvsim.evaluation.deploying import WinnerLaunch
 from kvsim.plain import INLINE, UNLISTED
 
 INVALID = "invalid"
@@ -70,6 +71,11 @@ class Scorecard:
         return WORSE if self.count(WORSE) else UNDECIDED
 
     @property
+    def is_winner(self) -> bool:
+        """Whether it is better than the baseline, with no help that a real server would lack."""
+        return self.worded(self.outcome) == BETTER
+
+    @property
     def advantage(self) -> str:
         """Words for what the candidate had that may hold the future, or an empty string."""
         advantages = []
@@ -123,5 +129,7 @@ class EvaluationFindings(Generic[Meta, Result, Rival]):
     summary: Verdicts = field(metadata=INLINE)
     results: list[Result]
     rivals: list[Rival]
+    deploy: list[WinnerLaunch]
+    """How to run each candidate that is plainly better than the baseline."""
     scorecards: list[Scorecard] = field(metadata=UNLISTED)
     criterion: Criterion = field(metadata=UNLISTED)

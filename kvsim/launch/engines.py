@@ -37,7 +37,7 @@ class RealEngine(Protocol):
         """Return why the engine would not start this service, and what to change. Return "" if it would start."""
 
     def can_set(self, setting: str, value: object) -> bool:
-        """Return whether the engine's command can carry this value of one of kvsim's settings."""
+        """Return whether the engine's command can carry this value of one of kvsim's settings, with no plug-in."""
 
     def preparation(self, service: Service, group: WorkerGroup) -> list[str]:
         """Return the lines that come before a worker's command: the files that it reads, and comments."""

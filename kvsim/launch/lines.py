@@ -1,9 +1,12 @@
 """Puts together the shell lines that start a service, and finds the flags in which two services differ."""
 
+from collections.abc import Mapping
 from dataclasses import replace
+from itertools import chain
 
 from kvsim import text
-from kvsim.launch.checkpoints import UNKNOWN_CHECKPOINT, UNKNOWN_PARSER
+from kvsim.launch import plugin, vllm
+from kvsim.launch.checkpoints import UNKNOWN_CHECKPOINT, UNKNOWN_PARSER, Checkpoint
 from kvsim.launch.engines import ENGINES
 from kvsim.launch.routers import RealRouter, find_real_router, needs_router
 from kvsim.launch.service import (
@@ -17,6 +20,7 @@ from kvsim.launch.service import (
     WorkerGroup,
 )
 from kvsim.launch.shell import THIS_HOST, ShellCommand, comment
+from kvsim.models.shape import Shape
 
 
 def refusal(service: Service) -> str:
@@ -44,21 +48,31 @@ def launch_lines(service: Service) -> list[str]:
     return [*_names_to_fill_in(service), *lines, *_settings_without_a_flag(service)]
 
 
+def plugin_lines(checkpoint: Checkpoint, rules: Mapping[str, str | None], shape: Shape | None) -> list[str]:
+    """Return the shortest command that runs these rules in vLLM, for when nothing is known of the service."""
+    command = ShellCommand(program=("vllm", "serve", checkpoint.name), flags=plugin.flags(rules, shape))
+    return [comment(f"{vllm.NAME} {vllm.VERSION}. Add your usual flags."), comment(plugin.CAUTION), str(command)]
+
+
 def changed_flags(before: Service, after: Service) -> dict[str, str]:
     """Return what must be added to the commands of one service to get another's, by the name of each program.
 
     The other engine's flags are given too, since a user who named no `--engine` may be running either.
     """
     changes = {}
-    router_change = _router_change(before, after)
-    for name, engine in ENGINES.items():
+    for name in ENGINES:
         on_engine = (replace(before, engine=name), replace(after, engine=name))
-        # Which router will do depends on the engine, so a new router is shown only with the engine that was simulated.
-        if name != after.engine and before.router != after.router:
-            continue
-        if not any(engine.refusal(service) for service in on_engine):
+        if name == after.engine or _suits_another_engine(*on_engine):
             changes |= _worker_changes(*on_engine)
-    return changes | router_change
+    return changes | _router_change(before, after)
+
+
+def _suits_another_engine(before: Service, after: Service) -> bool:
+    """Return whether a change is worth showing for these services' engine, which is not the one that was simulated."""
+    # Which router will do depends on the engine.
+    if before.router != after.router or plugin.is_used(after):
+        return False
+    return not (refusal(before) or refusal(after))
 
 
 def _real_router(service: Service) -> RealRouter | None:
@@ -99,10 +113,14 @@ def _router_lines(service: Service) -> list[str]:
 def _claude_code_note(service: Service) -> str:
     """Return a comment on how to point Claude Code at the service. A server refuses the names of Claude's models."""
     server, port = ("router", ROUTER_PORT) if needs_router(service) else ("replica", WORKER_PORT)
-    return comment(
+    note = (
         f"For Claude Code, set ANTHROPIC_BASE_URL to port {port} of the {server}, and ANTHROPIC_DEFAULT_OPUS_MODEL, "
         f"ANTHROPIC_DEFAULT_SONNET_MODEL and ANTHROPIC_DEFAULT_HAIKU_MODEL to {service.checkpoint.name}"
     )
+    if service.engine == "sglang":
+        # vLLM and Dynamo strip that header themselves.
+        note += ". Set CLAUDE_CODE_ATTRIBUTION_HEADER=0, or a header that changes will break every cached prefix"
+    return comment(note)
 
 
 def _names_to_fill_in(service: Service) -> list[str]:
@@ -120,13 +138,23 @@ def _names_to_fill_in(service: Service) -> list[str]:
 
 
 def _settings_without_a_flag(service: Service) -> list[str]:
-    engine = ENGINES[service.engine]
-    words = []
-    for setting, (value, flag) in service.stated_settings.items():
-        is_set = service.groups[0].pins_cache_size if setting == "capacity" else engine.can_set(setting, value)
-        if not is_set:
-            words += flag
-    return [comment(f"Simulated, but not set by these lines: {' '.join(words)}")] if words else []
+    """Return comments that list the settings which were simulated, and which no line carries."""
+    stated = service.stated_settings
+    unset = {setting: flag for setting, (value, flag) in stated.items() if not _is_set(service, setting, value)}
+    if not unset:
+        return []
+    sentences = [f"Simulated, but not set by these lines: {' '.join(chain(*unset.values()))}"]
+    if unset.keys() & service.rules.keys():
+        sentences.append(plugin.obstacle(service))
+    return [comment(sentence) for sentence in sentences]
+
+
+def _is_set(service: Service, setting: str, value: object) -> bool:
+    if setting == "capacity":
+        return service.groups[0].pins_cache_size
+    if setting in plugin.SETTINGS and (setting not in service.rules or plugin.is_used(service)):
+        return True
+    return ENGINES[service.engine].can_set(setting, value)
 
 
 def _worker_changes(before: Service, after: Service) -> dict[str, str]:

@@ -135,6 +135,9 @@ class Service:
     rust_frontend: bool
     limits_sequences: bool
     """True if the user chose `max_num_seqs`."""
+    rules: Mapping[str, str | None]
+    """The eviction policies and the admission rule that go beyond LRU and arrival order, by their settings' names.
+    Each is the text that loads it, or None if it is not in a file."""
     stated_settings: Mapping[str, tuple[object, list[str]]]
     """The value and kvsim's flag of each setting of the servers that the user gave, and that may have no real flag."""
 

@@ -2,6 +2,7 @@
 
 import math
 
+from kvsim.launch import plugin
 from kvsim.launch.service import (
     DRAFT_MODEL,
     FIRST_HOST,
@@ -144,6 +145,8 @@ def can_set(setting: str, value: object) -> bool:
 
 def preparation(service: Service, group: WorkerGroup) -> list[str]:
     lines = []
+    if plugin.is_used(service):
+        lines.append(comment(plugin.CAUTION))
     if group.host_bytes:
         gib = math.ceil(group.host_bytes * group.ranks / group.machines / GIB)
         lines.append(comment(f"The cache in host memory needs {gib:,} GiB of /dev/shm"))
@@ -182,6 +185,8 @@ def worker_command(service: Service, group: WorkerGroup, machine: int) -> ShellC
         "--speculative-config": _speculation(service),
         **_connector_flags(group),
     }
+    if plugin.is_used(service):
+        flags |= plugin.flags(service.rules, service.shape)
     return ShellCommand(program=("vllm", "serve", service.checkpoint.name), flags=flags, environment=environment)
 
 

@@ -19,6 +19,8 @@ from kvsim.analysis.levers import LEVERS
 from kvsim.analysis.levers.changes import Change
 from kvsim.analysis.load import LoadPoint, find_cliff
 from kvsim.analysis.runner import MEDIUM, SHORT, Runner, Trial, with_scaled_load
+from kvsim.launch import plugin, vllm
+from kvsim.launch.lines import changed_flags
 from kvsim.planning.demand import Demand
 from kvsim.planning.description import speed_of
 from kvsim.planning.purchase import Purchaser
@@ -155,6 +157,9 @@ class Margins:
         gains = []
         for rule, latency in zip(rules, latencies, strict=True):
             fewest = self._fewest_workers(partial(with_rule, rule), self.design.workers) or self.design
+            before = space.scenario(self.design)
+            after = self._runner.scenario(before.setup.changed(rule.settings)).service
+            obstacle = plugin.obstacle(after)
             gains.append(
                 KvsimOnlyRule(
                     words=rule.words,
@@ -162,6 +167,8 @@ class Margins:
                     latency_ratio=latency / latency_without,
                     gpus=self.purchaser.gpus(fewest),
                     dollars_per_month=self.purchaser.dollars_per_month(fewest),
+                    plugin_flags=None if obstacle else changed_flags(before.service, after)[vllm.NAME],
+                    plugin_obstacle=obstacle or None,
                 )
             )
         return gains

@@ -105,6 +105,10 @@ class KvsimOnlyRule:
     gpus: int
     """The GPUs that would keep the target with the rule."""
     dollars_per_month: float
+    plugin_flags: str | None
+    """What to add to the plan's `vllm serve` line to run the rule in kvsim's plug-in, which no GPU has run yet."""
+    plugin_obstacle: str | None
+    """Why the plug-in could not run the rule in this plan."""
 
 
 @dataclass(frozen=True, kw_only=True)

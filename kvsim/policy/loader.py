@@ -6,7 +6,7 @@ import os
 import sys
 import traceback
 from collections.abc import Callable, Iterable, Mapping
-from contextlib import redirect_stdout
+from contextlib import redirect_stdout, suppress
 from dataclasses import dataclass, field, replace
 from difflib import get_close_matches
 from functools import cached_property
@@ -114,6 +114,19 @@ class PolicyFactory:
         if not isinstance(self.source, Snapshot):
             return True
         return not self.is_builtin and not all(is_formula(source) for _, source in self.source.files.values())
+
+    @cached_property
+    def spec(self) -> str | None:
+        """Return the text from which another program would load it, or None if it is not in a file of its own."""
+        if not isinstance(self.source, Snapshot):
+            return None
+        path, _ = next(iter(self.source.files.values()))
+        # The name is usually that text, but a caller may have given it a label instead.
+        with suppress(KvsimError):
+            name, settings = parse_spec(self.name)
+            if settings == self.settings and policy_path(name, self.contract).absolute() == Path(path):
+                return self.name
+        return format_spec(path, self.settings)
 
     @cached_property
     def overridden(self) -> list[str]:

@@ -86,8 +86,12 @@ def _print_lever_notes(findings: ServiceFindings) -> None:
         flag_lines = [f"{engine}: {flags}" for engine, flags in lever.engine_flags.items()]
         label = lever.lever
         for note in (service.caution(lever), *flag_lines, lever.note, service.also_tried(lever)):
-            if note:
+            if note in flag_lines:
+                # Flags are not wrapped, so that they can be copied.
+                print(label.ljust(label_width) + text.one_line(note))
+            elif note:
                 say(note, label.ljust(label_width))
+            if note:
                 label = ""
 
 

@@ -22,7 +22,7 @@ from kvsim.provenance import Provenance
 from kvsim.report.simulation import print_assumptions
 from kvsim.report.simulation_wording import describe_hardware, goodput_note, varied_settings
 from kvsim.report.table import Columns, TextTable
-from kvsim.report.terminal import provenance_line, say, say_belady_caveat
+from kvsim.report.terminal import print_commands, provenance_line, say, say_belady_caveat
 from kvsim.report.units import latency
 from kvsim.serving.run import SimulationRow
 
@@ -44,11 +44,18 @@ def criterion_of(findings: Findings, tradeoff: Tradeoff) -> Criterion:
 
 
 def print_evaluation(findings: Findings) -> None:
-    """Print a verdict on each candidate, the figures behind it, and the results of the checks."""
+    """Print a verdict on each candidate, the figures behind it, the results of the checks, and how to deploy it."""
     if isinstance(findings, ReplayFindings):
         _print_replay_evaluation(findings)
     else:
         _print_engine_evaluation(findings)
+    for winner in findings.deploy:
+        say()
+        if winner.obstacle:
+            say(f"There is no line that deploys {winner.candidate}. {winner.obstacle}")
+        else:
+            say(f"To deploy {winner.candidate}:")
+            print_commands(winner.lines)
 
 
 def _print_replay_evaluation(findings: ReplayFindings) -> None:

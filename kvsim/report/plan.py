@@ -4,13 +4,14 @@ import shlex
 from collections.abc import Callable, Sequence
 
 from kvsim import text
+from kvsim.launch import plugin
 from kvsim.planning.api_costs import ApiCost
 from kvsim.planning.break_even import TeamCost
 from kvsim.planning.demand import WORKING_DAYS_A_MONTH
 from kvsim.planning.result import CostPoint, KvsimOnlyRule, Plan, PlanFindings, Speed
 from kvsim.report.simulation_wording import describe_latency_target
 from kvsim.report.table import Columns, TextTable
-from kvsim.report.terminal import output_reuse_words, say
+from kvsim.report.terminal import output_reuse_words, print_commands, say
 from kvsim.report.units import dollars, latency, rough_seconds, value_range
 
 _LABEL_WIDTH = 10
@@ -41,7 +42,7 @@ def print_plan(findings: PlanFindings, traces: Sequence[str]) -> None:
         say(plan.title, f"{number}. ")
         if remarks := " ".join([*cautions(plan), headroom_remark(plan)]).strip():
             say(remarks, "   ")
-        _print_commands([*plan.launch, "# To simulate it", simulate_command(plan, traces)])
+        print_commands([*plan.launch, "# To simulate it", simulate_command(plan, traces)])
     if findings.curve:
         say()
         say("Cost against speed, for the first plan with fewer or more GPUs:")
@@ -53,20 +54,17 @@ def print_plan(findings: PlanFindings, traces: Sequence[str]) -> None:
     if findings.plans and findings.plans[0].gpu_range:
         say()
         say(gpu_range_remark(findings.plans[0]))
-        _print_commands(findings.plans[0].gpu_range.benchmark)
+        print_commands(findings.plans[0].gpu_range.benchmark)
     if findings.kvsim_only:
-        remarks = " ".join(kvsim_only_remark(findings, rule) for rule in findings.kvsim_only)
         say()
-        say(f"These rules exist only in kvsim, so no plan uses them. {remarks}")
+        say(kvsim_only_introduction(findings))
+        for rule in findings.kvsim_only:
+            say(kvsim_only_remark(findings, rule), "- ")
+            if rule.plugin_flags:
+                print_commands([rule.plugin_flags])
     say()
     for topic, assumption in assumptions(findings).items():
         say(assumption, f"{topic}:".ljust(_LABEL_WIDTH))
-
-
-def _print_commands(lines: Sequence[str]) -> None:
-    """Print shell lines without wrapping them, so that they can be copied."""
-    for line in lines:
-        print(f"     {text.one_line(line)}")
 
 
 def shown_plans(findings: PlanFindings) -> list[Plan]:
@@ -222,6 +220,15 @@ def gpu_range_remark(plan: Plan) -> str:
             "the file that it writes as --timing:"
         )
     return " ".join(sentences)
+
+
+def kvsim_only_introduction(findings: PlanFindings) -> str:
+    """Return the words before the rules that only kvsim has: how to run them in the first plan, or why one cannot."""
+    rules = findings.kvsim_only
+    introduction = "These rules exist only in kvsim, so no plan uses them."
+    if any(rule.plugin_flags for rule in rules):
+        return f"{introduction} To try one, add its flags to the first plan's line. {plugin.CAUTION}"
+    return f"{introduction} {rules[0].plugin_obstacle}"
 
 
 def kvsim_only_remark(findings: PlanFindings, rule: KvsimOnlyRule) -> str:

@@ -204,6 +204,8 @@ def requirements(findings: ServiceFindings, lever: LeverGain) -> str:
     """Return what one needs to use a lever, such as "a setting" or "8 GPUs, $16 an hour"."""
     if lever.flags == findings.flags:
         return "no change"
+    if lever.needs_plugin:
+        return "kvsim's plug-in"
     if lever.kvsim_only:
         return "new engine code"
     needs = []

@@ -48,6 +48,12 @@ def print_json(document: object) -> None:
     print(json.dumps(document, indent=2, allow_nan=False, default=to_dict))
 
 
+def print_commands(lines: Iterable[str]) -> None:
+    """Print shell lines without wrapping them, so that they can be copied."""
+    for line in lines:
+        print(f"     {text.one_line(line)}")
+
+
 def say_belady_caveat(meta: "Provenance") -> None:
     """Print why Belady is not an upper bound for this model, if it is not. Call this under a table that shows it."""
     if meta.belady_caveat:

@@ -68,12 +68,27 @@ def describe_service(
         renderer_num_workers=setup.renderer_num_workers,
         rust_frontend=setup.rust_frontend,
         limits_sequences=setup.max_num_seqs is not None,
+        rules=_rules(engine),
         stated_settings={
             name: (value, given[name])
             for name in _MAY_LACK_A_FLAG
             if name in given and (value := getattr(engine.setup, name))
         },
     )
+
+
+def _rules(engine: Engine) -> dict[str, str | None]:
+    """Return the GPU's policy, the host's and the admission rule, except for those that change nothing."""
+    rules = {}
+    if engine.policy.overridden:
+        rules["policy"] = engine.policy.spec
+    # Unless it is told otherwise, the host follows the GPU's policy.
+    has_host = any(tier.kind.name == "host" for tier in engine.tiers)
+    if has_host and engine.host_policy and (engine.host_policy.overridden or engine.policy.overridden):
+        rules["host_policy"] = engine.host_policy.spec
+    if engine.admission.overridden:
+        rules["admission"] = engine.admission.spec
+    return rules
 
 
 def client_apis(trace: Trace) -> frozenset[Api]:

@@ -16,6 +16,8 @@ from helpers import sample
 from launching import commands_of, service_of
 from printed_service import environment_for
 from real_server import MODEL
+from virtual_clock import Engine
+from workloads import conversations
 
 from kvsim.launch.checkpoints import Checkpoint, families
 from kvsim.launch.service import DRAFT_MODEL, Api
@@ -33,6 +35,7 @@ SETUPS = {
     "prefill workers": {"prefill_replicas": 2, "replicas": 2, "router": "sticky"},
     "host": {"host_memory": "500GiB"},
     "write-back": {"host_memory": "500GiB", "write_policy": "write-back"},
+    "plug-in": {"policy": "adaptive", "host_policy": "lfu", "admission": "session-gate", "host_memory": "500GiB"},
     "pool": {"shared_pool": "2TiB", "replicas": 2},
     "all tiers": {"host_memory": "500GiB", "shared_pool": "2TiB", "prefill_replicas": 1},
     "limits": {"max_num_seqs": 48, "max_num_batched_tokens": 4096, "max_model_len": 32768, "capacity": 2000},
@@ -156,6 +159,16 @@ def test_vllm_takes_its_lines(divisible_model, checkpoint):
 
     mistyped = listed[0] | {"words": [*listed[0]["words"], "--tool-call-parser", "nonesuch"]}
     assert "refusal" in vllm_arguments.outcome_of(mistyped)
+
+
+def test_the_plugin_starts_with_the_flags_of_a_line():
+    settings = {"model": "llama-3.1-8b", "gpu": "h100", "policy": "lfu", "admission": "session-cap:sessions=3"}
+    (command,) = commands_of(service_of(**settings))
+    additional_config = json.loads(command.value("--additional-config"))
+    engine = Engine(100, scheduler_cls=command.value("--scheduler-cls"), additional_config=additional_config)
+    outcomes = engine.play(conversations(sessions=3, turns=4, longest_answer=1, mean_gap_seconds=1))
+    assert type(engine.scheduler).__module__.startswith("kvsim.")
+    assert all(outcome.finish_us for outcome in outcomes)
 
 
 def test_dynamo_takes_its_lines_for_vllm(divisible_model, checkpoint, tmp_path):

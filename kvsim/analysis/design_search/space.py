@@ -8,6 +8,7 @@ from kvsim.analysis.levers import LEVERS
 from kvsim.analysis.levers.changes import Change, memory_step
 from kvsim.analysis.runner import Runner
 from kvsim.errors import KvsimError
+from kvsim.launch import plugin
 from kvsim.launch.engines import ENGINES
 from kvsim.launch.routers import cache_aware_routers
 from kvsim.serving.config import Setup
@@ -145,6 +146,10 @@ class DesignSpace:
         scenario, change = self._with_choice(design, "write_back", scenario)
         if change:
             changes["write_back"] = change
+        # A rule that the user chose must stay possible, so nothing is added that the plug-in would refuse.
+        is_refused = scenario.service.rules and plugin.obstacle(scenario.service)
+        if is_refused and plugin.is_used(self.runner.scenario(design.layout.setup).service):
+            return None
         return Deployable(scenario=scenario, changes=changes)
 
     def _memory(self, design: Design, scenario: Scenario) -> tuple[str, Change] | None:

@@ -8,7 +8,9 @@ from kvsim.analysis.levers import Lever
 from kvsim.analysis.levers.changes import Change, host_blocks, host_gib
 from kvsim.analysis.runner import Runner
 from kvsim.diagnosis.service.trials import SLICES, TrialResult
+from kvsim.launch import plugin
 from kvsim.launch.lines import changed_flags
+from kvsim.launch.service import Service
 from kvsim.plain import UNLISTED
 from kvsim.provenance import repeating_flags
 from kvsim.serving.config import Setup
@@ -56,6 +58,8 @@ class LeverGain:
     extra_dollars_per_hour: float | None
     engine_flags: dict[str, str]
     kvsim_only: bool
+    needs_plugin: bool
+    """True if the flags for vLLM start kvsim's plug-in, which has not yet been run on a GPU."""
     note: str
     also_tried: list[Candidate]
     flags: list[str]
@@ -146,7 +150,17 @@ def describe_lever(
         extra_dollars_per_hour=extra_gpus * gpu_price if extra_gpus is not None and gpu_price else None,
         engine_flags=changed_flags(today.service, changed.service),
         kvsim_only=change.kvsim_only,
-        note=change.note,
+        needs_plugin=plugin.is_used(changed.service) and changed.service.rules != today.service.rules,
+        note=" ".join(filter(None, [change.note, _plugin_note(today.service, changed.service)])),
         also_tried=also_tried,
         flags=repeating_flags(today.workload.trace, today.seed, changed.setup.given()),
     )
+
+
+def _plugin_note(before: Service, after: Service) -> str:
+    """Return that a change needs vLLM's plug-in, or that the plug-in could not run with it, or else ""."""
+    if after.engine != "vllm" or not after.rules:
+        return ""
+    if after.rules != before.rules:
+        return plugin.obstacle(after) or plugin.CAUTION
+    return plugin.obstacle(after) if plugin.is_used(before) else ""
