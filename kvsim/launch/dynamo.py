@@ -31,6 +31,9 @@ _CACHE_EVENTS_PORT = 5557
 def can_route(service: Service) -> bool:
     if service.router not in _MODES:
         return False
+    # These size the engine's own API servers, which Dynamo does not start.
+    if service.api_server_count or service.renderer_num_workers or service.rust_frontend:
+        return False
     if service.engine != "sglang":
         return True
     # The older SGLang has other flags for data-parallel attention, and cannot speculate with one pool of memory.

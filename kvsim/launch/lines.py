@@ -59,7 +59,7 @@ def changed_flags(before: Service, after: Service) -> dict[str, str]:
 
     The other engine's flags are given too, since a user who named no `--engine` may be running either.
     """
-    changes = {}
+    changes: dict[str, str] = {}
     for name in ENGINES:
         on_engine = (replace(before, engine=name), replace(after, engine=name))
         if name == after.engine or _suits_another_engine(*on_engine):

@@ -46,6 +46,11 @@ def find_real_router(service: Service) -> RealRouter | None:
     return next((router for router in candidates if router.can_route(service)), None)
 
 
+def replaces_api_servers(service: Service) -> bool:
+    """Return whether the service's router tokenizes prompts itself, so that the engine's API servers do not run."""
+    return needs_router(service) and find_real_router(service) is dynamo
+
+
 def cache_aware_routers(service: Service, *, with_a_command: bool = False) -> list[str]:
     """Return the simulated cache-aware routers that a real one would follow for this service's workers and clients."""
     names = []

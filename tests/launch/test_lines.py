@@ -132,6 +132,7 @@ def test_sglang_has_one_pool_for_a_hybrid_model_or_is_simulated_with_less():
     ("settings", "routers"),
     [
         ({"api": Api.CHAT}, {"sglang": "vllm-router", "sticky": "vllm-router", "dynamo": "Dynamo"}),
+        ({"api": Api.MESSAGES, "api_server_count": 4}, {"sticky": "vllm-router"}),
         ({"api": Api.MESSAGES}, {"sticky": "vllm-router", "dynamo": "Dynamo"}),
         ({"engine": "sglang"}, {"sglang": "sglang-router", "sticky": "sglang-router", "dynamo": "Dynamo"}),
         ({"engine": "sglang", "api": Api.RESPONSES}, {"sticky": "vllm-router", "dynamo": "Dynamo"}),

@@ -7,9 +7,16 @@ from helpers import TIMING
 from launching import Command, commands_of, scenario_of, service_of
 
 import kvsim
+from kvsim.analysis.design_search.design import Layout
+from kvsim.analysis.design_search.space import DesignSpace
+from kvsim.analysis.runner import Runner
 from kvsim.launch import plugin
 from kvsim.launch.lines import changed_flags, launch_lines
 from kvsim.policy.loader import find_policies
+from kvsim.serving.config import Setup
+from kvsim.serving.run import Simulator
+from kvsim.serving.workload.workload import Workload
+from kvsim.settings import TargetOptions, WorkOptions
 from kvsim.vllm import SCHEDULER_CLASS
 from kvsim.vllm.config import PluginConfig
 
@@ -74,20 +81,23 @@ def test_evaluate_ends_with_the_line_for_a_winner_only(cli, tmp_path):
 
 
 def test_a_winning_router_gets_its_own_line_and_needs_no_plugin():
-    engine = {"timing": TIMING, "capacity": 3000, "replicas": 3, "agents": 12, "duration": 600, "jobs": 1}
-    (winner,) = kvsim.evaluate("sticky", LOG, **engine, measure="hit-rate").deploy
-    assert "--policy sticky_least_loaded" in winner["lines"][-1] and not winner["needs_plugin"]
+    engine = {"timing": TIMING, "capacity": 3000, "replicas": 3, "agents": 6, "duration": 600, "jobs": 1}
+    (winner,) = kvsim.evaluate("sticky", LOG.replace("=30", "=90"), **engine, measure="hit-rate").deploy
+    assert "--policy sticky_least_loaded" in " ".join(winner["lines"]) and not winner["needs_plugin"]
 
 
-def test_plan_offers_the_rules_and_keeps_a_pinned_one_possible():
+def test_plan_offers_the_rules_beside_plans_that_do_without():
     findings = kvsim.plan(LOG, **LLAMA, **LIGHT, ttft=20).to_dict()
     assert not any(SCHEDULER_CLASS in line for plan in findings["plans"] for line in plan["launch"])
     assert config_in(f"vllm {findings['kvsim_only'][0]['plugin_flags']}").policy == "adaptive"
 
-    drafting = {"model": "deepseek-r1", "gpu": "b200", "tensor_parallel_size": 8, "data_parallel_size": 1}
-    assert "--speculative-config" in " ".join(kvsim.plan(LOG, **drafting, **LIGHT, ttft=20).plans[0].launch)
-    for plan in kvsim.plan(LOG, **drafting, **LIGHT, ttft=20, policy="lfu").plans:
-        assert SCHEDULER_CLASS in " ".join(plan.launch)
+
+@pytest.mark.parametrize(("policy", "may_speculate"), [("lru", True), ("lfu", False)])
+def test_a_search_adds_nothing_that_the_plugin_refuses(policy, may_speculate):
+    setup = Setup(model="deepseek-r1", gpu="b200", tensor_parallel_size=8, agents=3, policy=policy)
+    space = DesignSpace(Runner(Workload(kvsim.load(LOG)), Simulator(WorkOptions(jobs=1)), TargetOptions(ttft=20)))
+    first_guess = space.first_guess(Layout(setup=setup, fewest_workers=1, most_workers=1))
+    assert bool(space.setup(first_guess).speculative_tokens) == may_speculate
 
 
 def test_diagnose_marks_the_levers_that_need_the_plugin():

@@ -40,6 +40,7 @@ SETUPS = {
     "all tiers": {"host_memory": "500GiB", "shared_pool": "2TiB", "prefill_replicas": 1},
     "limits": {"max_num_seqs": 48, "max_num_batched_tokens": 4096, "max_model_len": 32768, "capacity": 2000},
     "fp8": {"kv_dtype": "fp8", "gpu_memory_utilization": 0.85},
+    "api servers": {"api_server_count": 4},
     "longest prefix": {"admission": "longest-prefix"},
     "dynamo": {"replicas": 2, "router": "dynamo", "host_memory": "500GiB", "api": Api.MESSAGES},
     "dynamo with prefill workers": {"prefill_replicas": 1, "router": "dynamo", "shared_pool": "2TiB"},

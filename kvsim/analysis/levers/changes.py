@@ -13,7 +13,7 @@ from kvsim.analysis.targets import too_long_for_the_cache
 from kvsim.errors import KvsimError
 from kvsim.hardware.parallelism import check_parallelism
 from kvsim.launch.engines import ENGINES
-from kvsim.launch.routers import cache_aware_routers, router_notes
+from kvsim.launch.routers import cache_aware_routers, replaces_api_servers, router_notes
 from kvsim.launch.service import GIB
 from kvsim.models.config import DTYPE_BYTES
 from kvsim.policies import FOR_CHECKPOINTS
@@ -311,12 +311,16 @@ def api_servers(today: Scenario) -> list[Change]:
     count = 4 * entry.api_servers
     if not entry.tokenizing_ps or entry.setup.rust_frontend or count > MOST_API_SERVERS:
         return []
+    if replaces_api_servers(today.service):
+        return []
     return [Change(settings={"api_server_count": count}, value=str(count), words=f"{count} API servers a replica")]
 
 
 def rust_frontend(today: Scenario) -> list[Change]:
     """Return vLLM's Rust front end, if tokenizing takes any time. It replaces the Python front end's settings."""
     if not today.engine.entry.tokenizing_ps or today.setup.engine != "vllm" or today.setup.rust_frontend:
+        return []
+    if replaces_api_servers(today.service):
         return []
     return [
         Change(
