@@ -75,7 +75,7 @@ def calibrate_files(
             flags=[*options.flags(), *SelectionOptions(only=dict(only)).flags(), *loading.flags()],
             deployment_flags=measurements.setup.flags(),
             assumptions=measurements.assumptions + server.scenario.hardware.assumptions,
-            warnings=measurements.warnings + wording.doubts(checked_benchmarks, checked_logs, tpot_error),
+            warnings=measurements.warnings + wording.doubts(checked_benchmarks, checked_logs),
         ),
         constants=asdict(constants),
         runs=checked_benchmarks,

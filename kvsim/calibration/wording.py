@@ -58,14 +58,13 @@ def describe_fit(
     )
 
 
-def doubts(benchmarks: Sequence[CheckedBenchmark], logs: Sequence[CheckedLog], tpot_error: Errors | None) -> list[str]:
+def doubts(benchmarks: Sequence[CheckedBenchmark], logs: Sequence[CheckedLog]) -> list[str]:
     """Return warnings if the measurements were too few, or the simulation could not follow them."""
-    if logs:
-        return [doubt for log in logs if (doubt := _doubt_about_log(log))]
-    warnings = []
-    if len(benchmarks) < _MIN_BENCHMARKS:
+    warnings = [doubt for log in logs if (doubt := _doubt_about_log(log))]
+    if not logs and len(benchmarks) < _MIN_BENCHMARKS:
         warnings.append("So few runs settle little. Measure short and long prompts, each at several concurrencies.")
-    if tpot_error and tpot_error.median > _MAX_BENCHMARK_TPOT_ERROR:
+    tpot_ratios = [check.held_out.tpot_ms / check.run.tpot_ms for check in benchmarks if check.held_out]
+    if tpot_ratios and Errors.of(tpot_ratios).median > _MAX_BENCHMARK_TPOT_ERROR:
         warnings.append(
             "The fit carries poorly to runs that it left out. Check that all are of one deployment, that their prompts "
             "share no prefix, and that --max-num-batched-tokens, --max-num-seqs and --capacity are the engine's."

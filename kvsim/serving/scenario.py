@@ -45,17 +45,20 @@ class Lookups:
             self._parts[contract, given] = find_policy(given, contract)
         return self._parts[contract, given]
 
-    def timing(self, path: str) -> Timing:
-        """Return the contents of a `--timing` file."""
-        if path not in self._timings:
-            self._timings[path] = read_timing(path)
-        return self._timings[path]
+    def with_timing_defaults(self, setup: Setup) -> Setup:
+        """Return the set-up with the hardware that its `--timing` file measured, wherever the user named none."""
+        if not (setup.timing and needs_deployment(setup)):
+            return setup
+        if setup.timing not in self._timings:
+            self._timings[setup.timing] = read_timing(setup.timing)
+        coverage = self._timings[setup.timing].coverage
+        return with_measured_hardware(setup, coverage) if coverage else setup
 
     def hardware(self, setup: Setup) -> Hardware:
         """Return the set-up's hardware."""
         # Blank out the settings that do not affect the hardware, so that more set-ups share an entry.
         setup = replace(
-            setup,
+            self.with_timing_defaults(setup),
             policy="",
             host_policy=None,
             disk_policy=None,
@@ -107,8 +110,7 @@ class Scenario:
             if (given := getattr(setup, setting)) is not None:
                 parts[setting] = lookups.part(setting, given)
         _check_workers(setup)
-        if setup.timing and needs_deployment(setup) and (coverage := lookups.timing(setup.timing).coverage):
-            setup = with_measured_hardware(setup, coverage)
+        setup = lookups.with_timing_defaults(setup)
         hardware = lookups.hardware(setup)
         prefill_setup = _prefill_worker_setup(setup, hardware)
         prefill_hardware = None

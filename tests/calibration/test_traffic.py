@@ -129,5 +129,7 @@ def test_logs_that_cannot_show_the_servers_steps(cli, tmp_path):
 
     assert "has a TTFT or a latency for 0 of its requests" in error(rows, COUNTS)
     assert "Give the engine's own --max-model-len" in error(rows, COUNTS + MEASURED, "--max-model-len", 1000)
+    bad_cell = error([*rows[:5], rows[5] | {"prompt_tokens": -1}], COUNTS + MEASURED)
+    assert "line 7" in bad_cell and "vllm bench" not in bad_cell
     two_models = [row | {"model": f"model-{index % 2}"} for index, row in enumerate(rows)]
     assert "requests to 2 models" in error(two_models, [*COUNTS, *MEASURED, "model"])

@@ -13,7 +13,7 @@ from kvsim.hardware.constants import fitted_constants
 from kvsim.hardware.timing_file import read_timing
 from kvsim.planning.step_time_range import benchmark_lines, step_time_range
 from kvsim.serving.config import Setup
-from kvsim.serving.scenario import Scenario
+from kvsim.serving.scenario import Lookups, Scenario
 
 DENSE = Setup(model="llama-3.1-8b", gpu="h100", tensor_parallel_size=1)
 EXPERTS = Setup(model="minimax-m2.5", gpu="b200", tensor_parallel_size=2)
@@ -176,6 +176,7 @@ def test_a_timing_file_supplies_the_hardware_that_is_left_out(follow):
     measured = replace(DENSE, tensor_parallel_size=2, kv_dtype="fp8")
     timing, _ = follow(benchmark_lines(scenario_of(measured), ["prefill"], BATCH), measured)
     assert scenario_of(Setup(), timing=timing).engine.setup == scenario_of(measured, timing=timing).engine.setup
+    assert Lookups().hardware(Setup(gpu="h100", timing=timing)).deployment.placement.tensor_parallel_size == 2
 
 
 @pytest.mark.parametrize("older", [False, True])

@@ -8,6 +8,7 @@ import numpy as np
 
 from kvsim.calibration.benchmarks.reading import OtherFile
 from kvsim.errors import KvsimError
+from kvsim.ingest.detect import NotATrace
 from kvsim.ingest.load import load_trace
 from kvsim.settings import LoadOptions
 from kvsim.trace.trace import Trace
@@ -46,7 +47,7 @@ def _read_log(file: OtherFile, loading: LoadOptions) -> Trace:
         raise KvsimError(f"{file.reason}. A log of requests must be a file of its own, outside any archive or pipe")
     try:
         trace = load_trace((file.name,), loading)
-    except KvsimError as error:
+    except NotATrace as error:
         raise KvsimError(f"{file.reason}. Nor can it be read as a log of requests: {error}") from None
 
     num_timed = np.count_nonzero((trace.ttft > 0) | (trace.duration > 0))
