@@ -19,7 +19,12 @@ from kvsim.diagnosis.cache_levers import CACHE_LEVERS, CacheToday, Saving
 from kvsim.diagnosis.causes import SessionCost, causes_by_request, costliest_sessions, split_causes
 from kvsim.diagnosis.counterfactuals import Counterfactuals
 from kvsim.diagnosis.lifetimes import LOGGED, Ttl, lifetimes_in_use, replay_expiring
-from kvsim.diagnosis.measured.comparison import Comparison, compare_replay, compare_service, with_scraped_capacity
+from kvsim.diagnosis.measured.comparison import (
+    MeasuredComparison,
+    compare_replay,
+    compare_service,
+    with_scraped_capacity,
+)
 from kvsim.diagnosis.measured.verdicts import UNEXPLAINED, contradicts_regime
 from kvsim.diagnosis.regime import RegimeRange, judge, regime_ranges
 from kvsim.diagnosis.service.findings import ServiceFindings, diagnose_service
@@ -61,7 +66,7 @@ class GapCost:
 class DiagnosisFindings:
     """What `kvsim diagnose --json` prints."""
 
-    measured: Comparison | None = field(default=None, metadata=IF_SET)
+    measured: MeasuredComparison | None = field(default=None, metadata=IF_SET)
     """What the real server measured, beside what was simulated, if the log or `--metrics` has any measurement."""
     regime: str
     """The verdict on the cache, or "unexplained". This and the next two fields are those of `regime.Verdict`."""

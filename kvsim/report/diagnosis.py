@@ -2,7 +2,7 @@
 
 from kvsim import text
 from kvsim.diagnosis.findings import DiagnosisFindings
-from kvsim.diagnosis.measured.comparison import Comparison
+from kvsim.diagnosis.measured.comparison import MeasuredComparison
 from kvsim.diagnosis.service.findings import ServiceFindings
 from kvsim.diagnosis.service.remedy import Remedy
 from kvsim.report import cache_wording, measured, service
@@ -29,7 +29,7 @@ def print_diagnosis(findings: DiagnosisFindings) -> None:
         _print_cache(findings)
 
 
-def _print_comparison(comparison: Comparison) -> None:
+def _print_comparison(comparison: MeasuredComparison) -> None:
     say(measured.headline(comparison))
     measured.figures_table(comparison).print()
     if comparison.scraped:
@@ -46,7 +46,7 @@ def _print_comparison(comparison: Comparison) -> None:
     say()
 
 
-def _print_service(findings: ServiceFindings, comparison: Comparison | None) -> None:
+def _print_service(findings: ServiceFindings, comparison: MeasuredComparison | None) -> None:
     say(f"Verdict: {service.headline(findings).lower()}")
     say(" ".join(service.answer(findings, comparison)))
     say()

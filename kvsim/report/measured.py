@@ -4,7 +4,7 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 from kvsim import text
-from kvsim.diagnosis.measured.comparison import Comparison
+from kvsim.diagnosis.measured.comparison import MeasuredComparison
 from kvsim.diagnosis.measured.figures import Figure
 from kvsim.diagnosis.measured.sessions import ShortSession
 from kvsim.report.table import Columns, TextTable
@@ -60,7 +60,7 @@ def _gap(figure: Figure) -> str:
     return f"at least {factor}" if figure.measured_range else factor
 
 
-def figures_table(comparison: Comparison) -> TextTable:
+def figures_table(comparison: MeasuredComparison) -> TextTable:
     """Return the table of each measured figure beside the simulated one."""
     has_both_sources = len({figure.source for figure in comparison.figures}) > 1
 
@@ -78,14 +78,14 @@ def figures_table(comparison: Comparison) -> TextTable:
     return TextTable.of(comparison.figures, columns)
 
 
-def headline(comparison: Comparison) -> str:
+def headline(comparison: MeasuredComparison) -> str:
     """Return whether measured and simulated agree, in one line."""
     if comparison.agrees:
         return "Measured beside simulated: they agree"
     return "Measured beside simulated: they disagree"
 
 
-def _main_gaps(comparison: Comparison) -> str:
+def _main_gaps(comparison: MeasuredComparison) -> str:
     """Return a sentence that gives the main gaps, or "" if there is none."""
     clauses = []
     for name, wording in _WORDINGS.items():
@@ -96,7 +96,7 @@ def _main_gaps(comparison: Comparison) -> str:
     return f"Measured and simulated differ in {' and in '.join(clauses[:_MAX_FIGURES_NAMED])}." if clauses else ""
 
 
-def caution(comparison: Comparison) -> str:
+def caution(comparison: MeasuredComparison) -> str:
     """Return the main gaps, and what they mean for the rest of the report. Call it only if there is a gap."""
     if comparison.withheld_verdict:
         consequence = "All that follows is simulated, and is not how your server behaves: explain the gap first."
@@ -105,7 +105,7 @@ def caution(comparison: Comparison) -> str:
     return f"{_main_gaps(comparison)} {consequence}".lstrip()
 
 
-def scrapes_remark(comparison: Comparison) -> str:
+def scrapes_remark(comparison: MeasuredComparison) -> str:
     """Return what the scrapes cover, or "" if none was given."""
     if not comparison.scraped:
         return ""
@@ -115,7 +115,7 @@ def scrapes_remark(comparison: Comparison) -> str:
     return f"The scrapes cover the {requests} between them."
 
 
-def sessions_remark(comparison: Comparison) -> str:
+def sessions_remark(comparison: MeasuredComparison) -> str:
     """Return a sentence that introduces `sessions_table`."""
     num_sessions = len(comparison.short_sessions)
     remark = f"In {text.count(num_sessions, 'session')}, the reported hits fall short of what the prompts allow."
@@ -124,7 +124,7 @@ def sessions_remark(comparison: Comparison) -> str:
     return remark
 
 
-def sessions_table(comparison: Comparison) -> TextTable:
+def sessions_table(comparison: MeasuredComparison) -> TextTable:
     """Return the table of the sessions whose reported hits fall furthest short."""
     columns: Columns[ShortSession] = {
         "session": lambda row: row.session[:_MAX_SESSION_NAME_LENGTH],

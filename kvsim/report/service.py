@@ -7,7 +7,7 @@ import shlex
 
 from kvsim import text
 from kvsim.analysis.load import LoadPoint
-from kvsim.diagnosis.measured.comparison import Comparison
+from kvsim.diagnosis.measured.comparison import MeasuredComparison
 from kvsim.diagnosis.service.findings import ServiceFindings
 from kvsim.diagnosis.service.gains import LeverGain
 from kvsim.diagnosis.service.limit import AMPLE
@@ -60,7 +60,7 @@ def setup_line(findings: ServiceFindings) -> str:
     return line
 
 
-def answer(findings: ServiceFindings, comparison: Comparison | None) -> list[str]:
+def answer(findings: ServiceFindings, comparison: MeasuredComparison | None) -> list[str]:
     """Return three sentences: how the service does today, the best change without GPUs, and what more GPUs would do.
 
     If requests are rejected, a sentence on that comes first. So does a caution if measurements disagree, and if

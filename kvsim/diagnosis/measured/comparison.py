@@ -4,7 +4,7 @@ from dataclasses import dataclass, field, replace
 
 import numpy as np
 
-from kvsim.diagnosis.measured.explanations import Explanation, explain_gaps
+from kvsim.diagnosis.measured.explanations import GapExplanation, explain_gaps
 from kvsim.diagnosis.measured.figures import (
     Figure,
     cache_size_figure,
@@ -43,14 +43,14 @@ class Scraped:
 
 
 @dataclass(frozen=True, kw_only=True)
-class Comparison:
+class MeasuredComparison:
     """What a server measured, beside what kvsim simulated. It is `measured` in the JSON."""
 
     agrees: bool
     figures: list[Figure]
     withheld_verdict: str | None = None
     """The simulation's own verdict, if the measurements contradict it."""
-    explanations: list[Explanation]
+    explanations: list[GapExplanation]
     short_sessions: list[ShortSession]
     scraped: Scraped | None = field(default=None, metadata=IF_SET)
 
@@ -79,7 +79,7 @@ def compare_replay(
     capacity_blocks: int | None,
     metrics: ServerMetrics | None,
     with_providers: bool,
-) -> Comparison | None:
+) -> MeasuredComparison | None:
     """Set the measured hits beside a replay's. Return None if none were measured."""
     trace = scenario.schedule.trace
     measured = measured_outcomes(trace, with_providers)
@@ -98,7 +98,7 @@ def compare_replay(
 
 def compare_service(
     scenario: ReplayScenario, service: ServiceFindings, setup: Setup, work: WorkOptions, metrics: ServerMetrics | None
-) -> tuple[Comparison | None, ServiceFindings]:
+) -> tuple[MeasuredComparison | None, ServiceFindings]:
     """Set the measurements beside a simulated service. Return that, and the findings without what it contradicts.
 
     A log is compared with a simulation of its own requests. So are scrapes, unless the user named another load.
@@ -143,13 +143,13 @@ def compare_service(
 
 def _comparison(
     scenario: ReplayScenario, pairs: Pairs | None, metrics: ServerMetrics | None, scraped_figures: list[Figure]
-) -> Comparison | None:
+) -> MeasuredComparison | None:
     """Return the comparison of the log's figures and the scrapes', or None if there are none of either."""
     figures = [*(log_figures(pairs) if pairs else []), *scraped_figures]
     if not figures:
         return None
     sessions = short_sessions(pairs) if pairs else []
-    return Comparison(
+    return MeasuredComparison(
         agrees=all(figure.gap == "none" for figure in figures),
         figures=figures,
         explanations=explain_gaps(figures, scenario.schedule.trace, pairs, metrics, sessions),
@@ -158,7 +158,7 @@ def _comparison(
     )
 
 
-def _uneven_load(service: ServiceFindings, figures: list[Figure]) -> Explanation | None:
+def _uneven_load(service: ServiceFindings, figures: list[Figure]) -> GapExplanation | None:
     """Return an explanation if steady agents find nothing wrong, and yet the server's users waited far longer."""
     steady_p90 = service.today.measures.p90_ttft_seconds or 0
     if service.limit != "nothing" or not service.today.agents:
@@ -166,7 +166,7 @@ def _uneven_load(service: ServiceFindings, figures: list[Figure]) -> Explanation
     for figure in figures:
         is_noticeable = figure.name == "p90_ttft_seconds" and figure.measured > steady_p90 + NOTICEABLE_SECONDS
         if is_noticeable and time_gap("ttft_seconds", figure.measured, steady_p90) == "higher":
-            return Explanation(
+            return GapExplanation(
                 cause="uneven_load",
                 words="The log's requests come in bursts, and wait longer than those of the steady agents that the "
                 "verdict rests on. Give --arrivals closed to diagnose the log's own load.",

@@ -32,7 +32,7 @@ _MAX_PROMPT_RATIO = 1.25
 
 
 @dataclass(frozen=True, kw_only=True)
-class Explanation:
+class GapExplanation:
     """Something that would account for a gap. It fits the evidence, and is not proven by it."""
 
     cause: str
@@ -45,7 +45,7 @@ def explain_gaps(
     pairs: Pairs | None,
     metrics: ServerMetrics | None,
     sessions: Sequence[ShortSession],
-) -> list[Explanation]:
+) -> list[GapExplanation]:
     """Return what would explain the gaps among the figures: first those in hits, and then those in times."""
     if all(figure.gap == "none" for figure in figures):
         return []
@@ -57,7 +57,7 @@ def explain_gaps(
         explanations += _lost_hits(pairs, sessions)
     elif computes_more and not explanations:
         explanations.append(
-            Explanation(
+            GapExplanation(
                 cause="lost_hits",
                 words="The server loses hits that the prompts allow. It may get traffic that the trace lacks, its "
                 "router may send a session to several replicas, or clients may change the start of their prompts. A "
@@ -72,7 +72,7 @@ def explain_gaps(
         explanations.append(explanation)
     if not computes_less and first_with_gap(figures, "seconds", "lower"):
         explanations.append(
-            Explanation(
+            GapExplanation(
                 cause="faster_server",
                 words="The server is faster than the simulated one. Check the GPU, --replicas, --weight-dtype and "
                 "--speculative-tokens. If they are right, `kvsim calibrate` fits the step times to your server.",
@@ -81,7 +81,7 @@ def explain_gaps(
     return explanations
 
 
-def _from_scrapes(figures: Sequence[Figure], trace: Trace, metrics: ServerMetrics) -> list[Explanation]:
+def _from_scrapes(figures: Sequence[Figure], trace: Trace, metrics: ServerMetrics) -> list[GapExplanation]:
     """Return the explanations that the scrapes themselves give."""
     words_by_cause = {}
     if metrics.is_caching_off:
@@ -108,10 +108,10 @@ def _from_scrapes(figures: Sequence[Figure], trace: Trace, metrics: ServerMetric
         words_by_cause["preemptions"] = (
             "The server preempts less than the simulation. It has a lighter load, or a lower --max-num-seqs."
         )
-    return [Explanation(cause=cause, words=words) for cause, words in words_by_cause.items()]
+    return [GapExplanation(cause=cause, words=words) for cause, words in words_by_cause.items()]
 
 
-def _lost_hits(pairs: Pairs, sessions: Sequence[ShortSession]) -> list[Explanation]:
+def _lost_hits(pairs: Pairs, sessions: Sequence[ShortSession]) -> list[GapExplanation]:
     """Return why the server computed more: because it lost earlier prompts, or earlier answers, or both."""
     trace = pairs.trace
     if not pairs.sum_with_hits(trace.reported_hit_tokens):
@@ -119,7 +119,7 @@ def _lost_hits(pairs: Pairs, sessions: Sequence[ShortSession]) -> list[Explanati
             "The log reports no hit at all. Either prefix caching is off, or the log has 0 where the server said "
             "nothing: vLLM needs --enable-prompt-tokens-details, and SGLang --enable-cache-report."
         )
-        return [Explanation(cause="caching_off", words=words)]
+        return [GapExplanation(cause="caching_off", words=words)]
 
     lost_tokens = np.maximum(pairs.extra_tokens, 0)
     lost_prompt_tokens = np.where(_misses_earlier_prompts(pairs), lost_tokens, 0)
@@ -132,7 +132,7 @@ def _lost_hits(pairs: Pairs, sessions: Sequence[ShortSession]) -> list[Explanati
             f"{1 - share_in_prompts:.0%} of the lost hits are on each agent's previous answer. A server cannot hit an "
             "answer that comes back changed, as when its reasoning is dropped. --no-output-reuse simulates that."
         )
-        explanations.append(Explanation(cause="answers_not_reused", words=words))
+        explanations.append(GapExplanation(cause="answers_not_reused", words=words))
     return explanations
 
 
@@ -142,14 +142,14 @@ def _misses_earlier_prompts(pairs: Pairs) -> np.ndarray:
     return np.less(trace.reported_hit_tokens + trace.block_size, allowed_hit_tokens(trace))
 
 
-def _lost_prompts(pairs: Pairs, lost_tokens: np.ndarray, sessions: Sequence[ShortSession]) -> Explanation:
+def _lost_prompts(pairs: Pairs, lost_tokens: np.ndarray, sessions: Sequence[ShortSession]) -> GapExplanation:
     """Return the first cause whose pattern fits the tokens that each request lost."""
     explanation = (
         _smaller_cache(pairs, lost_tokens)
         or _one_period(pairs, lost_tokens)
         or _some_sessions(pairs, lost_tokens, sessions)
     )
-    return explanation or Explanation(
+    return explanation or GapExplanation(
         cause="scattered_misses",
         words="The lost hits are spread over sessions and over time, and a smaller cache would lose other ones. A "
         "router that sends a session's requests to several replicas does that, and so does text that changes near "
@@ -157,7 +157,7 @@ def _lost_prompts(pairs: Pairs, lost_tokens: np.ndarray, sessions: Sequence[Shor
     )
 
 
-def _smaller_cache(pairs: Pairs, lost_tokens: np.ndarray) -> Explanation | None:
+def _smaller_cache(pairs: Pairs, lost_tokens: np.ndarray) -> GapExplanation | None:
     """Find the LRU cache that computes as much as the server did. Return it if it misses on the same requests."""
     scenario = pairs.scenario
     lru = builtin("lru")
@@ -186,10 +186,10 @@ def _smaller_cache(pairs: Pairs, lost_tokens: np.ndarray) -> Explanation | None:
         words += " So the provider drops idle prompts sooner than was replayed."
     else:
         words += " So the cache is smaller than was simulated (--capacity), or holds traffic that is not in this log."
-    return Explanation(cause="smaller_cache", words=words)
+    return GapExplanation(cause="smaller_cache", words=words)
 
 
-def _one_period(pairs: Pairs, lost_tokens: np.ndarray) -> Explanation | None:
+def _one_period(pairs: Pairs, lost_tokens: np.ndarray) -> GapExplanation | None:
     """Return an explanation if most of the loss is in one short period, and strikes most sessions that are in it."""
     trace = pairs.trace
     # The shortest span of requests that starts at each request, and holds most of the loss.
@@ -203,14 +203,14 @@ def _one_period(pairs: Pairs, lost_tokens: np.ndarray) -> Explanation | None:
     if lengths[first] > _SHORT_PERIOD_SHARE * len(trace) or sessions_struck <= max(sessions_in_period / 2, 1):
         return None
     start, end = (text.duration(arrival / SECOND) for arrival in trace.arrival[period][[0, -1]])
-    return Explanation(
+    return GapExplanation(
         cause="one_period",
         words=f"Most of the hits were lost between {start} and {end} into the log, by most sessions at once. A restart "
         "does that, and so does a burst of traffic that is not in this log. --since and --until can leave it out.",
     )
 
 
-def _some_sessions(pairs: Pairs, lost_tokens: np.ndarray, sessions: Sequence[ShortSession]) -> Explanation | None:
+def _some_sessions(pairs: Pairs, lost_tokens: np.ndarray, sessions: Sequence[ShortSession]) -> GapExplanation | None:
     """Return an explanation if most of the loss is in a minority of the sessions."""
     trace = pairs.trace
     in_short_session = np.isin(trace.session, [session.number for session in sessions])
@@ -228,12 +228,12 @@ def _some_sessions(pairs: Pairs, lost_tokens: np.ndarray, sessions: Sequence[Sho
     if len(measured_ttft) >= FEWEST_TIMED_REQUESTS:
         measured, simulated = (text.duration(nearest_rank(ttft, 90)) for ttft in (measured_ttft, simulated_ttft))
         words += f" In the other sessions, p90 TTFT is {measured} measured and {simulated} simulated."
-    return Explanation(cause="some_sessions", words=words)
+    return GapExplanation(cause="some_sessions", words=words)
 
 
-def _extra_hits(pairs: Pairs | None) -> Explanation:
+def _extra_hits(pairs: Pairs | None) -> GapExplanation:
     """Return why the server computed less than the simulation. Without a log's hits, only the usual cause is known."""
-    larger_cache = Explanation(
+    larger_cache = GapExplanation(
         cause="larger_cache",
         words="The server keeps prompts that the simulation loses. It may have a larger cache, host memory "
         "(--host-memory), or a router that keeps each session on one replica (--router).",
@@ -247,23 +247,23 @@ def _extra_hits(pairs: Pairs | None) -> Explanation:
     answers = np.clip(reported - allowed_hit_tokens(trace), 0, gained).sum() - never_sent
     kept = gained.sum() - never_sent - answers
     if never_sent >= max(answers, kept):
-        return Explanation(
+        return GapExplanation(
             cause="warm_cache",
             words="The server hit tokens that no earlier request in this log had sent. Its cache was warm before the "
             "log began, or prompts share more than the log shows.",
         )
     if answers >= kept:
-        return Explanation(
+        return GapExplanation(
             cause="reused_answers",
             words="The server also hits each agent's previous answer. --output-reuse simulates that.",
         )
     return larger_cache
 
 
-def _slower(figures: Sequence[Figure], pairs: Pairs | None) -> Explanation | None:
+def _slower(figures: Sequence[Figure], pairs: Pairs | None) -> GapExplanation | None:
     """Return why the server's times are longer although it computes no more, or None if they are not longer."""
     if first_with_gap(figures, "tpot", "higher"):
-        return Explanation(
+        return GapExplanation(
             cause="slower_steps",
             words="The server writes its answers more slowly. Check the GPU, --tensor-parallel-size and "
             "--weight-dtype, and whether it serves traffic that is not in this log. If all are right, `kvsim "
@@ -274,13 +274,13 @@ def _slower(figures: Sequence[Figure], pairs: Pairs | None) -> Explanation | Non
     if pairs and first_with_gap(figures, "ttft", "higher"):
         measured, simulated = (nearest_rank(ttft, 10) or 0 for ttft in pairs.times("ttft_seconds"))
         if time_gap("ttft_seconds", measured, simulated) == "higher":
-            return Explanation(
+            return GapExplanation(
                 cause="fixed_delay",
                 words=f"Even the quickest tenth of the requests wait {text.duration(measured - simulated)} longer for "
                 "a first token. That points to time outside the engine, in a network, gateway or tokenizer, or to a "
                 "queue that never empties. `kvsim calibrate` fits your server's times.",
             )
-    return Explanation(
+    return GapExplanation(
         cause="queueing",
         words="Requests wait longer on the server. It may serve traffic that is not in the trace, have a lower "
         "--max-num-seqs or fewer --replicas, or be slower than estimated, which `kvsim calibrate` corrects.",
