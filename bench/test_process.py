@@ -75,15 +75,15 @@ def test_ctrl_c(report, tmp_path, jobs):
     (tmp_path / "slow.py").write_text(source + "    return total\n")
     script = f"""
 import signal, kvsim
-from kvsim.analysis.compare import Lineup, compare
+from kvsim.analysis.compare import PolicySet, compare
 from kvsim.replay.measures import ReplayScenario
 from kvsim.policy import prepare
 signal.signal(signal.SIGINT, signal.default_int_handler)
 prepare.CROSS_CHECK_REQUESTS = 2
 setup = ReplayScenario.of(kvsim.load())
-lineup = Lineup.of([{str(tmp_path / "slow.py")!r}], setup.schedule, 1, compile=True)
+policy_set = PolicySet.of([{str(tmp_path / "slow.py")!r}], setup.schedule, 1, compile=True)
 print(flush=True)
-compare(setup, lineup, [5000, 6000], jobs={jobs})
+compare(setup, policy_set, [5000, 6000], jobs={jobs})
 """
     pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE}
     process = subprocess.Popen([sys.executable, "-c", script], start_new_session=True, **pipes)

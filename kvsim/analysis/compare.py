@@ -60,10 +60,10 @@ def _builtin_among(policies: Iterable[PolicyFactory], name: str) -> PolicyFactor
 
 
 @dataclass(frozen=True, kw_only=True)
-class Lineup:
+class PolicySet:
     """The policies to compare, compiled where that pays, together with the two references: LRU and Belady."""
 
-    entrants: list[PolicyFactory]
+    requested: list[PolicyFactory]
     """The policies that the caller asked for."""
     lru: PolicyFactory
     belady: PolicyFactory
@@ -75,34 +75,34 @@ class Lineup:
     """Returns a policy ready to replay. It is called only for those that do have to be replayed."""
 
     @classmethod
-    def of(cls, policies: object, schedule: Schedule, replays: int, compile: bool | None = None) -> "Lineup":
+    def of(cls, policies: object, schedule: Schedule, replays: int, compile: bool | None = None) -> "PolicySet":
         """Load the policies and prepare them for replays.
 
         `replays` is how many times each policy will replay the trace. Where `compile` is None, that decides whether
         compiling a policy saves time.
         """
         num_requests = replays * len(schedule.trace)
-        entrants = [prepare(factory, schedule, num_requests, compile) for factory in find_policies(policies)]
+        requested = [prepare(factory, schedule, num_requests, compile) for factory in find_policies(policies)]
 
         def reference(name: str) -> PolicyFactory:
-            factory = _builtin_among(entrants, name)
-            if factory in entrants:
+            factory = _builtin_among(requested, name)
+            if factory in requested:
                 return factory
             # `--compile` forces only the user's policies to be compiled.
             return prepare(factory, schedule, num_requests, False if compile is False else None)
 
-        return cls(entrants=entrants, lru=reference("lru"), belady=reference("belady"))
+        return cls(requested=requested, lru=reference("lru"), belady=reference("belady"))
 
     @classmethod
-    def of_builtins(cls, specs: Sequence[str], schedule: Schedule, replays: int) -> "Lineup":
+    def of_builtins(cls, specs: Sequence[str], schedule: Schedule, replays: int) -> "PolicySet":
         """Prepare built-in policies. Unlike `of`, this never takes a name for the path of a user's file."""
         return cls.of([builtin(spec) for spec in specs], schedule, replays)
 
     @classmethod
     def reusing(
         cls, policies: list[PolicyFactory], schedule: Schedule, replays: int, compile: bool | None, reuse: bool
-    ) -> "Lineup":
-        """Return a lineup whose built-in policies reuse their saved replays, if `reuse` allows it.
+    ) -> "PolicySet":
+        """Return a set whose built-in policies reuse their saved replays, if `reuse` allows it.
 
         Loading numba takes longer than reading every saved replay, so a policy is compiled only once it is needed.
         """
@@ -111,20 +111,20 @@ class Lineup:
         def prepare_late(factory: PolicyFactory) -> PolicyFactory:
             return prepare(factory, schedule, replays * len(schedule.trace), compile)
 
-        lineup = cls(
-            entrants=policies,
+        policy_set = cls(
+            requested=policies,
             lru=_builtin_among(policies, "lru"),
             belady=_builtin_among(policies, "belady"),
             prepare_late=prepare_late,
         )
         if reuse and code_is_as_imported():
-            return replace(lineup, reusable=frozenset(filter(can_be_stored, lineup.all_policies)))
-        return lineup
+            return replace(policy_set, reusable=frozenset(filter(can_be_stored, policy_set.all_policies)))
+        return policy_set
 
     @property
     def all_policies(self) -> list[PolicyFactory]:
         """The requested policies and then the references, each once."""
-        return list(dict.fromkeys([*self.entrants, self.lru, self.belady]))
+        return list(dict.fromkeys([*self.requested, self.lru, self.belady]))
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -181,22 +181,22 @@ class PolicyResult:
 
 
 def _outcomes(
-    scenario: ReplayScenario, lineup: Lineup, capacities: Sequence[int], seed: int, jobs: int | None
+    scenario: ReplayScenario, policy_set: PolicySet, capacities: Sequence[int], seed: int, jobs: int | None
 ) -> dict[tuple[PolicyFactory, int], Outcome]:
     """Return each policy's outcome at each capacity, from a saved replay if there is one, and else from a new one."""
-    tasks = [(factory, capacity) for capacity in capacities for factory in lineup.all_policies]
-    store = StoredReplays(scenario, seed) if lineup.reusable else None
+    tasks = [(factory, capacity) for capacity in capacities for factory in policy_set.all_policies]
+    store = StoredReplays(scenario, seed) if policy_set.reusable else None
     outcomes = {}
     for factory, capacity in tasks:
-        if store and factory in lineup.reusable and (saved := store.load(factory, capacity)):
+        if store and factory in policy_set.reusable and (saved := store.load(factory, capacity)):
             outcomes[factory, capacity] = saved
     missing = [task for task in tasks if task not in outcomes]
     # Policies are compiled before the workers fork, so that each is compiled only once.
-    prepared = {factory: lineup.prepare_late(factory) for factory, _ in missing}
+    prepared = {factory: policy_set.prepare_late(factory) for factory, _ in missing}
 
     def replay_task(task: tuple[PolicyFactory, int]) -> Outcome:
         factory, capacity = task
-        if not lineup.isolated:
+        if not policy_set.isolated:
             return measured_replay(scenario, prepared[factory], capacity, seed)
         # Importing multiprocessing takes longer than a small replay.
         from kvsim.policy.isolation import run_isolated
@@ -211,38 +211,40 @@ def _outcomes(
         missing, parallel_map(replay_task, missing, jobs, "replaying"), strict=True
     ):
         outcomes[factory, capacity] = outcome
-        if store and factory in lineup.reusable:
+        if store and factory in policy_set.reusable:
             store.save(factory, capacity, outcome)
     return outcomes
 
 
 def compare(
-    scenario: ReplayScenario, lineup: Lineup, capacities: Sequence[int], seed: int = 0, jobs: int | None = 1
+    scenario: ReplayScenario, policy_set: PolicySet, capacities: Sequence[int], seed: int = 0, jobs: int | None = 1
 ) -> list[PolicyResult]:
-    """Replay every policy at every capacity. The results are by capacity, and then as in `lineup.all_policies`."""
-    outcomes = _outcomes(scenario, lineup, capacities, seed, jobs)
+    """Replay every policy at every capacity. The results are by capacity, and then as in `policy_set.all_policies`."""
+    outcomes = _outcomes(scenario, policy_set, capacities, seed, jobs)
     results = []
     for capacity in capacities:
         hit_blocks = {}
         measures = {}
-        for factory in lineup.all_policies:
+        for factory in policy_set.all_policies:
             hit_blocks[factory], measures[factory] = outcomes[factory, capacity]
         if scenario.schedule.rules.belady_is_a_bound:
             # The warm-up is included, since Belady is optimal only over the whole trace.
             totals = {factory.name: total(hits) for factory, hits in hit_blocks.items()}
-            check_belady(totals, total(hit_blocks[lineup.belady]), capacity)
-        for factory in lineup.all_policies:
-            row = PolicyRow.of(factory.name, capacity, measures[factory], measures[lineup.lru], measures[lineup.belady])
+            check_belady(totals, total(hit_blocks[policy_set.belady]), capacity)
+        for factory in policy_set.all_policies:
+            row = PolicyRow.of(
+                factory.name, capacity, measures[factory], measures[policy_set.lru], measures[policy_set.belady]
+            )
             results.append(PolicyResult(factory=factory, capacity=capacity, hit_blocks=hit_blocks[factory], row=row))
     return results
 
 
 def requested_rows(
-    scenario: ReplayScenario, lineup: Lineup, capacities: Sequence[int], seed: int = 0, jobs: int | None = 1
+    scenario: ReplayScenario, policy_set: PolicySet, capacities: Sequence[int], seed: int = 0, jobs: int | None = 1
 ) -> list[PolicyRow]:
     """Compare the policies, and return the rows of only those that the caller asked for."""
-    results = compare(scenario, lineup, capacities, seed, jobs)
-    return [result.row for result in results if result.factory in lineup.entrants]
+    results = compare(scenario, policy_set, capacities, seed, jobs)
+    return [result.row for result in results if result.factory in policy_set.requested]
 
 
 def overflow_warnings(rows: Iterable[PolicyRow]) -> list[str]:
@@ -307,18 +309,18 @@ def run_comparison(
         sizes = scenario.capacities(capacities)
         capacity_flag = [blocks_or_inf(size) for size in sizes]
 
-    lineup = Lineup.of(policies, schedule, len(sizes) * num_seeds, work.compile)
-    first_results = compare(scenario, lineup, sizes, work.seed, work.jobs)
-    results = [result for result in first_results if result.factory in lineup.entrants]
+    policy_set = PolicySet.of(policies, schedule, len(sizes) * num_seeds, work.compile)
+    first_results = compare(scenario, policy_set, sizes, work.seed, work.jobs)
+    results = [result for result in first_results if result.factory in policy_set.requested]
     rows_by_seed = [[result.row for result in results]]
     for seed in range(work.seed + 1, work.seed + num_seeds):
-        rows_by_seed.append(requested_rows(with_sessions_reordered(scenario, seed), lineup, sizes, seed, work.jobs))
+        rows_by_seed.append(requested_rows(with_sessions_reordered(scenario, seed), policy_set, sizes, seed, work.jobs))
     results = [
         replace(result, row=PolicyRow.over_seeds([rows[index] for rows in rows_by_seed]))
         for index, result in enumerate(results)
     ]
 
-    names = [factory.name for factory in lineup.entrants]
+    names = [factory.name for factory in policy_set.requested]
     flags = flags_for(policy=names, capacity=capacity_flag) | RowOptions(seeds=num_seeds).given()
     warnings = overflow_warnings(result.row for result in results)
     if num_seeds > 1 and schedule.trace.starts.rule == "recorded":

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field, replace
 
 import numpy as np
 
-from kvsim.analysis.compare import Lineup, check_belady
+from kvsim.analysis.compare import PolicySet, check_belady
 from kvsim.analysis.stack import LruCurve, ReplayedLruCurve, lru_curve
 from kvsim.errors import KvsimError
 from kvsim.plain import UNLISTED
@@ -115,7 +115,7 @@ def _belady_hits(schedule: Schedule, sizes: list[int]) -> dict[int, np.ndarray]:
     Belady evicts what will never be used again before anything else. So once a size has lost nothing that was needed,
     no larger size loses anything either, and those are not replayed.
     """
-    belady = Lineup.of_builtins(["lru"], schedule, len(sizes)).belady
+    belady = PolicySet.of_builtins(["lru"], schedule, len(sizes)).belady
     hits_by_size = {}
     lost_nothing = False
     for size in sorted(sizes):

@@ -13,7 +13,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from kvsim.analysis.compare import Lineup, PolicyResult, compare
+from kvsim.analysis.compare import PolicyResult, PolicySet, compare
 from kvsim.analysis.criteria import (
     BLOCK_HIT_RATE,
     COMPUTED_TOKENS,
@@ -188,7 +188,7 @@ class Bootstrap:
     def of(
         cls,
         scenario: ReplayScenario,
-        lineup: Lineup,
+        policy_set: PolicySet,
         results: Sequence[PolicyResult],
         draws: int = IntervalOptions.draws,
         seed: int = 0,
@@ -209,7 +209,7 @@ class Bootstrap:
 
         def measure(redrawn: ReplayScenario, sizes: list[int], replay_seed: int) -> np.ndarray:
             """Return a row for each policy at each size, with a column for each measure."""
-            rows = [result.row for result in compare(redrawn, lineup, sizes, replay_seed)]
+            rows = [result.row for result in compare(redrawn, policy_set, sizes, replay_seed)]
             return np.array([[criterion.of(row.measures) for criterion in criteria] for row in rows])
 
         def measure_draw(draw: int) -> np.ndarray:
@@ -224,7 +224,7 @@ class Bootstrap:
             return np.stack([(first + second) / 2, first, second], axis=-1)
 
         values = np.array(parallel_map(measure_draw, range(draws), jobs, "drawing sessions"))
-        keys = [(factory, capacity) for capacity in capacities for factory in lineup.all_policies]
+        keys = [(factory, capacity) for capacity in capacities for factory in policy_set.all_policies]
         drawn = {}
         for row, key in enumerate(keys):
             drawn[key] = {criterion: values[:, row, column] for column, criterion in enumerate(criteria)}

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field, replace
 import numpy as np
 
 from kvsim import text
-from kvsim.analysis.compare import Lineup, check_belady
+from kvsim.analysis.compare import PolicySet, check_belady
 from kvsim.diagnosis.counterfactuals import Counterfactuals
 from kvsim.diagnosis.lifetimes import LOGGED, Ttl, lifetimes_in_use, replay_expiring
 from kvsim.diagnosis.regime import limits_hide_each_other
@@ -166,13 +166,13 @@ def better_policy(today: CacheToday) -> Saving | None:
     replays = today.replays
     schedule = replays.scenario.schedule
     names = [FOR_CHECKPOINTS, *today.policies] if schedule.rules.layout else today.policies
-    lineup = Lineup.of_builtins(names, schedule, replays=1)
+    policy_set = PolicySet.of_builtins(names, schedule, replays=1)
     hits_by_policy = {
         factory.name: replay_expiring(schedule, factory, today.capacity, today.ttl, today.seed).hit_blocks
-        for factory in lineup.entrants
+        for factory in policy_set.requested
     }
     if schedule.rules.belady_is_a_bound:
-        belady_hits = total(replay(schedule, lineup.belady, today.capacity).hit_blocks)
+        belady_hits = total(replay(schedule, policy_set.belady, today.capacity).hit_blocks)
         check_belady({name: total(hits) for name, hits in hits_by_policy.items()}, belady_hits, today.capacity)
     best = min(hits_by_policy, key=lambda name: replays.computed_after(hits_by_policy[name]))
     return today.saving(best, f"the {best} policy", replays.computed_after(hits_by_policy[best]))

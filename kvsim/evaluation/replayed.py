@@ -6,7 +6,7 @@ from itertools import cycle
 import numpy as np
 
 from kvsim.analysis.capacity import pressure_capacities
-from kvsim.analysis.compare import Lineup, PolicyResult, PolicyRow, compare, overflow_warnings, requested_rows
+from kvsim.analysis.compare import PolicyResult, PolicyRow, PolicySet, compare, overflow_warnings, requested_rows
 from kvsim.analysis.criteria import REPLAY_CRITERIA
 from kvsim.analysis.intervals import Bootstrap, PairedIntervals, PairedRatio, replay_count
 from kvsim.analysis.stored_replays import delete_oldest_replays
@@ -102,31 +102,33 @@ def evaluate_in_replay(
     baseline = candidacy.baseline
     # `--compile` forces only the candidates to be compiled.
     compile_others = False if work.compile is False else None
-    baseline_lineup = Lineup.reusing([baseline], schedule, num_replays, compile_others, extras.reuse)
-    lineup = replace(
-        baseline_lineup,
-        entrants=[*candidates, baseline],
+    baseline_policy_set = PolicySet.reusing([baseline], schedule, num_replays, compile_others, extras.reuse)
+    policy_set = replace(
+        baseline_policy_set,
+        requested=[*candidates, baseline],
         isolated=True,
-        prepare_late=lambda policy: policy if policy in candidates else baseline_lineup.prepare_late(policy),
+        prepare_late=lambda policy: policy if policy in candidates else baseline_policy_set.prepare_late(policy),
     )
 
     # LRU is replayed afresh here, since a candidate's own time is what it takes beyond LRU's at the same moment.
-    results = compare(scenario, replace(lineup, reusable=lineup.reusable - {lineup.lru}), sizes, seed, jobs)
-    results_of = {policy: [result for result in results if result.factory is policy] for policy in lineup.all_policies}
+    results = compare(scenario, replace(policy_set, reusable=policy_set.reusable - {policy_set.lru}), sizes, seed, jobs)
+    results_of = {
+        policy: [result for result in results if result.factory is policy] for policy in policy_set.all_policies
+    }
     reruns = {candidate: _reruns(schedule, results_of[candidate], seed, jobs) for candidate in candidates}
     with on_other_traffic(side_files(rerun for candidate in candidates for rerun in reruns[candidate])):
-        bootstrap = Bootstrap.of(scenario, lineup, results, work.draws, seed, jobs)
+        bootstrap = Bootstrap.of(scenario, policy_set, results, work.draws, seed, jobs)
     rival_names = (*ONLINE, FOR_CHECKPOINTS) if schedule.rules.layout else ONLINE
     rivals = []
     if extras.rivals:
-        rival_lineup = Lineup.reusing(
+        rival_policy_set = PolicySet.reusing(
             list(map(builtin, rival_names)), schedule, len(sizes), compile_others, extras.reuse
         )
-        rivals = requested_rows(scenario, rival_lineup, sizes, seed, jobs)
+        rivals = requested_rows(scenario, rival_policy_set, sizes, seed, jobs)
 
     def scorecard(candidate: PolicyFactory) -> Scorecard:
         beside_baseline = zip(results_of[candidate], results_of[baseline], strict=True)
-        beside_lru = zip(results_of[candidate], results_of[lineup.lru], strict=True)
+        beside_lru = zip(results_of[candidate], results_of[policy_set.lru], strict=True)
         is_lru = all(np.array_equal(result.hit_blocks, lru.hit_blocks) for result, lru in beside_lru)
         return Scorecard(
             name=candidate.name,
@@ -148,7 +150,7 @@ def evaluate_in_replay(
     def result_at(size_index: int, candidate: PolicyFactory) -> EvaluatedSize:
         result = results_of[candidate][size_index]
         baseline_result = results_of[baseline][size_index]
-        lru_seconds = results_of[lineup.lru][size_index].row.measures.replay_seconds
+        lru_seconds = results_of[policy_set.lru][size_index].row.measures.replay_seconds
         policy_seconds = max(result.row.measures.replay_seconds - lru_seconds, 0)
         rivals_here = [rival for rival in rivals if rival.capacity_blocks == result.row.capacity_blocks]
         num_ahead = sum(lower_is_better(rival) < lower_is_better(result.row) for rival in rivals_here)
@@ -171,10 +173,10 @@ def evaluate_in_replay(
     scorecards = {candidate: scorecard(candidate) for candidate in candidates}
     evaluated = [result_at(size_index, candidate) for size_index in range(len(sizes)) for candidate in candidates]
     warnings = overflow_warnings(size.row for size in evaluated)
-    if not any(result.row.measures.recomputed_tokens for result in results_of[lineup.lru]):
+    if not any(result.row.measures.recomputed_tokens for result in results_of[policy_set.lru]):
         warnings.append("LRU recomputes nothing at these sizes, so no policy can beat it on this trace.")
     if extras.curves:
-        results += compare(scenario, lineup, _sizes_for_the_plot(sizes), seed, jobs)
+        results += compare(scenario, policy_set, _sizes_for_the_plot(sizes), seed, jobs)
     delete_oldest_replays()
     flags = candidacy.flags | work.draws_given()
     if not extras.rivals:

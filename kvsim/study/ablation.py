@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from kvsim.analysis.compare import Lineup, PolicyResult, compare, overflow_warnings
+from kvsim.analysis.compare import PolicyResult, PolicySet, compare, overflow_warnings
 from kvsim.analysis.intervals import BETTER, UNDECIDED, WORSE, Bootstrap, PairedIntervals, replay_count
 from kvsim.cache._cache import Departure
 from kvsim.plain import INLINE
@@ -62,10 +62,10 @@ def ablation(data: StudyTrace) -> ExperimentResult[AblationRow]:
     for scope, trace in data.scopes.items():
         scenario = ReplayScenario.of(trace)
         sizes = SIZES[scope]
-        lineup = Lineup.of_builtins(POLICIES, scenario.schedule, len(sizes) * replay_count(trace))
-        results = compare(scenario, lineup, sizes, jobs=data.jobs)
-        bootstrap = Bootstrap.of(scenario, lineup, results, jobs=data.jobs, pool=data.trace)
-        lru_by_size = {result.capacity: result for result in results if result.factory is lineup.lru}
+        policy_set = PolicySet.of_builtins(POLICIES, scenario.schedule, len(sizes) * replay_count(trace))
+        results = compare(scenario, policy_set, sizes, jobs=data.jobs)
+        bootstrap = Bootstrap.of(scenario, policy_set, results, jobs=data.jobs, pool=data.trace)
+        lru_by_size = {result.capacity: result for result in results if result.factory is policy_set.lru}
         for result in results:
             lru = lru_by_size[result.capacity]
             rows.append(

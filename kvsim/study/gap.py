@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from itertools import zip_longest
 
-from kvsim.analysis.compare import Lineup, compare, overflow_warnings
+from kvsim.analysis.compare import PolicySet, compare, overflow_warnings
 from kvsim.analysis.gaps import GAP_LABELS, by_gap
 from kvsim.replay.measures import ReplayScenario
 from kvsim.stats import ratio
@@ -39,7 +39,7 @@ def gap(data: StudyTrace) -> ExperimentResult[GapRow]:
     findings = []
     for scope, trace in data.scopes.items():
         scenario = ReplayScenario.of(trace)
-        lru = compare(scenario, Lineup.of_builtins(["lru"], scenario.schedule, 1), [capacity])[0]
+        lru = compare(scenario, PolicySet.of_builtins(["lru"], scenario.schedule, 1), [capacity])[0]
         recomputed = by_gap(trace, scenario.ceiling_tokens - scenario.hit_tokens(lru.hit_blocks))
         first_time = by_gap(trace, scenario.input_tokens - scenario.ceiling_tokens)
         total_recomputed = sum(recomputed.values())

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from kvsim.analysis.compare import Lineup
+from kvsim.analysis.compare import PolicySet
 from kvsim.analysis.intervals import NUM_PERIODS, draws_sessions
 from kvsim.parallel import parallel_map
 from kvsim.policy.loader import PolicyFactory
@@ -99,12 +99,12 @@ def hints(data: StudyTrace) -> ExperimentResult[HintRow]:
     scenario = ReplayScenario.of(trace)
     sizes = leaderboard_sizes(data.name, scenario)
     num_redraws = NUM_SESSION_DRAWS if draws_sessions(trace) else 0
-    lineup = Lineup.of_builtins(POLICIES, scenario.schedule, len(sizes) * len(QUALITIES) * (1 + num_redraws))
+    policy_set = PolicySet.of_builtins(POLICIES, scenario.schedule, len(sizes) * len(QUALITIES) * (1 + num_redraws))
 
     def replay_draw(draw: int) -> _ExtraHits:
         """Replay a resampled trace. Draw 0 is the trace itself."""
         drawn_trace = redraw(trace, draw) if draw else trace
-        return _extra_hits(drawn_trace, lineup, sizes, QUALITIES, seed=draw)
+        return _extra_hits(drawn_trace, policy_set, sizes, QUALITIES, seed=draw)
 
     original, *redrawn = parallel_map(replay_draw, range(1 + num_redraws), data.jobs, "hints")
     if redrawn:
@@ -121,7 +121,7 @@ def hints(data: StudyTrace) -> ExperimentResult[HintRow]:
 
     more_tables = {}
     if trace.origin.own_clock:
-        more_tables["hints-held-out"] = _held_out_rows(trace, lineup, sizes)
+        more_tables["hints-held-out"] = _held_out_rows(trace, policy_set, sizes)
     return ExperimentResult(
         question="Suppose that each request could tell the cache when its agent will be back. How accurate must such "
         "hints be, and how many requests must carry one, for eviction to gain? `adaptive` learns how far to trust "
@@ -140,7 +140,9 @@ def hints(data: StudyTrace) -> ExperimentResult[HintRow]:
     )
 
 
-def _extra_hits(trace: Trace, lineup: Lineup, sizes: list[int], qualities: list[HintQuality], seed: int) -> _ExtraHits:
+def _extra_hits(
+    trace: Trace, policy_set: PolicySet, sizes: list[int], qualities: list[HintQuality], seed: int
+) -> _ExtraHits:
     """Replay each policy with each quality of hints, and LRU and Belady without. `seed` draws the hints' errors."""
     period_starts = np.arange(NUM_PERIODS) * len(trace) // NUM_PERIODS
 
@@ -149,8 +151,8 @@ def _extra_hits(trace: Trace, lineup: Lineup, sizes: list[int], qualities: list[
         hits_by_request = [[replay(schedule, policy, size).hit_blocks for size in sizes] for policy in policies]
         return np.add.reduceat(np.array(hits_by_request, np.int64), period_starts, axis=-1)
 
-    lru_hits, belady_hits = hits_by_period(NO_HINTS, lineup.lru, lineup.belady)
-    policy_hits = np.array([hits_by_period(quality, *lineup.entrants) for quality in qualities])
+    lru_hits, belady_hits = hits_by_period(NO_HINTS, policy_set.lru, policy_set.belady)
+    policy_hits = np.array([hits_by_period(quality, *policy_set.requested) for quality in qualities])
     return _ExtraHits(policies=policy_hits - lru_hits, belady=belady_hits - lru_hits)
 
 
@@ -177,9 +179,9 @@ def _rows(
     return rows
 
 
-def _held_out_rows(trace: Trace, lineup: Lineup, sizes: list[int]) -> list[HeldOutHintRow]:
+def _held_out_rows(trace: Trace, policy_set: PolicySet, sizes: list[int]) -> list[HeldOutHintRow]:
     qualities = [NO_HINTS, USUAL, SHUFFLED]
-    gap_closed = _extra_hits(held_out_third(trace), lineup, sizes, qualities, seed=0).gap_closed()
+    gap_closed = _extra_hits(held_out_third(trace), policy_set, sizes, qualities, seed=0).gap_closed()
     return [
         HeldOutHintRow(policy=policy, hints=quality.spec, gap_closed=float(gap_closed[quality_index, policy_index]))
         for policy_index, policy in enumerate(POLICIES)

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 import numpy as np
 
 from kvsim.analysis.capacity import pressure_capacities
-from kvsim.analysis.compare import Lineup, PolicyRow, requested_rows
+from kvsim.analysis.compare import PolicyRow, PolicySet, requested_rows
 from kvsim.parallel import parallel_map
 from kvsim.plain import INLINE
 from kvsim.policies import BUILT_IN
@@ -108,8 +108,8 @@ def leaderboard(data: StudyTrace) -> ExperimentResult[Standing]:
 
 def _replay_policies(scenario: ReplayScenario, specs: list[str], sizes: list[int], jobs: int | None) -> list[PolicyRow]:
     """Return a row for each policy at each size, ordered by size and then by policy."""
-    lineup = Lineup.of_builtins(specs, scenario.schedule, len(sizes))
-    return requested_rows(scenario, lineup, sizes, jobs=jobs)
+    policy_set = PolicySet.of_builtins(specs, scenario.schedule, len(sizes))
+    return requested_rows(scenario, policy_set, sizes, jobs=jobs)
 
 
 def _standings(scenario: ReplayScenario, specs: list[str], sizes: list[int], jobs: int | None) -> list[Standing]:

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass, field
 
-from kvsim.analysis.compare import Lineup, compare
+from kvsim.analysis.compare import PolicySet, compare
 from kvsim.analysis.stack import LruCurve
 from kvsim.errors import KvsimError
 from kvsim.plain import INLINE
@@ -37,10 +37,10 @@ def validate(data: StudyTrace) -> ExperimentResult[ValidationRow]:
     scenario = ReplayScenario.of(data.trace, ReplayOptions(hold="none", partial_block="keep"))
     fast25_size = published.FAST25_TOKENS // data.trace.block_size
     sizes = [size or UNLIMITED for size in published.VALIDATION_SIZES]
-    lineup = Lineup.of_builtins(["lru"], scenario.schedule, len(sizes))
-    results = compare(scenario, lineup, [*sizes, fast25_size])
-    lru = {result.capacity: result.row.measures for result in results if result.factory is lineup.lru}
-    belady = {result.capacity: result.row.measures for result in results if result.factory is lineup.belady}
+    policy_set = PolicySet.of_builtins(["lru"], scenario.schedule, len(sizes))
+    results = compare(scenario, policy_set, [*sizes, fast25_size])
+    lru = {result.capacity: result.row.measures for result in results if result.factory is policy_set.lru}
+    belady = {result.capacity: result.row.measures for result in results if result.factory is policy_set.belady}
     published_rates = published.ARXIV_HIT_RATES if data.name == "mooncake-arxiv" else {}
     stack_distance_curve = LruCurve.of(scenario.schedule)
 

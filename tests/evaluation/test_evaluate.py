@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 
 import kvsim
 from kvsim import Policy
-from kvsim.analysis.compare import Lineup, compare
+from kvsim.analysis.compare import PolicySet, compare
 from kvsim.analysis.intervals import UNDECIDED, Bootstrap
 from kvsim.diagnosis.explain import explain_request
 from kvsim.plain import to_dict
@@ -75,14 +75,16 @@ def test_two_equivalent_random_policies_are_called_different_about_one_time_in_t
 
     from kvsim.trace.trace import Starts
 
-    called, lineup = 0, None
+    called, policy_set = 0, None
     for seed in range(trials):
         trace = kvsim.load(f"synthetic:sessions=30,requests=12,requests_spread=0.3,seed={seed}", stagger=10)
         setup = ReplayScenario.of(replace(trace, starts=Starts()) if draws_of == "time" else trace)
-        lineup = lineup or Lineup.of([Salted(0), Salted(1)], setup.schedule, 1, compile=True)
-        results = compare(setup, lineup, [3000], seed)
+        policy_set = policy_set or PolicySet.of([Salted(0), Salted(1)], setup.schedule, 1, compile=True)
+        results = compare(setup, policy_set, [3000], seed)
         assert results[0].row.measures.hit_blocks != results[2].row.measures.hit_blocks
-        called += Bootstrap.of(setup, lineup, results, seed=seed).against(results[0], results[1]).verdict != UNDECIDED
+        called += (
+            Bootstrap.of(setup, policy_set, results, seed=seed).against(results[0], results[1]).verdict != UNDECIDED
+        )
     print(f"called different in {called} of {trials}")
     # Two standard errors above 5% at the most, and not so rarely that the interval is merely wide.
     assert 0.015 <= called / trials <= 0.05 + 2 * (0.05 * 0.95 / trials) ** 0.5

@@ -5,7 +5,7 @@ import pytest
 from helpers import ROOT, mirrored, mooncake_rows, write_lines
 
 import kvsim
-from kvsim.analysis.compare import Lineup, compare
+from kvsim.analysis.compare import PolicySet, compare
 from kvsim.analysis.intervals import Bootstrap
 from kvsim.replay.measures import ReplayScenario
 from kvsim.study import EXPERIMENTS, StudyTrace
@@ -32,9 +32,9 @@ def test_more_checkpoints_take_more_room_and_superseded_ones_less():
 
 def test_an_interval_does_not_shrink_with_more_draws(agents):
     setup = ReplayScenario.of(agents)
-    lineup = Lineup.of(["lfu"], setup.schedule, 1)
-    lfu, lru, _ = results = compare(setup, lineup, [6000])
-    few, many = (Bootstrap.of(setup, lineup, results, draws).against(lfu, lru) for draws in (20, 320))
+    policy_set = PolicySet.of(["lfu"], setup.schedule, 1)
+    lfu, lru, _ = results = compare(setup, policy_set, [6000])
+    few, many = (Bootstrap.of(setup, policy_set, results, draws).against(lfu, lru) for draws in (20, 320))
     widths = [np.log(each.cost_ratio_high / each.cost_ratio_low) for each in (few, many)]
     # A standard error would be a quarter as wide.
     assert 0.7 < widths[1] / widths[0] < 1.4
