@@ -74,13 +74,13 @@ def paired_ratio(
     baseline: float,
     drawn: np.ndarray,
     baseline_drawn: np.ndarray,
-    freedom: int,
+    degrees_of_freedom: int,
     smoothing: float = _DEFAULT_SMOOTHING,
 ) -> PairedRatio:
     """Return `value / baseline` with its interval and verdict.
 
     `drawn` and `baseline_drawn` hold the measure in each draw: either one value, or a row of three, for the whole draw
-    and for each of its halves. `freedom` is the degrees of freedom of Student's t. `smoothing` is added to numerator
+    and for each of its halves. `degrees_of_freedom` is for Student's t. `smoothing` is added to numerator
     and denominator, so that a draw in which the baseline comes to 0 still has a ratio.
     """
     # The interval is symmetric on a logarithmic scale, because ratios above 1 have a long tail. A count of tokens or
@@ -99,7 +99,7 @@ def paired_ratio(
     ratio = value / baseline if baseline else 1 + value / smoothing
     centre = float(to_scale(ratio if can_be_zero else max(ratio, smoothing)))
     drawn_ratios = (drawn + smoothing) / (baseline_drawn + smoothing)
-    half_width = _margin_of_draws(to_scale(drawn_ratios), freedom)
+    half_width = _margin_of_draws(to_scale(drawn_ratios), degrees_of_freedom)
 
     verdict = UNDECIDED
     if 0 < half_width < abs(centre):
@@ -129,18 +129,18 @@ def _whole_draws(drawn: np.ndarray) -> np.ndarray:
     return drawn if drawn.ndim == 1 else drawn[:, 0]
 
 
-def _margin_of_draws(drawn: np.ndarray, freedom: int) -> float:
+def _margin_of_draws(drawn: np.ndarray, degrees_of_freedom: int) -> float:
     """Return half the width of a measure's interval, from its values in the draws.
 
     Two halves that share no session are independent samples, so half their difference varies as much as the measure
     would on a whole new trace. Whole draws differ only by order and seed, so their spread is a lower limit.
     """
-    margin_of_wholes = margin(_whole_draws(drawn), freedom)
+    margin_of_wholes = margin(_whole_draws(drawn), degrees_of_freedom)
     if drawn.ndim == 1:
         return margin_of_wholes
     half_differences = (drawn[:, 1] - drawn[:, 2]) / 2
     # A half in which nothing was measured gives NaN, which `maximum` passes on, so that there is no verdict.
-    return float(np.maximum(margin_of_wholes, margin(half_differences, freedom)))
+    return float(np.maximum(margin_of_wholes, margin(half_differences, degrees_of_freedom)))
 
 
 def draws_sessions(trace: Trace) -> bool:
@@ -178,8 +178,8 @@ class Bootstrap:
 
     drawn: dict[tuple[PolicyFactory, int], dict[Criterion, np.ndarray]]
     """By policy and capacity, and then by measure: the values in the draws, shaped as `paired_ratio` takes them."""
-    freedom: int
-    """The degrees of freedom of Student's t."""
+    degrees_of_freedom: int
+    """For Student's t."""
     method: str
     """How the draws were made, in words for a report."""
     block_size: int
@@ -230,7 +230,7 @@ class Bootstrap:
             drawn[key] = {criterion: values[:, row, column] for column, criterion in enumerate(criteria)}
         return cls(
             drawn=drawn,
-            freedom=min(draws, trace.sessions) - 1,
+            degrees_of_freedom=min(draws, trace.sessions) - 1,
             method=f"{draws} draws of {trace.sessions:,} sessions and their start times",
             block_size=trace.block_size,
         )
@@ -254,12 +254,12 @@ class Bootstrap:
             drawn[result.factory, result.capacity] = measures
         return cls(
             drawn=drawn,
-            freedom=num_periods - 1,
+            degrees_of_freedom=num_periods - 1,
             method=f"{draws:,} draws of {num_periods} blocks of time",
             block_size=scenario.schedule.trace.block_size,
         )
 
-    def judged(self, criterion: Criterion, result: PolicyResult, baseline: PolicyResult) -> PairedRatio:
+    def paired_ratio(self, criterion: Criterion, result: PolicyResult, baseline: PolicyResult) -> PairedRatio:
         """Compare a policy with a baseline on one measure."""
         return paired_ratio(
             criterion,
@@ -267,16 +267,16 @@ class Bootstrap:
             baseline=criterion.of(baseline.row.measures),
             drawn=self._drawn_values(criterion, result),
             baseline_drawn=self._drawn_values(criterion, baseline),
-            freedom=self.freedom,
+            degrees_of_freedom=self.degrees_of_freedom,
             smoothing=self.block_size if criterion.unit == "tokens" else _DEFAULT_SMOOTHING,
         )
 
     def against(self, result: PolicyResult, baseline: PolicyResult) -> PairedIntervals:
         """Compare a policy with a baseline on recompute cost and on block hit rate."""
-        cost = self.judged(RECOMPUTE_COST, result, baseline)
+        cost = self.paired_ratio(RECOMPUTE_COST, result, baseline)
         gain = BLOCK_HIT_RATE.of(result.row.measures) - BLOCK_HIT_RATE.of(baseline.row.measures)
         drawn_gains = self._drawn_values(BLOCK_HIT_RATE, result) - self._drawn_values(BLOCK_HIT_RATE, baseline)
-        gain_margin = _margin_of_draws(drawn_gains, self.freedom)
+        gain_margin = _margin_of_draws(drawn_gains, self.degrees_of_freedom)
         return PairedIntervals(
             cost_ratio=cost.ratio,
             cost_ratio_low=cost.ratio_low,

@@ -136,7 +136,7 @@ def evaluate_in_replay(
                 *checks_of(candidate, reruns[candidate], training_of[candidate], "replay", "hit"),
                 _belady_check(candidate, schedule),
             ],
-            ratios=[bootstrap.judged(criterion, *pair) for pair in beside_baseline],
+            ratios=[bootstrap.paired_ratio(criterion, *pair) for pair in beside_baseline],
             twin="lru" if is_lru else None,
             oracle_hints=bool(trace.origin.oracle_hints),
             side_files=[] if training_of[candidate] else side_files(reruns[candidate]),
@@ -161,7 +161,9 @@ def evaluate_in_replay(
             row=result.row,
             intervals=bootstrap.against(result, baseline_result),
             judged=scorecards[candidate].ratio(size_index),
-            gave_up=tradeoffs({measure: bootstrap.judged(measure, result, baseline_result) for measure in at_stake}),
+            gave_up=tradeoffs(
+                {measure: bootstrap.paired_ratio(measure, result, baseline_result) for measure in at_stake}
+            ),
             baseline_block_hit_rate=baseline_result.row.measures.block_hit_rate,
             baseline_p99_computed_tokens=baseline_result.row.measures.p99_computed_tokens,
             policy_microseconds_per_request=1e6 * policy_seconds / len(trace),

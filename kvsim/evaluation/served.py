@@ -90,11 +90,11 @@ class EngineDraws(NamedTuple):
     """The simulations behind the intervals.
 
     `measures[draw][setup]` lists the measures of the whole simulation, and then of its halves if the draw has any.
-    `freedom` is the degrees of freedom, and `method` describes the draws to the user.
+    `degrees_of_freedom` is for Student's t, and `method` describes the draws to the user.
     """
 
     measures: list[list[list[ServingMeasures]]]
-    freedom: int
+    degrees_of_freedom: int
     method: str
 
     def values(self, criterion: Criterion, setup: int) -> np.ndarray:
@@ -174,7 +174,7 @@ def evaluate_in_engine(trace: Trace, candidacy: Candidacy, work: IntervalOptions
             measure.of(rows[case, rival].measures),
             draws.values(measure, entries.index((case, candidate))),
             draws.values(measure, entries.index((case, rival))),
-            draws.freedom,
+            draws.degrees_of_freedom,
         )
 
     def judge(case: int, candidate: PolicyFactory, rival: PolicyFactory) -> PairedRatio:

@@ -166,7 +166,10 @@ def called_different(load, measure, traces, rules):
         draws = draw_measures(simulator, workload, setups, 20)
         drawn = [draws.values(criterion, each) for each in range(rules)]
         for a, b in combinations(range(rules), 2):
-            yield paired_ratio(criterion, values[a], values[b], drawn[a], drawn[b], draws.freedom).verdict != UNDECIDED
+            yield (
+                paired_ratio(criterion, values[a], values[b], drawn[a], drawn[b], draws.degrees_of_freedom).verdict
+                != UNDECIDED
+            )
 
 
 @pytest.mark.parametrize(("load", "measure"), [("recorded", "ttft"), ("closed", "p90-ttft"), ("agents", "throughput")])
