@@ -16,7 +16,7 @@ _ENGINE_ONLY_OPTIONS = {
 _REPLAY_ONLY_OPTIONS = {"target", *(option.name for option in ReplayOptions.declared())} - _SHARED_OPTIONS
 
 
-def simulates(options: Iterable[str], for_an_engine: str | None = None, for_a_replay: str | None = None) -> bool:
+def needs_simulation(options: Iterable[str], for_an_engine: str | None = None, for_a_replay: str | None = None) -> bool:
     """Return True if the user gave anything that only a simulated engine has, and False for a replay.
 
     `options` are the names of the options that were given. `for_an_engine` and `for_a_replay` name anything else in

@@ -8,7 +8,7 @@ from kvsim.api.answer import Answer, deliver
 from kvsim.api.arguments import FitArguments
 from kvsim.api.keywords import public_function
 from kvsim.api.load import as_trace
-from kvsim.sizing.by_hit_rate import AgentFit, agents_that_fit, fit_simulates
+from kvsim.sizing.by_hit_rate import AgentFit, agents_that_fit, fit_needs_simulation
 from kvsim.sizing.by_latency import EngineFit, size_engine
 
 if TYPE_CHECKING:
@@ -17,7 +17,9 @@ if TYPE_CHECKING:
 
 def answer_fit(source: Sources, arguments: FitArguments) -> Answer[AgentFit | EngineFit]:
     """Size by latency if the options describe a simulated engine, and otherwise by hit rate."""
-    by_latency = fit_simulates(arguments.setup, arguments.rules, arguments.target, arguments.latency, arguments.costs)
+    by_latency = fit_needs_simulation(
+        arguments.setup, arguments.rules, arguments.target, arguments.latency, arguments.costs
+    )
     trace = as_trace(source, arguments.loading)
     if by_latency:
         engine_fit = size_engine(trace, arguments.setup, arguments.latency, arguments.costs.gpu_price, arguments.work)

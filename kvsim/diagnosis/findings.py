@@ -8,7 +8,7 @@ from pathlib import Path
 import numpy as np
 
 from kvsim.analysis.compare import overflow_warning
-from kvsim.analysis.driver import check_hardware_is_named, simulates
+from kvsim.analysis.driver import check_hardware_is_named, needs_simulation
 from kvsim.analysis.gaps import by_gap
 from kvsim.analysis.levers.changes import BETTER_POLICY
 from kvsim.billing.bill import Bill, ReportedRates, bills, price_warnings, reported_beside, requests_that_gain_by
@@ -137,7 +137,7 @@ def diagnose_all(
     if ttl is not None and not ttl >= 0:
         raise KvsimError(f"--ttl is a number of seconds, 0 or more, not {ttl}")
     if metrics:
-        is_service = simulates(setup.given() | costs.given() | target.given())
+        is_service = needs_simulation(setup.given() | costs.given() | target.given())
         setup = with_scraped_capacity(setup, scenario, metrics, is_service)
     given_options = setup.given() | costs.given() | target.given()
     flags = given_options | flags_for(ttl=ttl, prices=prices)
@@ -146,7 +146,7 @@ def diagnose_all(
     comparison = None
     capacity = setup.capacity
     policies = None
-    if simulates(given_options):
+    if needs_simulation(given_options):
         check_hardware_is_named(setup, given_options)
         service = diagnose_service(scenario.given_trace, setup, work, costs.gpu_price, target)
         comparison, service = compare_service(scenario, service, setup, work, metrics)

@@ -18,7 +18,7 @@ from kvsim.analysis.criteria import (
     THROUGHPUT,
     Criterion,
 )
-from kvsim.analysis.driver import simulates
+from kvsim.analysis.driver import needs_simulation
 from kvsim.errors import KvsimError
 from kvsim.policy.loader import EVICTION, Contract, PolicyFactory, find_policies, find_policy, named_policies
 from kvsim.policy.rule_contracts import PARTS, ROUTING
@@ -41,7 +41,7 @@ class Candidacy:
     rules: ReplayOptions
     setups: list[Setup]
     """The set-ups to judge them in. A replay uses only their capacities."""
-    simulates: bool
+    needs_simulation: bool
     """True to judge them in an engine, and False in a replay."""
     flags: Flags
     target: TargetOptions
@@ -90,7 +90,7 @@ def find_candidates(
         needs_an_engine = f"--measure {measure}"
     if measure in REPLAY_CRITERIA.keys() - ENGINE_CRITERIA:
         needs_a_replay = f"--measure {measure}"
-    in_an_engine = simulates([*given, *rules.given()], needs_an_engine, needs_a_replay)
+    in_an_engine = needs_simulation([*given, *rules.given()], needs_an_engine, needs_a_replay)
 
     if in_an_engine:
         if contract == ROUTING and max(setup.replicas for setup in setups) == 1:
@@ -108,7 +108,7 @@ def find_candidates(
         criterion=criterion,
         rules=rules,
         setups=setups,
-        simulates=in_an_engine,
+        needs_simulation=in_an_engine,
         flags=given | flags_for(baseline=None if baseline is None else baseline_factory, measure=measure, tier=tier),
         target=target,
     )

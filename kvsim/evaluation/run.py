@@ -13,7 +13,7 @@ Findings = ReplayFindings | EngineFindings
 
 def run_evaluation(trace: Trace, candidacy: Candidacy, work: IntervalOptions, extras: ReplayExtras) -> Findings:
     """Judge the candidates. `extras` apply only if they are judged in a replay."""
-    if candidacy.simulates:
+    if candidacy.needs_simulation:
         return evaluate_in_engine(trace, candidacy, work)
     return evaluate_in_replay(trace, candidacy, work, extras)
 

@@ -8,7 +8,7 @@ import numpy as np
 
 from kvsim.analysis.boundary import boundary
 from kvsim.analysis.curve import parse_rate
-from kvsim.analysis.driver import check_hardware_is_named, simulates
+from kvsim.analysis.driver import check_hardware_is_named, needs_simulation
 from kvsim.analysis.evidence import check_evidence
 from kvsim.errors import KvsimError
 from kvsim.parallel import parallel_map
@@ -135,7 +135,7 @@ class LiveSessions:
         return ratio(total(hit_blocks[measured]), total(schedule.chains.length[measured])) or 0.0
 
 
-def fit_simulates(
+def fit_needs_simulation(
     setup: Setup, rules: ReplayOptions, rate: float | str | None, latency: TargetOptions, price: PriceOptions
 ) -> bool:
     """Return True to size by latency, and False to size by hit rate. Raise KvsimError if a needed flag is missing."""
@@ -143,7 +143,7 @@ def fit_simulates(
     given = [*replace(setup, max_gap=None).given(), *rules.given(), *latency.given(), *price.given()]
     if rate is not None:
         given.append("target")
-    if not simulates(given):
+    if not needs_simulation(given):
         if setup.capacity is None:
             raise KvsimError("give --capacity, to fit a hit rate; or --gpu and --ttft, to fit a latency")
         return False

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from kvsim.analysis.driver import simulates
+from kvsim.analysis.driver import needs_simulation
 from kvsim.errors import KvsimError
 from kvsim.files import check_writable
 from kvsim.overwrite import inputs_protected, will_write
@@ -93,7 +93,7 @@ def _simulates(settings: Mapping[str, object]) -> bool:
     option_names = sorted(PLURALS.get(key, key) for key in keys)
     asks_for_an_engine = 'command = "simulate"' if command == "simulate" else None
     asks_for_a_replay = 'command = "run"' if command == "run" else None
-    return simulates(option_names, asks_for_an_engine, asks_for_a_replay)
+    return needs_simulation(option_names, asks_for_an_engine, asks_for_a_replay)
 
 
 def run_sweep(spec: GridSpec, out: str | Path | None, work: WorkOptions, client: "Client | str | None") -> SweepResult:
