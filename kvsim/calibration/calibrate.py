@@ -94,7 +94,7 @@ def _read(paths: Iterable[str | Path], options: Setup, only: Mapping[str, str], 
     """Return the benchmarks and the logs in the files, each with its simulated server. Raise if there are none."""
     files = read_benchmarks(paths, speculates=options.speculative_tokens > 0)
     # A benchmark's folder may also hold the records of the same requests, which must not count twice.
-    candidates = [file for file in files.other_files if file.named or not files.benchmarks]
+    candidates = [file for file in files.other_files if file.named_by_user or not files.benchmarks]
     log_files = read_logs(candidates, loading)
     passed_over = log_files.passed_over + [file.reason for file in files.other_files if file not in candidates]
     warnings = list(files.warnings)

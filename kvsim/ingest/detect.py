@@ -127,10 +127,10 @@ def _is_broken_trace(source: Source) -> bool:
 
 def check_may_be_trace(source: Source) -> None:
     """Raise NotATrace for a workbook, and for a document or tool output that the user did not name."""
-    saved_output = not _SAVED_OUTPUT_FOLDERS.isdisjoint(source.place[-3:-1])
-    if not source.named and (saved_output or _DOCUMENT_NAME.search(source.name)):
+    saved_output = not _SAVED_OUTPUT_FOLDERS.isdisjoint(source.path_parts[-3:-1])
+    if not source.named_by_user and (saved_output or _DOCUMENT_NAME.search(source.name)):
         raise NotATrace(source.name, "a document, or a tool's saved output", like_data=False)
-    if not source.named and _SIDE_FILE_NAME.search(source.name):
+    if not source.named_by_user and _SIDE_FILE_NAME.search(source.name):
         raise NotATrace(source.name, "it holds no call that the log beside it lacks", like_data=False)
     if source.is_workbook:
         raise NotATrace(
@@ -203,7 +203,7 @@ def detect(
     other file must be detected as that format.
     """
     reader: type[Reader]
-    if forced and source.named:
+    if forced and source.named_by_user:
         reader = forced
         seen: list[Record] = []
     else:
@@ -274,7 +274,7 @@ def _reader_for_row(source: Source, row: Row, user_columns: UserColumns) -> type
     reader = format_of(row)
     if user_columns:
         return _reader_with_user_columns(row, user_columns, reader)
-    if reader is TableReader and not source.named:
+    if reader is TableReader and not source.named_by_user:
         # Many logs that are not traces have a time and a "text". Ask for more signs of a request.
         columns = layout_of(tuple(row.fields), (), numeric_names([row])).columns
         has_vague_name = columns.get("text", "").lower() in ("text", "input")
@@ -328,7 +328,7 @@ def _explain_no_format(source: Source, seen: list[Record], user_columns: UserCol
     if not broken:
         return NotATrace(source.name, "the file is empty, or has a header and no rows", like_data=False)
     place, error = broken[0]
-    if _is_broken_trace(source) and not source.named:
+    if _is_broken_trace(source) and not source.named_by_user:
         if isinstance(error, CutOff) and not source.name.endswith(".json"):
             return NotATrace(place, "its only line is cut off", like_data=True)
         return BrokenTrace(broken)

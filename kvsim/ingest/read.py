@@ -76,13 +76,13 @@ def read_files(name: str, paths: Sequence[str | Path], options: ReadOptions) -> 
 
     def read_inputs(assembler: _TraceAssembler) -> None:
         for source in open_sources(paths):
-            assembler.is_one_file = source.named and len(paths) == 1
+            assembler.is_one_file = source.named_by_user and len(paths) == 1
             try:
                 assembler.read_source(source)
             except NotATrace as error:
                 # A pattern such as *.jsonl may name an empty file among the others, and that is no mistake.
                 is_empty_among_others = len(paths) > 1 and not source.head.strip() and not source.is_workbook
-                if source.named and not is_empty_among_others:
+                if source.named_by_user and not is_empty_among_others:
                     raise
                 assembler.pass_over(error)
 
@@ -103,7 +103,7 @@ def _from_file(trace: Trace, file: str) -> Trace:
 
 def read_frame(frame: "DataFrame", options: ReadOptions) -> Trace:
     """Return the trace in a pandas DataFrame."""
-    source = Source(name="DataFrame", place=(), named=True)
+    source = Source(name="DataFrame", path_parts=(), named_by_user=True)
 
     def read_inputs(assembler: _TraceAssembler) -> None:
         assembler.read_records(source, frame_records(frame), unit="row")
@@ -155,8 +155,10 @@ def _mixed_formats(reader: Reader, other_format: type[Reader]) -> TraceError:
 
 def _agent_folder(log: Source) -> _Folder:
     """Return the folder that an agent's log shows to be the agent's: one such as ~/.claude, or else the log's own."""
-    depth = next((index + 1 for index, part in enumerate(log.place) if part in AGENTS_FOLDERS), len(log.place) - 1)
-    return log.place[:depth]
+    depth = next(
+        (index + 1 for index, part in enumerate(log.path_parts) if part in AGENTS_FOLDERS), len(log.path_parts) - 1
+    )
+    return log.path_parts[:depth]
 
 
 def _without_measurements(converted: Trace) -> Trace:
@@ -221,7 +223,7 @@ class _TraceAssembler:
         with open_parquet(source) as file:
             if METADATA_KEY not in (file.schema_arrow.metadata or {}):
                 self.read_records(source, parquet_records(file, source), unit="row")
-            elif self.forced and not source.named:
+            elif self.forced and not source.named_by_user:
                 raise NotATrace(source.name, f"it is a converted trace, not {self.forced.name}", like_data=True)
             else:
                 self.converted.append(_from_file(read_stored(file, self.name, source.name), source.name))
@@ -284,8 +286,10 @@ class _TraceAssembler:
         if reader_class is TableReader:
             if self._is_stray(source):
                 raise _stray_table(source)
-            self.tables.append(Source(name=source.name, place=source.place, named=source.named))
-        elif reader_class.is_agent_log and not source.named:
+            self.tables.append(
+                Source(name=source.name, path_parts=source.path_parts, named_by_user=source.named_by_user)
+            )
+        elif reader_class.is_agent_log and not source.named_by_user:
             self.agent_folders.add(_agent_folder(source))
         if reader_class not in self.readers:
             options = replace(self.options, block_size=self.options.block_size or self.hindsight.block_size)
@@ -295,7 +299,9 @@ class _TraceAssembler:
 
     def _is_stray(self, table: Source) -> bool:
         """Return whether a table lies among an agent's logs, where it is more likely the agent's work than a trace."""
-        return not table.named and any(table.place[:depth] in self.agent_folders for depth in range(len(table.place)))
+        return not table.named_by_user and any(
+            table.path_parts[:depth] in self.agent_folders for depth in range(len(table.path_parts))
+        )
 
     def _drop_stray_tables(self) -> None:
         """Leave out the tables that were read before the agent's logs that they lie among."""

@@ -43,9 +43,9 @@ class Source:
     # What messages call the file.
     name: str
     # The parts of its path, through any archives. Files are put in name order by these.
-    place: tuple[int | str, ...]
+    path_parts: tuple[int | str, ...]
     # Whether the user named this very file, and not just a folder or archive that holds it.
-    named: bool
+    named_by_user: bool
     # The whole content, and a copy of its first HEAD_BYTES.
     stream: IO[bytes] = field(default_factory=io.BytesIO)
     head: bytes = b""
@@ -201,7 +201,11 @@ def open_sources(paths: Iterable[str | Path]) -> Iterator[Source]:
                         continue
                     is_named = file == Path(path)
                     source = Source(
-                        name=str(file), place=file.absolute().parts, named=is_named, stream=stream, path=file
+                        name=str(file),
+                        path_parts=file.absolute().parts,
+                        named_by_user=is_named,
+                        stream=stream,
+                        path=file,
                     )
                     yield from _unwrap(source, _ExpansionLimit(str(file), file.stat().st_size), depth=0)
             except OSError as error:
@@ -211,7 +215,9 @@ def open_sources(paths: Iterable[str | Path]) -> Iterator[Source]:
 def _open_pipe(name: str, stream: IO[bytes]) -> Iterator[Source]:
     """Yield the plain files in what a pipe delivers."""
     limit = _ExpansionLimit(name, input_bytes=0)
-    source = Source(name=name, place=(name,), named=True, stream=_stream(name, lambda: limit.read_pipe(stream)))
+    source = Source(
+        name=name, path_parts=(name,), named_by_user=True, stream=_stream(name, lambda: limit.read_pipe(stream))
+    )
     yield from _unwrap(source, limit, depth=0)
 
 
@@ -279,7 +285,12 @@ def _member(archive: Source, name: str, stream: IO[bytes]) -> Source | None:
     parts = tuple(part for part in name.split("/") if part != ".")
     if any(map(_is_hidden, parts)):
         return None
-    return Source(name=f"{archive.name}/{'/'.join(parts)}", place=archive.place + parts, named=False, stream=stream)
+    return Source(
+        name=f"{archive.name}/{'/'.join(parts)}",
+        path_parts=archive.path_parts + parts,
+        named_by_user=False,
+        stream=stream,
+    )
 
 
 def _tar_members(source: Source) -> Iterator[Source]:

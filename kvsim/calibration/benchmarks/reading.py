@@ -35,7 +35,7 @@ class OtherFile:
     """A file that holds no benchmarks."""
 
     name: str
-    named: bool
+    named_by_user: bool
     """True if the user named this very file, and False if it was in a folder."""
     reason: str
 
@@ -58,7 +58,7 @@ def read_benchmarks(paths: Iterable[str | Path], speculates: bool = False) -> Be
     other_files = []
     places_by_reason = defaultdict(list)
     for source in open_sources(paths):
-        if not source.named and not _DATA_FILE_NAME.search(source.name):
+        if not source.named_by_user and not _DATA_FILE_NAME.search(source.name):
             continue
         try:
             for record in records_in(source):
@@ -69,7 +69,7 @@ def read_benchmarks(paths: Iterable[str | Path], speculates: bool = False) -> Be
                 else:
                     benchmarks.append(_from_table_row(record))
         except NoBenchmarks as error:
-            other_files.append(OtherFile(name=source.name, named=source.named, reason=str(error)))
+            other_files.append(OtherFile(name=source.name, named_by_user=source.named_by_user, reason=str(error)))
 
     warnings = []
     for reason, places in places_by_reason.items():

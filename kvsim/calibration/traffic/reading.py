@@ -35,7 +35,7 @@ def read_logs(files: Sequence[OtherFile], loading: LoadOptions) -> LogFiles:
         try:
             traces[file.name] = _read_log(file, loading)
         except KvsimError as error:
-            if file.named:
+            if file.named_by_user:
                 raise
             passed_over.append(str(error))
     return LogFiles(traces=traces, passed_over=passed_over)

@@ -121,7 +121,7 @@ class ClaudeCodeReader(CountedReader):
         Older logs do not name subagents. There the line's own id is returned, and `_owner` later follows the parent
         links to the subagent's first line.
         """
-        if row.word("isSidechain") != "true" and "subagents" not in self.files[-1].place[-3:]:
+        if row.word("isSidechain") != "true" and "subagents" not in self.files[-1].path_parts[-3:]:
             return None
         if agent_id := row.label("agentId"):
             return agent_id

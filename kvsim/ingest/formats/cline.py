@@ -78,8 +78,8 @@ class ClineReader(CountedReader):
 
     def open(self, source: Source, unit: str, first_rows: list[Row]) -> None:
         super().open(source, unit, first_rows)
-        folder = source.place[:-1]
-        name = str(folder[-1]) if source.place[-1] in _TASK_FILES else PurePath(source.name).stem
+        folder = source.path_parts[:-1]
+        name = str(folder[-1]) if source.path_parts[-1] in _TASK_FILES else PurePath(source.name).stem
         self.tasks.append(_Task(session=(folder, name), folder=folder))
 
     def read(self, row: Row) -> None:

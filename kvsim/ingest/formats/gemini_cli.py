@@ -57,7 +57,7 @@ class GeminiCliReader(CountedReader):
         self.session = row.label("sessionId")
         self.agent = None
         # A subagent's log lies in a folder that is named after its parent's session.
-        path = self.files[-1].place
+        path = self.files[-1].path_parts
         if row.word("kind") == "subagent" and len(path) > 1 and path[-2] != "chats":
             self.agent = self.session or None
             self.session = str(path[-2])

@@ -42,7 +42,7 @@ class InputFile(NamedTuple):
     """A file that was read. `name` and `place` are those of its Source, and `unit` is "line" or "row"."""
 
     name: str
-    place: tuple[int | str, ...]
+    path_parts: tuple[int | str, ...]
     unit: str
 
 
@@ -130,7 +130,7 @@ class Reader:
     def open(self, source: Source, unit: str, first_rows: list[Row]) -> None:
         """Start on the next file. `unit` is "line" or "row", and `first_rows` are those that detection sampled."""
         self.builder.file = len(self.files)
-        self.files.append(InputFile(source.name, source.place, unit))
+        self.files.append(InputFile(source.name, source.path_parts, unit))
 
     def complete(self) -> None:
         """Add the requests that could not be added until all the files were read."""
@@ -252,7 +252,7 @@ class Reader:
 
     def file_rank(self) -> np.ndarray:
         """Return each file's position in name order, so that the order of reading changes no result."""
-        return np.argsort(sorted(range(len(self.files)), key=lambda file: self.files[file].place))
+        return np.argsort(sorted(range(len(self.files)), key=lambda file: self.files[file].path_parts))
 
     def finish(self) -> Trace:
         """Return the trace of all the rows read, or raise NoRequest if they held none."""
