@@ -15,7 +15,7 @@ from kvsim.plain import to_dict
 from kvsim.policy.caches import KeepingFactory
 from kvsim.policy.rule_contracts import PARTS, TIER_POLICY_SETTINGS
 from kvsim.serving.config import SIZES, Setup
-from kvsim.serving.measures import listed
+from kvsim.serving.measures import per_request_table
 from kvsim.serving.run import Simulator
 from kvsim.serving.scenario import Scenario
 from kvsim.serving.summary import Simulation
@@ -53,7 +53,7 @@ class SimulationFrame(pandas.DataFrame):
         `unfinished` adds the requests that were still waiting or running at the end.
         """
         result = result_at(self._simulation.results, row)
-        frame = pandas.DataFrame(listed(result.arrivals, unfinished))
+        frame = pandas.DataFrame(per_request_table(result.arrivals, unfinished))
         frame.attrs.update(self.attrs)
         return frame
 

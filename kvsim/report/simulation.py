@@ -19,7 +19,7 @@ from kvsim.report.table import TextTable
 from kvsim.report.terminal import output_reuse_words, say
 from kvsim.report.units import latency, value_range
 from kvsim.serving.config import SIZES, Setup
-from kvsim.serving.measures import SourceMeasures, listed
+from kvsim.serving.measures import SourceMeasures, per_request_table
 from kvsim.serving.run import SimulationRow
 from kvsim.serving.sessions import STALL_SECONDS
 from kvsim.serving.summary import Simulation, SimulationSummary
@@ -40,7 +40,7 @@ def write_outputs(
         labels = {"simulated": True, "output_reuse": simulation.meta.provenance.output_reuse}
         if simulation.meta.provenance.synthetic:
             labels["synthetic"] = True
-        write_table(per_request, [{**listed(simulation.results[0].arrivals, unfinished), **labels}])
+        write_table(per_request, [{**per_request_table(simulation.results[0].arrivals, unfinished), **labels}])
     if plot:
         # Importing matplotlib takes longer than many simulations.
         from kvsim.report.simulation_plots import plot_simulation

@@ -241,7 +241,7 @@ def per_request(served: Served) -> dict[str, np.ndarray]:
     return columns
 
 
-def listed(requests: dict[str, np.ndarray], unfinished: bool = False) -> dict[str, np.ndarray]:
+def per_request_table(requests: dict[str, np.ndarray], unfinished: bool = False) -> dict[str, np.ndarray]:
     """Return the finished requests' rows of the columns from `per_request`.
 
     With `unfinished`, return every row instead, with a column `finished` and NaN for what was not known by the end.

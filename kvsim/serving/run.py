@@ -19,10 +19,10 @@ from kvsim.serving.measures import (
     NO_TARGET,
     ServingMeasures,
     SourceMeasures,
-    listed,
     measure,
     measure_sources,
     per_request,
+    per_request_table,
 )
 from kvsim.serving.scenario import Lookups, Scenario
 from kvsim.serving.sessions import on_an_idle_engine
@@ -97,7 +97,7 @@ class Simulated:
     @property
     def requests(self) -> dict[str, np.ndarray]:
         """The per-request columns of the requests that finished."""
-        return listed(self.arrivals)
+        return per_request_table(self.arrivals)
 
 
 def setting_columns(scenario: Scenario) -> dict[str, object]:
