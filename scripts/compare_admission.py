@@ -23,7 +23,7 @@ from kvsim.policy.rule_contracts import ADMISSION
 from kvsim.report.table import TextTable
 from kvsim.serving.config import Setup
 from kvsim.serving.run import SimulationRow, Simulator
-from kvsim.serving.seeds import over_seeds
+from kvsim.serving.seeds import combine_seeds
 from kvsim.serving.workload.workload import Workload
 from kvsim.settings import TargetOptions, WorkOptions
 
@@ -254,7 +254,7 @@ def setup_with_rule(rule: str, setup: Setup, workload: Workload, simulator: Simu
 
 def table_row(rule: str, by_seed: list[SimulationRow]) -> TableRow:
     """Return a rule's row, from its simulation with each seed."""
-    mean = over_seeds(by_seed)
+    mean = combine_seeds(by_seed)
     measures = mean.measures
     num_served = measures.requests - measures.rejected - measures.unfinished
     return {

@@ -152,7 +152,7 @@ class PolicyRow:
         )
 
     @classmethod
-    def over_seeds(cls, rows: Sequence["PolicyRow"]) -> "PolicyRow":
+    def combine_seeds(cls, rows: Sequence["PolicyRow"]) -> "PolicyRow":
         """Return the mean of one policy's rows at one capacity, with 95% intervals. Ratios are taken seed by seed."""
         if len(rows) == 1:
             return rows[0]
@@ -316,7 +316,7 @@ def run_comparison(
     for seed in range(work.seed + 1, work.seed + num_seeds):
         rows_by_seed.append(requested_rows(with_sessions_reordered(scenario, seed), policy_set, sizes, seed, work.jobs))
     results = [
-        replace(result, row=PolicyRow.over_seeds([rows[index] for rows in rows_by_seed]))
+        replace(result, row=PolicyRow.combine_seeds([rows[index] for rows in rows_by_seed]))
         for index, result in enumerate(results)
     ]
 

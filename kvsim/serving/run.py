@@ -59,7 +59,7 @@ class SimulationRow:
     tier_bounds: Mapping[str, float | None] = field(default_factory=dict, metadata=INLINE)
     """What each tier held and what it could have, from `analysis/tier_bound.py`, if that was asked for."""
     intervals: Mapping[str, float | None] = field(default_factory=dict, metadata=INLINE)
-    """The measures' confidence intervals, if `over_seeds` made this row from several seeds."""
+    """The measures' confidence intervals, if `combine_seeds` made this row from several seeds."""
     by_source: list[SourceMeasures] | None = field(default=None, metadata=IF_SET)
     """The measures of each source's own requests, if the trace has several sources and they were asked for."""
 

@@ -18,7 +18,7 @@ Measures = TypeVar("Measures", bound="DataclassInstance")
 _VARYING_FIELDS = ("duration_seconds", "warmup_seconds", "mean_plays_per_session", "max_plays_per_session")
 
 
-def over_seeds(rows: Sequence[SimulationRow]) -> SimulationRow:
+def combine_seeds(rows: Sequence[SimulationRow]) -> SimulationRow:
     """Return one row for several seeds' rows.
 
     Counts are summed, and a maximum is the largest of all. Any other measure is a mean, with its 95% interval.

@@ -14,7 +14,7 @@ from kvsim.serving.engine.spec import Engine
 from kvsim.serving.measures import NO_TARGET
 from kvsim.serving.run import Simulated, SimulationRow, Simulator
 from kvsim.serving.scenario import Scenario
-from kvsim.serving.seeds import over_seeds
+from kvsim.serving.seeds import combine_seeds
 from kvsim.serving.tiers import TIERS
 from kvsim.serving.workload.compaction import summary_blocks
 from kvsim.serving.workload.workload import Workload
@@ -100,7 +100,7 @@ def run_simulation(
     results = []
     for start in range(0, len(seeded_results), rows.seeds):
         of_one_setup = seeded_results[start : start + rows.seeds]
-        row = over_seeds([result.row for result in of_one_setup])
+        row = combine_seeds([result.row for result in of_one_setup])
         results.append(Simulated(row=row, arrivals=of_one_setup[0].arrivals))
 
     flags = _setup_flags(scenarios) | target.given() | replace(rows, unfinished=False).given()
