@@ -42,7 +42,7 @@ from kvsim.serving.engine.serve import Served
 from kvsim.serving.measures import ServingMeasures, measure, per_request
 from kvsim.serving.run import SimulationRow, serve_scenario
 from kvsim.serving.scenario import Scenario
-from kvsim.serving.sessions import on_an_idle_engine
+from kvsim.serving.sessions import idle_engine_times
 from kvsim.serving.summary import SimulationSummary, summarise
 from kvsim.serving.tiers import TIERS
 from kvsim.serving.workload.load import Load
@@ -283,7 +283,7 @@ def draw_measures(
         def measured(setup: Setup, drawn: Workload) -> list[ServingMeasures]:
             scenario = simulator.ready(simulator.scenario(drawn, setup, seed))
             served = simulator.serve(scenario)
-            idle = on_an_idle_engine(scenario, served) if simulator.slowdowns else None
+            idle = idle_engine_times(scenario, served) if simulator.slowdowns else None
             if not by_session:
                 block = served.jobs["row"].astype(np.int64) * blocks // len(trace)
                 served = replace(served, jobs=np.repeat(served.jobs, weights[block]))

@@ -85,7 +85,7 @@ class SourceMeasures:
 def measure(served: Served, target: TargetOptions = NO_TARGET, idle: np.ndarray | None = None) -> ServingMeasures:
     """Return the measures of a simulation, over its measured period.
 
-    Goodput is measured only if a `target` is given. Slowdowns need `idle`, the result of `on_an_idle_engine`.
+    Goodput is measured only if a `target` is given. Slowdowns need `idle`, the result of `idle_engine_times`.
     """
     return _measure_requests(user_requests(served), served, target, measure_sessions(served, idle))
 

@@ -25,7 +25,7 @@ from kvsim.serving.measures import (
     per_request_table,
 )
 from kvsim.serving.scenario import Lookups, Scenario
-from kvsim.serving.sessions import on_an_idle_engine
+from kvsim.serving.sessions import idle_engine_times
 from kvsim.serving.workload.load import Load
 from kvsim.serving.workload.workload import Workload
 from kvsim.settings import TargetOptions, WorkOptions
@@ -124,7 +124,7 @@ def _measured(
 ) -> Simulated:
     """Return the row of results for a scenario that the engine has served."""
     load = served.load
-    idle_times = on_an_idle_engine(scenario, served) if slowdowns else None
+    idle_times = idle_engine_times(scenario, served) if slowdowns else None
     plays = _plays_per_session(scenario, served)
     row = SimulationRow(
         settings=setting_columns(scenario),

@@ -41,7 +41,7 @@ class SessionMeasures:
 
 
 def measure_sessions(served: Served, idle: np.ndarray | None) -> SessionMeasures:
-    """Return the sessions' measures. Slowdowns need `idle`, the result of `on_an_idle_engine`."""
+    """Return the sessions' measures. Slowdowns need `idle`, the result of `idle_engine_times`."""
     start_us, end_us = served.measured_us
     accepted = served.taken
     session = served.jobs["session"][accepted]
@@ -114,7 +114,7 @@ def _count_distinct(sessions: np.ndarray) -> int:
     return int(np.count_nonzero(np.bincount(sessions)))
 
 
-def on_an_idle_engine(scenario: Scenario, served: Served) -> np.ndarray | None:
+def idle_engine_times(scenario: Scenario, served: Served) -> np.ndarray | None:
     """Simulate each session that was played again, alone on one replica with LRU, as the baseline for slowdowns.
 
     Return three arrays, indexed by row of the trace: the request's arrival, its finish, and its session's last finish.
