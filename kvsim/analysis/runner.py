@@ -9,7 +9,7 @@ from kvsim.analysis import targets
 from kvsim.serving.config import MOST_AGENTS, Setup
 from kvsim.serving.run import SimulationRow, Simulator, simulate
 from kvsim.serving.scenario import Scenario
-from kvsim.serving.summary import FEWEST_FINISHES_AN_AGENT
+from kvsim.serving.summary import MIN_REQUESTS_PER_AGENT
 from kvsim.serving.workload.workload import Workload
 from kvsim.settings import TargetOptions
 
@@ -95,7 +95,7 @@ class Runner:
         scenario = self.scenario(trial.setup)
         load = scenario.load
         if load.agents and trial.length < 1:
-            fewest_requests = max(_FEWEST_REQUESTS_IN_A_TRIAL, FEWEST_FINISHES_AN_AGENT * load.agents)
+            fewest_requests = max(_FEWEST_REQUESTS_IN_A_TRIAL, MIN_REQUESTS_PER_AGENT * load.agents)
             share = min(max(trial.length, fewest_requests / max(scenario.expected_requests, 1)), 1)
             # Agents start on short sessions more often than they later sit in them, so the warm-up shrinks less.
             warmup = min(2 * share, 1) * load.warmup

@@ -22,7 +22,7 @@ from kvsim.settings import CacheOptions, Flags, RowOptions, TargetOptions, WorkO
 from kvsim.trace.trace import SECOND, Trace
 
 # With fewer requests than this for each agent, a simulation's figures are rough.
-FEWEST_FINISHES_AN_AGENT = 20
+MIN_REQUESTS_PER_AGENT = 20
 # A p90 wait above this many seconds shows that the queue is growing without limit. The threshold is a tenth of the
 # trace's length, within these bounds.
 _MIN_OVERLOAD_WAIT = 2
@@ -206,7 +206,7 @@ def _warnings(scenarios: Sequence[Scenario], rows: Sequence[Mapping[str, Any]]) 
             "then only measures the trace's length. Real agents would wait for their answers: use --agents or "
             "--arrivals closed, or add --replicas."
         )
-    if any(row["agents"] and row["requests"] < FEWEST_FINISHES_AN_AGENT * row["agents"] for row in rows):
+    if any(row["agents"] and row["requests"] < MIN_REQUESTS_PER_AGENT * row["agents"] for row in rows):
         warnings.append("Agents made few requests in the measured time, so figures are rough; raise --duration.")
     return warnings
 

@@ -21,7 +21,7 @@ from kvsim.plain import IF_SET, INLINE
 from kvsim.serving.config import MOST_REPLICAS, Setup
 from kvsim.serving.run import SimulationRow, Simulator
 from kvsim.serving.scenario import Scenario
-from kvsim.serving.summary import FEWEST_FINISHES_AN_AGENT, SimulationSummary, summarise
+from kvsim.serving.summary import MIN_REQUESTS_PER_AGENT, SimulationSummary, summarise
 from kvsim.serving.tiers import TIERS
 from kvsim.serving.workload.workload import Workload
 from kvsim.settings import TargetOptions, WorkOptions
@@ -188,7 +188,7 @@ def _within_effort(variations: Variations, setup: Setup, num_simulations: int) -
 def _long_enough(variations: Variations, setup: Setup, seconds: float) -> Setup:
     """Return the set-up timed to about `seconds`, or longer if its agents would finish too few requests to settle."""
     (result,) = variations.results([timed(setup, seconds)], "choosing a duration")
-    wanted_requests = _FINISHES_MARGIN * FEWEST_FINISHES_AN_AGENT * (setup.agents or 0)
+    wanted_requests = _FINISHES_MARGIN * MIN_REQUESTS_PER_AGENT * (setup.agents or 0)
     lengthening = wanted_requests / max(result.row.measures.requests, 1)
     return timed(setup, seconds * min(max(lengthening, 1), _MAX_LENGTHENING))
 
