@@ -31,12 +31,12 @@ DEFAULT_POLICIES = "lru,ttl,lfu,belady"
 # The context length, in tokens, at which attention costs as much as the rest of the model, if no model is named.
 DEFAULT_ATTENTION_LENGTH = 50_000.0
 
-MOST_COMBINATIONS = 10_000
+MAX_COMBINATIONS = 10_000
 # These limits are far past any real use, and small enough that no arithmetic on them overflows.
-MOST_TOKENS = 10**9
-MOST_SECONDS = 10**10
+MAX_TOKENS = 10**9
+MAX_SECONDS = 10**10
 LEAST_DOLLARS = 1e-6
-MOST_DOLLARS = 10**6
+MAX_DOLLARS = 10**6
 
 # One cache size or several, each a number of blocks or text like "80GiB".
 Sizes = float | str | Iterable[float | str]
@@ -239,9 +239,9 @@ class Options:
         """Return a group for each combination of the lists in `table`. Later fields vary faster."""
         axes = {declared.name: declared.listed(table[declared.name]) for declared in cls._declared_in(table)}
         num_combinations = math.prod(map(len, axes.values()))
-        if num_combinations > MOST_COMBINATIONS:
+        if num_combinations > MAX_COMBINATIONS:
             raise KvsimError(
-                f"these lists give {num_combinations:,} combinations, and the most is {MOST_COMBINATIONS:,}"
+                f"these lists give {num_combinations:,} combinations, and the most is {MAX_COMBINATIONS:,}"
             )
         return [cls.from_table(dict(zip(axes, values, strict=True))) for values in itertools.product(*axes.values())]
 
@@ -320,7 +320,7 @@ class ReadOptions(Options):
         "How many tokens a cache block holds. A trace that is already in blocks can only be made coarser.",
         "TOKENS",
         least=1,
-        most=MOST_TOKENS,
+        most=MAX_TOKENS,
     )
     time_unit: TimeUnit | None = option(None, "The unit of the trace's timestamps, where they are plain numbers.")
     duration_unit: TimeUnit | None = option(None, "The unit of the request durations in a table.")
@@ -351,10 +351,10 @@ class LoadOptions(SeedOptions, ReadOptions):
         "Start the sessions this many seconds apart.  [default: as recorded, or 60 if they share no clock]",
         "SECONDS",
         least=0,
-        most=MOST_SECONDS,
+        most=MAX_SECONDS,
     )
     window: float | None = option(
-        None, "Start each session at a random time within this many seconds.", "SECONDS", least=0, most=MOST_SECONDS
+        None, "Start each session at a random time within this many seconds.", "SECONDS", least=0, most=MAX_SECONDS
     )
     concurrency: int | None = option(
         None, "Keep N sessions live, by starting one whenever another ends.", "N", least=1, most=10**10
@@ -390,7 +390,7 @@ class ModelOptions(Options):
         "For a model with sliding-window or recurrent layers, also cache a checkpoint of them every N tokens.",
         "N",
         least=0,
-        most=MOST_TOKENS,
+        most=MAX_TOKENS,
     )
 
 
@@ -423,14 +423,14 @@ class PriceOptions(Options):
     """The prices that turn GPU time and tokens into dollars."""
 
     gpu_price: float | None = option(
-        None, "What one GPU costs for an hour.", "DOLLARS", least=LEAST_DOLLARS, most=MOST_DOLLARS
+        None, "What one GPU costs for an hour.", "DOLLARS", least=LEAST_DOLLARS, most=MAX_DOLLARS
     )
     input_price: float | None = option(
         None,
         "The base price of a million input tokens.  [default: the model's list price]",
         "DOLLARS",
         least=LEAST_DOLLARS,
-        most=MOST_DOLLARS,
+        most=MAX_DOLLARS,
     )
 
 
@@ -443,14 +443,14 @@ class TargetOptions(Options):
         "The most seconds allowed for the mean and the p90 time to the first token.",
         "SECONDS",
         least=1e-6,
-        most=MOST_SECONDS,
+        most=MAX_SECONDS,
     )
     tpot: float | None = option(
         None,
         "The most seconds allowed for the p90 time of each token after the first.",
         "SECONDS",
         least=1e-6,
-        most=MOST_SECONDS,
+        most=MAX_SECONDS,
     )
 
 

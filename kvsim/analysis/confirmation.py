@@ -30,7 +30,7 @@ _TOLERANCE_FACTORS = {5: 4.203, 10: 2.911, 20: 2.396}
 # The seeds must have this many requests between them before their spread is trusted to show the tail.
 _REQUESTS_TO_TRUST_THE_SPREAD = 25_000
 # A set-up that is still too close to call after ten seeds and this many requests is refused.
-_MOST_REQUESTS = 200_000
+_MAX_REQUESTS = 200_000
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -102,7 +102,7 @@ def passes(simulate_fresh_seeds: Callable[[int], Sequence[SeedOutcome]]) -> bool
         requests = sum(outcome.requests for outcome in outcomes)
         if requests >= _REQUESTS_TO_TRUST_THE_SPREAD and _tolerance_limit(outcomes) <= 1:
             return True
-        if seeds >= 10 and requests >= _MOST_REQUESTS:
+        if seeds >= 10 and requests >= _MAX_REQUESTS:
             return False
     misses = sum(outcome.misses for outcome in simulate_fresh_seeds(last_round))
     return misses <= _MISSES_ALLOWED_IN_THE_LAST_ROUND

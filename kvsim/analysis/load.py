@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from kvsim.serving.config import MOST_AGENTS, Setup
+from kvsim.serving.config import MAX_AGENTS, Setup
 from kvsim.serving.run import SimulationRow
 from kvsim.serving.workload.load import DEFAULT_MAX_GAP
 from kvsim.trace.trace import SECOND, Trace
@@ -63,7 +63,7 @@ def busy_agents(trace: Trace, max_gap: float | None) -> int:
     num_started = np.searchsorted(np.sort(arrival), arrival, "right")
     num_stopped = np.searchsorted(np.sort(active_until), arrival, "right")
     agents = round(float(np.quantile(num_started - num_stopped, 0.9)))
-    return min(max(agents, 1), MOST_AGENTS)
+    return min(max(agents, 1), MAX_AGENTS)
 
 
 def with_load(trace: Trace, setup: Setup) -> tuple[Setup, list[str]]:

@@ -6,7 +6,7 @@ from dataclasses import KW_ONLY, dataclass, field, replace
 from typing import TypeVar
 
 from kvsim.analysis import targets
-from kvsim.serving.config import MOST_AGENTS, Setup
+from kvsim.serving.config import MAX_AGENTS, Setup
 from kvsim.serving.run import SimulationRow, Simulator, simulate
 from kvsim.serving.scenario import Scenario
 from kvsim.serving.summary import MIN_REQUESTS_PER_AGENT
@@ -136,5 +136,5 @@ def with_scaled_load(setup: Setup, factor: float) -> Setup:
     """
     if not setup.agents:
         return replace(setup, speedup=float(f"{(setup.speedup or 1) * factor:.3g}"))
-    agents = min(max(round(setup.agents * factor), 1), MOST_AGENTS)
+    agents = min(max(round(setup.agents * factor), 1), MAX_AGENTS)
     return replace(setup, agents=agents, duration=setup.duration and setup.duration / max(factor, 1))

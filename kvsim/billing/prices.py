@@ -11,12 +11,12 @@ import msgspec
 from kvsim.errors import KvsimError
 from kvsim.hardware.gpus import find_gpu
 from kvsim.overwrite import will_read
-from kvsim.settings import LEAST_DOLLARS, MOST_DOLLARS, MOST_TOKENS
+from kvsim.settings import LEAST_DOLLARS, MAX_DOLLARS, MAX_TOKENS
 from kvsim.trace.trace import Region, ServiceTier
 
 _Seconds = Annotated[float, msgspec.Meta(ge=0, le=1e12)]
-_Amount = Annotated[float, msgspec.Meta(ge=0, le=MOST_DOLLARS)]
-_Price = Annotated[float, msgspec.Meta(ge=LEAST_DOLLARS, le=MOST_DOLLARS)]
+_Amount = Annotated[float, msgspec.Meta(ge=0, le=MAX_DOLLARS)]
+_Price = Annotated[float, msgspec.Meta(ge=LEAST_DOLLARS, le=MAX_DOLLARS)]
 # What a gateway or a cloud puts after a model's name: a date, a revision, or the size of its context.
 _DECORATIONS = r"(-\d{8}|-\d{4}-\d\d-\d\d|-\d\d-\d\d|-latest|-preview|-v\d(-\d)?|-1m)*"
 # In a table of multipliers, this stands for every model that the table does not name.
@@ -43,7 +43,7 @@ class PricePlan(msgspec.Struct, forbid_unknown_fields=True, kw_only=True):
 class LongPrompts(msgspec.Struct, forbid_unknown_fields=True, kw_only=True):
     """The prices of a whole request whose prompt is `over` so many tokens."""
 
-    over: Annotated[int, msgspec.Meta(ge=0, le=MOST_TOKENS)]
+    over: Annotated[int, msgspec.Meta(ge=0, le=MAX_TOKENS)]
     input: _Price
     output: _Amount
 

@@ -8,7 +8,7 @@ from kvsim.api.arguments import SweepArguments
 from kvsim.cli.options import command
 from kvsim.errors import KvsimError
 
-_MOST_FAILURES_SHOWN = 5
+_MAX_FAILURES_SHOWN = 5
 
 
 @command(SweepArguments, click.Argument(["grid"], type=Path), main_options=("out",))
@@ -36,5 +36,5 @@ def sweep(grid: Path, arguments: SweepArguments) -> None:
     )
     terminal.warn(answer.warnings)
     if failures := result.failures:
-        examples = "\n".join(failures[:_MOST_FAILURES_SHOWN])
+        examples = "\n".join(failures[:_MAX_FAILURES_SHOWN])
         raise KvsimError(f"{len(failures):,} of {len(result.rows):,} rows failed; see the `error` column.\n{examples}")

@@ -10,10 +10,10 @@ from dataclasses import dataclass
 
 # The answer is "about" this many developers: teams within this share of each other are not told apart.
 _RESOLUTION = 0.03
-_MOST_SMALLER_TEAMS = 12
-_MOST_LARGER_TEAMS = 4
+_MAX_SMALLER_TEAMS = 12
+_MAX_LARGER_TEAMS = 4
 # A larger team whose GPUs would cost over this many times the API's price is not planned to the end.
-_MOST_OVER_THE_API = 2
+_MAX_OVER_THE_API = 2
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -49,7 +49,7 @@ def break_even_team(yours: TeamCost, api_dollars_per_request: float, plan_for: T
 
     latest = yours
     if yours.dollars_per_month <= api_dollars(yours):
-        for _ in range(_MOST_SMALLER_TEAMS):
+        for _ in range(_MAX_SMALLER_TEAMS):
             smallest = math.ceil(developers_to_pay_for(latest))
             fewer = min(smallest - 1, math.floor((1 - _RESOLUTION) * smallest))
             smaller = plan_for(fewer, latest.dollars_per_month) if fewer else None
@@ -58,9 +58,9 @@ def break_even_team(yours: TeamCost, api_dollars_per_request: float, plan_for: T
             latest = smaller
         return None
 
-    for _ in range(_MOST_LARGER_TEAMS):
+    for _ in range(_MAX_LARGER_TEAMS):
         developers = math.ceil((1 + _RESOLUTION) * developers_to_pay_for(latest))
-        larger = plan_for(developers, _MOST_OVER_THE_API * latest.dollars_per_month)
+        larger = plan_for(developers, _MAX_OVER_THE_API * latest.dollars_per_month)
         if not larger:
             return None
         if larger.dollars_per_month <= api_dollars(larger):

@@ -9,7 +9,7 @@ from kvsim.errors import KvsimError
 from kvsim.hardware.gpus import find_gpu, gpu_presets
 from kvsim.planning.demand import HOURS_A_MONTH
 from kvsim.serving.scenario import Scenario
-from kvsim.settings import LEAST_DOLLARS, MOST_DOLLARS
+from kvsim.settings import LEAST_DOLLARS, MAX_DOLLARS
 
 # What `--gpu-price` accepts: one price, "2.5,3.2" in the order of `--gpu`, "h100=2.5,h200=3.2", or a mapping.
 GpuPrices = float | str | Mapping[str, float] | None
@@ -75,12 +75,12 @@ def _parse_prices(given: GpuPrices, gpus: Sequence[str]) -> dict[str, float]:
     if not all(names):
         raise KvsimError("--gpu-price needs a price for each of --gpu, or their names: h100=2.5,h200=3.2")
 
-    problem = f"--gpu-price is in dollars an hour, above 0 and at most {MOST_DOLLARS:,}; not {given}"
+    problem = f"--gpu-price is in dollars an hour, above 0 and at most {MAX_DOLLARS:,}; not {given}"
     try:
         prices = {name.strip(): float(amount) for name, amount in zip(names, amounts, strict=True)}
     except ValueError:
         raise KvsimError(problem) from None
-    if not all(LEAST_DOLLARS <= price <= MOST_DOLLARS for price in prices.values()):
+    if not all(LEAST_DOLLARS <= price <= MAX_DOLLARS for price in prices.values()):
         raise KvsimError(problem)
     return prices
 

@@ -8,7 +8,7 @@ from typing import NamedTuple
 from kvsim.analysis.load import with_load
 from kvsim.errors import KvsimError
 from kvsim.planning.habits import BREAK_HOURS, find_habits, mean_requests_per_hour
-from kvsim.serving.config import MOST_AGENTS, Setup
+from kvsim.serving.config import MAX_AGENTS, Setup
 from kvsim.serving.workload.load import DEFAULT_MAX_GAP
 from kvsim.serving.workload.workload import Workload
 from kvsim.settings import PlanOptions
@@ -130,8 +130,8 @@ def find_demand(workload: Workload, setup: Setup, options: PlanOptions) -> tuple
 
 
 def _within_the_limit(agents: int) -> int:
-    if agents > MOST_AGENTS:
-        raise KvsimError(f"that is {agents:,} agents, and the most is {MOST_AGENTS:,}: plan a part, and multiply")
+    if agents > MAX_AGENTS:
+        raise KvsimError(f"that is {agents:,} agents, and the most is {MAX_AGENTS:,}: plan a part, and multiply")
     return agents
 
 

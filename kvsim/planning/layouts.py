@@ -12,13 +12,13 @@ from kvsim.errors import KvsimError
 from kvsim.hardware.parallelism import cuts_fp8_scale_blocks, valid_tensor_parallel_sizes
 from kvsim.launch.routers import find_real_router
 from kvsim.models.config import find_model
-from kvsim.serving.config import DEFAULT_ROUTER, MOST_REPLICAS, Setup
+from kvsim.serving.config import DEFAULT_ROUTER, MAX_REPLICAS, Setup
 
 _DATA_PARALLEL_SIZES = (1, 2, 4, 8, 16, 32)
 # Unless nothing smaller holds the model, a replica has at most this many GPUs, and a rank at most a machine's.
 _USUAL_GPUS_IN_A_REPLICA = 16
 _GPUS_IN_A_MACHINE = 8
-_MOST_GPUS_IN_A_REPLICA = 64
+_MAX_GPUS_IN_A_REPLICA = 64
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -83,7 +83,7 @@ def _parallel_shapes(space: DesignSpace, setup: Setup) -> Iterator[Setup]:
             [setup.tensor_parallel_size] if setup.tensor_parallel_size else valid_tensor_parallel_sizes(shape)
         ):
             gpus = ranks * gpus_in_a_rank
-            if gpus > _MOST_GPUS_IN_A_REPLICA and ranks != setup.data_parallel_size:
+            if gpus > _MAX_GPUS_IN_A_REPLICA and ranks != setup.data_parallel_size:
                 continue
             needs_whole_experts = (varies_ranks and ranks > 1) or cuts_fp8_scale_blocks(shape, gpus)
             yield replace(
@@ -130,8 +130,8 @@ def _layouts_of(space: DesignSpace, replica: Setup) -> Iterator[Layout]:
         return
     ranks = max(replica.data_parallel_size, replica.prefill_data_parallel_size or 1)
     # With two ranks for each agent, more would stand idle.
-    useful = math.ceil(2 * (replica.agents or MOST_REPLICAS) / ranks)
-    most_workers = max(min(useful, MOST_REPLICAS // ranks // 2), 2)
+    useful = math.ceil(2 * (replica.agents or MAX_REPLICAS) / ranks)
+    most_workers = max(min(useful, MAX_REPLICAS // ranks // 2), 2)
     if "prefill_replicas" in space.pinned or not replica.prefill_replicas:
         yield Layout(setup=replica, fewest_workers=1, most_workers=most_workers)
     if "prefill_replicas" not in space.pinned and (not replica.timing or replica.prefill_replicas):

@@ -31,7 +31,7 @@ from kvsim.serving.config import Setup
 # As multiples of the plan's load, and of its workers.
 _LOADS_TO_TRY = (0.5, 1, 1.1, 1.25, 1.5, 2, 3, 4)
 _SIZES_TO_SHOW = (0.5, 0.75, 1, 1.5, 2)
-_MOST_GROWTH = 8
+_MAX_GROWTH = 8
 # Another layout on fewer GPUs is of interest if its latency was within this multiple of the target.
 _NEAR_MISS = 3
 
@@ -99,7 +99,7 @@ class Margins:
         low = enough[0] if enough else low
 
         most_load = (agents[1] or 1) / (self.demand.planned_agents or 1)
-        high = self._fewest_workers(partial(at_end, 1), math.ceil(_MOST_GROWTH * most_load * self.design.workers))
+        high = self._fewest_workers(partial(at_end, 1), math.ceil(_MAX_GROWTH * most_load * self.design.workers))
 
         slow_prefill, slow_decode = self._runner.latencies_over_target(
             [

@@ -12,7 +12,7 @@ from kvsim.planning.description import speed_of
 from kvsim.planning.layouts import list_layouts
 from kvsim.planning.purchase import Purchaser
 from kvsim.progress import progress
-from kvsim.serving.config import MOST_AGENTS, Setup
+from kvsim.serving.config import MAX_AGENTS, Setup
 
 
 def requests_served_per_month(demand: Demand, requests_per_hour: float) -> float:
@@ -40,7 +40,7 @@ class OtherTeams:
     def plan_for(self, developers: int, max_dollars: float) -> TeamCost | None:
         """Return the cheapest deployment for a team, or None if none within `max_dollars` keeps the target."""
         agents = self.demand.agents_for(developers)
-        if developers in self.planned or agents > MOST_AGENTS:
+        if developers in self.planned or agents > MAX_AGENTS:
             return self.planned.get(developers)
         purchaser = self.purchaser
         runner = purchaser.space.runner

@@ -19,7 +19,7 @@ from kvsim.overwrite import will_read
 from kvsim.policy.private_package import run_as_private_package
 
 # A package with more files than this is a library. Following its imports could take a minute.
-_MOST_FILES_FOLLOWED = 50
+_MAX_FILES_FOLLOWED = 50
 
 
 @dataclass(frozen=True)
@@ -157,7 +157,7 @@ def _library_stamp(name: str) -> str:
     if init_file is None or init_file.name != "__init__.py":
         return ""
     files = sorted(init_file.parent.rglob("*.py"))
-    if len(files) <= _MOST_FILES_FOLLOWED:
+    if len(files) <= _MAX_FILES_FOLLOWED:
         return ""
     return repr([(str(file), file.stat().st_size, file.stat().st_mtime_ns) for file in files if file.is_file()])
 

@@ -14,7 +14,7 @@ from kvsim.report import figure as style
 _LINE_STYLES = list(product("osD^", style.COLOURS))
 # An unlimited cache is drawn at this multiple of the largest other size.
 _UNLIMITED_POSITION = 2
-_MOST_LABELLED_SIZES = 8
+_MAX_LABELLED_SIZES = 8
 
 
 def plot_comparison(comparison: Comparison, path: str | Path | None = None) -> Figure:
@@ -68,6 +68,6 @@ def _draw_measure(axes: Axes, measure: str, x: list[int], rows: list[PolicyRow],
 def _label_sizes(axes: Axes, x_of_size: dict[int | None, int]) -> None:
     """Put a tick at each size that was replayed, or at some of them if there are many, starting from the largest."""
     largest_first = sorted(x_of_size, key=x_of_size.__getitem__, reverse=True)
-    shown = largest_first[:: 1 + len(largest_first) // (_MOST_LABELLED_SIZES + 1)]
+    shown = largest_first[:: 1 + len(largest_first) // (_MAX_LABELLED_SIZES + 1)]
     labels = [text.compact(size) if size else "unlimited" for size in shown]
     axes.set_xticks([x_of_size[size] for size in shown], labels)

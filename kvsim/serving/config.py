@@ -10,15 +10,15 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING, Literal, Union
 
 from kvsim.serving.tiers import TIERS
-from kvsim.settings import DEFAULT_POLICY, MOST_SECONDS, MOST_TOKENS, CacheOptions, option
+from kvsim.settings import DEFAULT_POLICY, MAX_SECONDS, MAX_TOKENS, CacheOptions, option
 from kvsim.sizes import check_size
 
 if TYPE_CHECKING:
     from kvsim.policy.loader import PolicyFactory
 
-MOST_AGENTS = 100_000
-MOST_REPLICAS = 4096
-MOST_API_SERVERS = 1024
+MAX_AGENTS = 100_000
+MAX_REPLICAS = 4096
+MAX_API_SERVERS = 1024
 _MAX_GPUS_PER_RANK = 1024
 _MAX_RANKS_PER_REPLICA = 1024
 # In GB a second. There is no maximum, since infinity stands for a link that takes no time.
@@ -95,7 +95,7 @@ class Setup(CacheOptions):
         "The most tokens that one engine step may schedule.  [default: the engine's own on this GPU]",
         "N",
         least=1,
-        most=MOST_TOKENS,
+        most=MAX_TOKENS,
     )
     max_num_seqs: int | None = option(
         None,
@@ -109,7 +109,7 @@ class Setup(CacheOptions):
         "The longest context, in tokens of prompt and answer together.  [default: the model's own]",
         "TOKENS",
         least=1,
-        most=MOST_TOKENS,
+        most=MAX_TOKENS,
     )
     overlong: Literal["compact", "reject"] | None = option(
         None,
@@ -122,7 +122,7 @@ class Setup(CacheOptions):
         "data-parallel rank under vLLM, and one under SGLang]",
         "N",
         least=1,
-        most=MOST_API_SERVERS,
+        most=MAX_API_SERVERS,
     )
     renderer_num_workers: int | None = option(
         None,
@@ -169,7 +169,7 @@ class Setup(CacheOptions):
         0,
         "Number of separate prefill workers. With any, --replicas is the number of decode workers.",
         least=0,
-        most=MOST_REPLICAS,
+        most=MAX_REPLICAS,
         lists=True,
     )
     prefill_tensor_parallel_size: int | None = option(
@@ -194,7 +194,7 @@ class Setup(CacheOptions):
         most=math.inf,
     )
 
-    replicas: int = option(1, "Number of engine replicas behind the router.", least=1, most=MOST_REPLICAS, lists=True)
+    replicas: int = option(1, "Number of engine replicas behind the router.", least=1, most=MAX_REPLICAS, lists=True)
     policy: Union[str, "PolicyFactory"] = option(
         DEFAULT_POLICY, "The eviction policy: the name of a built-in one, or a Python file.", lists=True
     )
@@ -239,7 +239,7 @@ class Setup(CacheOptions):
         "length.",
         "N",
         least=0,
-        most=MOST_TOKENS,
+        most=MAX_TOKENS,
     )
     arrivals: Literal["recorded", "closed"] | None = option(
         None,
@@ -253,7 +253,7 @@ class Setup(CacheOptions):
         None,
         "Keep this many agents working in a closed loop, each playing one session of the trace after another.",
         least=1,
-        most=MOST_AGENTS,
+        most=MAX_AGENTS,
         lists=True,
     )
     max_gap: float | None = option(
@@ -268,14 +268,14 @@ class Setup(CacheOptions):
         "With --agents, the simulated seconds to measure.  [default: long enough for about 1,500 sessions]",
         "S",
         least=0.001,
-        most=MOST_SECONDS,
+        most=MAX_SECONDS,
     )
     warmup_seconds: float | None = option(
         None,
         "With --agents, the simulated seconds before measuring begins.  [default: a quarter of --duration]",
         "S",
         least=0,
-        most=MOST_SECONDS,
+        most=MAX_SECONDS,
     )
 
     @property

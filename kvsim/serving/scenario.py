@@ -15,7 +15,7 @@ from kvsim.models.layout import CacheLayout, check_retention_interval
 from kvsim.policy.loader import Contract, PolicyFactory, find_policy
 from kvsim.policy.rule_contracts import PART_SETTINGS, TIER_POLICY_SETTINGS
 from kvsim.serving.as_service import describe_service
-from kvsim.serving.config import DEFAULT_ROUTER, MOST_REPLICAS, Setup
+from kvsim.serving.config import DEFAULT_ROUTER, MAX_REPLICAS, Setup
 from kvsim.serving.engine.serve import check_length
 from kvsim.serving.engine.spec import Engine
 from kvsim.serving.provision import Hardware, needs_deployment
@@ -278,10 +278,10 @@ def _check_workers(setup: Setup) -> None:
                 raise KvsimError(f"--{name.replace('_', '-')} needs --prefill-replicas")
     num_ranks = setup.replicas * setup.data_parallel_size
     num_ranks += setup.prefill_replicas * (setup.prefill_data_parallel_size or setup.data_parallel_size)
-    if num_ranks > MOST_REPLICAS:
+    if num_ranks > MAX_REPLICAS:
         raise KvsimError(
             f"these settings give {num_ranks:,} replicas and data-parallel ranks in all, "
-            f"and the limit is {MOST_REPLICAS:,}"
+            f"and the limit is {MAX_REPLICAS:,}"
         )
 
 

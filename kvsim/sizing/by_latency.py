@@ -14,7 +14,7 @@ from kvsim.serving.summary import SimulationSummary, summarise
 from kvsim.serving.workload.workload import Workload
 from kvsim.settings import TargetOptions, WorkOptions, flags_for
 from kvsim.sizing.single_changes import SingleChange, single_changes
-from kvsim.sizing.size_search import MOST_REQUESTS_IN_A_SIMULATION, PLAIN_ROUTERS, Size, SizeSearch
+from kvsim.sizing.size_search import MAX_REQUESTS_IN_A_SIMULATION, PLAIN_ROUTERS, Size, SizeSearch
 from kvsim.trace.trace import Trace
 
 # Levers are tried under this many times the agents that fit without them.
@@ -96,7 +96,7 @@ def size_engine(
             "--gpu-price needs the GPUs in a replica, which --timing does not say: add --tensor-parallel-size"
         )
     targets.check_can_keep_a_target(smallest)
-    runner.simulator.compile([smallest], runs=MOST_REQUESTS_IN_A_SIMULATION / max(smallest.expected_requests, 1))
+    runner.simulator.compile([smallest], runs=MAX_REQUESTS_IN_A_SIMULATION / max(smallest.expected_requests, 1))
     with progress("searching", None):
         answer = search.answer()
 

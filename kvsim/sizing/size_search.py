@@ -16,15 +16,15 @@ from kvsim.analysis.levers.changes import has_ranks_to_choose_from
 from kvsim.analysis.runner import SHORT, Runner, Trial, with_fixed_duration
 from kvsim.errors import KvsimError
 from kvsim.launch.routers import cache_aware_routers
-from kvsim.serving.config import DEFAULT_ROUTER, MOST_AGENTS, MOST_REPLICAS, Setup
+from kvsim.serving.config import DEFAULT_ROUTER, MAX_AGENTS, MAX_REPLICAS, Setup
 from kvsim.serving.run import SimulationRow
 from kvsim.serving.scenario import Scenario
 
 # Any load balancer has these rules. They are tried beside the cache-aware routers that work for the log's clients.
 PLAIN_ROUTERS = (DEFAULT_ROUTER, "least-loaded")
-MOST_REQUESTS_IN_A_SIMULATION = 3_000_000
+MAX_REQUESTS_IN_A_SIMULATION = 3_000_000
 # A router may look at each replica for each request.
-_MOST_LOOKS_IN_A_SIMULATION = 100_000_000
+_MAX_LOOKS_IN_A_SIMULATION = 100_000_000
 # A router whose latency in a short simulation is over this multiple of the target gets no full-length one.
 _FAR_OFF = 3
 # Once agents spend this share of their time in the queue, more of them only lengthen it. TPOT does not show that, so
@@ -75,9 +75,7 @@ class SizeSearch:
             replicas = max(math.ceil(agents / agents_per_replica), self._fewest_routed_replicas)
             start = Size(agents=agents, replicas=min(replicas, agents, self._most_replicas))
         else:
-            start = Size(
-                agents=min(agents_per_replica * self.setup.replicas, MOST_AGENTS), replicas=self.setup.replicas
-            )
+            start = Size(agents=min(agents_per_replica * self.setup.replicas, MAX_AGENTS), replicas=self.setup.replicas)
         if start.replicas > 1 and not self._is_quick_to_simulate(start):
             raise KvsimError(
                 f"about {start.agents:,} agents on {start.replicas:,} replicas would take too long to search. Size a "
@@ -167,7 +165,7 @@ class SizeSearch:
             size = replace(start, agents=agents)
             return self._latency(size, length) <= 1 and (agents == 1 or not self._is_swamped(size, length))
 
-        most, _ = boundary(lambda agents: self._is_quick_to_simulate(replace(start, agents=agents)), MOST_AGENTS)
+        most, _ = boundary(lambda agents: self._is_quick_to_simulate(replace(start, agents=agents)), MAX_AGENTS)
         return boundary(serves, max(most, 1), start.agents)[0]
 
     def _fewest_replicas(self, start: Size) -> int | None:
@@ -227,7 +225,7 @@ class SizeSearch:
     def _most_replicas(self) -> int:
         setup = self.setup
         prefill_ranks = setup.prefill_replicas * (setup.prefill_data_parallel_size or setup.data_parallel_size)
-        return (MOST_REPLICAS - prefill_ranks) // setup.data_parallel_size
+        return (MAX_REPLICAS - prefill_ranks) // setup.data_parallel_size
 
     def _setup_at(self, size: Size) -> Setup:
         router = size.router if size.router and size.replicas >= self._fewest_routed_replicas else self.setup.router
@@ -259,4 +257,4 @@ class SizeSearch:
         load = workload.steady(size.agents, setup.max_gap, setup.duration, setup.warmup_seconds)
         requests = workload.expected_requests(load)
         looks = 0 if str(setup.router) == DEFAULT_ROUTER else requests * size.replicas * setup.data_parallel_size
-        return requests <= MOST_REQUESTS_IN_A_SIMULATION and looks <= _MOST_LOOKS_IN_A_SIMULATION
+        return requests <= MAX_REQUESTS_IN_A_SIMULATION and looks <= _MAX_LOOKS_IN_A_SIMULATION

@@ -27,7 +27,7 @@ if TYPE_CHECKING:
 
     from kvsim.analysis.runner import Player
 
-MOST_ROWS = 100_000
+MAX_ROWS = 100_000
 _SETTINGS_OF_A_FAILURE = (*TIER_POLICY_SETTINGS.values(), "admission", "router", "replicas", "agents")
 # A TOML file's path, or a dict with the same keys.
 GridSpec = str | Path | Mapping[str, object]
@@ -66,8 +66,8 @@ def read_grid(spec: GridSpec) -> ReplayGrid | SimulationGrid:
     try:
         settings = dict(spec) if isinstance(spec, Mapping) else tomllib.loads(Path(spec).read_text("utf-8-sig"))
         num_rows = _count_rows(settings)
-        if num_rows > MOST_ROWS:
-            raise KvsimError(f"its lists give {num_rows:,} rows, and the most is {MOST_ROWS:,}")
+        if num_rows > MAX_ROWS:
+            raise KvsimError(f"its lists give {num_rows:,} rows, and the most is {MAX_ROWS:,}")
         return SimulationGrid.of(settings, folder) if _simulates(settings) else ReplayGrid.of(settings, folder)
     except OSError as error:
         raise KvsimError(f"{name}: {error.strerror}") from None

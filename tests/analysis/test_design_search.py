@@ -12,11 +12,11 @@ from kvsim.analysis.design_search.design import MEMORY_STEPS, Design, Layout
 from kvsim.analysis.design_search.stages import Estimate, Search
 from kvsim.serving.config import Setup
 
-MOST_WORKERS = 60
+MAX_WORKERS = 60
 
 
 def start_of(gpus):
-    layout = Layout(setup=Setup(tensor_parallel_size=gpus), fewest_workers=1, most_workers=MOST_WORKERS)
+    layout = Layout(setup=Setup(tensor_parallel_size=gpus), fewest_workers=1, most_workers=MAX_WORKERS)
     return Design(layout=layout, workers=1)
 
 
@@ -69,7 +69,7 @@ class Formula:
         return [start_of(gpus) for gpus in self.speeds]
 
     def least_cost_by_trying_all(self):
-        sizes = itertools.product(self.starts, range(1, MOST_WORKERS + 1), range(MEMORY_STEPS + 1))
+        sizes = itertools.product(self.starts, range(1, MAX_WORKERS + 1), range(MEMORY_STEPS + 1))
         designs = [replace(start, workers=workers, memory_steps=steps) for start, workers, steps in sizes]
         kept = [design for design in designs if self.latency(design) * self.fresh_seeds_are_worse_by <= 1]
         return min(map(self.cost, kept), default=None)

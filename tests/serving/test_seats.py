@@ -134,7 +134,7 @@ def test_a_request_that_is_starved_from_the_warm_up_on_counts_too():
 
 
 def test_an_engine_that_is_quicker_than_expected_is_stopped_long_before_the_limit(monkeypatch):
-    monkeypatch.setattr("kvsim.serving.engine.serve.MOST_REQUESTS", 3_000_000)
+    monkeypatch.setattr("kvsim.serving.engine.serve.MAX_SIMULATED_REQUESTS", 3_000_000)
     case = Case(trace_of([(0, 0, 0, 0, "a", 0, 1)], 2), ROUND | {"step_ps": 10**6}, capacity=9)
     routed = []
 

@@ -26,7 +26,7 @@ _FEWEST_WORKERS_IN_A_CELL = 4
 # Twelve workers divide evenly by every share of prefill workers that is tried.
 _WORKERS_IN_A_CELL_WITH_PREFILL = 12
 # If the whole fleet needs more than this many times the workers that its cell did, the cell told us nothing.
-_MOST_GROWTH_OVER_A_CELL = 2
+_MAX_GROWTH_OVER_A_CELL = 2
 
 
 @dataclass(frozen=True)
@@ -88,7 +88,7 @@ class SimulatingJudge:
                 return True
             return runner.latency_over_target(self._trial(self.space.setup(sized))) > 1
 
-        most_workers = min(_MOST_GROWTH_OVER_A_CELL * design.workers, layout.most_workers)
+        most_workers = min(_MAX_GROWTH_OVER_A_CELL * design.workers, layout.most_workers)
         _, workers = boundary(misses_on_own_seed, most_workers, design.workers)
         while workers <= most_workers:
             sized = replace(design, workers=workers)

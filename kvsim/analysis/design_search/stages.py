@@ -22,7 +22,7 @@ from kvsim.analysis.design_search.design import MEMORY_STEPS, Design
 # A design must cost at most this share of the best so far to replace it.
 CHEAPER = 0.995
 # The search ends once this many layouts in a row have failed to beat the best design.
-_MOST_FAILURES = 3
+_MAX_FAILURES = 3
 # Layouts are simulated in batches. This is not the number of cores, so that every machine finds the same design.
 _LAYOUTS_AT_ONCE = 8
 
@@ -90,7 +90,7 @@ class Search:
         """
         by_layout = {start.layout: start for start in starts}
         failures = 0
-        while failures < _MOST_FAILURES and (promising := self.most_promising(list(by_layout.values()), max_cost)):
+        while failures < _MAX_FAILURES and (promising := self.most_promising(list(by_layout.values()), max_cost)):
             # The nearest miss is tuned however far off it is: a router that does not suit the traffic spoils them all.
             if failures and self._latency(promising) > _FAR_OFF:
                 break

@@ -17,7 +17,7 @@ from kvsim.launch.routers import cache_aware_routers, replaces_api_servers, rout
 from kvsim.launch.service import GIB
 from kvsim.models.config import DTYPE_BYTES
 from kvsim.policies import FOR_CHECKPOINTS
-from kvsim.serving.config import DEFAULT_ROUTER, MOST_API_SERVERS, MOST_REPLICAS
+from kvsim.serving.config import DEFAULT_ROUTER, MAX_API_SERVERS, MAX_REPLICAS
 from kvsim.serving.scenario import Lookups, Scenario
 from kvsim.serving.tiers import TIERS
 from kvsim.sizes import UNLIMITED, blocks_or_inf, rounded_up
@@ -111,7 +111,7 @@ def more_replicas(today: Scenario) -> list[Change]:
     for factor, router in factors_and_routers:
         replicas = math.ceil(factor * today.setup.replicas)
         prefill_replicas = math.ceil(factor * today.setup.prefill_replicas)
-        if replicas * today.engine.ranks + prefill_replicas * today.engine.entry.ranks > MOST_REPLICAS:
+        if replicas * today.engine.ranks + prefill_replicas * today.engine.entry.ranks > MAX_REPLICAS:
             continue
         settings: dict[str, object] = {"replicas": replicas, "prefill_replicas": prefill_replicas}
         words = describe_workers(replicas, prefill_replicas)
@@ -125,7 +125,7 @@ def more_replicas(today: Scenario) -> list[Change]:
             note=router_notes(today.service, router),
         )
     if not changes_by_words:
-        return _nothing_to_try("more replicas", f"Not simulated: the most is {MOST_REPLICAS:,} replicas.")
+        return _nothing_to_try("more replicas", f"Not simulated: the most is {MAX_REPLICAS:,} replicas.")
     return list(changes_by_words.values())
 
 
@@ -309,7 +309,7 @@ def api_servers(today: Scenario) -> list[Change]:
     """Return four times as many API servers, if tokenizing takes any time. The Rust front end has only one."""
     entry = today.engine.entry
     count = 4 * entry.api_servers
-    if not entry.tokenizing_ps or entry.setup.rust_frontend or count > MOST_API_SERVERS:
+    if not entry.tokenizing_ps or entry.setup.rust_frontend or count > MAX_API_SERVERS:
         return []
     if replaces_api_servers(today.service):
         return []

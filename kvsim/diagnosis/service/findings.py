@@ -18,7 +18,7 @@ from kvsim.diagnosis.service.remedy import Remedy, find_remedy
 from kvsim.diagnosis.service.trials import Variations, timed
 from kvsim.errors import KvsimError
 from kvsim.plain import IF_SET, INLINE
-from kvsim.serving.config import MOST_REPLICAS, Setup
+from kvsim.serving.config import MAX_REPLICAS, Setup
 from kvsim.serving.run import SimulationRow, Simulator
 from kvsim.serving.scenario import Scenario
 from kvsim.serving.summary import MIN_REQUESTS_PER_AGENT, SimulationSummary, summarise
@@ -160,7 +160,7 @@ def _with_unlimited_cache(setup: Setup, today: Scenario) -> Setup:
 def _with_ample_gpus(setup: Setup, today: Scenario) -> Setup:
     """Return the set-up with `AMPLE` times the workers, or as many as can be simulated. Sessions stay on one worker."""
     ranks = setup.replicas * today.engine.ranks + setup.prefill_replicas * today.engine.entry.ranks
-    factor = min(AMPLE, MOST_REPLICAS // ranks)
+    factor = min(AMPLE, MAX_REPLICAS // ranks)
     larger = setup.changed({"replicas": factor * setup.replicas, "prefill_replicas": factor * setup.prefill_replicas})
     return replace(larger, router="sticky", admission="fcfs")
 

@@ -7,7 +7,7 @@ from typing import Literal
 
 from kvsim.analysis.load import LoadPoint, busy_agents, find_cliff, throughput_rises
 from kvsim.diagnosis.service.trials import TrialResult, Variations
-from kvsim.serving.config import MOST_AGENTS, Setup
+from kvsim.serving.config import MAX_AGENTS, Setup
 
 # How many times the range of loads may be extended, and how many times the loads next to the cliff are bisected.
 _MAX_WIDENINGS = 4
@@ -38,7 +38,7 @@ def load_curve(variations: Variations, setup: Setup, baseline: TrialResult, effo
     points: dict[float, LoadPoint] = {}
 
     def rounded(load: float) -> float:
-        return float(f"{load:.3g}") if has_recorded_arrivals else min(max(round(load), 1), MOST_AGENTS)
+        return float(f"{load:.3g}") if has_recorded_arrivals else min(max(round(load), 1), MAX_AGENTS)
 
     def setups_at(loads: Sequence[float]) -> list[Setup]:
         if has_recorded_arrivals:

@@ -12,11 +12,11 @@ from kvsim.analysis.runner import Runner, Trial, with_fixed_duration
 from kvsim.launch.lines import changed_flags
 from kvsim.progress import progress
 from kvsim.provenance import repeating_flags
-from kvsim.serving.config import MOST_REPLICAS, Setup
+from kvsim.serving.config import MAX_REPLICAS, Setup
 from kvsim.serving.scenario import Scenario
 
 # The search tries up to this many times today's workers.
-_MOST_GROWTH = 16
+_MAX_GROWTH = 16
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -77,7 +77,7 @@ def _search(runner: Runner, today: Scenario) -> tuple[bool, list[RemedyStep]]:
     layout = Layout(
         setup=today.setup,
         fewest_workers=workers,
-        most_workers=max(min(_MOST_GROWTH * workers, MOST_REPLICAS // ranks), workers),
+        most_workers=max(min(_MAX_GROWTH * workers, MAX_REPLICAS // ranks), workers),
         prefill_share=today.setup.prefill_replicas / workers,
     )
     pinned = {"prefill_replicas"}

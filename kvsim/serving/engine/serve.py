@@ -25,7 +25,7 @@ from kvsim.serving.workload.workload import Workload
 from kvsim.trace.chains import Chains
 from kvsim.trace.trace import Trace
 
-MOST_REQUESTS = 10_000_000
+MAX_SIMULATED_REQUESTS = 10_000_000
 # A step's time is summed in 64-bit picoseconds. This is about 53 days.
 _MAX_STEP_PS = 2**62
 # No real cache holds more tokens than this.
@@ -142,7 +142,7 @@ def _written_prompts(assembly: Assembly) -> dict[Tier, list[WrittenPrompts]]:
 
 def check_length(workload: Workload, load: Load) -> None:
     """Raise if the agents are expected to send more requests than one simulation may hold."""
-    if load.agents and (requests := workload.expected_requests(load)) > MOST_REQUESTS:
+    if load.agents and (requests := workload.expected_requests(load)) > MAX_SIMULATED_REQUESTS:
         raise _too_many_requests(load, requests)
 
 
@@ -154,7 +154,7 @@ def _run(cluster: Cluster, workload: Workload, load: Load) -> tuple[Load, _Total
             cluster.run(Load.NEVER, len(workload.trace), tracker.report)
             return load, _Totals(**cluster.totals(0))
         # The estimate is rough, and a quick engine serves more.
-        cluster.reserve_jobs(min(2 * workload.expected_requests(load), MOST_REQUESTS))
+        cluster.reserve_jobs(min(2 * workload.expected_requests(load), MAX_SIMULATED_REQUESTS))
         return _run_agents(cluster, load, tracker)
 
 
@@ -167,7 +167,7 @@ def _run_agents(cluster: Cluster, load: Load, tracker: "_ProgressTracker") -> tu
     boundaries = {boundary for attempt in attempt_ending_at.values() for boundary in attempt.measured_us}
     totals_before: dict[int, _Totals] = {}
     for boundary in sorted(boundaries):
-        if not cluster.run(boundary - 1, MOST_REQUESTS, tracker.report):
+        if not cluster.run(boundary - 1, MAX_SIMULATED_REQUESTS, tracker.report):
             raise _too_many_requests(load, _extrapolate(cluster.num_jobs, tracker.share_done))
         totals_before[boundary] = _Totals(**cluster.totals(boundary - 1))
         if boundary in attempt_ending_at:
@@ -180,7 +180,7 @@ def _run_agents(cluster: Cluster, load: Load, tracker: "_ProgressTracker") -> tu
 
 @dataclass
 class _ProgressTracker:
-    """Moves the progress bar, and stops a simulation that is bound to exceed `MOST_REQUESTS`."""
+    """Moves the progress bar, and stops a simulation that is bound to exceed `MAX_SIMULATED_REQUESTS`."""
 
     load: Load
     trace_length: int
@@ -192,8 +192,8 @@ class _ProgressTracker:
         if load.agents:
             share = now / load.measured_us[1]
             # An engine that is quicker than expected shows it long before it gets to the limit.
-            rate_is_known = num_arrived > MOST_REQUESTS / 100 + 10 * load.agents
-            if rate_is_known and num_arrived > 2 * MOST_REQUESTS * share:
+            rate_is_known = num_arrived > MAX_SIMULATED_REQUESTS / 100 + 10 * load.agents
+            if rate_is_known and num_arrived > 2 * MAX_SIMULATED_REQUESTS * share:
                 raise _too_many_requests(load, _extrapolate(num_arrived, share))
         else:
             share = num_arrived / self.trace_length
@@ -213,7 +213,7 @@ def _too_many_requests(load: Load, requests: float) -> KvsimError:
     rounded = float(f"{requests:.2g}")
     return KvsimError(
         f"--agents {load.agents} would make about {rounded:,.0f} requests in "
-        f"{load.warmup + load.duration:,.0f} s, and the limit is {MOST_REQUESTS:,}; give a shorter --duration"
+        f"{load.warmup + load.duration:,.0f} s, and the limit is {MAX_SIMULATED_REQUESTS:,}; give a shorter --duration"
     )
 
 
