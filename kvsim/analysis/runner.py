@@ -119,7 +119,7 @@ def with_fixed_duration(workload: Workload, setup: Setup) -> Setup:
     """
     if not setup.agents or setup.duration:
         return setup
-    default = workload.steady(setup.agents, setup.max_gap)
+    default = workload.agents_load(setup.agents, setup.max_gap)
     requests_per_session = min(len(workload.trace) / workload.trace.sessions, _REQUESTS_IN_A_LONG_SESSION)
     one_session_each = setup.agents * requests_per_session
     fewest, most = _REQUESTS_IN_A_FULL_TRIAL

@@ -355,5 +355,5 @@ def _load(workload: Workload, setup: Setup) -> Load:
         raise KvsimError(f"--warmup-seconds must be at most {MAX_SECONDS:,}")
 
     if setup.agents:
-        return workload.steady(setup.agents, setup.max_gap, setup.duration, setup.warmup_seconds)
+        return workload.agents_load(setup.agents, setup.max_gap, setup.duration, setup.warmup_seconds)
     return Load(closed=closed, speedup=setup.speedup or 1.0, max_gap=setup.max_gap)

@@ -254,7 +254,7 @@ class SizeSearch:
     def _is_quick_to_simulate(self, size: Size) -> bool:
         setup = self.setup
         workload = self.runner.workload
-        load = workload.steady(size.agents, setup.max_gap, setup.duration, setup.warmup_seconds)
+        load = workload.agents_load(size.agents, setup.max_gap, setup.duration, setup.warmup_seconds)
         requests = workload.expected_requests(load)
         looks = 0 if str(setup.router) == DEFAULT_ROUTER else requests * size.replicas * setup.data_parallel_size
         return requests <= MAX_REQUESTS_IN_A_SIMULATION and looks <= _MAX_LOOKS_IN_A_SIMULATION

@@ -107,7 +107,9 @@ class Variations:
         workload = self.runner.workload
         agents = setup.agents or 1
         long_seconds = 10**6
-        requests_in_long_seconds = workload.expected_requests(workload.steady(agents, setup.max_gap, long_seconds, 0))
+        requests_in_long_seconds = workload.expected_requests(
+            workload.agents_load(agents, setup.max_gap, long_seconds, 0)
+        )
         wanted_requests = max(_PILOT_REQUESTS, _PILOT_REQUESTS_PER_AGENT * agents)
         seconds = long_seconds * wanted_requests / max(requests_in_long_seconds, 1)
         seconds = min(max(seconds, 1), setup.duration or MAX_SECONDS)

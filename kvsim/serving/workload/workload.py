@@ -134,7 +134,7 @@ class Workload:
 
     # Loads
 
-    def steady(
+    def agents_load(
         self, agents: int, max_gap: float | None = None, duration: float | None = None, warmup: float | None = None
     ) -> Load:
         """Return the load of `agents` agents in a closed loop, with a default for each time that is None."""
