@@ -155,10 +155,9 @@ def _mixed_formats(reader: Reader, other_format: type[Reader]) -> TraceError:
 
 def _agent_folder(log: Source) -> _Folder:
     """Return the folder that an agent's log shows to be the agent's: one such as ~/.claude, or else the log's own."""
-    depth = next(
-        (index + 1 for index, part in enumerate(log.path_parts) if part in AGENTS_FOLDERS), len(log.path_parts) - 1
-    )
-    return log.path_parts[:depth]
+    parts = log.path_parts
+    depth = next((index + 1 for index, part in enumerate(parts) if part in AGENTS_FOLDERS), len(parts) - 1)
+    return parts[:depth]
 
 
 def _without_measurements(converted: Trace) -> Trace:
@@ -299,9 +298,8 @@ class _TraceAssembler:
 
     def _is_stray(self, table: Source) -> bool:
         """Return whether a table lies among an agent's logs, where it is more likely the agent's work than a trace."""
-        return not table.named_by_user and any(
-            table.path_parts[:depth] in self.agent_folders for depth in range(len(table.path_parts))
-        )
+        folders = (table.path_parts[:depth] for depth in range(len(table.path_parts)))
+        return not table.named_by_user and any(folder in self.agent_folders for folder in folders)
 
     def _drop_stray_tables(self) -> None:
         """Leave out the tables that were read before the agent's logs that they lie among."""

@@ -334,7 +334,7 @@ def as_utf8(source: Source) -> Source:
 
 
 def with_content(source: Source, chunks: Iterable[bytes]) -> Source:
-    """Return a source with the same name and place, whose content is these chunks."""
+    """Return a source with the same name and path parts, whose content is these chunks."""
     rest = filter(None, chunks)
     stream = _stream(source.name, lambda: next(rest, b""))
     head = stream.read(HEAD_BYTES)

@@ -39,7 +39,7 @@ class NoRequest(TraceError):
 
 
 class InputFile(NamedTuple):
-    """A file that was read. `name` and `place` are those of its Source, and `unit` is "line" or "row"."""
+    """A file that was read. `name` and `path_parts` are those of its Source, and `unit` is "line" or "row"."""
 
     name: str
     path_parts: tuple[int | str, ...]
