@@ -238,7 +238,8 @@ def _is_log_of_events(records: list[Record]) -> bool:
         layout.lack or (layout.columns.get("text", "").lower() == "text" and "input_tokens" not in layout.columns)
         for layout in layouts
     )
-    return are_vague and _have_several_types(rows)
+    has_answers = any("assistant" in (row.word("role"), row.word("type")) for row in rows)
+    return are_vague and (has_answers or _have_several_types(rows))
 
 
 def _have_several_types(rows: list[Row]) -> bool:

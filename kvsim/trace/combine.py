@@ -16,7 +16,7 @@ from kvsim.trace.block_size import coarsen
 from kvsim.trace.builder import Numbering
 from kvsim.trace.chains import Chains
 from kvsim.trace.table import names_of_sources
-from kvsim.trace.trace import COLUMNS, OPTIONAL_COLUMNS, SECOND, SYNTHETIC, Origin, Trace, number_by_first_use
+from kvsim.trace.trace import COLUMNS, OPTIONAL_COLUMNS, SECOND, SYNTHETIC, Origin, Starts, Trace, number_by_first_use
 
 # Two programs that log one call, such as an agent and its gateway, give it times that are at most this far apart.
 _MAX_CLOCK_DIFFERENCE = 5 * SECOND
@@ -39,7 +39,7 @@ def combine(name: str, parts: Sequence[Trace]) -> Trace:
     # The order in which the user names the sources must change no result.
     parts = sorted(parts, key=lambda part: (_formats(part), len(part), int(part.input_tokens.sum())))
     parts = [arrange(coarsen(part, block_size)) for part in parts]
-    epoch = min((part.origin.epoch for part in parts if _has_dates(part)), default=None)
+    epoch = min((part.origin.epoch or 0 for part in parts if _has_dates(part)), default=None)
     offsets = [(part.origin.epoch or 0) - (epoch or 0) if _has_dates(part) else 0 for part in parts]
 
     columns = _joined_columns(parts, offsets)
@@ -53,6 +53,7 @@ def combine(name: str, parts: Sequence[Trace]) -> Trace:
         _chains_side_by_side([part.chains for part in parts]),
         **columns,
         block_size=block_size,
+        starts=Starts(),
         session_names=_session_names(parts),
         session_start=np.concatenate([part.session_start + start for part, start in zip(parts, offsets, strict=True)]),
         origin=replace(_joined_origin(name, parts), epoch=epoch, own_clock=own_clock),

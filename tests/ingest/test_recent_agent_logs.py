@@ -289,6 +289,11 @@ def test_a_cline_task_s_folder(tmp_path):
     assert any("sums over calls" in warning for warning in trace.origin.warnings)
 
 
+def test_broken_counts_in_a_cline_task_are_an_error(cli, tmp_path):
+    write_json(tmp_path / "ui_messages.json", [cline_says(0, "api_req_started", '{"tokensIn": 16,')])
+    assert "not valid JSON" in cli.error("inspect", tmp_path)
+
+
 def json_lines(*rows):
     return "".join(json.dumps(row) + "\n" for row in rows)
 
@@ -301,12 +306,13 @@ def json_lines(*rows):
         json_lines({"resourceLogs": [{"scopeLogs": []}]}),
         json_lines({"type": "say", "ts": EPOCH, "text": "Hello"}, {"type": "tool", "ts": EPOCH, "text": "", "id": 1}),
         json_lines({"role": "user", "content": "Hello"}, {"role": "assistant", "content": "Hello"}),
+        json_lines({"role": "user", "ts": EPOCH, "text": "Hello"}, {"role": "assistant", "ts": EPOCH, "text": "Hello"}),
         json_lines({"title": "A chat", "messages": [{"from": "me", "words": "Hello"}]}),
         "2026-03-14 09:00:00,123 started, time is short\n2026-03-14 09:00:01,456 stopped, time is up\n",
         "# A chat\n\n> Tokens: 12k sent, 200 received.\n",
         "\0\1\2 binary",
     ],
-    ids=range(9),
+    ids=range(10),
 )
 def test_an_unknown_format_is_named_as_such(cli, tmp_path, content):
     (tmp_path / "log").write_text(content)

@@ -16,7 +16,7 @@ from kvsim.ingest.formats.arrivals import Owner, start_at_last_input
 from kvsim.ingest.formats.calls import Call, LeftOut, first_tool_name, provider_of
 from kvsim.ingest.formats.counted import CountedReader
 from kvsim.ingest.formats.usage import add_cached_tokens_if_left_out
-from kvsim.ingest.records.row import REQUIRED, Row
+from kvsim.ingest.records.row import REQUIRED, Row, RowError
 from kvsim.ingest.sources import Source
 from kvsim.settings import ReadOptions
 from kvsim.trace.trace import TIME_PER_OUTPUT_TOKEN, UNKNOWN, Provider, Stop
@@ -100,10 +100,12 @@ class ClineReader(CountedReader):
         """Start a call. Early versions put its counts in a second message, `api_req_finished`."""
         task = self.tasks[-1]
         counts = row.child("text")
+        if not counts.fields and "tokensIn" in str(row.value("text")):
+            raise RowError("text has the call's counts, but is not valid JSON")
         call = Call(
             place=self.place,
             arrival=self.clock.read(row, "ts"),
-            input_tokens=counts.count("tokensIn", 0),
+            input_tokens=counts.count("tokensIn", REQUIRED if counts.count("cacheReads", 0) else 0),
             output_tokens=counts.count("tokensOut", 0),
             reported_hit_tokens=counts.count("cacheReads", 0),
             written_tokens=counts.count("cacheWrites", 0),
@@ -158,13 +160,15 @@ class ClineReader(CountedReader):
             model = message.child("modelInfo").label("id") or model
             if message.word("role") == "user" and message.has("ts"):
                 self.input_times[session, agent or None].add(self.clock.read(message, "ts"))
-            elif message.word("role") == "assistant" and metrics.fields:
+            elif metrics.fields:
                 tool = first_tool_name(message.items("content"), "tool_use")
                 calls.append(
                     Call(
                         place=self.place,
                         arrival=self.clock.read(message, "ts"),
-                        input_tokens=metrics.count("inputTokens", 0),
+                        input_tokens=metrics.count(
+                            "inputTokens", REQUIRED if metrics.count("cacheReadTokens", 0) else 0
+                        ),
                         output_tokens=metrics.count("outputTokens", 0),
                         reported_hit_tokens=metrics.count("cacheReadTokens", 0),
                         written_tokens=metrics.count("cacheWriteTokens", 0),

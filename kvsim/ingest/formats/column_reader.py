@@ -96,12 +96,12 @@ class ColumnReader(PromptReader):
     def calls_in(self, rows: list[Row], layout: TableLayout, arrivals: list[int] | None) -> CallColumns:
         """Return everything that the rows say except their prompts. `arrivals` is None if they have no time."""
         calls: CallColumns = {"arrival": arrivals or [0] * len(rows)}
-        for role, name in layout.columns.items():
+        for role, heading in layout.columns.items():
             if role in _LABEL_READERS:
-                calls[role] = _batch.per_cell(rows, name, _LABEL_READERS[role])
+                calls[role] = _batch.per_cell(rows, heading, _LABEL_READERS[role])
             elif role in _COUNT_FIELDS:
                 field, default = _COUNT_FIELDS[role]
-                calls[field] = _batch.counts(rows, name, default, MAX_TOKENS)
+                calls[field] = _batch.counts(rows, heading, default, MAX_TOKENS)
         if "model" in calls:
             calls["provider"] = list(map(provider_of, calls["model"]))
 

@@ -91,7 +91,7 @@ class CountedReader(Reader):
         """Add a caveat if some calls look like duplicates, although no id proves it. `order` is that of arrival."""
         sorted_by = [self.builder.column(name) for name in ("arrival", "input_tokens", "session")]
         is_like_next = np.logical_and.reduce([np.diff(column[order]) == 0 for column in sorted_by])
-        columns = [*sorted_by, self.builder.column("agent"), self.key_of_request]
+        columns = [*sorted_by, self.builder.column("agent"), np.asarray(self.key_of_request)]
         rows = np.union1d(order[:-1][is_like_next], order[1:][is_like_next]).tolist()
         distinct = {
             (*(column[row] for column in columns), self.calls[row].prompt if self.calls else None) for row in rows

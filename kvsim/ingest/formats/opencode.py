@@ -114,7 +114,7 @@ class OpenCodeReader(CountedReader):
         created = self.clock.read(times, "created")
         if role == "compaction" or row.word("summary") == "true":
             self.compaction_times[session].add(created)
-        if role not in ("assistant", "compaction"):
+        if role not in ("assistant", "compaction") and not row.has("tokens"):
             self.row_counts["lines that are no call, skipped"] += 1
             return
         last_step = self._step(row, row.word("finish"))
@@ -166,7 +166,7 @@ class OpenCodeReader(CountedReader):
         tokens = row.child("tokens")
         cache_read = tokens.child("cache").count("read", 0)
         cache_write = tokens.child("cache").count("write", 0)
-        input_tokens = tokens.count("input", 0) + cache_read + cache_write
+        input_tokens = tokens.count("input", REQUIRED if cache_read or cache_write else 0) + cache_read + cache_write
         output_tokens = tokens.count("output", 0)
         # Older versions count the reasoning as output too, and then the total shows it.
         if tokens.count("total", None) != input_tokens + output_tokens:
