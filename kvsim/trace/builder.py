@@ -47,6 +47,11 @@ def _is_measured(ttft: int, duration: int, output_tokens: int) -> bool:
     return ttft > 0 and (ttft != duration or output_tokens == 1)
 
 
+def _agent_key(session: int, agent: Hashable) -> Hashable:
+    """Return what tells an agent from all others. A main agent goes by its session, which is quicker to look up."""
+    return session if agent is None else (session, agent)
+
+
 class Numbering(dict[Hashable, int]):
     """A dictionary that gives each new key the next number."""
 
@@ -207,7 +212,7 @@ class Builder:
         session_number = UNKNOWN if session is None else self.sessions[session]
         self._values.fromlist([
             arrival, duration, input_tokens, output_tokens, reported_hit_tokens, lifetime, session_number,
-            self.agents[session_number, agent], self.kinds[kind], stop, provider, *chain, self.file, self.line,
+            self.agents[_agent_key(session_number, agent)], self.kinds[kind], stop, provider, *chain, self.file, self.line,
         ])  # fmt: skip
 
     def add_all(self, columns: Mapping[str, Sequence[Any]], extra_columns: Mapping[str, Sequence[float]]) -> None:
@@ -218,11 +223,13 @@ class Builder:
         """
         count = len(columns["line"])
         first = len(self)
-        missing = [None] * count
-        sessions = [UNKNOWN if name is None else self.sessions[name] for name in columns.get("session", missing)]
+        names = columns.get("session", [None] * count)
+        sessions = [UNKNOWN if name is None else self.sessions[name] for name in names]
         labels = {
             "session": sessions,
-            "agent": self.agents.numbers_of(zip(sessions, columns.get("agent", missing), strict=True)),
+            "agent": self.agents.numbers_of(
+                map(_agent_key, sessions, columns["agent"]) if "agent" in columns else sessions
+            ),
             "kind": self.kinds.numbers_of(columns["kind"]),
         }
         defaults = {"duration": UNKNOWN, "reported_hit_tokens": UNKNOWN, "file": self.file}

@@ -81,18 +81,27 @@ class CountedReader(Reader):
             # They were sorted before they were added.
             return np.arange(len(self.calls), dtype=np.int32)
         column = self.builder.column
+        order = np.argsort(column("arrival"), kind="stable").astype(np.int32)
+        # Sorting by several keys is slow, and few requests need it.
+        is_like_next = np.diff(column("arrival")[order]) == 0
+        is_tied = np.append(is_like_next, False) | np.append(False, is_like_next)
+        tied = order[is_tied]
         # A request without a session has the number -1, which indexes the last entry.
         names = [*map(str, self.builder.sessions), str(None)]
-        session_rank = np.argsort(sorted(range(len(names)), key=names.__getitem__))
-        keys = column("line"), session_rank[column("session")], column("input_tokens"), column("arrival")
-        return np.lexsort(keys).astype(np.int32)
+        session_rank = np.argsort(sorted(range(len(names)), key=names.__getitem__))[column("session")[tied]]
+        keys = column("line")[tied], session_rank, column("input_tokens")[tied], column("arrival")[tied]
+        order[is_tied] = tied[np.lexsort(keys)]
+        return order
 
     def _warn_of_duplicates(self, order: np.ndarray) -> None:
         """Add a caveat if some calls look like duplicates, although no id proves it. `order` is that of arrival."""
         sorted_by = [self.builder.column(name) for name in ("arrival", "input_tokens", "session")]
-        is_like_next = np.logical_and.reduce([np.diff(column[order]) == 0 for column in sorted_by])
+        # The places in `order` whose request is like the next in all of these.
+        positions = np.arange(len(order) - 1)
+        for column in sorted_by:
+            positions = positions[column[order[positions]] == column[order[positions + 1]]]
         columns = [*sorted_by, self.builder.column("agent"), np.asarray(self.key_of_request)]
-        rows = np.union1d(order[:-1][is_like_next], order[1:][is_like_next]).tolist()
+        rows = np.union1d(order[positions], order[positions + 1]).tolist()
         distinct = {
             (*(column[row] for column in columns), self.calls[row].prompt if self.calls else None) for row in rows
         }
