@@ -124,7 +124,7 @@ def test_each_reader(log_in, in_turns, report, format):
 def test_sglang_beside_vllm(log_in, in_turns, report):
     vllm = {"vllm": partial(timeit, partial(read, log_in("vllm")), number=1)}
     ours, other, _ = in_turns(partial(read, log_in("sglang")), vllm, turns=5, rounds_a_turn=1)
-    report("reading SGLang's log, which has each prompt twice, beside vLLM's", ours, other, at_most=1.5)
+    report("reading SGLang's log, which has each prompt twice, beside vLLM's", ours, other, at_most=1)
 
 
 def write_table_of_counts(path, num_rows):
@@ -147,4 +147,4 @@ def test_a_million_rows_of_counts(report, tmp_path):
     as_dicts = sys.executable, "-c", "import csv, sys; list(csv.DictReader(open(sys.argv[1])))", path
     ours, other = taking_turns((BIN / "kvsim", "inspect", path, "--no-cache"), as_dicts, turns=3)
     report("inspecting a million rows of counts, beside csv.DictReader", ours.seconds, other.seconds, at_most=3)
-    report("its peak memory", ours.megabytes, other.megabytes, at_most=1.25, unit="MB")
+    report("its peak memory", ours.megabytes, other.megabytes, at_most=1, unit="MB")

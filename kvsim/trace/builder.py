@@ -9,8 +9,9 @@ from typing import Any, Protocol
 import numpy as np
 
 from kvsim.errors import TraceError
+from kvsim.trace._chain_builder import ChainBuilder as ChainBuilder
 from kvsim.trace.chains import Chains
-from kvsim.trace.limits import MAX_CHAIN_BLOCKS, MAX_REQUESTS
+from kvsim.trace.limits import MAX_REQUESTS
 from kvsim.trace.sessions import infer_sessions
 from kvsim.trace.trace import (
     COLUMNS,
@@ -68,34 +69,6 @@ class Lanes(Protocol):
 
     def arrays(self) -> tuple[np.ndarray, np.ndarray]:
         """Return each lane's parent and start."""
-
-
-class ChainBuilder:
-    """Builds chains from lengths alone, where there are no ids to compare."""
-
-    def __init__(self) -> None:
-        self.parent = array("i")
-        self.start = array("i")
-
-    def extend(self, chain: Chain, shared: int, length: int) -> Chain:
-        """Return a chain of `length` blocks: at most `shared` from the start of `chain`, and new ones after them."""
-        if length > MAX_CHAIN_BLOCKS:
-            raise TraceError(f"a prompt of {length:,} blocks is past the limit of {MAX_CHAIN_BLOCKS:,}")
-        lane, old_length = chain
-        # This runs once for every request, and min() would be half of its time.
-        if shared > old_length or shared > length:
-            shared = min(old_length, length)
-        while lane >= 0 and self.start[lane] >= shared:
-            lane = self.parent[lane]
-        if length == shared:
-            return lane, length
-        self.parent.append(lane)
-        self.start.append(shared)
-        return len(self.parent) - 1, length
-
-    def arrays(self) -> tuple[np.ndarray, np.ndarray]:
-        """Return each lane's parent and start."""
-        return np.array(self.parent, np.int32), np.array(self.start, np.int32)
 
 
 def rebuilt_chains(bases: list[int], shared_blocks: list[int], length: np.ndarray) -> Chains:
@@ -210,9 +183,10 @@ class Builder:
             for name, value in columns.items():
                 self._extra[name].set(len(self), value)
         session_number = UNKNOWN if session is None else self.sessions[session]
+        agent_number = self.agents[_agent_key(session_number, agent)]
         self._values.fromlist([
             arrival, duration, input_tokens, output_tokens, reported_hit_tokens, lifetime, session_number,
-            self.agents[_agent_key(session_number, agent)], self.kinds[kind], stop, provider, *chain, self.file, self.line,
+            agent_number, self.kinds[kind], stop, provider, *chain, self.file, self.line,
         ])  # fmt: skip
 
     def add_all(self, columns: Mapping[str, Sequence[Any]], extra_columns: Mapping[str, Sequence[float]]) -> None:

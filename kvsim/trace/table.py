@@ -395,7 +395,10 @@ class RequestTable:
 
     def in_replay_order(self) -> Self:
         """Return the requests sorted by arrival, and then by their place in the files."""
-        return self.take(np.lexsort((self.input_order, self.arrival)))._with_tools_renumbered()
+        order = np.lexsort((self.input_order, self.arrival))
+        # Most logs are in order already, and then no column need be copied.
+        is_sorted = (np.diff(order) > 0).all()
+        return self.take(slice(None) if is_sorted else order)._with_tools_renumbered()
 
     def _with_tools_renumbered(self) -> Self:
         """Return the trace with its tools numbered by first use."""

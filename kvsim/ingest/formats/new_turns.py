@@ -100,10 +100,7 @@ def join_turns(reader: Reader, block_size: int) -> None:
 
     The added blocks follow the session's own answers, so they are shared with no other session.
     """
-    lanes = ChainBuilder()
-    lane_parent, lane_start = reader.lanes.arrays()
-    lanes.parent.extend(lane_parent.tolist())
-    lanes.start.extend(lane_start.tolist())
+    lanes = ChainBuilder(*reader.lanes.arrays())
     # These are views, so writing to them changes the requests.
     session = reader.builder.column("session")
     lane = reader.builder.column("lane")

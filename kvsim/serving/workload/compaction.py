@@ -106,9 +106,7 @@ class _Compactor:
     """Rewrites a trace's prompts one by one, in order. Its lists are by request, and hold the results."""
 
     def __init__(self, trace: Trace, chains: Chains, limit: int) -> None:
-        self.builder = ChainBuilder()
-        self.builder.parent.extend(chains.lane_parent.tolist())
-        self.builder.start.extend(chains.lane_start.tolist())
+        self.builder = ChainBuilder(chains.lane_parent, chains.lane_start)
         self.chains: list[Chain] = list(zip(chains.lane.tolist(), chains.length.tolist(), strict=True))
         self.prompt_tokens: list[int] = trace.input_tokens.tolist()
         self.output_tokens: list[int] = np.maximum(trace.output_tokens, 1).tolist()
