@@ -238,13 +238,13 @@ def _is_log_of_events(records: list[Record]) -> bool:
         layout.lack or (layout.columns.get("text", "").lower() == "text" and "input_tokens" not in layout.columns)
         for layout in layouts
     )
-    has_answers = any("assistant" in (row.word("role"), row.word("type")) for row in rows)
+    has_answers = any("assistant" in (row.keyword("role"), row.keyword("type")) for row in rows)
     return are_vague and (has_answers or _have_several_types(rows))
 
 
 def _have_several_types(rows: list[Row]) -> bool:
     """Return whether rows are of several types with unlike fields, as the lines of an agent's log are."""
-    types = {tuple(map(row.word, ("type", "event", "role", "kind", "say"))) for row in rows}
+    types = {tuple(map(row.keyword, ("type", "event", "role", "kind", "say"))) for row in rows}
     return len(types) > 1 and len({frozenset(row.fields) for row in rows}) > 1
 
 

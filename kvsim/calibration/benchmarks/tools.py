@@ -40,7 +40,7 @@ def benchmarks_in(result: Row) -> Iterator[Fields]:
     elif result.has("input_config") and (result.has("request_count") or result.has("error_summary")):
         yield _aiperf(result)
     else:
-        for benchmark in (result, *result.items("benchmarks")):
+        for benchmark in (result, *result.children_or_empty("benchmarks")):
             if benchmark.child("metrics").has("prompt_token_count"):
                 yield _guidellm(benchmark)
 
@@ -56,7 +56,7 @@ def _vllm_or_sglang(result: Row) -> Fields:
     fields["cached_percent"] = result.child("cache_report").number("cache_hit_rate_pct", None)
     fields |= {key: value for key, value in result.fields.items() if value is not None}
     # SGLang writes this word in place of a rate when it replays a trace's own timestamps.
-    if result.word("request_rate") == "trace":
+    if result.keyword("request_rate") == "trace":
         fields |= {"request_rate": None, "arrivals": "trace"}
     return fields
 
@@ -65,9 +65,9 @@ def _sglang_settings(server_info: Row) -> Fields:
     """Return the labels and other fields that follow from the settings which an SGLang server reports of itself."""
     if not server_info.fields:
         return {}
-    quantization = server_info.word("quantization") or AUTO
+    quantization = server_info.keyword("quantization") or AUTO
     weight_dtypes = (dtype for dtype, pattern in _QUANTIZATION_PATTERNS.items() if re.search(pattern, quantization))
-    kv_dtype = server_info.word("kv_cache_dtype") or AUTO
+    kv_dtype = server_info.keyword("kv_cache_dtype") or AUTO
     unsimulated = (kind for size, kind in _UNSIMULATED_SGLANG_SIZES.items() if server_info.count(size, 1) > 1)
     num_ranks, num_replicas = _sglang_ranks_and_replicas(server_info)
     return {
@@ -77,11 +77,11 @@ def _sglang_settings(server_info: Row) -> Fields:
         "tp": server_info.count("tp_size", 0) // num_ranks or None,
         "dp": num_ranks,
         "replicas": None if server_info.has("prefill") else num_replicas,
-        "prefill_replicas": len(server_info.items("prefill")) or None,
+        "prefill_replicas": len(server_info.children_or_empty("prefill")) or None,
         "ep": server_info.value("ep_size"),
         "weights": next(weight_dtypes, quantization),
         "kv_bytes": _BYTES_OF_KV_DTYPE.get(kv_dtype.partition("_")[0], kv_dtype),
-        "speculative": server_info.word("speculative_algorithm") != "",
+        "speculative": server_info.keyword("speculative_algorithm") != "",
         "unsimulated_parallelism": next(unsimulated, None),
     }
 
@@ -92,7 +92,7 @@ def _sglang_ranks_and_replicas(server_info: Row) -> tuple[int, int]:
     # From SGLang 1.0, ranks have a setting of their own, and dp_size always counts whole replicas.
     if server_info.count("attn_dp_size", 1) > 1:
         return server_info.count("attn_dp_size"), dp_size
-    if server_info.word("enable_dp_attention") == "true":
+    if server_info.keyword("enable_dp_attention") == "true":
         return dp_size, 1
     return 1, dp_size
 
@@ -112,7 +112,7 @@ def _guidellm(benchmark: Row) -> Fields:
     totals = (benchmark if benchmark.has("request_totals") else metrics).child("request_totals")
     requests = totals.count("successful", 0)
     strategy = config.child("strategy")
-    kind = strategy.word("type_")
+    kind = strategy.keyword("type_")
     clients = 1 if kind == "synchronous" else strategy.value("streams") or strategy.value("max_concurrency")
     if not clients and kind == "throughput":
         clients = round(metric("request_concurrency"))
@@ -138,14 +138,14 @@ def _aiperf(summary: Row) -> Fields:
 
     def metric(name: str, statistic: str = "avg") -> float:
         statistics = summary.child(name)
-        return float(statistics.number(statistic, 0)) * _MILLISECONDS_IN.get(statistics.word("unit"), 1)
+        return float(statistics.number(statistic, 0)) * _MILLISECONDS_IN.get(statistics.keyword("unit"), 1)
 
     def lengths(direction: str, name: str) -> Fields:
         return _length_fields(direction, requests=requests, mean=metric(name), deviation=metric(name, "std"))
 
     config = summary.child("input_config")
     requests = round(metric("request_count"))
-    models = [model.value("name") for model in config.child("models").items("items")]
+    models = [model.value("name") for model in config.child("models").children_or_empty("items")]
     models = models or config.child("endpoint").value("model_names", [])
     return {
         "model": models[0] if isinstance(models, list) and models else None,
@@ -166,17 +166,18 @@ def _aiperf_load(config: Row) -> Fields:
     """Return the fields that say how AIPerf sent its requests. Newer versions have `phases`, and older `loadgen`."""
     measured_phases = [
         phase
-        for phase in config.items("phases")
-        if phase.word("exclude_from_results") != "true" and "warmup" not in (phase.word("kind"), phase.word("name"))
+        for phase in config.children_or_empty("phases")
+        if phase.keyword("exclude_from_results") != "true"
+        and "warmup" not in (phase.keyword("kind"), phase.keyword("name"))
     ]
     load = measured_phases[0] if measured_phases else config.child("loadgen")
     rate = load.value("rate") or load.value("request_rate")
-    if len(measured_phases) > 1 or not load.fields or config.child("input").word("fixed_schedule") == "true":
+    if len(measured_phases) > 1 or not load.fields or config.child("input").keyword("fixed_schedule") == "true":
         kind = "unknown"
     elif not rate and not measured_phases:
         kind = "concurrency"
     else:
-        kind = load.word("type") or load.word("request_rate_mode") or load.word("arrival_pattern") or "poisson"
+        kind = load.keyword("type") or load.keyword("request_rate_mode") or load.keyword("arrival_pattern") or "poisson"
     return {
         "max_concurrency": load.value("concurrency") or (None if rate else 1),
         "request_rate": rate,

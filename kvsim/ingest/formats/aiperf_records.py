@@ -30,7 +30,7 @@ class AIPerfRecordsReader(CountedReader):
     def read(self, row: Row) -> None:
         metadata = row.child("metadata")
         metrics = row.child("metrics")
-        if row.child("error").fields or metadata.word("was_cancelled") == "true":
+        if row.child("error").fields or metadata.keyword("was_cancelled") == "true":
             self.left_out[LeftOut.FAILED] += 1
             return
         conversation = metadata.label("conversation_id")
@@ -53,7 +53,7 @@ class AIPerfRecordsReader(CountedReader):
             return
         if call.agent is None and conversation:
             self.session_names[session] = conversation
-        if metadata.word("benchmark_phase") == "warmup":
+        if metadata.keyword("benchmark_phase") == "warmup":
             self.row_counts["requests of the warm-up, kept"] += 1
         self.calls.append(call)
 
@@ -81,7 +81,7 @@ def _microseconds(metrics: Row, name: str) -> int:
     metric = metrics.child(name)
     if not metric.has("value"):
         return UNKNOWN
-    unit = metric.word("unit").replace("sec", "s")
+    unit = metric.keyword("unit").replace("sec", "s")
     if unit not in MICROSECONDS_IN:
         raise RowError(f"the unit of {name} must be ns, us, ms or sec")
     return duration_of(metric, "value", unit, UNKNOWN)

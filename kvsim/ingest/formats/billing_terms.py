@@ -56,6 +56,6 @@ def read_billing_terms(call: Call, rows: Sequence[Row]) -> None:
 
 def _first_word(rows: Sequence[Row], name: str) -> str:
     for row in rows:
-        if word := row.word(name):
+        if word := row.keyword(name):
             return word
     return ""

@@ -159,7 +159,7 @@ def provider_behind(model: str, agents_maker: Provider) -> Provider:
 
 def first_tool_name(blocks: Iterable[Row], block_type: str) -> str | None:
     """Return the name in the first of an answer's blocks that has this type, or None if no block has it."""
-    return next((block.label("name") for block in blocks if block.word("type") == block_type), None)
+    return next((block.label("name") for block in blocks if block.keyword("type") == block_type), None)
 
 
 def stop_named(reason: str) -> Stop:
@@ -196,8 +196,8 @@ def is_error(value: object) -> bool:
 
 def has_failed(row: Row) -> bool:
     """Return whether a row's status, `error` or `success` field says that the call failed."""
-    statuses = map(row.word, USUAL_NAMES["status"].split())
-    return any(map(is_failure, statuses)) or is_error(row.value("error")) or row.word("success") == "false"
+    statuses = map(row.keyword, USUAL_NAMES["status"].split())
+    return any(map(is_failure, statuses)) or is_error(row.value("error")) or row.keyword("success") == "false"
 
 
 @lru_cache(maxsize=1024)

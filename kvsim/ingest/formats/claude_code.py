@@ -93,7 +93,7 @@ class ClaudeCodeReader(CountedReader):
 
     @staticmethod
     def recognises(row: Row) -> bool:
-        kind = row.word("type")
+        kind = row.keyword("type")
         if kind in _BOOKKEEPING:
             return row.has(_BOOKKEEPING[kind])
         in_conversation = kind in ("user", "assistant", "system", "progress") and not row.has("usageMetadata")
@@ -121,7 +121,7 @@ class ClaudeCodeReader(CountedReader):
         Older logs do not name subagents. There the line's own id is returned, and `_owner` later follows the parent
         links to the subagent's first line.
         """
-        if row.word("isSidechain") != "true" and "subagents" not in self.files[-1].path_parts[-3:]:
+        if row.keyword("isSidechain") != "true" and "subagents" not in self.files[-1].path_parts[-3:]:
             return None
         if agent_id := row.label("agentId"):
             return agent_id
@@ -135,7 +135,7 @@ class ClaudeCodeReader(CountedReader):
         """Read an `assistant` line, and merge it with the other lines of its answer."""
         message = row.child("message")
         model = message.label("model")
-        if row.word("isApiErrorMessage") == "true":
+        if row.keyword("isApiErrorMessage") == "true":
             self.left_out[LeftOut.FAILED] += 1
             return
         if model == "<synthetic>":
@@ -145,11 +145,11 @@ class ClaudeCodeReader(CountedReader):
         request_id = row.label("requestId")
         key = _AnswerKey(message.label("id") or request_id or self.place, request_id, agent is not None)
         written = self.clock.read(row, "timestamp")
-        stop = stop_named(message.word("stop_reason"))
+        stop = stop_named(message.keyword("stop_reason"))
         calls = []
         for usage in _usage_of_each_call(message.child("usage")):
             called_model = usage.label("model") or model
-            is_advisor = usage.word("type") == "advisor_message"
+            is_advisor = usage.keyword("type") == "advisor_message"
             call = Call(
                 place=self.place,
                 arrival=written,
@@ -174,7 +174,7 @@ class ClaudeCodeReader(CountedReader):
             self.without_usage.add(key)
             return
 
-        tool = first_tool_name(message.items("content"), "tool_use")
+        tool = first_tool_name(message.children_or_empty("content"), "tool_use")
         answer = _Answer(
             message_id=key.message_id,
             calls=calls,
@@ -315,7 +315,7 @@ class ClaudeCodeReader(CountedReader):
 
 def _usage_of_each_call(usage: Row) -> list[Row]:
     """Return one usage object for each time that the server sampled for an answer."""
-    iterations = usage.items("iterations")
+    iterations = usage.children_or_empty("iterations")
     if len(iterations) > 1:
         return iterations
     prompt_counts = "input_tokens", "cache_read_input_tokens", "cache_creation_input_tokens"

@@ -24,7 +24,7 @@ BlockSizes = dict[int, int]
 def block_sizes(message: Row) -> BlockSizes:
     """Return the sizes of a message's text, thinking and tool inputs."""
     sizes = {}
-    for block in message.items("content"):
+    for block in message.children_or_empty("content"):
         for name in ("text", "thinking", "input"):
             if content := block.value(name):
                 text = str(content).encode(errors="surrogatepass")

@@ -56,7 +56,7 @@ class ClaudeStreamReader(CountedReader):
 
     @staticmethod
     def recognises(row: Row) -> bool:
-        is_notice = row.word("type") == "system" and row.has("subtype") and not row.value("timestamp")
+        is_notice = row.keyword("type") == "system" and row.has("subtype") and not row.value("timestamp")
         in_conversation = "parenttooluseid" in map(plain_key, row.fields)
         return row.has("session_id", "type") and (is_notice or in_conversation)
 
@@ -83,13 +83,13 @@ class ClaudeStreamReader(CountedReader):
         if time is not None:
             task.timed_lines.append(_TimedLine(len(task.calls), agent, time))
         if kind == "user":
-            for block in message.items("content"):
+            for block in message.children_or_empty("content"):
                 self.outputs.note_subagent_result(row, session, block.label("tool_use_id"))
         elif kind == "result":
             task.total = Call(place=self.place, arrival=0)
             read_usage(task.total, [row.child("usage")])
             del self.open_tasks[session]
-        elif row.word("subtype") == "compact_boundary":
+        elif row.keyword("subtype") == "compact_boundary":
             self.num_compactions[session, agent] += 1
 
     def _read_call(self, message: Row, task: _Task, session: str, agent: str | None) -> None:
@@ -112,8 +112,8 @@ class ClaudeStreamReader(CountedReader):
             self.row_counts["repeated lines of one call, merged"] += 1
         call.output_tokens = max(call.output_tokens, new.output_tokens)
         call.service_tier = call.service_tier or new.service_tier
-        call.tool = call.tool or first_tool_name(message.items("content"), "tool_use")
-        call.stop = stop_named(message.word("stop_reason")) or call.stop
+        call.tool = call.tool or first_tool_name(message.children_or_empty("content"), "tool_use")
+        call.stop = stop_named(message.keyword("stop_reason")) or call.stop
         self.answer_sizes[call] |= block_sizes(message)
 
     def complete(self) -> None:

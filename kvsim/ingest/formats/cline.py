@@ -43,7 +43,7 @@ class _Task:
 
 
 def _is_shown_message(row: Row) -> bool:
-    return row.has("ts") and row.word("type") in ("say", "ask") and row.has(row.word("type"))
+    return row.has("ts") and row.keyword("type") in ("say", "ask") and row.has(row.keyword("type"))
 
 
 def _is_transcript(row: Row) -> bool:
@@ -85,13 +85,13 @@ class ClineReader(CountedReader):
     def read(self, row: Row) -> None:
         if _is_transcript(row):
             self._read_transcript(row)
-        elif row.word("say") in ("api_req_started", "api_req_finished"):
+        elif row.keyword("say") in ("api_req_started", "api_req_finished"):
             self._read_request(row)
         else:
             self.row_counts["lines that are no call, skipped"] += 1
             if _is_shown_message(row):
                 self._read_other_message(row)
-            elif changes := row.items("model_usage"):
+            elif changes := row.children_or_empty("model_usage"):
                 self.model_changes[self.tasks[-1].folder] = sorted(
                     (self.clock.read(change, "ts"), change.label("model_id")) for change in changes
                 )
@@ -111,9 +111,9 @@ class ClineReader(CountedReader):
             written_tokens=counts.count("cacheWrites", 0),
             session=task.session,
             model=row.child("modelInfo").label("modelId"),
-            stop=Stop.OTHER if counts.word("cancelReason") else Stop.UNKNOWN,
+            stop=Stop.OTHER if counts.keyword("cancelReason") else Stop.UNKNOWN,
         )
-        if row.word("say") == "api_req_finished" and task.calls:
+        if row.keyword("say") == "api_req_finished" and task.calls:
             if not call.input_tokens:
                 return
             call.duration = max(call.arrival - task.calls[-1].arrival, 0)
@@ -124,7 +124,7 @@ class ClineReader(CountedReader):
     def _read_other_message(self, row: Row) -> None:
         """Take in what a message says of the latest call's answer, or of the task's history."""
         task = self.tasks[-1]
-        kind = row.word(row.word("type"))
+        kind = row.keyword(row.keyword("type"))
         tool = row.child("text").label("tool") if kind == "tool" else ""
         if kind == "task" and task.calls:
             # Several tasks were joined into one file.
@@ -158,10 +158,10 @@ class ClineReader(CountedReader):
         for message in row.children("messages"):
             metrics = message.child("metrics")
             model = message.child("modelInfo").label("id") or model
-            if message.word("role") == "user" and message.has("ts"):
+            if message.keyword("role") == "user" and message.has("ts"):
                 self.input_times[session, agent or None].add(self.clock.read(message, "ts"))
             elif metrics.fields:
-                tool = first_tool_name(message.items("content"), "tool_use")
+                tool = first_tool_name(message.children_or_empty("content"), "tool_use")
                 calls.append(
                     Call(
                         place=self.place,

@@ -111,7 +111,7 @@ class CodexReader(CountedReader):
 
     @staticmethod
     def recognises(row: Row) -> bool:
-        return row.has("payload") and row.word("type") in _LINE_TYPES
+        return row.has("payload") and row.keyword("type") in _LINE_TYPES
 
     def read(self, row: Row) -> None:
         line_type = row.label("type", REQUIRED).lower()
@@ -367,12 +367,12 @@ def _read_count(last: Row, total: Row, response: str | None = None) -> _Count:
 
 def _classify(line_type: str, payload: Row) -> tuple[_Kind | None, str, _Count | None]:
     """Return a line's `kind`, `name` and `tokens` as an _Event has them. The kind is None if the line is no event."""
-    item = payload.word("type")
+    item = payload.keyword("type")
     if line_type == "turn_context":
         return _Kind.MODEL, payload.label("model"), None
     if item == "thread_settings_applied":
         # This is a snapshot of all the settings, so a tier that it leaves out is the standard one.
-        return _Kind.SERVICE_TIER, payload.child("thread_settings").word("service_tier"), None
+        return _Kind.SERVICE_TIER, payload.child("thread_settings").keyword("service_tier"), None
     if line_type == "compacted" or item == "context_compacted":
         return _Kind.COMPACTION, "", None
     if line_type == "token_usage_record":
@@ -383,12 +383,12 @@ def _classify(line_type: str, payload: Row) -> tuple[_Kind | None, str, _Count |
     # A turn that another agent or a command starts has no message of the user's.
     if item in ("user_message", "task_started", "turn_started"):
         return _Kind.USER_MESSAGE, "", None
-    if item == "item_completed" and payload.child("item").word("type") in ("usermessage", "user_message"):
+    if item == "item_completed" and payload.child("item").keyword("type") in ("usermessage", "user_message"):
         return _Kind.USER_MESSAGE, "", None
-    if item.endswith("_output") or (item == "message" and payload.word("role") == "user"):
+    if item.endswith("_output") or (item == "message" and payload.keyword("role") == "user"):
         return _Kind.TOOL_RESULT, "", None
     if line_type == "response_item" and item.endswith("_call") and item != "web_search_call":
         return _Kind.TOOL_CALL, payload.label("name") or item.removesuffix("_call"), None
-    if item == "reasoning" or (item == "message" and payload.word("role") == "assistant"):
+    if item == "reasoning" or (item == "message" and payload.keyword("role") == "assistant"):
         return _Kind.OUTPUT, "", None
     return None, "", None

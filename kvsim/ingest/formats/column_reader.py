@@ -43,7 +43,7 @@ def _first_tool_name(row: Row, name: str) -> str | None:
 _LABEL_READERS: dict[str, Callable[[Row, str], object]] = {
     "agent": lambda row, name: None if row.is_nested(name) else row.label(name, None),
     "model": Row.label,
-    "stop": lambda row, name: stop_named(row.word(name)),
+    "stop": lambda row, name: stop_named(row.keyword(name)),
     "tool": _first_tool_name,
 }
 # For each role whose cells are counts, the Call's field and its value for an empty cell.
@@ -54,10 +54,10 @@ _COUNT_FIELDS = {
 }
 # For each role that can show a row to be no request: the reason, and the test of a cell. The first that holds counts.
 _REASONS_TO_LEAVE_OUT: dict[str, tuple[LeftOut, Callable[[Row, str], bool]]] = {
-    "status": (LeftOut.FAILED, lambda row, name: is_failure(row.word(name))),
+    "status": (LeftOut.FAILED, lambda row, name: is_failure(row.keyword(name))),
     "error": (LeftOut.FAILED, lambda row, name: is_error(row.value(name))),
-    "call_type": (LeftOut.NO_GENERATION, lambda row, name: generates_no_text(row.word(name))),
-    "model": (LeftOut.NO_GENERATION, lambda row, name: generates_no_text(row.word(name))),
+    "call_type": (LeftOut.NO_GENERATION, lambda row, name: generates_no_text(row.keyword(name))),
+    "model": (LeftOut.NO_GENERATION, lambda row, name: generates_no_text(row.keyword(name))),
 }
 
 
@@ -110,9 +110,9 @@ class ColumnReader(PromptReader):
             calls["session"] = _batch.labels(rows, name)
         if name := column("service_tier"):
             providers = calls.get("provider", [Provider.UNKNOWN] * len(rows))
-            calls["service_tier"] = list(map(service_tier_named, _batch.per_cell(rows, name, Row.word), providers))
+            calls["service_tier"] = list(map(service_tier_named, _batch.per_cell(rows, name, Row.keyword), providers))
         if name := column("inference_geo"):
-            calls["region"] = list(map(region_named, _batch.per_cell(rows, name, Row.word)))
+            calls["region"] = list(map(region_named, _batch.per_cell(rows, name, Row.keyword)))
         if name := column("hint"):
             hints = durations_of(rows, name, layout.units.get("hint", "s"))
             calls["hint"] = [None if hint == UNKNOWN else hint / SECOND for hint in hints]

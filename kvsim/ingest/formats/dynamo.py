@@ -39,7 +39,9 @@ class DynamoReader(Reader):
         context = event.child("agent_context")
         replay = request.child("replay")
         finish = request.child("finish_reason_metadata")
-        if has_failed(request) or (finish.word("finish_reason") == "error" and not request.count("output_tokens", 0)):
+        if has_failed(request) or (
+            finish.keyword("finish_reason") == "error" and not request.count("output_tokens", 0)
+        ):
             self.left_out[LeftOut.FAILED] += 1
             return
         if not replay.has("input_sequence_hashes"):
@@ -65,9 +67,9 @@ class DynamoReader(Reader):
             ttft=ttft,
             session=session,
             kind=parent is not None,
-            stop=stop_named(finish.word("finish_reason")),
+            stop=stop_named(finish.keyword("finish_reason")),
             reported_hit_tokens=reported,
-            tool=next((tool.label("name") for tool in finish.items("tool_calls")), None),
+            tool=next((tool.label("name") for tool in finish.children_or_empty("tool_calls")), None),
         )
         if session and parent:
             self.parents[session] = parent

@@ -34,7 +34,7 @@ class GeminiCliReader(CountedReader):
 
     @staticmethod
     def recognises(row: Row) -> bool:
-        return row.has("sessionId", "projectHash") or (row.word("type") == "gemini" and row.has("tokens"))
+        return row.has("sessionId", "projectHash") or (row.keyword("type") == "gemini" and row.has("tokens"))
 
     def open(self, source: Source, unit: str, first_rows: list[Row]) -> None:
         super().open(source, unit, first_rows)
@@ -44,12 +44,12 @@ class GeminiCliReader(CountedReader):
     def read(self, row: Row) -> None:
         if row.has("sessionId", "projectHash"):
             self._read_header(row)
-        for message in [*row.items("messages"), *row.child("$set").items("messages"), row]:
-            if message.word("type") == "gemini" or message.child("tokens").has("input"):
+        for message in [*row.children_or_empty("messages"), *row.child("$set").children_or_empty("messages"), row]:
+            if message.keyword("type") == "gemini" or message.child("tokens").has("input"):
                 self._read_call(message)
             else:
                 self.row_counts["lines that are no call, skipped"] += 1
-                if message.word("type") == "user":
+                if message.keyword("type") == "user":
                     self.input_times[self.session, self.agent].add(self.clock.read(message, "timestamp"))
 
     def _read_header(self, row: Row) -> None:
@@ -58,14 +58,14 @@ class GeminiCliReader(CountedReader):
         self.agent = None
         # A subagent's log lies in a folder that is named after its parent's session.
         path = self.files[-1].path_parts
-        if row.word("kind") == "subagent" and len(path) > 1 and path[-2] != "chats":
+        if row.keyword("kind") == "subagent" and len(path) > 1 and path[-2] != "chats":
             self.agent = self.session or None
             self.session = str(path[-2])
 
     def _read_call(self, message: Row) -> None:
         """Keep a model's message as a call. Until `complete`, its `arrival` is the time at which it ended."""
         tokens = message.child("tokens")
-        tools = message.items("toolCalls")
+        tools = message.children_or_empty("toolCalls")
         written = self.clock.read(message, "timestamp")
         call = Call(
             place=self.place,

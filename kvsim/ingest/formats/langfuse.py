@@ -23,7 +23,7 @@ _CACHE_WRITE = re.compile("cache(creation|write)")
 
 def _is_observation(row: Row) -> bool:
     """Return whether a row is an observation of any type."""
-    return row.word("type") in _TYPES and row.has("id", "trace_id", "start_time")
+    return row.keyword("type") in _TYPES and row.has("id", "trace_id", "start_time")
 
 
 def _is_trace(row: Row) -> bool:
@@ -33,7 +33,7 @@ def _is_trace(row: Row) -> bool:
 
 def _entries(row: Row) -> list[Row]:
     """Return a row, and all the traces and observations that an API response may have nested in it."""
-    return [row, row.child("trace"), *row.items("data"), *row.items("observations")]
+    return [row, row.child("trace"), *row.children_or_empty("data"), *row.children_or_empty("observations")]
 
 
 class LangfuseReader(PromptReader):
@@ -57,9 +57,9 @@ class LangfuseReader(PromptReader):
             trace = entry.label("trace_id") or entry.label("id")
             if session := entry.label("session_id"):
                 self.session_of[trace] = session
-            if entry.word("type") == "generation":
+            if entry.keyword("type") == "generation":
                 self._read_generation(entry, trace)
-            elif entry.word("type") == "embedding":
+            elif entry.keyword("type") == "embedding":
                 self.left_out[LeftOut.NO_GENERATION] += 1
             elif trace:
                 self.row_counts["entries that are no call, skipped"] += 1
@@ -84,7 +84,7 @@ class LangfuseReader(PromptReader):
                 call.answers = self.answers_in_message(call.prompt, output)
         if generates_no_text(model):
             self.left_out[LeftOut.NO_GENERATION] += 1
-        elif row.word("level") == "error" and not call.output_tokens:
+        elif row.keyword("level") == "error" and not call.output_tokens:
             self.left_out[LeftOut.FAILED] += 1
         elif call.input_tokens == UNKNOWN and call.prompt is None:
             self.left_out[LeftOut.NO_PROMPT] += 1

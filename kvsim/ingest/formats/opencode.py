@@ -47,7 +47,11 @@ def _is_event(row: Row) -> bool:
 
 
 def _is_part(row: Row) -> bool:
-    return row.has("sessionID", "type") and row.word("messageID").startswith("msg") and row.word("id").startswith("prt")
+    return (
+        row.has("sessionID", "type")
+        and row.keyword("messageID").startswith("msg")
+        and row.keyword("id").startswith("prt")
+    )
 
 
 def _is_message(row: Row) -> bool:
@@ -55,7 +59,7 @@ def _is_message(row: Row) -> bool:
 
 
 def _is_session(row: Row) -> bool:
-    return row.word("id").startswith("ses") and row.child("time").has("created")
+    return row.keyword("id").startswith("ses") and row.child("time").has("created")
 
 
 class OpenCodeReader(CountedReader):
@@ -99,7 +103,7 @@ class OpenCodeReader(CountedReader):
         self._read_session(export.child("info"))
         for message in export.children("messages"):
             self._read_message(message.child("info") if message.has("info") else message, session)
-            for part in message.items("parts"):
+            for part in message.children_or_empty("parts"):
                 self._read_part(part, session)
 
     def _read_session(self, row: Row) -> None:
@@ -109,21 +113,21 @@ class OpenCodeReader(CountedReader):
 
     def _read_message(self, row: Row, session: str) -> None:
         """Read a message without its parts. The newer form has a `type` for its role, and its parts as `content`."""
-        role = row.word("role") or row.word("type")
+        role = row.keyword("role") or row.keyword("type")
         times = row.child("time")
         created = self.clock.read(times, "created")
-        if role == "compaction" or row.word("summary") == "true":
+        if role == "compaction" or row.keyword("summary") == "true":
             self.compaction_times[session].add(created)
         if role not in ("assistant", "compaction") and not row.has("tokens"):
             self.row_counts["lines that are no call, skipped"] += 1
             return
-        last_step = self._step(row, row.word("finish"))
+        last_step = self._step(row, row.keyword("finish"))
         completed = self._time(times, "completed")
         model = row.label("modelID") or row.child("model").label("id")
         tools = {
             part.label("id"): (part.label("name"), self._time(part.child("time"), "ran"))
-            for part in row.items("content")
-            if part.word("type") == "tool"
+            for part in row.children_or_empty("content")
+            if part.keyword("type") == "tool"
         }
         if role == "compaction" and not last_step.input_tokens:
             return
@@ -133,18 +137,18 @@ class OpenCodeReader(CountedReader):
         message.created = created
         message.completed = completed
         message.has_failed = bool(row.value("error"))
-        message.is_summary = role == "compaction" or row.word("summary") == "true"
+        message.is_summary = role == "compaction" or row.keyword("summary") == "true"
         message.last_step = last_step
         message.tools |= tools
 
     def _read_part(self, part: Row, session: str, time: int | None = None) -> None:
         """Read a part of a message. `time` is that of the event which carried it, if one did."""
-        kind = part.word("type")
+        kind = part.keyword("type")
         if kind != "step-finish":
             self.row_counts["lines that are no call, skipped"] += 1
         if kind not in ("step-start", "step-finish", "tool"):
             return
-        step = self._step(part, part.word("reason"))
+        step = self._step(part, part.keyword("reason"))
         tool = part.label("tool"), self._time(part.child("state").child("time"), "start")
         part_id = part.label("id") or str(time or self.place)
         message = self.messages[session, part.label("messageID", REQUIRED)]

@@ -145,7 +145,7 @@ class OpenTelemetryReader(CountedReader):
             logger = logged.writer, _first_label(attributes, _PROVIDER), provider_of(model) or model
         prompt_counts = call.input_tokens, call.reported_hit_tokens, call.written_tokens
         has_prompt = call.input_tokens != UNKNOWN and max(prompt_counts) > 0
-        has_failed = logged.has_failed or attributes.has("error.type") or attributes.word("success") == "false"
+        has_failed = logged.has_failed or attributes.has("error.type") or attributes.keyword("success") == "false"
 
         left_out = None
         if (model or has_prompt) and operation not in _AGENT_OPERATIONS + _TOOL_OPERATIONS:
@@ -159,7 +159,7 @@ class OpenTelemetryReader(CountedReader):
         if is_call:
             _read_stop_and_tool(call, attributes)
             # `speed` is Claude Code's attribute.
-            tier = "fast" if attributes.word("speed") == "fast" else _first_label(attributes, _SERVICE_TIER).lower()
+            tier = "fast" if attributes.keyword("speed") == "fast" else _first_label(attributes, _SERVICE_TIER).lower()
             call.service_tier = service_tier_named(tier, provider_of(model))
         return _Span(
             parent=(logged.trace_id, logged.parent_id),
@@ -289,12 +289,12 @@ def _claude_code_operation(logged: LoggedSpan) -> str:
     """Return the operation of one of Claude Code's own spans, or "" for any other span."""
     if logged.name.startswith("claude_code."):
         return _CLAUDE_CODE_OPERATIONS.get(logged.name.removeprefix("claude_code."), "")
-    return "chat" if logged.attributes.word("span.type") == "llm_request" else ""
+    return "chat" if logged.attributes.keyword("span.type") == "llm_request" else ""
 
 
 def _claude_code_agent(attributes: Row) -> str:
     """Return the subagent or the side task, such as naming the session, that a span is of. The main agent is ""."""
-    purpose = attributes.word("query_source") or attributes.word("query_source_safe")
+    purpose = attributes.keyword("query_source") or attributes.keyword("query_source_safe")
     # Several subagents may have one purpose, so that does not tell them apart.
     is_side_task = purpose and not purpose.startswith((*_MAIN_QUERY_SOURCES, "agent"))
     return attributes.label("agent_id") or (purpose if is_side_task else "")
@@ -313,9 +313,13 @@ def _read_stop_and_tool(call: Call, attributes: Row) -> None:
     """Set why the call's answer ended, and the first tool that it called."""
     reasons = decoded(attributes.value("gen_ai.response.finish_reasons"))
     reason = reasons[0] if isinstance(reasons, list) and reasons else reasons
-    reason = attributes.word("gen_ai.completion.0.finish_reason") or reason or attributes.word("stop_reason")
+    reason = attributes.keyword("gen_ai.completion.0.finish_reason") or reason or attributes.keyword("stop_reason")
     call.stop = stop_named(str(reason))
-    parts = (part for message in attributes.items("gen_ai.output.messages") for part in message.items("parts"))
+    parts = (
+        part
+        for message in attributes.children_or_empty("gen_ai.output.messages")
+        for part in message.children_or_empty("parts")
+    )
     call.tool = _first_label(attributes, _TOOL_CALLED) or first_tool_name(parts, "tool_call")
 
 

@@ -35,8 +35,8 @@ class PiReader(CountedReader):
 
     @staticmethod
     def recognises(row: Row) -> bool:
-        is_header = row.word("type") == "session" and row.has("id", "timestamp", "cwd")
-        return is_header or (row.word("type") == "message" and row.child("message").child("usage").has("cacheRead"))
+        is_header = row.keyword("type") == "session" and row.has("id", "timestamp", "cwd")
+        return is_header or (row.keyword("type") == "message" and row.child("message").child("usage").has("cacheRead"))
 
     def open(self, source: Source, unit: str, first_rows: list[Row]) -> None:
         super().open(source, unit, first_rows)
@@ -58,7 +58,7 @@ class PiReader(CountedReader):
         if kind == "session":
             self._begin_session(row.label("id") or self.session, self.clock.read(row, "timestamp"))
         latest_call, num_compactions = self.histories.get(row.label("parentId"), self.latest)
-        if kind == "message" and message.has("usage") and message.word("role") != "toolresult":
+        if kind == "message" and message.has("usage") and message.keyword("role") != "toolresult":
             latest_call = self._read_answer(row, message, latest_call, num_compactions) or latest_call
         elif kind in ("usage", "compaction", "branch_summary") and row.value("usage"):
             self._read_other_call(row, latest_call, num_compactions)
@@ -77,14 +77,14 @@ class PiReader(CountedReader):
     def _read_answer(self, row: Row, message: Row, previous: Call | None, num_compactions: int) -> Call | None:
         """Keep and return a message's call. Return the original if it is a copy, and None if it has no prompt."""
         if not _prompt_tokens(message.child("usage")):
-            self.left_out[LeftOut.FAILED if message.word("stopReason") == "error" else LeftOut.NO_PROMPT] += 1
+            self.left_out[LeftOut.FAILED if message.keyword("stopReason") == "error" else LeftOut.NO_PROMPT] += 1
             return None
         end = self.clock.read(row, "timestamp")
         arrival = self.clock.read(message, "timestamp") if message.has("timestamp") else end
         self.model = message.label("model")
         call = self._call(message, self.model, arrival, end, previous)
-        call.stop = stop_named(message.word("stopReason"))
-        call.tool = first_tool_name(message.items("content"), "toolcall")
+        call.stop = stop_named(message.keyword("stopReason"))
+        call.tool = first_tool_name(message.children_or_empty("content"), "toolcall")
         call.num_compactions = num_compactions
         call.continues = previous if previous and previous.arrival <= arrival else None
         return self._keep(call)
@@ -98,7 +98,7 @@ class PiReader(CountedReader):
         end = self.clock.read(row, "timestamp")
         previous_end = previous.arrival + previous.duration if previous else 0
         arrival = estimated_start(end, usage.count("output", 0), not_before=previous_end)
-        if row.word("kind") == "cache_warm" and previous:
+        if row.keyword("kind") == "cache_warm" and previous:
             # It sends the previous request again. Its entry may give that request's model under another name.
             call = self._call(row, str(previous.model), arrival, end, previous)
             call.continues = previous
@@ -106,14 +106,14 @@ class PiReader(CountedReader):
         else:
             # A summary is written under a system prompt of its own, so it does not extend the conversation.
             call = self._call(row, row.label("model") or self.model, arrival, end, previous=None)
-            call.agent = row.word("type"), end
+            call.agent = row.keyword("type"), end
         self._keep(call)
 
     def _call(self, holder: Row, model: str, arrival: int, end: int, previous: Call | None) -> Call:
         """Return the call whose `usage` is in a message or an entry. `previous` is the call that it extends."""
         usage = holder.child("usage")
         provider = provider_of(model)
-        if not provider and holder.word("provider") == "anthropic":
+        if not provider and holder.keyword("provider") == "anthropic":
             provider = Provider.ANTHROPIC
         cache_write = usage.count("cacheWrite", 0)
         call = Call(

@@ -64,14 +64,14 @@ class QwenCodeReader(CountedReader):
         event = row.child("systemPayload").child("uiEvent")
         if kind == "assistant" and row.value("usageMetadata"):
             self._keep(self.answers, line_id, self._answer(row), row)
-        elif event.word("event.name").endswith("api_response"):
+        elif event.keyword("event.name").endswith("api_response"):
             self._keep(self.events, line_id, self._event(row, event), row)
-        elif event.word("event.name").endswith("api_error") and line_id not in self.parents:
+        elif event.keyword("event.name").endswith("api_error") and line_id not in self.parents:
             self.left_out[LeftOut.FAILED] += 1
         else:
             if kind in ("user", "tool_result"):
                 self.input_times[owner].add(self.clock.read(row, "timestamp"))
-            elif row.word("subtype") == "chat_compression":
+            elif row.keyword("subtype") == "chat_compression":
                 self.compaction_times[owner].add(self.clock.read(row, "timestamp"))
             self.row_counts["lines that are no call, skipped"] += 1
         self.parents.setdefault(line_id, row.label("parentUuid"))
@@ -104,7 +104,7 @@ class QwenCodeReader(CountedReader):
         """Return the call of an `assistant` line."""
         call = self._call(row, row.child("usageMetadata"), _IN_ANSWER, row.label("model"))
         call.agent = row.label("agentId", None)
-        tools = (part.child("functionCall").label("name") for part in row.child("message").items("parts"))
+        tools = (part.child("functionCall").label("name") for part in row.child("message").children_or_empty("parts"))
         call.tool = next(filter(None, tools), None)
         # A subagent's tool calls are on lines of their own, so its answer does not show why it ended.
         call.stop = Stop.TOOL_USE if call.tool else Stop.UNKNOWN if call.agent else Stop.END_TURN

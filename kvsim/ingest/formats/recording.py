@@ -50,7 +50,7 @@ class RecordingReader(Reader):
         if row.count("kvsim_recording") > NEWEST_VERSION:
             raise TraceError(f"{self.location}: a later version of kvsim recorded this. Upgrade kvsim to read it")
         output_tokens = row.count("output_tokens")
-        if row.word("aborted") == "true" and not output_tokens:
+        if row.keyword("aborted") == "true" and not output_tokens:
             self.left_out[LeftOut.FAILED] += 1
             return
         block_size = row.count("block_size")

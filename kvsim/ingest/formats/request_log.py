@@ -118,10 +118,10 @@ def _response_of(row: Row) -> Row:
 
 def _message_of(response: Row) -> object:
     """Return the model's message in a response of Chat Completions, Anthropic or the Responses API, or None."""
-    if choices := response.items("choices"):
+    if choices := response.children_or_empty("choices"):
         message = choices[0].child("message")
     else:
-        message = next(iter(response.items("output")), response)
+        message = next(iter(response.children_or_empty("output")), response)
     fields = {name: message.value(name) for name in ("content", "reasoning_content")}
     text = str(fields)
     return None if _CUT_MARKER.search(text) or _REDACTED in text else fields
@@ -200,7 +200,7 @@ class RequestLogReader(ColumnReader):
             call.session = next(filter(None, sessions), call.session)
 
         id_names = "litellm_call_id", layout.columns.get("request_id", "id"), "id"
-        call_ids = (holder.word(name) for holder in (fields, response) for name in id_names)
+        call_ids = (holder.keyword(name) for holder in (fields, response) for name in id_names)
         when = str(row.value("delay")) if timestamp is None else timestamp
         if self.is_repeat(
             (when, call.prompt, call.input_tokens, call.output_tokens), next(filter(None, call_ids), None)
@@ -226,15 +226,15 @@ class RequestLogReader(ColumnReader):
         """Return why a line is not a request to replay, or None if it is one."""
         if has_failed(row) or has_failed(response) or is_error(row.value("error_str")):
             return LeftOut.FAILED
-        if row.word("cache_hit") == "true" and (row.has("call_type") or row.value("cache_hit") is True):
+        if row.keyword("cache_hit") == "true" and (row.has("call_type") or row.value("cache_hit") is True):
             return LeftOut.ANSWERED_BY_GATEWAY
-        endpoints = [holder.word(name) for holder in (row, row.child("request")) for name in _ENDPOINT_FIELDS]
+        endpoints = [holder.keyword(name) for holder in (row, row.child("request")) for name in _ENDPOINT_FIELDS]
         is_embedding = (
             body.value("encoding_format")
-            or any(item.has("embedding") for item in response.items("data")[:1])
-            or response.word("object") == "list"
+            or any(item.has("embedding") for item in response.children_or_empty("data")[:1])
+            or response.keyword("object") == "list"
         )
-        if is_embedding or any(map(generates_no_text, [*endpoints, body.word("model")])):
+        if is_embedding or any(map(generates_no_text, [*endpoints, body.keyword("model")])):
             return LeftOut.NO_GENERATION
         return None
 
@@ -282,15 +282,17 @@ class RequestLogReader(ColumnReader):
         call.output_tokens = call.output_tokens or row.count("output_length", 0)
 
         # Chat Completions answers under `choices`, Anthropic under `content`, and the Responses API under `output`.
-        choice = next(iter(response.items("choices")), response)
-        blocks = [*response.items("content"), *response.items("output")]
-        tools = [tool_call.child("function") for tool_call in choice.child("message").items("tool_calls")]
-        tools += [block for block in blocks if block.word("type") in ("tool_use", "function_call", "custom_tool_call")]
+        choice = next(iter(response.children_or_empty("choices")), response)
+        blocks = [*response.children_or_empty("content"), *response.children_or_empty("output")]
+        tools = [tool_call.child("function") for tool_call in choice.child("message").children_or_empty("tool_calls")]
+        tools += [
+            block for block in blocks if block.keyword("type") in ("tool_use", "function_call", "custom_tool_call")
+        ]
         call.tool = call.tool or next((tool.label("name") for tool in tools), None)
         call.stop = call.stop or stop_named(str(_first_value([choice, row], "finish_reason", "stop_reason") or ""))
         if not call.stop and tools:
             call.stop = Stop.TOOL_USE
-        elif not call.stop and response.word("status") == "completed":
+        elif not call.stop and response.keyword("status") == "completed":
             call.stop = Stop.END_TURN
 
     def _read_prompt(self, call: Call, settings: list[Row], response: Row) -> None:
@@ -325,7 +327,7 @@ class RequestLogReader(ColumnReader):
             self.previous_responses.append((call, str(previous_id)))
         if response_id := response.label("id"):
             self.by_response[response_id] = call
-        if row.word("id"):
+        if row.keyword("id"):
             self.by_response[row.label("id")] = call
 
         conversation = _first_value(settings, "conversation") if settings[0].has("input") else None

@@ -70,7 +70,7 @@ class SGLangReader(PromptReader):
 
     @staticmethod
     def recognises(row: Row) -> bool:
-        return row.word("event") in (RECEIVED, FINISHED)
+        return row.keyword("event") in (RECEIVED, FINISHED)
 
     def read(self, row: Row) -> None:
         kind = row.label("event", REQUIRED).lower()
@@ -147,7 +147,7 @@ class SGLangReader(PromptReader):
         """Set what a finish says of its call. Return why the call is not replayed, or None if it is."""
         meta = output.child("meta_info")
         finish = meta.child("finish_reason")
-        finish_type = finish.word("type")
+        finish_type = finish.keyword("type")
         call.output_tokens = meta.count("completion_tokens", 0)
         call.input_tokens = meta.count("prompt_tokens", 0) or UNKNOWN
         call.reported_hit_tokens = meta.count("cached_tokens", UNKNOWN)

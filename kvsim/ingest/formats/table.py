@@ -176,7 +176,7 @@ class TableReader(ColumnReader):
     @staticmethod
     def request_id(row: Row, layout: TableLayout) -> str | None:
         """Return the row's request id, or None if the table has no such column."""
-        return row.word(layout.columns["request_id"]) if "request_id" in layout.columns else None
+        return row.keyword(layout.columns["request_id"]) if "request_id" in layout.columns else None
 
     def check_layout(self, layout: TableLayout) -> None:
         """Raise if a row lacks a column that it needs, or describes its prompt in another way than the first row."""

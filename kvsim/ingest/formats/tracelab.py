@@ -32,7 +32,7 @@ class TraceLabReader(CountedReader):
         arrival = max(input_times) if input_times else min(output_times)
         model = row.label("model")
         session = row.label("session_id", REQUIRED)
-        tools = [event for event in row.children("timing_events") if event.word("event_type") == "tool_call"]
+        tools = [event for event in row.children("timing_events") if event.keyword("event_type") == "tool_call"]
         call = Call(
             place=self.place,
             arrival=arrival,

@@ -80,7 +80,7 @@ class VllmReader(PromptReader):
 
     @staticmethod
     def recognises(row: Row) -> bool:
-        return row.has("asctime", "message") and row.word("name").split(".")[0] == "vllm"
+        return row.has("asctime", "message") and row.keyword("name").split(".")[0] == "vllm"
 
     def read(self, row: Row) -> None:
         message = str(row.value("message", ""))

@@ -178,7 +178,7 @@ class Row(msgspec.Struct, eq=False, gc=False):
             raise RowError(f"{name} was rounded to {text}, so different ids may have become one; save it as text")
         return text or or_default(name, default)
 
-    def word(self, name: str) -> str:
+    def keyword(self, name: str) -> str:
         """Return a keyword, such as a type or a status, in lower case. Return "" if it is missing or nested."""
         value = self.value(name)
         return "" if isinstance(value, _NESTED_TYPES) or is_empty(value) else str(value).strip().lower()
@@ -214,7 +214,7 @@ class Row(msgspec.Struct, eq=False, gc=False):
         value = decoded(value)
         return Row(value if isinstance(value, dict) else {})
 
-    def items(self, name: str) -> list["Row"]:
+    def children_or_empty(self, name: str) -> list["Row"]:
         """Return a list of objects as rows. The list is empty if the field is missing or holds something else."""
         try:
             return self.children(name, [])
