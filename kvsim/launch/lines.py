@@ -61,10 +61,30 @@ def changed_flags(before: Service, after: Service) -> dict[str, str]:
     """
     changes: dict[str, str] = {}
     for name in ENGINES:
-        on_engine = (replace(before, engine=name), replace(after, engine=name))
-        if name == after.engine or _suits_another_engine(*on_engine):
+        if name == after.engine:
+            changes |= _worker_changes(before, after)
+            continue
+        on_engine = (replace(before, engine=name), replace(_with_defaults_of(before, after), engine=name))
+        if _suits_another_engine(*on_engine):
             changes |= _worker_changes(*on_engine)
     return changes | _router_change(before, after)
+
+
+def _with_defaults_of(before: Service, after: Service) -> Service:
+    """Return `after` without the changes that the simulated engine made by itself, which no other engine needs.
+
+    SGLang runs more requests in a larger cache, for example, and keeps more memory free on more GPUs.
+    """
+    groups = tuple(
+        replace(
+            new_group,
+            max_num_seqs=new_group.max_num_seqs if after.limits_sequences else old_group.max_num_seqs,
+            # The engines mean different things by this share, so not even a stated one carries over.
+            memory_share=old_group.memory_share,
+        )
+        for old_group, new_group in zip(before.groups, after.groups, strict=True)
+    )
+    return replace(after, groups=groups)
 
 
 def _suits_another_engine(before: Service, after: Service) -> bool:

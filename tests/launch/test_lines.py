@@ -173,6 +173,22 @@ def test_a_levers_flags_are_the_difference_between_two_lines():
     assert "--policy cache_aware" in routed["vllm-router"]
 
 
+@pytest.mark.parametrize(
+    ("today", "change", "default", "for_vllm"),
+    [
+        ({}, {"kv_dtype": "fp8"}, "max_num_seqs", "--kv-cache-dtype fp8"),
+        ({"gpu": "l40s"}, {"tensor_parallel_size": 2}, "memory_share", "--tensor-parallel-size 2"),
+        ({}, {"max_num_seqs": 64}, "max_num_seqs", "--max-num-seqs 64"),
+    ],
+)
+def test_one_engines_defaults_stay_out_of_the_others_flags(today, change, default, for_vllm):
+    settings = LLAMA | {"engine": "sglang", "tensor_parallel_size": 1, "max_model_len": 100_000} | today
+    before = service_of(**settings)
+    after = service_of(**settings | change)
+    assert getattr(before.groups[0], default) != getattr(after.groups[0], default)
+    assert changed_flags(before, after)["vLLM"] == for_vllm
+
+
 @pytest.mark.parametrize("name", ["a b", "$(touch x)", "it's", "a\ntouch x", "a\rb\x1b[2J", "é ", "a\\"])
 def test_a_name_stays_one_word_in_a_shell(name, tmp_path):
     script = f"{comment(name)}\nprintf %s {quote(name)}"
