@@ -13,7 +13,7 @@ import slow_traffic
 from crowded import ROUND, Case, trace_of
 from slow_cache import SlowCache
 
-from kvsim.policy.loader import builtin
+from kvsim.policy.loader import builtin, find_policy
 from kvsim.policy.rule_contracts import ADMISSION, ROUTING
 from kvsim.serving.engine.serve import serve
 from kvsim.serving.engine.spec import Side
@@ -228,6 +228,23 @@ def test_all_together_with_write_back(load):
         layout = mixed(seed).under(load, seed)
         layout.case = replace(layout.case, host=layout.ranks * (2 + seed % 11), write_back=True)
         assert layout.fast() == layout.slow(), (seed, some_features(seed))
+
+
+def imitates_lru(leaf):
+    return leaf.recency
+
+
+@pytest.mark.parametrize("write_back", [False, True])
+def test_a_policy_that_imitates_lru_in_every_cache_changes_nothing(write_back):
+    """The step-by-step engine has no hybrid model in these deployments, and only LRU in a host that writes back."""
+    policy = find_policy(imitates_lru)
+    for seed in range(200):
+        layout = mixed(seed).under(LOADS[seed % 3], seed)
+        layout.case = replace(layout.case, host=layout.ranks * (2 + seed % 11), write_back=write_back)
+        if seed % 4:
+            layout.case = layout.case.with_side_blocks(seed)
+            layout.prefill = layout.prefill and (*layout.prefill[:2], 4 * layout.prefill[2])
+        assert layout.fast(policy=policy) == layout.fast(), (seed, some_features(seed))
 
 
 @pytest.mark.parametrize("load", LOADS)
