@@ -207,6 +207,14 @@ def test_ten_times_the_queue(in_turns, report, tmp_path):
     grows(in_turns, report, tmp_path, "ten times the waiting queue, to 10,000", *pair)
 
 
+@pytest.mark.parametrize("policy", ["adaptive", "queue-aware"])
+def test_a_policy_that_reads_ten_times_the_queue(report, policy):
+    options = {"timing": TIMING, "capacity": 500, "speedup": 1e12, "policy": policy}
+    runs = {count: simulation(shapes.build(shapes.chat, count), **options) for count in (1000, 10_000)}
+    costs = microseconds_a_request(runs)
+    report(f"{policy}, a request with 10,000 waiting, beside 1,000", costs[10_000], costs[1000], at_most=2, unit="µs")
+
+
 def test_ten_times_the_agents(in_turns, report, tmp_path):
     trace = kvsim.load(data_set("claude-code"))
     pair = ((trace, {"capacity": 20_800, "agents": agents, "duration": 86_400}) for agents in (100, 1000))

@@ -52,6 +52,7 @@ cdef class Checkpoints(HybridBlocks):
     cdef int64_t num_releases
 
     cdef int64_t key(self, Path path, int32_t position) noexcept
+    cdef Path path_to(self, int32_t node) noexcept
     cdef int32_t deepest_checkpoint(self, Path path, int32_t limit) noexcept
     cdef int32_t slots_to_pin(self, Path path, int32_t position) noexcept
     cdef int share_answer(self, int32_t request, Path path) except -1  # Call it along with the cache's own

@@ -37,6 +37,14 @@ cdef class Checkpoints(HybridBlocks):
             return key_of(private_lane(path), position)
         return key_of(prefix(self.lanes, path.chain, position).lane, position)
 
+    cdef Path path_to(self, int32_t node) noexcept:
+        """Return the chain that ends at a cached hybrid block. For a private one, return only its owner."""
+        cdef HybridInfo* info = &self.cache.hybrid_info[node]
+        cdef int64_t lane = (info.key - info.position) // key_of(1, 0)
+        if lane < 0:
+            return Path(Chain(-1, 0), -1 - lane)
+        return Path(Chain(lane, info.position), -1)
+
     cdef int32_t deepest_checkpoint(self, Path path, int32_t limit) noexcept:
         """Return the position of the deepest fully cached checkpoint that is no deeper than `limit`, or 0."""
         # Walk the cached hybrid blocks towards the root, a lane at a time, looking for `width` consecutive ones.

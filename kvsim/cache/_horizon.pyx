@@ -102,6 +102,7 @@ cdef int free_other_nodes(Cache cache, const Flags& is_kept, int32_t first_relea
     for node in range(cache.num_nodes):
         if not is_kept[node]:
             cache.nodes[node] = Node(parent=0, start=0, end=0, cached_end=0, children=0, pins=0, recency=0)
+            cache.index.set_last_lane(node, -1)
             cache.free_nodes.push_back(node)
         elif cache.nodes[node].recency < first_release:
             # It is no leaf, and gets a later recency before it becomes one.

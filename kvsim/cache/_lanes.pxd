@@ -48,11 +48,13 @@ cdef class NodeIndex:
     cdef LaneTable driver_table        # All the driver's lanes
     cdef LaneTable table               # Only those that this cache has seen, so that a replica's index stays small
     cdef NumberMap own_lane            # From a lane of `driver_table` to a lane of `table`
-    cdef vector[int32_t] driver_lane   # The other way round
     cdef vector[vector[Piece]] pieces  # By lane of `table`, in order of depth
+    cdef vector[int32_t] last_lane     # By node: the lane of `driver_table` on which it ends, or -1 if it is on none
 
     cdef Chain known_prefix(self, Chain driver_chain) noexcept
     cdef Chain driver_chain(self, Chain chain) noexcept
+    cdef Chain driver_chain_to(self, int32_t node, int32_t depth) noexcept
+    cdef int set_last_lane(self, int32_t node, int32_t driver_lane) except -1
     cdef int32_t add(self, Chain driver_chain, int32_t fork, int32_t node) except -2
     cdef size_t piece_at(self, Chain chain) noexcept
     cdef int32_t node_at(self, Chain chain) noexcept

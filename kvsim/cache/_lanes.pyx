@@ -91,7 +91,20 @@ cdef class NodeIndex:
 
     cdef Chain driver_chain(self, Chain chain) noexcept:
         """Return the same chain on the driver's lanes."""
-        return Chain(self.driver_lane[chain.lane] if chain.lane >= 0 else -1, chain.length)
+        return self.driver_chain_to(self.node_at(chain), chain.length)
+
+    cdef Chain driver_chain_to(self, int32_t node, int32_t depth) noexcept:
+        """Return the driver's chain that ends at this depth of a node, or an empty one if no chain has the node."""
+        if <size_t>node >= self.last_lane.size() or self.last_lane[node] < 0:
+            return Chain(-1, 0)
+        return prefix(self.driver_table, Chain(self.last_lane[node], depth), depth)
+
+    cdef int set_last_lane(self, int32_t node, int32_t driver_lane) except -1:
+        """Record on which of the driver's lanes a node ends."""
+        if <size_t>node >= self.last_lane.size():
+            self.last_lane.resize(node + 1, -1)
+        self.last_lane[node] = driver_lane
+        return 0
 
     cdef int32_t add(self, Chain driver_chain, int32_t fork, int32_t node) except -2:
         """Record that the blocks past `fork`, where the known prefix ends, belong to `node`.
@@ -104,9 +117,9 @@ cdef class NodeIndex:
         cdef int32_t lane = number_of(&self.own_lane, driver_chain.lane)
         if <size_t>lane == self.pieces.size():
             self.table.lanes.push_back(Lane(parent, self.driver_table.lanes[driver_chain.lane].start))
-            self.driver_lane.push_back(driver_chain.lane)
             self.pieces.resize(lane + 1)
         self.pieces[lane].push_back(Piece(driver_chain.length, node))
+        self.set_last_lane(node, driver_chain.lane)
         return lane
 
     cdef inline size_t piece_at(self, Chain chain) noexcept:
@@ -152,6 +165,7 @@ cdef class NodeIndex:
         """Record that the chain's blocks past depth `start`, which were all in one node, now belong to `upper`."""
         cdef vector[Piece]* pieces = &self.pieces[chain.lane]
         cdef size_t piece = self.piece_at(chain)
+        self.set_last_lane(upper, self.driver_chain_to(pieces[0][piece].node, chain.length).lane)
         if pieces[0][piece].stop > chain.length:
             pieces.insert(pieces.begin() + piece, Piece(chain.length, upper))
         else:

@@ -1,58 +1,37 @@
 """Tells an eviction policy which of its leaves an engine's waiting requests need."""
 
 from libc.math cimport INFINITY
-from libc.stdint cimport int32_t, int64_t
+from libc.stdint cimport int32_t
 
-from kvsim.cache._lanes cimport prefix
-from kvsim.cache._records cimport Node
+from kvsim.cache._records cimport Chain, Node
 
 
 cdef class QueueNeeds(Needs):
     cdef double requests_ahead(self, int32_t node) noexcept:
         """Return how many requests wait ahead of the first that needs this tree node, or infinity if none needs it."""
-        cdef int64_t position
-        for position in range(self.waiting()):
-            if self.blocks_needed_at(position, node):
-                return position
-        return INFINITY
+        cdef Node* record = &self.cache.nodes[node]
+        if record.cached_end == record.start:
+            return INFINITY
+        if self.cache.hybrid_position(node):
+            return self.place_of_checkpoint(node)
+        cdef Chain first_block = self.cache.index.driver_chain_to(node, record.start + 1)
+        if first_block.length:
+            return self.queue_index().first_place_with(first_block)
+        return INFINITY if self.is_tier else self.queue_index().place_of_owner(node)
 
     cdef int32_t blocks(self, int32_t node) noexcept:
         """Return the most of the node's resident blocks that any one waiting request needs."""
-        cdef int64_t position
-        cdef int32_t most_needed = 0
-        for position in range(self.waiting()):
-            most_needed = max(most_needed, self.blocks_needed_at(position, node))
-        return most_needed
+        cdef Node* record = &self.cache.nodes[node]
+        cdef Chain resident = self.cache.index.driver_chain_to(node, record.cached_end)
+        if resident.length:
+            return max(self.queue_index().longest_overlap(resident) - record.start, 0)
+        # A checkpoint, or the output of a preempted request, is needed whole or not at all.
+        return record.cached_end - record.start if self.requests_ahead(node) < INFINITY else 0
 
-    cdef int32_t blocks_needed_at(self, size_t position, int32_t node) noexcept:
-        """Return how many of the node's resident blocks the request at this place in the queue would reuse."""
-        return 0
+    cdef QueueIndex queue_index(self):
+        """Return the index of the waiting requests."""
+        raise NotImplementedError
 
-    cdef int32_t blocks_needed_by(self, Chain chain, int32_t earlier, int32_t node) noexcept:
-        """Return how many of the node's resident blocks a request would reuse. The arguments are those of `match`."""
-        cdef Node* leaf = &self.cache.nodes[node]
-        cdef int32_t num_resident = leaf.cached_end - leaf.start
-
-        # A preempted request also needs the output that it had generated.
-        if earlier >= 0 and self.cache.holdings[earlier].private_node == node:
-            return num_resident
-
-        # Otherwise the node must lie on the request's chain.
-        if num_resident == 0 or chain.length <= leaf.start:
-            return 0
-        cdef Chain seen_prefix = self.cache.index.known_prefix(chain)
-        if seen_prefix.length <= leaf.start or node_at(self.cache, seen_prefix, leaf.start + 1) != node:
-            return 0
-
-        # The chain may branch off inside the node, so climb back up to the branch.
-        cdef int32_t depth = min(seen_prefix.length, leaf.cached_end)
-        cdef int32_t deepest_node = node_at(self.cache, seen_prefix, depth)
-        while deepest_node != node:
-            depth = self.cache.nodes[deepest_node].start
-            deepest_node = node_at(self.cache, seen_prefix, depth)
-        return depth - leaf.start
-
-
-cdef inline int32_t node_at(Cache cache, Chain chain, int32_t depth) noexcept:
-    """Return the tree node that holds the chain's block at this depth, counted from 1."""
-    return cache.index.node_at(prefix(cache.index.table, chain, depth))
+    cdef double place_of_checkpoint(self, int32_t node) noexcept:
+        """Return `requests_ahead` for a node that is a hybrid model's checkpoint."""
+        return INFINITY

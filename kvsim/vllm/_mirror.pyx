@@ -16,6 +16,7 @@ from kvsim.cache._cache cimport Cache, Departure
 from kvsim.cache._horizon cimport forget_before, remembered_chains
 from kvsim.cache._lanes cimport PinnedBlocks, prefix
 from kvsim.cache._records cimport Arrival, Chain, DepartureRecord, Outcome
+from kvsim.policy._queue_index cimport QueueIndex
 from kvsim.policy._queue_needs cimport QueueNeeds
 from kvsim.vllm._prompts cimport PromptIndex, id_at
 
@@ -68,9 +69,8 @@ cdef class WaitingEntries(QueueNeeds):
     cdef int64_t last_wait_us(self) noexcept:
         return self.mirror.last_wait_us
 
-    cdef int32_t blocks_needed_at(self, size_t position, int32_t node) noexcept:
-        cdef Entry entry = self.mirror.waiting[position]
-        return self.blocks_needed_by(entry.prompt, entry.number, node)
+    cdef QueueIndex queue_index(self):
+        return self.mirror.queue_index
 
 
 @cython.final
@@ -87,7 +87,8 @@ cdef class Mirror:
     cdef Cache cache
     cdef PromptIndex prompts
     cdef PinnedBlocks active          # the prompts of the waiting and running requests
-    cdef list waiting                 # the preempted first, and then in order of arrival
+    cdef set waiting
+    cdef QueueIndex queue_index       # of `waiting`, by `id`: the preempted first, and then in order of arrival
     cdef int64_t last_wait_us         # of the request that was last admitted for the first time
     cdef dict running                 # an ordered set
     cdef dict released                # the remembered entries, by each number that they were released under
@@ -109,7 +110,8 @@ cdef class Mirror:
         self.period_blocks = horizon_blocks // NUM_PERIODS
         self.prompts = PromptIndex()
         self.active = PinnedBlocks(self.prompts.table)
-        self.waiting = []
+        self.waiting = set()
+        self.queue_index = QueueIndex(self.prompts.table)
         self.running = {}
         self.victims = []
         self.reset()
@@ -139,7 +141,7 @@ cdef class Mirror:
         entry.waiting_since = self.now
         entry.number = -1
         self.active.add(entry.prompt)
-        self.waiting.append(entry)
+        self.enqueue(entry, to_front=False)
         try:
             self.share_answers_in(entry.prompt, hashes, known)
         except (Exception, SystemExit) as error:
@@ -161,7 +163,7 @@ cdef class Mirror:
                 entry.num_expected = num_expected
                 entry.num_hit = self.cache.match(self.now, entry.prompt, entry.number)
                 self.admit(entry, num_blocks, num_slots)
-                self.waiting.remove(entry)
+                self.dequeue(entry)
                 self.running[entry] = None
                 entry.is_running = True
             self.collect_victims()
@@ -171,7 +173,7 @@ cdef class Mirror:
 
     def preempt(self, Entry entry not None, list hashes, int64_t output_tokens):
         """Release a running request, and put it first in the queue."""
-        self.waiting.insert(0, entry)
+        self.enqueue(entry, to_front=True)
         self.release(entry, hashes, Outcome(output_tokens=output_tokens, tool=0, stop=0, preempted=True))
 
     def finish(self, Entry entry not None, list hashes, int64_t output_tokens):
@@ -180,7 +182,7 @@ cdef class Mirror:
         if entry.is_running:
             self.release(entry, hashes, Outcome(output_tokens=output_tokens, tool=0, stop=0, preempted=False))
         else:
-            self.waiting.remove(entry)
+            self.dequeue(entry)
         self.num_finished += 1
         self.num_missed_blocks += max(entry.num_blocks, entry.prompt.length) - entry.num_hit
         try:
@@ -203,7 +205,7 @@ cdef class Mirror:
         self.hash_by_id = {}
         self.period_starts = deque([1])
         for entry in [*self.waiting, *self.running]:
-            entry.number = -1
+            self.forget_number(entry)
             entry.num_hit = 0
         self.forget_prompts()
         try:
@@ -262,6 +264,24 @@ cdef class Mirror:
         """Return the request's prompt, or an empty chain if it finished so long ago that it is forgotten."""
         return entry.prompt if self.prompts.still_has(entry.prompt, entry.last_id) else Chain(-1, 0)
 
+    # The queue
+
+    cdef int enqueue(self, Entry entry, bint to_front) except -1:
+        """Put a request at the front or the back of the queue."""
+        cdef int32_t private_node = self.cache.holdings[entry.number].private_node if entry.number >= 0 else 0
+        self.waiting.add(entry)
+        return self.queue_index.add(id(entry), entry.prompt, private_node, to_front)
+
+    cdef int dequeue(self, Entry entry) except -1:
+        """Take a request out of the queue."""
+        self.waiting.remove(entry)
+        return self.queue_index.remove(id(entry))
+
+    cdef int forget_number(self, Entry entry) except -1:
+        """Note that the cache no longer knows the request, and so has none of its output."""
+        entry.number = -1
+        return self.queue_index.update(id(entry), entry.prompt, private_node=0)
+
     # Telling the cache
 
     cdef int recover(self, error) except -1:
@@ -312,7 +332,7 @@ cdef class Mirror:
         try:
             self.cache.release(self.now, entry.number, outcome)
         except (Exception, SystemExit) as error:
-            entry.number = -1
+            self.forget_number(entry)
             self.recover(error)
         return 0
 
@@ -417,7 +437,7 @@ cdef class Mirror:
         cdef Entry entry = self.released.pop(number)
         if entry.number != number:
             return 0
-        entry.number = -1
+        self.forget_number(entry)
         if not entry.answer_ids.empty():
             same_opening = self.unshared_answers.pop(entry.answer_ids[0], {})
             same_opening.pop(entry, None)

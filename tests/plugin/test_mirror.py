@@ -1,5 +1,6 @@
 """The mirror names exactly the blocks that its policy evicts, also once it has begun to forget."""
 
+import math
 import random
 
 import pytest
@@ -79,6 +80,49 @@ def test_what_a_policy_can_ask_about_past_the_horizon():
     assert (agents[1], turn_numbers[1]) == (agents[0], 1)
     assert (agents[-1], turn_numbers[-1]) == (max(agents), 0)
     assert max(node_ids) < 500
+
+
+def test_what_the_queue_needs_equals_a_scan_past_the_horizon():
+    queue = []
+    admitted = []
+    turn_of = {}
+    answers = []
+
+    def scan(leaf):
+        owner = admitted[leaf.last.index]
+        blocks = set(turn_of[owner].hashes[leaf.start : leaf.depth])
+        if owner in queue and leaf.start >= turn_of[owner].num_prompt_blocks:
+            # Only a preempted request itself can find its output.
+            needed = [len(blocks) if entry is owner else 0 for entry in queue]
+        else:
+            needed = [len(blocks & set(turn.hashes[: turn.num_prompt_blocks])) for turn in map(turn_of.get, queue)]
+        return next((place for place, count in enumerate(needed) if count), math.inf), max(needed, default=0)
+
+    class Checking(kvsim.Policy):
+        def choose(self):
+            answers.extend(((leaf.needed_after, leaf.needed_blocks), scan(leaf)) for leaf in self.cache.all_leaves())
+            return self.cache.first(0)
+
+    tracker, counts = make_tracker(Checking, capacity=80, horizon_requests=16)
+    mirror = tracker.gpu
+    generator = random.Random(0)
+    for new_turn in turns(1000):
+        queue.append(mirror.add(new_turn.hashes, new_turn.num_prompt_blocks, new_turn.input_tokens))
+        turn_of[queue[-1]] = new_turn
+        while len(queue) > 8:
+            entry = generator.choice(queue)
+            hashes = turn_of[entry].hashes
+            admitted.append(entry)
+            mirror.hold(entry, len(hashes), len(hashes), len(hashes))
+            queue.remove(entry)
+            if generator.random() < 0.2:
+                queue.insert(0, entry)
+                mirror.preempt(entry, hashes, 1)
+            else:
+                mirror.finish(entry, hashes, 1)
+    assert counts[Metric.POLICY_FAILURES] == 0
+    assert all(answer == expected for answer, expected in answers)
+    assert sum(num_blocks > 0 for (_, num_blocks), _ in answers) > 300
 
 
 def test_asking_about_a_forgotten_request_is_a_failure_that_names_the_horizon(caplog):

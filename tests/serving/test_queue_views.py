@@ -1,5 +1,6 @@
 """What rules and policies may ask about the queue and about all replicas, against plain scans."""
 
+import math
 from dataclasses import replace
 
 import pytest
@@ -10,6 +11,7 @@ from slow_cache import SlowCache
 
 import kvsim
 from kvsim.errors import PolicyError
+from kvsim.models.layout import CacheLayout
 from kvsim.policy.compiler import compile_policy
 from kvsim.policy.loader import find_policy
 
@@ -106,8 +108,8 @@ def test_a_router_that_returns_nothing_is_told_so():
         Case.drawn(0, replicas=True).fast(router=lambda request, replicas: None)
 
 
-@pytest.mark.parametrize("name", ["queue-aware", "adaptive:memory=256"])
-def test_a_policy_that_reads_the_queue_in_python_and_compiled(name, monkeypatch):
+@pytest.fixture
+def slow_caches_see_the_queue(monkeypatch):
     make_replica = slow_engine.SlowReplica
 
     def with_queue_shown(*arguments):
@@ -117,6 +119,31 @@ def test_a_policy_that_reads_the_queue_in_python_and_compiled(name, monkeypatch)
         return replica
 
     monkeypatch.setattr(slow_engine, "SlowReplica", with_queue_shown)
+
+
+@pytest.mark.usefixtures("slow_caches_see_the_queue")
+def test_what_the_queue_needs_of_each_leaf_equals_a_scan():
+    class Noting(kvsim.Policy):
+        def choose(self):
+            leaves = self.cache.all_leaves()
+            needs.add(frozenset((leaf.recency, leaf.depth, leaf.needed_after, leaf.needed_blocks) for leaf in leaves))
+            return self.cache.first(0)
+
+    num_needed = 0
+    for seed in range(100):
+        case = Case.drawn(seed, tiers=seed % 3 == 0)
+        needs = scanned = set()
+        case.slow(lambda capacity, case=case: SlowCache(capacity, Noting(), case.trace.block_size))
+        needs = indexed = set()
+        case.fast(policy=Noting)
+        assert indexed == scanned, seed
+        num_needed += sum(num_blocks > 0 for leaves in needs for *_, num_blocks in leaves)
+    assert num_needed > 300
+
+
+@pytest.mark.usefixtures("slow_caches_see_the_queue")
+@pytest.mark.parametrize("name", ["queue-aware", "adaptive:memory=256"])
+def test_a_policy_that_reads_the_queue_in_python_and_compiled(name):
     policy, unlike_lru = find_policy(name), 0
     compiled = replace(policy, compiled=compile_policy(policy.make()))
     for seed in range(75):
@@ -135,6 +162,22 @@ def test_queue_aware_evicts_what_is_needed_last():
     case = Case(trace_of(first + queue, 2), ROUND, capacity=7, seqs=1)
     hits = {name: [job[6] for job in case.fast(policy=name)[1].values()][4:] for name in ("lru", "queue-aware")}
     assert hits == {"lru": [0, 4, 0], "queue-aware": [4, 4, 0]}
+
+
+def test_a_checkpoint_is_needed_by_the_first_waiting_request_that_has_its_prefix():
+    places = []
+
+    class Noting(kvsim.Policy):
+        def choose(self):
+            checkpoints = [leaf for leaf in self.cache.all_leaves() if leaf.is_checkpoint]
+            places.append({leaf.last.index: (leaf.needed_after, leaf.needed_blocks) for leaf in checkpoints})
+            return self.cache.first(0)
+
+    first = [(second, 0, second, second, chain, 1, 1) for second, chain in enumerate(["ab", "cd", "ef"])]
+    queue = [(5, 0, 5 + at, 5 + at, chain, 1, 1) for at, chain in enumerate(["wxyz", "cx", "efg", "ab", "ef"])]
+    case = Case(trace_of(first + queue, 2), ROUND, capacity=12, seqs=1, hybrid=CacheLayout(2, 1, 1, 1, 0))
+    case.fast(policy=Noting)
+    assert places[0] == {0: (3, 1), 1: (math.inf, 0), 2: (2, 1)}
 
 
 def test_adaptive_keeps_what_a_waiting_request_needs():

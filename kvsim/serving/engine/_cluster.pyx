@@ -222,9 +222,7 @@ cdef class Cluster:
             scheduler.memory.cache_full_blocks(
                 job, scheduler.decode_batch.computed_tokens_of(job) + replica.num_steps_under_way)
             scheduler.decode_batch.visit_after(job_id, replica.num_steps_under_way)
-        scheduler.memory.share_answer(job)
-        if scheduler.listener is not None:
-            scheduler.listener.shared_answer(job_id)
+        scheduler.share_answer(job_id)
         # A waiting request with the same blocks may now fit, or be the admission rule's choice.
         if not scheduler.waiting.empty() and (job.finish < 0 or scheduler.has_admission_rule()):
             replica.wake_by(self.traffic.now)

@@ -11,6 +11,7 @@ from libc.stdint cimport int32_t, int64_t
 from libcpp.deque cimport deque
 from libcpp.vector cimport vector
 
+from kvsim.policy._queue_index cimport QueueIndex
 from kvsim.serving.engine._costs cimport Batch, StepCosts
 from kvsim.serving.engine._decoders cimport DecodeBatch
 from kvsim.serving.engine._memory cimport KvMemory
@@ -53,6 +54,7 @@ cdef class Scheduler:
 
     # Requests are held by their job ids.
     cdef deque[int32_t] waiting
+    cdef QueueIndex queue_index      # of `waiting`. None until an eviction policy asks what those requests need.
     cdef int32_t num_running         # the parked included
     cdef int32_t last_running        # the tail of the list of running requests, in the order of admission; or -1
     cdef int32_t prefilling          # or -1
@@ -75,6 +77,10 @@ cdef class Scheduler:
     cdef bint add_request(self, int32_t job_id) except -1
     cdef int begin_step(self) except -1
     cdef int end_steps(self, int64_t num_steps) except -1
+
+    # Called by the cluster, and by an eviction policy's view.
+    cdef int share_answer(self, int32_t job_id) except -1
+    cdef QueueIndex indexed_queue(self)
 
     # Implemented by a subclass.
     cdef int schedule(self) except -1

@@ -83,11 +83,30 @@ cdef class Scheduler:
 
     cdef bint add_request(self, int32_t job_id) except -1:
         """Queue a request. Return whether it could be the next one admitted, and so change the coming step."""
-        self.waiting.push_back(job_id)
+        enqueue(self, job_id, to_front=False)
         if self.listener is not None:
             self.listener.queued(job_id)
         self.publish_load()
         return self.waiting.front() == job_id or self.has_admission_rule()
+
+    cdef int share_answer(self, int32_t job_id) except -1:
+        """Let other requests hit the blocks of a request's answer, which has come back in a prompt."""
+        cdef Job* job = self.job(job_id)
+        if self.queue_index is not None:
+            self.queue_index.update(job_id, self.traffic.known_chain(job), private_node_of(self, job))
+        self.memory.share_answer(job)
+        if self.listener is not None:
+            self.listener.shared_answer(job_id)
+        return 0
+
+    cdef QueueIndex indexed_queue(self):
+        """Return the index of the waiting requests, and begin to keep it if this is the first time."""
+        cdef int32_t job_id
+        if self.queue_index is None:
+            self.queue_index = QueueIndex(self.traffic.lanes)
+            for job_id in self.waiting:
+                add_to_index(self, job_id, to_front=False)
+        return self.queue_index
 
     # The start of a step
 
@@ -169,10 +188,7 @@ cdef class Scheduler:
             num_new_tokens = self.memory.admit(job, self.token_budget_left())
             transfer_us = self.memory.load_wait_us
 
-        if job_id == self.waiting.front():
-            self.waiting.pop_front()
-        else:
-            self.waiting.erase(find(self.waiting.begin(), self.waiting.end(), job_id))
+        dequeue(self, job_id)
         self.num_running += 1
         if job.scheduled < 0:
             job.scheduled = self.traffic.now
@@ -202,10 +218,7 @@ cdef class Scheduler:
         job.preemptions += 1
         self.has_preempted = True
         self.is_repeatable = False
-        if to_front:
-            self.waiting.push_front(job_id)
-        else:
-            self.waiting.push_back(job_id)
+        enqueue(self, job_id, to_front)
         # The eviction policy learns only how many tokens have been sampled so far.
         self.memory.free(job, Outcome(job.num_tokens - job.prompt, 0, 0, True))
         remove_running(self, job)
@@ -296,6 +309,40 @@ cdef class Scheduler:
 
 
 # These are functions, so that the compiler can inline them. A method could be overridden.
+
+cdef inline int enqueue(Scheduler scheduler, int32_t job_id, bint to_front) except -1:
+    """Put a request at the front or the back of the waiting queue."""
+    if to_front:
+        scheduler.waiting.push_front(job_id)
+    else:
+        scheduler.waiting.push_back(job_id)
+    if scheduler.queue_index is not None:
+        add_to_index(scheduler, job_id, to_front)
+    return 0
+
+
+cdef inline int dequeue(Scheduler scheduler, int32_t job_id) except -1:
+    """Take a request out of the waiting queue."""
+    if job_id == scheduler.waiting.front():
+        scheduler.waiting.pop_front()
+    else:
+        scheduler.waiting.erase(find(scheduler.waiting.begin(), scheduler.waiting.end(), job_id))
+    if scheduler.queue_index is not None:
+        scheduler.queue_index.remove(job_id)
+    return 0
+
+
+cdef int add_to_index(Scheduler scheduler, int32_t job_id, bint to_front) except -1:
+    """Tell the queue's index what a waiting request needs."""
+    cdef Job* job = scheduler.job(job_id)
+    return scheduler.queue_index.add(
+        job_id, scheduler.traffic.known_chain(job), private_node_of(scheduler, job), to_front)
+
+
+cdef inline int32_t private_node_of(Scheduler scheduler, const Job* job) noexcept:
+    """Return the node of the GPU's cache that holds a request's unshared output, or 0 if it has none."""
+    return scheduler.memory.cache.holdings[job.admission_id].private_node if job.admission_id >= 0 else 0
+
 
 cdef inline int schedule_chunk(Scheduler scheduler, int32_t job_id, int64_t num_new_tokens) except -1:
     """Add tokens of a prefill to the step. The request already has the slots for them."""

@@ -5,9 +5,9 @@ from libc.stdint cimport int32_t, int64_t
 
 from kvsim.cache._cache cimport Cache
 from kvsim.cache._checkpoints cimport Checkpoints, Path
+from kvsim.policy._queue_index cimport QueueIndex
 from kvsim.policy._queue_needs cimport QueueNeeds
 from kvsim.serving.engine._scheduler cimport Scheduler
-from kvsim.serving.workload._traffic cimport Job
 
 
 @cython.final
@@ -19,6 +19,7 @@ cdef class SchedulerNeeds(QueueNeeds):
     def __init__(self, Scheduler scheduler, Cache cache):
         self.scheduler = scheduler
         self.cache = cache
+        self.is_tier = cache is not scheduler.memory.cache
 
     cdef int64_t waiting(self) noexcept:
         return self.scheduler.waiting.size()
@@ -26,19 +27,11 @@ cdef class SchedulerNeeds(QueueNeeds):
     cdef int64_t last_wait_us(self) noexcept:
         return self.scheduler.memory.last_wait_us
 
-    cdef int32_t blocks_needed_at(self, size_t position, int32_t node) noexcept:
-        cdef int32_t request_id = self.scheduler.waiting[position]
-        cdef Job* job = &self.scheduler.traffic.jobs[request_id]
+    cdef QueueIndex queue_index(self):
+        return self.scheduler.indexed_queue()
 
-        # A hybrid model's checkpoint is needed whole, or not at all.
-        cdef int32_t checkpoint_position = self.cache.hybrid_position(node)
-        cdef Path path = Path(job.chain_with_answer, request_id)
-        cdef int64_t key
-        if checkpoint_position:
-            key = (<Checkpoints>self.cache.hybrid_blocks).key(path, checkpoint_position)
-            if key != self.cache.hybrid_info[node].key:
-                return 0
-            return self.cache.nodes[node].cached_end - self.cache.nodes[node].start
-
-        cdef int32_t earlier = job.admission_id if self.cache is self.scheduler.memory.cache else -1
-        return self.blocks_needed_by(self.scheduler.traffic.known_chain(job), earlier, node)
+    cdef double place_of_checkpoint(self, int32_t node) noexcept:
+        cdef Path path = (<Checkpoints>self.cache.hybrid_blocks).path_to(node)
+        if path.chain.length:
+            return self.queue_index().first_place_with(path.chain)
+        return self.queue_index().place_of_request(path.owner)
