@@ -202,14 +202,14 @@ def test_ten_times_the_requests(in_turns, report, tmp_path):
 
 
 def test_ten_times_the_queue(in_turns, report, tmp_path):
-    options = {"capacity": 500, "speedup": 1e12}
+    options = {"capacity": 500, "speedup": 1e9}
     pair = ((shapes.build(shapes.chat, count), options) for count in (1000, 10_000))
     grows(in_turns, report, tmp_path, "ten times the waiting queue, to 10,000", *pair)
 
 
 @pytest.mark.parametrize("policy", ["adaptive", "queue-aware"])
 def test_a_policy_that_reads_ten_times_the_queue(report, policy):
-    options = {"timing": TIMING, "capacity": 500, "speedup": 1e12, "policy": policy}
+    options = {"timing": TIMING, "capacity": 500, "speedup": 1e9, "policy": policy}
     runs = {count: simulation(shapes.build(shapes.chat, count), **options) for count in (1000, 10_000)}
     costs = microseconds_a_request(runs)
     report(f"{policy}, a request with 10,000 waiting, beside 1,000", costs[10_000], costs[1000], at_most=2, unit="µs")
