@@ -1,7 +1,6 @@
 """`kvsim convert`."""
 
 import os
-import shlex
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
@@ -57,6 +56,7 @@ def convert(traces: tuple[str, ...], arguments: ConvertArguments) -> None:
 def _convert_for_aiperf(trace: "Trace", out: str) -> None:
     """Write AIPerf's input, say how near its replay comes to the trace, and print the command that replays it."""
     from kvsim import text
+    from kvsim.launch.shell import quote
     from kvsim.report import terminal
     from kvsim.trace.aiperf import write_for_aiperf
 
@@ -69,7 +69,7 @@ def _convert_for_aiperf(trace: "Trace", out: str) -> None:
     # The command is not wrapped, so that it can be copied.
     print(
         "  aiperf profile --url http://127.0.0.1:8000 --model MODEL --endpoint-type chat --streaming \\\n"
-        f"    --input-file {text.one_line(shlex.quote(out))} --custom-dataset-type mooncake_trace --fixed-schedule \\\n"
+        f"    --input-file {quote(out)} --custom-dataset-type mooncake_trace --fixed-schedule \\\n"
         f"    --isl-block-size {trace.block_size} --extra-inputs ignore_eos:true --use-server-token-count \\\n"
         "    --session-header X-Session-ID --no-gpu-telemetry --no-server-metrics"
     )

@@ -274,7 +274,7 @@ def deploy(
     # The drafting layers are added last, because a stated `--kv-bytes-per-token` does not include their cache.
     if speculative_tokens:
         model = replace(model, shape=shape.with_drafters(speculative_tokens))
-    default_tokens, default_seqs = ENGINES[engine].batch_limits(gpu)
+    default_tokens, default_seqs = ENGINES[engine].batch_limits(gpu, max_num_batched_tokens)
     deployment = Deployment(
         model=model,
         gpu=gpu,
@@ -332,6 +332,7 @@ def _kv_format(engine: str, gpu: Gpu, num_gpus: int, dtype: str) -> KvFormat:
         gpus=num_gpus,
         scaled_sparse_entries=gpu.architecture in ("hopper", "blackwell-rtx"),
         host_keeps_copies=ENGINES[engine].host_keeps_copies(gpu),
+        needs_full_layers_to_drop_tokens=ENGINES[engine].NEEDS_FULL_LAYERS_TO_DROP_TOKENS,
     )
 
 

@@ -22,7 +22,7 @@ def valid_tensor_parallel_sizes(shape: Shape, ranks: int = 1, expert_parallel: b
 def cuts_fp8_scale_blocks(shape: Shape, gpus: int) -> bool:
     """Return True if slicing each expert between this many GPUs would cut through a block that shares an fp8 scale.
 
-    vLLM and SGLang refuse to load such a checkpoint without expert parallelism. MiniMax on eight GPUs is an example.
+    Without expert parallelism, the engines cannot then use their usual kernels. MiniMax on eight GPUs is an example.
     """
     has_fp8_experts = shape.weight_dtype == "fp8" and shape.experts > 0
     return has_fp8_experts and gpus > 1 and shape.expert_width % (_FP8_SCALE_BLOCK * gpus) > 0

@@ -14,8 +14,10 @@ class RealEngine(Protocol):
     NAME: str
     VERSION: str
     """The release that the module describes."""
+    NEEDS_FULL_LAYERS_TO_DROP_TOKENS: bool
+    """True if a model with only window layers keeps every token in its cache."""
 
-    def batch_limits(self, gpu: GpuFacts) -> tuple[int, int]:
+    def batch_limits(self, gpu: GpuFacts, stated_token_budget: int | None = None) -> tuple[int, int]:
         """Return the defaults for the most tokens and the most requests in one step."""
 
     def default_memory_share(self, gpu: GpuFacts, token_budget: int, gpus_stepping_together: int) -> float:

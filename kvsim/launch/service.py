@@ -174,11 +174,3 @@ class Service:
     def router_follows_prefixes(self) -> bool:
         """False for the routers that need not tell one rank of a worker from another."""
         return self.router not in ("round-robin", "random")
-
-
-def missing_sparse_kernel(service: Service) -> str:
-    """Return why the GPU is too old for the model's attention, or "" if it is not. Both engines use FlashMLA."""
-    kinds = service.layer_kinds & {"sparse", "compressed"}
-    if kinds and service.architecture in ("ampere", "ada"):
-        return f"its kernels for {min(kinds)} attention need a Hopper or Blackwell GPU. Choose another --gpu"
-    return ""

@@ -2,6 +2,13 @@
 
 from typing import NamedTuple
 
+from kvsim.launch.models import (
+    COMPRESSED_BLOCK_SIZE,
+    common_refusal,
+    context_caution,
+    exceeds_own_context,
+    sparse_cache_is_fp8,
+)
 from kvsim.launch.service import (
     DRAFT_MODEL,
     FIRST_HOST,
@@ -10,7 +17,6 @@ from kvsim.launch.service import (
     GpuFacts,
     Service,
     WorkerGroup,
-    missing_sparse_kernel,
 )
 from kvsim.launch.shell import THIS_HOST, FlagValues, ShellCommand, comment
 from kvsim.models.shape import Shape
@@ -20,6 +26,8 @@ VERSION = "1.0.1"
 
 # Defaults
 
+# SGLang has a separate pool for window layers only where there are full-attention layers too.
+NEEDS_FULL_LAYERS_TO_DROP_TOKENS = True
 # The batch limits follow the GPU's memory.
 _SMALL_GPU_BELOW_GIB = 70
 _LARGE_GPU_FROM_GIB = 160
@@ -40,11 +48,12 @@ _MIN_FREE_GIB = 10
 # Where a hybrid model's memory is split: the memory for recurrent states over that for full attention, and the tokens
 # that window layers hold over those that full layers hold.
 _STATE_MEMORY_RATIO = 0.9
+_SPARSE_STATE_MEMORY_RATIO = 0.25
 _WINDOW_TOKENS_RATIO = 0.8
 _COMPRESSED_WINDOW_TOKENS_RATIO = 0.1
 
 
-def batch_limits(gpu: GpuFacts) -> tuple[int, int]:
+def batch_limits(gpu: GpuFacts, stated_token_budget: int | None = None) -> tuple[int, int]:
     """Return the chunk size and the least limit on running requests. `default_sequences` may raise the second."""
     if gpu.memory_gib < _SMALL_GPU_BELOW_GIB:
         return 4096, _MIN_SEQS
@@ -68,6 +77,8 @@ def default_memory_share(gpu: GpuFacts, token_budget: int, gpus_stepping_togethe
 
 
 def defaults_to_fp8_cache(shape: Shape, gpu: GpuFacts) -> bool:
+    if sparse_cache_is_fp8(shape, gpu):
+        return True
     return gpu.architecture == "blackwell" and (shape.fp8_cache_on_blackwell or "sparse" in shape.layer_kinds)
 
 
@@ -104,15 +115,17 @@ def memory_split(
 ) -> MemorySplit | None:
     """Return how a model's cache is split, or None if all its layers can share one pool, as they do in the simulator.
 
-    SGLang has one pool with `--enable-unified-memory`. It refuses that for compressed attention, and for speculation
-    together with either host memory or prefill workers.
+    SGLang has one pool with `--enable-unified-memory`. It refuses that for compressed attention, for GLM-5.3's sparse
+    attention, and for speculation together with either host memory or prefill workers.
     """
     is_compressed = "compressed" in shape.layer_kinds
-    can_unify = not is_compressed and not (speculates and (has_tiers or has_prefill_workers))
+    is_sparse = "sparse" in shape.layer_kinds
+    can_unify = not (is_compressed or is_sparse) and not (speculates and (has_tiers or has_prefill_workers))
     if can_unify or not slots_per_hybrid_block:
         return None
     if shape.recurrent:
-        return MemorySplit(1 / (1 + _STATE_MEMORY_RATIO), {"--mamba-full-memory-ratio": _STATE_MEMORY_RATIO})
+        ratio = _SPARSE_STATE_MEMORY_RATIO if is_sparse else _STATE_MEMORY_RATIO
+        return MemorySplit(1 / (1 + ratio), {"--mamba-full-memory-ratio": ratio})
     # The default would give Gemma's windows nine tenths of the memory, so the windows are held to half.
     default_ratio = _COMPRESSED_WINDOW_TOKENS_RATIO if is_compressed else _WINDOW_TOKENS_RATIO
     ratio = min(default_ratio, round(1 / slots_per_hybrid_block, 3))
@@ -155,7 +168,10 @@ def refusal(service: Service) -> str:
             return "it supports a cache in fp4 only for ordinary attention on Blackwell. Choose another --kv-dtype"
     if any(group.ranks > 1 and not group.ranks_share_experts and group.machines > 1 for group in service.groups):
         return "it does not support a dense model's data-parallel ranks on several machines. Use more --replicas"
-    return missing_sparse_kernel(service)
+    page_size = _page_size(service) or 1
+    if service.groups[0].max_num_batched_tokens % page_size:
+        return f"its pages have {page_size} tokens. Make --max-num-batched-tokens a multiple of that"
+    return common_refusal(service)
 
 
 # Flags
@@ -176,13 +192,16 @@ def can_set(setting: str, value: object) -> bool:
 
 
 def preparation(service: Service, group: WorkerGroup) -> list[str]:
+    lines = context_caution(service)
     if group.uses_pool and not group.host_blocks:
-        return [comment(f"Beside the pool, it takes {_BUFFER_RATIO} times its GPUs' cache of RAM, as a buffer")]
-    return []
+        lines.append(comment(f"Beside the pool, it takes {_BUFFER_RATIO} times its GPUs' cache of RAM, as a buffer"))
+    return lines
 
 
 def worker_command(service: Service, group: WorkerGroup, machine: int) -> ShellCommand:
     environment = {}
+    if exceeds_own_context(service):
+        environment["SGLANG_ALLOW_OVERWRITE_LONGER_CONTEXT_LEN"] = "1"
     if group.uses_pool:
         environment["MOONCAKE_MASTER"] = POOL_MASTER
         environment["MOONCAKE_LOCAL_HOSTNAME"] = THIS_HOST
@@ -217,6 +236,9 @@ def _layout_flags(service: Service, group: WorkerGroup, machine: int) -> FlagVal
         flags = {"--tp-size": group.tensor_parallel_size, "--dp-size": group.ranks if group.ranks > 1 else None}
     if service.expert_parallel:
         flags["--ep-size"] = group.gpus
+        # Every GPU must hold the same number of experts, so some are duplicated.
+        num_experts = service.shape.experts if service.shape else 0
+        flags["--ep-num-redundant-experts"] = -num_experts % group.gpus or None
     if group.machines > 1:
         flags["--nnodes"] = group.machines
         flags["--node-rank"] = machine
@@ -231,19 +253,35 @@ def _layout_flags(service: Service, group: WorkerGroup, machine: int) -> FlagVal
 def _cache_flags(service: Service, group: WorkerGroup) -> FlagValues:
     flags: FlagValues = {
         "--mem-fraction-static": group.memory_share,
-        "--kv-cache-dtype": _CACHE_DTYPES[service.kv_dtype] if service.kv_dtype else None,
+        "--kv-cache-dtype": _cache_dtype(service),
         "--max-total-tokens": group.cache_blocks * service.block_size if group.pins_cache_size else None,
     }
     if not service.slots_per_hybrid_block:
-        return flags | {"--page-size": service.block_size if service.block_size in _PAGE_SIZES else None}
+        return flags | {"--page-size": _page_size(service)}
     split = _memory_split_of(service)
     return flags | (split.flags if split else {"--enable-unified-memory": True})
+
+
+def _cache_dtype(service: Service) -> str | None:
+    if service.kv_dtype == "bf16" and "compressed" in service.layer_kinds:
+        # SGLang's check for these models knows only this spelling.
+        return "bfloat16"
+    return _CACHE_DTYPES[service.kv_dtype] if service.kv_dtype else None
+
+
+def _page_size(service: Service) -> int | None:
+    """Return the tokens in a page, or None if that depends on the kernel which SGLang picks."""
+    if "compressed" in service.layer_kinds:
+        return COMPRESSED_BLOCK_SIZE
+    if service.slots_per_hybrid_block or service.block_size not in _PAGE_SIZES:
+        return None
+    return service.block_size
 
 
 def _scheduler_flags(service: Service, group: WorkerGroup) -> FlagValues:
     flags: FlagValues = {
         "--context-length": service.max_model_len,
-        "--chunked-prefill-size": _chunk_size(group),
+        "--chunked-prefill-size": _chunk_size(service, group),
         "--schedule-policy": "lpm" if group.admission == "longest-prefix" else None,
     }
     # With speculation, SGLang would otherwise run at most 48 requests. Ranks that share experts divide the limit.
@@ -252,11 +290,12 @@ def _scheduler_flags(service: Service, group: WorkerGroup) -> FlagValues:
     return flags
 
 
-def _chunk_size(group: WorkerGroup) -> int:
-    """Return the chunk size that gives each rank its simulated share. SGLang divides it only if they share experts."""
-    if group.ranks_share_experts:
-        return group.max_num_batched_tokens
-    return max(group.max_num_batched_tokens // group.ranks, 1)
+def _chunk_size(service: Service, group: WorkerGroup) -> int:
+    """Return the chunk size that gives each rank its simulated share, in the whole pages that SGLang demands."""
+    page_size = _page_size(service) or max(_PAGE_SIZES)
+    rank_tokens = max(group.max_num_batched_tokens // group.ranks // page_size, 1) * page_size
+    # SGLang divides the size between the ranks only if they share experts.
+    return rank_tokens * group.ranks if group.ranks_share_experts else rank_tokens
 
 
 def _speculation_flags(service: Service) -> FlagValues:

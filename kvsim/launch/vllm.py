@@ -3,6 +3,13 @@
 import math
 
 from kvsim.launch import plugin
+from kvsim.launch.models import (
+    COMPRESSED_BLOCK_SIZE,
+    common_refusal,
+    context_caution,
+    exceeds_own_context,
+    sparse_cache_is_fp8,
+)
 from kvsim.launch.service import (
     DRAFT_MODEL,
     FIRST_HOST,
@@ -12,7 +19,6 @@ from kvsim.launch.service import (
     GpuFacts,
     Service,
     WorkerGroup,
-    missing_sparse_kernel,
 )
 from kvsim.launch.shell import THIS_HOST, FlagValues, ShellCommand, comment, write_json_file
 from kvsim.models.shape import Shape
@@ -23,6 +29,7 @@ VERSION = "0.36.0"
 # Defaults
 
 BLOCK_SIZE = 64
+NEEDS_FULL_LAYERS_TO_DROP_TOKENS = False
 # The batch limits follow the GPU's memory.
 _SMALL_GPU_BELOW_GIB = 70
 _LARGE_GPU_FROM_GIB = 160
@@ -40,11 +47,15 @@ RUST_FRONTEND_TIME_SHARE = 0.18
 _SAFE_SHARE_OF_BLOCKS = 0.8
 
 
-def batch_limits(gpu: GpuFacts) -> tuple[int, int]:
+def batch_limits(gpu: GpuFacts, stated_token_budget: int | None = None) -> tuple[int, int]:
     # vLLM treats the A100 as a small GPU, whatever its memory.
     if gpu.memory_gib < _SMALL_GPU_BELOW_GIB or "a100" in gpu.name.lower():
-        return 2048, 256
-    return (16384 if gpu.memory_gib >= _LARGE_GPU_FROM_GIB else 8192), 1024
+        token_budget = 2048
+        sequences = 256
+    else:
+        token_budget = 16384 if gpu.memory_gib >= _LARGE_GPU_FROM_GIB else 8192
+        sequences = 1024
+    return token_budget, min(sequences, stated_token_budget or token_budget)
 
 
 def default_memory_share(gpu: GpuFacts, token_budget: int, gpus_stepping_together: int) -> float:
@@ -53,7 +64,7 @@ def default_memory_share(gpu: GpuFacts, token_budget: int, gpus_stepping_togethe
 
 
 def defaults_to_fp8_cache(shape: Shape, gpu: GpuFacts) -> bool:
-    return gpu.architecture == "blackwell" and shape.fp8_cache_on_blackwell
+    return (gpu.architecture == "blackwell" and shape.fp8_cache_on_blackwell) or sparse_cache_is_fp8(shape, gpu)
 
 
 def graph_tokens(gpu: GpuFacts, num_gpus: int, drafts: int) -> int:
@@ -83,6 +94,8 @@ _CACHE_DTYPES = {
     "fp4": "nvfp4",
     "int4": "int4_per_token_head",
 }
+# The numbers in a head's key and value together, at the head size that FlashInfer's older kernel misreads in fp4.
+_NARROW_HEAD_WIDTH = 2 * 64
 
 
 def refusal(service: Service) -> str:
@@ -90,7 +103,13 @@ def refusal(service: Service) -> str:
         return (
             "its Rust front end is one process with its own threads. Drop --api-server-count and --renderer-num-workers"
         )
-    return missing_sparse_kernel(service) or _cache_refusal(service) or _recurrent_refusal(service)
+    return (
+        common_refusal(service)
+        or _cache_refusal(service)
+        or _recurrent_refusal(service)
+        or _retention_refusal(service)
+        or _batch_refusal(service)
+    )
 
 
 def _cache_refusal(service: Service) -> str:
@@ -105,6 +124,11 @@ def _cache_refusal(service: Service) -> str:
     is_amd = architecture in _AMD_ARCHITECTURES
     if dtype == "fp4" and is_amd:
         return "it supports a cache in fp4 only on NVIDIA's GPUs. Choose another --kv-dtype"
+    head_widths = {layers.cached_width for layers in service.shape.attention} if service.shape else set()
+    if dtype == "fp4" and _NARROW_HEAD_WIDTH in head_widths and architecture not in ("blackwell", None):
+        return "its kernel on this GPU does not support a cache in fp4 for heads of size 64. Choose another --kv-dtype"
+    if dtype != "fp8" and service.shape and service.gpu and sparse_cache_is_fp8(service.shape, service.gpu):
+        return "its kernel for sparse attention on this GPU supports only an fp8 cache. Give --kv-dtype fp8"
     if "compressed" in service.layer_kinds and dtype != "fp8" and architecture and not is_amd:
         return "its default kernels for compressed attention support only an fp8 cache. Give --kv-dtype fp8"
     if architecture == "ampere" and dtype == "fp8" and (is_latent or service.checkpoint.family.needs_triton_on_ampere):
@@ -129,6 +153,28 @@ def _recurrent_refusal(service: Service) -> str:
     return ""
 
 
+def _retention_refusal(service: Service) -> str:
+    """Return why compressed attention cannot have this interval, or "". Its blocks are larger than simulated ones."""
+    if not (service.shape and "compressed" in service.layer_kinds):
+        return ""
+    block_size = COMPRESSED_BLOCK_SIZE
+    if service.shape.shares_compressed_entries:
+        block_size = 64 if service.architecture == "hopper" else 128
+    if service.retention_interval % block_size:
+        return f"its blocks for this model have {block_size} tokens. Make the retention interval a multiple of that"
+    return ""
+
+
+def _batch_refusal(service: Service) -> str:
+    for group in service.groups:
+        if group.max_num_seqs > group.max_num_batched_tokens:
+            return (
+                f"a step of {group.max_num_batched_tokens:,} tokens cannot run {group.max_num_seqs:,} sequences. "
+                "Lower --max-num-seqs, or raise --max-num-batched-tokens"
+            )
+    return ""
+
+
 # Flags
 
 _POOL_FILE = "mooncake.json"
@@ -144,7 +190,7 @@ def can_set(setting: str, value: object) -> bool:
 
 
 def preparation(service: Service, group: WorkerGroup) -> list[str]:
-    lines = []
+    lines = context_caution(service)
     if plugin.is_used(service):
         lines.append(comment(plugin.CAUTION))
     if group.host_bytes:
@@ -164,6 +210,8 @@ def preparation(service: Service, group: WorkerGroup) -> list[str]:
 
 def worker_command(service: Service, group: WorkerGroup, machine: int) -> ShellCommand:
     environment = {}
+    if exceeds_own_context(service):
+        environment["VLLM_ALLOW_LONG_MAX_MODEL_LEN"] = "1"
     if service.rust_frontend and machine == 0:
         environment["VLLM_USE_RUST_FRONTEND"] = "1"
     if group.uses_pool:
@@ -172,16 +220,19 @@ def worker_command(service: Service, group: WorkerGroup, machine: int) -> ShellC
         # By default NIXL listens on localhost, where the other workers cannot reach it.
         environment["VLLM_NIXL_SIDE_CHANNEL_HOST"] = THIS_HOST
         environment["VLLM_NIXL_SIDE_CHANNEL_PORT"] = str(_NIXL_PORT)
+    family = service.checkpoint.family
     flags = {
         # Only a worker's first machine takes requests.
         **(_api_flags(service) if machine == 0 else {"--headless": True}),
-        "--trust-remote-code": service.checkpoint.family.has_own_code,
+        "--trust-remote-code": family.has_own_code,
         "--quantization": service.checkpoint.quantization,
         **_layout_flags(service, group, machine),
         **_cache_flags(service, group),
-        "--max-model-len": service.max_model_len,
+        "--max-model-len": _context_limit(service, group),
         "--max-num-batched-tokens": group.max_num_batched_tokens,
         "--max-num-seqs": group.max_num_seqs,
+        # vLLM would raise a default token budget that cannot hold a video, and refuses a stated one.
+        "--limit-mm-per-prompt": {"video": 0} if group.max_num_batched_tokens < family.video_tokens else None,
         "--speculative-config": _speculation(service),
         **_connector_flags(group),
     }
@@ -227,7 +278,21 @@ def _cache_flags(service: Service, group: WorkerGroup) -> FlagValues:
         # vLLM keeps one block for itself.
         "--num-gpu-blocks-override": group.cache_blocks + 1 if group.pins_cache_size else None,
         "--prefix-cache-retention-interval": service.retention_interval if service.slots_per_hybrid_block else None,
+        # By default vLLM keeps DeepSeek V4.1's windows out of the prefix cache, and computes them again after a hit.
+        "--no-swa-bounded-replay": bool(service.shape and service.shape.shares_compressed_entries),
     }
+
+
+def _context_limit(service: Service, group: WorkerGroup) -> int | None:
+    """Return the value of `--max-model-len`, or None for the model's own.
+
+    vLLM will not start with a cache that cannot hold the longest request. The simulation rejects such requests too.
+    """
+    context = service.max_model_len or service.checkpoint.context_length
+    cache_tokens = group.cache_blocks * service.block_size
+    if group.pins_cache_size and context and cache_tokens < context:
+        return cache_tokens
+    return service.max_model_len
 
 
 def _speculation(service: Service) -> dict[str, object] | None:

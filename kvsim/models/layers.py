@@ -31,6 +31,8 @@ class KvFormat:
     """True if the kernels for sparse attention in fp8 store scales, and keep the rotary position part in 16 bits."""
     host_keeps_copies: bool = False
     """True if host memory stores a latent cache once for each GPU, and False if it stores one copy for all."""
+    needs_full_layers_to_drop_tokens: bool = False
+    """True if window layers keep every token, unless the model has full-attention layers too."""
     scale: float = 1
     """A factor on every size, which makes the shape's bytes a token equal the user's `--kv-bytes-per-token`."""
 

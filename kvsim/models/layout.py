@@ -109,6 +109,9 @@ def cache_layout(shape: Shape, kv: KvFormat, usual_block_size: int) -> CacheLayo
     caching_layers = [layers for layers in shape.attention if not layers.shares_cache]
     full_layers = [layers for layers in caching_layers if not layers.window]
     window_layers = [layers for layers in caching_layers if layers.window]
+    if kv.needs_full_layers_to_drop_tokens and not full_layers:
+        full_layers = window_layers
+        window_layers = []
     window = max((layers.window for layers in window_layers), default=0)
 
     # These are the layers that give a slot its size.

@@ -43,6 +43,8 @@ class Shape:
     """The intermediate size of one routed expert."""
     fp8_cache_on_blackwell: bool = False
     """True if vLLM stores this model's cache in fp8 by default on Blackwell GPUs."""
+    unquantized_dtype: str = "bf16"
+    """The 16-bit type in which the model computes: "bf16" or "fp16". An unquantized cache must have it too."""
 
     @property
     def dense_weights(self) -> int:
@@ -68,6 +70,11 @@ class Shape:
         if self.recurrent:
             counts["recurrent"] = sum(layers.count for layers in self.recurrent)
         return dict(counts)
+
+    @property
+    def shares_compressed_entries(self) -> bool:
+        """True if layers read the compressed entries that other layers store, as in DeepSeek V4.1."""
+        return any(layers.kind == "compressed" and layers.shares_cache for layers in self.attention)
 
     @property
     def attention_length(self) -> int:

@@ -1,9 +1,9 @@
 """The output of `kvsim calibrate`."""
 
-import shlex
 from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
+from kvsim.launch import shell
 from kvsim.report.table import TextTable
 from kvsim.report.terminal import say
 from kvsim.text import NULL, Numeral, number, one_line, percent
@@ -42,7 +42,7 @@ def print_calibration(calibration: "Calibration") -> None:
         say(_HOW_TO_MEASURE[phase])
     if meta.out:
         say("Use it with:")
-        command = shlex.join(["kvsim", "simulate", "TRACE", "--timing", meta.out, *meta.deployment_flags])
+        command = shell.join(["kvsim", "simulate", "TRACE", "--timing", meta.out, *meta.deployment_flags])
         print(f"  {one_line(command)}")
     else:
         say("Give --out FILE.toml to keep these times for --timing.")

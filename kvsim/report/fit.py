@@ -1,10 +1,10 @@
 """The output of `kvsim fit`, which sizes a cache by its hit rate or an engine by its latency."""
 
-import shlex
 from collections.abc import Sequence
 from dataclasses import replace
 
 from kvsim import text
+from kvsim.launch import shell
 from kvsim.report.simulation import TTFT_AND_TPOT_NOTE, print_assumptions
 from kvsim.report.simulation_wording import describe_hardware, describe_latency_target
 from kvsim.report.table import Columns, TextTable
@@ -80,7 +80,7 @@ def print_engine_fit(fit: EngineFit, traces: Sequence[str]) -> None:
     say(TTFT_AND_TPOT_NOTE)
     print_assumptions(fit.meta, [fit.result])
     # The command is not wrapped, so that it can be copied.
-    print("Repeat: ", text.one_line(shlex.join(["kvsim", "simulate", *traces, *fit.flags])))
+    print("Repeat: ", shell.join(["kvsim", "simulate", *traces, *fit.flags]))
 
 
 def _latency_answer(fit: EngineFit) -> list[str]:

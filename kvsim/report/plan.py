@@ -1,10 +1,9 @@
 """The terminal output of `kvsim plan`, and the sentences and tables that it shares with the HTML page."""
 
-import shlex
 from collections.abc import Callable, Sequence
 
 from kvsim import text
-from kvsim.launch import plugin
+from kvsim.launch import plugin, shell
 from kvsim.planning.api_costs import ApiCost
 from kvsim.planning.break_even import TeamCost
 from kvsim.planning.demand import WORKING_DAYS_A_MONTH
@@ -255,7 +254,7 @@ def describe_ratio(latency_ratio: float) -> str:
 
 def simulate_command(plan: Plan, traces: Sequence[str] = ("TRACE",)) -> str:
     """Return the `kvsim simulate` command that repeats the plan's simulation."""
-    return shlex.join(["kvsim", "simulate", *traces, *plan.flags])
+    return shell.join(["kvsim", "simulate", *traces, *plan.flags])
 
 
 _SPEED_COLUMNS: Columns[Plan | CostPoint] = {

@@ -3,8 +3,6 @@
 A lever is one change to the service, such as more host memory, that was simulated to see what it gains.
 """
 
-import shlex
-
 from kvsim import text
 from kvsim.analysis.load import LoadPoint
 from kvsim.diagnosis.measured.comparison import MeasuredComparison
@@ -14,6 +12,7 @@ from kvsim.diagnosis.service.limit import AMPLE
 from kvsim.diagnosis.service.recommendation import serves_more
 from kvsim.diagnosis.service.remedy import Remedy, RemedyStep
 from kvsim.diagnosis.service.trials import SLICES
+from kvsim.launch import shell
 from kvsim.report import measured
 from kvsim.report.simulation_wording import describe_hardware, describe_latency_target, describe_load
 from kvsim.report.table import Columns, TextTable
@@ -377,4 +376,4 @@ def _describe_engine(findings: ServiceFindings) -> str:
 
 def simulate_command(flags: list[str]) -> str:
     """Return the `kvsim simulate` command that repeats a simulation."""
-    return f"kvsim simulate TRACE {shlex.join(flags)}"
+    return f"kvsim simulate TRACE {shell.join(flags)}"

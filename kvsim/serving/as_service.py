@@ -2,9 +2,9 @@
 
 import numpy as np
 
-from kvsim.launch.checkpoints import find_checkpoint
+from kvsim.launch.checkpoints import SIXTEEN_BIT_DTYPES, find_checkpoint
 from kvsim.launch.service import Api, Role, Service, WorkerGroup
-from kvsim.models.config import find_model
+from kvsim.models.config import Model, find_model
 from kvsim.policy.rule_contracts import TIER_POLICY_SETTINGS
 from kvsim.serving.config import Setup
 from kvsim.serving.engine.spec import Engine
@@ -44,9 +44,10 @@ def describe_service(
         groups = (_worker_group("replica", setup, engine, hardware, block_size),)
 
     weight_dtype = published_dtype = placement.weight_dtype if placement else None
-    if setup.weight_dtype and (published := find_model(setup.model)) and published.shape:
-        published_dtype = published.shape.weight_dtype
-    pins_kv_dtype = model and (model.kv_dtype_given or model.kv_dtype != "bf16")
+    if setup.weight_dtype:
+        published = find_model(setup.model, setup.kv_dtype, setup.kv_bytes_per_token)
+        if published and published.shape:
+            published_dtype = published.shape.weight_dtype
     context = engine.setup.max_model_len
     given = setup.given()
     return Service(
@@ -57,7 +58,7 @@ def describe_service(
         groups=groups,
         router=engine.router.name,
         client_apis=client_apis(workload.trace),
-        kv_dtype=model.kv_dtype if model and pins_kv_dtype else None,
+        kv_dtype=_kv_dtype(model) if model else None,
         block_size=block_size,
         slots_per_hybrid_block=engine.hybrid.slots_per_hybrid_block if engine.hybrid else 0,
         max_model_len=None if model and context == model.context_length else context,
@@ -75,6 +76,16 @@ def describe_service(
             if name in given and (value := getattr(engine.setup, name))
         },
     )
+
+
+def _kv_dtype(model: Model) -> str | None:
+    """Return the number type that a line must give the cache, or None if the engine's default is right."""
+    if model.kv_dtype not in SIXTEEN_BIT_DTYPES:
+        return model.kv_dtype
+    if not model.kv_dtype_given:
+        return None
+    # vLLM refuses the 16-bit type that is not the model's own.
+    return model.shape.unquantized_dtype if model.shape else model.kv_dtype
 
 
 def _rules(engine: Engine) -> dict[str, str | None]:

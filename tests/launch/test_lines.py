@@ -7,6 +7,7 @@ import json
 import shutil
 import subprocess
 from dataclasses import replace
+from types import SimpleNamespace
 
 import pytest
 from helpers import ROOT, TIMING, trace_of
@@ -20,6 +21,7 @@ from kvsim.launch.routers import cache_aware_routers, find_real_router
 from kvsim.launch.service import GIB, Api
 from kvsim.launch.shell import comment, quote
 from kvsim.models.config import find_model, presets
+from kvsim.report.plan import simulate_command
 from kvsim.serving.as_service import client_apis
 from kvsim.trace.trace import Provider
 
@@ -61,6 +63,11 @@ def test_a_line_names_the_checkpoint_that_was_simulated():
         ({"model": "deepseek-r1", "gpu": "b200", "kv_dtype": "fp4"}, "latent attention"),
         ({**LLAMA, "kv_dtype": "fp4", "engine": "sglang"}, "Blackwell"),
         ({**LLAMA, "kv_dtype": "int8", "engine": "sglang"}, "int8"),
+        ({**LLAMA, "max_num_batched_tokens": 512, "max_num_seqs": 600}, "cannot run 600 sequences"),
+        ({**LLAMA, "max_num_batched_tokens": 1000, "engine": "sglang"}, "pages have 64 tokens"),
+        ({"model": "gpt-oss-20b", "gpu": "h200", "kv_dtype": "fp4"}, "heads of size 64"),
+        ({"model": "deepseek-v3.2", "gpu": "rtx-pro-6000", "kv_dtype": "bf16"}, "only an fp8 cache"),
+        ({"model": "deepseek-v4-flash", "gpu": "h200", "prefix_cache_retention_interval": 64}, "256 tokens"),
         ({"model": "qwen3.5-27b", "gpu": "h200", "max_num_seqs": 4096}, "a cache block for each"),
         ({"model": "qwen3.5-27b", "gpu": "h200", "prefix_cache_retention_interval": 832}, "retention interval"),
     ],
@@ -78,6 +85,30 @@ def test_a_recurrent_model_gets_a_limit_on_sequences_that_starts():
     assert (
         int(command.value("--max-num-seqs")) == service.groups[0].max_num_seqs < service.groups[0].cache_blocks < 1024
     )
+
+
+@pytest.mark.parametrize(
+    ("settings", "words"),
+    [
+        ({"max_num_batched_tokens": 512}, "--max-num-seqs 512"),
+        ({"capacity": 100}, "--max-model-len 6400"),
+        ({"max_model_len": 200_000}, "VLLM_ALLOW_LONG_MAX_MODEL_LEN=1 vllm"),
+        ({"max_model_len": 200_000, "engine": "sglang"}, "SGLANG_ALLOW_OVERWRITE_LONGER_CONTEXT_LEN=1 python"),
+        ({"kv_dtype": "fp16"}, "--kv-cache-dtype bfloat16"),
+        ({"model": "llama-2-70b", "kv_dtype": "bf16"}, "--kv-cache-dtype float16"),
+        ({"weight_dtype": "fp16"}, "serve meta-llama/Llama-3.1-8B-Instruct"),
+        ({"model": "gemma-4-31b", "gpu": "a100"}, """--limit-mm-per-prompt '{"video":0}'"""),
+        ({"model": "deepseek-v3.2", "gpu": "rtx-pro-6000"}, "--kv-cache-dtype fp8"),
+        ({"model": "nvidia/DeepSeek-R1-FP4", "gpu": "b200"}, "--reasoning-parser deepseek_r1"),
+        ({"model": "deepseek-v3.2-exp", "gpu": "h200"}, "serve deepseek-ai/DeepSeek-V3.2-Exp"),
+        ({"model": "deepseek-v4-flash", "engine": "sglang", "kv_dtype": "bf16"}, "--kv-cache-dtype bfloat16"),
+        ({"engine": "sglang", "data_parallel_size": 3}, "--chunked-prefill-size 2688"),
+        ({**EXPERTS, "engine": "sglang", "data_parallel_size": 3}, "--chunked-prefill-size 8064"),
+        ({**RANKS, "engine": "sglang", "data_parallel_size": 12}, "--ep-num-redundant-experts 16"),
+    ],
+)
+def test_a_line_has_what_its_engine_needs_to_start(settings, words):
+    assert words in "\n".join(launch_lines(service_of(**LLAMA | settings)))
 
 
 def test_ranks_and_tiers_are_counted_as_each_engine_counts_them():
@@ -208,6 +239,9 @@ def test_a_users_names_stay_on_their_lines_in_json(cli, tmp_path):
     (plan, *_) = cli.json("plan", LOG, *flags, "--agents", 3, "--duration", 200, "--ttft", 20, "--jobs", 1)["plans"]
     assert any("my\\x0amodel" in line for line in plan["launch"])
     assert all(line.isprintable() for line in plan["launch"])
+    # The line that repeats the simulation must name the same folder.
+    command = simulate_command(SimpleNamespace(flags=plan["flags"])).replace("kvsim", "printf '%s\\0'", 1)
+    assert str(folder) in subprocess.run(["bash", "-c", command], capture_output=True, text=True).stdout.split("\0")
 
 
 def test_step_times_alone_describe_a_server_that_is_not_refused():

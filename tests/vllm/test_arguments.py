@@ -39,6 +39,10 @@ SETUPS = {
     "pool": {"shared_pool": "2TiB", "replicas": 2},
     "all tiers": {"host_memory": "500GiB", "shared_pool": "2TiB", "prefill_replicas": 1},
     "limits": {"max_num_seqs": 48, "max_num_batched_tokens": 4096, "max_model_len": 32768, "capacity": 2000},
+    "small steps": {"max_num_batched_tokens": 512},
+    "a cache smaller than the context": {"capacity": 100},
+    "a context longer than the model's": {"max_model_len": 300_032},
+    "fp16": {"kv_dtype": "fp16"},
     "fp8": {"kv_dtype": "fp8", "gpu_memory_utilization": 0.85},
     "api servers": {"api_server_count": 4},
     "longest prefix": {"admission": "longest-prefix"},
@@ -56,6 +60,7 @@ MODEL_SETUPS = {
     "draft model": ("minimax-m2.5", {"speculative_tokens": 2}),
     "sparse": ("deepseek-v3.2", {"kv_dtype": "fp8", "host_memory": "2TiB"}),
     "compressed": ("deepseek-v4-flash", {**RANKS, "tensor_parallel_size": 2}),
+    "redundant experts": ("deepseek-r1", {**RANKS, "data_parallel_size": 48, "max_num_batched_tokens": 48 * 128}),
     "windows": ("gpt-oss-120b", {"prefix_cache_retention_interval": 1024, "host_memory": "500GiB"}),
     "windows under dynamo": ("gpt-oss-120b", {"prefill_replicas": 1, "router": "dynamo"}),
     "recurrent": ("qwen3.5-35b-a3b", {"speculative_tokens": 3}),
@@ -148,7 +153,9 @@ def with_every_family(**settings):
     """Return a service for each family of models, which differ in the names of their parsers."""
     service = service_of(model="llama-3.1-8b", gpu="h200", **settings)
     return {
-        min(family.checkpoints): replace(service, checkpoint=Checkpoint(name=MODEL, family=family))
+        min(family.checkpoints or family.model_types): replace(
+            service, checkpoint=Checkpoint(name=MODEL, family=family)
+        )
         for family in families()
     }
 

@@ -69,7 +69,8 @@ def read_shape(config: ConfigFields, quantization: Quantization) -> Shape:
         ships_drafts=draft_layers > 0 and not config.get("num_mtp_modules"),
         experts=config.number("num_experts", 1) if last_expert_width else 0,
         expert_width=last_expert_width,
-        fp8_cache_on_blackwell=config.get("model_type") == "glm_moe_dsa",
+        fp8_cache_on_blackwell=config.get("model_type") in ("glm_moe_dsa", "glm5_next", "glm5_next_text"),
+        unquantized_dtype="fp16" if (config.get("dtype") or config.get("torch_dtype")) == "float16" else "bf16",
     )
     refuse_unknown_attention_fields(config)
     last_attention_layer = next(layer for layer in reversed(layers) if layer.attention_parts)
