@@ -37,6 +37,7 @@ cdef class Entry:
     cdef uint64_t last_id             # of its prompt, by which to tell whether that is still remembered
     cdef Chain chain                  # its prompt, and as much of its answer as some prompt has had
     cdef vector[uint64_t] answer_ids  # the blocks past `chain` that it had at its last release
+    cdef list answer_hashes           # the engine's hashes of those that are still cached
     cdef Arrival arrival
     cdef int64_t waiting_since        # or -1 once it has been admitted
     cdef int32_t number               # in the cache, at its latest admission; or -1
@@ -94,9 +95,8 @@ cdef class Mirror:
     cdef dict released                # the remembered entries, by each number that they were released under
     cdef dict unshared_answers        # ordered sets of finished entries, by the first of their `answer_ids`
 
-    # Plain LRU is what the engine does anyway, so under it no victim is named and these stay empty.
+    # Plain LRU is what the engine does anyway, so under it no hash is kept and no victim is named.
     cdef readonly bint names_victims
-    cdef dict hash_by_id              # the engine's hash of each cached block
     cdef readonly list victims        # the hashes of the evicted blocks, until the caller clears the list
 
     cdef int64_t period_requests, period_blocks
@@ -202,7 +202,7 @@ cdef class Mirror:
         self.cache.recording = True
         self.released = {}
         self.unshared_answers = {}
-        self.hash_by_id = {}
+        self.prompts.drop_all_hashes()
         self.period_starts = deque([1])
         for entry in [*self.waiting, *self.running]:
             self.forget_number(entry)
@@ -243,10 +243,7 @@ cdef class Mirror:
 
     def prompt_hashes(self, Entry entry not None):
         """Return a hash for each block of the request's prompt, which another mirror can take."""
-        cdef vector[uint64_t] ids
-        cdef uint64_t block_id
-        self.prompts.list_ids(self.prompt_of(entry), 0, &ids)
-        return [(<char*>&block_id)[:sizeof(block_id)] for block_id in ids][::-1]
+        return self.prompts.short_hashes(self.prompt_of(entry))
 
     def matched_hashes(self, list hashes):
         """Return how many leading blocks of a prompt are cached, without remembering that prompt."""
@@ -320,14 +317,16 @@ cdef class Mirror:
         """Unpin a running request, and note the hashes of the blocks that it has added."""
         cdef int32_t num_hashed = min(entry.num_blocks, len(hashes))
         cdef int32_t position
+        cdef Chain prompt
         del self.running[entry]
         entry.is_running = False
         entry.answer_ids.clear()
         for position in range(entry.prompt.length, num_hashed):
             entry.answer_ids.push_back(id_at(hashes, position))
         if self.names_victims:
-            for position in range(entry.num_hit, num_hashed):
-                self.hash_by_id[id_at(hashes, position)] = hashes[position]
+            prompt = prefix(self.prompts.table, entry.prompt, num_hashed)
+            self.prompts.keep_hashes(prompt, hashes[entry.num_hit:prompt.length])
+            entry.answer_hashes = hashes[entry.prompt.length:num_hashed]
         self.released[entry.number] = entry
         try:
             self.cache.release(self.now, entry.number, outcome)
@@ -339,25 +338,23 @@ cdef class Mirror:
     cdef int collect_victims(self) except -1:
         """Add to `victims` the blocks that have left the cache since the last call."""
         cdef DepartureRecord departure
-        cdef vector[uint64_t] ids
-        cdef uint64_t block_id
         cdef Entry last_user
-        cdef int32_t depth
+        cdef list hashes
+        cdef int32_t num_answer_blocks_left
         if not self.names_victims:
             self.cache.records.clear()
         for departure in self.cache.records:
             # The blocks are on the path of the request that released them last.
             last_user = self.released[departure.last_user]
-            depth = min(departure.stop, last_user.chain.length + <int32_t>last_user.answer_ids.size())
-            ids.clear()
-            while depth > max(departure.start, last_user.chain.length):
-                ids.push_back(last_user.answer_ids[depth - 1 - last_user.chain.length])
-                depth -= 1
-            self.prompts.list_ids(prefix(self.prompts.table, last_user.chain, depth), departure.start, &ids)
-            for block_id in ids:
-                block_hash = self.hash_by_id.pop(block_id, None)
-                if block_hash is not None and departure.departure != Departure.FORGOTTEN:
-                    self.victims.append(block_hash)
+            hashes = []
+            if departure.stop > last_user.chain.length:
+                num_answer_blocks_left = max(departure.start - last_user.chain.length, 0)
+                while len(last_user.answer_hashes) > num_answer_blocks_left:
+                    hashes.append(last_user.answer_hashes.pop())
+            hashes += self.prompts.take_hashes(
+                prefix(self.prompts.table, last_user.chain, departure.stop), departure.start)
+            if departure.departure != Departure.FORGOTTEN:
+                self.victims += hashes
         self.cache.records.clear()
         return 0
 
@@ -392,6 +389,11 @@ cdef class Mirror:
         cdef int32_t num_shared = chain.length - entry.chain.length
         if num_shared > 0 and prefix(self.prompts.table, chain, entry.chain.length).lane == entry.chain.lane:
             self.cache.share_answer(self.now, entry.number, chain)
+            if entry.answer_hashes:
+                shared_hashes = entry.answer_hashes[:num_shared]
+                del entry.answer_hashes[:num_shared]
+                self.prompts.keep_hashes(
+                    prefix(self.prompts.table, chain, entry.chain.length + len(shared_hashes)), shared_hashes)
             entry.chain = chain
             entry.answer_ids.erase(entry.answer_ids.begin(), entry.answer_ids.begin() + num_shared)
             entry.answer_ids.shrink_to_fit()

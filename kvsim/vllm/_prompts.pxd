@@ -25,12 +25,18 @@ cdef class PromptIndex:
     cdef vector[int32_t] free_lanes
     # By lane: None, or a list of (depth, user). Each user followed the lane less far than the one before, and later.
     cdef list last_users
+    # By lane: None, or a list with the engine's whole hash of each leading block that is cached, or None where the
+    # request that cached it is still running.
+    cdef list cached_hashes
 
     cdef Chain known_prefix(self, list hashes, int32_t length) except *
     cdef Chain add(self, Chain known, list hashes, int32_t length) except *
     cdef uint64_t last_id(self, Chain chain) noexcept
     cdef bint still_has(self, Chain chain, uint64_t last_id) noexcept
-    cdef int list_ids(self, Chain chain, int32_t start, vector[uint64_t]* ids) except -1
+    cdef list short_hashes(self, Chain chain)
+    cdef int keep_hashes(self, Chain chain, list hashes) except -1
+    cdef list take_hashes(self, Chain chain, int32_t start)
+    cdef int drop_all_hashes(self) except -1
     cdef tuple replace_last_user(self, Chain chain, object user)
     cdef int keep_only(self, const vector[Chain]& chains) except -1
 

@@ -6,7 +6,7 @@ from libc.stdint cimport int32_t, uint64_t
 from libcpp.unordered_map cimport unordered_map
 from libcpp.vector cimport vector
 
-from kvsim.cache._lanes cimport Lane, above
+from kvsim.cache._lanes cimport Lane, above, prefix
 
 
 @cython.final
@@ -16,6 +16,7 @@ cdef class PromptIndex:
     def __init__(self):
         self.table = LaneTable()
         self.last_users = []
+        self.cached_hashes = []
 
     cdef Chain known_prefix(self, list hashes, int32_t length) except *:
         """Return the longest prefix of the first `length` hashes that some remembered prompt has."""
@@ -67,13 +68,49 @@ cdef class PromptIndex:
         cdef int32_t num_on_lane = chain.length - self.table.lanes[chain.lane].start
         return 0 < num_on_lane <= <int32_t>self.ids[chain.lane].size() and self.last_id(chain) == last_id
 
-    cdef int list_ids(self, Chain chain, int32_t start, vector[uint64_t]* ids) except -1:
-        """Append the ids of the chain's blocks past depth `start`, the deepest first."""
+    cdef list short_hashes(self, Chain chain):
+        """Return the id of each of the chain's blocks, as 8 bytes."""
+        cdef list hashes = []
+        cdef uint64_t block_id
+        while chain.length:
+            block_id = self.last_id(chain)
+            hashes.append((<char*>&block_id)[:sizeof(block_id)])
+            chain = prefix(self.table, chain, chain.length - 1)
+        hashes.reverse()
+        return hashes
+
+    cdef int keep_hashes(self, Chain chain, list hashes) except -1:
+        """Note the hashes of the chain's last blocks, which have been cached."""
+        cdef int32_t start = chain.length - len(hashes)
+        cdef int32_t lane_start, first
+        cdef list kept
         while chain.length > start:
-            ids.push_back(self.last_id(chain))
-            chain.length -= 1
-            if chain.length == self.table.lanes[chain.lane].start:
-                chain = above(self.table, chain)
+            if self.cached_hashes[chain.lane] is None:
+                self.cached_hashes[chain.lane] = []
+            kept = self.cached_hashes[chain.lane]
+            lane_start = self.table.lanes[chain.lane].start
+            first = max(start, lane_start)
+            kept += [None] * (first - lane_start - len(kept))
+            kept[first - lane_start:chain.length - lane_start] = hashes[first - start:chain.length - start]
+            chain = above(self.table, chain)
+        return 0
+
+    cdef list take_hashes(self, Chain chain, int32_t start):
+        """Remove the hashes of the chain's blocks past depth `start`, which were evicted. Return them deepest first."""
+        cdef list hashes = []
+        cdef list kept
+        while chain.length > start:
+            kept = self.cached_hashes[chain.lane]
+            while kept and self.table.lanes[chain.lane].start + len(kept) > start:
+                block_hash = kept.pop()
+                if block_hash is not None:
+                    hashes.append(block_hash)
+            chain = above(self.table, chain)
+        return hashes
+
+    cdef int drop_all_hashes(self) except -1:
+        """Note that no block is cached."""
+        self.cached_hashes = [None] * self.ids.size()
         return 0
 
     cdef tuple replace_last_user(self, Chain chain, object user):
@@ -128,6 +165,7 @@ cdef int32_t new_lane(PromptIndex index, Chain fork) except -1:
         index.ids.resize(index.ids.size() + 1)
         index.table.lanes.resize(index.ids.size())
         index.last_users.append(None)
+        index.cached_hashes.append(None)
     cdef int32_t lane = index.free_lanes.back()
     index.free_lanes.pop_back()
     index.table.lanes[lane] = Lane(fork.lane, fork.length)
@@ -155,5 +193,6 @@ cdef int free_lane(PromptIndex index, int32_t lane) except -1:
     index.ids[lane].clear()
     index.ids[lane].shrink_to_fit()
     index.last_users[lane] = None
+    index.cached_hashes[lane] = None
     index.free_lanes.push_back(lane)
     return 0

@@ -39,14 +39,12 @@ class Counters:
 
     def __init__(self) -> None:
         self.totals = dict.fromkeys(Metric, 0)
-        self._reported = self.totals.copy()
+        self.reported = self.totals.copy()
 
     def take_increases(self) -> dict[str, int]:
         """Return by how much each counter has grown since the last call, leaving out those that have not."""
-        if self.totals == self._reported:
-            return {}
-        earlier = self._reported
-        self._reported = self.totals.copy()
+        earlier = self.reported
+        self.reported = self.totals.copy()
         return {
-            metric.value: total - earlier[metric] for metric, total in self._reported.items() if total > earlier[metric]
+            metric.value: total - earlier[metric] for metric, total in self.reported.items() if total > earlier[metric]
         }

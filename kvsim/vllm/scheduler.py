@@ -5,7 +5,7 @@ Hits, reference counts and allocation remain vLLM's. Every override calls vLLM's
 """
 
 import time
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from functools import wraps
 from typing import Any, Concatenate, ParamSpec, TypeVar
 
@@ -21,6 +21,7 @@ from kvsim.policy.contract import CacheTier
 from kvsim.policy.loader import PolicyFactory, find_policy
 from kvsim.policy.rule_contracts import ADMISSION
 from kvsim.vllm import support
+from kvsim.vllm._free_blocks import idle_blocks
 from kvsim.vllm.clients import Claims
 from kvsim.vllm.config import PluginConfig
 from kvsim.vllm.counters import Counters, Metric, logger
@@ -183,23 +184,20 @@ class PluginScheduler(VllmScheduler):
         if is_new:
             self._note_arrival(request)
 
-    def schedule(self, *arguments: Any, **keywords: Any) -> SchedulerOutput:
-        self._advance()
-        output = super().schedule(*arguments, **keywords)
+    def schedule(self, throttle_prefills: bool = False) -> SchedulerOutput:
+        if self.waiting:
+            # Blocks must expire before vLLM looks for hits.
+            self._advance()
+        output = super().schedule(throttle_prefills)
         if output.scheduled_new_reqs:
             self._note_scheduled(output)
         return output
 
-    def update_from_output(self, *arguments: Any, **keywords: Any) -> Any:
-        self._advance()
-        outputs = super().update_from_output(*arguments, **keywords)
+    def update_from_output(self, scheduler_output: SchedulerOutput, model_runner_output: Any) -> Any:
+        outputs = super().update_from_output(scheduler_output, model_runner_output)
         if self._prefilling:
             self._note_prefills()
         return outputs
-
-    def finish_requests(self, *arguments: Any, **keywords: Any) -> Any:
-        self._advance()
-        return super().finish_requests(*arguments, **keywords)
 
     def _preempt_request(self, request: Request, *arguments: Any, **keywords: Any) -> None:
         self._note_preemption(request)
@@ -210,7 +208,7 @@ class PluginScheduler(VllmScheduler):
         return super()._free_request(request, *arguments, **keywords)
 
     def _next_waiting_queue(self, take_async_kv: bool) -> Any:
-        queue = self._ask_admission_rule() if self.tracker.admission else None
+        queue = self._ask_admission_rule() if self.waiting and self.tracker.admission else None
         return super()._next_waiting_queue(take_async_kv) if queue is None else queue
 
     def reset_prefix_cache(self, *arguments: Any, **keywords: Any) -> bool:
@@ -223,7 +221,7 @@ class PluginScheduler(VllmScheduler):
 
     def make_stats(self, *arguments: Any, **keywords: Any) -> Any:
         stats = super().make_stats(*arguments, **keywords)
-        if stats is not None:
+        if stats is not None and self.counters.totals != self.counters.reported:
             # vLLM has no field for a plug-in's figures. It passes on any key of this one, and reads only its own.
             stats.num_kv_fetch_reqs_by_stage.update(self.counters.take_increases())
         return stats
@@ -237,6 +235,7 @@ class PluginScheduler(VllmScheduler):
 
     @_harmless
     def _advance(self) -> None:
+        """Read the clock. Most steps tell the plug-in nothing, so this waits until there is something to tell."""
         now_us = self.now_us()
         self.tracker.advance(now_us)
         if self._host is not None and self._host.mirror is not None:
@@ -271,17 +270,19 @@ class PluginScheduler(VllmScheduler):
             if request.status == RequestStatus.RUNNING:
                 self.tracker.note_progress(tracked, request.num_computed_tokens - request.num_in_flight_tokens)
             if request.num_output_tokens and tracked.first_token_us is None:
-                tracked.first_token_us = self.tracker.now_us
+                tracked.first_token_us = self.now_us()
             if request.num_output_tokens and not tracked.blocks_to_compute:
                 del self._prefilling[request_id]
 
     @_harmless
     def _note_preemption(self, request: Request) -> None:
+        self._advance()
         tracked = self.tracker.requests[request.request_id]
         self.tracker.preempt(tracked, request.block_hashes, self._num_cached_blocks(request), request.num_output_tokens)
 
     @_harmless
     def _note_end(self, request: Request) -> None:
+        self._advance()
         request_id = request.request_id
         num_cached = self._num_cached_blocks(request)
         tracked = self.tracker.finish(request_id, request.block_hashes, num_cached, request.num_output_tokens)
@@ -333,6 +334,9 @@ class PluginScheduler(VllmScheduler):
         tracked = self.tracker.requests[request_id]
         assert tracked.entry
         was_running = tracked.entry.is_running
+        if was_running:
+            # An admission keeps the time at which vLLM looked for its hits.
+            self._advance()
         self.tracker.hold(tracked, num_tokens, len(request.block_hashes), request.num_tokens)
         if not was_running:
             self._note_admission(request, tracked, num_tokens)
@@ -345,7 +349,7 @@ class PluginScheduler(VllmScheduler):
         self.tracker.note_progress(tracked, num_hit * self.block_size)
         if num_hit != min(tracked.entry.num_hit, request.get_max_cache_hit_length() // self.block_size):
             self.counters.totals[Metric.MISMATCHED_HITS] += 1
-        if self.tracker.gpu.names_victims:
+        if self.tracker.gpu.names_victims and num_hit < tracked.entry.num_hit:
             # vLLM computes the last block of a wholly cached prompt again. The mirror has no room for a second copy.
             self._evict(request.block_hashes[num_hit : min(tracked.entry.num_hit, num_tokens // self.block_size)])
         if self._host is not None:
@@ -357,14 +361,15 @@ class PluginScheduler(VllmScheduler):
             self.counters.totals[Metric.EVICTED_BLOCKS] += self._evict(gpu.victims)
             gpu.victims.clear()
 
-    def _evict(self, block_hashes: Iterable[bytes]) -> int:
+    def _evict(self, block_hashes: list[bytes]) -> int:
         """Empty those of these blocks that are cached and idle, so that they are taken next. Return how many."""
-        find = self._pool.cached_block_hash_to_block.get_one_block
-        blocks = [find(block_hash + _GROUP_SUFFIX) for block_hash in block_hashes]
-        idle = {block.block_id: block for block in blocks if block is not None and block.ref_cnt == 0}
+        idle = idle_blocks(block_hashes, self._find_block)
         self._pool.deprioritize_blocks(idle.values())
         self._pool.evict_blocks(idle.keys())
         return len(idle)
+
+    def _find_block(self, block_hash: bytes) -> Any:
+        return self._pool.cached_block_hash_to_block.get_one_block(block_hash + _GROUP_SUFFIX)
 
     # Choosing the next request
 
@@ -374,7 +379,7 @@ class PluginScheduler(VllmScheduler):
         admission = self.tracker.admission
         assert admission
         # Requests that the rule has let go are at the front: the preempted, and those that vLLM could not start yet.
-        if not self.waiting or not admission.holds(self.tracker.requests[self.waiting.peek_request().request_id]):
+        if not admission.holds(self.tracker.requests[self.waiting.peek_request().request_id]):
             return None
         chosen = admission.choose()
         if chosen is None:

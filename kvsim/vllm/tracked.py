@@ -26,7 +26,7 @@ class TrackedRequest:
     """The request in the mirror of the GPU's cache. There is none if the plug-in only records."""
     host_entry: Entry | None = None
     quiet_until: int = 0
-    """While it has room for fewer tokens than this, it has neither filled a block nor taken a slot."""
+    """While it has room for fewer tokens than this, the mirror need not be told."""
     blocks_to_compute: int = 0
 
     hit_tokens: int | None = None

@@ -73,6 +73,9 @@ class Tracker:
         num_slots = -(-num_tokens // self.block_size)
         self.gpu.hold(tracked.entry, num_blocks, num_slots, -(-num_known_tokens // self.block_size))
         tracked.quiet_until = num_slots * self.block_size
+        if num_blocks > tracked.num_blocks:
+            # Nobody else can use a further block of its answer, so the mirror hears of that along with the next slot.
+            tracked.quiet_until += 1
 
     def note_progress(self, tracked: TrackedRequest, num_computed_tokens: int) -> None:
         """Note how much of a request's prompt has been hit or computed."""

@@ -149,7 +149,11 @@ def longer_workload(tmp_path_factory):
     return calls, trace_of_calls(calls, folder), folder
 
 
-@pytest.mark.parametrize("settings", [{"policy": "lru"}, {"policy": "s3fifo"}, {"policy": "adaptive"}], ids=str)
+@pytest.mark.parametrize(
+    "settings",
+    [{"policy": "lru"}, {"policy": "s3fifo"}, {"policy": "adaptive"}, {"admission": "session-gate"}],
+    ids=str,
+)
 def test_the_asynchronous_scheduler(longer_workload, settings):
     expected, outcomes, _ = compare(longer_workload, async_scheduling=True, **settings)
     gap = sum(outcome.hit_tokens for outcome in outcomes) - expected.hit_tokens.sum()

@@ -126,7 +126,9 @@ class Engine:
     def _is_idle(self):
         """Return whether only the passing of time can give the engine work."""
         scheduler = self.scheduler
-        if scheduler.running or scheduler.kv_holding_waiting or scheduler.finished_req_ids or self.core.batch_queue:
+        # While a rule holds requests, the asynchronous scheduler always has an empty step under way.
+        is_computing = any(step.total_num_scheduled_tokens for _, step, _ in self.core.batch_queue or ())
+        if scheduler.running or scheduler.kv_holding_waiting or scheduler.finished_req_ids or is_computing:
             return False
         return self._rule_holds_queue() if scheduler.waiting else not scheduler.has_requests()
 
