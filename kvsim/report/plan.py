@@ -234,7 +234,7 @@ def kvsim_only_remark(findings: PlanFindings, rule: KvsimOnlyRule) -> str:
     """Return what a rule that no real engine has would do to the first plan's latency and cost."""
     saved_dollars = findings.plans[0].dollars_per_month - rule.dollars_per_month
     if saved_dollars >= 1:
-        saving = f"{rule.gpus:,} GPUs might be enough, for {dollars(saved_dollars)} less a month"
+        saving = f"{text.count(rule.gpus, 'GPU')} might be enough, for {dollars(saved_dollars)} less a month"
     else:
         saving = "it saves no GPU"
     return f"With {rule.words}, latency in a short simulation is {describe_ratio(rule.latency_ratio)}, and {saving}."

@@ -13,6 +13,7 @@ from kvsim.diagnosis.service.recommendation import serves_more
 from kvsim.diagnosis.service.remedy import Remedy, RemedyStep
 from kvsim.diagnosis.service.trials import SLICES
 from kvsim.launch import shell
+from kvsim.launch.engines import ENGINES
 from kvsim.report import measured
 from kvsim.report.simulation_wording import describe_hardware, describe_latency_target, describe_load
 from kvsim.report.table import Columns, TextTable
@@ -330,14 +331,15 @@ def load_table(findings: ServiceFindings) -> TextTable:
 
 
 def method(findings: ServiceFindings) -> str:
-    """Return a note on how the levers' gains and intervals were computed."""
+    """Return a note on how the levers' gains and intervals were computed, and which releases their flags are for."""
     note = (
         "Each change is simulated alone on the same work, so gains do not add up. Each interval comes from "
         f"comparing {SLICES} successive parts of the simulation with and without the change."
     )
     if not findings.today.agents:
         note += " The log fixes how many requests arrive, so if the service keeps up, judge a change by its TTFT."
-    return note
+    releases = " and ".join(f"{engine.NAME} {engine.VERSION}" for engine in ENGINES.values())
+    return f"{note} Flags are for {releases}."
 
 
 def assumptions(findings: ServiceFindings) -> dict[str, str]:

@@ -192,6 +192,13 @@ def test_lines_say_what_clients_send_and_which_release_they_are_for():
     assert unroutable[-2].startswith("# No router that kvsim knows routes /v1/messages")
 
 
+def test_a_diagnosis_says_which_releases_its_flags_are_for(cli):
+    result = cli(
+        "diagnose", LOG, "--model", "llama-3.1-8b", "--gpu", "h100", "--agents", 3, "--duration", 200, "--jobs", 1
+    )
+    assert "Flags are for vLLM 0.36.0 and SGLang 1.0.1." in " ".join(result.stdout.split())
+
+
 def test_a_levers_flags_are_the_difference_between_two_lines():
     before = service_of(**LLAMA)
     assert changed_flags(before, before) == {}
