@@ -69,7 +69,7 @@ class WorkerGroup:
     host_blocks: int
     """The size of the cache in host memory, or 0 if there is none."""
     host_bytes: float | None
-    """The RAM that those blocks take, or None if the bytes in a block are unknown."""
+    """The RAM that those blocks take, or None if the bytes in a block are unknown or the size is unlimited."""
     writes_back: bool
     """True if a block is copied to host memory only when the GPU evicts it."""
     pool_bytes: float | None

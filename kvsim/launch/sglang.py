@@ -20,6 +20,7 @@ from kvsim.launch.service import (
 )
 from kvsim.launch.shell import THIS_HOST, FlagValues, ShellCommand, comment
 from kvsim.models.shape import Shape
+from kvsim.sizes import UNLIMITED
 
 NAME = "SGLang"
 VERSION = "1.0.1"
@@ -316,7 +317,7 @@ def _tier_flags(group: WorkerGroup) -> FlagValues:
     ratio = group.host_blocks / group.cache_blocks if group.host_blocks else _BUFFER_RATIO
     return {
         "--enable-hierarchical-cache": True,
-        "--hicache-ratio": f"{ratio:.3g}",
+        "--hicache-ratio": "RATIO" if group.host_blocks >= UNLIMITED else f"{ratio:.3g}",
         "--hicache-write-policy": "write_back" if group.writes_back else None,
         "--hicache-host-memory-mode": None if group.host_blocks else "buffer_only",
         "--hicache-storage-backend": "mooncake" if group.uses_pool else None,

@@ -10,6 +10,7 @@ from kvsim.serving.config import Setup
 from kvsim.serving.engine.spec import Engine
 from kvsim.serving.provision import Hardware
 from kvsim.serving.workload.workload import Workload
+from kvsim.sizes import UNLIMITED
 from kvsim.trace.trace import Provider, Trace
 
 # The settings of a server that an engine may have no flag for. The lines say so if the user gave one.
@@ -130,7 +131,10 @@ def _worker_group(role: Role, setup: Setup, engine: Engine, hardware: Hardware, 
         if tier not in tier_blocks:
             return 0
         block_bytes = hardware.tier_block_bytes(tier, block_size)
-        return tier_blocks[tier] * block_bytes / num_ranks if block_bytes else None
+        if not block_bytes or tier_blocks[tier] >= UNLIMITED:
+            # The line then leaves the size for the reader to fill in.
+            return None
+        return tier_blocks[tier] * block_bytes / num_ranks
 
     # A hybrid model's blocks are counted otherwise by each engine, so a size in blocks cannot be passed on.
     pins_cache_size = False

@@ -254,3 +254,9 @@ def test_a_users_names_stay_on_their_lines_in_json(cli, tmp_path):
 def test_step_times_alone_describe_a_server_that_is_not_refused():
     settings = {"model": "qwen3.5-27b", "prefix_cache_retention_interval": 832}
     assert scenario_of(**settings, timing=TIMING, capacity=500).engine.capacity == 500
+
+
+@pytest.mark.parametrize(("engine", "placeholder"), [("vllm", "GIB"), ("sglang", "RATIO")])
+def test_an_unlimited_host_leaves_its_size_to_the_reader(engine, placeholder):
+    (command,) = commands_of(service_of(**LLAMA, engine=engine, host_memory="inf"))
+    assert placeholder in command.words
