@@ -7,6 +7,8 @@ search has used, until the evidence settles the question:
 - Long simulations differ little, and their latencies are close to log-normal. A few are enough if their spread puts
   the target well out of reach.
 - Short simulations have a heavy tail that a few seeds do not show. There, misses are counted over many seeds.
+
+Every simulation of the test has its steps slowed by the allowance for bias, which `allowance.py` works out.
 """
 
 import math
@@ -15,7 +17,7 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 
 from kvsim.analysis import targets
-from kvsim.analysis.runner import Runner, Trial
+from kvsim.analysis.runner import AS_SIMULATED, Runner, Trial
 from kvsim.serving.config import Setup
 from kvsim.serving.run import SimulationRow
 
@@ -59,9 +61,9 @@ class Confirmation:
     worst_row: SimulationRow
 
 
-def confirm(runner: Runner, setup: Setup, allows_for_bias: bool = False) -> Confirmation:
+def confirm(runner: Runner, setup: Setup) -> Confirmation:
     """Test whether a set-up keeps the runner's target, on the command's own seed and then on fresh ones."""
-    trial = Trial(setup, allows_for_bias=allows_for_bias)
+    trial = Trial(setup)
     own_row = runner.row(trial)
     fresh_trials: list[Trial] = []
     fresh_rows: list[SimulationRow] = []
@@ -85,6 +87,11 @@ def confirm(runner: Runner, setup: Setup, allows_for_bias: bool = False) -> Conf
         missed_seeds=sum(outcome_of(row).misses for row in fresh_rows),
         worst_row=max([own_row, *fresh_rows], key=lambda row: targets.latency_over_target(runner.target, row.measures)),
     )
+
+
+def rows_as_simulated(runner: Runner, confirmation: Confirmation) -> list[SimulationRow]:
+    """Return what `kvsim simulate` gives on a confirmation's fresh seeds, which is without the allowance for bias."""
+    return runner.rows(replace(trial, time_factors=AS_SIMULATED) for trial in confirmation.fresh_trials)
 
 
 def passes(simulate_fresh_seeds: Callable[[int], Sequence[SeedOutcome]]) -> bool:

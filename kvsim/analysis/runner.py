@@ -6,6 +6,7 @@ from dataclasses import KW_ONLY, dataclass, field, replace
 from typing import TypeVar
 
 from kvsim.analysis import targets
+from kvsim.analysis.allowance import allowance_for
 from kvsim.serving.config import MAX_AGENTS, Setup
 from kvsim.serving.run import SimulationRow, Simulator, simulate
 from kvsim.serving.scenario import Scenario
@@ -20,6 +21,8 @@ Player = Callable[[Sequence[Scenario]], list[SimulationRow]]
 # Values of `Trial.length`. Short trials guide a search, and medium ones give the estimates that stand beside a plan.
 SHORT = 1 / 10
 MEDIUM = 1 / 4
+# The value of `Trial.time_factors` for figures that `kvsim simulate` must repeat. No target is tested with it.
+AS_SIMULATED = (1.0, 1.0)
 _FEWEST_REQUESTS_IN_A_TRIAL = 1000
 # A full-length trial gives each agent a few sessions, so that the mix of contexts settles. With few agents it runs
 # longer, to average out chance. A very large fleet averages out its own, and gets fewer sessions to save memory.
@@ -38,10 +41,8 @@ class Trial:
     """The share of the set-up's duration to simulate. Without agents, the whole trace is always played."""
     seed_offset: int = 0
     """Added to the command's seed."""
-    prefill_time_factor: float = 1
-    decode_time_factor: float = 1
-    allows_for_bias: bool = False
-    """If True, the two factors are instead those by which kvsim's steps are known to be too quick."""
+    time_factors: tuple[float, float] | None = None
+    """By how much the times of prefill and of decode steps are multiplied. None stands for the allowance for bias."""
 
 
 @dataclass(eq=False)
@@ -63,7 +64,7 @@ class Runner:
 
     def rows(self, trials: Iterable[Trial]) -> list[SimulationRow]:
         """Return each trial's measures. Those not simulated before run side by side."""
-        wanted = [trial if trial.setup.agents else replace(trial, length=1) for trial in trials]
+        wanted = [self._spelled_out(trial) for trial in trials]
         new = [trial for trial in dict.fromkeys(wanted) if trial not in self.played]
         if new:
             if self.player:
@@ -91,6 +92,17 @@ class Runner:
             _ = scenario.workload.order, scenario.workload.owned_lanes
         return self.simulator.map(job, scenarios, label)
 
+    def _spelled_out(self, trial: Trial) -> Trial:
+        """Return the trial in a form that is the same for all trials that give the same simulation."""
+        length = trial.length if trial.setup.agents else 1
+        return replace(trial, length=length, time_factors=self._time_factors(trial))
+
+    def _time_factors(self, trial: Trial) -> tuple[float, float]:
+        if trial.time_factors:
+            return trial.time_factors
+        allowance = allowance_for(self.scenario(trial.setup))
+        return allowance.prefill_bias, allowance.decode_bias
+
     def _scenario_of(self, trial: Trial) -> Scenario:
         scenario = self.scenario(trial.setup)
         load = scenario.load
@@ -102,10 +114,8 @@ class Runner:
             load = replace(load, duration=share * load.duration, warmup=warmup, least_requests=0)
 
         engine = scenario.engine
-        factors = (trial.prefill_time_factor, trial.decode_time_factor)
-        if trial.allows_for_bias:
-            factors = (scenario.step_time_bias("prefill"), scenario.step_time_bias("decode"))
-        if factors != (1, 1):
+        factors = self._time_factors(trial)
+        if factors != AS_SIMULATED:
             prefill = engine.prefill and engine.prefill._replace(step_time=engine.prefill.step_time.scaled(*factors))
             engine = replace(engine, step_time=engine.step_time.scaled(*factors), prefill=prefill)
         return replace(scenario, load=load, engine=engine, seed=scenario.seed + trial.seed_offset)

@@ -3,10 +3,9 @@
 The figures come from step_time_errors.toml, which groups held-out measurements by layout, kind of layer and GPU.
 """
 
-import statistics
 from collections.abc import Iterable
 
-from kvsim.hardware.coverage import PHASES, Coverage, Phase, PhaseMeasurement
+from kvsim.hardware.coverage import PHASES, Coverage, Phase
 from kvsim.hardware.placement import Placement
 from kvsim.hardware.step_time_errors import GroupErrors, TimeErrors, step_time_errors
 
@@ -72,12 +71,6 @@ def formula_bias(phase: Phase, placement: Placement, prefill_workers: bool) -> f
     measured = [getattr(errors.formula[name], phase) for name in names]
     medians = [group.median for group in measured if group and group.measurements >= _MIN_MEASUREMENTS_FOR_A_BIAS]
     return max(1.0, errors.real_agents.decode.median, *medians)
-
-
-def calibrated_bias(phase: Phase, benchmarks: Iterable[PhaseMeasurement]) -> float:
-    """Return the same for step times that were fitted to these measurements of the phase."""
-    misfit = statistics.median(benchmark.measured_over_fitted for benchmark in benchmarks)
-    return max(1.0, misfit * getattr(step_time_errors().calibrated, phase).median)
 
 
 def calibrated_range(phase: Phase) -> tuple[float, float]:

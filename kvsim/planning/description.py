@@ -5,6 +5,7 @@ from collections.abc import Sequence
 
 from kvsim import text
 from kvsim.analysis import targets
+from kvsim.analysis.allowance import allowance_for
 from kvsim.analysis.design_search.judge import IDLE_BUSY_SHARE
 from kvsim.analysis.levers.changes import host_gib
 from kvsim.launch.engines import ENGINES
@@ -37,8 +38,7 @@ def describe_plan(
         dollars_per_developer=round(dollars / developers, 2) if developers else None,
         speed=speed_of(rows, setup.agents),
         confirmed_seeds=seeds,
-        prefill_bias=round(scenario.step_time_bias("prefill"), 3),
-        decode_bias=round(scenario.step_time_bias("decode"), 3),
+        allowance=allowance_for(scenario),
         may_change_quality=_quality_changes(scenario),
         flags=repeating_flags(scenario.workload.trace, scenario.seed, setup.given()),
         launch=launch_lines(scenario.service),

@@ -18,7 +18,7 @@ from kvsim.analysis.design_search.stages import Estimate
 from kvsim.analysis.levers import LEVERS
 from kvsim.analysis.levers.changes import Change
 from kvsim.analysis.load import LoadPoint, find_cliff
-from kvsim.analysis.runner import MEDIUM, SHORT, Runner, Trial, with_scaled_load
+from kvsim.analysis.runner import AS_SIMULATED, MEDIUM, SHORT, Runner, Trial, with_scaled_load
 from kvsim.launch import plugin, vllm
 from kvsim.launch.lines import changed_flags
 from kvsim.planning.demand import Demand
@@ -89,7 +89,7 @@ class Margins:
             decode = step_times.decode[end]
             # Erring low at the high end would cost the buyer most, so that end is simulated at full length.
             length = 1 if end else MEDIUM
-            return Trial(setup, length=length, prefill_time_factor=prefill, decode_time_factor=decode)
+            return Trial(setup, length=length, time_factors=(prefill, decode))
 
         low = self._fewest_workers(partial(at_end, 0), self.design.workers) or self.design
         smaller = [other for other in self._smaller_misses if self.purchaser.gpus(other) < self.purchaser.gpus(low)]
@@ -103,8 +103,8 @@ class Margins:
 
         slow_prefill, slow_decode = self._runner.latencies_over_target(
             [
-                Trial(self._cell, length=MEDIUM, prefill_time_factor=step_times.prefill[1]),
-                Trial(self._cell, length=MEDIUM, decode_time_factor=step_times.decode[1]),
+                Trial(self._cell, length=MEDIUM, time_factors=(step_times.prefill[1], 1)),
+                Trial(self._cell, length=MEDIUM, time_factors=(1, step_times.decode[1])),
             ]
         )
         phases = step_times.unmeasured_phases
@@ -128,7 +128,8 @@ class Margins:
         designs = [design for design in map(self._resized, counts) if design]
         fewest_gpus = self.purchaser.gpus(designs[0])
         designs = [other for other in self._smaller_misses if self.purchaser.gpus(other) < fewest_gpus] + designs
-        rows = self._runner.rows(Trial(self._cell_of(design), length=MEDIUM) for design in designs)
+        trials = [Trial(self._cell_of(design), length=MEDIUM, time_factors=AS_SIMULATED) for design in designs]
+        rows = self._runner.rows(trials)
         return [
             CostPoint(
                 plan=plan,
@@ -150,9 +151,9 @@ class Margins:
         ]
 
         def with_rule(rule: Change, setup: Setup) -> Trial:
-            return Trial(setup.changed(rule.settings), length=SHORT, allows_for_bias=True)
+            return Trial(setup.changed(rule.settings), length=SHORT)
 
-        latency_without = self._runner.latency_over_target(Trial(self._cell, length=SHORT, allows_for_bias=True))
+        latency_without = self._runner.latency_over_target(Trial(self._cell, length=SHORT))
         latencies = self._runner.latencies_over_target(with_rule(rule, self._cell) for rule in rules)
         gains = []
         for rule, latency in zip(rules, latencies, strict=True):

@@ -19,7 +19,7 @@ class Purchaser:
 
     @property
     def judge(self) -> SimulatingJudge:
-        return SimulatingJudge(self.space, self.dollars_per_month, allows_for_bias=True)
+        return SimulatingJudge(self.space, self.dollars_per_month)
 
     def bought(self, design: Design) -> Scenario:
         return self.space.scenario(self._with_spares(design) if self.spare_replica else design)

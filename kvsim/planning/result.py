@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass, field
 
+from kvsim.analysis.allowance import Allowance
 from kvsim.plain import INLINE, UNLISTED
 from kvsim.planning.api_costs import ApiCost
 from kvsim.planning.break_even import TeamCost
@@ -63,9 +64,8 @@ class Plan:
     speed: Speed = field(metadata=INLINE)
     confirmed_seeds: list[int]
     """The fresh seeds on which the target was confirmed. If there are any, `speed` is their mean."""
-    prefill_bias: float
-    """How many times longer than simulated real prefill steps have been. The target is kept with that too."""
-    decode_bias: float
+    allowance: Allowance = field(metadata=INLINE)
+    """The target was tested with steps that much slower."""
     may_change_quality: list[str]
     """The settings that may change the model's answers."""
     flags: list[str]

@@ -4,7 +4,7 @@ import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 
-from kvsim.analysis.confirmation import confirm
+from kvsim.analysis.confirmation import confirm, rows_as_simulated
 from kvsim.analysis.design_search.design import Design
 from kvsim.analysis.design_search.stages import Estimate, Search
 from kvsim.analysis.runner import SHORT, Trial
@@ -74,12 +74,12 @@ class PlanShortlist:
         runner = self.purchaser.space.runner
         if search.best and search.best not in self.plans:
             cell = self.purchaser.judge.cell(search.best)
-            confirmation = confirm(runner, cell, allows_for_bias=True)
+            confirmation = confirm(runner, cell)
             is_whole = cell == self.purchaser.bought(search.best).setup
             seeds = confirmation.fresh_seeds if is_whole else []
             self.plans[search.best] = self._describe(search.best, confirmation.fresh_rows, seeds)
         elif search.unconfirmed and not self.plans:
-            row = runner.row(Trial(self.purchaser.judge.cell(search.unconfirmed), length=SHORT, allows_for_bias=True))
+            row = runner.row(Trial(self.purchaser.judge.cell(search.unconfirmed), length=SHORT))
             self.plans[search.unconfirmed] = self._describe(search.unconfirmed, [row], [])
 
     def nearest_miss(self) -> tuple[Plan, SimulationRow]:
@@ -89,7 +89,7 @@ class PlanShortlist:
         if not misses:
             raise KvsimError(self.left_out[0] if self.left_out else "no layout can start with these settings")
         design = min(misses, key=lambda miss: estimates[miss].latency_over_target)
-        worst = confirm(self.purchaser.space.runner, self.purchaser.judge.cell(design), allows_for_bias=True).worst_row
+        worst = confirm(self.purchaser.space.runner, self.purchaser.judge.cell(design)).worst_row
         return self._describe(design, [worst], []), worst
 
     def _add_cheapest(
@@ -105,10 +105,8 @@ class PlanShortlist:
             design = design and purchaser.judge.confirmed_whole(design)
             # With a spare replica, what is bought is more than what was searched.
             runner = purchaser.space.runner
-            confirmation = design and confirm(runner, purchaser.bought(design).setup, allows_for_bias=True)
-            # A plan shows the figures that `kvsim simulate` gives, which have no allowance for bias.
-            trials = confirmation.fresh_trials if confirmation and confirmation.keeps_target else []
-            rows = runner.rows(replace(trial, allows_for_bias=False) for trial in trials)
+            confirmation = design and confirm(runner, purchaser.bought(design).setup)
+            rows = rows_as_simulated(runner, confirmation) if confirmation and confirmation.keeps_target else []
         # The search is over, so a later Ctrl-C has nothing to take from it.
         search.best = search.unconfirmed = None
         if not (design and confirmation and confirmation.keeps_target):

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 
-from kvsim.analysis.confirmation import confirm
+from kvsim.analysis.confirmation import confirm, rows_as_simulated
 from kvsim.analysis.design_search.stages import Search
 from kvsim.analysis.runner import with_fixed_duration
 from kvsim.planning.break_even import TeamCost
@@ -51,7 +51,8 @@ class OtherTeams:
             design = Search(purchaser.judge).cheapest(starts, max_dollars + 0.01)
         if not design:
             return None
-        speed = speed_of(confirm(runner, purchaser.judge.cell(design), allows_for_bias=True).fresh_rows, agents)
+        # The API is priced on the same throughput as in a plan for this team.
+        speed = speed_of(rows_as_simulated(runner, confirm(runner, purchaser.judge.cell(design))), agents)
         self.planned[developers] = TeamCost(
             developers=developers,
             gpus=purchaser.gpus(design),

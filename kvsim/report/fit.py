@@ -6,7 +6,7 @@ from dataclasses import replace
 from kvsim import text
 from kvsim.launch import shell
 from kvsim.report.simulation import TTFT_AND_TPOT_NOTE, print_assumptions
-from kvsim.report.simulation_wording import describe_hardware, describe_latency_target
+from kvsim.report.simulation_wording import allowance_note, describe_hardware, describe_latency_target
 from kvsim.report.table import Columns, TextTable
 from kvsim.report.terminal import provenance_line, say
 from kvsim.report.units import latency
@@ -69,8 +69,8 @@ def print_engine_fit(fit: EngineFit, traces: Sequence[str]) -> None:
     TextTable.of(fit.tried, {**columns, "fresh seeds": lambda row: _outcome_on_fresh_seeds(fit, row)}).print()
     say()
     say(
-        "Each row is simulated with one random seed. The answer must also keep the target on at least nine in ten "
-        "fresh seeds, so it can be more cautious than these rows suggest."
+        f"{allowance_note(fit.allowance)} Each row is such a test with one random seed. The answer must also keep the "
+        "target on at least nine in ten fresh seeds, so it can be more cautious than these rows suggest."
     )
     say()
     if fit.other_routers:
@@ -148,9 +148,11 @@ def _describe_ttft(row: SimulationRow) -> str:
 
 def _describe_miss(fit: EngineFit) -> str:
     """Return a clause that gives the latencies that missed the target."""
+    # Without the allowance for bias, as `result` is, the same size may be within the target.
+    (tested,) = (row for row in fit.tried if row.agents == fit.result.agents and row.replicas == fit.result.replicas)
     clauses = {
-        "ttft": _describe_ttft(fit.result),
-        "tpot": f"p90 TPOT is {latency(fit.result.measures.p90_tpot_seconds)}",
+        "ttft": _describe_ttft(tested),
+        "tpot": f"p90 TPOT is {latency(tested.measures.p90_tpot_seconds)}",
     }
     description = " and ".join(clauses[name] for name in fit.limit)
     if not fit.is_met and _outcome_on_fresh_seeds(fit, fit.result):

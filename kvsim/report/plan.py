@@ -8,7 +8,7 @@ from kvsim.planning.api_costs import ApiCost
 from kvsim.planning.break_even import TeamCost
 from kvsim.planning.demand import WORKING_DAYS_A_MONTH
 from kvsim.planning.result import CostPoint, KvsimOnlyRule, Plan, PlanFindings, Speed
-from kvsim.report.simulation_wording import describe_latency_target
+from kvsim.report.simulation_wording import allowance_note, describe_latency_target
 from kvsim.report.table import Columns, TextTable
 from kvsim.report.terminal import output_reuse_words, print_commands, say
 from kvsim.report.units import dollars, latency, rough_seconds, value_range
@@ -173,13 +173,7 @@ def headroom_remark(plan: Plan) -> str:
         return ""
     limit = f"up to {plan.most_load:.2g} times this load" if plan.most_load > 1 else "at this load, but not at 10% more"
     cliff = f"at about {plan.cliff_load:.2g} times" if plan.cliff_load else "beyond 4 times"
-    sentences = [f"It keeps the target {limit}.", f"The cliff, where throughput stops growing, is {cliff} this load."]
-    if max(plan.prefill_bias, plan.decode_bias) > 1:
-        sentences.append(
-            f"It also keeps the target if prefills take {plan.prefill_bias - 1:.0%} longer than simulated and decodes "
-            f"{plan.decode_bias - 1:.0%} longer, as they have on real servers."
-        )
-    return " ".join(sentences)
+    return f"It keeps the target {limit}. The cliff, where throughput stops growing, is {cliff} this load."
 
 
 def cautions(plan: Plan) -> list[str]:
@@ -341,6 +335,7 @@ def assumptions(findings: PlanFindings) -> dict[str, str]:
     target = f"No request rejected, and {describe_latency_target(findings.ttft_seconds, findings.tpot_seconds)}."
     if best.confirmed_seeds:
         target += " Each plan is confirmed on fresh seeds, and should keep the target on at least nine seeds in ten."
+    target += f" {allowance_note(best.allowance)}"
     defaults = "; ".join([*findings.assumptions, *best.assumptions])
     by_topic = {
         "Load": load_remark(findings),

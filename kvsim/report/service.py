@@ -15,7 +15,7 @@ from kvsim.diagnosis.service.trials import SLICES
 from kvsim.launch import shell
 from kvsim.launch.engines import ENGINES
 from kvsim.report import measured
-from kvsim.report.simulation_wording import describe_hardware, describe_latency_target, describe_load
+from kvsim.report.simulation_wording import allowance_note, describe_hardware, describe_latency_target, describe_load
 from kvsim.report.table import Columns, TextTable
 from kvsim.report.terminal import output_reuse_words
 from kvsim.report.units import dollars, latency, rough_seconds
@@ -267,6 +267,11 @@ def levers_table(findings: ServiceFindings) -> TextTable:
 
 
 def remedy_remark(findings: ServiceFindings, remedy: Remedy) -> str:
+    """Return whether the latency target can be met, and how that was tested."""
+    return f"{_remedy_verdict(findings, remedy)} {allowance_note(remedy.allowance)}"
+
+
+def _remedy_verdict(findings: ServiceFindings, remedy: Remedy) -> str:
     """Return whether the latency target can be met, and with how many steps and GPUs."""
     target = describe_latency_target(remedy.ttft_seconds, remedy.tpot_seconds)
     if remedy.is_met_today:

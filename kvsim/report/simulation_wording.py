@@ -4,6 +4,7 @@ from collections.abc import Callable, Sequence
 from functools import partial
 
 from kvsim import text
+from kvsim.analysis.allowance import Allowance
 from kvsim.report.units import latency, value_range
 from kvsim.serving.config import SIZES, Setup
 from kvsim.serving.run import SimulationRow
@@ -52,6 +53,19 @@ def describe_latency_target(ttft_seconds: float | None, tpot_seconds: float | No
     """Return the target of a whole service, such as "mean and p90 TTFT within 5 s"."""
     limits = {"mean and p90 TTFT": ttft_seconds, "p90 TPOT": tpot_seconds}
     return " and ".join(f"{name} within {latency(limit)}" for name, limit in limits.items() if limit)
+
+
+def allowance_note(allowance: Allowance) -> str:
+    """Return the sentence that says how much slower than simulated steps were made to test the target."""
+    biases = {"prefill": allowance.prefill_bias, "decode": allowance.decode_bias}
+    slowed = {phase: f"{bias - 1:.0%} longer" for phase, bias in biases.items() if bias > 1}
+    if not slowed:
+        return "The target is tested with your timing file's step times as they are, with no allowance for bias."
+    if allowance.prefill_bias == allowance.decode_bias:
+        steps = f"steps that take {slowed['prefill']}"
+    else:
+        steps = " and ".join(f"{phase} steps that take {longer}" for phase, longer in slowed.items())
+    return f"The target is tested with {steps} than simulated, as they typically do on real servers."
 
 
 def goodput_note(target: TargetOptions) -> str:

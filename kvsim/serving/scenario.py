@@ -6,7 +6,6 @@ from typing import Self
 
 from kvsim.errors import KvsimError
 from kvsim.hardware.coverage import Phase
-from kvsim.hardware.evidence import calibrated_bias, formula_bias
 from kvsim.hardware.step_time import PICOSECONDS
 from kvsim.hardware.timing_file import Timing, read_timing
 from kvsim.launch.lines import refusal
@@ -226,18 +225,6 @@ class Scenario:
     def hardware_of(self, phase: Phase) -> Hardware:
         """Return the hardware of the workers that run prefills, or of those that decode."""
         return self.entry_hardware if phase == "prefill" else self.hardware
-
-    def step_time_bias(self, phase: Phase) -> float:
-        """Return how many times longer than simulated the real steps of a phase typically take. It is at least 1.
-
-        A timing file that does not say what it measured is taken at its word.
-        """
-        hardware = self.hardware_of(phase)
-        if hardware.coverage and (benchmarks := hardware.coverage.of_phase(phase)):
-            return calibrated_bias(phase, benchmarks)
-        if not hardware.deployment or (hardware.timing and not hardware.timing.coverage):
-            return 1
-        return formula_bias(phase, hardware.deployment.placement, self.engine.prefill is not None)
 
     def with_part(self, setting: str, factory: PolicyFactory) -> Self:
         """Return a copy with another form of the policy, router or admission rule, such as the compiled one."""

@@ -3,9 +3,11 @@
 from dataclasses import dataclass, field
 
 from kvsim.analysis import targets
+from kvsim.analysis.allowance import Allowance, allowance_for
 from kvsim.analysis.evidence import check_evidence
-from kvsim.analysis.runner import Runner, with_scaled_load
+from kvsim.analysis.runner import AS_SIMULATED, Runner, Trial, with_scaled_load
 from kvsim.errors import KvsimError
+from kvsim.plain import INLINE
 from kvsim.progress import progress
 from kvsim.provenance import repeating_flags
 from kvsim.serving.config import Setup
@@ -62,6 +64,8 @@ class EngineFit:
     """True if even the most agents that could be tried kept the target."""
     ttft_seconds: float | None
     tpot_seconds: float | None
+    allowance: Allowance = field(metadata=INLINE)
+    """The target was tested with steps that much slower. Every row but `result` has them so."""
     limit: list[str]
     """The targets that the nearest miss broke."""
     dollars_per_hour: float | None
@@ -105,7 +109,7 @@ def size_engine(
     shown = best or miss
     assert shown
     scenario = search.scenario(shown)
-    result = search.row(shown)
+    result = runner.row(Trial(scenario.setup, time_factors=AS_SIMULATED))
     if setup.agents:
         agents = setup.agents
         replicas = best.replicas if best else None
@@ -135,6 +139,7 @@ def size_engine(
         is_lower_bound=not (setup.agents or miss),
         ttft_seconds=target.ttft,
         tpot_seconds=target.tpot,
+        allowance=allowance_for(scenario),
         limit=targets.broken_targets(target, search.confirmation(miss).worst_row.measures) if miss else [],
         dollars_per_hour=dollars,
         dollars_per_agent_hour=dollars / agents if dollars and agents else None,

@@ -5,7 +5,6 @@ import pytest
 
 import kvsim
 from kvsim.analysis.confirmation import SeedOutcome, passes
-from kvsim.serving.scenario import Scenario
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
 LOG = (
@@ -66,9 +65,7 @@ def trace():
 
 
 @pytest.mark.parametrize("length", [{"duration": 400}, {}], ids=["short", "default"])
-def test_the_three_commands_agree_on_both_sides_of_the_boundary(cli, trace, length, monkeypatch):
-    # Only `plan` also allows for the bias of the step times.
-    monkeypatch.setattr(Scenario, "step_time_bias", lambda scenario, phase: 1)
+def test_the_three_commands_agree_on_both_sides_of_the_boundary(cli, trace, length):
     asked = ENGINE | length | {"ttft": 3, "tpot": 1}
     fitted = kvsim.fit(trace, **asked)
     for agents, is_kept in ((fitted.agents, True), (fitted.agents + 1, False)):
@@ -81,3 +78,18 @@ def test_the_three_commands_agree_on_both_sides_of_the_boundary(cli, trace, leng
     rows = [cli.json("simulate", LOG, *fitted.flags, "--seed", seed, "-j", 1)["results"][0] for seed in seeds]
     misses = sum(max(row["mean_ttft_seconds"], row["p90_ttft_seconds"]) > 3 for row in rows)
     assert misses <= len(seeds) / 10
+
+
+def test_each_command_states_the_same_allowance_for_bias(cli):
+    flags = ["--model", "llama-3.1-8b", "--gpu", "h100", "--tensor-parallel-size", 1, "--prefill-replicas", 0]
+    flags += ["--agents", 2, "--duration", 200, "--ttft", 10, "-j", 1]
+    answers = [
+        cli.json("fit", LOG, *flags),
+        cli.json("diagnose", LOG, *flags)["serving"]["remedy"],
+        cli.json("plan", LOG, *flags)["plans"][0],
+    ]
+    ((prefill_bias, decode_bias),) = {(answer["prefill_bias"], answer["decode_bias"]) for answer in answers}
+    assert min(prefill_bias, decode_bias) > 1
+    for command in ("fit", "diagnose", "plan"):
+        printed = " ".join(cli.output(command, LOG, *flags).split())
+        assert f"steps that take {decode_bias - 1:.0%} longer than simulated" in printed

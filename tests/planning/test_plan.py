@@ -72,14 +72,15 @@ def test_nothing_on_fewer_gpus_keeps_it(trace, found):
         for replicas in range(1, (best.gpus - 1) // gpus + 1)
         for router in ("sticky", "llm-d")
     ]
-    assert fewer and not any(confirm(runner, setup, allows_for_bias=True).keeps_target for setup in fewer)
+    assert fewer and not any(confirm(runner, setup).keeps_target for setup in fewer)
 
 
 def test_the_first_plan_keeps_its_target_with_the_bias_that_remains(trace, found):
     best = found.plans[0]
-    assert min(best.prefill_bias, best.decode_bias) >= step_time_errors().real_agents.decode.median - 0.001 > 1
+    factors = (best.allowance.prefill_bias, best.allowance.decode_bias)
+    assert min(factors) >= step_time_errors().real_agents.decode.median - 0.001 > 1
     runner = Runner(Workload(trace), Simulator(WorkOptions(jobs=1)), TargetOptions(ttft=1.5))
-    slowed = Trial(best.setup, prefill_time_factor=best.prefill_bias, decode_time_factor=best.decode_bias)
+    slowed = Trial(best.setup, time_factors=factors)
     assert max(runner.latencies_over_target(replace(slowed, seed_offset=seed) for seed in (7, 8))) <= 1
 
 
@@ -88,24 +89,17 @@ def test_the_range_of_gpus_is_what_plans_at_its_two_ends_would_buy(trace, monkey
     asked = (
         CASE | pins | {"router": "sticky", "agents": None, "developers": 60, "duration": 1000, "ttft": 4, "tpot": 0.03}
     )
-    # The plans at the two ends below get the range's factors, in place of the allowance for bias.
-    monkeypatch.setattr(Scenario, "step_time_bias", lambda scenario, phase: 1)
     plan = kvsim.plan(trace, **asked).plans[0]
     span = plan.gpu_range
     assert span.gpus_low < plan.gpus < span.gpus_high
 
     scenario_of = Runner._scenario_of
     for end, (agents, gpus) in enumerate([(span.agents_low, span.gpus_low), (span.agents_high, span.gpus_high)]):
-        factors = {
-            "prefill_time_factor": span.prefill_time_factors[end],
-            "decode_time_factor": span.decode_time_factors[end],
-        }
+        factors = (span.prefill_time_factors[end], span.decode_time_factors[end])
         monkeypatch.setattr(
             Runner,
             "_scenario_of",
-            lambda runner, trial, factors=factors: scenario_of(
-                runner, replace(trial, allows_for_bias=False, **factors)
-            ),
+            lambda runner, trial, factors=factors: scenario_of(runner, replace(trial, time_factors=factors)),
         )
         # The range comes from simulations of one seed.
         assert kvsim.plan(trace, **asked | {"agents": agents}).plans[0].gpus == pytest.approx(gpus, abs=1)
@@ -113,8 +107,7 @@ def test_the_range_of_gpus_is_what_plans_at_its_two_ends_would_buy(trace, monkey
 
 def test_a_break_even_agrees_with_the_plans_at_that_size(trace):
     asked = CASE | {"agents": None, "tensor_parallel_size": 1, "prefill_replicas": 0, "api_model": "MiniMax-M2.5"}
-    # A cold prompt alone takes nearly 1.5 s, so at that target chance would decide which small teams keep it.
-    asked |= {"gpu_price": 1, "ttft": 2}
+    asked |= {"gpu_price": 1}
 
     def own_is_cheaper(developers):
         found = kvsim.plan(trace, **asked, developers=developers)

@@ -6,6 +6,7 @@ import msgspec
 import pytest
 from helpers import ROOT, write_lines
 
+from kvsim.analysis.allowance import Allowance, allowance_for
 from kvsim.calibration.benchmarks.measured import Lengths, MeasuredBenchmark
 from kvsim.calibration.benchmarks.simulated import Benchmark, workload_of
 from kvsim.errors import KvsimError
@@ -170,6 +171,16 @@ def test_a_timing_file_serves_only_the_layout_that_it_measured(follow):
         assert step_time_range(other, BATCH) == step_time_range(scenario_of(EXPERTS, **{name: value}), BATCH)
         assert "errors may be larger here" in other.engine.step_time.source
     assert "may be larger" not in scenario_of(EXPERTS, timing=timing, replicas=4).engine.step_time.source
+
+
+def test_only_the_phases_that_were_measured_on_this_layout_lose_the_allowance_for_bias(follow):
+    uncalibrated = allowance_for(scenario_of(DENSE))
+    assert min(uncalibrated.prefill_bias, uncalibrated.decode_bias) > 1
+    timing, _ = follow(benchmark_lines(scenario_of(DENSE), ["prefill"], BATCH), DENSE)
+    assert allowance_for(scenario_of(DENSE, timing=timing)) == replace(uncalibrated, prefill_bias=1)
+    timing, _ = follow(benchmark_lines(scenario_of(DENSE), BOTH, BATCH), DENSE)
+    assert allowance_for(scenario_of(DENSE, timing=timing)) == Allowance(prefill_bias=1, decode_bias=1)
+    assert allowance_for(scenario_of(DENSE, timing=timing, kv_dtype="fp8")) == uncalibrated
 
 
 def test_a_timing_file_supplies_the_hardware_that_is_left_out(follow):

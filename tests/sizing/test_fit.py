@@ -76,11 +76,10 @@ def test_simulate_bears_out_the_fewest_replicas_and_their_price():
     found = kvsim.fit(trace, ttft=0.5, gpu_price=3, **engine)
     rows = [
         kvsim.simulate(trace, replicas=[found.replicas - 1, found.replicas], **engine, seed=seed, jobs=1)
-        for seed in range(30)
+        for seed in range(10)
     ]
     fewer, enough = np.transpose([row["p90_ttft_seconds"] for row in rows])
-    # The promise is to keep the target on nine seeds in ten.
-    assert np.mean(enough > 0.5) <= 0.1 and fewer.max() > 0.5
+    assert enough.max() <= 0.5 < fewer.max()
     assert (found.gpus, found.dollars_per_agent_hour) == (2 * found.replicas, pytest.approx(found.replicas / 10))
 
 

@@ -35,8 +35,6 @@ class SimulatingJudge:
 
     space: DesignSpace
     price: Callable[[Design], float]
-    allows_for_bias: bool = False
-    """If True, a design must keep the target with steps that are as much slower as real ones have been."""
 
     def cost(self, design: Design) -> float:
         return self.price(design) if self.space.build(design) else math.inf
@@ -51,14 +49,14 @@ class SimulatingJudge:
         return sorted(levers, key=lambda lever: not changes[lever].may_change_quality)
 
     def estimate(self, designs: Sequence[Design]) -> list[Estimate]:
-        rows = self.space.runner.rows(self._trial(self.cell(design), SHORT) for design in designs)
+        rows = self.space.runner.rows(Trial(self.cell(design), length=SHORT) for design in designs)
         return [self._estimate_from(row) for row in rows]
 
     def measure(self, design: Design) -> Estimate:
-        return self._estimate_from(self.space.runner.row(self._trial(self.cell(design))))
+        return self._estimate_from(self.space.runner.row(Trial(self.cell(design))))
 
     def keeps_target(self, design: Design) -> bool:
-        return confirm(self.space.runner, self.cell(design), self.allows_for_bias).keeps_target
+        return confirm(self.space.runner, self.cell(design)).keeps_target
 
     def cell(self, design: Design) -> Setup:
         """Return the set-up that is simulated for a design: a cell of it if it is large, or else the whole."""
@@ -86,19 +84,16 @@ class SimulatingJudge:
             sized = replace(design, workers=workers)
             if workers < layout.fewest_workers or not self.space.build(sized):
                 return True
-            return runner.latency_over_target(self._trial(self.space.setup(sized))) > 1
+            return runner.latency_over_target(Trial(self.space.setup(sized))) > 1
 
         most_workers = min(_MAX_GROWTH_OVER_A_CELL * design.workers, layout.most_workers)
         _, workers = boundary(misses_on_own_seed, most_workers, design.workers)
         while workers <= most_workers:
             sized = replace(design, workers=workers)
-            if self.space.build(sized) and confirm(runner, self.space.setup(sized), self.allows_for_bias).keeps_target:
+            if self.space.build(sized) and confirm(runner, self.space.setup(sized)).keeps_target:
                 return sized
             workers += 1 + workers // 50
         return None
-
-    def _trial(self, setup: Setup, length: float = 1) -> Trial:
-        return Trial(setup, length=length, allows_for_bias=self.allows_for_bias)
 
     def _estimate_from(self, row: SimulationRow) -> Estimate:
         return Estimate(

@@ -1,15 +1,17 @@
 """The cheapest combination of changes that brings today's service to a target, found by the search of `plan`."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 
+from kvsim.analysis.allowance import Allowance, allowance_for
 from kvsim.analysis.confirmation import confirm
 from kvsim.analysis.design_search.design import MEMORY_STEPS, Design, Layout
 from kvsim.analysis.design_search.judge import SimulatingJudge
 from kvsim.analysis.design_search.space import SETTING_LEVERS, DesignSpace
 from kvsim.analysis.design_search.stages import Search
 from kvsim.analysis.levers.changes import Change, describe_workers, host_gib
-from kvsim.analysis.runner import Runner, Trial, with_fixed_duration
+from kvsim.analysis.runner import AS_SIMULATED, Runner, Trial, with_fixed_duration
 from kvsim.launch.lines import changed_flags
+from kvsim.plain import INLINE
 from kvsim.progress import progress
 from kvsim.provenance import repeating_flags
 from kvsim.serving.config import MAX_REPLICAS, Setup
@@ -45,6 +47,8 @@ class Remedy:
     tpot_seconds: float | None
     is_met_today: bool
     is_met: bool
+    allowance: Allowance = field(metadata=INLINE)
+    """That of the set-up that `flags` give. The figures of the steps are without it."""
     steps: list[RemedyStep]
     flags: list[str]
     is_missed_as_measured: bool = False
@@ -57,21 +61,23 @@ def find_remedy(runner: Runner, setup: Setup) -> Remedy:
     today = runner.scenario(setup)
     is_met_today = is_met = not today.rejected and confirm(runner, setup).keeps_target
     steps: list[RemedyStep] = []
+    reached = today
     if not (is_met_today or today.rejected):
         with progress("combining the levers", None):
-            is_met, steps = _search(runner, today)
+            is_met, reached, steps = _search(runner, today)
     return Remedy(
         ttft_seconds=runner.target.ttft,
         tpot_seconds=runner.target.tpot,
         is_met_today=is_met_today,
         is_met=is_met,
+        allowance=allowance_for(reached),
         steps=steps,
         flags=steps[-1].flags if steps else repeating_flags(runner.workload.trace, today.seed, setup.given()),
     )
 
 
-def _search(runner: Runner, today: Scenario) -> tuple[bool, list[RemedyStep]]:
-    """Return whether any design keeps the target, and the steps to it or else to the nearest miss."""
+def _search(runner: Runner, today: Scenario) -> tuple[bool, Scenario, list[RemedyStep]]:
+    """Return whether any design keeps the target, that design or else the nearest miss, and the steps to it."""
     workers = _workers(today.setup)
     ranks = max(today.engine.ranks, today.engine.entry.ranks)
     layout = Layout(
@@ -96,12 +102,14 @@ def _search(runner: Runner, today: Scenario) -> tuple[bool, list[RemedyStep]]:
     best = best and judge.confirmed_whole(best)
     if not best:
         nearest = search.nearest_miss()
-        return False, _steps_to(nearest, judge, today) if nearest else []
+        if not nearest:
+            return False, today, []
+        return False, space.scenario(nearest), _steps_to(nearest, judge, today)
 
     with_todays_router = best.choosing("router", None)
     if space.build(with_todays_router) and confirm(runner, space.setup(with_todays_router)).keeps_target:
         best = with_todays_router
-    return True, _steps_to(best, judge, today)
+    return True, space.scenario(best), _steps_to(best, judge, today)
 
 
 def _workers(setup: Setup) -> int:
@@ -146,7 +154,7 @@ def _step(
 ) -> RemedyStep:
     """Simulate the design that a change leads to, and describe it as a step from the scenario `before`."""
     scenario = space.scenario(design)
-    measures = space.runner.row(Trial(scenario.setup)).measures
+    measures = space.runner.row(Trial(scenario.setup, time_factors=AS_SIMULATED)).measures
     extra_host_gib = (host_gib(scenario) or 0) - (host_gib(today) or 0)
     return RemedyStep(
         lever=lever,

@@ -10,7 +10,7 @@ from dataclasses import dataclass, field, replace
 
 import numpy as np
 
-from kvsim.analysis.runner import Runner, Trial
+from kvsim.analysis.runner import AS_SIMULATED, Runner, Trial
 from kvsim.serving.config import Setup
 from kvsim.serving.run import SimulationRow, simulate
 from kvsim.serving.scenario import Scenario
@@ -80,15 +80,17 @@ class Variations:
         """Return each set-up's result. New ones are simulated in parallel, under a progress bar with this label."""
         new_setups = [setup for setup in dict.fromkeys(setups) if setup not in self._results]
         if new_setups:
-            results = self.runner.map(_simulate, [Trial(setup) for setup in new_setups], label)
+            trials = [Trial(setup, time_factors=AS_SIMULATED) for setup in new_setups]
+            results = self.runner.map(_simulate, trials, label)
             self._results.update(zip(new_setups, results, strict=True))
         return [self._results[setup] for setup in setups]
 
     def efforts_per_second(self, setups: Sequence[Setup]) -> list[float]:
         """Return the effort of simulating one second of each set-up, as measured in a short pilot."""
         pilots = [self._pilot(setup) for setup in setups]
+        rows = self.runner.rows(Trial(pilot, time_factors=AS_SIMULATED) for pilot in pilots)
         efforts = []
-        for pilot, row in zip(pilots, self.runner.rows(map(Trial, pilots)), strict=True):
+        for pilot, row in zip(pilots, rows, strict=True):
             tokens_per_chunk = self.runner.scenario(pilot).engine.step_limits[0]
             chunks = (row.measures.input_tokens - row.measures.hit_tokens) / tokens_per_chunk
             efforts.append((row.measures.requests + chunks) / (pilot.duration or 1))
