@@ -10,6 +10,7 @@ from kvsim.ingest.load import TraceSource, load_trace
 from kvsim.overwrite import will_read
 from kvsim.settings import LoadOptions
 from kvsim.trace.trace import Trace
+from kvsim.trace.validity import check_trace
 
 if TYPE_CHECKING:
     from kvsim.api.aliases import Sources
@@ -24,6 +25,7 @@ def as_trace(source: Sources, loading: LoadOptions) -> Trace:
     if isinstance(source, Trace):
         will_read(*source.origin.inputs.get("sources", ()))
         if loading.given().keys() <= {"seed"}:
+            check_trace(source)
             return source
     return load_trace((source,), loading)
 

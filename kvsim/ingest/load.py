@@ -21,6 +21,7 @@ from kvsim.trace.limits import MAX_TOKENS
 from kvsim.trace.period import in_period
 from kvsim.trace.synthetic import SyntheticAgents, generate
 from kvsim.trace.trace import SYNTHETIC, Trace
+from kvsim.trace.validity import check_trace
 
 if TYPE_CHECKING:
     from pandas import DataFrame
@@ -84,6 +85,7 @@ def _read(sources: tuple[TraceSource, ...], options: ReadOptions, cache: bool) -
     paths = []
     for source in _without_repeated_names(sources):
         if isinstance(source, Trace):
+            check_trace(source)
             parts.append(coarsen(source, options.block_size))
             names.append(source.origin.name)
         elif hasattr(source, "iloc"):

@@ -20,19 +20,13 @@ from kvsim.trace.chains import Chains
 from kvsim.trace.trace import (
     COLUMNS,
     OPTIONAL_COLUMNS,
-    SECOND,
-    UNKNOWN,
-    Follows,
     Origin,
-    Provider,
-    Region,
-    ServiceTier,
     SourceLog,
     Starts,
-    Stop,
     Trace,
     number_by_first_use,
 )
+from kvsim.trace.validity import column_ranges
 
 if TYPE_CHECKING:
     from pyarrow import Table
@@ -49,9 +43,6 @@ _STORED_NAMES = {
 }
 _EXTRA_PREFIX = "extra_"
 _ORIGIN_FIELDS = ("own_clock", "synthetic", "sessions_inferred", "caveats", "rows")
-_INT32_MAX = 2**31 - 1
-_MAX_TIME = 20 * limits.MAX_SECONDS * SECOND
-_MAX_TOKENS = 3 * limits.MAX_TOKENS
 
 
 def write_stored(trace: Trace, path: str | Path, public_models: Sequence[str]) -> None:
@@ -123,7 +114,7 @@ def _read_trace(table: "Table", metadata: dict[str, Any], name: str) -> Trace:
         raise ValueError("the block size is not positive")
     model_names = [str(model) for model in metadata.get("models", [""])]
     sources = _read_sources(metadata)
-    columns = _read_required_columns(table) | _read_optional_columns(table, len(model_names), len(sources))
+    columns = _read_columns(table, len(model_names), len(sources))
     extra_columns = {
         stored_name.removeprefix(_EXTRA_PREFIX): _floats(table, stored_name, -np.inf)
         for stored_name in table.column_names
@@ -166,44 +157,20 @@ def _read_sources(metadata: dict[str, Any]) -> list[SourceLog]:
     ]
 
 
-def _read_required_columns(table: "Table") -> dict[str, np.ndarray]:
-    # No arrival may be before an earlier row's.
-    latest_arrival = np.maximum.accumulate(np.maximum(table["arrival_us"].to_numpy(), 0))
-    ranges: dict[str, tuple[int | np.ndarray, int]] = {
-        "arrival": (latest_arrival, _MAX_TIME),
-        "duration": (UNKNOWN, _MAX_TIME),
-        "reported_hit_tokens": (UNKNOWN, _MAX_TOKENS),
-        "input_tokens": (0, _MAX_TOKENS),
-        "session": (0, table.num_rows),
-        "stop": (0, max(Stop)),
-        "provider": (0, max(Provider)),
-    }
-    columns: dict[str, np.ndarray] = {}
-    for name, dtype in COLUMNS.items():
-        least, most = ranges.get(name, (0, _INT32_MAX))
-        columns[name] = _integers(table, _stored_name(name), least, most).astype(dtype)
-    return columns
-
-
-def _read_optional_columns(table: "Table", num_models: int, num_sources: int) -> dict[str, np.ndarray]:
-    """Return those of the optional columns that the file has."""
-    ranges = {
-        "tool": (0, _INT32_MAX),
-        "model": (0, num_models - 1),
-        "follows": (0, max(Follows)),
-        "written_tokens": (UNKNOWN, _INT32_MAX),
-        "written_5m_tokens": (UNKNOWN, _INT32_MAX),
-        "service_tier": (0, max(ServiceTier)),
-        "region": (0, max(Region)),
-        "ttft": (UNKNOWN, _MAX_TIME),
-        "source": (0, num_sources - 1),
-        "repeated_output_tokens": (UNKNOWN, _INT32_MAX),
-    }
-    columns = {
-        name: _integers(table, _stored_name(name), least, most).astype(OPTIONAL_COLUMNS[name].dtype)
-        for name, (least, most) in ranges.items()
+def _read_columns(table: "Table", num_models: int, num_sources: int) -> dict[str, np.ndarray]:
+    """Return the columns that every trace has, and those of the optional ones that the file has."""
+    dtypes = COLUMNS | {
+        name: type(missing_value)
+        for name, missing_value in OPTIONAL_COLUMNS.items()
         if _stored_name(name) in table.column_names
     }
+    ranges = column_ranges(num_sessions=table.num_rows + 1, num_models=num_models, num_sources=num_sources)
+    columns: dict[str, np.ndarray] = {
+        name: _integers(table, _stored_name(name), least, most).astype(dtypes[name])
+        for name, (least, most) in ranges.items()
+        if name in dtypes
+    }
+    _check_range("arrival_us", columns["arrival"] < np.maximum.accumulate(columns["arrival"]))
     if "tool" in columns:
         # The leading 0 keeps that number for "no tool".
         columns["tool"] = number_by_first_use(np.append(0, columns["tool"]))[1:]

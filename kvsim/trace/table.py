@@ -383,6 +383,9 @@ class RequestTable:
 
     def take(self, requests: np.ndarray | slice, **changes: Any) -> Self:
         """Return a trace of these requests, in this order, with any fields replaced by `changes`."""
+        if isinstance(requests, slice) and requests.step:
+            # Compiled code needs contiguous arrays, which a view with a step is not.
+            requests = np.arange(len(self))[requests]
         fields: dict[str, Any] = {name: getattr(self, name)[requests] for name in (*COLUMNS, *OPTIONAL_COLUMNS)}
         fields["chains"] = self.chains.take(requests)
         fields["extra_columns"] = {name: values[requests] for name, values in self.extra_columns.items()}

@@ -26,6 +26,7 @@ from kvsim.trace.table import (
     Stop,
     number_by_first_use,
 )
+from kvsim.trace.validity import check_trace
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -70,6 +71,7 @@ class Trace(RequestTable):
         # Importing pandas is slow, and most commands do without it.
         from kvsim.trace.frame import to_frame
 
+        check_trace(self)
         return to_frame(self)
 
     def with_columns(self, **columns: "ArrayLike | None") -> "Trace":
@@ -79,6 +81,7 @@ class Trace(RequestTable):
         """
         from kvsim.trace.frame import with_columns
 
+        check_trace(self)
         return with_columns(self, columns)
 
     def split(self, share: float = 2 / 3, seed: int = 0) -> tuple["Trace", "Trace"]:
@@ -86,4 +89,5 @@ class Trace(RequestTable):
 
         Each part's sessions are started by this trace's rule. Recorded times are kept, which makes a lighter load.
         """
+        check_trace(self)
         return split(self, share, seed)

@@ -63,7 +63,9 @@ cdef class Traffic:
         cdef int32_t session
         self.plays.resize(self.offsets.shape[0] - 1)
         for session in range(<int32_t>self.plays.size()):
-            self.begin_play(session, session, 0)
+            # A part of a trace still has all the sessions of the whole.
+            if self.offsets[session + 1] > self.offsets[session]:
+                self.begin_play(session, session, 0)
 
     def fill_seats(self, const uint64_t[::1] seeds, sessions, lane_owner, bint repeats_sessions):
         """Make a seat for each seed, and start a session in it. `lane_owner` is the session that first sent each lane.

@@ -78,7 +78,8 @@ class Workload:
         """
         nodes = self.chains.nodes()
         parent = nodes.parent
-        owner = self.trace.session[nodes.least(np.arange(len(self.trace)))]
+        # A part of a trace keeps the whole's tree. No request passes through some nodes, and any owner does for those.
+        owner = self.trace.session.take(nodes.least(np.arange(len(self.trace))), mode="clip")
         every_node = np.arange(len(owner), dtype=np.int32)
         usual_lane = nodes._replace(of_chain=every_node).chains().lane
         # A node that several sessions share gets a lane to itself.
