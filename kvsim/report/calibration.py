@@ -42,7 +42,9 @@ def print_calibration(calibration: "Calibration") -> None:
         say(_HOW_TO_MEASURE[phase])
     if meta.out:
         say("Use it with:")
-        command = shell.join(["kvsim", "simulate", "TRACE", "--timing", meta.out, *meta.deployment_flags])
+        # Logs were compared with a closed loop, and the line should repeat that.
+        load_flags = ["--arrivals", "closed"] if calibration.logs else []
+        command = shell.join(["kvsim", "simulate", "TRACE", "--timing", meta.out, *meta.deployment_flags, *load_flags])
         print(f"  {one_line(command)}")
     else:
         say("Give --out FILE.toml to keep these times for --timing.")

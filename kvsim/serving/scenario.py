@@ -46,12 +46,14 @@ class Lookups:
 
     def with_timing_defaults(self, setup: Setup) -> Setup:
         """Return the set-up with the hardware that its `--timing` file measured, wherever the user named none."""
-        if not (setup.timing and needs_deployment(setup)):
+        if not setup.timing:
             return setup
         if setup.timing not in self._timings:
             self._timings[setup.timing] = read_timing(setup.timing)
         coverage = self._timings[setup.timing].coverage
-        return with_measured_hardware(setup, coverage) if coverage else setup
+        if coverage and (needs_deployment(setup) or (coverage.model and coverage.gpu)):
+            return with_measured_hardware(setup, coverage)
+        return setup
 
     def hardware(self, setup: Setup) -> Hardware:
         """Return the set-up's hardware."""

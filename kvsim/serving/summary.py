@@ -19,10 +19,14 @@ from kvsim.serving.tiers import TIERS
 from kvsim.serving.workload.compaction import summary_blocks
 from kvsim.serving.workload.workload import Workload
 from kvsim.settings import CacheOptions, Flags, RowOptions, TargetOptions, WorkOptions
-from kvsim.trace.trace import SECOND, Trace
+from kvsim.trace.trace import SECOND, UNKNOWN, Trace
 
 # With fewer requests than this for each agent, a simulation's figures are rough.
 MIN_REQUESTS_PER_AGENT = 20
+# A client that pauses for less than this only waited for its answer.
+_NO_PAUSE_SECONDS = 0.1
+# With a shorter p90 wait, it matters little whether clients wait for their answers.
+_NOTICEABLE_WAIT_SECONDS = 1
 # A p90 wait above this many seconds shows that the queue is growing without limit. The threshold is a tenth of the
 # trace's length, within these bounds.
 _MIN_OVERLOAD_WAIT = 2
@@ -206,6 +210,11 @@ def _warnings(scenarios: Sequence[Scenario], rows: Sequence[Mapping[str, Any]]) 
             "then only measures the trace's length. Real agents would wait for their answers: use --agents or "
             "--arrivals closed, or add --replicas."
         )
+    elif not first.load.closed and p90_wait > _NOTICEABLE_WAIT_SECONDS and _is_of_a_closed_loop(first.workload.trace):
+        warnings.append(
+            "The log's clients sent most requests as soon as their previous answer ended. At recorded times they do "
+            "not wait for slower answers, so queues grow too long: use --arrivals closed."
+        )
     if any(row["agents"] and row["requests"] < MIN_REQUESTS_PER_AGENT * row["agents"] for row in rows):
         warnings.append("Agents made few requests in the measured time, so figures are rough; raise --duration.")
     return warnings
@@ -231,6 +240,15 @@ def _write_back_notes(scenarios: Sequence[Scenario]) -> list[str]:
     if writes_back and scenarios[0].setup.engine == "vllm":
         return ["write-back as in SGLang's HiCache, although vLLM has no such setting"]
     return []
+
+
+def _is_of_a_closed_loop(trace: Trace) -> bool:
+    """Return whether most requests came right after the measured end of their agent's previous one."""
+    previous_row, _ = trace.turns
+    has_measured_previous = (previous_row >= 0) & (trace.duration[previous_row] != UNKNOWN)
+    pause_seconds = (trace.arrival - trace.end[previous_row]) / SECOND
+    follows_at_once = has_measured_previous & (pause_seconds >= 0) & (pause_seconds < _NO_PAUSE_SECONDS)
+    return bool(follows_at_once.mean() > 0.5)
 
 
 def _overload_wait_seconds(scenario: Scenario) -> float:

@@ -63,6 +63,20 @@ def test_the_report_says_what_is_simulated_synthetic_and_assumed(cli, tmp_path):
     assert "simulated" in (tmp_path / "load.svg").read_text()
 
 
+@pytest.mark.parametrize(
+    ("pause", "arrivals", "warns"), [(0.01, "recorded", True), (0.01, "closed", False), (0.5, "recorded", False)]
+)
+def test_a_closed_loop_s_log_at_recorded_times_is_warned_of(cli, tmp_path, pause, arrivals, warns):
+    rows = ["time_s,session_id,prompt_tokens,completion_tokens,latency_ms"]
+    for turn in range(60):
+        # One answer in the simulation outlasts several of the log's turns.
+        output = 600 if turn % 20 == 0 else 10
+        rows.append(f"{turn * (1 + pause):.2f},client,{1000 + 700 * turn},{output},1000")
+    (tmp_path / "log.csv").write_text("\n".join(rows))
+    flags = ["--model", "llama-3.1-8b", "--gpu", "h100", "--max-num-seqs", 1, "--arrivals", arrivals]
+    assert ("as soon as their previous answer ended" in cli("simulate", tmp_path / "log.csv", *flags).stderr) == warns
+
+
 def test_warnings(cli, tmp_path):
     burst = write_lines(tmp_path / "t.jsonl", mooncake_rows([list(range(300 * n, 300 * n + 300)) for n in range(20)]))
     printed = cli("simulate", burst, *FIXED, "--model", "llama-3.1-8b", "--host-policy", "lfu").stderr

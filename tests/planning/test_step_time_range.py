@@ -187,6 +187,8 @@ def test_a_timing_file_supplies_the_hardware_that_is_left_out(follow):
     measured = replace(DENSE, tensor_parallel_size=2, kv_dtype="fp8")
     timing, _ = follow(benchmark_lines(scenario_of(measured), ["prefill"], BATCH), measured)
     assert scenario_of(Setup(), timing=timing).engine.setup == scenario_of(measured, timing=timing).engine.setup
+    sizes = {"timing": timing, "capacity": 10**5, "host_memory": "100GiB"}
+    assert scenario_of(Setup(), **sizes).engine.setup == scenario_of(measured, **sizes).engine.setup
     assert Lookups().hardware(Setup(gpu="h100", timing=timing)).deployment.placement.tensor_parallel_size == 2
 
 
@@ -201,8 +203,12 @@ def test_prefill_workers_of_another_size_never_get_the_decode_workers_times(foll
     assert (other.engine.entry.step_time.prefill_step_ps == by_formula.engine.entry.step_time.prefill_step_ps).all()
     assert "their step times are the formula's" in other.engine.step_time.source
     assert step_time_range(other, BATCH).unmeasured_phases == (BOTH if older else ["prefill"])
-    with pytest.raises(KvsimError, match="prefill workers have another"):
-        scenario_of(Setup(prefill_replicas=1, capacity=10**5), timing=timing, prefill_tensor_parallel_size=2)
+    without_a_model = Setup(prefill_replicas=1, capacity=10**5, timing=timing, prefill_tensor_parallel_size=2)
+    if older:
+        with pytest.raises(KvsimError, match="prefill workers have another"):
+            scenario_of(without_a_model)
+    else:
+        assert "their step times are the formula's" in scenario_of(without_a_model).engine.step_time.source
 
 
 def test_prefill_workers_that_were_measured_get_their_own_times(follow):
