@@ -24,6 +24,21 @@ SECTIONS = {
     "chat": ("A chat server", "It was calibrated on two logs, and these are its benchmarks at three other loads."),
     "calibration": ("After calibrating", "Each figure is of measurements that the calibration had not seen."),
 }
+# What follows a section's table.
+REMARKS = {
+    "step-time": """\
+The long prompts are simulated at their own concurrency, with the engine's queue and the tokenizer's. But on two of
+those three servers, most of the TTFT is a wait that kvsim does not model, and whose cause was not recorded:
+
+- **MiniMax's** server got through one prompt token in about 37 µs under load, whatever the number of clients. TPOT
+  hardly rose meanwhile, though it would have if the GPUs had spent that time on prefills. That points to a slow stage
+  in front of the engine.
+- **Qwen3.5's** took 4.6 s to the first token with four clients and prompts of 1,024 tokens, and 2.8 s with sixteen.
+  No cost of a prefill falls as the load rises.
+
+So those two TTFTs set neither the range of step times nor the allowance for bias. They do show that a real server can
+be ten times slower to its first token than the formula, which only a measurement of your own will reveal.""",
+}
 OPENING = """# How far are the simulated times from real GPUs?
 
 This page has the error of each family of measurements. **Bias** is the median of simulated over measured, less one. A
@@ -57,6 +72,8 @@ def update(page: str, ratios: RatiosByFamily) -> None:
         paragraphs.append(f"## {heading}")
         paragraphs.append(f"{sentence} [The details]({name}.md) are on a page of their own.")
         paragraphs.append(TextTable(["family", "figure", "measurements", "bias", "error"], rows).markdown())
+        if name in REMARKS:
+            paragraphs.append(REMARKS[name])
     write_text(fit_outputs.PAGES_FOLDER / "README.md", "\n\n".join([*paragraphs, "---", FOOTER]) + "\n")
 
 

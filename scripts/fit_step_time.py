@@ -175,7 +175,7 @@ def fit_and_check_formula(folder: Path, write: bool) -> None:
             {
                 **{family: (members, pair_left_out) for family, members in server_families(servers).items()},
                 "older closed loops (model and GPU)": (closed_loops, both_left_out),
-                "long prompts on H200s (all of them)": (long_prompts, lambda _: constants),
+                **{family: (members, lambda _: constants) for family, members in by_model(long_prompts).items()},
             },
             {
                 "the pair": (probes, pair_left_out),
@@ -193,6 +193,14 @@ def fit_and_check_formula(folder: Path, write: bool) -> None:
         long_prompts=step_time_pages.long_prompt_table(long_prompts, constants),
     )
     fit_outputs.publish_page("step-time", page, make_target="fit-step-time", write=write)
+
+
+def by_model(long_prompts: list[Benchmark]) -> dict[str, list[Benchmark]]:
+    """Return the benchmarks of long prompts by the summary's name for them. Each model ran on a server of its own."""
+    families = defaultdict(list)
+    for benchmark in long_prompts:
+        families[f"long prompts, {benchmark.measured.labels['model']} on H200s (all of them)"].append(benchmark)
+    return families
 
 
 def group_by_deployment(benchmarks: list[Benchmark]) -> list[list[Benchmark]]:

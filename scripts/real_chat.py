@@ -104,7 +104,8 @@ def page(measured: pd.DataFrame, simulations: dict[str, pd.DataFrame]) -> list[s
         error_table(measured, simulations),
         "Just past the cliff, the median TTFT depends steeply on how full the cache is. The logs count prompts without "
         f"the chat template, which makes them about {TEMPLATE_SHARE:.0%} too short. The last row shows how much that "
-        "matters, by taking as much off the cache. It is an explanation after the fact, and no prediction.",
+        "matters, by taking as much off the cache. It is an explanation after the fact, and no prediction: the logs "
+        "have none of the server's own counts, so a calibration cannot see the template.",
         "The real server's TPOT rises far more from 16 to 64 clients than from 64 to 128. kvsim's formula is nearly "
         "linear in the batch, so between the two logs it is too fast.",
     ]
