@@ -61,9 +61,12 @@ class Confirmation:
     worst_row: SimulationRow
 
 
-def confirm(runner: Runner, setup: Setup) -> Confirmation:
-    """Test whether a set-up keeps the runner's target, on the command's own seed and then on fresh ones."""
-    trial = Trial(setup)
+def confirm(runner: Runner, setup: Setup, time_factors: tuple[float, float] | None = None) -> Confirmation:
+    """Test whether a set-up keeps the runner's target, on the command's own seed and then on fresh ones.
+
+    `time_factors` take the place of the allowance for bias, as in `Trial`.
+    """
+    trial = Trial(setup, time_factors=time_factors)
     own_row = runner.row(trial)
     fresh_trials: list[Trial] = []
     fresh_rows: list[SimulationRow] = []
@@ -99,14 +102,17 @@ def passes(simulate_fresh_seeds: Callable[[int], Sequence[SeedOutcome]]) -> bool
     *early_rounds, last_round = _SEEDS_BY_ROUND
     for seeds in early_rounds:
         outcomes = simulate_fresh_seeds(seeds)
-        if any(outcome.misses for outcome in outcomes):
+        misses = sum(outcome.misses for outcome in outcomes)
+        requests = sum(outcome.requests for outcome in outcomes)
+        # Where all the seeds are cheap, the answer must not depend on whether a lone miss comes early or late.
+        can_count_all_seeds = requests / seeds * last_round <= _MAX_REQUESTS
+        if misses > (_MISSES_ALLOWED_IN_THE_LAST_ROUND if can_count_all_seeds else 0):
             return False
-        if seeds not in _TOLERANCE_FACTORS:
+        if misses or seeds not in _TOLERANCE_FACTORS:
             continue
         # Recorded arrivals under rules that draw no random numbers give every seed the same simulation.
         if all(outcome == outcomes[0] for outcome in outcomes):
             return True
-        requests = sum(outcome.requests for outcome in outcomes)
         if requests >= _REQUESTS_TO_TRUST_THE_SPREAD and _tolerance_limit(outcomes) <= 1:
             return True
         if seeds >= 10 and requests >= _MAX_REQUESTS:

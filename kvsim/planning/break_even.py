@@ -1,7 +1,8 @@
 """Finds the size of team at which own GPUs and an API cost the same.
 
 GPUs come in steps, so no formula gives that size. It is found by planning for other teams, and two facts keep those
-plans few: a deployment also serves any smaller team, and a larger team never needs a cheaper deployment.
+plans few: a deployment also serves any smaller team, and a larger team never needs a cheaper deployment. Near
+a deployment's limit, chance can upset both. So the size that is returned has always been planned for itself.
 """
 
 import math
@@ -47,6 +48,15 @@ def break_even_team(yours: TeamCost, api_dollars_per_request: float, plan_for: T
         """Return how many developers would spend as much on the API as this team's GPUs cost."""
         return team.developers * team.dollars_per_month / api_dollars(team)
 
+    def first_cheaper_team(developers: int, known: TeamCost) -> int:
+        """Return the first team from that size up whose own plan beats the API. `known` is one for which it does."""
+        while developers < known.developers:
+            team = plan_for(developers, known.dollars_per_month)
+            if team and team.dollars_per_month <= api_dollars(team):
+                return developers
+            developers = math.ceil((1 + _RESOLUTION) * developers)
+        return known.developers
+
     latest = yours
     if yours.dollars_per_month <= api_dollars(yours):
         for _ in range(_MAX_SMALLER_TEAMS):
@@ -54,7 +64,7 @@ def break_even_team(yours: TeamCost, api_dollars_per_request: float, plan_for: T
             fewer = min(smallest - 1, math.floor((1 - _RESOLUTION) * smallest))
             smaller = plan_for(fewer, latest.dollars_per_month) if fewer else None
             if not smaller or smaller.dollars_per_month > api_dollars(smaller):
-                return smallest
+                return first_cheaper_team(smallest, latest)
             latest = smaller
         return None
 

@@ -87,7 +87,7 @@ class Margins:
                 setup = with_scaled_load(setup, agents_at_end / self.demand.planned_agents)
             prefill = step_times.prefill[end]
             decode = step_times.decode[end]
-            # Erring low at the high end would cost the buyer most, so that end is simulated at full length.
+            # Erring low at the high end would cost the buyer most, so that end is tested as a plan is.
             length = 1 if end else MEDIUM
             return Trial(setup, length=length, time_factors=(prefill, decode))
 
@@ -99,7 +99,8 @@ class Margins:
         low = enough[0] if enough else low
 
         most_load = (agents[1] or 1) / (self.demand.planned_agents or 1)
-        high = self._fewest_workers(partial(at_end, 1), math.ceil(_MAX_GROWTH * most_load * self.design.workers))
+        most_workers = math.ceil(_MAX_GROWTH * most_load * self.design.workers)
+        high = self._fewest_confirmed_workers(partial(at_end, 1), most_workers)
 
         slow_prefill, slow_decode = self._runner.latencies_over_target(
             [
@@ -213,6 +214,22 @@ class Margins:
             return self._runner.latency_over_target(trial) > self._allowed_latency(trial.length)
 
         _, enough = boundary(misses, most, self.design.workers)
+        return self._resized(enough) if enough <= most else None
+
+    def _fewest_confirmed_workers(self, trial_of: Callable[[Setup], Trial], most: int) -> Design | None:
+        """Return the design with the fewest workers, up to `most`, whose trial keeps the target on fresh seeds too."""
+        on_one_seed = self._fewest_workers(trial_of, most)
+        if not on_one_seed:
+            return None
+
+        def is_too_few(workers: int) -> bool:
+            design = self._resized(workers)
+            if not design or workers < on_one_seed.workers:
+                return True
+            trial = trial_of(self._cell_of(design))
+            return not confirm(self._runner, trial.setup, trial.time_factors).keeps_target
+
+        _, enough = boundary(is_too_few, most, on_one_seed.workers)
         return self._resized(enough) if enough <= most else None
 
     @cached_property

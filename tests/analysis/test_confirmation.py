@@ -52,6 +52,13 @@ def test_short_simulations_that_now_and_then_collapse_are_not_taken_at_their_usu
     assert share_accepted(draw, requests=400) < 0.03
 
 
+@pytest.mark.parametrize(("missed_seeds", "is_kept"), [({0}, True), ({12}, True), ({59}, True), ({0, 59}, False)])
+def test_short_simulations_are_judged_by_how_many_seeds_miss_and_not_by_which(missed_seeds, is_kept):
+    latencies = [1.1 if seed in missed_seeds else 0.5 + seed / 1000 for seed in range(60)]
+    outcomes = [SeedOutcome(requests=300, latencies_over_target={"ttft": latency}) for latency in latencies]
+    assert passes(lambda count: outcomes[:count]) == is_kept
+
+
 def test_a_steady_tpot_does_not_hide_an_unsteady_ttft():
     def draw(random, count):
         return [each | {"tpot": 0.95} for each in log_normal(1.15, spread=1)(random, count)]

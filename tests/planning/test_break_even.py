@@ -42,3 +42,10 @@ def test_own_gpus_become_cheaper_at_the_break_even(yours, dollars_per_developer)
 def test_it_is_the_one_nearest_to_your_team(yours, team):
     # At $365 a developer, own GPUs are cheaper from 8 to 12 developers, and again from 15.
     assert break_even_team(plan_for(yours), 0.365, plan_for) == team
+
+
+def test_it_is_never_a_team_whose_own_plan_is_dearer_than_the_api():
+    def unlucky_plan_for(developers, budget):
+        return None if developers == 15 else plan_for(developers, budget)
+
+    assert break_even_team(plan_for(35), 0.365, unlucky_plan_for) == 16

@@ -109,15 +109,21 @@ def test_a_break_even_agrees_with_the_plans_at_that_size(trace):
     asked = CASE | {"agents": None, "tensor_parallel_size": 1, "prefill_replicas": 0, "api_model": "MiniMax-M2.5"}
     asked |= {"gpu_price": 1}
 
-    def own_is_cheaper(developers):
-        found = kvsim.plan(trace, **asked, developers=developers)
-        return found.plans[0].dollars_per_month <= found.api[0].dollars_per_month, found.api[0].break_even_developers
-
-    is_cheaper, team = own_is_cheaper(3)
-    assert not is_cheaper and team > 3
-    is_cheaper, same_team = own_is_cheaper(team + 4)
-    assert is_cheaper and same_team == pytest.approx(team, rel=0.1)
-    assert own_is_cheaper(team)[0] and not own_is_cheaper(int(0.8 * team))[0]
+    answers = {developers: kvsim.plan(trace, **asked, developers=developers) for developers in range(4, 13)}
+    is_cheaper = {
+        developers: answer.plans[0].dollars_per_month <= answer.api[0].dollars_per_month
+        for developers, answer in answers.items()
+    }
+    # GPUs come in steps, so the costs cross more than once. Each team must be told the crossing that is next to it.
+    crossings = [developers for developers in range(5, 13) if is_cheaper[developers] and not is_cheaper[developers - 1]]
+    assert len(crossings) > 1
+    for developers, answer in answers.items():
+        if is_cheaper[developers]:
+            expected = max(crossing for crossing in crossings if crossing <= developers)
+        else:
+            expected = min(crossing for crossing in crossings if crossing > developers)
+        assert answer.api[0].break_even_developers == pytest.approx(expected, rel=0.1), developers
+        assert is_cheaper[answer.api[0].break_even_developers]
 
 
 def test_an_api_is_priced_on_what_the_plan_serves(found):
@@ -146,7 +152,8 @@ def test_a_large_fleet_is_searched_as_a_cell_and_confirmed_whole(cli, trace, mon
         return scenario_of(runner, trial)
 
     monkeypatch.setattr(Runner, "_scenario_of", recording)
-    pins = {"tensor_parallel_size": 1, "prefill_replicas": 0, "kv_dtype": "fp8"}
+    # The routers that break ties by taking the first replica crowd these agents onto a few, however many there are.
+    pins = {"tensor_parallel_size": 1, "prefill_replicas": 0, "kv_dtype": "fp8", "router": "llm-d"}
     plan = kvsim.plan(trace, **CASE | pins | {"agents": 1000}).plans[0]
     assert len(plan.confirmed_seeds) < agents_simulated.count(1000) < len(agents_simulated) / 3
     (row,) = cli.json("simulate", LOG, *plan.flags, "--seed", 7)["results"]

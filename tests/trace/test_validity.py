@@ -18,7 +18,9 @@ USES = {
     "agents": lambda trace: kvsim.simulate(trace, **ENGINE, agents=3, duration=300),
     "curve": kvsim.curve,
     "load": lambda trace: kvsim.load(trace, concurrency=2),
-    "sweep": lambda trace: kvsim.sweep({"traces": [trace], "capacity": [500]}, out="table.parquet", jobs=1),
+    "sweep": lambda trace: kvsim.sweep(
+        {"traces": [trace], "policies": ["lru"], "capacities": [500]}, out="table.parquet", jobs=1
+    ),
     "split": lambda trace: trace.split(),
     "to_frame": lambda trace: trace.to_frame(),
     "with_columns": lambda trace: trace.with_columns(mine=np.zeros(len(trace))),

@@ -87,12 +87,14 @@ class SimulatingJudge:
             return runner.latency_over_target(Trial(self.space.setup(sized))) > 1
 
         most_workers = min(_MAX_GROWTH_OVER_A_CELL * design.workers, layout.most_workers)
-        _, workers = boundary(misses_on_own_seed, most_workers, design.workers)
+        _, on_own_seed = boundary(misses_on_own_seed, most_workers, design.workers)
+        workers = on_own_seed
         while workers <= most_workers:
             sized = replace(design, workers=workers)
             if self.space.build(sized) and confirm(runner, self.space.setup(sized)).keeps_target:
                 return sized
-            workers += 1 + workers // 50
+            # The longer that more workers have not helped, the larger the steps.
+            workers += 1 + max(workers // 50, (workers - on_own_seed) // 2)
         return None
 
     def _estimate_from(self, row: SimulationRow) -> Estimate:
