@@ -106,6 +106,6 @@ def _are_places(chains: Chains, lane: np.ndarray, depth: np.ndarray, lane_limit:
 
 
 def _check_array(name: str, values: object, dtype: type, length: int) -> None:
-    is_plain_array = isinstance(values, np.ndarray) and values.flags.c_contiguous
-    if not (is_plain_array and np.shape(values) == (length,) and np.asarray(values).dtype == dtype):
+    is_array = isinstance(values, np.ndarray) and values.shape == (length,) and values.dtype == dtype
+    if not (is_array and np.asarray(values).flags.c_contiguous):
         raise ValueError(f"{name} must be a contiguous array of {length:,} values of type {np.dtype(dtype)}")
