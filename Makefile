@@ -11,7 +11,7 @@ VLLM_TESTS ?= tests/vllm
 unexport VLLM_ENV VLLM_TESTS
 BUILD_INPUTS := pyproject.toml setup.py $(CYTHON)
 
-.PHONY: setup data repro $(EXPERIMENTS) test setup-vllm test-vllm lint stub docs bench fit-step-time fit-reserve fit-acceptance clusters agents chat clean
+.PHONY: setup data repro $(EXPERIMENTS) test setup-vllm test-vllm real-vllm lint stub docs bench fit-step-time fit-reserve fit-acceptance clusters agents chat clean
 # `make -j setup data repro` must still get the data first.
 .NOTPARALLEL:
 
@@ -54,6 +54,10 @@ setup-vllm: $(if $(filter .venv-vllm,$(VLLM_ENV)),.venv-vllm/.installed)
 test-vllm: setup setup-vllm
 	PYTHONPATH=$(abspath $(VLLM_RECIPE)) $(VLLM_ENV)/bin/python -m pytest $(VLLM_TESTS)
 
+# Writes results/real-vllm.md.
+real-vllm: setup setup-vllm
+	PYTHONPATH=$(abspath $(VLLM_RECIPE)):tests/vllm:tests $(VLLM_ENV)/bin/python scripts/real_vllm.py
+
 # mypy cannot follow the mapping of policies/ and traces/ into the package, so it checks a staged copy.
 lint: setup
 	$(BIN)/ruff check .
@@ -71,8 +75,8 @@ stub: setup
 docs: setup
 	$(BIN)/python scripts/manual.py
 
-bench: .venv/.bench $(if $(KVSIM_AISIMULATE),,.venv/aisimulate)
-	$(BIN)/pytest bench --exitfirst --benchmark-columns=min,median,rounds
+bench: .venv/.bench setup-vllm $(if $(KVSIM_AISIMULATE),,.venv/aisimulate)
+	KVSIM_VLLM_ENV=$(abspath $(VLLM_ENV)) $(BIN)/pytest bench --exitfirst --benchmark-columns=min,median,rounds
 
 # These take MEASURED=FOLDER, the measurements that docs/hardware.md lists.
 fit-step-time: setup
