@@ -83,6 +83,7 @@ WRITERS = {
     "langfuse": langfuse,
     "sglang": sglang,
     "vllm": fixtures.vllm,
+    "recording": fixtures.recording,
     "request-log": fixtures.litellm,
     "lmcache": fixtures.lmcache,
     "table": partial(fixtures.table, "counts"),

@@ -4,6 +4,7 @@ Two sessions share a system prompt of 32 tokens, and each prompt extends its ses
 tokens. A function named after a format returns the workload as that format's records.
 """
 
+import base64
 import itertools
 import json
 from datetime import UTC, datetime
@@ -100,6 +101,18 @@ def weka():
     return [
         {"id": name, "block_size": 16, "hash_id_scope": "global", "requests": own} for name, own in requests.items()
     ]
+
+
+def recording():
+    def line(session, time, count, hit):
+        ids = b"".join(block.to_bytes(8) for block in block_ids(session, count)[:-1])
+        return {
+            **{"kvsim_recording": 1, "key": "k", "session": session, "arrival_us": 10**6 * (EPOCH + time)},
+            **{"duration_us": 10**6 * DURATION, "input_tokens": count, "output_tokens": OUTPUT, "cached_tokens": hit},
+            **{"block_size": 16, "blocks": base64.b64encode(ids).decode()},
+        }
+
+    return [line(*call) for call in each_call()]
 
 
 def dynamo():
@@ -442,6 +455,7 @@ FIXTURES = {
         make.__name__: (make.__name__.replace("_", "-"), make())
         for make in (bailian, weka, dynamo, claude_code, codex, tracelab, lmcache, sglang, gemini_cli, pi, vllm)
     },
+    "recording": ("recording", recording()),
     "qwen_code": ("qwen-code", qwen_code()),
     "opencode_run": ("opencode", opencode_run()),
     "opencode_export": ("opencode", opencode_export()),

@@ -35,6 +35,7 @@ _OTHER_PAGES = {
     "claims.md": "which of the published study's claims hold.",
     "admission/README.md": "how the admission rules compare.",
     "hardware/README.md": "how close the simulated times are to measured ones.",
+    "real-vllm.md": "the real vLLM, with kvsim's plug-in, beside the simulation.",
     "performance.md": "how fast kvsim itself is.",
     "supersede.md": "the trials of `supersede`, the eviction policy for models with checkpoints.",
 }
