@@ -15,3 +15,12 @@ class PolicyError(KvsimError):
 
 class BeladyViolation(KvsimError):
     """A policy hit more blocks than Belady, so the replay cannot be trusted."""
+
+
+def without_causes(error: BaseException) -> BaseException:
+    """Return the error, cut off from those that led to it, so that it can be sent to another process.
+
+    Once Dask is imported, an exception is pickled with its causes, and those may hold objects that cannot be pickled.
+    """
+    error.__cause__ = error.__context__ = None
+    return error

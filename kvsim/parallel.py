@@ -16,7 +16,7 @@ from contextlib import closing, contextmanager, suppress
 from textwrap import shorten
 from typing import TYPE_CHECKING, TypeVar
 
-from kvsim.errors import KvsimError
+from kvsim.errors import KvsimError, without_causes
 from kvsim.progress import in_worker, progress
 
 if TYPE_CHECKING:
@@ -231,7 +231,7 @@ def _serve(work: Callable[[int], object], connection: "Connection", parent_pid: 
             # A traceback does not survive pickling, so it travels as text.
             details = traceback.format_exc()
             try:
-                connection.send((details, error))
+                connection.send((details, without_causes(error)))
             except Exception:
                 # The exception itself could not be pickled.
                 connection.send((details, RuntimeError(repr(error))))

@@ -62,3 +62,20 @@ class Command:
 def cli():
     """Runs kvsim in this process. An exception that would show a traceback fails the test."""
     return Command()
+
+
+@pytest.fixture
+def slow_caches_see_the_queue(monkeypatch):
+    """Lets the policies of the step-by-step engine ask what its waiting requests need."""
+    import slow_engine
+    import slow_rules
+
+    make_replica = slow_engine.SlowReplica
+
+    def with_queue_shown(*arguments):
+        replica = make_replica(*arguments)
+        for cache in (replica.cache, *(tier.cache for tier in (replica.host, replica.disk) if tier)):
+            slow_rules.show_queue(cache, replica)
+        return replica
+
+    monkeypatch.setattr(slow_engine, "SlowReplica", with_queue_shown)

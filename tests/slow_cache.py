@@ -195,6 +195,9 @@ class SlowCache:
         if not request.finished:
             self.resize(request, request.counted, max(request.held, min(request.counted, request.shared)))
 
+        if len(request.path) > request.shared:
+            private = self.node_of[request.path[request.shared]]
+            self.give_history_of_first_block(private)
         shared = blocks_of(chain)
         answer = shared[request.shared :]
         own = request.path[request.shared : len(chain)]
@@ -212,6 +215,7 @@ class SlowCache:
         if rest:
             self.hang_under(shared[-1], rest, request)
         request.shared = len(chain)
+        request.shown_blocks = min(request.shown_blocks, len(request.path))
         for block in answer:
             self.last_user[block] = max(self.last_user.get(block, -1), number)
         self.rank_leaves()
@@ -231,6 +235,12 @@ class SlowCache:
         for node, blocks in Counter(self.node_of[block] for block in reversed(between)).items():
             self.policy.on_resize(node, blocks if new_depth > old_depth else -blocks)
         request.counted = new_depth
+
+    def give_history_of_first_block(self, node):
+        """Make the blocks that a resumed request has added to its private node as old as the others, as in one node."""
+        first = node.blocks[0]
+        for block in node.blocks[1:]:
+            self.uses[block] = self.uses[first] - self.pins[first] + self.pins[block]
 
     def rename_node(self, node, names):
         """Give a request's private node new blocks. They all have the history of its first, as one node's blocks do."""

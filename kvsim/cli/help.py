@@ -17,7 +17,7 @@ COMMAND_SECTIONS = {
     },
     "Diagnose your own traffic": {
         "diagnose": "Find what limits the service you have, and what to change.",
-        "bill": "See where an API bill's money went, and what caching could save.",
+        "bill": "See where an API bill's money went, and what could be saved.",
         "curve": "See the hit rate at every cache size.",
         "explain": "Find out why one request missed the cache.",
     },

@@ -14,7 +14,7 @@ from collections.abc import Callable, Iterable
 from multiprocessing.connection import Connection
 from typing import TypeVar
 
-from kvsim.errors import KvsimError, PolicyError
+from kvsim.errors import KvsimError, PolicyError, without_causes
 from kvsim.policy.loader import PolicyFactory
 
 Result = TypeVar("Result")
@@ -68,6 +68,6 @@ def _work_in_child(work: Callable[[], object], sender: Connection, parent: int) 
     except Exception as error:
         if not isinstance(error, KvsimError):
             error.add_note(traceback.format_exc())
-        outcome = error
+        outcome = without_causes(error)
     sys.stderr.flush()
     sender.send(outcome)

@@ -152,8 +152,7 @@ def test_a_large_fleet_is_searched_as_a_cell_and_confirmed_whole(cli, trace, mon
         return scenario_of(runner, trial)
 
     monkeypatch.setattr(Runner, "_scenario_of", recording)
-    # The routers that break ties by taking the first replica crowd these agents onto a few, however many there are.
-    pins = {"tensor_parallel_size": 1, "prefill_replicas": 0, "kv_dtype": "fp8", "router": "llm-d"}
+    pins = {"tensor_parallel_size": 1, "prefill_replicas": 0, "kv_dtype": "fp8"}
     plan = kvsim.plan(trace, **CASE | pins | {"agents": 1000}).plans[0]
     assert len(plan.confirmed_seeds) < agents_simulated.count(1000) < len(agents_simulated) / 3
     (row,) = cli.json("simulate", LOG, *plan.flags, "--seed", 7)["results"]

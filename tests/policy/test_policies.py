@@ -2,6 +2,7 @@
 
 import os
 import shutil
+import subprocess
 import sys
 import textwrap
 
@@ -283,3 +284,14 @@ def test_a_leaf_that_a_policy_keeps_goes_on_showing_the_same_node():
 
     kvsim.run("synthetic:sessions=4,requests=8,requests_spread=0.3", priority, 1000, jobs=1)
     assert len({node for _, node in kept}) > 5
+
+
+@pytest.mark.parametrize("how", ["jobs=2", "compile=True"])
+def test_a_failure_keeps_its_message_once_dask_has_changed_how_exceptions_are_pickled(tmp_path, how):
+    policy = policy_file(tmp_path, "def priority(self, leaf):\n    return 1 // 0")
+    program = (
+        "import kvsim, kvsim.errors, distributed\n"
+        f"kvsim.run('synthetic:sessions=3', {str(policy)!r}, [3000, 4000], {how})"
+    )
+    stderr = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True, check=False).stderr
+    assert "PolicyError: policy" in stderr.rpartition("Traceback")[2]

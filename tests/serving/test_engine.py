@@ -46,9 +46,10 @@ def test_the_cases_are_crowded():
         assert sum(any(job[place] for job in jobs.values()) for _, jobs in served) > 10, what
 
 
+@pytest.mark.usefixtures("slow_caches_see_the_queue")
 @pytest.mark.parametrize("name", [name for name in ONLINE if name != "random"])
 def test_every_policy_in_python_and_compiled(name):
-    policy = find_policy({"adaptive": "adaptive:memory=256,without=queue", "ttl": "ttl:seconds=6"}.get(name, name))
+    policy = find_policy({"adaptive": "adaptive:memory=256", "ttl": "ttl:seconds=6"}.get(name, name))
     compiled = replace(policy, compiled=compile_policy(policy.make()) if overridden_hooks(policy.make()) else None)
     for seed in range(15):
         case = Case.drawn(seed, tiers=seed % 3 == 0)

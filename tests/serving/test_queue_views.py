@@ -108,19 +108,6 @@ def test_a_router_that_returns_nothing_is_told_so():
         Case.drawn(0, replicas=True).fast(router=lambda request, replicas: None)
 
 
-@pytest.fixture
-def slow_caches_see_the_queue(monkeypatch):
-    make_replica = slow_engine.SlowReplica
-
-    def with_queue_shown(*arguments):
-        replica = make_replica(*arguments)
-        for cache in (replica.cache, *(tier.cache for tier in (replica.host, replica.disk) if tier)):
-            slow_rules.show_queue(cache, replica)
-        return replica
-
-    monkeypatch.setattr(slow_engine, "SlowReplica", with_queue_shown)
-
-
 @pytest.mark.usefixtures("slow_caches_see_the_queue")
 def test_what_the_queue_needs_of_each_leaf_equals_a_scan():
     class Noting(kvsim.Policy):

@@ -84,7 +84,7 @@ def test_the_model_sets_the_cost(agents):
         ({}, 131_072, None),
         ({"num_key_value_heads": None, "head_dim": None}, 524_288, None),
         ({"sliding_window": 4096, "use_sliding_window": False}, 131_072, None),
-        ({"sliding_window": 4096}, 131_072, "sliding windows"),
+        ({"sliding_window": 4096}, 131_072, None),
         ({"layer_types": ["linear_attention"] * 24 + ["full_attention"] * 8}, 32_768, "recurrent layers"),
     ],
 )

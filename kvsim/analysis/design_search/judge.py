@@ -77,6 +77,13 @@ class SimulatingJudge:
         """Return the design with the fewest workers that keep the target when the whole fleet is simulated, or None."""
         if self.cell(design) == self.space.setup(design):
             return design
+        # A router that breaks ties by taking the first replica can suit a cell, and yet crowd the sessions of a large
+        # fleet onto a few replicas. More workers do not mend that, but another router may.
+        other_routers = [other for other in self.alternatives(design).get("router", []) if other.choice("router")]
+        return next(filter(None, map(self._sized_whole, [design, *other_routers])), None)
+
+    def _sized_whole(self, design: Design) -> Design | None:
+        """Return the design with the fewest workers that keep the target on fresh seeds, or None."""
         runner = self.space.runner
         layout = design.layout
 
