@@ -32,12 +32,25 @@ CASES = {
         | {"data_parallel_size": 1, "prefill_replicas": 0, "speculative_tokens": 0, "enable_expert_parallel": False},
         32,
     ),
+    "pooled": (
+        {"model": "llama-3.1-8b", "gpu": "h100", "agents": 300, "duration": 400, "ttft": 1.5, "tpot": 1}
+        | {"tensor_parallel_size": 1, "data_parallel_size": 1, "prefill_replicas": 0, "kv_dtype": "fp8"},
+        20,
+    ),
 }
+# Short sessions with long first prompts, for which a shared pool behind a load-balancing router is far the cheapest.
+SHORT_SESSIONS = (
+    "synthetic:sessions=30,requests=12,requests_spread=0.3,rewrite=0,away=0,subagent=0,system_prompt=640,"
+    "first_prompt=30000,output=40,human_gap=20"
+)
 
 
 def layouts(pinned, most_gpus):
     base = Setup(**pinned)
-    for gpus, ranks in itertools.product((1, 2, 4, 8), [1] if "data_parallel_size" in pinned else (1, 2, 4, 8)):
+    parallel_sizes = (
+        [1] if name in pinned else [1, 2, 4, 8] for name in ("tensor_parallel_size", "data_parallel_size")
+    )
+    for gpus, ranks in itertools.product(*parallel_sizes):
         workers = most_gpus // (gpus * ranks)
         for prefill in [0] if "prefill_replicas" in pinned else range(workers):
             sizes = {"tensor_parallel_size": gpus, "data_parallel_size": ranks, "prefill_replicas": prefill}
@@ -59,26 +72,30 @@ def grid(runner, pinned, most_gpus):
             except kvsim.KvsimError:
                 continue
             routers = cache_aware_routers(service, with_a_command=True)
-        for dtype, memory, router in itertools.product((None, "fp8"), memories, routers):
+        cache_types = [pinned["kv_dtype"]] if "kv_dtype" in pinned else [None, "fp8"]
+        for dtype, memory, router in itertools.product(cache_types, memories, routers):
             with suppress(kvsim.KvsimError):
                 setup = replace(layout, kv_dtype=dtype, router=router, **memory)
-                is_new = not dtype or runner.scenario(replace(layout, capacity=10**6)).hardware.model.kv_dtype != dtype
+                default_dtype = runner.scenario(replace(layout, capacity=10**6)).hardware.model.kv_dtype
+                is_new = dtype == layout.kv_dtype or dtype != default_dtype
                 if is_new and not runner.scenario(setup).rejected:
                     yield setup
 
 
 @pytest.mark.parametrize("case", CASES)
 def test_plan_beside_a_grid(peers, report, case):
-    trace, (pinned, most_gpus) = peers("claude-code").trace, CASES[case]
+    pinned, most_gpus = CASES[case]
+    trace = kvsim.load(SHORT_SESSIONS) if case == "pooled" else peers("claude-code").trace
     # Each limit on sequences would be a whole further grid.
     pinned = pinned | {"max_num_seqs": 1024}
+    target = {name: pinned.pop(name, default) for name, default in TARGET.items()}
     # A plan tries `adaptive`, which is compiled once on each machine.
     kvsim.simulate(trace.head(100), policy="adaptive", compile=True)
     started = time.process_time()
-    found = kvsim.plan(trace, **pinned, **TARGET, jobs=1)
+    found = kvsim.plan(trace, **pinned, **target, jobs=1)
     planning, started = time.process_time() - started, time.process_time()
 
-    runner = Runner(Workload(trace), Simulator(WorkOptions(jobs=1)), TargetOptions(**TARGET))
+    runner = Runner(Workload(trace), Simulator(WorkOptions(jobs=1)), TargetOptions(**target))
     rent, cells = Rent.of(load_prices(), [pinned["gpu"]], None), list(grid(runner, pinned, most_gpus))
     kept = [
         setup

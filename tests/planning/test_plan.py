@@ -143,6 +143,14 @@ def test_fewer_sequences_are_tried_before_more_gpus(trace):
     assert plan.gpus == 1 and "--max-num-seqs" in plan.flags
 
 
+@pytest.mark.parametrize("agents", [140, 300])
+def test_a_pool_and_a_router_that_pay_only_together_are_found(trace, agents):
+    case = CASE | {"tensor_parallel_size": 1, "prefill_replicas": 0, "kv_dtype": "fp8", "agents": agents}
+    with_both = kvsim.plan(trace, **case, router="dynamo", host_memory=0).plans[0]
+    assert "--shared-pool" in with_both.flags
+    assert kvsim.plan(trace, **case).plans[0].dollars_per_month <= 1.05 * with_both.dollars_per_month
+
+
 def test_a_large_fleet_is_searched_as_a_cell_and_confirmed_whole(cli, trace, monkeypatch):
     agents_simulated = []
     scenario_of = Runner._scenario_of

@@ -105,6 +105,10 @@ class DesignSpace:
         for lever in filter(self.is_free, _LEVERS_BEFORE_MEMORY):
             by_lever[lever] = [design.choosing(lever, value) for value in self._values_to_try(lever, scenario)]
             scenario, _ = self._with_choice(design, lever, scenario)
+        # A pool makes it cheap to move a session, so a router that balances load may win with one and lose without.
+        if "router" in by_lever:
+            with_pool = {"pools_memory": True, "memory_steps": design.memory_steps or 1}
+            by_lever["router"] += [replace(other, **with_pool) for other in by_lever["router"]]
         if self.is_free("write_back"):
             by_lever["write_back"] = [design.choosing("write_back", value) for value in (None, "on")]
         # Doing without fp8 is never quicker, except for a recurrent model, whose blocks are then shorter.
@@ -154,12 +158,14 @@ class DesignSpace:
 
     def _memory(self, design: Design, scenario: Scenario) -> tuple[str, Change] | None:
         """Return the lever and the change that add the design's host memory, or None if none would add anything."""
-        # The other kind of memory stands in where the design's own is pinned, or would add nothing.
         levers = ("shared_pool", "host_memory") if design.pools_memory else ("host_memory", "shared_pool")
-        share = design.memory_steps / MEMORY_STEPS
         for lever in filter(self.is_free, levers):
-            if change := memory_step(scenario, lever == "shared_pool", share, self.host_gib_per_gpu):
-                return lever, change
+            is_pool = lever == "shared_pool"
+            # The other kind stands in where even the most of the design's own would add nothing. The kind must not
+            # change with the amount, since the search takes less memory never to be quicker.
+            if memory_step(scenario, is_pool, 1, self.host_gib_per_gpu):
+                change = memory_step(scenario, is_pool, design.memory_steps / MEMORY_STEPS, self.host_gib_per_gpu)
+                return (lever, change) if change else None
         return None
 
     def _with_choice(self, design: Design, lever: str, scenario: Scenario) -> tuple[Scenario, Change | None]:
