@@ -11,7 +11,7 @@ from dataclasses import dataclass, replace
 from kvsim.analysis import targets
 from kvsim.analysis.boundary import boundary
 from kvsim.analysis.confirmation import confirm
-from kvsim.analysis.design_search.design import Design
+from kvsim.analysis.design_search.design import MEMORY_STEPS, Design
 from kvsim.analysis.design_search.space import SETTING_LEVERS, DesignSpace
 from kvsim.analysis.design_search.stages import Estimate
 from kvsim.analysis.runner import SHORT, Trial
@@ -80,7 +80,24 @@ class SimulatingJudge:
         # A router that breaks ties by taking the first replica can suit a cell, and yet crowd the sessions of a large
         # fleet onto a few replicas. More workers do not mend that, but another router may.
         other_routers = [other for other in self.alternatives(design).get("router", []) if other.choice("router")]
-        return next(filter(None, map(self._sized_whole, [design, *other_routers])), None)
+        sized = next(filter(None, map(self._sized_whole, [design, *other_routers])), None)
+        return sized and self._with_memory_for_workers(sized)
+
+    def _with_memory_for_workers(self, design: Design) -> Design:
+        """Return a confirmed design, or one with all the host memory and fewer workers if that costs less.
+
+        A cell has too few workers to show that more memory would save one in ten of them.
+        """
+        if design.memory_steps in (0, MEMORY_STEPS):
+            return design
+        smaller = (
+            replace(design, workers=workers, memory_steps=MEMORY_STEPS)
+            for workers in range(design.workers - 1, design.layout.fewest_workers - 1, -1)
+        )
+        cheaper = next((other for other in smaller if self.cost(other) < self.cost(design)), None)
+        if not cheaper or not confirm(self.space.runner, self.space.setup(cheaper)).keeps_target:
+            return design
+        return min(cheaper, self._sized_whole(cheaper) or cheaper, key=self.cost)
 
     def _sized_whole(self, design: Design) -> Design | None:
         """Return the design with the fewest workers that keep the target on fresh seeds, or None."""
