@@ -26,35 +26,43 @@ def print_explanation(meta: Provenance, explanation: Explanation) -> None:
     skipped = misses[_NUM_FIRST_MISSES:-_NUM_LAST_MISSES]
     for miss in misses:
         if miss not in skipped:
-            say(f"Blocks {miss.start:,} to {miss.stop - 1:,} {_cause(miss)}", "- ")
+            say(f"{_span(miss)}: {_cause(miss)}", "- ")
         elif miss is skipped[0]:
             last_block = skipped[-1].stop - 1
-            say(f"Blocks {miss.start:,} to {last_block:,} left earlier still; --json says when and why.", "- ")
+            say(f"Blocks {miss.start:,} to {last_block:,}: lost earlier still; --json says when and why.", "- ")
     if explanation.overflow_blocks:
         say(f"Its last {explanation.overflow_blocks:,} blocks did not fit beside the requests in flight.", "- ")
     say("" if misses else "It missed nothing.")
     say(provenance_line(meta))
 
 
+def _span(miss: Miss) -> str:
+    last_block = miss.stop - 1
+    return f"Block {last_block:,}" if miss.start == last_block else f"Blocks {miss.start:,} to {last_block:,}"
+
+
 def _cause(miss: Miss) -> str:
-    """Return why a span of blocks was missed, as the rest of a sentence that begins "Blocks 3 to 7"."""
+    """Return why a span of blocks was missed, in words that follow "Blocks 3 to 7:"."""
     if miss.cause == "new":
-        return "were new: no cache could have had them."
+        return "new, so no cache could have helped."
     if miss.cause == "lost_checkpoint":
-        return "were cached, but of no use without a checkpoint that an unlimited cache would still have had."
+        return "cached, but of no use without a checkpoint that an unlimited cache would still have had."
     if miss.cause == "no_checkpoint":
-        return "were cached, but no earlier request had kept a checkpoint there to resume from."
+        return "cached, but no earlier request had kept a checkpoint there to resume from."
     removal = miss.removal
     if not removal:
-        return "were never cached: they overflowed the cache when earlier requests sent them."
+        return "never cached, since the earlier requests with this prefix overflowed the cache."
     idle_time = text.duration(removal.idle_seconds)
-    when = f"at {removal.at_seconds:,.1f} s, {idle_time} after request {removal.last_used_by} released them"
+    when = f"at {removal.at_seconds:,.1f} s, {idle_time} after request {removal.last_used_by} had finished"
     if miss.cause == "expired":
         return f"expired {when}."
-    cause = f"were evicted by request {removal.by_request} ({removal.by_session}) {when}."
-    if rank := miss.rank:
-        cause += f" They were the policy's first choice of the {rank.leaves:,} leaves that it could evict"
+    cause = f"evicted by request {removal.by_request} ({removal.by_session}) {when}."
+    rank = miss.rank
+    if rank and rank.leaves == 1:
+        cause += " No other leaf could be evicted."
+    elif rank:
+        cause += f" That leaf was the policy's first choice of the {rank.leaves:,} that it could evict"
         if rank.priority is not None:
             cause += f", with priority {float(rank.priority):.4g}"
-        cause += f"; LRU's rank for them was {rank.lru_rank:,}."
+        cause += f"; LRU's rank for it was {rank.lru_rank:,}."
     return cause
