@@ -62,10 +62,10 @@ def claude_code():
     return trace, [hash_of[ids].tolist() for ids in block_ids]
 
 
-def hit_points(trace, prompts, policy, **horizon):
+def hit_points(trace, prompts, policy, capacity, **horizon):
     """Return the percentage of the tokens that a mirror hits, serving one request at a time."""
     served = ServedPolicy(factory=builtin(policy), block_size=BLOCK_SIZE)
-    mirror = served.mirror(CAPACITY, **horizon)
+    mirror = served.mirror(capacity, **horizon)
     columns = (trace.arrival, trace.session, trace.agent, trace.input_tokens, trace.output_tokens)
     num_hit = 0
     for hashes, arrival, session, agent, input_tokens, output_tokens in zip(prompts, *columns, strict=True):
@@ -82,9 +82,14 @@ def hit_points(trace, prompts, policy, **horizon):
 
 @pytest.mark.parametrize("policy", [name for name in named_policies() if not builtin(name).offline])
 def test_hits_lost_to_the_horizon(claude_code, report, policy):
-    endless = hit_points(*claude_code, policy, horizon_requests=2**60, horizon_blocks=2**60)
-    horizon = {"horizon_requests": HORIZON_REQUESTS, "horizon_blocks": HORIZON_BLOCKS * 16 // BLOCK_SIZE}
-    lost = endless - hit_points(*claude_code, policy, **horizon)
+    # Any change reshuffles the random policy's choices, so its loss is a mean over caches of nearly the same size.
+    capacities = range(CAPACITY, CAPACITY + (12 if policy == "random" else 1))
+
+    def mean_points(**horizon):
+        return np.mean([hit_points(*claude_code, policy, capacity, **horizon) for capacity in capacities])
+
+    endless = mean_points(horizon_requests=2**60, horizon_blocks=2**60)
+    lost = endless - mean_points(horizon_requests=HORIZON_REQUESTS, horizon_blocks=HORIZON_BLOCKS * 16 // BLOCK_SIZE)
     report(
         f"hits that {policy} loses to the horizon, of {endless:.1f}, beside 0.1", lost, 0.1, at_most=1, unit="points"
     )

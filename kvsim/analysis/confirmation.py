@@ -93,8 +93,14 @@ def confirm(runner: Runner, setup: Setup, time_factors: tuple[float, float] | No
 
 
 def rows_as_simulated(runner: Runner, confirmation: Confirmation) -> list[SimulationRow]:
-    """Return what `kvsim simulate` gives on a confirmation's fresh seeds, which is without the allowance for bias."""
-    return runner.rows(replace(trial, time_factors=AS_SIMULATED) for trial in confirmation.fresh_trials)
+    """Return what `kvsim simulate` gives on a confirmation's fresh seeds, which is without the allowance for bias.
+
+    Of very long simulations only the first few are repeated, since more would not change the means.
+    """
+    trials = confirmation.fresh_trials
+    if trials:
+        trials = trials[: math.ceil(_MAX_REQUESTS / max(confirmation.fresh_rows[0].measures.requests, 1))]
+    return runner.rows(replace(trial, time_factors=AS_SIMULATED) for trial in trials)
 
 
 def passes(simulate_fresh_seeds: Callable[[int], Sequence[SeedOutcome]]) -> bool:

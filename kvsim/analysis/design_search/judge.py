@@ -27,6 +27,11 @@ _FEWEST_WORKERS_IN_A_CELL = 4
 _WORKERS_IN_A_CELL_WITH_PREFILL = 12
 # If the whole fleet needs more than this many times the workers that its cell did, the cell told us nothing.
 _MAX_GROWTH_OVER_A_CELL = 2
+# A whole fleet that serves more requests than this takes many seconds to simulate, so it is sized more coarsely: in
+# steps of this share of its workers, and below its cell's size only if its latency over target stays under this.
+_REQUESTS_IN_A_HUGE_FLEET = 200_000
+_STEP_OF_A_HUGE_FLEET = 0.05
+_SAFE_LATENCY = 0.9
 
 
 @dataclass(frozen=True)
@@ -95,31 +100,43 @@ class SimulatingJudge:
             for workers in range(design.workers - 1, design.layout.fewest_workers - 1, -1)
         )
         cheaper = next((other for other in smaller if self.cost(other) < self.cost(design)), None)
-        if not cheaper or not confirm(self.space.runner, self.space.setup(cheaper)).keeps_target:
+        if not cheaper or not self._is_worth_confirming(cheaper, design):
             return design
-        return min(cheaper, self._sized_whole(cheaper) or cheaper, key=self.cost)
+        return min(design, self._sized_whole(cheaper) or design, key=self.cost)
 
     def _sized_whole(self, design: Design) -> Design | None:
         """Return the design with the fewest workers that keep the target on fresh seeds, or None."""
-        runner = self.space.runner
-        layout = design.layout
+        step = max(int(_STEP_OF_A_HUGE_FLEET * design.workers), 1) if self._is_huge(design) else 1
+        most_workers = min(_MAX_GROWTH_OVER_A_CELL * design.workers, design.layout.most_workers)
+        # These are the sizes that can be reached from the design's own in whole steps.
+        sizes = range(design.workers % step or step, most_workers + 1, step)
 
-        def misses_on_own_seed(workers: int) -> bool:
-            sized = replace(design, workers=workers)
-            if workers < layout.fewest_workers or not self.space.build(sized):
-                return True
-            return runner.latency_over_target(Trial(self.space.setup(sized))) > 1
+        def is_too_small(place: int) -> bool:
+            return not self._is_worth_confirming(replace(design, workers=sizes[place - 1]), design)
 
-        most_workers = min(_MAX_GROWTH_OVER_A_CELL * design.workers, layout.most_workers)
-        _, on_own_seed = boundary(misses_on_own_seed, most_workers, design.workers)
-        workers = on_own_seed
-        while workers <= most_workers:
-            sized = replace(design, workers=workers)
-            if self.space.build(sized) and confirm(runner, self.space.setup(sized)).keeps_target:
+        num_too_small, _ = boundary(is_too_small, len(sizes), sizes.index(design.workers) + 1, exact=True)
+        place = num_too_small
+        while place < len(sizes):
+            sized = replace(design, workers=sizes[place])
+            if self.space.build(sized) and confirm(self.space.runner, self.space.setup(sized)).keeps_target:
                 return sized
             # The longer that more workers have not helped, the larger the steps.
-            workers += 1 + max(workers // 50, (workers - on_own_seed) // 2)
+            place += 1 + max(place // 50, (place - num_too_small) // 2)
         return None
+
+    def _is_worth_confirming(self, candidate: Design, fallback: Design) -> bool:
+        """Return whether the whole fleet keeps the target on the command's own seed.
+
+        A huge fleet with fewer workers than `fallback` must keep it with room to spare.
+        """
+        if candidate.workers < candidate.layout.fewest_workers or not self.space.build(candidate):
+            return False
+        needs_room = candidate.workers < fallback.workers and self._is_huge(candidate)
+        latency = self.space.runner.latency_over_target(Trial(self.space.setup(candidate)))
+        return latency <= (_SAFE_LATENCY if needs_room else 1)
+
+    def _is_huge(self, design: Design) -> bool:
+        return self.space.scenario(design).expected_requests > _REQUESTS_IN_A_HUGE_FLEET
 
     def _estimate_from(self, row: SimulationRow) -> Estimate:
         return Estimate(
