@@ -4,7 +4,6 @@ import math
 from dataclasses import replace
 
 import pytest
-import slow_engine
 import slow_rules
 from crowded import ROUND, Case, trace_of
 from slow_cache import SlowCache

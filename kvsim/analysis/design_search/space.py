@@ -107,8 +107,8 @@ class DesignSpace:
             scenario, _ = self._with_choice(design, lever, scenario)
         # A pool makes it cheap to move a session, so a router that balances load may win with one and lose without.
         if "router" in by_lever:
-            with_pool = {"pools_memory": True, "memory_steps": design.memory_steps or 1}
-            by_lever["router"] += [replace(other, **with_pool) for other in by_lever["router"]]
+            steps = design.memory_steps or 1
+            by_lever["router"] += [replace(each, pools_memory=True, memory_steps=steps) for each in by_lever["router"]]
         if self.is_free("write_back"):
             by_lever["write_back"] = [design.choosing("write_back", value) for value in (None, "on")]
         # Doing without fp8 is never quicker, except for a recurrent model, whose blocks are then shorter.
