@@ -7,6 +7,7 @@ import pytest
 
 import kvsim
 
+pytestmark = pytest.mark.filterwarnings("ignore:Oracle hints", "ignore:Agents made few requests")
 SETTINGS = {"timing": str(Path(__file__).parents[1] / "golden_timing.toml"), "capacity": 20_000, "jobs": 1}
 LOADS = [{"arrivals": "recorded"}, {"arrivals": "closed"}, {"agents": 4, "duration": 600}]
 

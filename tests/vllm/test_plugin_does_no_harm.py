@@ -4,7 +4,6 @@ import logging
 import math
 import random
 from dataclasses import replace
-from logging.handlers import BufferingHandler
 
 import pytest
 import vllm
@@ -31,10 +30,16 @@ def failures(engine):
 @pytest.fixture
 def errors():
     """A function that returns the errors that the plug-in has logged."""
-    handler = BufferingHandler(capacity=1000)
-    logger.addHandler(handler)
-    yield lambda: [record.getMessage() for record in handler.buffer if record.levelno >= logging.ERROR]
-    logger.removeHandler(handler)
+    records = []
+
+    # A filter, since the first engine in a process sets up vLLM's logging anew, and so removes any handler.
+    def keep(record):
+        records.append(record)
+        return True
+
+    logger.addFilter(keep)
+    yield lambda: [record.getMessage() for record in records if record.levelno >= logging.ERROR]
+    logger.removeFilter(keep)
 
 
 def finish_all(engine):
