@@ -20,7 +20,7 @@ PROMPT_TOKENS = 100_000
 NEW_TOKENS = 1000
 # The cache holds 22 prompts, so the turns of these rounds find it full.
 WARM_UP_ROUNDS = 24
-ROUNDS = 30
+ROUNDS = 90
 LONG_ANSWER_TOKENS = 300
 
 
@@ -58,8 +58,12 @@ def measure(trace_path):
     """Return the median seconds by kind of turn, and then by engine. The engines take turns."""
     from workloads import Call
 
-    plugin = {"policy": "adaptive", "admission": "session-gate", "trace": trace_path, "compile": None}
-    engines = {"stock": TimedEngine(None), "plugin": TimedEngine(plugin)}
+    plugin = {"policy": "adaptive", "admission": "session-gate", "compile": None}
+    engines = {
+        "stock": TimedEngine(None),
+        "deciding": TimedEngine(plugin),
+        "deciding and recording": TimedEngine(plugin | {"trace": trace_path}),
+    }
     generator = np.random.default_rng(0)
     seconds = defaultdict(lambda: defaultdict(list))
     for round_number in range(WARM_UP_ROUNDS + ROUNDS):
@@ -70,7 +74,7 @@ def measure(trace_path):
             turns["cached, long answer"] = (PROMPT_TOKENS + 2 * NEW_TOKENS, LONG_ANSWER_TOKENS)
         for kind, (num_tokens, num_answer_tokens) in turns.items():
             call = Call(prompt=tokens[:num_tokens], answer=[7] * num_answer_tokens, session=str(round_number))
-            for name in sorted(engines, reverse=round_number % 2 == 0):
+            for name in generator.permutation(list(engines)).tolist():
                 time_taken, hit_tokens = engines[name].serve(call)
                 assert (hit_tokens == 0) == (kind == "cold")
                 if round_number >= WARM_UP_ROUNDS:

@@ -29,8 +29,10 @@ def test_the_schedulers_time(report):
     path = os.pathsep.join(map(str, [VLLM_TESTS / "environment", VLLM_TESTS, VLLM_TESTS.parent]))
     output = subprocess.check_output([python, HERE / "plugin_overhead.py"], env=os.environ | {"PYTHONPATH": path})
     for kind, seconds in json.loads(output.splitlines()[-1]).items():
-        work = f"vLLM's scheduler with the plug-in, 100,000 tokens: {kind}"
-        report(work, seconds["plugin"], seconds["stock"], at_most=1.5 if kind == "cold" else 1.1)
+        stock = seconds.pop("stock")
+        for job, with_plugin in seconds.items():
+            work = f"vLLM's scheduler with the plug-in {job}, 100,000 tokens: {kind}"
+            report(work, with_plugin, stock, at_most=1.5 if kind == "cold" else 1.1)
 
 
 @pytest.mark.parametrize(
