@@ -3,6 +3,7 @@
 A subcommand imports what it needs only when it runs, so that `--help` and the other subcommands start quickly.
 """
 
+import gc
 import io
 import os
 import sys
@@ -79,6 +80,8 @@ def start() -> None:
         sys.exit(f"Error: {error}")
     finally:
         _discard_unwritable_output()
+        # Python would otherwise search all objects for cycles as it exits, which is a sixth of a short command's time.
+        gc.freeze()
 
 
 def _discard_unwritable_output() -> None:
