@@ -9,7 +9,7 @@ it, so the block size that is really used is the one in `Deployment.layout`.
 
 from bisect import bisect_left
 from dataclasses import dataclass, replace
-from functools import cached_property
+from functools import cached_property, lru_cache
 
 from kvsim.errors import KvsimError
 from kvsim.hardware.acceptance import choose_acceptance_length, default_acceptance_length
@@ -83,10 +83,10 @@ class Deployment:
             drafts=self.speculative_tokens,
         )
 
-    @cached_property
+    @property
     def step_time(self) -> StepTime:
         """The step times that the formula gives with kvsim's own fitted constants."""
-        return Roofline(self.placement, fitted_constants()).step_time(step_time_source(self.placement))
+        return _fitted_step_time(self.placement)
 
     @property
     def ranks_step_together(self) -> bool:
@@ -234,6 +234,12 @@ class Deployment:
         if options := self._options_that_would_fit(usual_block_size):
             return f"{message}. It would fit with {', or '.join(options)}"
         return f"{message}. Raise --gpu-memory-utilization, or give --capacity"
+
+
+@lru_cache(maxsize=256)
+def _fitted_step_time(placement: Placement) -> StepTime:
+    """Return a placement's step times. A plan tries thousands of deployments, which share these large tables."""
+    return Roofline(placement, fitted_constants()).step_time(step_time_source(placement))
 
 
 def deploy(

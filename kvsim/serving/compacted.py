@@ -48,8 +48,9 @@ def user_requests(served: Served) -> UserRequests:
     # even if it outlasts the simulation.
     unsent = is_summary & served.taken & (jobs["finish"] < 0)
     kept = ~is_summary | unsent
-    requests = jobs[kept]
-    summaries = jobs[is_summary]
+    # On an array of records, `compress` is several times as fast as indexing with a mask.
+    requests = jobs.compress(kept)
+    summaries = jobs.compress(is_summary)
     _replace_unfinished_summaries(requests, unsent[kept], served)
 
     summary_row = awaited_summaries(trace)[requests["row"]]

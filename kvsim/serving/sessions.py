@@ -167,5 +167,6 @@ def _min_by_group(groups: np.ndarray, values: np.ndarray) -> np.ndarray:
 def _max_by_group(groups: np.ndarray, values: np.ndarray, if_empty: int = -1) -> np.ndarray:
     """Return the largest value of each group, indexed by group."""
     maxima = np.full(groups.max(initial=0) + 1, if_empty, np.int64)
-    np.maximum.at(maxima, groups, values)
+    # The engine's times are C's `long long`. Unless they are cast to numpy's own int64, `at` takes 20 times as long.
+    np.maximum.at(maxima, groups, values.astype(np.int64))
     return maxima

@@ -348,7 +348,7 @@ class RequestTable:
         waits[previous_row[has_previous]] = self.idle_gaps[has_previous]
         return waits
 
-    @property
+    @cached_property
     def lacks_output_lengths(self) -> bool:
         """Return whether most of some source's requests have no output length, or a stub, and so cannot be timed."""
         num_without_output = np.bincount(self.source, weights=self.output_tokens == 0)
