@@ -95,7 +95,7 @@ def confirm(runner: Runner, setup: Setup, time_factors: tuple[float, float] | No
 def rows_as_simulated(runner: Runner, confirmation: Confirmation) -> list[SimulationRow]:
     """Return what `kvsim simulate` gives on a confirmation's fresh seeds, which is without the allowance for bias.
 
-    Of very long simulations only the first few are repeated, since more would not change the means.
+    Only as many seeds are simulated as make `_MAX_REQUESTS` requests, since more would hardly change the means.
     """
     trials = confirmation.fresh_trials
     if trials:

@@ -61,7 +61,7 @@ def _cause(miss: Miss) -> str:
     if rank and rank.leaves == 1:
         cause += " No other leaf could be evicted."
     elif rank:
-        cause += f" That leaf was the policy's first choice of the {rank.leaves:,} that it could evict"
+        cause += f" Of the {rank.leaves:,} leaves that could be evicted, the policy chose this one first"
         if rank.priority is not None:
             cause += f", with priority {float(rank.priority):.4g}"
         cause += f"; LRU's rank for it was {rank.lru_rank:,}."

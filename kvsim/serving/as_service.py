@@ -109,6 +109,7 @@ def client_apis(trace: Trace) -> frozenset[Api]:
     Claude Code speaks Anthropic's Messages API, and Codex OpenAI's Responses API. Most other clients speak chat.
     """
     api_of_source = [_API_OF_FORMAT.get(source.format) for source in trace.sources]
+    # `np.unique` would import numpy.ma, which slows the start of the command.
     sources_with_requests = np.bincount(trace.source).nonzero()[0]
     apis = set(filter(None, (api_of_source[source] for source in sources_with_requests)))
     has_no_api_yet = np.array([api is None for api in api_of_source])[trace.source]

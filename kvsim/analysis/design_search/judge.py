@@ -27,11 +27,12 @@ _FEWEST_WORKERS_IN_A_CELL = 4
 _WORKERS_IN_A_CELL_WITH_PREFILL = 12
 # If the whole fleet needs more than this many times the workers that its cell did, the cell told us nothing.
 _MAX_GROWTH_OVER_A_CELL = 2
-# A whole fleet that serves more requests than this takes many seconds to simulate, so it is sized more coarsely: in
-# steps of this share of its workers, and below its cell's size only if its latency over target stays under this.
+# A whole fleet that serves more requests than this takes many seconds to simulate, so it is sized more coarsely.
 _REQUESTS_IN_A_HUGE_FLEET = 200_000
+# Its size changes in steps of this share of its workers.
 _STEP_OF_A_HUGE_FLEET = 0.05
-_SAFE_LATENCY = 0.9
+# A smaller size is tried on fresh seeds only if its latency is at most this share of the target.
+_SAFE_SHARE_OF_TARGET = 0.9
 
 
 @dataclass(frozen=True)
@@ -111,17 +112,18 @@ class SimulatingJudge:
         # These are the sizes that can be reached from the design's own in whole steps.
         sizes = range(design.workers % step or step, most_workers + 1, step)
 
-        def is_too_small(place: int) -> bool:
-            return not self._is_worth_confirming(replace(design, workers=sizes[place - 1]), design)
+        def is_too_small(number: int) -> bool:
+            # `boundary` counts from 1.
+            return not self._is_worth_confirming(replace(design, workers=sizes[number - 1]), design)
 
         num_too_small, _ = boundary(is_too_small, len(sizes), sizes.index(design.workers) + 1, exact=True)
-        place = num_too_small
-        while place < len(sizes):
-            sized = replace(design, workers=sizes[place])
+        index = num_too_small
+        while index < len(sizes):
+            sized = replace(design, workers=sizes[index])
             if self.space.build(sized) and confirm(self.space.runner, self.space.setup(sized)).keeps_target:
                 return sized
             # The longer that more workers have not helped, the larger the steps.
-            place += 1 + max(place // 50, (place - num_too_small) // 2)
+            index += 1 + max(index // 50, (index - num_too_small) // 2)
         return None
 
     def _is_worth_confirming(self, candidate: Design, fallback: Design) -> bool:
@@ -132,8 +134,8 @@ class SimulatingJudge:
         if candidate.workers < candidate.layout.fewest_workers or not self.space.build(candidate):
             return False
         needs_room = candidate.workers < fallback.workers and self._is_huge(candidate)
-        latency = self.space.runner.latency_over_target(Trial(self.space.setup(candidate)))
-        return latency <= (_SAFE_LATENCY if needs_room else 1)
+        latency_over_target = self.space.runner.latency_over_target(Trial(self.space.setup(candidate)))
+        return latency_over_target <= (_SAFE_SHARE_OF_TARGET if needs_room else 1)
 
     def _is_huge(self, design: Design) -> bool:
         return self.space.scenario(design).expected_requests > _REQUESTS_IN_A_HUGE_FLEET
